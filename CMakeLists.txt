@@ -1,0 +1,57 @@
+cmake_minimum_required(VERSION 3.25)
+project(kiln VERSION 0.1.0 DESCRIPTION "Trains and runs GPT-2-class models" LANGUAGES CXX)
+
+set(KILN_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF or AUTO")
+set(KILN_CUDNN AUTO CACHE STRING "Use cuDNN's attention: ON, OFF or AUTO")
+option(KILN_TESTS "Build the tests" OFF)
+option(KILN_WERROR "Treat warnings in kiln's source as errors" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+include(GNUInstallDirs)
+include(cmake/dependencies.cmake)
+
+# What all of kiln's own code is compiled with.
+add_library(kiln_internal INTERFACE)
+target_include_directories(kiln_internal INTERFACE src include)
+target_link_libraries(kiln_internal INTERFACE fmt::fmt nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
+add_library(kiln_warnings INTERFACE)
+target_compile_options(kiln_warnings INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wpedantic;-Wshadow;$<$<BOOL:${KILN_WERROR}>:-Werror>>"
+  "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra;$<$<BOOL:${KILN_WERROR}>:-Werror=all-warnings>>")
+
+file(GLOB sources CONFIGURE_DEPENDS src/core/*.cpp src/ops/*.cpp src/cpu/*.cpp src/model/*.cpp
+     src/io/*.cpp src/train/*.cpp src/infer/*.cpp src/lab/*.cpp src/api/*.cpp)
+add_library(kiln SHARED ${sources})
+add_library(kiln::kiln ALIAS kiln)
+set_target_properties(kiln PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+target_compile_features(kiln PUBLIC cxx_std_20)
+target_include_directories(kiln PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                           $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_link_libraries(kiln PRIVATE kiln_internal kiln_warnings PkgConfig::OpenBLAS)
+# Without errno and traps to preserve, loops with sqrt and comparisons vectorise. No value changes.
+target_compile_options(kiln PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-fno-math-errno;-fno-trapping-math;-ffp-contract=fast>")
+if(KILN_HAS_CUDA)
+  include(cmake/cuda.cmake)
+else()
+  target_sources(kiln PRIVATE src/cuda/absent.cpp)
+endif()
+
+file(GLOB sources CONFIGURE_DEPENDS src/cli/*.cpp)
+add_executable(kiln_cli ${sources})
+set_target_properties(kiln_cli PROPERTIES OUTPUT_NAME kiln)
+target_compile_definitions(kiln_cli PRIVATE KILN_VERSION="${PROJECT_VERSION}")
+target_link_libraries(kiln_cli PRIVATE kiln kiln_internal kiln_warnings CLI11::CLI11)
+
+include(cmake/install.cmake)
+if(KILN_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,30 @@
+# Adds the CUDA back end to the library.
+
+file(GLOB sources CONFIGURE_DEPENDS src/cuda/*.cpp src/cuda/*.cu)
+list(FILTER sources EXCLUDE REGEX "/(absent|cudnn|cudnn_absent)\\.cpp$")
+target_sources(kiln PRIVATE ${sources})
+target_link_libraries(kiln PRIVATE CUDA::cudart_static CUDA::cublasLt)
+
+# wgmma exists only in sm_90a, whose code runs on no other card. These kernels are built for it
+# whatever the other architectures are, and their variants decline on other cards.
+file(GLOB sources CONFIGURE_DEPENDS src/cuda/hopper/*.cu src/cuda/hopper/*.cpp)
+add_library(kiln_hopper OBJECT ${sources})
+set_target_properties(kiln_hopper PROPERTIES CUDA_ARCHITECTURES OFF)
+target_compile_options(kiln_hopper PRIVATE
+                       "$<$<COMPILE_LANGUAGE:CUDA>:--generate-code=arch=compute_90a,code=sm_90a>")
+target_link_libraries(kiln_hopper PRIVATE kiln_internal kiln_warnings CUDA::toolkit)
+target_sources(kiln PRIVATE $<TARGET_OBJECTS:kiln_hopper>)
+
+# Both are compiled when cuDNN is on, so that the stand-in cannot fall behind.
+add_library(kiln_cudnn_absent OBJECT src/cuda/cudnn_absent.cpp)
+target_link_libraries(kiln_cudnn_absent PRIVATE kiln_internal kiln_warnings CUDA::toolkit)
+if(KILN_HAS_CUDNN)
+  target_sources(kiln PRIVATE src/cuda/cudnn.cpp)
+  # It only builds plans. Optimising it would double its compile time for nothing.
+  set_source_files_properties(src/cuda/cudnn.cpp PROPERTIES COMPILE_OPTIONS -O1
+                              COMPILE_DEFINITIONS CUDNN_FRONTEND_SKIP_JSON_LIB)
+  target_include_directories(kiln SYSTEM PRIVATE ${CUDNN_INCLUDE_DIR} ${CUDNN_FRONTEND_INCLUDE_DIR})
+  target_link_libraries(kiln PRIVATE ${CUDNN_LIBRARY} CUDA::nvrtc)
+else()
+  target_sources(kiln PRIVATE $<TARGET_OBJECTS:kiln_cudnn_absent>)
+endif()

@@ -1,0 +1,62 @@
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(OpenBLAS REQUIRED IMPORTED_TARGET openblas)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(fmt REQUIRED)
+find_package(nlohmann_json REQUIRED)
+find_package(CLI11 REQUIRED)
+
+# Reports a missing optional part, which is an error if its option was set to ON.
+function(kiln_missing option name reason cost)
+  if(${option} AND NOT ${option} STREQUAL "AUTO")
+    message(FATAL_ERROR "${option} is ON, but ${reason}")
+  elseif(NOT ${option})
+    set(reason "${option} is OFF")
+  endif()
+  message(STATUS "kiln: ${name} is off (${reason}): ${cost}")
+endfunction()
+
+set(KILN_HAS_CUDA OFF)
+if(KILN_CUDA)
+  find_package(CUDAToolkit 12.5 QUIET)
+  if(CUDAToolkit_FOUND AND CUDAToolkit_NVCC_EXECUTABLE)
+    set(KILN_HAS_CUDA ON)
+  endif()
+endif()
+if(NOT KILN_HAS_CUDA)
+  kiln_missing(KILN_CUDA CUDA "no CUDA toolkit from 12.5 on was found" "kiln runs on the CPU only")
+  return()
+endif()
+
+if(NOT CMAKE_CUDA_COMPILER)
+  set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
+endif()
+if(NOT CMAKE_CUDA_ARCHITECTURES)
+  # sm_80's code runs on 8.6 and 8.9 too, and later cards compile sm_90's PTX.
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+endif()
+set(CMAKE_CUDA_STANDARD 20)
+enable_language(CUDA)
+if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION)  # CMake learned nvcc's flag in 3.25.2.
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+  list(APPEND CMAKE_CUDA_COMPILE_FEATURES cuda_std_20)
+endif()
+message(STATUS "kiln: CUDA ${CUDAToolkit_VERSION} is on, for ${CMAKE_CUDA_ARCHITECTURES}")
+
+set(KILN_HAS_CUDNN OFF)
+if(KILN_CUDNN)
+  find_path(CUDNN_INCLUDE_DIR cudnn.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+  find_library(CUDNN_LIBRARY cudnn HINTS ${CUDAToolkit_LIBRARY_DIR})
+  # scripts/setup unpacks cudnn-frontend into the user's cache.
+  find_path(CUDNN_FRONTEND_INCLUDE_DIR cudnn_frontend.h
+            HINTS $ENV{XDG_CACHE_HOME}/kiln/cudnn-frontend/include
+                  $ENV{HOME}/.cache/kiln/cudnn-frontend/include)
+  if(CUDNN_INCLUDE_DIR AND CUDNN_LIBRARY AND CUDNN_FRONTEND_INCLUDE_DIR)
+    set(KILN_HAS_CUDNN ON)
+    message(STATUS "kiln: cuDNN is on")
+  endif()
+endif()
+if(NOT KILN_HAS_CUDNN)
+  kiln_missing(KILN_CUDNN cuDNN "cuDNN 9 or cudnn-frontend's headers were not found"
+               "attention uses the tiled kernel, which is many times slower in bf16")
+endif()

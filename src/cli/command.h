@@ -1,0 +1,77 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <type_traits>
+#include <vector>
+
+#include "core/numeric.h"
+
+namespace CLI {  // NOLINT(readability-identifier-naming): CLI11's own name.
+class App;
+}
+
+namespace kiln::cli {
+
+template <class T>
+concept Number = std::is_arithmetic_v<T>;
+
+/// The bounds of a number, both included.
+template <class T>
+struct Bounds {
+  T low, high;
+};
+inline constexpr Bounds<int64_t> kPositive{1, int64_t{1} << 40};
+inline constexpr Bounds<int64_t> kCount{0, int64_t{1} << 40};
+/// For the sides of a tensor, so that no product of a few overflows.
+inline constexpr Bounds<int64_t> kExtent{1, int64_t{1} << 20};
+
+/// Declares a command and its flags. Only command.cpp sees CLI11, which is slow to compile.
+class Command {
+ public:
+  explicit Command(CLI::App& app) : app_(&app) {}
+
+  /// `run` returns the exit status. The flags' variables must live as long as it does.
+  Command add(const std::string& name, const std::string& help, std::function<int()> run);
+  /// A command that only has subcommands.
+  Command group(const std::string& name, const std::string& help);
+
+  void toggle(const std::string& name, bool& value, const std::string& help);
+  void text(const std::string& name, std::string& value, const std::string& help);
+  void texts(const std::string& name, std::vector<std::string>& values, const std::string& help);
+  void choice(const std::string& name, std::string& value, const std::vector<std::string>& choices,
+              const std::string& help);
+  /// T is int64_t, float or double. A plain value's default shows in the help.
+  template <Number T>
+  void number(const std::string& name, T& value, Bounds<T> bounds, const std::string& help);
+  template <class T>
+  void number(const std::string& name, std::optional<T>& value, Bounds<T> bounds,
+              const std::string& help);
+
+  void require(const std::string& name);
+  void exclude_each_other(const std::vector<std::string>& names);
+
+ private:
+  CLI::App* app_;
+};
+
+/// Reads a whole decimal number within bounds, or rejects it under the flag's name.
+template <class T>
+[[nodiscard]] T parse_number(const std::string& flag, const std::string& text, Bounds<T> bounds);
+
+/// Parses the command line and runs the command. Returns the exit status.
+[[nodiscard]] int run_program(int argc, const char* const* argv,
+                              const std::function<void(Command&)>& declare);
+
+void add_train(Command& program);
+void add_eval(Command& program);
+void add_convert(Command& program);
+void add_verify(Command& program);
+void add_bench_step(Command& bench);
+void add_bench_kernel(Command& bench);
+void add_bench_block(Command& bench);
+
+}  // namespace kiln::cli

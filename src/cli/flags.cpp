@@ -1,0 +1,103 @@
+#include "cli/flags.h"
+
+#include <algorithm>
+
+#include "core/check.h"
+#include "core/log.h"
+#include "cpu/backend.h"
+#include "cuda/backend.h"
+
+namespace kiln::cli {
+namespace {
+
+Tokenizer tokenizer_for(const std::string& spec, const std::string& flag,
+                        const std::vector<Path>& files) {
+  if (!flag.empty()) return Tokenizer::named(flag);
+  const ModelSource model(spec);
+  if (std::optional<Tokenizer> own = model.tokenizer()) return *own;
+  // Trained weights with GPT-2's vocabulary expect GPT-2's tokens, whatever the data is.
+  if (!model.is_fresh() && model.config().vocab == kGpt2Vocab) return Tokenizer::gpt2();
+  const bool has_shard = files.empty() || std::any_of(files.begin(), files.end(), [](const Path& p) {
+                           return is_shard(MappedFile(p));
+                         });
+  return has_shard ? Tokenizer::gpt2() : Tokenizer::bytes();
+}
+
+}  // namespace
+
+void ComputeFlags::declare(Command& command) {
+  command.choice("--device", device, {"auto", "cpu", "cuda"}, "auto takes a GPU if there is one");
+  command.choice("--precision", precision, {"auto", "fp32", "bf16"},
+                 "auto is bf16 on a GPU and fp32 on the CPU");
+  command.texts("--kernel", kernels, "OP=VARIANT[:BLOCK]: run an op with that variant");
+  command.text("--tuning", tuning, "Follow the matmul choices in a run's tuning.txt");
+  command.toggle("--no-cudnn", no_cudnn, "Use only kiln's own attention kernels");
+  command.toggle("--one-stream", one_stream, "Keep weight gradients on the main stream");
+  command.toggle("--json", json, "Print the result as JSON");
+}
+
+Compute ComputeFlags::open(DType automatic) const {
+  const bool gpu = device == "cuda" || (device == "auto" && !cuda::why_unavailable());
+  if (!gpu && precision == "bf16") {
+    reject("--precision bf16 needs a GPU; the CPU computes in fp32 ({})",
+           device == "cpu" ? "--device is cpu" : cuda::why_unavailable().value_or(""));
+  }
+  Compute compute;
+  compute.backend = gpu ? cuda::make_backend({!no_cudnn, tuning}) : cpu::make_backend();
+  if (gpu && precision != "fp32") compute.dtype = precision == "bf16" ? DType::kBF16 : automatic;
+  compute.options.kernels = parse_kernel_choices(kernels, compute.backend->variants());
+  compute.options.side_lane = !one_stream;
+  return compute;
+}
+
+ModelAndTokenizer::ModelAndTokenizer(const std::string& spec, const std::string& tokenizer_flag,
+                                     const std::vector<Path>& files)
+    : tokenizer(tokenizer_for(spec, tokenizer_flag, files)), model(spec, tokenizer.vocab()) {}
+
+void declare_tokenizer(Command& command, std::string& value) {
+  command.text("--tokenizer", value,
+               "bytes, gpt2, or llm.c's tokenizer file. Default: the model's own, or else bytes for "
+               "text and gpt2 for shards");
+}
+
+int64_t resolve_seq(std::optional<int64_t> seq, const Config& config, int64_t usual) {
+  if (seq && *seq > config.context) {
+    reject("--seq {}: the model's context is {} tokens", *seq, config.context);
+  }
+  return seq.value_or(std::min(config.context, usual));
+}
+
+void StepFlags::declare(Command& command) {
+  command.text("--model", model, kModelHelp);
+  command.texts("--data", data, "Text files and llm.c token shards, as files, folders or globs");
+  declare_tokenizer(command, tokenizer);
+  command.text("--batch", batch, "Rows in a micro-batch, or auto for the most that fit");
+  command.number("--seq", seq, kExtent, "Tokens in a row. Default: the model's context, up to 1024");
+  command.number("--tokens-per-step", tokens_per_step, kPositive,
+                 "Accumulate micro-batches up to this many tokens");
+  command.number("--dropout", dropout, {0, 0.99F}, "On embeddings, attention and residual branches");
+  command.choice("--recompute", recompute, {kRecomputeNames.begin(), kRecomputeNames.end()},
+                 "Trade time for memory; the result stays the same");
+  command.number("--seed", seed, {0, INT64_MAX}, "For weights, data order, dropout and rounding");
+  command.toggle("--no-graph", no_graph, "Launch each kernel instead of replaying a CUDA graph");
+}
+
+StepSettings StepFlags::settings(const Config& config) const {
+  const auto* level = std::find(kRecomputeNames.begin(), kRecomputeNames.end(), recompute);
+  return {.seq = resolve_seq(seq, config),
+          .dropout = dropout,
+          .recompute = static_cast<Recompute>(level - kRecomputeNames.begin()),
+          .seed = static_cast<uint64_t>(seed),
+          .graph = !no_graph};
+}
+
+StepSettings StepFlags::fit(const Compute& compute, const StepSettings& settings,
+                            const BytesFor& bytes_for) const {
+  BatchRequest request{{}, tokens_per_step};
+  if (batch != "auto") request.batch = parse_number("--batch", batch, kExtent);
+  const Backend& backend = *compute.backend;
+  return fit_batch(settings, request, bytes_for, usable_bytes(backend),
+                   [&](int64_t needed) { return describe_shortfall(backend, needed); });
+}
+
+}  // namespace kiln::cli

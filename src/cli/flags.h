@@ -1,0 +1,70 @@
+#pragma once
+
+// Flags that several commands share.
+
+#include "cli/command.h"
+#include "io/model_source.h"
+#include "io/token_stream.h"
+#include "train/fit.h"
+
+namespace kiln::cli {
+
+inline constexpr const char* kModelHelp =
+    "A preset (d12), a shape (layers=2,heads=2,channels=64,context=64), an llm.c .bin, a Hugging "
+    "Face folder or a run directory";
+
+struct ComputeFlags {
+  std::string device = "auto";
+  std::string precision = "auto";
+  std::vector<std::string> kernels;
+  std::string tuning;
+  bool no_cudnn = false;
+  bool one_stream = false;
+  bool json = false;
+
+  void declare(Command& command);
+  /// `automatic` is what --precision auto means on a GPU.
+  [[nodiscard]] Compute open(DType automatic = DType::kBF16) const;
+};
+
+/// A model with the tokenizer that suits it and its data.
+struct ModelAndTokenizer {
+  /// With no `tokenizer_flag`: the model's own, or else `bytes` for text and `gpt2` for shards.
+  ModelAndTokenizer(const std::string& spec, const std::string& tokenizer_flag,
+                    const std::vector<Path>& files);
+
+  [[nodiscard]] TokenStream open(const std::vector<Path>& files) const {
+    return {files, tokenizer, model.config().vocab};
+  }
+
+  Tokenizer tokenizer;
+  ModelSource model;
+};
+
+void declare_tokenizer(Command& command, std::string& value);
+
+/// --seq, checked against the model; by default its context, up to `usual`.
+[[nodiscard]] int64_t resolve_seq(std::optional<int64_t> seq, const Config& config,
+                                  int64_t usual = 1024);
+
+/// What decides a training step's work.
+struct StepFlags {
+  std::string model = "d12";
+  std::vector<std::string> data;
+  std::string tokenizer;
+  std::string batch = "4";
+  std::optional<int64_t> seq, tokens_per_step;
+  float dropout = 0;
+  std::string recompute = "none";
+  int64_t seed = 0;
+  bool no_graph = false;
+
+  void declare(Command& command);
+  /// All but the batch's size.
+  [[nodiscard]] StepSettings settings(const Config& config) const;
+  /// Adds the batch's size, or says what would fit.
+  [[nodiscard]] StepSettings fit(const Compute& compute, const StepSettings& settings,
+                                 const BytesFor& bytes_for) const;
+};
+
+}  // namespace kiln::cli

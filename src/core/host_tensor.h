@@ -1,0 +1,34 @@
+#pragma once
+
+#include <span>
+
+#include "core/numeric.h"
+#include "kiln/tensor.h"
+
+namespace kiln {
+
+/// Every allocation starts on such a boundary, which suits 128-bit loads, cuBLASLt and TMA.
+inline constexpr int64_t kAlignment = 256;
+
+/// Zeroed host memory.
+[[nodiscard]] Tensor host_tensor(const Shape& shape, DType dtype = DType::kF32);
+
+/// Copies between host tensors of one size, converting between fp32 and bf16 (to nearest).
+void convert_on_host(const Tensor& from, const Tensor& to);
+
+/// A host tensor in `dtype`: `tensor` itself if it is already, or else a converted copy.
+[[nodiscard]] Tensor with_dtype(const Tensor& tensor, DType dtype);
+
+/// The transpose of an fp32 host matrix.
+[[nodiscard]] Tensor transposed(const Tensor& matrix);
+
+template <class T>
+[[nodiscard]] std::span<T> elements(const Tensor& tensor) {
+  return {tensor.as<T>(), static_cast<std::size_t>(tensor.size())};
+}
+
+[[nodiscard]] inline bool is_real(DType dtype) {
+  return dtype == DType::kF32 || dtype == DType::kBF16;
+}
+
+}  // namespace kiln

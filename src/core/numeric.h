@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+// Marks arithmetic that the CPU and the GPU must do alike.
+#ifdef __CUDACC__
+#define KILN_HOST_DEVICE __host__ __device__
+#else
+#define KILN_HOST_DEVICE
+#endif
+
+namespace kiln {
+
+using std::int32_t;
+using std::int64_t;
+using std::uint16_t;
+using std::uint32_t;
+using std::uint64_t;
+using std::uint8_t;
+
+KILN_HOST_DEVICE constexpr int64_t ceil_div(int64_t n, int64_t d) { return (n + d - 1) / d; }
+KILN_HOST_DEVICE constexpr int64_t round_up(int64_t n, int64_t m) { return ceil_div(n, m) * m; }
+
+template <class To, class From>
+KILN_HOST_DEVICE inline To same_bits(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(static_cast<void*>(&to), &from, sizeof(To));
+  return to;
+}
+
+/// bf16 is the upper half of an fp32.
+KILN_HOST_DEVICE inline float from_bf16(uint16_t bits) {
+  return same_bits<float>(uint32_t{bits} << 16U);
+}
+
+/// Rounds to nearest, ties to even. NaN stays NaN.
+inline uint16_t to_bf16(float value) {
+  const auto bits = same_bits<uint32_t>(value);
+  if ((bits & 0x7fffffffU) > 0x7f800000U) return 0x7fc0;
+  return static_cast<uint16_t>((bits + 0x7fffU + ((bits >> 16U) & 1U)) >> 16U);
+}
+
+/// Rounds away from zero with a probability equal to the dropped fraction, so the mean is exact.
+KILN_HOST_DEVICE inline uint16_t to_bf16_stochastic(float value, uint16_t noise) {
+  return static_cast<uint16_t>((same_bits<uint32_t>(value) + noise) >> 16U);
+}
+
+// gelu(x) = x/2 · (1 + tanh(x · (kGeluLinear + kGeluCubic · x²)))
+inline constexpr float kGeluLinear = 0.7978845608028654F;  // √(2/π)
+inline constexpr float kGeluCubic = 0.044715F * kGeluLinear;
+inline constexpr float kNormEpsilon = 1e-5F;
+inline constexpr float kLog2E = 1.4426950408889634F;
+
+}  // namespace kiln

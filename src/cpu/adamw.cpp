@@ -1,0 +1,39 @@
+#include "cpu/kernels.h"
+#include "cpu/simd.h"
+#include "ops/adamw_rule.h"
+
+namespace kiln::cpu {
+namespace {
+
+KILN_SIMD void update_piece(const AdamW& op, AdamWRule rule, int64_t first, int64_t count) {
+  const auto* grad = op.grad.as<float>();
+  const auto* decays = op.decays.as<uint8_t>();
+  auto* m = op.m.as<float>();
+  auto* v = op.v.as<float>();
+  auto* master = op.master.as<float>();
+  const float scale = rule.gradient_scale(*op.norm.as<float>());
+  for (int64_t granule = first; granule < first + count; granule += kParameterGranule) {
+    const float decay = decays[granule / kParameterGranule] != 0 ? rule.shrink : 0;
+#pragma omp simd
+    for (int64_t i = granule; i < granule + kParameterGranule; ++i) {
+      rule.update(grad[i] * scale, decay, m[i], v[i], master[i]);
+    }
+  }
+  if (!op.rounded) return;
+  auto* rounded = op.rounded.as<float>();
+  for (int64_t i = first; i < first + count; ++i) {
+    rounded[i] = from_bf16(to_bf16_stochastic(master[i], rule.rounding.bits16(i)));
+  }
+}
+
+}  // namespace
+
+bool adamw(Call& call, const AdamW& op) {
+  if (call.dry() || !std::isfinite(*op.norm.as<float>())) return true;
+  const AdamWRule rule = AdamWRule::at(op.settings, *op.clock);
+  for_pieces(op.master.size(), kPiece,
+             [&](int64_t first, int64_t count) { update_piece(op, rule, first, count); });
+  return true;
+}
+
+}  // namespace kiln::cpu

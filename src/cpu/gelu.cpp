@@ -1,0 +1,43 @@
+#include "cpu/kernels.h"
+#include "cpu/simd.h"
+
+namespace kiln::cpu {
+namespace {
+
+/// (1 + tanh u) / 2 = 1 / (1 + e^(−2u))
+[[gnu::always_inline]] inline float gate(float x) {
+  return 1 / (1 + simd_exp(-2 * x * (kGeluLinear + kGeluCubic * x * x)));
+}
+
+KILN_SIMD void forward(const float* x, float* y, int64_t count) {
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) y[i] = x[i] * gate(x[i]);
+}
+
+KILN_SIMD void backward(const float* dy, const float* x, float* dx, int64_t count) {
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) {
+    const float s = gate(x[i]);
+    dx[i] = dy[i] * (s + 2 * x[i] * s * (1 - s) * (kGeluLinear + 3 * kGeluCubic * x[i] * x[i]));
+  }
+}
+
+}  // namespace
+
+bool gelu(Call& call, const Gelu& op) {
+  if (call.dry()) return true;
+  for_pieces(op.x.size(), kPiece, [&](int64_t first, int64_t count) {
+    forward(op.x.as<float>() + first, op.y.as<float>() + first, count);
+  });
+  return true;
+}
+
+bool gelu_backward(Call& call, const GeluBackward& op) {
+  if (call.dry()) return true;
+  for_pieces(op.x.size(), kPiece, [&](int64_t first, int64_t count) {
+    backward(op.dy.as<float>() + first, op.x.as<float>() + first, op.dx.as<float>() + first, count);
+  });
+  return true;
+}
+
+}  // namespace kiln::cpu

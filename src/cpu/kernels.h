@@ -1,0 +1,26 @@
+#pragma once
+
+#include "ops/variant.h"
+
+namespace kiln::cpu {
+
+bool encoder(Call& call, const Encoder& op);
+bool sort_tokens(Call& call, const SortTokens& op);
+bool encoder_backward(Call& call, const EncoderBackward& op);
+bool layernorm(Call& call, const AddNorm& op);
+bool layernorm_backward(Call& call, const AddNormBackward& op);
+bool linear(Call& call, const Linear& op);
+bool linear_input_grad(Call& call, const LinearInputGrad& op);
+bool linear_weight_grad(Call& call, const LinearWeightGrad& op);
+bool bias_grad(Call& call, const BiasGrad& op);
+bool gelu(Call& call, const Gelu& op);
+bool gelu_backward(Call& call, const GeluBackward& op);
+bool attention(Call& call, const Attention& op);
+bool attention_backward(Call& call, const AttentionBackward& op);
+bool classifier(Call& call, const Classifier& op);
+bool dropout(Call& call, const Dropout& op);
+bool convert(Call& call, const Convert& op);
+bool global_norm(Call& call, const GlobalNorm& op);
+bool adamw(Call& call, const AdamW& op);
+
+}  // namespace kiln::cpu

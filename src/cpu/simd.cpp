@@ -1,0 +1,34 @@
+#include "cpu/simd.h"
+
+#include <cmath>
+
+namespace kiln::cpu {
+
+KILN_SIMD float log_sum_exp(const float* x, int64_t count) {
+  float largest = x[0];
+#pragma omp simd reduction(max : largest)
+  for (int64_t i = 0; i < count; ++i) largest = x[i] > largest ? x[i] : largest;
+  float sum = 0;
+#pragma omp simd reduction(+ : sum)
+  for (int64_t i = 0; i < count; ++i) sum += simd_exp(x[i] - largest);
+  return largest + std::log(sum);
+}
+
+KILN_SIMD void exp_in_place(float* x, int64_t count, float shift, float scale) {
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) x[i] = scale * simd_exp(x[i] - shift);
+}
+
+KILN_SIMD void add_to(float* to, const float* from, int64_t count) {
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) to[i] += from[i];
+}
+
+KILN_SIMD float dot(const float* a, const float* b, int64_t count) {
+  float sum = 0;
+#pragma omp simd reduction(+ : sum)
+  for (int64_t i = 0; i < count; ++i) sum += a[i] * b[i];
+  return sum;
+}
+
+}  // namespace kiln::cpu

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <algorithm>
+
+#include "core/numeric.h"
+
+// Compiles a function for AVX-512, for AVX2 and for the baseline. The loader picks one. Such a
+// function must not contain an OpenMP parallel region, whose body would stay on the baseline.
+#if defined(__x86_64__) && !defined(__clang__)
+#define KILN_SIMD __attribute__((target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
+#else
+#define KILN_SIMD
+#endif
+
+namespace kiln::cpu {
+
+/// eˣ within 2 ulp, for loops that must vectorise. It is 0 below e⁻⁸⁷ and stops growing at e⁸⁸.
+[[gnu::always_inline]] inline float simd_exp(float x) {
+  // eˣ = 2ⁿ · eʳ with |r| ≤ ln(2)/2. Adding 1.5·2²³ rounds to an integer in the low bits.
+  constexpr float kRounder = 0x1.8p23F;
+  constexpr float kLn2High = 0.693359375F;  // Few enough bits that n times it is exact.
+  constexpr float kLn2Low = -2.12194440e-4F;
+  const float bounded = std::min(std::max(x, -87.0F), 88.0F);
+  const float shifted = bounded * kLog2E + kRounder;
+  const float n = shifted - kRounder;
+  const float r = (bounded - n * kLn2High) - n * kLn2Low;
+  float series = 1.0F / 5040;
+  series = series * r + 1.0F / 720;
+  series = series * r + 1.0F / 120;
+  series = series * r + 1.0F / 24;
+  series = series * r + 1.0F / 6;
+  series = series * r + 0.5F;
+  series = series * r + 1;
+  series = series * r + 1;
+  const auto power = same_bits<float>((same_bits<uint32_t>(shifted) + 127U) << 23U);
+  return x < -87.0F ? 0.0F : series * power;
+}
+
+/// Splits [0, count) into pieces of `piece` and calls body(first, size) on all threads.
+template <class Body>
+void for_pieces(int64_t count, int64_t piece, const Body& body) {
+#pragma omp parallel for if (count > piece)
+  for (int64_t first = 0; first < count; first += piece) body(first, std::min(piece, count - first));
+}
+
+/// Enough elements to be worth a thread's while.
+inline constexpr int64_t kPiece = 8192;
+/// Columns that one thread sums at a time: whole cache lines that stay in registers or L1.
+inline constexpr int64_t kColumnPiece = 64;
+
+/// log Σ eˣ
+[[nodiscard]] float log_sum_exp(const float* x, int64_t count);
+/// x ← scale · e^(x − shift)
+void exp_in_place(float* x, int64_t count, float shift, float scale);
+/// to += from
+void add_to(float* to, const float* from, int64_t count);
+[[nodiscard]] float dot(const float* a, const float* b, int64_t count);
+
+}  // namespace kiln::cpu

@@ -1,0 +1,112 @@
+#include "cuda/pack.cuh"
+#include "cuda/reduce.cuh"
+
+namespace kiln::cuda {
+namespace {
+
+/// For bf16, the hardware's 2ˣ. Its error grows with x, but stays far below bf16's rounding.
+template <class T>
+__device__ float exp_for(float x) {
+  return std::is_same_v<T, float> ? expf(x) : __expf(x);
+}
+
+struct Problem {
+  const int32_t* targets;
+  float* losses;
+  int cols, vocab;
+  float scale;
+};
+
+/// The pack at `column`, with its padding at a value whose exponential is 0.
+template <class T, int W>
+__device__ Floats<W> without_padding(const Pack<T, W>& pack, int column, int vocab) {
+  Floats<W> values = pack.floats();
+  if (column + W > vocab) {
+#pragma unroll
+    for (int j = 0; j < W; ++j) values[j] = column + j < vocab ? values[j] : -INFINITY;
+  }
+  return values;
+}
+
+/// log Σ eˣ over the row, in one read: each thread keeps a running maximum and a sum relative to it.
+template <class T, int W>
+__device__ float log_sum_exp(const T* row, T* copy, const Problem& p) {
+  constexpr int kInFlight = 4;
+  const int stride = static_cast<int>(blockDim.x) * W;
+  float largest = Max::kNeutral;
+  float sum = 0;
+  for (int first = static_cast<int>(threadIdx.x) * W; first < p.cols; first += kInFlight * stride) {
+    Pack<T, W> packs[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i * stride < p.cols) packs[i] = Pack<T, W>::load(row + first + i * stride);
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int column = first + i * stride;
+      if (column >= p.cols) break;
+      if (copy != nullptr) packs[i].store(copy + column);
+      const Floats<W> x = without_padding(packs[i], column, p.vocab);
+      const float before = largest;
+#pragma unroll
+      for (int j = 0; j < W; ++j) largest = fmaxf(largest, x[j]);
+      sum *= exp_for<T>(before - largest);
+#pragma unroll
+      for (int j = 0; j < W; ++j) sum += exp_for<T>(x[j] - largest);
+    }
+  }
+  const float row_largest = block_reduce<Max>(largest);
+  return row_largest + logf(block_reduce<Add>(sum * exp_for<T>(largest - row_largest)));
+}
+
+/// A block for each row. If `Cached`, the row waits in shared memory for the second pass.
+template <class T, int W, bool Cached>
+__global__ void __launch_bounds__(1024) classifier_kernel(Problem p, T* logits) {
+  await_previous_kernel();
+  T* row = logits + int64_t{blockIdx.x} * p.cols;
+  T* copy = Cached ? shared_memory<T>() : nullptr;
+  const int32_t target = p.targets[blockIdx.x];
+  const bool scored = target != kNoTarget;
+  // Read before the reductions' barriers, since the second pass overwrites it.
+  const float target_logit = scored ? static_cast<float>(row[target]) : 0;
+  const float lse = log_sum_exp<T, W>(row, copy, p);
+  if (threadIdx.x == 0) p.losses[blockIdx.x] = scored ? lse - target_logit : 0;
+  if (p.scale == 0) return;
+
+  const float scale = scored ? p.scale : 0;
+  const int stride = static_cast<int>(blockDim.x) * W;
+#pragma unroll 2
+  for (int column = static_cast<int>(threadIdx.x) * W; column < p.cols; column += stride) {
+    Floats<W> x = without_padding(Pack<T, W>::load((Cached ? copy : row) + column), column, p.vocab);
+#pragma unroll
+    for (int j = 0; j < W; ++j) x[j] = scale * exp_for<T>(x[j] - lse);
+    if (target >= column && target < column + W) {
+#pragma unroll
+      for (int j = 0; j < W; ++j) x[j] -= column + j == target ? scale : 0;
+    }
+    Pack<T, W>::of(x).store(row + column);
+  }
+}
+
+template <bool Cached>
+bool classifier(Launch& launch, const Classifier& op) {
+  constexpr int64_t kStaticShared = 1024;
+  const int64_t shared = Cached ? op.logits.cols() * size_of(op.logits.dtype()) : 0;
+  const auto limit = static_cast<int64_t>(launch.gpu().properties().sharedMemPerBlockOptin);
+  if (Cached && (op.scale == 0 || shared + kStaticShared > limit)) return false;
+  const Grid grid{op.logits.rows(), launch.block_size(512), shared, Start::kEarly};
+  const Problem p{op.targets.as<int32_t>(), op.losses.as<float>(),
+                  static_cast<int>(op.logits.cols()), static_cast<int>(op.vocab), op.scale};
+  dispatch_width(op.logits.dtype(), rows_are_packed(op.logits), [&]<class T, int W>(T, Constant<W>) {
+    launch(classifier_kernel<T, W, Cached>, grid, p, op.logits.as<T>());
+  });
+  return true;
+}
+
+}  // namespace
+
+Variants classifier_variants() {
+  return {variant("in_shared", classifier<true>), variant("two_reads", classifier<false>)};
+}
+
+}  // namespace kiln::cuda

@@ -1,0 +1,205 @@
+// The output head and its loss, with no pass over the logits.
+//
+// Softmax may subtract any constant from a row, not only its maximum. The target's logit z is known
+// before the matmul, so the epilogue can store E = e^(logit − z) and add up S = Σ E. The loss is
+// log S. With S taken from the target's entry of E, the logits' gradient is E · scale/S, and that
+// factor moves to the small side of each matmul: dx = (E · wte) · scale/S, dwte = Eᵀ · (x · scale/S).
+// bf16 has fp32's range, so E loses nothing by being unnormalised.
+
+#include "cuda/hopper/gemm.cuh"
+
+namespace kiln::cuda {
+namespace hopper {
+namespace {
+
+/// A row with a larger S, which means a loss above 55, is done again around its true maximum.
+/// Below this, neither E · wte overflows nor x · scale/S underflows.
+constexpr float kLargestSum = 0x1p80F;
+constexpr int kThreads = 256;
+using Pack8 = Pack<bf16, 8>;
+
+struct Head {
+  const bf16 *x, *wte;
+  const int32_t* targets;
+  float* losses;
+  bf16* exps;
+  float* partial_sums;  ///< (column tiles, rows)
+  float* target_logits;
+  float* factors;  ///< scale/S
+  bf16* scaled_x;
+  int rows, channels, vocab, padded_vocab;
+  float scale;
+
+  /// By the whole warp.
+  [[nodiscard]] __device__ float logit(int64_t row, int64_t token) const {
+    float sum = 0;
+    for (int c = 8 * lane_index(); c < channels; c += 8 * kWarp) {
+      const Pack8 a = Pack8::load(x + row * channels + c);
+      const Pack8 b = Pack8::load(wte + token * channels + c);
+#pragma unroll
+      for (int j = 0; j < 8; ++j) sum += a[j] * b[j];
+    }
+    return warp_reduce<Add>(sum);
+  }
+};
+
+/// A warp for each row. An unscored row gets infinity, which makes all its E zero.
+__global__ void target_logits_kernel(Head h) {
+  await_previous_kernel();
+  const int64_t row = thread_index() / kWarp;
+  if (row >= h.rows) return;
+  const float logit = h.targets[row] == kNoTarget ? INFINITY : h.logit(row, h.targets[row]);
+  if (lane_index() == 0) h.target_logits[row] = logit;
+}
+
+struct ExpEpilogue {
+  CUtensorMap exps;
+  Head h;
+
+  __device__ void prefetch(const GemmTile& /*tile*/) const {}
+
+  __device__ void finish(const GemmTile& tile, GemmSums& sums) const {
+    int next = static_cast<int>(tile.turn) * kGemmHalves * kGemmChunks;
+#pragma unroll
+    for (int half = 0; half < kGemmHalves; ++half) {
+      const int top = tile.slab(half, 0).row + Slab::row_of(0);  // The lane's other row is 8 down.
+      float shift[2];
+      float total[2]{};
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        shift[r] = top + 8 * r < h.rows ? -kLog2E * h.target_logits[top + 8 * r] : 0;
+      }
+#pragma unroll
+      for (int chunk = 0; chunk < kGemmChunks; ++chunk) {
+        float* values = sums[half] + chunk * 2 * Slab::kPairs;
+        hide_padding(values, tile.slab(half, chunk).col);
+#pragma unroll
+        for (int i = 0; i < 2 * Slab::kPairs; ++i) {
+          values[i] = fast_exp2(fmaf(values[i], kLog2E, shift[i / 2 % 2]));
+          total[i / 2 % 2] += values[i];
+        }
+        Slab::of(values).write<kWarpBuffers - 1>(exps, tile.slab(half, chunk), tile.buffer(next++));
+      }
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        const float sum = warp_reduce<Add, 4>(total[r]);
+        if (lane_index() % 4 == 0 && top + 8 * r < h.rows) {
+          h.partial_sums[int64_t{tile.col / kGemmCols} * h.rows + top + 8 * r] = sum;
+        }
+      }
+    }
+  }
+
+  __device__ void hide_padding(float* values, int first_col) const {
+    if (first_col + kTileCols <= h.vocab) return;
+#pragma unroll
+    for (int i = 0; i < 2 * Slab::kPairs; ++i) {
+      if (first_col + Slab::col_of(i / 2) + i % 2 >= h.vocab) values[i] = -INFINITY;
+    }
+  }
+};
+
+/// Rewrites a row of E around its largest logit, which it returns with the new S. It is slow.
+__device__ float2 redo_row(const Head& h, int64_t row) {
+  float largest = Max::kNeutral;
+  for (int token = 0; token < h.vocab; ++token) largest = fmaxf(largest, h.logit(row, token));
+  float sum = 0;
+  for (int token = 0; token < h.vocab; ++token) {
+    const float value = expf(h.logit(row, token) - largest);
+    if (lane_index() == 0) h.exps[row * h.padded_vocab + token] = value;
+    sum += value;
+  }
+  return {largest, sum};
+}
+
+/// By the whole warp.
+__device__ void finish_row(const Head& h, int64_t row, float sum) {
+  const int32_t target = h.targets[row];
+  float excess = 0;  // Of the logit that was subtracted, over the target's.
+  if (sum > kLargestSum) {
+    const float2 redone = redo_row(h, row);
+    excess = redone.x - h.target_logits[row];
+    sum = redone.y;
+  }
+  const float factor = target == kNoTarget ? 0 : h.scale / sum;
+  if (lane_index() == 0) {
+    h.factors[row] = factor;
+    h.losses[row] = target == kNoTarget ? 0 : excess + logf(sum);
+    if (target != kNoTarget) h.exps[row * h.padded_vocab + target] = expf(-excess) - sum;
+  }
+  for (int c = 8 * lane_index(); c < h.channels; c += 8 * kWarp) {
+    Floats<8> x = Pack8::load(h.x + row * h.channels + c).floats();
+#pragma unroll
+    for (float& value : x.at) value *= factor;
+    Pack8::of(x).store(h.scaled_x + row * h.channels + c);
+  }
+}
+
+/// A block for each 32 rows: first a lane for each row, to add its partial sums, then a warp.
+__global__ void __launch_bounds__(kWarp* kWarp) losses_kernel(Head h, int column_tiles) {
+  await_previous_kernel();
+  __shared__ float of_warp[kWarp][kWarp + 1];
+  const int warp = warp_index();
+  const int64_t first = int64_t{blockIdx.x} * kWarp;
+  float sum = 0;
+  for (int64_t tile = warp; tile < column_tiles && first + lane_index() < h.rows; tile += kWarp) {
+    sum += h.partial_sums[tile * h.rows + first + lane_index()];
+  }
+  of_warp[warp][lane_index()] = sum;
+  __syncthreads();
+  if (first + warp < h.rows) finish_row(h, first + warp, warp_reduce<Add>(of_warp[lane_index()][warp]));
+}
+
+__global__ void scale_rows_kernel(Head h, bf16* dx, const float* unscaled) {
+  await_previous_kernel();
+  const int64_t at = 4 * thread_index();
+  if (at >= int64_t{h.rows} * h.channels) return;
+  Floats<4> values = Pack<float, 4>::load(unscaled + at).floats();
+#pragma unroll
+  for (float& value : values.at) value *= h.factors[at / h.channels];
+  Pack<bf16, 4>::of(values).store(dx + at);
+}
+
+bool head_loss(Launch& launch, const HeadLoss& op) {
+  if (!gemm_can_take(launch, op.x, op.wte, op.dx) || op.wte.rows() % 8 != 0) return false;
+  Call& call = launch.call();
+  const int64_t rows = op.x.rows();
+  const Tensor exps = call.scratch({rows, op.wte.rows()}, DType::kBF16);
+  const Tensor scaled_x = call.scratch(op.x.shape(), DType::kBF16);
+  const Tensor unscaled_dx = call.scratch(op.x.shape(), DType::kF32);
+  const Gemm input_grad = gemm_of(LinearInputGrad{exps, op.wte, unscaled_dx});
+  const Gemm weight_grad = gemm_of(LinearWeightGrad{exps, scaled_x, op.dwte, op.accumulate});
+  Blas& blas = launch.gpu().blas();
+  if (!blas.supports(input_grad) || !blas.supports(weight_grad)) return false;
+
+  const auto column_tiles = static_cast<int>(ceil_div(exps.cols(), kGemmCols));
+  const Head h{.x = op.x.as<bf16>(),
+               .wte = op.wte.as<bf16>(),
+               .targets = op.targets.as<int32_t>(),
+               .losses = op.losses.as<float>(),
+               .exps = exps.as<bf16>(),
+               .partial_sums = launch.scratch<float>(column_tiles * rows),
+               .target_logits = launch.scratch<float>(rows),
+               .factors = launch.scratch<float>(rows),
+               .scaled_x = scaled_x.as<bf16>(),
+               .rows = static_cast<int>(rows),
+               .channels = static_cast<int>(op.x.cols()),
+               .vocab = static_cast<int>(op.vocab),
+               .padded_vocab = static_cast<int>(exps.cols()),
+               .scale = op.scale};
+  launch(target_logits_kernel, {ceil_div(rows * kWarp, kThreads), kThreads, 0, Start::kEarly}, h);
+  gemm<Inner::kAlongRows>(launch, op.x, op.wte, ExpEpilogue{tensor_map(exps, kWarpRows), h});
+  launch(losses_kernel, {ceil_div(rows, kWarp), kWarp * kWarp, 0, Start::kEarly}, h, column_tiles);
+  blas.multiply(call, input_grad);
+  launch(scale_rows_kernel, {ceil_div(op.x.size() / 4, kThreads), kThreads, 0, Start::kEarly}, h,
+         op.dx.as<bf16>(), unscaled_dx.as<float>());
+  blas.multiply(call, weight_grad);
+  return true;
+}
+
+}  // namespace
+}  // namespace hopper
+
+Variants hopper_head_variants() { return {variant("hopper", hopper::head_loss)}; }
+
+}  // namespace kiln::cuda

@@ -1,0 +1,168 @@
+// Linear layers with GELU, or its gradient, in the matmul's epilogue.
+
+#include "cuda/bias_grad.cuh"
+#include "cuda/gelu.cuh"
+#include "cuda/hopper/gemm.cuh"
+
+namespace kiln::cuda {
+namespace hopper {
+namespace {
+
+template <bool WithGelu>
+struct BiasEpilogue {
+  CUtensorMap pre, activated;
+  const uint32_t* bias_pairs;
+  int cols;
+
+  __device__ void prefetch(const GemmTile& /*tile*/) const {}
+
+  __device__ void finish(const GemmTile& tile, GemmSums& sums) const {
+    // Stores go round the buffers, and each waits only for the one that last used its buffer.
+    int next = WithGelu ? 0 : static_cast<int>(tile.turn) * kGemmHalves * kGemmChunks;
+#pragma unroll
+    for (int chunk = 0; chunk < kGemmChunks; ++chunk) {
+      uint32_t bias[Slab::kPairs / 2];
+#pragma unroll
+      for (int i = 0; i < Slab::kPairs / 2; ++i) {
+        const int col = tile.col + chunk * kTileCols + Slab::col_of(2 * i);
+        bias[i] = bias_pairs != nullptr && col < cols ? __ldg(bias_pairs + col / 2) : 0;
+      }
+#pragma unroll
+      for (int half = 0; half < kGemmHalves; ++half) {
+        const float* values = sums[half] + chunk * 2 * Slab::kPairs;
+        Slab slab;
+#pragma unroll
+        for (int i = 0; i < Slab::kPairs; ++i) {
+          slab.pairs[i] = to_bf16_pair(values[2 * i] + low_of(bias[i / 2]),
+                                       values[2 * i + 1] + high_of(bias[i / 2]));
+        }
+        slab.write<kWarpBuffers - 1>(pre, tile.slab(half, chunk), tile.buffer(next++));
+        if constexpr (WithGelu) {
+          // From the rounded value, which is the one that the backward pass will see.
+#pragma unroll
+          for (uint32_t& pair : slab.pairs) {
+            pair = to_bf16_pair(gelu<bf16>(low_of(pair)), gelu<bf16>(high_of(pair)));
+          }
+          slab.write<kWarpBuffers - 1>(activated, tile.slab(half, chunk), tile.buffer(next++));
+        }
+      }
+    }
+  }
+};
+
+/// Each slab of `pre` is copied to a buffer, where its gradient then replaces it.
+struct GeluBackwardEpilogue {
+  static constexpr int kSlabs = kGemmHalves * kGemmChunks;
+  CUtensorMap pre, dpre;
+  PartialSums dbias;
+
+  __device__ void fetch(const GemmTile& tile, int slab) const {
+    if (lane_index() != 0) return;
+    tile.loaded[slab].arrive_expecting(SharedTile<kWarpRows>::kBytes);
+    load_tile(tile.buffer(slab), pre, tile.slab(slab % kGemmHalves, slab / kGemmHalves),
+              tile.loaded[slab]);
+  }
+
+  __device__ void prefetch(const GemmTile& tile) const {
+#pragma unroll
+    for (int slab = 0; slab < kWarpBuffers; ++slab) fetch(tile, slab);
+  }
+
+  __device__ void finish(const GemmTile& tile, GemmSums& sums) const {
+    float2 totals[kGemmChunks];
+#pragma unroll
+    for (int chunk = 0; chunk < kGemmChunks; ++chunk) {
+      ColumnSums columns;
+#pragma unroll
+      for (int half = 0; half < kGemmHalves; ++half) {
+        const int slab = chunk * kGemmHalves + half;
+        float* values = sums[half] + chunk * 2 * Slab::kPairs;
+        tile.loaded[slab].wait(tile.turn);
+        const Slab x = Slab::load(tile.buffer(slab));
+#pragma unroll
+        for (int i = 0; i < Slab::kPairs; ++i) {
+          values[2 * i] *= gelu_slope<bf16>(low_of(x.pairs[i]));
+          values[2 * i + 1] *= gelu_slope<bf16>(high_of(x.pairs[i]));
+        }
+        columns.add(values);
+        Slab::of(values).write<kWarpBuffers>(dpre, tile.slab(half, chunk), tile.buffer(slab));
+        if (slab > 0 && slab - 1 + kWarpBuffers < kSlabs) {
+          wait_stores_read<1>();
+          fetch(tile, slab - 1 + kWarpBuffers);
+        }
+      }
+      totals[chunk] = columns.total();
+    }
+    store_column_sums(tile, totals);
+  }
+
+  /// Adds the four warps' totals, and leaves all buffers free for the next tile.
+  __device__ void store_column_sums(const GemmTile& tile, const float2 (&totals)[kGemmChunks]) const {
+    const auto totals_of = [&](int warp) { return reinterpret_cast<float2*>(tile.buffers[warp][0].bytes); };
+    wait_stores_read<0>();
+    __syncwarp();
+#pragma unroll
+    for (int chunk = 0; chunk < kGemmChunks; ++chunk) {
+      totals_of(tile.warp)[chunk * kWarp + lane_index()] = totals[chunk];
+    }
+    tile.sync_warpgroup();
+    const auto pair = static_cast<int>(threadIdx.x % kWarpgroup);
+    if (2 * pair < kGemmCols && tile.col + 2 * pair < dbias.cols) {
+      float2 sum{};
+#pragma unroll
+      for (int warp = 0; warp < 4; ++warp) {
+        const float2 part = totals_of(tile.warp / 4 * 4 + warp)[pair];
+        sum = {sum.x + part.x, sum.y + part.y};
+      }
+      reinterpret_cast<float2*>(dbias.row(tile.row / kGemmRows) + tile.col)[pair] = sum;
+    }
+    publish_shared();
+    tile.sync_warpgroup();
+  }
+};
+
+template <bool WithGelu>
+BiasEpilogue<WithGelu> bias_epilogue(const Tensor& pre, const Tensor& activated, const Tensor& bias) {
+  return {tensor_map(pre, kWarpRows), tensor_map(activated, kWarpRows),
+          static_cast<const uint32_t*>(bias.data()), static_cast<int>(pre.cols())};
+}
+
+bool linear(Launch& launch, const Linear& op) {
+  if (!gemm_can_take(launch, op.x, op.weight, op.bias, op.y)) return false;
+  gemm<Inner::kAlongRows>(launch, op.x, op.weight, bias_epilogue<false>(op.y, op.y, op.bias));
+  return true;
+}
+
+bool linear_input_grad(Launch& launch, const LinearInputGrad& op) {
+  if (!gemm_can_take(launch, op.dy, op.weight, op.dx)) return false;
+  gemm<Inner::kDownColumns>(launch, op.dy, op.weight, bias_epilogue<false>(op.dx, op.dx, {}));
+  return true;
+}
+
+bool linear_gelu(Launch& launch, const LinearGelu& op) {
+  if (!gemm_can_take(launch, op.x, op.weight, op.bias, op.pre, op.y)) return false;
+  gemm<Inner::kAlongRows>(launch, op.x, op.weight, bias_epilogue<true>(op.pre, op.y, op.bias));
+  return true;
+}
+
+bool linear_gelu_backward(Launch& launch, const LinearGeluBackward& op) {
+  if (!gemm_can_take(launch, op.dy, op.weight, op.pre, op.dpre)) return false;
+  const PartialSums dbias =
+      make_partial_sums(launch, gemm_tile_rows(op.dy.rows()), {op.dbias}, op.accumulate);
+  gemm<Inner::kDownColumns>(
+      launch, op.dy, op.weight,
+      GeluBackwardEpilogue{tensor_map(op.pre, kWarpRows), tensor_map(op.dpre, kWarpRows), dbias});
+  finish_column_sums(launch, dbias);
+  return true;
+}
+
+}  // namespace
+}  // namespace hopper
+
+Variants hopper_mlp_variants() {
+  return {variant("hopper", hopper::linear_gelu), variant("hopper", hopper::linear_gelu_backward),
+          variant("hopper", hopper::linear, Use::kOnRequest),
+          variant("hopper", hopper::linear_input_grad, Use::kOnRequest)};
+}
+
+}  // namespace kiln::cuda

@@ -1,0 +1,88 @@
+#pragma once
+
+// Hopper's warpgroup matmul. Four warps compute 64 rows together, 16 each, and one instruction
+// covers 16 of the inner dimension. Of each 8 columns, lane l holds columns 2(l mod 4) and the next,
+// in row l/4 and then in row l/4 + 8.
+
+#include "cuda/hopper/async.cuh"
+
+namespace kiln::cuda::hopper {
+
+inline constexpr int kInnerStep = 16;
+inline constexpr int kWarpRows = 16;
+
+/// How an operand's inner (summed) dimension lies in its tile.
+enum class Inner : uint8_t { kAlongRows, kDownColumns };
+
+/// Describes the part of a swizzled tile that inner step `step` reads. An operand with its inner
+/// dimension down the columns may be several 64 × 64 tiles in a row.
+template <Inner Layout>
+__device__ uint64_t operand(uint32_t tile, int step) {
+  constexpr uint32_t kStepBytes = Layout == Inner::kAlongRows ? 2 * kInnerStep : kInnerStep * kRowBytes;
+  constexpr uint64_t kNextTile = SharedTile<kTileCols>::kBytes;
+  constexpr uint64_t kSwizzle128 = uint64_t{1} << 62U;
+  constexpr uint64_t kFixed = kSwizzle128 | uint64_t{kSwizzleBytes / 16} << 32U | kNextTile / 16 << 16U;
+  return kFixed | ((tile & 0x3ffffU) / 16 + step * (kStepBytes / 16));
+}
+
+/// Comes before matmuls whose registers other instructions have touched.
+__device__ inline void begin_matmuls() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void commit_matmuls() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+/// Waits for all but the latest `Pending` committed groups.
+template <int Pending>
+__device__ void wait_matmuls() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
+
+/// Keeps the compiler from moving uses of these registers across this point.
+template <int N>
+__device__ void pin(float (&values)[N]) {
+#pragma unroll
+  for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+}
+template <int N>
+__device__ void pin(uint32_t (&values)[N]) {
+#pragma unroll
+  for (uint32_t& value : values) asm volatile("" : "+r"(value)::"memory");
+}
+
+#define KILN_4(d, i) "+f"((d)[i]), "+f"((d)[(i) + 1]), "+f"((d)[(i) + 2]), "+f"((d)[(i) + 3])
+#define KILN_16(d, i) KILN_4(d, i), KILN_4(d, (i) + 4), KILN_4(d, (i) + 8), KILN_4(d, (i) + 12)
+#define KILN_32(d, i) KILN_16(d, i), KILN_16(d, (i) + 16)
+
+/// d (64 × 192) = a · b, plus d if `add`. Both operands are in shared memory.
+template <Inner LayoutB>
+__device__ void matmul(float (&d)[96], uint64_t a, uint64_t b, bool add) {
+  asm volatile(
+      "{ .reg .pred add; setp.ne.b32 add, %98, 0;"
+      "wgmma.mma_async.sync.aligned.m64n192k16.f32.bf16.bf16 {"
+      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
+      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
+      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, "
+      "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "
+      "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+      "}, %96, %97, add, 1, 1, 0, %99; }"
+      : KILN_32(d, 0), KILN_32(d, 32), KILN_32(d, 64)
+      : "l"(a), "l"(b), "r"(static_cast<int>(add)), "n"(static_cast<int>(LayoutB)));
+}
+
+/// d (64 × 64) = a · b, plus d if `add`. `a` is four registers of bf16 pairs, laid out like d.
+template <Inner LayoutB>
+__device__ void matmul(float (&d)[32], const uint32_t* a, uint64_t b, bool add) {
+  asm volatile(
+      "{ .reg .pred add; setp.ne.b32 add, %37, 0;"
+      "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {"
+      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+      "}, {%32, %33, %34, %35}, %36, add, 1, 1, %38; }"
+      : KILN_32(d, 0)
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(static_cast<int>(add)),
+        "n"(static_cast<int>(LayoutB)));
+}
+
+#undef KILN_4
+#undef KILN_16
+#undef KILN_32
+
+}  // namespace kiln::cuda::hopper

@@ -1,0 +1,141 @@
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_runtime.h>
+
+#include <algorithm>
+
+#include "cuda/gpu.h"
+#include "cuda/kernels.h"
+#include "kiln/error.h"
+#include "kiln/node_launcher.h"
+#include "ops/executor.h"
+
+namespace kiln::cuda {
+
+using bf16 = __nv_bfloat16;
+
+/// Calls `body` with a value of the C++ type for fp32 or bf16.
+template <class Body>
+auto dispatch(DType dtype, const Body& body) {
+  return dtype == DType::kBF16 ? body(bf16{}) : body(float{});
+}
+
+/// Whether a kernel may start while the one before it drains (programmatic dependent launch).
+enum class Start : uint8_t {
+  kAfterPrevious,
+  kEarly,  ///< The kernel must call `await_previous_kernel` before it touches global memory.
+};
+
+__device__ inline void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+struct Grid {
+  int64_t blocks;
+  int threads;
+  int64_t shared_bytes = 0;
+  Start start = Start::kAfterPrevious;
+};
+
+/// What a CUDA variant is given. On a dry call its launches do nothing.
+class Launch {
+ public:
+  explicit Launch(Call& call) : call_(call), gpu_(dynamic_cast<Gpu&>(call.executor().backend())) {}
+
+  [[nodiscard]] Call& call() const { return call_; }
+  [[nodiscard]] Gpu& gpu() const { return gpu_; }
+  [[nodiscard]] bool dry() const { return call_.dry(); }
+  [[nodiscard]] cudaStream_t stream() const { return gpu_.stream(call_.lane()); }
+  [[nodiscard]] int multiprocessors() const { return gpu_.properties().multiProcessorCount; }
+  [[nodiscard]] int block_size(int preferred) const { return call_.block_size(preferred); }
+
+  template <class T>
+  [[nodiscard]] T* scratch(int64_t count) const {
+    return static_cast<T*>(call_.scratch({count * int64_t{sizeof(T)}}, DType::kU8).data());
+  }
+
+  template <class... Parameters>
+  void operator()(void (*kernel)(Parameters...), const Grid& grid,
+                  std::type_identity_t<Parameters>... arguments) const {
+    if (dry()) return;
+    cudaLaunchAttribute early{};
+    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    early.val.programmaticStreamSerializationAllowed = 1;
+    const auto* symbol = reinterpret_cast<const void*>(kernel);
+    const cudaLaunchConfig_t config{blocks_of(grid),
+                                    static_cast<unsigned>(grid.threads),
+                                    reserve_shared(symbol, grid),
+                                    stream(),
+                                    &early,
+                                    grid.start == Start::kEarly && can_wait(symbol) ? 1U : 0U};
+    check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
+  }
+
+  /// Launches `kernel(id, live(), arguments...)`. A replayed graph calls `live` again.
+  template <class Live, class... Parameters, class MakeLive>
+  void node(void (*kernel)(unsigned, Live, Parameters...), const Grid& grid, MakeLive live,
+            std::type_identity_t<Parameters>... arguments) const {
+    if (dry()) return;
+    const auto* symbol = reinterpret_cast<const void*>(kernel);
+    NodeConfig config{nullptr,
+                      stream(),
+                      {blocks_of(grid), 1, 1},
+                      {static_cast<unsigned>(grid.threads), 1, 1},
+                      reserve_shared(symbol, grid)};
+    check(cudaGetFuncBySymbol(&config.function, symbol), "finding a kernel");
+    launch_node(
+        kernel, config, [live](Live& value, Parameters&...) { value = live(); }, Live{},
+        arguments...);
+  }
+
+  /// Launches `kernel(id, mask, arguments...)`, as a node only if there is dropout.
+  template <class... Parameters>
+  void masked(void (*kernel)(unsigned, Mask, Parameters...), const Grid& grid, DropoutSite site,
+              std::type_identity_t<Parameters>... arguments) const {
+    if (site) {
+      node(kernel, grid, [site] { return site.mask(); }, arguments...);
+    } else {
+      (*this)(kernel, grid, 0U, Mask{}, arguments...);
+    }
+  }
+
+ private:
+  static unsigned blocks_of(const Grid& grid) {
+    if (grid.blocks > INT32_MAX) throw Error("a kernel needs more than 2^31 blocks");
+    return static_cast<unsigned>(grid.blocks);
+  }
+
+  static unsigned reserve_shared(const void* kernel, const Grid& grid) {
+    // The default limit is 48 KiB, static shared memory included.
+    if (grid.shared_bytes >= 32 << 10) {
+      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                 static_cast<int>(grid.shared_bytes)),
+            "reserving shared memory");
+    }
+    return static_cast<unsigned>(grid.shared_bytes);
+  }
+
+  /// Code built for an older architecture has no `await_previous_kernel`, on whatever card it runs.
+  static bool can_wait(const void* kernel) {
+    cudaFuncAttributes attributes{};
+    check(cudaFuncGetAttributes(&attributes, kernel), "reading a kernel's attributes");
+    return attributes.ptxVersion >= 90;
+  }
+
+  Call& call_;
+  Gpu& gpu_;
+};
+
+__device__ inline int64_t thread_index() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
+
+/// The kernel's dynamic shared memory.
+template <class T>
+__device__ T* shared_memory() {
+  extern __shared__ uint4 dynamic_shared[];
+  return reinterpret_cast<T*>(dynamic_shared);
+}
+
+}  // namespace kiln::cuda

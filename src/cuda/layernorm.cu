@@ -1,0 +1,141 @@
+#include "cuda/pack.cuh"
+#include "cuda/reduce.cuh"
+
+namespace kiln::cuda {
+namespace {
+
+template <class T>
+struct Problem {
+  explicit Problem(const AddNorm& op)
+      : x(op.x.as<T>()),
+        branch(op.branch.as<T>()),
+        weight(op.weight.as<T>()),
+        bias(op.bias.as<T>()),
+        sum(op.sum.as<T>()),
+        y(op.y.as<T>()),
+        mean(op.mean.as<float>()),
+        rstd(op.rstd.as<float>()),
+        rows(op.x.rows()),
+        channels(static_cast<int>(op.x.cols())) {}
+
+  const T *x, *branch, *weight, *bias;
+  T *sum, *y;
+  float *mean, *rstd;
+  int64_t rows;
+  int channels;
+};
+
+/// A warp for each row, which stays in registers: `Packs` for each lane.
+template <class T, int Packs, int MaxThreads>
+__global__ void __launch_bounds__(MaxThreads) in_registers_kernel(Problem<T> p) {
+  constexpr int kW = kPackWidth<T>;
+  using P = Pack<T, kW>;
+  await_previous_kernel();
+  const int64_t row = thread_index() / kWarp;
+  if (row >= p.rows) return;
+  const int64_t base = row * p.channels;
+  const auto for_packs = [&](const auto& body) {
+#pragma unroll
+    for (int i = 0; i < Packs; ++i) {
+      const int c = (i * kWarp + static_cast<int>(threadIdx.x % kWarp)) * kW;
+      if (c < p.channels) body(i, c);
+    }
+  };
+
+  P x[Packs];
+  for_packs([&](int i, int c) { x[i] = P::load(p.x + base + c); });
+  if (p.branch != nullptr) {
+    P branch[Packs];
+    for_packs([&](int i, int c) { branch[i] = P::load(p.branch + base + c); });
+    for_packs([&](int i, int c) {
+      Floats<kW> sum = x[i].floats();
+      sum += branch[i].floats();
+      x[i] = P::of(sum);
+      x[i].store(p.sum + base + c);
+    });
+  }
+  float total = 0;
+  for_packs([&](int i, int) {
+#pragma unroll
+    for (int j = 0; j < kW; ++j) total += x[i][j];
+  });
+  const float mean = warp_reduce<Add>(total) / static_cast<float>(p.channels);
+  float squares = 0;
+  for_packs([&](int i, int) {
+#pragma unroll
+    for (int j = 0; j < kW; ++j) squares += (x[i][j] - mean) * (x[i][j] - mean);
+  });
+  const float rstd = rsqrtf(warp_reduce<Add>(squares) / static_cast<float>(p.channels) + kNormEpsilon);
+  for_packs([&](int i, int c) {
+    const P weight = P::load(p.weight + c);
+    const P bias = P::load(p.bias + c);
+    Floats<kW> y;
+#pragma unroll
+    for (int j = 0; j < kW; ++j) y[j] = (x[i][j] - mean) * rstd * weight[j] + bias[j];
+    P::of(y).store(p.y + base + c);
+  });
+  if (threadIdx.x % kWarp == 0) {
+    p.mean[row] = mean;
+    p.rstd[row] = rstd;
+  }
+}
+
+/// A warp for each row, which it reads three times, one element at a time. Any width works.
+template <class T>
+__global__ void __launch_bounds__(1024) simple_kernel(Problem<T> p) {
+  const int64_t row = thread_index() / kWarp;
+  if (row >= p.rows) return;
+  const int64_t base = row * p.channels;
+  const auto lane = static_cast<int>(threadIdx.x % kWarp);
+  const T* x = (p.branch != nullptr ? p.sum : p.x) + base;
+  float total = 0;
+  for (int c = lane; c < p.channels; c += kWarp) {
+    if (p.branch != nullptr) {
+      p.sum[base + c] = static_cast<float>(p.x[base + c]) + static_cast<float>(p.branch[base + c]);
+    }
+    total += static_cast<float>(x[c]);
+  }
+  const float mean = warp_reduce<Add>(total) / static_cast<float>(p.channels);
+  float squares = 0;
+  for (int c = lane; c < p.channels; c += kWarp) {
+    squares += (static_cast<float>(x[c]) - mean) * (static_cast<float>(x[c]) - mean);
+  }
+  const float rstd = rsqrtf(warp_reduce<Add>(squares) / static_cast<float>(p.channels) + kNormEpsilon);
+  for (int c = lane; c < p.channels; c += kWarp) {
+    p.y[base + c] = (static_cast<float>(x[c]) - mean) * rstd * static_cast<float>(p.weight[c]) +
+                    static_cast<float>(p.bias[c]);
+  }
+  if (lane == 0) {
+    p.mean[row] = mean;
+    p.rstd[row] = rstd;
+  }
+}
+
+bool in_registers(Launch& launch, const AddNorm& op) {
+  const int64_t packs = ceil_div(op.x.cols() * size_of(op.x.dtype()), int64_t{16} * kWarp);
+  if (packs > 8 || !rows_are_packed(op.x, op.branch, op.weight, op.bias, op.sum, op.y)) return false;
+  const int threads = launch.block_size(128);
+  dispatch(op.x.dtype(), [&]<class T>(T) {
+    // Eight packs of two tensors need more than the 64 registers that 1024 threads can each have.
+    auto* wide = threads <= 512 ? in_registers_kernel<T, 8, 512> : in_registers_kernel<T, 8, 1024>;
+    launch(packs <= 4 ? in_registers_kernel<T, 4, 1024> : wide,
+           {ceil_div(op.x.rows() * kWarp, threads), threads, 0, Start::kEarly}, Problem<T>(op));
+  });
+  return true;
+}
+
+bool simple(Launch& launch, const AddNorm& op) {
+  const int threads = launch.block_size(256);
+  dispatch(op.x.dtype(), [&]<class T>(T) {
+    launch(simple_kernel<T>, {ceil_div(op.x.rows() * kWarp, threads), threads}, Problem<T>(op));
+  });
+  return true;
+}
+
+}  // namespace
+
+Variants layernorm_variants() {
+  return {variant("in_registers", in_registers), variant("simple", simple)};
+}
+
+}  // namespace kiln::cuda

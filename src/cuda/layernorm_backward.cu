@@ -1,0 +1,230 @@
+// With g = dy · weight and x̂ the normalised input: dx = rstd · (g − mean(g) − x̂ · mean(g · x̂)).
+// That needs sums along rows, and the parameters' gradients need sums down columns.
+
+#include "cuda/bias_grad.cuh"
+#include "cuda/reduce.cuh"
+
+namespace kiln::cuda {
+namespace {
+
+template <class T>
+struct Problem {
+  explicit Problem(const AddNormBackward& op)
+      : dy(op.dy.as<T>()),
+        dskip(op.dskip.as<T>()),
+        x(op.x.as<T>()),
+        weight(op.weight.as<T>()),
+        mean(op.mean.as<float>()),
+        rstd(op.rstd.as<float>()),
+        dx(op.dx.as<T>()),
+        rows(op.x.rows()),
+        channels(static_cast<int>(op.x.cols())) {}
+
+  const T *dy, *dskip, *x, *weight;
+  const float *mean, *rstd;
+  T* dx;
+  int64_t rows;
+  int channels;
+};
+
+constexpr int kSums = 3;  // dweight, dbias and dx_sum.
+constexpr int kRowsAtOnce = 2;
+constexpr int kMaxTeams = 15;  // Each needs a named barrier.
+
+/// A team is enough warps to give each pack of a row a thread.
+struct Team {
+  __device__ explicit Team(unsigned team_threads)
+      : threads(team_threads), index(threadIdx.x / threads), rank(threadIdx.x % threads) {}
+
+  /// Adds up each of the four values over the team. `turn` alternates between calls, so that one
+  /// barrier is enough.
+  __device__ float4 sum(float4 v, unsigned turn) const {
+    __shared__ float4 of_warp[2][kWarp];
+    v = {warp_reduce<Add>(v.x), warp_reduce<Add>(v.y), warp_reduce<Add>(v.z), warp_reduce<Add>(v.w)};
+    if (threadIdx.x % kWarp == 0) of_warp[turn][threadIdx.x / kWarp] = v;
+    named_barrier(1 + index, threads);
+    v = {};
+    for (unsigned warp = index * threads / kWarp; warp < (index + 1) * threads / kWarp; ++warp) {
+      const float4 part = of_warp[turn][warp];
+      v = {v.x + part.x, v.y + part.y, v.z + part.z, v.w + part.w};
+    }
+    return v;
+  }
+
+  unsigned threads, index, rank;
+};
+
+/// Adds the teams' column sums in order, and leaves them as this block's partial row.
+template <int W>
+__device__ void store_block_sums(const PartialSums& sums, const Team& team,
+                                 const Floats<W> (&columns)[kSums], bool active) {
+  auto* of_thread = shared_memory<Floats<W>>();
+#pragma unroll
+  for (int which = 0; which < kSums; ++which) {
+    __syncthreads();
+    of_thread[threadIdx.x] = columns[which];
+    __syncthreads();
+    if (team.index > 0 || !active) continue;
+    Floats<W> sum{};
+    for (unsigned other = team.rank; other < blockDim.x; other += team.threads) {
+      sum += of_thread[other];
+    }
+    Pack<float, W>::of(sum).store(sums.row(blockIdx.x, which) + team.rank * W);
+  }
+}
+
+/// One pass over memory. A thread keeps its columns from row to row, so their sums stay in its
+/// registers, and few of those however wide the model is.
+template <class T, int MaxThreads>
+__global__ void __launch_bounds__(MaxThreads)
+    one_pass_kernel(Problem<T> p, PartialSums sums, unsigned team_threads) {
+  constexpr int kW = kPackWidth<T>;
+  using P = Pack<T, kW>;
+  await_previous_kernel();
+  const Team team(team_threads);
+  const int64_t teams = blockDim.x / team_threads;
+  const int c = static_cast<int>(team.rank) * kW;
+  const bool active = c < p.channels;
+  const P weight = active ? P::load(p.weight + c) : P{};
+  const float per_channel = 1 / static_cast<float>(p.channels);
+  Floats<kW> columns[kSums]{};
+
+  unsigned turn = 0;
+  for (int64_t first = (blockIdx.x * teams + team.index) * kRowsAtOnce; first < p.rows;
+       first += gridDim.x * teams * kRowsAtOnce, turn ^= 1U) {
+    P dy[kRowsAtOnce]{};
+    P x[kRowsAtOnce]{};
+    P dskip[kRowsAtOnce]{};
+    float rstd[kRowsAtOnce]{};
+    float shift[kRowsAtOnce]{};  // x̂ = x · rstd + shift
+#pragma unroll
+    for (int r = 0; r < kRowsAtOnce; ++r) {
+      if (!active || first + r >= p.rows) continue;
+      const int64_t at = (first + r) * p.channels + c;
+      dy[r] = P::load(p.dy + at);
+      x[r] = P::load(p.x + at);
+      if (p.dskip != nullptr) dskip[r] = P::load(p.dskip + at);
+      rstd[r] = p.rstd[first + r];
+      shift[r] = p.mean[first + r];
+    }
+    float g_sum[kRowsAtOnce]{};
+    float gx_sum[kRowsAtOnce]{};
+#pragma unroll
+    for (int r = 0; r < kRowsAtOnce; ++r) {
+      shift[r] *= -rstd[r];
+#pragma unroll
+      for (int j = 0; j < kW; ++j) {
+        const float dy_x = dy[r][j] * fmaf(x[r][j], rstd[r], shift[r]);
+        g_sum[r] += dy[r][j] * weight[j];
+        gx_sum[r] += dy_x * weight[j];
+        columns[0][j] += dy_x;
+        columns[1][j] += dy[r][j];
+      }
+    }
+    static_assert(kRowsAtOnce == 2);
+    const float4 totals = team.sum({g_sum[0], gx_sum[0], g_sum[1], gx_sum[1]}, turn);
+#pragma unroll
+    for (int r = 0; r < kRowsAtOnce; ++r) {
+      if (!active || first + r >= p.rows) continue;
+      const float g_mean = (r == 0 ? totals.x : totals.z) * per_channel;
+      const float gx_mean = (r == 0 ? totals.y : totals.w) * per_channel;
+      // Expanded as a polynomial in x, so that x̂ need not stay in registers across the barrier.
+      const float slope = -rstd[r] * gx_mean;
+      const float offset = -g_mean - shift[r] * gx_mean;
+      Floats<kW> dx;
+#pragma unroll
+      for (int j = 0; j < kW; ++j) {
+        dx[j] = fmaf(fmaf(dy[r][j], weight[j], fmaf(x[r][j], slope, offset)), rstd[r], dskip[r][j]);
+      }
+      columns[2] += dx;
+      P::of(dx).store(p.dx + (first + r) * p.channels + c);
+    }
+  }
+  store_block_sums(sums, team, columns, active);
+}
+
+bool one_pass(Launch& launch, const AddNormBackward& op) {
+  const int64_t team_threads = round_up(op.x.cols() * size_of(op.x.dtype()) / 16, kWarp);
+  if (!rows_are_packed(op.x, op.dy, op.dskip, op.weight, op.dx) || team_threads > 1024) return false;
+  // 768 threads can have 80 registers each, and one such block fills a multiprocessor.
+  constexpr int kRoomy = 768;
+  const int64_t teams = std::clamp<int64_t>(launch.block_size(kRoomy) / team_threads, 1, kMaxTeams);
+  const auto threads = static_cast<int>(teams * team_threads);
+  const int64_t blocks = std::min(int64_t{launch.multiprocessors()} * std::max(1, kRoomy / threads),
+                                  ceil_div(op.x.rows(), teams * kRowsAtOnce));
+  const PartialSums sums =
+      make_partial_sums(launch, blocks, {op.dweight, op.dbias, op.dx_sum}, op.accumulate);
+  dispatch(op.x.dtype(), [&]<class T>(T) {
+    launch(threads <= kRoomy ? one_pass_kernel<T, kRoomy> : one_pass_kernel<T, 1024>,
+           {blocks, threads, int64_t{threads} * kPackWidth<T> * 4, Start::kEarly}, Problem<T>(op),
+           sums, static_cast<unsigned>(team_threads));
+  });
+  finish_column_sums(launch, sums);
+  return true;
+}
+
+/// A warp for each row.
+template <class T>
+__global__ void __launch_bounds__(1024) rows_kernel(Problem<T> p) {
+  const int64_t row = thread_index() / kWarp;
+  if (row >= p.rows) return;
+  const int64_t base = row * p.channels;
+  const auto lane = static_cast<int>(threadIdx.x % kWarp);
+  const float rstd = p.rstd[row];
+  const float mean = p.mean[row];
+  const auto g = [&](int c) {
+    return static_cast<float>(p.dy[base + c]) * static_cast<float>(p.weight[c]);
+  };
+  const auto normalised = [&](int c) { return (static_cast<float>(p.x[base + c]) - mean) * rstd; };
+  float g_sum = 0;
+  float gx_sum = 0;
+  for (int c = lane; c < p.channels; c += kWarp) {
+    g_sum += g(c);
+    gx_sum += g(c) * normalised(c);
+  }
+  const float g_mean = warp_reduce<Add>(g_sum) / static_cast<float>(p.channels);
+  const float gx_mean = warp_reduce<Add>(gx_sum) / static_cast<float>(p.channels);
+  for (int c = lane; c < p.channels; c += kWarp) {
+    const float dskip = p.dskip != nullptr ? static_cast<float>(p.dskip[base + c]) : 0;
+    p.dx[base + c] = dskip + rstd * (g(c) - g_mean - normalised(c) * gx_mean);
+  }
+}
+
+/// A thread for each column of each partial row.
+template <class T>
+__global__ void __launch_bounds__(1024) columns_kernel(Problem<T> p, PartialSums sums) {
+  const int64_t part = thread_index() / p.channels;
+  const int64_t c = thread_index() % p.channels;
+  if (part >= sums.count) return;
+  float columns[kSums]{};
+  for (int64_t row = part; row < p.rows; row += sums.count) {
+    const int64_t at = row * p.channels + c;
+    const float dy = p.dy[at];
+    columns[0] += dy * (static_cast<float>(p.x[at]) - p.mean[row]) * p.rstd[row];
+    columns[1] += dy;
+    columns[2] += static_cast<float>(p.dx[at]);
+  }
+  for (int which = 0; which < kSums; ++which) sums.row(part, which)[c] = columns[which];
+}
+
+/// Rows, then columns, one element at a time. Any width works.
+bool simple(Launch& launch, const AddNormBackward& op) {
+  const int threads = launch.block_size(256);
+  const PartialSums sums = make_partial_sums(launch, std::min<int64_t>(op.x.rows(), 256),
+                                             {op.dweight, op.dbias, op.dx_sum}, op.accumulate);
+  dispatch(op.x.dtype(), [&]<class T>(T) {
+    launch(rows_kernel<T>, {ceil_div(op.x.rows() * kWarp, threads), threads}, Problem<T>(op));
+    launch(columns_kernel<T>, {ceil_div(sums.count * sums.cols, threads), threads}, Problem<T>(op),
+           sums);
+  });
+  finish_column_sums(launch, sums);
+  return true;
+}
+
+}  // namespace
+
+Variants layernorm_backward_variants() {
+  return {variant("one_pass", one_pass), variant("simple", simple)};
+}
+
+}  // namespace kiln::cuda

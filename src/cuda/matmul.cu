@@ -1,0 +1,77 @@
+#include "cuda/bias_grad.cuh"
+#include "cuda/tile.cuh"
+
+namespace kiln::cuda {
+namespace {
+
+template <class TypedOp>
+bool with_cublaslt(Launch& launch, const TypedOp& op) {
+  return launch.gpu().blas().multiply(launch.call(), gemm_of(op));
+}
+
+bool gelu_with_cublaslt(Launch& launch, const LinearGelu& op) {
+  return launch.gpu().blas().multiply(launch.call(), gemm_of(Linear{op.x, op.weight, op.bias, op.y}),
+                                      {Epilogue::kGelu, op.pre});
+}
+
+bool gelu_backward_with_cublaslt(Launch& launch, const LinearGeluBackward& op) {
+  const Gemm gemm = gemm_of(LinearInputGrad{op.dy, op.weight, op.dpre});
+  if (!launch.gpu().blas().multiply(launch.call(), gemm, {Epilogue::kGeluBackward, op.pre})) {
+    return false;
+  }
+  sum_columns(launch, {op.dpre, op.dbias, op.accumulate});
+  return true;
+}
+
+template <class T, bool TransposeA, bool TransposeB>
+__global__ void __launch_bounds__(kTileThreads)
+    tiled_kernel(Matrix<const T> a, Matrix<const T> b, const T* bias, GradRef out) {
+  __shared__ Tile a_tile;
+  __shared__ Tile b_tile;
+  const int64_t m = TransposeA ? a.cols : a.rows;
+  const int64_t n = TransposeB ? b.rows : b.cols;
+  const int64_t row = blockIdx.x / ceil_div(n, kTile) * kTile;
+  const int64_t col = blockIdx.x % ceil_div(n, kTile) * kTile;
+  Fragment sum;
+  for (int64_t k = 0; k < (TransposeA ? a.rows : a.cols); k += kTile) {
+    a_tile.load(a, TransposeA ? k : row, TransposeA ? row : k);
+    b_tile.load(b, TransposeB ? col : k, TransposeB ? k : col);
+    multiply_add<TransposeA, TransposeB>(sum, a_tile, b_tile);
+  }
+  Fragment::for_each([&](int i, int j) {
+    const int64_t r = row + Fragment::row(i);
+    const int64_t c = col + Fragment::col(j);
+    if (r >= m || c >= n) return;
+    out.put(r * n + c, sum.at[i][j] + (bias != nullptr ? static_cast<float>(bias[c]) : 0));
+  });
+}
+
+/// For the sizes and alignments that cuBLASLt has no algorithm for.
+template <class TypedOp>
+bool tiled(Launch& launch, const TypedOp& op) {
+  const Gemm gemm = gemm_of(op);
+  dispatch(gemm.a.dtype(), [&]<class T>(T) {
+    const auto matrix = [](const Tensor& t) {
+      return Matrix<const T>{t.as<T>(), t.cols(), t.rows(), t.cols()};
+    };
+    launch(tiled_kernel<T, std::is_same_v<TypedOp, LinearWeightGrad>, std::is_same_v<TypedOp, Linear>>,
+           {ceil_div(gemm.m(), kTile) * ceil_div(gemm.n(), kTile), kTileThreads}, matrix(gemm.a),
+           matrix(gemm.b), gemm.bias.as<T>(), GradRef::of(gemm.out, gemm.accumulate));
+  });
+  return true;
+}
+
+}  // namespace
+
+Variants matmul_variants() {
+  return {variant("cublaslt", with_cublaslt<Linear>),
+          variant("cublaslt", with_cublaslt<LinearInputGrad>),
+          variant("cublaslt", with_cublaslt<LinearWeightGrad>),
+          variant("cublaslt", gelu_with_cublaslt),
+          variant("cublaslt", gelu_backward_with_cublaslt),
+          variant("tiled", tiled<Linear>),
+          variant("tiled", tiled<LinearInputGrad>),
+          variant("tiled", tiled<LinearWeightGrad>)};
+}
+
+}  // namespace kiln::cuda

@@ -1,0 +1,38 @@
+#include "infer/evaluate.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "core/check.h"
+#include "core/host_tensor.h"
+
+namespace kiln {
+
+Evaluation evaluate(Ops& op, const Weights& weights, const TokenStream& stream, int64_t batch,
+                    int64_t seq) {
+  const int64_t scored = stream.size() - 1;
+  if (scored < 1) reject("evaluation needs at least 2 tokens, found {}", stream.size());
+  const Batch device = allocate_batch(op, std::min(batch, ceil_div(scored, seq)), seq);
+  if (op.options().dry) {
+    compute_losses(op, weights, device);
+    return {};
+  }
+  const Tensor tokens = host_tensor(device.tokens.shape(), DType::kI32);
+  const Tensor targets = host_tensor(device.tokens.shape(), DType::kI32);
+  double total = 0;
+  for (int64_t first = 0; first < scored; first += tokens.size()) {
+    // The last batch is padded. Attention is causal, so padding changes nothing before it.
+    const int64_t count = std::min(tokens.size(), scored - first);
+    std::fill_n(targets.as<int32_t>(), targets.size(), kNoTarget);
+    stream.read(first, elements<int32_t>(tokens).first(count));
+    stream.read(first + 1, elements<int32_t>(targets).first(count));
+    op.backend().upload(tokens, device.tokens);
+    op.backend().upload(targets, device.targets);
+    compute_losses(op, weights, device);
+    const Tensor losses = op.backend().download(device.losses);
+    total = std::accumulate(losses.as<float>(), losses.as<float>() + count, total);
+  }
+  return {total / static_cast<double>(scored), scored};
+}
+
+}  // namespace kiln

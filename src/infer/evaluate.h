@@ -1,0 +1,18 @@
+#pragma once
+
+#include "io/token_stream.h"
+#include "model/gpt2.h"
+
+namespace kiln {
+
+struct Evaluation {
+  double loss = 0;     ///< The mean, in nats.
+  int64_t tokens = 0;  ///< How many were scored.
+};
+
+/// Scores each token after the first once, in consecutive windows of `seq`, `batch` at a time.
+/// A dry run only takes the memory.
+[[nodiscard]] Evaluation evaluate(Ops& op, const Weights& weights, const TokenStream& stream,
+                                  int64_t batch, int64_t seq);
+
+}  // namespace kiln

@@ -1,0 +1,67 @@
+#include "lab/block_layer.h"
+
+#include <chrono>
+
+#include "api/device_access.h"
+#include "core/host_tensor.h"
+
+namespace kiln::lab {
+namespace {
+
+template <Layer L>
+double milliseconds_per_call(Device& device, L& layer, const Tensors& inputs, int64_t calls) {
+  const auto run = [&](int64_t count) {
+    for (int64_t call = 0; call < count; ++call) {
+      typename L::Saved saved;
+      layer.forward(device, inputs, saved);
+      layer.backward(device, inputs, saved);
+    }
+    device.synchronize();
+  };
+  run(GraphedLayerOptions().warmup_calls + 2);
+  const auto start = std::chrono::steady_clock::now();
+  run(calls);
+  const std::chrono::duration<double, std::milli> elapsed = std::chrono::steady_clock::now() - start;
+  return elapsed.count() / static_cast<double>(calls);
+}
+
+}  // namespace
+
+BlockLayer::BlockLayer(Device& device, const Config& config, DType dtype)
+    : ops_(DeviceAccess::backend(device), DeviceAccess::memory(device)),
+      weights_(upload_weights(ops_, fresh_weights(config, 0), dtype)),
+      grads_(allocate_weights(ops_, config, DType::kF32)) {
+  device.zero(grads_.flat);
+  ops_.begin({.training = true, .accumulate = true});
+}
+
+Tensors BlockLayer::forward(Device& /*device*/, const Tensors& inputs, Saved& saved) {
+  const Residual r = block_forward(ops_, weights_.blocks[0], {0, weights_.config.heads},
+                                   {inputs.at(0), inputs.at(1)}, saved.block);
+  return {r.skip, r.branch};
+}
+
+Tensors BlockLayer::backward(Device& /*device*/, const Tensors& output_grads, Saved& saved) {
+  const Block& grad = grads_.blocks[0];
+  ops_.run_aside(BiasGrad{output_grads.at(1), grad.down.bias, true});
+  const Residual d = block_backward(ops_, weights_.blocks[0], grad, {0, weights_.config.heads},
+                                    {output_grads.at(0), output_grads.at(1)}, saved.block, {});
+  ops_.join();
+  return {d.skip, d.branch};
+}
+
+BlockTiming time_block(const Compute& compute, Config config, int64_t batch, int64_t seq,
+                       int64_t calls) {
+  config.layers = config.vocab = 1;  // Only one block's weights are needed.
+  Device device = DeviceAccess::wrap(compute.backend);
+  BlockLayer block(device, config, compute.dtype);
+  const Tensor host = host_tensor({batch, seq, config.channels});
+  fill_normal(host.as<float>(), host.size(), 1, Random(0, Purpose::kLab));
+  const Tensor x = device.allocate(host.shape(), compute.dtype);
+  compute.backend->upload(host, x);
+  GraphedLayer graphed(block, {.name = "block"});
+  return {milliseconds_per_call(device, block, {x, x}, calls),
+          milliseconds_per_call(device, graphed, {x, x}, calls)};
+}
+
+}  // namespace kiln::lab

@@ -1,0 +1,38 @@
+#pragma once
+
+#include "kiln/graphed_layer.h"
+#include "model/block.h"
+#include "ops/plan.h"
+
+namespace kiln::lab {
+
+/// One GPT-2 block as a Layer. It takes and gives the residual stream and its pending branch.
+class BlockLayer {
+ public:
+  struct Saved {
+    kiln::Saved block;
+  };
+
+  /// With the first block of fresh weights.
+  BlockLayer(Device& device, const Config& config, DType dtype);
+
+  Tensors forward(Device& device, const Tensors& inputs, Saved& saved);
+  Tensors backward(Device& device, const Tensors& output_grads, Saved& saved);
+
+  [[nodiscard]] const Weights& grads() const { return grads_; }
+
+ private:
+  Ops ops_;
+  Weights weights_, grads_;
+};
+
+struct BlockTiming {
+  double eager_milliseconds = 0;
+  double graphed_milliseconds = 0;
+};
+
+/// The wall time of a forward and a backward call, made directly and through a GraphedLayer.
+[[nodiscard]] BlockTiming time_block(const Compute& compute, Config config, int64_t batch,
+                                     int64_t seq, int64_t calls);
+
+}  // namespace kiln::lab

@@ -1,0 +1,143 @@
+#include "lab/compare.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/check.h"
+
+namespace kiln::lab {
+namespace {
+
+constexpr double kBf16Roundoff = 0x1p-8;
+constexpr double kFp32Roundoff = 0x1p-24;
+
+struct Verdict {
+  double error;
+  double squared;  ///< What counts towards the RMSE.
+  bool mismatch;
+};
+
+/// `judge_row(expected row)` returns a function from (|a − e|, |e|) to a Verdict.
+template <class JudgeRow>
+Comparison compare(const Tensor& actual, const Tensor& expected, const JudgeRow& judge_row) {
+  if (actual.size() != expected.size()) {
+    fail("cannot compare {} with {}", to_string(actual.shape()), to_string(expected.shape()));
+  }
+  const auto* a = actual.as<float>();
+  const auto* e = expected.as<float>();
+  // A long vector has no rows of its own. Pieces of it serve, and let threads share the work.
+  const int64_t count = expected.size();
+  const int64_t cols = std::min<int64_t>(expected.cols(), 65536);
+  int64_t mismatches = 0;
+  double largest = 0;
+  double squares = 0;
+#pragma omp parallel for reduction(+ : mismatches, squares) reduction(max : largest) if (count > 65536)
+  for (int64_t first = 0; first < count; first += cols) {
+    const int64_t end = std::min(first + cols, count);
+    const auto judge = judge_row(e + first, e + end);
+    for (int64_t i = first; i < end; ++i) {
+      if (!std::isfinite(a[i]) || !std::isfinite(e[i])) {
+        ++mismatches;
+        continue;
+      }
+      const Verdict verdict = judge(std::abs(double{a[i]} - e[i]), std::abs(double{e[i]}));
+      mismatches += verdict.mismatch ? 1 : 0;
+      largest = std::max(largest, verdict.error);
+      squares += verdict.squared;
+    }
+  }
+  return {mismatches, largest, std::sqrt(squares / static_cast<double>(count)), mismatches == 0};
+}
+
+double rms_of(const Tensor& tensor) {
+  const auto* values = tensor.as<float>();
+  const int64_t count = tensor.size();
+  double squares = 0;
+#pragma omp parallel for reduction(+ : squares) if (count > 65536)
+  for (int64_t i = 0; i < count; ++i) {
+    if (std::isfinite(values[i])) squares += double{values[i]} * values[i];
+  }
+  return std::sqrt(squares / static_cast<double>(count));
+}
+
+/// How often a kernel may round to the working precision on the way to an output, before the
+/// rounding that stores it.
+int inner_roundings(const Op& op, std::string_view output) {
+  // The sum, before it is normalised; a run's owner, before the carries.
+  if (const auto* norm = std::get_if<AddNorm>(&op)) return norm->branch && output != "sum" ? 1 : 0;
+  if (std::holds_alternative<EncoderBackward>(op)) return output == "dwte" ? 1 : 0;
+  if (std::holds_alternative<AddNormBackward>(op)) return output == "dx_sum" ? 1 : 0;
+  if (std::holds_alternative<LinearGelu>(op)) return output == "y" ? 1 : 0;
+  if (std::holds_alternative<LinearGeluBackward>(op)) return output == "dbias" ? 2 : 1;
+  // P before it meets V; then P and dS, and dqkv before its columns are summed.
+  if (std::holds_alternative<Attention>(op)) return output == "y" ? 1 : 0;
+  if (std::holds_alternative<AttentionBackward>(op)) return output == "dbias" ? 3 : 2;
+  // The logits, then their gradient, then x once it is scaled.
+  if (std::holds_alternative<HeadLoss>(op)) return output == "losses" ? 1 : 3;
+  // Stochastic rounding may go to the farther neighbour.
+  if (std::holds_alternative<AdamW>(op)) return output == "rounded" ? 1 : 0;
+  return 0;
+}
+
+}  // namespace
+
+void Comparison::merge(const Comparison& other) {
+  mismatches += other.mismatches;
+  max_error = std::max(max_error, other.max_error);
+  rmse = std::max(rmse, other.rmse);
+  passed = passed && other.passed;
+}
+
+Comparison compare_as_recorded(const Tensor& actual, const Tensor& expected) {
+  Comparison result = compare(actual, expected, [](const float*, const float*) {
+    return [](double difference, double magnitude) {
+      const double error = difference / std::max(1.0, magnitude);
+      return Verdict{error, error * error, error > 0.05};
+    };
+  });
+  result.passed = result.passed && result.rmse <= 0.001;
+  return result;
+}
+
+Comparison compare_within(const Tensor& actual, const Tensor& expected, double absolute,
+                          double relative) {
+  return compare(actual, expected, [&](const float*, const float*) {
+    return [&](double error, double magnitude) {
+      return Verdict{error, error * error, error > absolute + relative * magnitude};
+    };
+  });
+}
+
+Comparison compare_to_scale(const Tensor& actual, const Tensor& expected, double tolerance) {
+  const double rms = std::max(rms_of(expected), 1e-37);  // Near the smallest normal fp32.
+  Comparison result = compare(actual, expected, [&](const float* row, const float* end) {
+    double scale = rms;
+    for (; row != end; ++row) scale = std::max(scale, std::abs(double{*row}));
+    return [=](double difference, double /*magnitude*/) {
+      return Verdict{difference / scale, difference * difference / (rms * rms),
+                     difference > 2 * tolerance * scale};
+    };
+  });
+  result.passed = result.passed && result.rmse <= tolerance;
+  return result;
+}
+
+double tolerance_for(Op op, std::string_view output) {
+  bool works_in_bf16 = false;
+  bool stores_bf16 = false;
+  int64_t longest = 1;
+  for (const Operand& operand : operands_of(op)) {
+    const Tensor& tensor = *operand.tensor;
+    const bool bf16 = tensor.dtype() == DType::kBF16;
+    works_in_bf16 = works_in_bf16 || bf16;
+    stores_bf16 = stores_bf16 || (bf16 && operand.name == output);
+    longest = std::max({longest, tensor.rows(), tensor.cols()});
+  }
+  // An fp32 sum of n terms errs by about √n roundoffs. No thread adds more than 65536 in a row.
+  // Up to four sums follow each other in an op, and the reference errs as much again.
+  const double summation = 8 * kFp32Roundoff * std::sqrt(std::clamp<int64_t>(longest, 16, 65536));
+  const int roundings = (works_in_bf16 ? inner_roundings(op, output) : 0) + (stores_bf16 ? 1 : 0);
+  return summation + roundings * kBf16Roundoff;
+}
+
+}  // namespace kiln::lab

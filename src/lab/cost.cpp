@@ -1,0 +1,99 @@
+#include "lab/cost.h"
+
+#include <set>
+
+#include "core/host_tensor.h"
+#include "lab/cases.h"
+#include "ops/gemm.h"
+#include "train/trainer.h"
+
+namespace kiln::lab {
+namespace {
+
+double product(const Tensor& a, int64_t factor) {
+  return 2 * static_cast<double>(a.size()) * static_cast<double>(factor);
+}
+
+double flops_of(const Op& any) {
+  if (const auto* op = std::get_if<Linear>(&any)) return product(op->y, op->x.cols());
+  if (const auto* op = std::get_if<LinearGelu>(&any)) return product(op->y, op->x.cols());
+  if (const auto* op = std::get_if<LinearInputGrad>(&any)) return product(op->dx, op->dy.cols());
+  if (const auto* op = std::get_if<LinearGeluBackward>(&any)) return product(op->dpre, op->dy.cols());
+  if (const auto* op = std::get_if<LinearWeightGrad>(&any)) return product(op->x, op->dy.cols());
+  if (const auto* op = std::get_if<HeadLoss>(&any)) return 3 * product(op->x, op->wte.rows());
+  // Attention has two matmuls forward and five backward, and the causal mask halves each.
+  if (const auto* op = std::get_if<Attention>(&any)) return product(op->y, op->y.shape()[1]);
+  if (const auto* op = std::get_if<AttentionBackward>(&any)) {
+    return 2.5 * product(op->y, op->y.shape()[1]);
+  }
+  return 0;
+}
+
+/// Narrows an embedding to as many rows as there are distinct tokens.
+void keep_used_rows(Backend& backend, const Tensor& tokens, Tensor& embedding) {
+  const Tensor host = backend.download(tokens);
+  const std::span<int32_t> ids = elements<int32_t>(host);
+  embedding = embedding.slice(0, std::ssize(std::set<int32_t>(ids.begin(), ids.end())));
+}
+
+}  // namespace
+
+Cost cost_of(Backend& backend, Op op) {
+  if (auto* encoder = std::get_if<Encoder>(&op)) keep_used_rows(backend, encoder->tokens, encoder->wte);
+  if (auto* backward = std::get_if<EncoderBackward>(&op)) {
+    keep_used_rows(backend, backward->tokens, backward->dwte);
+    backward->sorted = {};  // A means of one variant, and no input of the problem.
+  }
+  const auto* classifier = std::get_if<Classifier>(&op);
+  const bool only_reads = classifier != nullptr && classifier->scale == 0;
+  Cost cost{0, flops_of(op)};
+  for (const Operand& operand : operands_of(op)) {
+    const int passes = operand.access == Access::kUpdate && !only_reads ? 2 : 1;
+    cost.bytes += static_cast<double>(passes * operand.tensor->bytes());
+  }
+  return cost;
+}
+
+double median_milliseconds(Backend& backend, const std::function<void()>& work) {
+  constexpr std::size_t kFewestRuns = 3;
+  constexpr std::size_t kMostRuns = 15;
+  constexpr double kEnoughMilliseconds = 30;
+  const Replay replay = backend.record(work);
+  const std::unique_ptr<Event> start = backend.make_event();
+  const std::unique_ptr<Event> end = backend.make_event();
+  std::vector<double> times;
+  double total = 0;
+  while (times.size() < kFewestRuns || (times.size() < kMostRuns && total < kEnoughMilliseconds)) {
+    // An untimed run goes first, so that the timed one is queued by the time that it may start.
+    if (backend.info().is_gpu || times.empty()) replay();
+    start->record(Lane::kMain);
+    replay();
+    end->record(Lane::kMain);
+    end->wait();
+    total += times.emplace_back(end->milliseconds_since(*start));
+  }
+  return median(times);
+}
+
+Ceilings measure_ceilings(const Compute& compute) {
+  Backend& backend = *compute.backend;
+  const bool gpu = backend.info().is_gpu;
+  Executor executor(backend, backend);
+  const int64_t side = gpu ? (compute.dtype == DType::kBF16 ? 8192 : 4096) : 1536;
+  const CaseShape shape{.batch = 1, .seq = side, .channels = side, .dtype = compute.dtype};
+  const Op square = cases_named("matmul").at(1).make(executor, shape);
+
+  const Shape bytes{gpu ? int64_t{1} << 30 : int64_t{1} << 28};
+  const Tensor from = backend.allocate(bytes, DType::kU8);
+  const Tensor to = backend.allocate(bytes, DType::kU8);
+  backend.fill_bytes(from, 0x5a);
+  const double copy_ms = median_milliseconds(backend, [&] { backend.copy(from, to); });
+
+  Arena scratch(to);
+  Executor timed(backend, scratch);
+  timed.run(square);
+  const double matmul_ms = median_milliseconds(backend, [&] { timed.run(square); });
+  return {2000 * static_cast<double>(bytes.size()) / copy_ms, 1000 * flops_of(square) / matmul_ms};
+}
+
+}  // namespace kiln::lab

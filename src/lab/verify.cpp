@@ -1,0 +1,84 @@
+#include "lab/verify.h"
+
+#include "core/check.h"
+#include "core/host_tensor.h"
+#include "lab/reference.h"
+#include "model/gpt2.h"
+
+namespace kiln::lab {
+namespace {
+
+class AgainstCpu final : public Observer {
+ public:
+  AgainstCpu(Backend& backend, Findings& findings) : backend_(backend), findings_(findings) {}
+
+  void enter_layer(int64_t layer) override { layer_ = layer; }
+
+  void observe(const Op& op, std::string_view variant, const std::function<void()>& run) override {
+    const Op expected = expected_by_cpu(backend_, op);
+    run();
+    findings_.push_back({layer_, std::string(name_of(op)), std::string(variant),
+                         compare_outputs(backend_, op, expected)});
+    upload_outputs(backend_, op, expected);
+  }
+
+ private:
+  Backend& backend_;
+  Findings& findings_;
+  int64_t layer_ = -1;
+};
+
+}  // namespace
+
+Findings verify_against_cpu(Compute compute, const Weights& host, int64_t batch, int64_t seq,
+                            uint64_t seed) {
+  Findings findings;
+  AgainstCpu observer(*compute.backend, findings);
+  compute.options.observer = &observer;
+  const auto pass = [&](Ops& op) {
+    const Weights weights = allocate_weights(op, host.config, compute.dtype);
+    const Weights grads = allocate_weights(op, host.config, compute.dtype);
+    const Batch data = allocate_batch(op, batch, seq);
+    if (!op.options().dry) {
+      const Random random(seed, Purpose::kLab);
+      const int64_t vocab = host.config.vocab;
+      op.backend().upload(host.flat, weights.flat);
+      op.backend().upload(random_tokens({batch, seq}, vocab, random.fork(0)), data.tokens);
+      op.backend().upload(random_tokens({batch, seq}, vocab, random.fork(1)), data.targets);
+    }
+    compute_gradients(op, weights, grads, data, {{}, 1 / static_cast<float>(batch * seq)});
+  };
+  Workspace workspace(compute, plan_bytes(compute, pass));
+  pass(workspace.ops());
+  return findings;
+}
+
+Tensor random_tokens(const Shape& shape, int64_t vocab, Random random) {
+  Tensor tokens = host_tensor(shape, DType::kI32);
+  uint64_t index = 0;
+  for (int32_t& id : elements<int32_t>(tokens)) id = static_cast<int32_t>(random.bits(index++) % vocab);
+  return tokens;
+}
+
+Shape batch_shape_in(const MappedFile& file, const LlmcHeader& header, const Config& config) {
+  constexpr int64_t kMaxTokens = 1 << 24;
+  const int64_t batch = header.words[2];
+  const int64_t seq = header.words[3];
+  if (batch < 1 || seq < 1 || seq > config.context || batch * seq > kMaxTokens) {
+    reject("{} has B={} and T={}; expected T from 1 to the model's {}, and B·T from 1 to {}",
+           file.name(), batch, seq, config.context, kMaxTokens);
+  }
+  return {batch, seq};
+}
+
+Tensor tokens_in(const MappedFile& file, int64_t offset, const Shape& shape, const Config& config) {
+  Tensor tokens = file.view(offset, shape, DType::kI32);
+  for (const int32_t id : elements<int32_t>(tokens)) {
+    if (id < 0 || id >= config.vocab) {
+      reject("{} has the token id {}; expected 0 to {}", file.name(), id, config.vocab - 1);
+    }
+  }
+  return tokens;
+}
+
+}  // namespace kiln::lab

@@ -1,0 +1,103 @@
+#include "ops/executor.h"
+
+#include <utility>
+
+#include "core/check.h"
+#include "core/log.h"
+
+namespace kiln {
+namespace {
+
+/// How far the side lane may lag: about one block's weight gradients.
+constexpr std::size_t kMaxAsides = 4;
+/// Each aside takes two marks, so a ring of this size never reuses one that is still awaited.
+constexpr std::size_t kEventRing = 2 * (kMaxAsides + 1);
+
+class ProfilerRange {
+ public:
+  ProfilerRange(Backend& backend, std::string_view name) : backend_(backend) {
+    backend_.begin_range(name);
+  }
+  ProfilerRange(const ProfilerRange&) = delete;
+  ProfilerRange& operator=(const ProfilerRange&) = delete;
+  ~ProfilerRange() { backend_.end_range(); }
+
+ private:
+  Backend& backend_;
+};
+
+}  // namespace
+
+Executor::Executor(Backend& backend, Allocator& memory, ExecutorOptions options)
+    : backend_(backend), memory_(memory), options_(std::move(options)) {}
+
+void Executor::run(const Op& op) { dispatch(op, Lane::kMain); }
+
+void Executor::run_aside(const Op& op) {
+  if (!options_.side_lane || !backend_.info().is_gpu) {
+    run(op);
+    return;
+  }
+  if (asides_.size() == kMaxAsides) join_oldest();
+  // An observer sees all ops on the main lane. Memory is held all the same, as it was planned.
+  if (options_.dry || options_.observer != nullptr) {
+    asides_.push_back({op, dispatch(op, Lane::kMain), nullptr});
+    return;
+  }
+  mark(Lane::kMain)->hold_back(Lane::kSide);
+  std::vector<Tensor> scratch = dispatch(op, Lane::kSide);
+  asides_.push_back({op, std::move(scratch), mark(Lane::kSide)});
+}
+
+void Executor::join() {
+  while (!asides_.empty()) join_oldest();
+}
+
+void Executor::join_oldest() {
+  if (Event* done = asides_.front().done) done->hold_back(Lane::kMain);
+  asides_.pop_front();
+}
+
+Event* Executor::mark(Lane lane) {
+  if (events_.size() < kEventRing) events_.push_back(backend_.make_event());
+  Event* event = events_[marks_++ % kEventRing].get();
+  event->record(lane);
+  return event;
+}
+
+void Executor::enter_layer(int64_t layer) const {
+  if (options_.observer != nullptr) options_.observer->enter_layer(layer);
+}
+
+std::vector<Tensor> Executor::dispatch(const Op& op, Lane lane) {
+  const std::string_view name = name_of(op);
+  const ProfilerRange range(backend_, name);
+  if (const auto chosen = options_.kernels.find(name); chosen != options_.kernels.end()) {
+    const KernelChoice& choice = chosen->second;
+    const Variant& variant = find_variant(backend_.variants(), name, choice.variant);
+    if (auto scratch = attempt(variant, op, lane, choice.block_size)) return *scratch;
+    notice_once(fmt::format("variant {} cannot run {}; using the default", choice.variant,
+                            describe(op)));
+  }
+  for (const Variant& variant : backend_.variants()) {
+    if (variant.op != name || variant.use == Use::kOnRequest) continue;
+    if (auto scratch = attempt(variant, op, lane, 0)) return *scratch;
+  }
+  fail("{} has no kernel for {}", backend_.info().name, describe(op));
+}
+
+std::optional<std::vector<Tensor>> Executor::attempt(const Variant& variant, const Op& op,
+                                                     Lane lane, int block_size) {
+  const auto invoke = [&](bool dry) -> std::optional<std::vector<Tensor>> {
+    Call call(*this, lane, dry, block_size);
+    if (!variant.run(call, op)) return std::nullopt;
+    return call.held_scratch();
+  };
+  if (options_.observer == nullptr || variant.use == Use::kUnfused) return invoke(options_.dry);
+  if (!invoke(true)) return std::nullopt;
+  std::optional<std::vector<Tensor>> scratch;
+  options_.observer->observe(op, variant.name, [&] { scratch = invoke(options_.dry); });
+  return scratch;
+}
+
+}  // namespace kiln

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "ops/ops.h"
+
+namespace kiln {
+
+/// Where and how to compute.
+struct Compute {
+  std::shared_ptr<Backend> backend;
+  DType dtype = DType::kF32;
+  ExecutorOptions options{};
+};
+
+/// The bytes that `work` takes from its Ops at the peak, found by a dry run.
+[[nodiscard]] int64_t plan_bytes(const Compute& compute, const std::function<void(Ops&)>& work);
+
+/// The most that a plan may take: free memory, less what libraries and graphs will still need.
+[[nodiscard]] int64_t usable_bytes(const Backend& backend);
+
+/// "needs …, and … is free on …"
+[[nodiscard]] std::string describe_shortfall(const Backend& backend, int64_t needed);
+
+/// Ops on one allocation of a planned size.
+class Workspace {
+ public:
+  /// Rejects a size that does not fit, before it allocates.
+  Workspace(const Compute& compute, int64_t bytes);
+  Workspace(const Workspace&) = delete;
+  Workspace& operator=(const Workspace&) = delete;
+
+  [[nodiscard]] Ops& ops() { return ops_; }
+
+ private:
+  std::shared_ptr<Backend> backend_;
+  Arena arena_;
+  Ops ops_;
+};
+
+}  // namespace kiln

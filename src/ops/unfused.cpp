@@ -1,0 +1,39 @@
+// The plain definition of each fused op, in terms of simpler ones.
+
+#include "ops/executor.h"
+
+namespace kiln {
+namespace {
+
+bool linear_gelu(Call& call, const LinearGelu& op) {
+  call.executor().run(Linear{op.x, op.weight, op.bias, op.pre});
+  call.executor().run(Gelu{op.pre, op.y});
+  return true;
+}
+
+bool linear_gelu_backward(Call& call, const LinearGeluBackward& op) {
+  call.executor().run(LinearInputGrad{op.dy, op.weight, op.dpre});
+  call.executor().run(GeluBackward{op.dpre, op.pre, op.dpre});
+  call.executor().run_aside(BiasGrad{op.dpre, op.dbias, op.accumulate});
+  return true;
+}
+
+bool head_loss(Call& call, const HeadLoss& op) {
+  const Tensor logits = call.scratch({op.x.rows(), op.wte.rows()}, op.x.dtype());
+  call.executor().run(Linear{op.x, op.wte, {}, logits});
+  call.executor().run(Classifier{logits, op.targets, op.losses, op.vocab, op.scale});
+  call.executor().run(LinearInputGrad{logits, op.wte, op.dx});
+  call.executor().run(LinearWeightGrad{logits, op.x, op.dwte, op.accumulate});
+  return true;
+}
+
+}  // namespace
+
+std::vector<Variant> with_unfused(std::vector<Variant> variants) {
+  variants.push_back(variant("unfused", linear_gelu, Use::kUnfused));
+  variants.push_back(variant("unfused", linear_gelu_backward, Use::kUnfused));
+  variants.push_back(variant("unfused", head_loss, Use::kUnfused));
+  return variants;
+}
+
+}  // namespace kiln

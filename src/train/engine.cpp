@@ -1,0 +1,98 @@
+#include "train/engine.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "core/host_tensor.h"
+
+namespace kiln {
+namespace {
+
+/// The first micro-batch overwrites gradients and the second adds to them. Later ones are alike.
+int64_t distinct_micro_batches(const StepSettings& settings) {
+  return std::min<int64_t>(settings.micro_batches, 2);
+}
+
+}  // namespace
+
+int64_t training_bytes(const Compute& compute, const Config& config, const StepSettings& settings,
+                       const OtherWork& other) {
+  return plan_bytes(compute, [&](Ops& op) {
+    const TrainingState state(op, config, compute.dtype, settings);
+    state.accumulate_gradients(op, distinct_micro_batches(settings));
+    state.update(op);
+    if (other) other(op, state.weights);
+  });
+}
+
+Engine::Engine(const Compute& compute, const Weights& initial, const StepSettings& settings,
+               const OtherWork& other)
+    : workspace_(compute, training_bytes(compute, initial.config, settings, other)),
+      backend_(*compute.backend),
+      state_(ops(), initial.config, compute.dtype, settings) {
+  backend_.upload(initial.flat, state_.master);
+  backend_.upload(decay_flags(initial), state_.decays);
+  if (compute.dtype != DType::kF32) ops().run(Convert{state_.master, state_.weights.flat});
+  // No kernel writes the gaps between gradients, so this once is enough.
+  for (const Tensor& tensor : {state_.grads.flat, state_.m, state_.v}) backend_.fill_bytes(tensor, 0);
+  for (Slot& slot : slots_) {
+    slot.rows = backend_.allocate_staging(state_.rows.shape(), DType::kI32);
+    slot.losses = backend_.allocate_staging(state_.losses.shape(), DType::kF32);
+    slot.norm = backend_.allocate_staging({1}, DType::kF32);
+    slot.done = backend_.make_event();
+  }
+}
+
+void Engine::prepare() {
+  backend_.tune(
+      [this] { state_.accumulate_gradients(ops(), distinct_micro_batches(state_.settings)); });
+  const auto step = [this] {
+    state_.accumulate_gradients(ops(), state_.settings.micro_batches);
+    state_.update(ops());
+  };
+  step_ = state_.settings.graph ? backend_.record(step) : step;
+}
+
+void Engine::submit(const Tensor& rows, float learning_rate, bool after_pause) {
+  Slot& slot = slot_of(queued_);
+  convert_on_host(rows, slot.rows);
+  backend_.copy(slot.rows, state_.rows);
+  state_.clock.step = queued_;
+  state_.clock.learning_rate = slot.learning_rate = learning_rate;
+  if (!step_) prepare();
+  if (after_pause) slot_of(queued_ - 1).done->record(Lane::kMain);
+  step_();
+  backend_.copy(state_.losses, slot.losses);
+  backend_.copy(state_.norm, slot.norm);
+  slot.done->record(Lane::kMain);
+  ++queued_;
+}
+
+StepResult Engine::collect(int64_t step) {
+  const Slot& slot = slot_of(step);
+  slot.done->wait();
+  const std::span<float> losses = elements<float>(slot.losses);
+  return {step + 1,
+          std::accumulate(losses.begin(), losses.end(), 0.0) / static_cast<double>(losses.size()),
+          *slot.norm.as<float>(), slot.learning_rate,
+          slot.done->milliseconds_since(*slot_of(step - 1).done)};
+}
+
+void Engine::run(int64_t steps, const std::function<Tensor(int64_t)>& rows_of,
+                 const Schedule& schedule, const std::function<void(const StepResult&)>& report) {
+  // The CPU has finished a step when `submit` returns, so there it is reported at once.
+  const int64_t lookahead = backend_.info().is_gpu ? 1 : 0;
+  const int64_t first = queued_;
+  for (int64_t step = first; step < steps; ++step) {
+    while (queued_ < std::min(steps, step + 1 + lookahead)) {
+      submit(rows_of(queued_), schedule.rate(queued_), queued_ == first);
+    }
+    report(collect(step));
+  }
+}
+
+Weights Engine::download_weights() {
+  return {state_.weights.config, backend_.download(state_.master)};
+}
+
+}  // namespace kiln

@@ -1,0 +1,62 @@
+#include "train/progress.h"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <cstdio>
+
+namespace kiln {
+namespace {
+
+std::string format_duration(double seconds) {
+  const auto whole = static_cast<int64_t>(seconds);
+  if (whole >= 3600) return fmt::format("{}h{:02}m", whole / 3600, whole / 60 % 60);
+  if (whole >= 60) return fmt::format("{}m{:02}s", whole / 60, whole % 60);
+  return fmt::format("{}s", whole);
+}
+
+}  // namespace
+
+Throughput::Throughput(const Compute& compute, const Config& config, const StepSettings& settings)
+    : tokens(static_cast<double>(settings.tokens())),
+      flops_per_token(config.training_flops_per_token(settings.seq)),
+      peak_flops(compute.dtype == DType::kF32 ? compute.backend->info().peak_fp32_flops
+                                              : compute.backend->info().peak_bf16_flops) {}
+
+std::optional<double> Throughput::mfu(double milliseconds) const {
+  if (!peak_flops) return std::nullopt;
+  return tokens_per_second(milliseconds) * flops_per_token / *peak_flops;
+}
+
+Progress::Progress(Throughput throughput, int64_t steps)
+    : throughput_(throughput), steps_(steps), terminal_(isatty(STDERR_FILENO) != 0) {}
+
+Progress::~Progress() { end_line(); }
+
+void Progress::end_line() {
+  if (line_open_) std::fputc('\n', stderr);
+  line_open_ = false;
+}
+
+void Progress::show(const StepResult& result, std::optional<double> val_loss) {
+  // The first step pays for cold caches, so the average starts with the second.
+  milliseconds_ = result.step <= 2 ? result.milliseconds
+                                   : 0.9 * milliseconds_ + 0.1 * result.milliseconds;
+  const auto now = std::chrono::steady_clock::now();
+  const auto interval = std::chrono::milliseconds(terminal_ ? 100 : 5000);
+  const bool keep = val_loss.has_value() || result.step == 1 || result.step == steps_;
+  if (!keep && now - shown_ < interval) return;
+  shown_ = now;
+
+  const std::optional<double> mfu = throughput_.mfu(milliseconds_);
+  const std::string line = fmt::format(
+      "step {}/{} | loss {:.4f}{} | {:.0f} tokens/s | MFU {} | {} left", result.step, steps_,
+      result.loss, val_loss ? fmt::format(" | val {:.4f}", *val_loss) : "",
+      throughput_.tokens_per_second(milliseconds_), mfu ? fmt::format("{:.1f}%", 100 * *mfu) : "n/a",
+      format_duration(static_cast<double>(steps_ - result.step) * milliseconds_ / 1000));
+  fmt::print(stderr, "{}{}", terminal_ ? "\r\x1b[K" : "", line);
+  line_open_ = true;
+  if (keep || !terminal_) end_line();
+}
+
+}  // namespace kiln

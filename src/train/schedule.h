@@ -1,0 +1,21 @@
+#pragma once
+
+#include "core/numeric.h"
+
+namespace kiln {
+
+enum class Decay : uint8_t { kCosine, kLinear, kWsd, kConstant };
+
+/// A linear warm-up to `peak`, then a decay towards peak · final_fraction.
+struct Schedule {
+  Decay decay = Decay::kCosine;
+  double peak = 0;
+  double final_fraction = 0.1;
+  int64_t warmup = 0;
+  int64_t steps = 0;
+
+  /// `step` counts from 0.
+  [[nodiscard]] float rate(int64_t step) const;
+};
+
+}  // namespace kiln

@@ -1,0 +1,21 @@
+find_package(GTest REQUIRED)
+
+add_executable(kiln_probe probe.cpp)
+target_link_libraries(kiln_probe PRIVATE kiln kiln_internal)
+
+add_executable(kiln_tests support.cpp float64.cpp ops_test.cpp engine_test.cpp verify_test.cpp
+               planning_test.cpp io_test.cpp)
+target_link_libraries(kiln_tests PRIVATE kiln kiln_internal GTest::gmock GTest::gtest_main)
+# GoogleTest's templates take far longer to optimise than the tests take to run.
+target_compile_options(kiln_tests PRIVATE -O0)
+set_source_files_properties(float64.cpp PROPERTIES COMPILE_OPTIONS -O2)
+
+if(KILN_HAS_CUDA)
+  add_library(foreign_kernel SHARED foreign_kernel.cu)
+  target_link_libraries(foreign_kernel PRIVATE kiln)
+  target_sources(kiln_tests PRIVATE graph_test.cpp tuning_test.cpp)
+  target_link_libraries(kiln_tests PRIVATE foreign_kernel)
+  target_compile_definitions(kiln_tests PRIVATE KILN_HAS_CUDNN=$<BOOL:${KILN_HAS_CUDNN}>)
+endif()
+
+add_test(NAME kiln_tests COMMAND kiln_tests)

@@ -1,0 +1,265 @@
+// The one harness: every case of the lab, on every variant and block size, against float64.
+
+#include <fmt/core.h>
+
+#include <cmath>
+#include <numeric>
+
+#include "float64.h"
+#include "lab/kernel_bench.h"
+#include "lab/reference.h"
+#include "support.h"
+
+namespace kiln::test {
+namespace {
+
+using lab::CaseShape;
+
+/// Puts guard bytes around each tensor, and fills new ones with NaN.
+class GuardedMemory final : public Allocator {
+ public:
+  /// If `misalign`, tensors start one element past a 16-byte boundary.
+  GuardedMemory(Backend& backend, bool misalign) : backend_(backend), misalign_(misalign) {}
+
+  Tensor allocate(const Shape& shape, DType dtype) override {
+    const int64_t before = kGuard + (misalign_ ? size_of(dtype) : 0);
+    const int64_t bytes = shape.size() * size_of(dtype);
+    const Tensor all = backend_.allocate({before + bytes + kGuard}, DType::kU8);
+    backend_.fill_bytes(all, kFill);
+    guards_.push_back(all.slice(0, before));
+    guards_.push_back(all.slice(before + bytes, kGuard));
+    return all.view(before, shape, dtype);
+  }
+
+  void expect_intact() {
+    for (const Tensor& guard : guards_) {
+      const Tensor host = backend_.download(guard);
+      const std::span<uint8_t> bytes = elements<uint8_t>(host);
+      EXPECT_EQ(std::count(bytes.begin(), bytes.end(), kFill), host.size()) << "a guard was overwritten";
+    }
+  }
+
+ private:
+  static constexpr int64_t kGuard = 1024;
+  static constexpr uint8_t kFill = 0xff;
+  Backend& backend_;
+  bool misalign_;
+  std::vector<Tensor> guards_;
+};
+
+void check_variant(Backend& backend, const Op& op, const Op& before, const Values& expected,
+                   const KernelChoice& choice) {
+  SCOPED_TRACE(fmt::format("variant {}:{}", choice.variant, choice.block_size));
+  lab::upload_outputs(backend, op, before, true);
+  lab::poison_outputs(backend, op);
+  GuardedMemory scratch(backend, false);
+  Executor executor(backend, scratch, {{{std::string(name_of(op)), choice}}});
+  executor.run(op);
+  executor.join();
+  expect_outputs(backend, op, expected);
+  scratch.expect_intact();
+}
+
+void check_all_variants(Backend& backend, const Op& op, bool block_sizes = false) {
+  SCOPED_TRACE(describe(op));
+  const Op before = lab::host_copy(backend, op);
+  Values expected = values_of(backend, op);
+  apply_in_float64(op, expected);
+  int checked = 0;
+  for (const Variant& variant : backend.variants()) {
+    if (variant.op != name_of(op)) continue;
+    const lab::Fit fit = lab::probe(backend, variant, op);
+    if (!fit.accepts) continue;
+    ++checked;
+    check_variant(backend, op, before, expected, {std::string(variant.name)});
+    for (const int size : lab::kBlockSizes) {
+      if (block_sizes && fit.has_block_size) {
+        check_variant(backend, op, before, expected, {std::string(variant.name), size});
+      }
+    }
+  }
+  EXPECT_GT(checked, 0);
+}
+
+class EveryOp : public TargetTest {
+ protected:
+  struct Extras {
+    std::vector<std::string_view> only{};
+    bool misalign = false;
+    bool block_sizes = false;
+  };
+
+  static void check(CaseShape shape, const Extras& extras) {
+    const Compute on = compute();
+    shape.dtype = on.dtype;
+    shape.grad_dtype = shape.accumulate ? DType::kF32 : on.dtype;
+    shape.layers = 1;
+    for (const lab::Case& which : lab::all_cases()) {
+      const auto& only = extras.only;
+      if (!only.empty() && std::count(only.begin(), only.end(), which.op) == 0) continue;
+      // Inputs are made on aligned memory and then moved, since scratch is never misaligned.
+      Executor maker(*on.backend, *on.backend);
+      Op op = which.make(maker, shape);
+      GuardedMemory memory(*on.backend, extras.misalign);
+      for (const Operand& operand : operands_of(op)) {
+        const Tensor guarded = memory.allocate(operand.tensor->shape(), operand.tensor->dtype());
+        on.backend->copy(*operand.tensor, guarded);
+        *operand.tensor = guarded;
+      }
+      check_all_variants(*on.backend, op, extras.block_sizes);
+      memory.expect_intact();
+    }
+  }
+
+  template <class TypedOp>
+  static TypedOp make(CaseShape shape) {
+    const Compute on = compute();
+    shape.dtype = shape.grad_dtype = on.dtype;
+    Executor maker(*on.backend, *on.backend);
+    return std::get<TypedOp>(lab::cases_named(TypedOp::kName).front().make(maker, shape));
+  }
+};
+
+TEST_P(EveryOp, AtEveryBlockSize) { check({2, 192, 128, 2, 1000}, {.block_sizes = true}); }
+TEST_P(EveryOp, Accumulates) { check({.batch = 3, .seq = 100, .channels = 64, .heads = 1, .vocab = 331, .accumulate = true}, {}); }
+TEST_P(EveryOp, OddShape) { check({3, 37, 60, 4, 331}, {}); }
+TEST_P(EveryOp, OddWidth) { check({2, 5, 21, 3, 131}, {}); }
+TEST_P(EveryOp, OneToken) { check({1, 1, 128, 2, 331}, {}); }
+TEST_P(EveryOp, Misaligned) { check({2, 37, 64, 1, 331}, {.misalign = true}); }
+
+TEST_P(EveryOp, WideRows) {
+  for (const int64_t channels : {1600, 2880, 8200}) {
+    check({2, 9, channels, 1, 131}, {{AddNorm::kName, AddNormBackward::kName, Encoder::kName,
+                                      EncoderBackward::kName}});
+  }
+}
+
+TEST_P(EveryOp, LongAttentionAndOtherHeadSizes) {
+  const Extras attention{{Attention::kName, AttentionBackward::kName}};
+  check({5, 700, 320, 5, 1}, attention);
+  check({2, 130, 192, 2, 1}, attention);
+  check({1, 70, 150, 1, 1}, attention);
+}
+
+TEST_P(EveryOp, LargeVocabulary) {
+  for (const int64_t vocab : {50257, 131000}) check({1, 3, 8, 1, vocab}, {{Classifier::kName}});
+}
+
+TEST(Cases, CoverEveryOp) {
+  std::set<std::string_view> ops;
+  for (const lab::Case& which : lab::all_cases()) ops.insert(which.op);
+  EXPECT_EQ(ops.size(), std::variant_size_v<Op>);
+}
+
+TEST_P(EveryOp, HeadSurvivesLogitsThatOverflowAnExponential) {
+  Backend& backend = *compute().backend;
+  const auto op = make<HeadLoss>({1, 4, 64, 1, 331});
+  // Small whole numbers keep the logits exact in bf16. Those of row r reach ±64r.
+  const Tensor x = host_tensor(op.x.shape());
+  const Tensor wte = host_tensor(op.wte.shape());
+  const Tensor targets = host_tensor({4}, DType::kI32);
+  for (int64_t row = 0; row < 4; ++row) x.as<float>()[row * 64] = static_cast<float>(16 * row);
+  for (int64_t token = 0; token < 331; ++token) wte.as<float>()[token * 64] = static_cast<float>(token % 9 - 4);
+  backend.upload(x, op.x);
+  backend.upload(wte, op.wte);
+  backend.upload(targets, op.targets);
+  check_all_variants(backend, op);
+}
+
+TEST_P(EveryOp, AttentionDropsWhatItsBackwardPassDrops) {
+  constexpr int64_t kSeq = 64;
+  constexpr float kRate = 0.25F;
+  Backend& backend = *compute().backend;
+  const StepClock clock{.seed = 5, .step = 2};
+  auto back = make<AttentionBackward>({4, kSeq, kSeq, 1, 1});
+  back.dropout = {kRate, &clock, 7};
+  // With V the identity, y is the matrix of probabilities, which shows whichever mask was drawn.
+  const Tensor qkv = backend.download(back.qkv);
+  for (int64_t i = 0; i < back.y.size(); ++i) {
+    const int64_t row = i / kSeq;
+    qkv.as<float>()[(3 * row + 2) * kSeq + i % kSeq] = row % kSeq == i % kSeq ? 1 : 0;
+  }
+  backend.upload(qkv, back.qkv);
+  const Attention forward{back.qkv, back.y, back.lse, 1, back.dropout};
+  Values forward_values = values_of(backend, forward);
+  Executor executor(backend, backend);
+  executor.run(forward);
+  Values back_values = values_of(backend, back);
+  executor.run(back);
+
+  Vector mask = back_values["y"];
+  for (double& factor : mask) factor = factor != 0 ? 1 / (1.0 - kRate) : 0;
+  const double visible = 4.0 * kSeq * (kSeq + 1) / 2;
+  const double mean = std::accumulate(mask.begin(), mask.end(), 0.0) / visible;
+  EXPECT_NEAR(mean, 1, 5 * std::sqrt(kRate / (1 - kRate) / visible));
+  forward_values["mask"] = back_values["mask"] = mask;
+  apply_in_float64(forward, forward_values);
+  apply_in_float64(back, back_values);
+  expect_outputs(backend, forward, forward_values);
+  expect_outputs(backend, back, back_values);
+}
+
+INSTANTIATE_TEST_SUITE_P(On, EveryOp, testing::Values(kCpu, kGpuFp32, kGpuBf16),
+                         testing::PrintToStringParamName());
+
+/// A backward op's output is the gradient of the forward op's input.
+struct Derivative {
+  std::string_view forward, input, backward, gradient;
+};
+
+class FiniteDifferences : public testing::TestWithParam<Derivative> {};
+
+// The back ends are held to the float64 ops, and this holds those to the definition of a gradient.
+TEST_P(FiniteDifferences, MatchTheFloat64Gradient) {
+  const Derivative& d = GetParam();
+  Backend& cpu = *compute_for(kCpu).backend;
+  Executor maker(cpu, cpu);
+  const CaseShape shape{2, 6, 12, 2, 17};
+  const Op forward = lab::cases_named(d.forward).front().make(maker, shape);
+  const Op backward = lab::cases_named(d.backward).front().make(maker, shape);
+  const Values inputs = values_of(cpu, forward);
+  Values outputs = inputs;
+  apply_in_float64(forward, outputs);
+
+  Values back = values_of(cpu, backward);
+  for (const auto& [name, values] : outputs) {
+    if (back.contains(name)) back[name] = values;
+  }
+  for (const std::string_view name : {"dskip", "dwte", "dx"}) back[name].assign(back[name].size(), 0);
+  apply_in_float64(backward, back);
+
+  const auto objective = [&](int64_t index, double nudge) {
+    Values values = inputs;
+    values[d.input][index] += nudge;
+    apply_in_float64(forward, values);
+    if (d.forward == HeadLoss::kName) {
+      return std::get<HeadLoss>(forward).scale *
+             std::accumulate(values["losses"].begin(), values["losses"].end(), 0.0);
+    }
+    return std::inner_product(values["y"].begin(), values["y"].end(), back["dy"].begin(), 0.0);
+  };
+  // With h = 1e-5, truncation costs about h² and rounding about 1e-14 / h.
+  constexpr double kNudge = 1e-5;
+  const Vector& gradient = back[d.gradient];
+  ASSERT_FALSE(gradient.empty());
+  for (int64_t i = 0; i < std::ssize(gradient); ++i) {
+    ASSERT_NEAR(gradient[i], (objective(i, kNudge) - objective(i, -kNudge)) / (2 * kNudge), 1e-7) << i;
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(
+    Of, FiniteDifferences,
+    testing::Values(Derivative{"encoder", "wte", "encoder_backward", "dwte"},
+                    Derivative{"encoder", "wpe", "encoder_backward", "dwpe"},
+                    Derivative{"layernorm", "x", "layernorm_backward", "dx"},
+                    Derivative{"layernorm", "weight", "layernorm_backward", "dweight"},
+                    Derivative{"layernorm", "bias", "layernorm_backward", "dbias"},
+                    Derivative{"matmul", "x", "matmul_dinput", "dx"},
+                    Derivative{"matmul", "weight", "matmul_dweight", "dweight"},
+                    Derivative{"gelu", "x", "gelu_backward", "dx"},
+                    Derivative{"attention", "qkv", "attention_backward", "dqkv"},
+                    Derivative{"head", "x", "head", "dx"}, Derivative{"head", "wte", "head", "dwte"}),
+    [](const auto& p) { return fmt::format("{}_{}", p.param.forward, p.param.input); });
+
+}  // namespace
+}  // namespace kiln::test

@@ -1,0 +1,71 @@
+// Runs a model on given rows and writes all that the PyTorch oracle compares.
+//
+//   kiln_probe MODEL ROWS.safetensors cpu|cudnn|no-cudnn fp32|bf16 OUT.safetensors
+//
+// ROWS holds "tokens" and "targets", each (steps · B, T). The first B rows give the logits, losses
+// and gradients. Then each B rows give one optimizer step.
+
+#include <cstdio>
+
+#include "core/host_tensor.h"
+#include "cpu/backend.h"
+#include "cuda/backend.h"
+#include "io/hf_model.h"
+#include "io/model_source.h"
+#include "lab/whole_pass.h"
+#include "train/engine.h"
+
+namespace kiln {
+namespace {
+
+constexpr int64_t kSteps = 10;
+constexpr Schedule kSchedule{.decay = Decay::kConstant, .peak = 1e-3};
+
+LazyTensor named(std::string name, const Tensor& tensor) {
+  return {std::move(name), tensor.shape(), [tensor] { return tensor; }};
+}
+
+void probe(const std::vector<std::string>& args) {
+  const Weights weights = ModelSource(args.at(1)).weights(0);
+  const SafetensorsReader file(args.at(2));
+  const Tensor tokens = file.read("tokens", file.shape_of("tokens"));
+  const Tensor targets = file.read("targets", tokens.shape());
+  const int64_t batch = tokens.rows() / kSteps;
+  const Compute compute{
+      args.at(3) == "cpu" ? cpu::make_backend() : cuda::make_backend({args.at(3) == "cudnn"}),
+      args.at(4) == "bf16" ? DType::kBF16 : DType::kF32};
+
+  const lab::WholePass pass =
+      lab::run_whole_pass(compute, weights, tokens.slice(0, batch), targets.slice(0, batch));
+  std::vector<LazyTensor> results = hf_tensors(pass.grads, "grad.");
+  results.push_back(named("logits", pass.logits));
+  results.push_back(named("losses", pass.losses));
+
+  Engine engine(compute, weights, {.batch = batch, .seq = tokens.cols()});
+  const Tensor step_losses = host_tensor(tokens.shape());
+  const Tensor rows = host_tensor({2 * batch, tokens.cols()}, DType::kI32);
+  for (int64_t step = 0; step < kSteps; ++step) {
+    convert_on_host(tokens.slice(step * batch, batch), rows.slice(0, batch));
+    convert_on_host(targets.slice(step * batch, batch), rows.slice(batch, batch));
+    engine.run(step + 1, [&](int64_t) -> const Tensor& { return rows; }, kSchedule, [](const StepResult&) {});
+    convert_on_host(compute.backend->download(engine.state().losses), step_losses.slice(step * batch, batch));
+  }
+  results.push_back(named("step_losses", step_losses));
+  for (LazyTensor& tensor : hf_tensors(engine.download_weights(), "trained.")) {
+    results.push_back(std::move(tensor));
+  }
+  write_safetensors(results, args.at(5));
+}
+
+}  // namespace
+}  // namespace kiln
+
+int main(int argc, char** argv) {
+  try {
+    kiln::probe({argv, argv + argc});
+    return 0;
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "kiln_probe: %s\n", error.what());
+    return 1;
+  }
+}

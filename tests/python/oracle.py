@@ -1,0 +1,137 @@
+"""Transformers' GPT-2, and llm.c's file layouts written from their description."""
+
+import copy
+import struct
+
+import torch
+from transformers import GPT2Config, GPT2LMHeadModel
+
+STEPS = 10
+LLMC_KINDS = ["ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj"]
+
+
+def make_model(layers, heads, channels, context, vocab):
+    """GPT-2's initialisation, with noise so that no bias is 0 and no scale is 1."""
+    torch.manual_seed(0)
+    config = GPT2Config(
+        n_layer=layers,
+        n_head=heads,
+        n_embd=channels,
+        n_positions=context,
+        vocab_size=vocab,
+        resid_pdrop=0,
+        embd_pdrop=0,
+        attn_pdrop=0,
+        bos_token_id=0,
+        eos_token_id=0,
+    )
+    model = GPT2LMHeadModel(config)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.04 * torch.randn_like(parameter)
+    return model
+
+
+def parameters_of(model):
+    return dict(model.transformer.named_parameters())
+
+
+def run(model, tokens, targets, dtype, device="cpu"):
+    """What kiln_probe writes, in float64, fp32, or fp32 with bf16 autocast."""
+    model = copy.deepcopy(model).to(device, torch.float64 if dtype == torch.float64 else None)
+    named = parameters_of(model)
+    groups = [
+        {"params": [p for p in named.values() if p.dim() == 2], "weight_decay": 0.1},
+        {"params": [p for p in named.values() if p.dim() == 1], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=1e-3, betas=(0.9, 0.95), eps=1e-8)
+    results = {}
+    step_losses = []
+    for x, y in zip(tokens.to(device).chunk(STEPS), targets.to(device).chunk(STEPS), strict=True):
+        with torch.autocast(device, torch.bfloat16, enabled=dtype == torch.bfloat16):
+            logits = model(x).logits.flatten(0, 1)
+        wide = logits if dtype == torch.float64 else logits.float()
+        losses = torch.nn.functional.cross_entropy(wide, y.flatten(), reduction="none").view_as(y)
+        optimizer.zero_grad()
+        losses.mean().backward()
+        if not results:
+            results = {f"grad.{name}": p.grad.clone() for name, p in named.items()}
+            results |= {"logits": logits, "losses": losses}
+        step_losses.append(losses)
+        torch.nn.utils.clip_grad_norm_(named.values(), 1.0)
+        optimizer.step()
+    results["step_losses"] = torch.cat(step_losses)
+    results |= {f"trained.{name}": p for name, p in named.items()}
+    return {name: value.detach().double().cpu() for name, value in results.items()}
+
+
+def header(*words):
+    return struct.pack("<256i", *words, *[0] * (256 - len(words)))
+
+
+def raw(tensor, dtype=torch.float32):
+    return tensor.detach().to(dtype).contiguous().flatten().view(torch.uint8).numpy().tobytes()
+
+
+def llmc_layout(tensors, config, stored_vocab, dtype=torch.float32):
+    padding = (0, 0, 0, stored_vocab - config.vocab_size)
+    parts = [torch.nn.functional.pad(tensors["wte.weight"], padding), tensors["wpe.weight"]]
+    for kind in LLMC_KINDS:
+        for part in ("weight", "bias"):
+            parts += [tensors[f"h.{i}.{kind}.{part}"].t() for i in range(config.n_layer)]
+    parts += [tensors["ln_f.weight"], tensors["ln_f.bias"]]
+    return b"".join(raw(part, dtype) for part in parts)
+
+
+def padded_vocab(config):
+    return -(-config.vocab_size // 128) * 128
+
+
+def llmc_model(model, version):
+    c = model.config
+    stored = c.vocab_size if version == 1 else padded_vocab(c)
+    sizes = (c.n_positions, c.vocab_size, c.n_layer, c.n_head, c.n_embd, stored * (version != 1))
+    dtype = torch.bfloat16 if version == 5 else torch.float32
+    return header(20240326, version, *sizes) + llmc_layout(parameters_of(model), c, stored, dtype)
+
+
+def debug_state(model, tokens, targets, version=2):
+    model.zero_grad()
+    logits = model(tokens).logits
+    loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+    loss.backward()
+    grads = {name: p.grad for name, p in parameters_of(model).items()}
+    stored = model.config.vocab_size if version == 1 else padded_vocab(model.config)
+    return (
+        header(20240327, version, *tokens.shape)
+        + raw(tokens, torch.int32)
+        + raw(targets, torch.int32)
+        + raw(logits)
+        + raw(loss)
+        + llmc_layout(grads, model.config, stored)
+    )
+
+
+def activations(model, tokens):
+    """A kernel verification file in the compact layout."""
+    records = []
+    body = model.transformer
+
+    def keep(_module, _inputs, output):
+        records.append(output)
+
+    def keep_input(_module, inputs):
+        records.append(inputs[0])
+
+    hooks = [body.ln_f.register_forward_pre_hook(keep_input), body.ln_f.register_forward_hook(keep)]
+    for block in body.h:
+        attn, mlp = block.attn, block.mlp
+        for module in (block.ln_1, attn.c_proj, block.ln_2, mlp.c_proj):
+            hooks.append(module.register_forward_pre_hook(keep_input))
+        for module in (block.ln_1, attn.c_attn, attn.c_proj, block.ln_2, mlp.c_fc, mlp.c_proj):
+            hooks.append(module.register_forward_hook(keep))
+    with torch.no_grad():
+        body(tokens)
+    for hook in hooks:
+        hook.remove()
+    return header(20250211, 1, *tokens.shape) + raw(tokens, torch.int32) + b"".join(map(raw, records))

@@ -1,0 +1,101 @@
+"""Files that PyTorch's side wrote are read, and files that kiln wrote open in Transformers."""
+
+import math
+
+import oracle
+import pytest
+import torch
+from transformers import AutoTokenizer, GPT2LMHeadModel
+
+
+@pytest.fixture(scope="module")
+def model():
+    return oracle.make_model(2, 2, 128, 32, 331).eval()
+
+
+@pytest.fixture
+def model_file(model, tmp_path):
+    path = tmp_path / "model.bin"
+    path.write_bytes(oracle.llmc_model(model, 3))
+    return path
+
+
+def random_ids(*shape):
+    return torch.randint(331, shape, generator=torch.Generator().manual_seed(1))
+
+
+@pytest.mark.parametrize("version", [1, 3, 5])
+def test_llmc_models_convert_to_transformers(kiln, model, tmp_path, version):
+    (tmp_path / "in.bin").write_bytes(oracle.llmc_model(model, version))
+    kiln.run("convert", "--model", tmp_path / "in.bin", "--to", "hf", "--out", tmp_path / "hf")
+    loaded = GPT2LMHeadModel.from_pretrained(tmp_path / "hf").state_dict()
+    for name, value in model.state_dict().items():
+        assert torch.equal(loaded[name], value.bfloat16().float() if version == 5 else value), name
+
+
+@pytest.mark.parametrize(("to", "version"), [("llmc-fp32", 3), ("llmc-bf16", 5)])
+def test_transformers_models_convert_to_llmc(kiln, model, tmp_path, to, version):
+    model.save_pretrained(tmp_path / "hf")
+    kiln.run("convert", "--model", tmp_path / "hf", "--to", to, "--out", tmp_path / "out.bin")
+    assert (tmp_path / "out.bin").read_bytes() == oracle.llmc_model(model, version)
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_eval_scores_each_token_once(kiln, model, model_file, tmp_path, device, batch):
+    ids = random_ids(100)
+    shard = tmp_path / "shard.bin"
+    shard.write_bytes(oracle.header(20240520, 1, len(ids)) + oracle.raw(ids, torch.int16))
+    with torch.no_grad():
+        logits = torch.cat([model(window[None]).logits[0] for window in ids[:-1].split(13)])
+    loss = torch.nn.functional.cross_entropy(logits.double(), ids[1:]).item()
+    flags = ["--seq", 13, "--batch", batch, "--device", device, "--precision", "fp32"]
+    result = kiln.json("eval", "--model", model_file, "--data", shard, *flags)
+    assert result["tokens"] == 99
+    assert result["loss"] == pytest.approx(loss, rel=8 * 2**-24)
+    assert result["perplexity"] == pytest.approx(math.exp(result["loss"]))
+
+
+def test_a_run_opens_in_transformers_with_its_tokenizer(kiln, tmp_path):
+    text = "Grüße, 世界! The kiln is hot.\n" * 3
+    (tmp_path / "val.txt").write_text(text, encoding="utf-8")
+    (tmp_path / "data.txt").write_text(text * 20, encoding="utf-8")
+    result = kiln.json(
+        *["train", "--model", "layers=1,heads=2,channels=32,context=128", "--device", "cpu"],
+        *["--data", tmp_path / "data.txt", "--val", tmp_path / "val.txt"],
+        *["--steps", 5, "--out", tmp_path / "run"],
+    )
+    tokenizer = AutoTokenizer.from_pretrained(result["model"])
+    ids = tokenizer(tokenizer.bos_token + text, return_tensors="pt").input_ids
+    assert ids[0].tolist() == [256, *text.encode()]
+    assert tokenizer.decode(ids[0, 1:]) == text
+    loss = GPT2LMHeadModel.from_pretrained(result["model"])(ids, labels=ids).loss.item()
+    assert result["val_loss"] == pytest.approx(loss, rel=8 * 2**-24)
+
+
+def failures(result):
+    return [(check["layer"], check["kernel"]) for check in result["checks"] if not check["passed"]]
+
+
+def test_verify_reads_pytorchs_activations(kiln, model, model_file, tmp_path, device):
+    path = tmp_path / "activations.bin"
+    good = oracle.activations(model, random_ids(2, 16))
+    flags = ["verify", "--model", model_file, "--activations", path, "--device", device]
+    path.write_bytes(good)
+    assert len(kiln.json(*flags)["checks"]) == 22
+    path.write_bytes(good[:-4] + oracle.raw(torch.tensor(math.nan)))
+    assert failures(kiln.json(*flags, status=1)) == [(None, "layernorm")]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_verify_reads_llmcs_debug_state(kiln, model, model_file, tmp_path, device, version):
+    path = tmp_path / "debug_state.bin"
+    ids = random_ids(2, 17)
+    good = oracle.debug_state(model, ids[:, :-1], ids[:, 1:], version)
+    flags = ["verify", "--model", model_file, "--debug-state", path, "--device", device]
+    path.write_bytes(good)
+    assert len(kiln.json(*flags)["checks"]) == 2 + 4 + 2 * 12
+    path.write_bytes(good[:-4] + oracle.raw(torch.tensor(1.0)))
+    assert failures(kiln.json(*flags, status=1)) == [(None, "gradient of ln_f.bias")]
+    path.write_bytes(good[:-4])
+    message = kiln.run(*flags, status=2).stderr
+    assert f"expected {len(good)} bytes, found {len(good) - 4}" in message

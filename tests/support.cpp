@@ -1,0 +1,55 @@
+#include "support.h"
+
+#include <cstdlib>
+
+#include "cpu/backend.h"
+#include "cuda/backend.h"
+
+namespace kiln::test {
+
+void require_gpu() {
+  const std::optional<std::string> reason = cuda::why_unavailable();
+  if (!reason) return;
+  if (std::getenv("KILN_REQUIRE_GPU") != nullptr) FAIL() << "no GPU: " << *reason;
+  GTEST_SKIP() << "no GPU: " << *reason;
+}
+
+Compute compute_for(const Target& target) {
+  static std::map<std::pair<bool, bool>, std::shared_ptr<Backend>> backends;
+  std::shared_ptr<Backend>& backend = backends[{target.gpu, target.cudnn}];
+  if (!backend) backend = target.gpu ? cuda::make_backend({target.cudnn}) : cpu::make_backend();
+  return {backend, target.dtype};
+}
+
+TempFolder::TempFolder() {
+  std::string pattern = (std::filesystem::temp_directory_path() / "kiln-test-XXXXXX").string();
+  if (mkdtemp(pattern.data()) == nullptr) throw Error("cannot make " + pattern);
+  path_ = pattern;
+}
+
+TempFolder::~TempFolder() {
+  std::error_code ignored;
+  std::filesystem::remove_all(path_, ignored);
+}
+
+Path TempFolder::write(const std::string& name, std::string_view bytes) const {
+  make_folder((path_ / name).parent_path());
+  write_file(path_ / name, bytes);
+  return path_ / name;
+}
+
+Weights noisy_weights(const Config& config) {
+  Weights weights = fresh_weights(config, 1);
+  for (const Parameter& parameter : weights.parameters) {
+    const Tensor noise = host_tensor(parameter.tensor.shape());
+    fill_normal(noise.as<float>(), noise.size(), 0.05F, Random(2, Purpose::kLab, parameter.offset));
+    for (int64_t i = 0; i < noise.size(); ++i) parameter.tensor.as<float>()[i] += noise.as<float>()[i];
+  }
+  return weights;
+}
+
+bool same_bytes(const Tensor& a, const Tensor& b) {
+  return a.bytes() == b.bytes() && std::memcmp(a.data(), b.data(), a.bytes()) == 0;
+}
+
+}  // namespace kiln::test

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include "core/host_tensor.h"
+#include "io/file.h"
+#include "kiln/error.h"
+#include "model/weights.h"
+#include "ops/plan.h"
+
+namespace kiln::test {
+
+/// Skips the running test if there is no GPU, or fails it if KILN_REQUIRE_GPU is set.
+void require_gpu();
+
+class GpuTest : public testing::Test {
+ protected:
+  void SetUp() override { require_gpu(); }
+};
+
+struct Target {
+  const char* name;
+  bool gpu;
+  DType dtype;
+  bool cudnn = true;
+};
+inline constexpr Target kCpu{"Cpu", false, DType::kF32};
+inline constexpr Target kGpuFp32{"GpuFp32", true, DType::kF32};
+inline constexpr Target kGpuBf16{"GpuBf16", true, DType::kBF16};
+inline constexpr Target kGpuBf16NoCudnn{"GpuBf16NoCudnn", true, DType::kBF16, false};
+
+inline std::ostream& operator<<(std::ostream& out, const Target& target) { return out << target.name; }
+
+/// Back ends are shared between tests, so that library plans are built once.
+Compute compute_for(const Target& target);
+
+class TargetTest : public testing::TestWithParam<Target> {
+ protected:
+  void SetUp() override {
+    if (GetParam().gpu) require_gpu();
+  }
+  static Compute compute() { return compute_for(GetParam()); }
+};
+
+#define KILN_ON_ALL_TARGETS(Suite)                                                          \
+  INSTANTIATE_TEST_SUITE_P(On, Suite, testing::Values(kCpu, kGpuFp32, kGpuBf16, kGpuBf16NoCudnn), \
+                           testing::PrintToStringParamName())
+
+class TempFolder {
+ public:
+  TempFolder();
+  TempFolder(const TempFolder&) = delete;
+  TempFolder& operator=(const TempFolder&) = delete;
+  ~TempFolder();
+
+  Path operator/(const std::string& name) const { return path_ / name; }
+  [[nodiscard]] Path write(const std::string& name, std::string_view bytes) const;
+
+ private:
+  Path path_;
+};
+
+/// Heads of 64, so that the tuned kernels apply.
+inline constexpr Config kSmall{.layers = 2, .heads = 2, .channels = 128, .context = 128, .vocab = 331};
+inline constexpr Config kOdd{.layers = 2, .heads = 4, .channels = 60, .context = 41, .vocab = 331};
+
+/// Fresh weights with noise on every parameter, so that no bias is 0 and no scale is 1.
+Weights noisy_weights(const Config& config);
+
+bool same_bytes(const Tensor& a, const Tensor& b);
+
+template <class Work>
+void expect_rejected(const Work& work, const std::vector<std::string>& phrases) {
+  try {
+    work();
+    ADD_FAILURE() << "no InputError; expected one with " << testing::PrintToString(phrases);
+  } catch (const InputError& error) {
+    for (const std::string& phrase : phrases) EXPECT_THAT(error.what(), testing::HasSubstr(phrase));
+  }
+}
+
+}  // namespace kiln::test
