@@ -89,9 +89,12 @@ TEST_P(Training, RecomputingSavesMemoryDownToOneTensorABlock) {
     };
     return static_cast<double>(with_batch(8192) - with_batch(4096));
   };
-  const auto tensor = static_cast<double>(int64_t{4096} * 64 * kSmall.channels * size_of(compute().dtype));
-  for (const auto& [level, tensors] : {std::pair{Recompute::kNone, 16}, {Recompute::kNorms, 14},
-                                       {Recompute::kMlp, 6}, {Recompute::kBlock, 1}}) {
+  const auto tensor =
+      static_cast<double>(int64_t{4096} * 64 * kSmall.channels * size_of(compute().dtype));
+  for (const auto& [level, tensors] : {std::pair{Recompute::kNone, 16},
+                                       {Recompute::kNorms, 14},
+                                       {Recompute::kMlp, 6},
+                                       {Recompute::kBlock, 1}}) {
     // Statistics for each row, and gaps between tensors, come on top.
     EXPECT_NEAR((bytes(level, 72) - bytes(level, 8)) / 64 / tensor, tensors, 0.25);
   }
@@ -112,7 +115,9 @@ TEST_P(Training, MasksDifferBetweenStepsAndMicroBatches) {
   Engine engine(compute(), noisy_weights(kSmall), settings);
   std::set<float> losses;
   for (int64_t step = 1; step <= 3; ++step) {
-    engine.run(step, [&](int64_t) -> const Tensor& { return rows; }, {.steps = 3}, [](const StepResult&) {});
+    engine.run(
+        step, [&](int64_t) -> const Tensor& { return rows; }, {.steps = 3},
+        [](const StepResult&) {});
     const Tensor found = compute().backend->download(engine.state().losses);
     for (int64_t row = 0; row < 4; ++row) {
       const float* first = found.as<float>() + row * 64;
@@ -124,12 +129,15 @@ TEST_P(Training, MasksDifferBetweenStepsAndMicroBatches) {
 
 TEST_P(Training, EachSiteHasItsOwnMask) {
   struct Sites final : Observer {
-    void observe(const Op& op, std::string_view /*variant*/, const std::function<void()>& run) override {
-      std::visit([&](const auto& typed) {
-        if constexpr (requires { typed.dropout; }) {
-          if (typed.dropout) ++uses[typed.dropout.mask().random.bits(0)];
-        }
-      }, op);
+    void observe(const Op& op, std::string_view /*variant*/,
+                 const std::function<void()>& run) override {
+      std::visit(
+          [&](const auto& typed) {
+            if constexpr (requires { typed.dropout; }) {
+              if (typed.dropout) ++uses[typed.dropout.mask().random.bits(0)];
+            }
+          },
+          op);
       run();
     }
     std::map<uint64_t, int> uses;
@@ -140,7 +148,8 @@ TEST_P(Training, EachSiteHasItsOwnMask) {
   EXPECT_TRUE(sites.uses.empty());
   train(observed, {.batch = 2, .seq = 64, .micro_batches = 2, .dropout = 0.1F, .graph = false}, 1);
   EXPECT_EQ(sites.uses.size(), 2 * (1 + 3 * kSmall.layers));
-  for (const auto& [mask, uses] : sites.uses) EXPECT_EQ(uses % 2, 0) << "forward and backward pair up";
+  for (const auto& [mask, uses] : sites.uses)
+    EXPECT_EQ(uses % 2, 0) << "forward and backward pair up";
 }
 
 TEST_P(Training, AGradientThatIsNotFiniteNeverReachesTheWeights) {
@@ -162,7 +171,8 @@ TEST_P(Training, OddShapesKeepTheirPaddingAtZero) {
       EXPECT_TRUE(std::isfinite(parameter.tensor.as<float>()[0]));
       std::fill_n(parameter.tensor.as<float>(), parameter.tensor.size(), 0.0F);
     }
-    EXPECT_THAT(std::vector<float>(elements<float>(weights.flat).begin(), elements<float>(weights.flat).end()),
+    EXPECT_THAT(std::vector<float>(elements<float>(weights.flat).begin(),
+                                   elements<float>(weights.flat).end()),
                 testing::Each(0.0F));
   }
 }
@@ -177,8 +187,10 @@ TEST_P(Fp32Training, GradientWithDropoutMatchesFiniteDifferences) {
   const Weights host = noisy_weights(kOdd);
   const Weights grads = upload_weights(op, host_weights(kOdd), DType::kF32);
   const Batch batch = allocate_batch(op, 3, 37);
-  on.backend->upload(lab::random_tokens({3, 37}, kOdd.vocab, Random(1, Purpose::kLab)), batch.tokens);
-  on.backend->upload(lab::random_tokens({3, 37}, kOdd.vocab, Random(2, Purpose::kLab)), batch.targets);
+  on.backend->upload(lab::random_tokens({3, 37}, kOdd.vocab, Random(1, Purpose::kLab)),
+                     batch.tokens);
+  on.backend->upload(lab::random_tokens({3, 37}, kOdd.vocab, Random(2, Purpose::kLab)),
+                     batch.targets);
   const StepClock clock{.seed = 9};
   const auto loss_at = [&](const Weights& weights) {
     compute_gradients(op, upload_weights(op, weights, DType::kF32), grads, batch,
@@ -199,8 +211,10 @@ TEST_P(Fp32Training, GradientWithDropoutMatchesFiniteDifferences) {
       for (const float slope : g) *w++ += static_cast<float>(step * slope / norm);
       return loss_at(moved);
     };
-    // Rounding: √111 losses of about 6 · 2⁻²⁴ over the step. Truncation: step² / (a weight's 0.05)².
-    const double tolerance = 4 * std::sqrt(111) * 6 * 0x1p-24 / kStep + norm * std::pow(kStep / 0.05, 2);
+    // Rounding: √111 losses of about 6 · 2⁻²⁴ over the step. Truncation: step² / (a weight's
+    // 0.05)².
+    const double tolerance =
+        4 * std::sqrt(111) * 6 * 0x1p-24 / kStep + norm * std::pow(kStep / 0.05, 2);
     EXPECT_NEAR((loss_along(kStep) - loss_along(-kStep)) / (2 * kStep), norm, tolerance)
         << host.parameters[i].name;
   }
@@ -212,7 +226,8 @@ INSTANTIATE_TEST_SUITE_P(On, Fp32Training, testing::Values(kCpu, kGpuFp32),
 using LargeBatch = GpuTest;
 
 TEST_F(LargeBatch, LogitsPastTwoToThe31GiveTheLossOfSmallBatches) {
-  constexpr Config kWideVocab{.layers = 1, .heads = 1, .channels = 64, .context = 1024, .vocab = 50257};
+  constexpr Config kWideVocab{
+      .layers = 1, .heads = 1, .channels = 64, .context = 1024, .vocab = 50257};
   constexpr int64_t kTokens = int64_t{64} * 1024;
   const Compute on = compute_for(kGpuBf16);
   Ops op(*on.backend, *on.backend);
@@ -261,12 +276,19 @@ TEST_F(LargeBatch, ChunksOfTheHeadAddUpToItsWholeGradient) {
   const Tensor dwte = op.allocate(wte.shape(), on.dtype);
   const Tensor dx = op.head_loss_backward(x, {wte, 50257}, batch.targets, batch.losses, 1, dwte);
 
-  const HeadLoss whole{x, wte, batch.targets, batch.losses, op.allocate(x.shape(), on.dtype),
-                       op.allocate(wte.shape(), on.dtype), 50257, 1};
+  const HeadLoss whole{x,
+                       wte,
+                       batch.targets,
+                       batch.losses,
+                       op.allocate(x.shape(), on.dtype),
+                       op.allocate(wte.shape(), on.dtype),
+                       50257,
+                       1};
   Executor(*on.backend, *on.backend, {{{"head", {"unfused"}}}}).run(whole);
   for (const auto& [found, wanted] : {std::pair{dx, whole.dx}, {dwte, whole.dwte}}) {
     EXPECT_TRUE(lab::compare_to_scale(on.backend->download(found), on.backend->download(wanted),
-                                      lab::tolerance_for(whole, "dx")).passed);
+                                      lab::tolerance_for(whole, "dx"))
+                    .passed);
   }
 }
 

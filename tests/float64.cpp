@@ -34,7 +34,8 @@ auto flipped(const Vector& v, int64_t cols) {
   return [&v, cols](int64_t r, int64_t c) { return v[c * cols + r]; };
 }
 
-void add_linear(Vector& y, const Vector& x, const Vector& weight, const Vector& bias, int64_t inputs) {
+void add_linear(Vector& y, const Vector& x, const Vector& weight, const Vector& bias,
+                int64_t inputs) {
   const int64_t outputs = std::ssize(weight) / inputs;
   add_product(y, outputs, inputs, plain(x, inputs), flipped(weight, inputs));
   for (int64_t i = 0; i < std::ssize(y) && !bias.empty(); ++i) y[i] += bias[i % outputs];
@@ -47,14 +48,18 @@ void add_weight_grad(Vector& dweight, const Vector& dy, const Vector& x, const T
               plain(x, shape.cols()));
 }
 void add_column_sums(Vector& sums, const Vector& matrix) {
-  for (std::size_t i = 0; i < matrix.size() && !sums.empty(); ++i) sums[i % sums.size()] += matrix[i];
+  for (std::size_t i = 0; i < matrix.size() && !sums.empty(); ++i)
+    sums[i % sums.size()] += matrix[i];
 }
 
-double gelu_argument(double x) { return std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x); }
+double gelu_argument(double x) {
+  return std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x);
+}
 double gelu(double x) { return x * (1 + std::tanh(gelu_argument(x))) / 2; }
 double gelu_slope(double x) {
   const double inner = std::sqrt(2 / std::numbers::pi) * (1 + 3 * 0.044715 * x * x);
-  return (1 + std::tanh(gelu_argument(x)) + x * inner / std::pow(std::cosh(gelu_argument(x)), 2)) / 2;
+  return (1 + std::tanh(gelu_argument(x)) + x * inner / std::pow(std::cosh(gelu_argument(x)), 2)) /
+         2;
 }
 
 double log_sum_exp(const double* x, int64_t count) {
@@ -120,7 +125,8 @@ void for_each_query(const TypedOp& op, Values& v, const Body& body) {
 void compute(const Encoder& op, Values& v) {
   const int64_t c = op.y.cols();
   for (int64_t i = 0; i < op.y.size(); ++i) {
-    v["y"][i] = v["wte"][whole(v["tokens"][i / c]) * c + i % c] + v["wpe"][i % (op.tokens.cols() * c)];
+    v["y"][i] =
+        v["wte"][whole(v["tokens"][i / c]) * c + i % c] + v["wpe"][i % (op.tokens.cols() * c)];
   }
 }
 
@@ -149,7 +155,8 @@ void compute(const AddNorm& op, Values& v) {
   for (int64_t row = 0; row < op.x.rows(); ++row) {
     const double* values = &x[row * c];
     const double mean = v["mean"][row] = std::accumulate(values, values + c, 0.0) / real(c);
-    const double variance = std::inner_product(values, values + c, values, 0.0) / real(c) - mean * mean;
+    const double variance =
+        std::inner_product(values, values + c, values, 0.0) / real(c) - mean * mean;
     const double rstd = v["rstd"][row] = 1 / std::sqrt(variance + 1e-5);
     for (int64_t i = 0; i < c; ++i) {
       v["y"][row * c + i] = (values[i] - mean) * rstd * v["weight"][i] + v["bias"][i];
@@ -168,7 +175,8 @@ void compute(const AddNormBackward& op, Values& v) {
       v["dweight"][i] += v["dy"][row * c + i] * normalised[i];
     }
     const double g_mean = std::accumulate(g.begin(), g.end(), 0.0) / real(c);
-    const double gx_mean = std::inner_product(g.begin(), g.end(), normalised.begin(), 0.0) / real(c);
+    const double gx_mean =
+        std::inner_product(g.begin(), g.end(), normalised.begin(), 0.0) / real(c);
     for (int64_t i = 0; i < c; ++i) {
       v["dx"][row * c + i] = v["rstd"][row] * (g[i] - g_mean - normalised[i] * gx_mean) +
                              (op.dskip ? v["dskip"][row * c + i] : 0);
@@ -309,9 +317,9 @@ void expect_outputs(Backend& backend, Op op, const Values& expected) {
     std::copy(wanted.begin(), wanted.end(), narrowed.as<float>());
     const double tolerance = lab::tolerance_for(op, operand.name);
     const lab::Comparison result = lab::compare_to_scale(found, narrowed, tolerance);
-    EXPECT_TRUE(result.passed) << operand.name << ": " << result.mismatches << " mismatches, largest "
-                               << result.max_error << ", RMSE " << result.rmse << ", tolerance "
-                               << tolerance;
+    EXPECT_TRUE(result.passed) << operand.name << ": " << result.mismatches
+                               << " mismatches, largest " << result.max_error << ", RMSE "
+                               << result.rmse << ", tolerance " << tolerance;
   }
 }
 

@@ -41,8 +41,8 @@ void add_noise(kiln::Device& device, const kiln::Tensor& x, const kiln::Tensor& 
     argument = seed;
   };
   if (device.is_gpu()) {
-    kiln::launch_node(noise_kernel, config_for(noise_kernel, device, 128), refresh, 0, x.as<float>(),
-                      y.as<float>(), x.size());
+    kiln::launch_node(noise_kernel, config_for(noise_kernel, device, 128), refresh, 0,
+                      x.as<float>(), y.as<float>(), x.size());
     return;
   }
   std::uint64_t now = 0;

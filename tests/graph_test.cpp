@@ -56,7 +56,8 @@ TEST_F(NodeLauncher, TellsApartIdenticalLaunchesWithAFunctorArgument) {
 
 TEST_F(NodeLauncher, WorksBesideCudnnAndCublasltNodes) {
   struct Seen final : Observer {
-    void observe(const Op& /*op*/, std::string_view variant, const std::function<void()>& run) override {
+    void observe(const Op& /*op*/, std::string_view variant,
+                 const std::function<void()>& run) override {
       variants.emplace_back(variant);
       run();
     }
@@ -127,15 +128,18 @@ struct NoisyLayer {
 /// In each round, makes a forward call of each size and only then their backward calls. Results are
 /// read at the very end, so a later call must not have overwritten them.
 template <Layer L>
-std::vector<Floats> exercise(Device& device, L& layer, const std::vector<int64_t>& sizes, int rounds) {
+std::vector<Floats> exercise(Device& device, L& layer, const std::vector<int64_t>& sizes,
+                             int rounds) {
   Tensors results;
   for (int round = 0; round < rounds; ++round) {
     std::vector<typename L::Saved> saved(sizes.size());
     for (std::size_t i = 0; i < sizes.size(); ++i) {
-      results.push_back(layer.forward(device, {random(device, {sizes[i]}, results.size())}, saved[i])[0]);
+      results.push_back(
+          layer.forward(device, {random(device, {sizes[i]}, results.size())}, saved[i])[0]);
     }
     for (std::size_t i = 0; i < sizes.size(); ++i) {
-      results.push_back(layer.backward(device, {random(device, {sizes[i]}, results.size())}, saved[i])[0]);
+      results.push_back(
+          layer.backward(device, {random(device, {sizes[i]}, results.size())}, saved[i])[0]);
     }
   }
   std::vector<Floats> values;
@@ -143,8 +147,8 @@ std::vector<Floats> exercise(Device& device, L& layer, const std::vector<int64_t
   return values;
 }
 
-GraphedLayer::Counts expect_same_as_eager(Device device, const std::vector<int64_t>& sizes, int rounds,
-                                          const GraphedLayerOptions& options = {}) {
+GraphedLayer::Counts expect_same_as_eager(Device device, const std::vector<int64_t>& sizes,
+                                          int rounds, const GraphedLayerOptions& options = {}) {
   NoisyLayer eager{zeros(device, {100})};
   NoisyLayer wrapped{zeros(device, {100})};
   GraphedLayer graphed(wrapped, options);
@@ -182,7 +186,8 @@ TEST_F(Graphed, KeepsOutstandingCallsAndShapesApart) {
 }
 
 TEST_F(Graphed, RunsEagerlyWhenAllRecordingsAreOutstanding) {
-  const auto counts = expect_same_as_eager(gpu(), {50, 50, 50}, 4, {.warmup_calls = 0, .max_recordings = 2});
+  const auto counts =
+      expect_same_as_eager(gpu(), {50, 50, 50}, 4, {.warmup_calls = 0, .max_recordings = 2});
   EXPECT_EQ(counts.eager, 4);
   EXPECT_EQ(counts.cached, 2);
 }
@@ -204,7 +209,8 @@ TEST_F(Graphed, WhatCannotBeRecordedNamesTheLayerAndLeavesTheStreamUsable) {
     NoisyLayer layer{zeros(device, {100})};
     (forward ? layer.blocks_forward : layer.blocks_backward) = true;
     GraphedLayer graphed(layer, {.name = "waits"});
-    const std::string expected = fmt::format("{} pass of 'waits'", forward ? "forward" : "backward");
+    const std::string expected =
+        fmt::format("{} pass of 'waits'", forward ? "forward" : "backward");
     EXPECT_THAT([&] { exercise(device, graphed, {10}, 3); },
                 testing::ThrowsMessage<Error>(testing::HasSubstr(expected)));
     EXPECT_EQ(expect_same_as_eager(device, {10}, 4).replayed, 2);

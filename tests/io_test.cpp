@@ -25,11 +25,13 @@ class Files : public testing::Test {
     stream.read(0, tokens);
     return tokens;
   }
-  [[nodiscard]] std::vector<int32_t> tokens_of(const std::string& name, const std::string& bytes) const {
+  [[nodiscard]] std::vector<int32_t> tokens_of(const std::string& name,
+                                               const std::string& bytes) const {
     return tokens_of({folder_.write(name, bytes)});
   }
 
-  void expect_bad_data(const std::string& name, const std::string& bytes, const std::string& phrase) const {
+  void expect_bad_data(const std::string& name, const std::string& bytes,
+                       const std::string& phrase) const {
     expect_rejected([&] { std::ignore = tokens_of(name, bytes); }, {name, phrase});
   }
   static void expect_bad_model(const Path& path, const std::string& phrase) {
@@ -40,8 +42,9 @@ class Files : public testing::Test {
 };
 
 TEST_F(Files, ShardsAndTextJoinIntoOneStream) {
-  const std::vector<Path> files{folder_.write("a.bin", shard({7, 999})), folder_.write("b.txt", "hi"),
-                                folder_.write("empty.txt", ""), folder_.write("c.md", "\xc3\xa9")};
+  const std::vector<Path> files{folder_.write("a.bin", shard({7, 999})),
+                                folder_.write("b.txt", "hi"), folder_.write("empty.txt", ""),
+                                folder_.write("c.md", "\xc3\xa9")};
   EXPECT_THAT(tokens_of(files), ElementsAre(7, 999, 256, 'h', 'i', 256, 0xc3, 0xa9));
   std::vector<int32_t> part(3);
   TokenStream(files, Tokenizer::bytes(), 1000).slice(1, 5).read(2, part);
@@ -69,7 +72,8 @@ TEST_F(Files, BadDataIsNamed) {
 }
 
 TEST_F(Files, PathsExpandInSortedOrderWithoutHiddenFiles) {
-  for (const char* name : {"d/b.txt", "d/a.txt", "d/sub/c.md", "d/.git/x", "d/.hidden", "[x].txt"}) {
+  for (const char* name :
+       {"d/b.txt", "d/a.txt", "d/sub/c.md", "d/.git/x", "d/.hidden", "[x].txt"}) {
     std::ignore = folder_.write(name, "x");
   }
   EXPECT_THAT(expand_paths({folder_ / "d"}, ""),
@@ -84,7 +88,8 @@ TEST_F(Files, ModelsComeBackWhole) {
   write_llmc_model(weights, DType::kF32, folder_ / "fp32.bin");
   write_llmc_model(weights, DType::kBF16, folder_ / "bf16.bin");
   write_model_folder(weights, Tokenizer::bytes(), checkpoint_path(folder_ / "run", 100));
-  write_model_folder(fresh_weights(kOdd, 0), Tokenizer::bytes(), checkpoint_path(folder_ / "run", 20));
+  write_model_folder(fresh_weights(kOdd, 0), Tokenizer::bytes(),
+                     checkpoint_path(folder_ / "run", 20));
   EXPECT_TRUE(same_bytes(ModelSource(folder_ / "fp32.bin").weights(0).flat, weights.flat));
   EXPECT_TRUE(same_bytes(ModelSource(folder_ / "bf16.bin").weights(0).flat,
                          with_dtype(with_dtype(weights.flat, DType::kBF16), DType::kF32)));
@@ -110,7 +115,8 @@ TEST_F(Files, BadModelsAreNamed) {
   const Path hf = folder_ / "hf";
   write_model_folder(noisy_weights(kOdd), Tokenizer::gpt2(), hf);
   std::string config(MappedFile(hf / "config.json").text());
-  std::filesystem::resize_file(hf / "model.safetensors", std::filesystem::file_size(hf / "model.safetensors") - 1);
+  std::filesystem::resize_file(hf / "model.safetensors",
+                               std::filesystem::file_size(hf / "model.safetensors") - 1);
   expect_bad_model(hf, "cut short");
   write_file(hf / "config.json", config.replace(config.find("gelu_new"), 8, "relu"));
   expect_bad_model(hf, "activation_function");
@@ -119,8 +125,10 @@ TEST_F(Files, BadModelsAreNamed) {
 }
 
 TEST_F(Files, LlmcsTokenizerSpellsIdsAndStaysWithTheModel) {
-  const std::string bytes = std::string(LlmcHeader{{20240328, 2, 3, 2}}.bytes()) + "\x02he\x03llo\x01!";
-  write_model_folder(noisy_weights(kOdd), Tokenizer::named(folder_.write("t.bin", bytes)), folder_ / "hf");
+  const std::string bytes =
+      std::string(LlmcHeader{{20240328, 2, 3, 2}}.bytes()) + "\x02he\x03llo\x01!";
+  write_model_folder(noisy_weights(kOdd), Tokenizer::named(folder_.write("t.bin", bytes)),
+                     folder_ / "hf");
   const Tokenizer saved = Tokenizer::saved_in(folder_ / "hf").value_or(Tokenizer::gpt2());
   EXPECT_EQ(saved.decode(std::vector{0, 1, 2}), "hello!");
   EXPECT_EQ(saved.end_of_text(), 2);

@@ -35,7 +35,8 @@ class GuardedMemory final : public Allocator {
     for (const Tensor& guard : guards_) {
       const Tensor host = backend_.download(guard);
       const std::span<uint8_t> bytes = elements<uint8_t>(host);
-      EXPECT_EQ(std::count(bytes.begin(), bytes.end(), kFill), host.size()) << "a guard was overwritten";
+      EXPECT_EQ(std::count(bytes.begin(), bytes.end(), kFill), host.size())
+          << "a guard was overwritten";
     }
   }
 
@@ -121,7 +122,9 @@ class EveryOp : public TargetTest {
 };
 
 TEST_P(EveryOp, AtEveryBlockSize) { check({2, 192, 128, 2, 1000}, {.block_sizes = true}); }
-TEST_P(EveryOp, Accumulates) { check({.batch = 3, .seq = 100, .channels = 64, .heads = 1, .vocab = 331, .accumulate = true}, {}); }
+TEST_P(EveryOp, Accumulates) {
+  check({.batch = 3, .seq = 100, .channels = 64, .heads = 1, .vocab = 331, .accumulate = true}, {});
+}
 TEST_P(EveryOp, OddShape) { check({3, 37, 60, 4, 331}, {}); }
 TEST_P(EveryOp, OddWidth) { check({2, 5, 21, 3, 131}, {}); }
 TEST_P(EveryOp, OneToken) { check({1, 1, 128, 2, 331}, {}); }
@@ -129,8 +132,8 @@ TEST_P(EveryOp, Misaligned) { check({2, 37, 64, 1, 331}, {.misalign = true}); }
 
 TEST_P(EveryOp, WideRows) {
   for (const int64_t channels : {1600, 2880, 8200}) {
-    check({2, 9, channels, 1, 131}, {{AddNorm::kName, AddNormBackward::kName, Encoder::kName,
-                                      EncoderBackward::kName}});
+    check({2, 9, channels, 1, 131},
+          {{AddNorm::kName, AddNormBackward::kName, Encoder::kName, EncoderBackward::kName}});
   }
 }
 
@@ -159,7 +162,8 @@ TEST_P(EveryOp, HeadSurvivesLogitsThatOverflowAnExponential) {
   const Tensor wte = host_tensor(op.wte.shape());
   const Tensor targets = host_tensor({4}, DType::kI32);
   for (int64_t row = 0; row < 4; ++row) x.as<float>()[row * 64] = static_cast<float>(16 * row);
-  for (int64_t token = 0; token < 331; ++token) wte.as<float>()[token * 64] = static_cast<float>(token % 9 - 4);
+  for (int64_t token = 0; token < 331; ++token)
+    wte.as<float>()[token * 64] = static_cast<float>(token % 9 - 4);
   backend.upload(x, op.x);
   backend.upload(wte, op.wte);
   backend.upload(targets, op.targets);
@@ -225,7 +229,8 @@ TEST_P(FiniteDifferences, MatchTheFloat64Gradient) {
   for (const auto& [name, values] : outputs) {
     if (back.contains(name)) back[name] = values;
   }
-  for (const std::string_view name : {"dskip", "dwte", "dx"}) back[name].assign(back[name].size(), 0);
+  for (const std::string_view name : {"dskip", "dwte", "dx"})
+    back[name].assign(back[name].size(), 0);
   apply_in_float64(backward, back);
 
   const auto objective = [&](int64_t index, double nudge) {
@@ -243,7 +248,8 @@ TEST_P(FiniteDifferences, MatchTheFloat64Gradient) {
   const Vector& gradient = back[d.gradient];
   ASSERT_FALSE(gradient.empty());
   for (int64_t i = 0; i < std::ssize(gradient); ++i) {
-    ASSERT_NEAR(gradient[i], (objective(i, kNudge) - objective(i, -kNudge)) / (2 * kNudge), 1e-7) << i;
+    ASSERT_NEAR(gradient[i], (objective(i, kNudge) - objective(i, -kNudge)) / (2 * kNudge), 1e-7)
+        << i;
   }
 }
 
@@ -258,7 +264,8 @@ INSTANTIATE_TEST_SUITE_P(
                     Derivative{"matmul", "weight", "matmul_dweight", "dweight"},
                     Derivative{"gelu", "x", "gelu_backward", "dx"},
                     Derivative{"attention", "qkv", "attention_backward", "dqkv"},
-                    Derivative{"head", "x", "head", "dx"}, Derivative{"head", "wte", "head", "dwte"}),
+                    Derivative{"head", "x", "head", "dx"},
+                    Derivative{"head", "wte", "head", "dwte"}),
     [](const auto& p) { return fmt::format("{}_{}", p.param.forward, p.param.input); });
 
 }  // namespace

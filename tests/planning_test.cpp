@@ -43,7 +43,8 @@ TEST(Rounding, IsToNearestEvenOrUnbiased) {
   EXPECT_TRUE(std::isnan(from_bf16(to_bf16(NAN))));
   const float value = -1.2345678F;
   double sum = 0;
-  for (uint32_t noise = 0; noise < 65536; ++noise) sum += from_bf16(to_bf16_stochastic(value, noise));
+  for (uint32_t noise = 0; noise < 65536; ++noise)
+    sum += from_bf16(to_bf16_stochastic(value, noise));
   EXPECT_EQ(sum / 65536, value);
 }
 
@@ -60,7 +61,8 @@ TEST(Config, PresetsHaveTheKnownSizes) {
   EXPECT_EQ(parse_config("d12", 0).value_or(Config()).parameter_count(), 124439808);
   EXPECT_EQ(parse_config("d48", 0).value_or(Config()).parameter_count(), 1557611200);
   EXPECT_EQ(parse_config("layers=2,heads=4,channels=60,context=41", 331), kOdd);
-  expect_rejected([] { std::ignore = parse_config("layers=2,heads=7,channels=60", 9); }, {"7 heads", "60"});
+  expect_rejected([] { std::ignore = parse_config("layers=2,heads=7,channels=60", 9); },
+                  {"7 heads", "60"});
   expect_rejected([] { std::ignore = parse_config("layer=2", 9); }, {"'layer=2'", "layers="});
   expect_rejected([] { std::ignore = parse_config("layers=2x", 9); }, {"'2x'"});
 }
@@ -73,7 +75,8 @@ TEST(FreshWeights, FollowGpt2) {
     double expected = parameter.name.ends_with("c_proj.weight") ? 0.01 : 0.02;
     if (parameter.name.find("ln_") != std::string::npos) expected = 1;
     if (parameter.name.ends_with("bias")) expected = 0;
-    EXPECT_NEAR(rms, expected, expected == 1 ? 0 : 5 * expected / std::sqrt(2 * count)) << parameter.name;
+    EXPECT_NEAR(rms, expected, expected == 1 ? 0 : 5 * expected / std::sqrt(2 * count))
+        << parameter.name;
   }
 }
 
@@ -82,7 +85,9 @@ TEST(Schedule, WarmsUpThenDecays) {
     const Schedule schedule{decay, 2, 0.25, 20, 100};
     return std::vector{schedule.rate(0), schedule.rate(19), schedule.rate(40), schedule.rate(85)};
   };
-  const auto near = [](const std::vector<float>& values) { return testing::Pointwise(testing::FloatNear(1e-6F), values); };
+  const auto near = [](const std::vector<float>& values) {
+    return testing::Pointwise(testing::FloatNear(1e-6F), values);
+  };
   EXPECT_THAT(rates(Decay::kCosine), near({0.1F, 2, 1.7803301F, 0.6263978F}));
   EXPECT_THAT(rates(Decay::kLinear), near({0.1F, 2, 1.625F, 0.78125F}));
   EXPECT_THAT(rates(Decay::kWsd), near({0.1F, 2, 2, 1.25F}));

@@ -47,8 +47,11 @@ void probe(const std::vector<std::string>& args) {
   for (int64_t step = 0; step < kSteps; ++step) {
     convert_on_host(tokens.slice(step * batch, batch), rows.slice(0, batch));
     convert_on_host(targets.slice(step * batch, batch), rows.slice(batch, batch));
-    engine.run(step + 1, [&](int64_t) -> const Tensor& { return rows; }, kSchedule, [](const StepResult&) {});
-    convert_on_host(compute.backend->download(engine.state().losses), step_losses.slice(step * batch, batch));
+    engine.run(
+        step + 1, [&](int64_t) -> const Tensor& { return rows; }, kSchedule,
+        [](const StepResult&) {});
+    convert_on_host(compute.backend->download(engine.state().losses),
+                    step_losses.slice(step * batch, batch));
   }
   results.push_back(named("step_losses", step_losses));
   for (LazyTensor& tensor : hf_tensors(engine.download_weights(), "trained.")) {

@@ -43,7 +43,8 @@ Weights noisy_weights(const Config& config) {
   for (const Parameter& parameter : weights.parameters) {
     const Tensor noise = host_tensor(parameter.tensor.shape());
     fill_normal(noise.as<float>(), noise.size(), 0.05F, Random(2, Purpose::kLab, parameter.offset));
-    for (int64_t i = 0; i < noise.size(); ++i) parameter.tensor.as<float>()[i] += noise.as<float>()[i];
+    for (int64_t i = 0; i < noise.size(); ++i)
+      parameter.tensor.as<float>()[i] += noise.as<float>()[i];
   }
   return weights;
 }

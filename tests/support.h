@@ -30,7 +30,9 @@ inline constexpr Target kGpuFp32{"GpuFp32", true, DType::kF32};
 inline constexpr Target kGpuBf16{"GpuBf16", true, DType::kBF16};
 inline constexpr Target kGpuBf16NoCudnn{"GpuBf16NoCudnn", true, DType::kBF16, false};
 
-inline std::ostream& operator<<(std::ostream& out, const Target& target) { return out << target.name; }
+inline std::ostream& operator<<(std::ostream& out, const Target& target) {
+  return out << target.name;
+}
 
 /// Back ends are shared between tests, so that library plans are built once.
 Compute compute_for(const Target& target);
@@ -43,7 +45,7 @@ class TargetTest : public testing::TestWithParam<Target> {
   static Compute compute() { return compute_for(GetParam()); }
 };
 
-#define KILN_ON_ALL_TARGETS(Suite)                                                          \
+#define KILN_ON_ALL_TARGETS(Suite)                                                                \
   INSTANTIATE_TEST_SUITE_P(On, Suite, testing::Values(kCpu, kGpuFp32, kGpuBf16, kGpuBf16NoCudnn), \
                            testing::PrintToStringParamName())
 
@@ -62,7 +64,8 @@ class TempFolder {
 };
 
 /// Heads of 64, so that the tuned kernels apply.
-inline constexpr Config kSmall{.layers = 2, .heads = 2, .channels = 128, .context = 128, .vocab = 331};
+inline constexpr Config kSmall{
+    .layers = 2, .heads = 2, .channels = 128, .context = 128, .vocab = 331};
 inline constexpr Config kOdd{.layers = 2, .heads = 4, .channels = 60, .context = 41, .vocab = 331};
 
 /// Fresh weights with noise on every parameter, so that no bias is 0 and no scale is 1.

@@ -22,7 +22,9 @@ class Faulty final : public Backend {
   Faulty(std::shared_ptr<Backend> real, Fault fault) : real_(std::move(real)), fault_(fault) {
     for (Variant variant : real_->variants()) {
       if (variant.use != Use::kUnfused) {
-        variant.run = [this, run = variant.run](Call& call, const Op& op) { return plant(call, op, run); };
+        variant.run = [this, run = variant.run](Call& call, const Op& op) {
+          return plant(call, op, run);
+        };
       }
       variants_.push_back(variant);
     }
@@ -31,12 +33,16 @@ class Faulty final : public Backend {
   [[nodiscard]] const DeviceInfo& info() const override { return real_->info(); }
   [[nodiscard]] MemoryInfo memory() const override { return real_->memory(); }
   [[nodiscard]] const std::vector<Variant>& variants() const override { return variants_; }
-  Tensor allocate(const Shape& shape, DType dtype) override { return real_->allocate(shape, dtype); }
+  Tensor allocate(const Shape& shape, DType dtype) override {
+    return real_->allocate(shape, dtype);
+  }
   Tensor allocate_staging(const Shape& shape, DType dtype) override {
     return real_->allocate_staging(shape, dtype);
   }
   void copy(const Tensor& from, const Tensor& to) override { real_->copy(from, to); }
-  void fill_bytes(const Tensor& tensor, uint8_t value) override { real_->fill_bytes(tensor, value); }
+  void fill_bytes(const Tensor& tensor, uint8_t value) override {
+    real_->fill_bytes(tensor, value);
+  }
   void synchronize() override { real_->synchronize(); }
   std::unique_ptr<Event> make_event() override { return real_->make_event(); }
 
@@ -73,7 +79,8 @@ Compute with_fault(Compute compute, const Fault& fault) {
 std::vector<std::string> failures(const lab::Findings& findings) {
   std::vector<std::string> failed;
   for (const lab::Finding& finding : findings) {
-    if (!finding.comparison.passed) failed.push_back(fmt::format("{} {}", finding.layer, finding.kernel));
+    if (!finding.comparison.passed)
+      failed.push_back(fmt::format("{} {}", finding.layer, finding.kernel));
   }
   return failed;
 }
@@ -82,20 +89,31 @@ class Verify : public TargetTest {};
 
 TEST_P(Verify, PassesAgainstTheCpu) {
   for (const auto& [config, seq] : {std::pair{kSmall, 128}, {kSmall, 37}, {kOdd, 37}, {kOdd, 1}}) {
-    const lab::Findings findings = lab::verify_against_cpu(compute(), noisy_weights(config), 3, seq, 0);
+    const lab::Findings findings =
+        lab::verify_against_cpu(compute(), noisy_weights(config), 3, seq, 0);
     EXPECT_GT(findings.size(), 2 * 18);
     EXPECT_THAT(failures(findings), testing::IsEmpty()) << to_string(config) << ", T=" << seq;
   }
 }
 
 TEST_P(Verify, ReportsAFaultInEachKindOfKernelAndNoOther) {
-  const std::map<std::string_view, std::string_view> outputs{
-      {"encoder", "y"},       {"sort_tokens", "sorted"},     {"encoder_backward", "dwte"},
-      {"layernorm", "y"},     {"layernorm_backward", "dx"},  {"matmul", "y"},
-      {"matmul_dinput", "dx"}, {"matmul_dweight", "dweight"}, {"bias_gradient", "dbias"},
-      {"gelu", "y"},          {"gelu_backward", "dx"},       {"matmul_gelu", "pre"},
-      {"matmul_gelu_backward", "dpre"}, {"attention", "y"},  {"attention_backward", "dqkv"},
-      {"classifier", "logits"}, {"head", "dx"}};
+  const std::map<std::string_view, std::string_view> outputs{{"encoder", "y"},
+                                                             {"sort_tokens", "sorted"},
+                                                             {"encoder_backward", "dwte"},
+                                                             {"layernorm", "y"},
+                                                             {"layernorm_backward", "dx"},
+                                                             {"matmul", "y"},
+                                                             {"matmul_dinput", "dx"},
+                                                             {"matmul_dweight", "dweight"},
+                                                             {"bias_gradient", "dbias"},
+                                                             {"gelu", "y"},
+                                                             {"gelu_backward", "dx"},
+                                                             {"matmul_gelu", "pre"},
+                                                             {"matmul_gelu_backward", "dpre"},
+                                                             {"attention", "y"},
+                                                             {"attention_backward", "dqkv"},
+                                                             {"classifier", "logits"},
+                                                             {"head", "dx"}};
   const Weights weights = noisy_weights(kSmall);
   std::set<std::string> planted;
   for (const lab::Finding& first : lab::verify_against_cpu(compute(), weights, 2, 64, 0)) {
@@ -158,8 +176,9 @@ TEST_P(ActivationsFile, ACutFileOrAnotherModelGetsBothSizes) {
   const Path cut = folder_.write("cut.bin", bytes.substr(0, 5000));
   expect_rejected([&] { std::ignore = lab::verify_activations(compute(), weights_, cut); },
                   {"cut.bin", std::to_string(bytes.size()), "found 5000"});
-  expect_rejected([&] { std::ignore = lab::verify_activations(compute(), noisy_weights(kOdd), path_); },
-                  {"another model", "found " + std::to_string(bytes.size())});
+  expect_rejected(
+      [&] { std::ignore = lab::verify_activations(compute(), noisy_weights(kOdd), path_); },
+      {"another model", "found " + std::to_string(bytes.size())});
 }
 
 INSTANTIATE_TEST_SUITE_P(On, ActivationsFile, testing::Values(kCpu, kGpuFp32),
@@ -172,7 +191,8 @@ Tensor tensor_of(const std::vector<float>& values) {
 }
 
 TEST(RecordedMetric, IsAbsoluteBelowOneAndRelativeAbove) {
-  const auto result = lab::compare_as_recorded(tensor_of({0.5F, 104, 212}), tensor_of({0.25F, 100, 200}));
+  const auto result =
+      lab::compare_as_recorded(tensor_of({0.5F, 104, 212}), tensor_of({0.25F, 100, 200}));
   EXPECT_EQ(result.mismatches, 2);
   EXPECT_DOUBLE_EQ(result.max_error, 0.25);
   EXPECT_NEAR(result.rmse, std::sqrt((0.0625 + 0.0016 + 0.0036) / 3), 1e-12);
@@ -191,7 +211,8 @@ TEST(KernelBench, DoesNotTimeAVariantThatIsWrong) {
   const lab::KernelBenchSettings settings{{2, 16, 64, 1, 331}};
   const auto right = lab::bench_kernel(compute_for(kCpu), gelu, settings).timings.at(0);
   const auto wrong =
-      lab::bench_kernel(with_fault(compute_for(kCpu), {"gelu", "y", 0}), gelu, settings).timings.at(0);
+      lab::bench_kernel(with_fault(compute_for(kCpu), {"gelu", "y", 0}), gelu, settings)
+          .timings.at(0);
   EXPECT_TRUE(right.check.passed);
   EXPECT_GT(right.milliseconds, 0);
   EXPECT_EQ(wrong.check.mismatches, 1);
@@ -201,17 +222,20 @@ TEST(KernelBench, DoesNotTimeAVariantThatIsWrong) {
 TEST(KernelChoice, AnUnknownNameGetsTheKnownOnes) {
   const auto& variants = compute_for(kCpu).backend->variants();
   EXPECT_EQ(parse_kernel_choices({"gelu=cpu:64"}, variants).at("gelu").block_size, 64);
-  expect_rejected([&] { std::ignore = parse_kernel_choices({"gleu=cpu"}, variants); }, {"gleu", "gelu, gelu_backward"});
-  expect_rejected([&] { std::ignore = parse_kernel_choices({"gelu=fast"}, variants); }, {"fast", "has cpu"});
-  expect_rejected([&] { std::ignore = parse_kernel_choices({"gelu=cpu:33"}, variants); }, {"multiple of 32"});
+  expect_rejected([&] { std::ignore = parse_kernel_choices({"gleu=cpu"}, variants); },
+                  {"gleu", "gelu, gelu_backward"});
+  expect_rejected([&] { std::ignore = parse_kernel_choices({"gelu=fast"}, variants); },
+                  {"fast", "has cpu"});
+  expect_rejected([&] { std::ignore = parse_kernel_choices({"gelu=cpu:33"}, variants); },
+                  {"multiple of 32"});
 }
 
 using GpuKernelChoice = GpuTest;
 
 TEST_F(GpuKernelChoice, MakesTheModelUseThatVariant) {
   Compute compute = compute_for(kGpuBf16);
-  compute.options.kernels = parse_kernel_choices({"matmul_gelu_backward=unfused", "gelu_backward=scalar:64"},
-                                                 compute.backend->variants());
+  compute.options.kernels = parse_kernel_choices(
+      {"matmul_gelu_backward=unfused", "gelu_backward=scalar:64"}, compute.backend->variants());
   EXPECT_THAT(lab::verify_against_cpu(compute, noisy_weights(kSmall), 2, 64, 0),
               testing::Contains(testing::Field(&lab::Finding::variant, "scalar")));
 }

@@ -14,8 +14,9 @@ namespace kiln {
 
 using Tensors = std::vector<Tensor>;
 
-/// Anything with a forward and a backward pass. `forward` leaves what `backward` needs in a `Saved`.
-/// `backward` takes the outputs' gradients, adds to the layer's own, and returns the inputs'.
+/// Anything with a forward and a backward pass. `forward` leaves what `backward` needs in a
+/// `Saved`. `backward` takes the outputs' gradients, adds to the layer's own, and returns the
+/// inputs'.
 template <class L>
 concept Layer = requires(L layer, Device& device, const Tensors& tensors, typename L::Saved saved) {
   { layer.forward(device, tensors, saved) } -> std::convertible_to<Tensors>;

@@ -45,9 +45,9 @@ void launch_node([[maybe_unused]] void (*kernel)(unsigned, Arguments...), const 
   auto values = std::make_shared<std::tuple<Arguments...>>(std::move(arguments)...);
   const std::vector<void*> pointers =
       std::apply([](Arguments&... value) { return std::vector<void*>{&value...}; }, *values);
-  detail::launch_node(
-      config, pointers,
-      [values, callback = std::move(refresh)]() mutable { std::apply(callback, *values); });
+  detail::launch_node(config, pointers, [values, callback = std::move(refresh)]() mutable {
+    std::apply(callback, *values);
+  });
 }
 
 }  // namespace kiln

@@ -25,8 +25,9 @@ int run_bench_block(const BenchBlockFlags& flags) {
                                 {"eager_ms", timing.eager_milliseconds},
                                 {"graphed_ms", timing.graphed_milliseconds}}));
   } else {
-    fmt::print("One block, forward and backward, {} × {} on {}: {:.3f} ms eager, {:.3f} ms graphed\n",
-               flags.batch, seq, device, timing.eager_milliseconds, timing.graphed_milliseconds);
+    fmt::print(
+        "One block, forward and backward, {} × {} on {}: {:.3f} ms eager, {:.3f} ms graphed\n",
+        flags.batch, seq, device, timing.eager_milliseconds, timing.graphed_milliseconds);
   }
   return 0;
 }

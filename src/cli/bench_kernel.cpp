@@ -48,7 +48,8 @@ void check_variant_names(const std::vector<std::string>& names, const std::vecto
 class Table {
  public:
   Table(const Compute& compute, bool json)
-      : json_(json), ceilings_(lab::measure_ceilings(compute)),
+      : json_(json),
+        ceilings_(lab::measure_ceilings(compute)),
         result_{{"device", compute.backend->info().name},
                 {"precision", to_string(compute.dtype)},
                 {"copy_gb_per_s", ceilings_.bytes_per_second / 1e9},
@@ -76,7 +77,9 @@ class Table {
                {"passed", timing.check.passed},
                {"max_error", timing.check.max_error}};
       if (timing.check.passed) {
-        row.update(Json{{"ms", ms}, {"gb_per_s", gb_per_s}, {"tflop_per_s", tflop_per_s},
+        row.update(Json{{"ms", ms},
+                        {"gb_per_s", gb_per_s},
+                        {"tflop_per_s", tflop_per_s},
                         {"ceiling_share", share}});
       }
       result_["rows"].push_back(row);
@@ -127,7 +130,8 @@ int run_bench_kernel(const BenchKernelFlags& flags) {
     if (files.empty() && which.label.starts_with("text")) {
       notice_once("with no --data, the \"text\" cases use made-up ids that follow Zipf's law");
     }
-    const lab::KernelReport report = bench_kernel(compute, which, {shape, flags.variants, !flags.quick});
+    const lab::KernelReport report =
+        bench_kernel(compute, which, {shape, flags.variants, !flags.quick});
     for (const lab::KernelTiming& timing : report.timings) table.add(which, report.cost, timing);
   }
   return table.finish();

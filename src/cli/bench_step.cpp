@@ -37,8 +37,9 @@ void print_profile(std::vector<lab::OpProfile> profile, const lab::Ceilings& cei
     total.floor_milliseconds += op.floor_milliseconds;
   }
   profile.push_back(total);
-  fmt::print("\nEach op alone on one stream. Floors are at {:.0f} GB/s and {:.4g} TFLOP/s, as measured.\n",
-             ceilings.bytes_per_second / 1e9, ceilings.flops_per_second / 1e12);
+  fmt::print(
+      "\nEach op alone on one stream. Floors are at {:.0f} GB/s and {:.4g} TFLOP/s, as measured.\n",
+      ceilings.bytes_per_second / 1e9, ceilings.flops_per_second / 1e12);
   fmt::print("{:<28}{:<14}{:>6}{:>10}{:>10}\n", "kernel", "variant", "calls", "ms", "floor");
   for (const lab::OpProfile& op : profile) {
     fmt::print("{:<28}{:<14}{:>6}{:>10.3f}{:>10.3f}\n", op.kernel, op.variant, op.calls,
@@ -83,11 +84,12 @@ int run_bench_step(const BenchStepFlags& flags) {
     fmt::print("{}\n", to_line(result));
     return 0;
   }
-  fmt::print("{} × {} × {} on {} in {}: {:.3f} ms a step, {:.0f} tokens/s, MFU {}, {}, loss {:.4f}\n",
-             step.micro_batches, step.batch, step.seq, compute.backend->info().name,
-             to_string(compute.dtype), timing.milliseconds, tokens_per_second,
-             mfu ? fmt::format("{:.1f}%", 100 * *mfu) : "n/a", format_bytes(timing.memory_bytes),
-             timing.loss);
+  fmt::print(
+      "{} × {} × {} on {} in {}: {:.3f} ms a step, {:.0f} tokens/s, MFU {}, {}, loss {:.4f}\n",
+      step.micro_batches, step.batch, step.seq, compute.backend->info().name,
+      to_string(compute.dtype), timing.milliseconds, tokens_per_second,
+      mfu ? fmt::format("{:.1f}%", 100 * *mfu) : "n/a", format_bytes(timing.memory_bytes),
+      timing.loss);
   if (flags.profile) print_profile(profile, ceilings);
   return 0;
 }

@@ -65,8 +65,9 @@ void Command::choice(const std::string& name, std::string& value,
 
 template <Number T>
 void Command::number(const std::string& name, T& value, Bounds<T> bounds, const std::string& help) {
-  add_number<T>(*app_, name, bounds, help, [&value](T parsed) { value = parsed; })
-      ->default_str(fmt::format("{}", value));
+  add_number<T>(*app_, name, bounds, help, [&value](T parsed) {
+    value = parsed;
+  })->default_str(fmt::format("{}", value));
 }
 template void Command::number(const std::string&, int64_t&, Bounds<int64_t>, const std::string&);
 template void Command::number(const std::string&, float&, Bounds<float>, const std::string&);

@@ -33,8 +33,9 @@ int run_eval(const EvalFlags& flags) {
   if (!std::isfinite(result.loss)) fail("the loss is {}: {} is damaged", result.loss, flags.model);
   const double perplexity = std::exp(result.loss);
   if (flags.compute.json) {
-    fmt::print("{}\n",
-               to_line({{"loss", result.loss}, {"perplexity", perplexity}, {"tokens", result.tokens}}));
+    fmt::print(
+        "{}\n",
+        to_line({{"loss", result.loss}, {"perplexity", perplexity}, {"tokens", result.tokens}}));
   } else {
     fmt::print("loss {:.4f}, perplexity {:.2f}, over {} tokens\n", result.loss, perplexity,
                result.tokens);
@@ -46,9 +47,11 @@ int run_eval(const EvalFlags& flags) {
 
 void add_eval(Command& program) {
   const auto flags = std::make_shared<EvalFlags>();
-  Command command = program.add("eval", "Measure a model's loss", [flags] { return run_eval(*flags); });
+  Command command =
+      program.add("eval", "Measure a model's loss", [flags] { return run_eval(*flags); });
   command.text("--model", flags->model, kModelHelp);
-  command.texts("--data", flags->data, "Text files and llm.c token shards, as files, folders or globs");
+  command.texts("--data", flags->data,
+                "Text files and llm.c token shards, as files, folders or globs");
   command.require("--model");
   command.require("--data");
   declare_tokenizer(command, flags->tokenizer);

@@ -17,9 +17,9 @@ Tokenizer tokenizer_for(const std::string& spec, const std::string& flag,
   if (std::optional<Tokenizer> own = model.tokenizer()) return *own;
   // Trained weights with GPT-2's vocabulary expect GPT-2's tokens, whatever the data is.
   if (!model.is_fresh() && model.config().vocab == kGpt2Vocab) return Tokenizer::gpt2();
-  const bool has_shard = files.empty() || std::any_of(files.begin(), files.end(), [](const Path& p) {
-                           return is_shard(MappedFile(p));
-                         });
+  const bool has_shard =
+      files.empty() || std::any_of(files.begin(), files.end(),
+                                   [](const Path& p) { return is_shard(MappedFile(p)); });
   return has_shard ? Tokenizer::gpt2() : Tokenizer::bytes();
 }
 
@@ -55,9 +55,10 @@ ModelAndTokenizer::ModelAndTokenizer(const std::string& spec, const std::string&
     : tokenizer(tokenizer_for(spec, tokenizer_flag, files)), model(spec, tokenizer.vocab()) {}
 
 void declare_tokenizer(Command& command, std::string& value) {
-  command.text("--tokenizer", value,
-               "bytes, gpt2, or llm.c's tokenizer file. Default: the model's own, or else bytes for "
-               "text and gpt2 for shards");
+  command.text(
+      "--tokenizer", value,
+      "bytes, gpt2, or llm.c's tokenizer file. Default: the model's own, or else bytes for "
+      "text and gpt2 for shards");
 }
 
 int64_t resolve_seq(std::optional<int64_t> seq, const Config& config, int64_t usual) {
@@ -72,10 +73,12 @@ void StepFlags::declare(Command& command) {
   command.texts("--data", data, "Text files and llm.c token shards, as files, folders or globs");
   declare_tokenizer(command, tokenizer);
   command.text("--batch", batch, "Rows in a micro-batch, or auto for the most that fit");
-  command.number("--seq", seq, kExtent, "Tokens in a row. Default: the model's context, up to 1024");
+  command.number("--seq", seq, kExtent,
+                 "Tokens in a row. Default: the model's context, up to 1024");
   command.number("--tokens-per-step", tokens_per_step, kPositive,
                  "Accumulate micro-batches up to this many tokens");
-  command.number("--dropout", dropout, {0, 0.99F}, "On embeddings, attention and residual branches");
+  command.number("--dropout", dropout, {0, 0.99F},
+                 "On embeddings, attention and residual branches");
   command.choice("--recompute", recompute, {kRecomputeNames.begin(), kRecomputeNames.end()},
                  "Trade time for memory; the result stays the same");
   command.number("--seed", seed, {0, INT64_MAX}, "For weights, data order, dropout and rounding");

@@ -39,7 +39,8 @@ struct TrainFlags {
     command.texts("--val", val, "Validation data. Default: the last 5% of --data, up to 1M tokens");
     command.text("--out", out, "A new run directory. Default: runs/DATE-TIME");
     command.number("--steps", steps, kPositive, "Default: one pass over the data");
-    command.number("--lr", lr, {0, 10}, "The peak rate. Default: 6e-4, or 1e-4 for trained weights");
+    command.number("--lr", lr, {0, 10},
+                   "The peak rate. Default: 6e-4, or 1e-4 for trained weights");
     command.choice("--schedule", schedule, decay_names(), "What follows the warm-up");
     command.number("--warmup", warmup, kCount, "Steps. Default: 5% of --steps");
     command.number("--final-lr-fraction", final_lr_fraction, {0, 1}, "Where the decay ends");
@@ -103,7 +104,8 @@ void print_summary(const TrainingSummary& summary, const TrainingRun& run,
                         {"sample", summary.sample}}));
     return;
   }
-  fmt::print("Validation loss {:.4f}. The model is in {}\n", summary.val_loss, summary.model.string());
+  fmt::print("Validation loss {:.4f}. The model is in {}\n", summary.val_loss,
+             summary.model.string());
   if (summary.sample.empty()) return;
   fmt::print("Sample{}:\n{}\n",
              run.tokenizer.has_spellings() ? "" : " (as ids; --tokenizer FILE would spell them)",
@@ -137,8 +139,9 @@ int run_train(const TrainFlags& flags) {
              "{:.1f}M parameters ({}) on {} in {}, using {}\n"
              "{} steps of {} × {} × {} tokens, over {} tokens of data\n",
              static_cast<double>(config.parameter_count()) / 1e6, to_string(config),
-             compute.backend->info().name, to_string(compute.dtype), format_bytes(bytes_for(run.step)),
-             run.schedule.steps, run.step.micro_batches, run.step.batch, run.step.seq, run.data.size());
+             compute.backend->info().name, to_string(compute.dtype),
+             format_bytes(bytes_for(run.step)), run.schedule.steps, run.step.micro_batches,
+             run.step.batch, run.step.seq, run.data.size());
   print_summary(train(compute, source.model, run), run, Throughput(compute, config, run.step),
                 flags.compute.json);
   return 0;

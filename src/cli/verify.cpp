@@ -25,7 +25,8 @@ struct VerifyFlags {
 std::set<std::string> attention_paths(const lab::Findings& findings) {
   std::set<std::string> paths;
   for (const lab::Finding& finding : findings) {
-    if (finding.kernel.starts_with("attention")) paths.insert(finding.kernel + "=" + finding.variant);
+    if (finding.kernel.starts_with("attention"))
+      paths.insert(finding.kernel + "=" + finding.variant);
   }
   return paths;
 }
@@ -75,7 +76,8 @@ int run_verify(const VerifyFlags& flags) {
 
   if (!flags.write.empty()) {
     lab::write_activations(compute, weights, flags.batch, seq, flags.seed, flags.write);
-    fmt::print("{}\n", flags.compute.json ? to_line({{"file", flags.write}}) : "Wrote " + flags.write);
+    fmt::print("{}\n",
+               flags.compute.json ? to_line({{"file", flags.write}}) : "Wrote " + flags.write);
     return 0;
   }
   lab::Findings findings;

@@ -82,7 +82,8 @@ Tensor Tensor::view(std::int64_t byte_offset, const Shape& shape, DType dtype) c
 
 void Tensor::check_element_size(std::size_t bytes) const {
   if (*this && static_cast<std::int64_t>(bytes) != size_of(dtype_)) {
-    fail("a {} tensor {} was read as {}-byte elements", to_string(dtype_), to_string(shape_), bytes);
+    fail("a {} tensor {} was read as {}-byte elements", to_string(dtype_), to_string(shape_),
+         bytes);
   }
 }
 

@@ -41,7 +41,8 @@ void to_probabilities(float* scores, int64_t t, int64_t keys, float lse) {
 
 void apply_mask(float* row, const Mask& mask, const Head& head, int64_t t) {
   if (mask.threshold == 0) return;
-  for (int64_t key = 0; key <= t; ++key) row[key] *= mask.factor(head.row_index(t) * head.seq + key);
+  for (int64_t key = 0; key <= t; ++key)
+    row[key] *= mask.factor(head.row_index(t) * head.seq + key);
 }
 
 void forward(const Attention& op, const Head& head, const Mask& mask, Strided scores) {

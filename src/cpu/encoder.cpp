@@ -29,8 +29,9 @@ bool sort_tokens(Call& call, const SortTokens& op) {
   auto* keys = op.sorted.as<int32_t>();
   int32_t* places = keys + count;
   std::iota(places, places + count, 0);
-  std::sort(places, places + count,
-            [&](int32_t a, int32_t b) { return std::pair(tokens[a], a) < std::pair(tokens[b], b); });
+  std::sort(places, places + count, [&](int32_t a, int32_t b) {
+    return std::pair(tokens[a], a) < std::pair(tokens[b], b);
+  });
   std::transform(places, places + count, keys, [&](int32_t place) { return tokens[place]; });
   return true;
 }

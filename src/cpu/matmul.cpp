@@ -36,7 +36,9 @@ bool run_gemm(const Call& call, const Gemm& gemm) {
 }  // namespace
 
 bool linear(Call& call, const Linear& op) { return run_gemm(call, gemm_of(op)); }
-bool linear_input_grad(Call& call, const LinearInputGrad& op) { return run_gemm(call, gemm_of(op)); }
+bool linear_input_grad(Call& call, const LinearInputGrad& op) {
+  return run_gemm(call, gemm_of(op));
+}
 bool linear_weight_grad(Call& call, const LinearWeightGrad& op) {
   return run_gemm(call, gemm_of(op));
 }

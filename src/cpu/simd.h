@@ -40,7 +40,8 @@ namespace kiln::cpu {
 template <class Body>
 void for_pieces(int64_t count, int64_t piece, const Body& body) {
 #pragma omp parallel for if (count > piece)
-  for (int64_t first = 0; first < count; first += piece) body(first, std::min(piece, count - first));
+  for (int64_t first = 0; first < count; first += piece)
+    body(first, std::min(piece, count - first));
 }
 
 /// Enough elements to be worth a thread's while.

@@ -45,8 +45,8 @@ __global__ void __launch_bounds__(1024)
 bool adamw_packed(Launch& launch, const AdamW& op) {
   const int threads = launch.block_size(256);
   const bool packed = all_aligned(op.grad, op.m, op.v, op.master, op.rounded);
-  const State state{op.norm.as<float>(),   op.decays.as<uint8_t>(),   op.m.as<float>(),
-                    op.v.as<float>(),      op.master.as<float>(),     op.rounded.as<uint16_t>(),
+  const State state{op.norm.as<float>(), op.decays.as<uint8_t>(), op.m.as<float>(),
+                    op.v.as<float>(),    op.master.as<float>(),   op.rounded.as<uint16_t>(),
                     op.master.size()};
   dispatch(op.grad.dtype(), [&]<class G>(G) {
     launch.node(

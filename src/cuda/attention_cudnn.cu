@@ -89,6 +89,8 @@ bool backward(Launch& launch, const AttentionBackward& op) {
 
 }  // namespace
 
-Variants cudnn_attention_variants() { return {variant("cudnn", forward), variant("cudnn", backward)}; }
+Variants cudnn_attention_variants() {
+  return {variant("cudnn", forward), variant("cudnn", backward)};
+}
 
 }  // namespace kiln::cuda

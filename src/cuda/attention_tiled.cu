@@ -39,8 +39,9 @@ struct Place {
   __device__ Matrix<T> of(T* tensor, int third = 0, int thirds = 1) const {
     const int64_t channels = s.heads * s.head_size;
     const int64_t stride = thirds * channels;
-    return {tensor + head / s.heads * s.seq * stride + third * channels + head % s.heads * s.head_size,
-            stride, s.seq, s.head_size};
+    return {
+        tensor + head / s.heads * s.seq * stride + third * channels + head % s.heads * s.head_size,
+        stride, s.seq, s.head_size};
   }
   [[nodiscard]] __device__ int64_t query_index(int64_t t) const { return head * s.seq + t; }
 
@@ -131,7 +132,8 @@ __global__ void deltas_kernel(Sizes s, Backward<T> b) {
   const int64_t query = thread_index() / kWarp;
   if (query >= s.batch * s.heads * s.seq) return;
   const int64_t head = query / s.seq;
-  const int64_t at = ((head / s.heads * s.seq + query % s.seq) * s.heads + head % s.heads) * s.head_size;
+  const int64_t at =
+      ((head / s.heads * s.seq + query % s.seq) * s.heads + head % s.heads) * s.head_size;
   float sum = 0;
   for (int64_t i = threadIdx.x % kWarp; i < s.head_size; i += kWarp) {
     sum += static_cast<float>(b.dy[at + i]) * static_cast<float>(b.y[at + i]);
@@ -147,7 +149,8 @@ struct ScoreGradients {
 
 template <class T>
 __device__ ScoreGradients score_gradients(Tiles& tiles, const Place& at, const Backward<T>& b,
-                                          const Mask& mask, int64_t first_query, int64_t first_key) {
+                                          const Mask& mask, int64_t first_query,
+                                          int64_t first_key) {
   ScoreGradients g{tiles.dots(at.of(b.qkv, 0, 3), first_query, at.of(b.qkv, 1, 3), first_key),
                    tiles.dots(at.of(b.dy), first_query, at.of(b.qkv, 2, 3), first_key)};
   Fragment::for_each([&](int i, int j) {
@@ -207,9 +210,12 @@ bool forward(Launch& launch, const Attention& op) {
 bool backward(Launch& launch, const AttentionBackward& op) {
   const Sizes s = Sizes::of(op);
   dispatch(op.qkv.dtype(), [&]<class T>(T) {
-    const Backward<T> b{op.dy.as<T>(),      op.qkv.as<T>(),
-                        op.y.as<T>(),       op.lse.as<float>(),
-                        launch.scratch<float>(op.lse.size()), op.dqkv.as<T>()};
+    const Backward<T> b{op.dy.as<T>(),
+                        op.qkv.as<T>(),
+                        op.y.as<T>(),
+                        op.lse.as<float>(),
+                        launch.scratch<float>(op.lse.size()),
+                        op.dqkv.as<T>()};
     launch(deltas_kernel<T>, {ceil_div(op.lse.size() * kWarp, kTileThreads), kTileThreads}, s, b);
     launch.masked(queries_kernel<T>, s.grid(), op.dropout, s, b);
     launch.masked(keys_kernel<T>, s.grid(), op.dropout, s, b);
@@ -220,6 +226,8 @@ bool backward(Launch& launch, const AttentionBackward& op) {
 
 }  // namespace
 
-Variants tiled_attention_variants() { return {variant("tiled", forward), variant("tiled", backward)}; }
+Variants tiled_attention_variants() {
+  return {variant("tiled", forward), variant("tiled", backward)};
+}
 
 }  // namespace kiln::cuda

@@ -7,7 +7,8 @@ namespace {
 constexpr int kFinishThreads = 1024;
 
 /// A block for each 32 columns. Its warps share the partial rows.
-__global__ void __launch_bounds__(kFinishThreads) finish_kernel(const __grid_constant__ PartialSums sums) {
+__global__ void __launch_bounds__(kFinishThreads)
+    finish_kernel(const __grid_constant__ PartialSums sums) {
   await_previous_kernel();
   __shared__ float of_warp[kWarp][kWarp + 1];
   const unsigned lane = threadIdx.x % kWarp;
@@ -30,7 +31,8 @@ __global__ void __launch_bounds__(kFinishThreads) finish_kernel(const __grid_con
 
 /// A block for each 32 packs of columns and each partial row.
 template <class T, int W>
-__global__ void __launch_bounds__(1024) partial_kernel(PartialSums sums, const T* dy, int64_t rows) {
+__global__ void __launch_bounds__(1024)
+    partial_kernel(PartialSums sums, const T* dy, int64_t rows) {
   await_previous_kernel();
   const int64_t strips = ceil_div(sums.cols, int64_t{kWarp} * W);
   const int64_t part = blockIdx.x / strips;

@@ -42,7 +42,8 @@ void set(const Description& description, cublasLtMatmulDescAttributes_t attribut
 
 void set_pointers(const Description& description, const Gemm& gemm, const Epilogue& epilogue) {
   if (gemm.bias) set(description, CUBLASLT_MATMUL_DESC_BIAS_POINTER, gemm.bias.data());
-  if (epilogue.pre) set(description, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, epilogue.pre.data());
+  if (epilogue.pre)
+    set(description, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, epilogue.pre.data());
 }
 
 cublasLtEpilogue_t epilogue_code(const Gemm& gemm, const Epilogue& epilogue) {
@@ -146,11 +147,11 @@ Blas::~Blas() = default;
 
 Blas::Plan* Blas::plan_for(const Gemm& gemm, const Epilogue& epilogue) {
   const uint32_t alignment = common_alignment(gemm, epilogue);
-  const std::string shape = fmt::format(
-      "{}x{}x{},{}{},{}>{}{},epilogue{},align{}", gemm.m(), gemm.n(), gemm.k(),
-      gemm.a_transposed ? 'T' : 'N', gemm.b_transposed ? 'T' : 'N', to_string(gemm.a.dtype()),
-      to_string(gemm.out.dtype()), gemm.accumulate ? "+" : "",
-      static_cast<int>(epilogue_code(gemm, epilogue)), alignment);
+  const std::string shape = fmt::format("{}x{}x{},{}{},{}>{}{},epilogue{},align{}", gemm.m(),
+                                        gemm.n(), gemm.k(), gemm.a_transposed ? 'T' : 'N',
+                                        gemm.b_transposed ? 'T' : 'N', to_string(gemm.a.dtype()),
+                                        to_string(gemm.out.dtype()), gemm.accumulate ? "+" : "",
+                                        static_cast<int>(epilogue_code(gemm, epilogue)), alignment);
   std::unique_ptr<Plan>& plan = plans_[shape];
   if (!plan) {
     plan = std::make_unique<Plan>(Plan{shape, describe(gemm, epilogue), layout_of(gemm.b),

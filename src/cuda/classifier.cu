@@ -28,7 +28,8 @@ __device__ Floats<W> without_padding(const Pack<T, W>& pack, int column, int voc
   return values;
 }
 
-/// log Σ eˣ over the row, in one read: each thread keeps a running maximum and a sum relative to it.
+/// log Σ eˣ over the row, in one read: each thread keeps a running maximum and a sum relative to
+/// it.
 template <class T, int W>
 __device__ float log_sum_exp(const T* row, T* copy, const Problem& p) {
   constexpr int kInFlight = 4;
@@ -77,7 +78,8 @@ __global__ void __launch_bounds__(1024) classifier_kernel(Problem p, T* logits) 
   const int stride = static_cast<int>(blockDim.x) * W;
 #pragma unroll 2
   for (int column = static_cast<int>(threadIdx.x) * W; column < p.cols; column += stride) {
-    Floats<W> x = without_padding(Pack<T, W>::load((Cached ? copy : row) + column), column, p.vocab);
+    Floats<W> x =
+        without_padding(Pack<T, W>::load((Cached ? copy : row) + column), column, p.vocab);
 #pragma unroll
     for (int j = 0; j < W; ++j) x[j] = scale * exp_for<T>(x[j] - lse);
     if (target >= column && target < column + W) {
@@ -97,9 +99,10 @@ bool classifier(Launch& launch, const Classifier& op) {
   const Grid grid{op.logits.rows(), launch.block_size(512), shared, Start::kEarly};
   const Problem p{op.targets.as<int32_t>(), op.losses.as<float>(),
                   static_cast<int>(op.logits.cols()), static_cast<int>(op.vocab), op.scale};
-  dispatch_width(op.logits.dtype(), rows_are_packed(op.logits), [&]<class T, int W>(T, Constant<W>) {
-    launch(classifier_kernel<T, W, Cached>, grid, p, op.logits.as<T>());
-  });
+  dispatch_width(op.logits.dtype(), rows_are_packed(op.logits),
+                 [&]<class T, int W>(T, Constant<W>) {
+                   launch(classifier_kernel<T, W, Cached>, grid, p, op.logits.as<T>());
+                 });
   return true;
 }
 

@@ -31,7 +31,8 @@ class GraphBuilder {
     const Node k = input(Cudnn::kK);
     const Node v = input(Cudnn::kV);
     if (key_.pass == Cudnn::Pass::kBackward) {
-      auto options = common<fe::graph::SDPA_backward_attributes>().set_deterministic_algorithm(true);
+      auto options =
+          common<fe::graph::SDPA_backward_attributes>().set_deterministic_algorithm(true);
       const auto [dq, dk, dv] = graph_.sdpa_backward(q, k, v, input(Cudnn::kY), input(Cudnn::kDy),
                                                      input(Cudnn::kLse), options);
       describe(dq->set_output(true), Cudnn::kDq);
@@ -65,7 +66,8 @@ class GraphBuilder {
 
   /// cuDNN's axes are (B, heads, T, head size), and strides place them in our layouts.
   void describe(Attributes& tensor, Cudnn::Uid uid) const {
-    const auto [batch, heads, seq, size] = std::tie(key_.batch, key_.heads, key_.seq, key_.head_size);
+    const auto [batch, heads, seq, size] =
+        std::tie(key_.batch, key_.heads, key_.seq, key_.head_size);
     tensor.set_uid(uid);
     if (uid == Cudnn::kSeed || uid == Cudnn::kOffset) {
       tensor.set_dim({1, 1, 1, 1}).set_stride({1, 1, 1, 1}).set_data_type(fe::DataType_t::INT64);

@@ -25,12 +25,11 @@ __global__ void __launch_bounds__(1024)
 bool encoder_packed(Launch& launch, const Encoder& op) {
   const int threads = launch.block_size(256);
   const Grid grid{ceil_div(op.y.rows() * kWarp, threads), threads, 0, Start::kEarly};
-  dispatch_width(op.y.dtype(), rows_are_packed(op.y, op.wte, op.wpe),
-                 [&]<class T, int W>(T, Constant<W>) {
-                   launch(encoder_kernel<T, W>, grid, op.y.as<T>(), op.tokens.as<int32_t>(),
-                          op.wte.as<T>(), op.wpe.as<T>(), op.y.rows(), op.tokens.cols(),
-                          static_cast<int>(op.y.cols()));
-                 });
+  dispatch_width(
+      op.y.dtype(), rows_are_packed(op.y, op.wte, op.wpe), [&]<class T, int W>(T, Constant<W>) {
+        launch(encoder_kernel<T, W>, grid, op.y.as<T>(), op.tokens.as<int32_t>(), op.wte.as<T>(),
+               op.wpe.as<T>(), op.y.rows(), op.tokens.cols(), static_cast<int>(op.y.cols()));
+      });
   return true;
 }
 

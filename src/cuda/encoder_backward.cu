@@ -199,8 +199,8 @@ bool backward_scatter(Launch& launch, const EncoderBackward& op) {
     check(cudaMemsetAsync(op.dwpe.data(), 0, op.dwpe.bytes(), launch.stream()), "zeroing dwpe");
   }
   const int threads = launch.block_size(Atomic ? 256 : 32);
-  const Scatter s{op.tokens.as<int32_t>(), op.dwte.as<float>(), op.dwpe.as<float>(),
-                  op.dy.rows(),            op.tokens.cols(),    op.dy.cols()};
+  const Scatter s{op.tokens.as<int32_t>(), op.dwte.as<float>(), op.dwpe.as<float>(), op.dy.rows(),
+                  op.tokens.cols(),        op.dy.cols()};
   dispatch(op.dy.dtype(), [&]<class T>(T) {
     launch(Atomic ? atomic_kernel<T> : per_channel_kernel<T>,
            {ceil_div(Atomic ? op.dy.size() : s.channels, threads), threads}, s, op.dy.as<T>());

@@ -25,10 +25,11 @@ bool forward_packed(Launch& launch, const Gelu& op) {
 }
 
 bool backward_packed(Launch& launch, const GeluBackward& op) {
-  dispatch_width(op.x.dtype(), all_aligned(op.dy, op.x, op.dx), [&]<class T, int W>(T, Constant<W>) {
-    launch(map_kernel<W, Backward<T>, T, T, T>, elementwise_grid(launch, op.x.size(), W),
-           op.x.size(), op.dx.as<T>(), op.dy.as<T>(), op.x.as<T>());
-  });
+  dispatch_width(
+      op.x.dtype(), all_aligned(op.dy, op.x, op.dx), [&]<class T, int W>(T, Constant<W>) {
+        launch(map_kernel<W, Backward<T>, T, T, T>, elementwise_grid(launch, op.x.size(), W),
+               op.x.size(), op.dx.as<T>(), op.dy.as<T>(), op.x.as<T>());
+      });
   return true;
 }
 

@@ -142,8 +142,9 @@ Tensor Gpu::allocate(const Shape& shape, DType dtype) {
   void* data = nullptr;
   check(despite_capture([&] { return cudaMalloc(&data, bytes); }),
         "allocating " + format_bytes(bytes));
-  return {data, shape, dtype,
-          {data, [](void* owned) { despite_capture([&] { return cudaFree(owned); }); }}};
+  return {data, shape, dtype, {data, [](void* owned) {
+                                 despite_capture([&] { return cudaFree(owned); });
+                               }}};
 }
 
 Tensor Gpu::allocate_staging(const Shape& shape, DType dtype) {
@@ -154,15 +155,18 @@ Tensor Gpu::allocate_staging(const Shape& shape, DType dtype) {
 
 void Gpu::copy(const Tensor& from, const Tensor& to) {
   check_copy(from, to);
-  check(cudaMemcpyAsync(to.data(), from.data(), from.bytes(), cudaMemcpyDefault, stream(Lane::kMain)),
-        "copying");
+  check(
+      cudaMemcpyAsync(to.data(), from.data(), from.bytes(), cudaMemcpyDefault, stream(Lane::kMain)),
+      "copying");
 }
 
 void Gpu::fill_bytes(const Tensor& tensor, uint8_t value) {
   check(cudaMemsetAsync(tensor.data(), value, tensor.bytes(), stream(Lane::kMain)), "filling");
 }
 
-void Gpu::synchronize() { check(cudaStreamSynchronize(stream(Lane::kMain)), "waiting for the GPU"); }
+void Gpu::synchronize() {
+  check(cudaStreamSynchronize(stream(Lane::kMain)), "waiting for the GPU");
+}
 
 std::unique_ptr<Event> Gpu::make_event() { return std::make_unique<StreamEvent>(*this); }
 

@@ -75,7 +75,8 @@ void find_nodes(CUgraph graph, std::list<LiveNode>& launches) {
     launch.params.extra = nullptr;
   }
   for (const LiveNode& launch : launches) {
-    if (launch.node == nullptr) fail("the kernel launched as node {} is not in the graph", launch.id);
+    if (launch.node == nullptr)
+      fail("the kernel launched as node {} is not in the graph", launch.id);
   }
 }
 
@@ -120,8 +121,9 @@ Replay record_graph(cudaStream_t stream, const std::function<void()>& work) {
   return [recorded, stream] {
     for (const LiveNode& launch : recorded->launches) {
       launch.refresh();
-      check(driver().set_kernel_node_params(recorded->executable.get(), launch.node, &launch.params),
-            "refreshing a kernel node");
+      check(
+          driver().set_kernel_node_params(recorded->executable.get(), launch.node, &launch.params),
+          "refreshing a kernel node");
     }
     check(cudaGraphLaunch(recorded->executable.get(), stream), "replaying a graph");
   };

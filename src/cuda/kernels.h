@@ -30,12 +30,23 @@ Variants global_norm_variants();
 Variants adamw_variants();
 
 /// Where two files serve one op, the earlier is preferred.
-inline constexpr std::array kVariantLists{
-    hopper_mlp_variants,      hopper_head_variants,        hopper_attention_variants,
-    cudnn_attention_variants, tiled_attention_variants,    encoder_variants,
-    sort_variants,            encoder_backward_variants,   layernorm_variants,
-    layernorm_backward_variants, matmul_variants,          bias_grad_variants,
-    gelu_variants,            classifier_variants,         dropout_variants,
-    convert_variants,         global_norm_variants,        adamw_variants};
+inline constexpr std::array kVariantLists{hopper_mlp_variants,
+                                          hopper_head_variants,
+                                          hopper_attention_variants,
+                                          cudnn_attention_variants,
+                                          tiled_attention_variants,
+                                          encoder_variants,
+                                          sort_variants,
+                                          encoder_backward_variants,
+                                          layernorm_variants,
+                                          layernorm_backward_variants,
+                                          matmul_variants,
+                                          bias_grad_variants,
+                                          gelu_variants,
+                                          classifier_variants,
+                                          dropout_variants,
+                                          convert_variants,
+                                          global_norm_variants,
+                                          adamw_variants};
 
 }  // namespace kiln::cuda

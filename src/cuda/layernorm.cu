@@ -65,7 +65,8 @@ __global__ void __launch_bounds__(MaxThreads) in_registers_kernel(Problem<T> p) 
 #pragma unroll
     for (int j = 0; j < kW; ++j) squares += (x[i][j] - mean) * (x[i][j] - mean);
   });
-  const float rstd = rsqrtf(warp_reduce<Add>(squares) / static_cast<float>(p.channels) + kNormEpsilon);
+  const float rstd =
+      rsqrtf(warp_reduce<Add>(squares) / static_cast<float>(p.channels) + kNormEpsilon);
   for_packs([&](int i, int c) {
     const P weight = P::load(p.weight + c);
     const P bias = P::load(p.bias + c);
@@ -100,7 +101,8 @@ __global__ void __launch_bounds__(1024) simple_kernel(Problem<T> p) {
   for (int c = lane; c < p.channels; c += kWarp) {
     squares += (static_cast<float>(x[c]) - mean) * (static_cast<float>(x[c]) - mean);
   }
-  const float rstd = rsqrtf(warp_reduce<Add>(squares) / static_cast<float>(p.channels) + kNormEpsilon);
+  const float rstd =
+      rsqrtf(warp_reduce<Add>(squares) / static_cast<float>(p.channels) + kNormEpsilon);
   for (int c = lane; c < p.channels; c += kWarp) {
     p.y[base + c] = (static_cast<float>(x[c]) - mean) * rstd * static_cast<float>(p.weight[c]) +
                     static_cast<float>(p.bias[c]);
@@ -113,7 +115,8 @@ __global__ void __launch_bounds__(1024) simple_kernel(Problem<T> p) {
 
 bool in_registers(Launch& launch, const AddNorm& op) {
   const int64_t packs = ceil_div(op.x.cols() * size_of(op.x.dtype()), int64_t{16} * kWarp);
-  if (packs > 8 || !rows_are_packed(op.x, op.branch, op.weight, op.bias, op.sum, op.y)) return false;
+  if (packs > 8 || !rows_are_packed(op.x, op.branch, op.weight, op.bias, op.sum, op.y))
+    return false;
   const int threads = launch.block_size(128);
   dispatch(op.x.dtype(), [&]<class T>(T) {
     // Eight packs of two tensors need more than the 64 registers that 1024 threads can each have.

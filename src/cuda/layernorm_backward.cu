@@ -40,7 +40,8 @@ struct Team {
   /// barrier is enough.
   __device__ float4 sum(float4 v, unsigned turn) const {
     __shared__ float4 of_warp[2][kWarp];
-    v = {warp_reduce<Add>(v.x), warp_reduce<Add>(v.y), warp_reduce<Add>(v.z), warp_reduce<Add>(v.w)};
+    v = {warp_reduce<Add>(v.x), warp_reduce<Add>(v.y), warp_reduce<Add>(v.z),
+         warp_reduce<Add>(v.w)};
     if (threadIdx.x % kWarp == 0) of_warp[turn][threadIdx.x / kWarp] = v;
     named_barrier(1 + index, threads);
     v = {};
@@ -145,7 +146,8 @@ __global__ void __launch_bounds__(MaxThreads)
 
 bool one_pass(Launch& launch, const AddNormBackward& op) {
   const int64_t team_threads = round_up(op.x.cols() * size_of(op.x.dtype()) / 16, kWarp);
-  if (!rows_are_packed(op.x, op.dy, op.dskip, op.weight, op.dx) || team_threads > 1024) return false;
+  if (!rows_are_packed(op.x, op.dy, op.dskip, op.weight, op.dx) || team_threads > 1024)
+    return false;
   // 768 threads can have 80 registers each, and one such block fills a multiprocessor.
   constexpr int kRoomy = 768;
   const int64_t teams = std::clamp<int64_t>(launch.block_size(kRoomy) / team_threads, 1, kMaxTeams);

@@ -10,8 +10,8 @@ bool with_cublaslt(Launch& launch, const TypedOp& op) {
 }
 
 bool gelu_with_cublaslt(Launch& launch, const LinearGelu& op) {
-  return launch.gpu().blas().multiply(launch.call(), gemm_of(Linear{op.x, op.weight, op.bias, op.y}),
-                                      {Epilogue::kGelu, op.pre});
+  return launch.gpu().blas().multiply(
+      launch.call(), gemm_of(Linear{op.x, op.weight, op.bias, op.y}), {Epilogue::kGelu, op.pre});
 }
 
 bool gelu_backward_with_cublaslt(Launch& launch, const LinearGeluBackward& op) {
@@ -54,9 +54,10 @@ bool tiled(Launch& launch, const TypedOp& op) {
     const auto matrix = [](const Tensor& t) {
       return Matrix<const T>{t.as<T>(), t.cols(), t.rows(), t.cols()};
     };
-    launch(tiled_kernel<T, std::is_same_v<TypedOp, LinearWeightGrad>, std::is_same_v<TypedOp, Linear>>,
-           {ceil_div(gemm.m(), kTile) * ceil_div(gemm.n(), kTile), kTileThreads}, matrix(gemm.a),
-           matrix(gemm.b), gemm.bias.as<T>(), GradRef::of(gemm.out, gemm.accumulate));
+    launch(
+        tiled_kernel<T, std::is_same_v<TypedOp, LinearWeightGrad>, std::is_same_v<TypedOp, Linear>>,
+        {ceil_div(gemm.m(), kTile) * ceil_div(gemm.n(), kTile), kTileThreads}, matrix(gemm.a),
+        matrix(gemm.b), gemm.bias.as<T>(), GradRef::of(gemm.out, gemm.accumulate));
   });
   return true;
 }

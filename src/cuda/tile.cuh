@@ -22,8 +22,12 @@ struct Matrix {
 struct Fragment {
   float at[kPerThread][kPerThread]{};
 
-  __device__ static int row(int i) { return static_cast<int>(threadIdx.x) / kTileSide + kTileSide * i; }
-  __device__ static int col(int j) { return static_cast<int>(threadIdx.x) % kTileSide + kTileSide * j; }
+  __device__ static int row(int i) {
+    return static_cast<int>(threadIdx.x) / kTileSide + kTileSide * i;
+  }
+  __device__ static int col(int j) {
+    return static_cast<int>(threadIdx.x) % kTileSide + kTileSide * j;
+  }
 
   /// Calls body(i, j) for each of the thread's elements.
   template <class Body>
@@ -60,7 +64,8 @@ struct Tile {
   }
 
   __device__ void load(const Fragment& from) {
-    Fragment::for_each([&](int i, int j) { at[Fragment::row(i)][Fragment::col(j)] = from.at[i][j]; });
+    Fragment::for_each(
+        [&](int i, int j) { at[Fragment::row(i)][Fragment::col(j)] = from.at[i][j]; });
   }
 };
 
@@ -73,7 +78,8 @@ __device__ void multiply_add(Fragment& sum, const Tile& a, const Tile& b) {
     Fragment::for_each([&](int i, int j) {
       const int r = Fragment::row(i);
       const int c = Fragment::col(j);
-      sum.at[i][j] += (TransposeA ? a.at[k][r] : a.at[r][k]) * (TransposeB ? b.at[c][k] : b.at[k][c]);
+      sum.at[i][j] +=
+          (TransposeA ? a.at[k][r] : a.at[r][k]) * (TransposeB ? b.at[c][k] : b.at[k][c]);
     });
   }
   __syncthreads();

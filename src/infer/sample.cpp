@@ -41,8 +41,8 @@ std::vector<int32_t> sample(Ops& op, const Weights& weights, std::vector<int32_t
     std::copy(prompt.end() - length, prompt.end(), staged.as<int32_t>());
     op.backend().upload(staged, tokens);
     const Tensor logits = op.backend().download(logits_at(length - 1));
-    prompt.push_back(
-        draw(elements<float>(logits).first(settings.vocab), settings.temperature, random.uniform(i)));
+    prompt.push_back(draw(elements<float>(logits).first(settings.vocab), settings.temperature,
+                          random.uniform(i)));
   }
   return {prompt.end() - settings.count, prompt.end()};
 }

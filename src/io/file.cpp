@@ -26,7 +26,7 @@ MappedFile::MappedFile(Path path) : path_(std::move(path)) {
   const int descriptor = open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   if (descriptor < 0) reject("cannot open {}: {}", name(), last_error());
   const std::shared_ptr<void> closer(nullptr, [descriptor](void*) { close(descriptor); });
-  struct stat status {};
+  struct stat status{};
   if (fstat(descriptor, &status) != 0 || !S_ISREG(status.st_mode)) {
     reject("{} is not a regular file", name());
   }
@@ -77,7 +77,9 @@ FileWriter::~FileWriter() {
   std::filesystem::remove(partial_, ignored);
 }
 
-void FileWriter::fail_with_errno() const { fail("cannot write {}: {}", path_.string(), last_error()); }
+void FileWriter::fail_with_errno() const {
+  fail("cannot write {}: {}", path_.string(), last_error());
+}
 
 void FileWriter::write(std::string_view bytes) {
   if (std::fwrite(bytes.data(), 1, bytes.size(), file_.get()) != bytes.size()) fail_with_errno();

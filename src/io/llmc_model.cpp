@@ -24,7 +24,8 @@ Layout read_layout(const MappedFile& file) {
     reject("{} is an llm.c model of version {}; expected 1, 3 or 5", file.name(), version);
   }
   const auto& h = header.words;
-  const Config config{.layers = h[4], .heads = h[5], .channels = h[6], .context = h[2], .vocab = h[3]};
+  const Config config{
+      .layers = h[4], .heads = h[5], .channels = h[6], .context = h[2], .vocab = h[3]};
   config.validate(file.name());
   const int64_t stored_vocab = version == kUnpaddedVersion ? config.vocab : h[7];
   if (stored_vocab < config.vocab) {

@@ -44,8 +44,8 @@ std::vector<Path> expand_paths(const std::vector<std::string>& patterns, std::st
   for (const std::string& pattern : patterns) {
     const std::size_t before = files.size();
     for (const Path& match : matches_of(pattern)) {
-      const auto found = std::filesystem::is_directory(match) ? files_under(match)
-                                                              : std::vector<Path>{match};
+      const auto found =
+          std::filesystem::is_directory(match) ? files_under(match) : std::vector<Path>{match};
       files.insert(files.end(), found.begin(), found.end());
     }
     if (files.size() == before) reject("{} {}: no file matches", flag, pattern);

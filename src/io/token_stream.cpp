@@ -63,7 +63,8 @@ void TokenStream::append_shard(const MappedFile& file) {
 
 void TokenStream::append_text(const MappedFile& file, const Tokenizer& tokenizer) {
   if (!tokenizer.is_bytes()) {
-    reject("{} is not a token shard, and text can be encoded only by --tokenizer bytes", file.name());
+    reject("{} is not a token shard, and text can be encoded only by --tokenizer bytes",
+           file.name());
   }
   const Tensor text = read_text(file);
   if (!text) return;
@@ -93,8 +94,8 @@ void TokenStream::read(int64_t first, std::span<int32_t> out) const {
     if (segment.width == 1) widen<uint8_t>(segment.bytes, offset, part);
     if (segment.width == 2) widen<uint16_t>(segment.bytes, offset, part);
     if (segment.width == 4) widen<int32_t>(segment.bytes, offset, part);
-    const auto bad = std::find_if(part.begin(), part.end(),
-                                  [&](int32_t id) { return id < 0 || id >= vocab_; });
+    const auto bad =
+        std::find_if(part.begin(), part.end(), [&](int32_t id) { return id < 0 || id >= vocab_; });
     if (bad != part.end()) {
       reject("{}: token {} has the id {}, and the model's vocabulary ends at {}", segment.source,
              offset + (bad - part.begin()), *bad, vocab_ - 1);

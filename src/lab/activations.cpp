@@ -124,7 +124,8 @@ Findings verify_activations(const Compute& compute, const Weights& host, const P
     reject(
         "{} is cut short or belongs to another model: for B={}, T={}, {} layers and {} channels, "
         "expected {} bytes (padded) or {} (compact), found {}",
-        file.name(), shape[0], shape[1], config.layers, config.channels, padded, compact, file.size());
+        file.name(), shape[0], shape[1], config.layers, config.channels, padded, compact,
+        file.size());
   }
   Checker checker(compute, file.view(body, {(file.size() - body) / 4}, DType::kF32),
                   (file.size() - compact) / 4, config.layers);
@@ -137,7 +138,8 @@ void write_activations(const Compute& compute, const Weights& host, int64_t batc
   const Tensor tokens = random_tokens({batch, seq}, host.config.vocab, Random(seed, Purpose::kLab));
   FileWriter writer(path);
   writer.write(
-      LlmcHeader{{kMagic, kVersion, static_cast<int32_t>(batch), static_cast<int32_t>(seq)}}.bytes());
+      LlmcHeader{{kMagic, kVersion, static_cast<int32_t>(batch), static_cast<int32_t>(seq)}}
+          .bytes());
   writer.write(tokens);
   Recorder recorder(*compute.backend, writer);
   run_forward(compute, recorder, host, tokens);

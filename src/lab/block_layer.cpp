@@ -21,7 +21,8 @@ double milliseconds_per_call(Device& device, L& layer, const Tensors& inputs, in
   run(GraphedLayerOptions().warmup_calls + 2);
   const auto start = std::chrono::steady_clock::now();
   run(calls);
-  const std::chrono::duration<double, std::milli> elapsed = std::chrono::steady_clock::now() - start;
+  const std::chrono::duration<double, std::milli> elapsed =
+      std::chrono::steady_clock::now() - start;
   return elapsed.count() / static_cast<double>(calls);
 }
 

@@ -124,9 +124,12 @@ EncoderBackward encoder_backward(Maker& m, S s) {
   const SortTokens sort = m.ran(sort_tokens<Kind>(m, s));
   const DType dtype = Fp32Gradients ? DType::kF32 : s.grad_dtype;
   const int64_t context = s.seq + s.seq % 2;  // At an odd length, one position goes unused.
-  return {sort.tokens, sort.sorted, m.normal(m.activation()),
+  return {sort.tokens,
+          sort.sorted,
+          m.normal(m.activation()),
           m.normal({m.padded_vocab(), s.channels}, 1, 0, dtype),
-          m.normal({context, s.channels}, 1, 0, dtype), s.accumulate};
+          m.normal({context, s.channels}, 1, 0, dtype),
+          s.accumulate};
 }
 
 template <bool WithBranch>
@@ -159,13 +162,14 @@ AddNormBackward add_norm_backward(Maker& m, S s) {
 
 template <int Outputs, int Inputs>
 Linear linear(Maker& m, S s) {
-  return {m.normal(m.activation(Inputs)), m.matrix(Outputs, Inputs), m.normal({Outputs * s.channels}),
-          m.blank(m.activation(Outputs))};
+  return {m.normal(m.activation(Inputs)), m.matrix(Outputs, Inputs),
+          m.normal({Outputs * s.channels}), m.blank(m.activation(Outputs))};
 }
 
 template <int Outputs, int Inputs>
 LinearInputGrad input_grad(Maker& m, S /*s*/) {
-  return {m.normal(m.activation(Outputs)), m.matrix(Outputs, Inputs), m.blank(m.activation(Inputs))};
+  return {m.normal(m.activation(Outputs)), m.matrix(Outputs, Inputs),
+          m.blank(m.activation(Inputs))};
 }
 
 template <int Outputs, int Inputs>
@@ -191,8 +195,9 @@ LinearGelu linear_gelu(Maker& m, S s) {
 
 LinearGeluBackward linear_gelu_backward(Maker& m, S s) {
   const LinearInputGrad down = input_grad<1, 4>(m, s);
-  return {down.dy, down.weight, m.normal(m.activation(4), 2), down.dx, m.gradient({4 * s.channels}),
-          s.accumulate};
+  return {
+      down.dy,     down.weight, m.normal(m.activation(4), 2), down.dx, m.gradient({4 * s.channels}),
+      s.accumulate};
 }
 
 template <bool Training>
@@ -203,8 +208,9 @@ Attention attention(Maker& m, S s) {
 
 AttentionBackward attention_backward(Maker& m, S s) {
   const Attention forward = m.ran(attention<true>(m, s));
-  return {m.normal(m.activation()),     forward.qkv, forward.y, forward.lse, m.blank(m.activation(3)),
-          m.gradient({3 * s.channels}), s.heads,     {},        s.accumulate};
+  return {
+      m.normal(m.activation()),     forward.qkv, forward.y, forward.lse, m.blank(m.activation(3)),
+      m.gradient({3 * s.channels}), s.heads,     {},        s.accumulate};
 }
 
 template <bool WithGradient>
@@ -315,7 +321,8 @@ std::vector<Case> cases_named(std::string_view kernel) {
     if (kernel.empty() || candidate.kernel == kernel) found.push_back(candidate);
     if (known.empty() || known.back() != candidate.kernel) known.push_back(candidate.kernel);
   }
-  if (found.empty()) reject("unknown kernel '{}'; the kernels are {}", kernel, fmt::join(known, ", "));
+  if (found.empty())
+    reject("unknown kernel '{}'; the kernels are {}", kernel, fmt::join(known, ", "));
   return found;
 }
 

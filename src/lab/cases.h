@@ -29,7 +29,8 @@ struct Case {
 
 [[nodiscard]] const std::vector<Case>& all_cases();
 
-/// The cases of one kernel, or all for an empty name. An unknown name gets a list of the known ones.
+/// The cases of one kernel, or all for an empty name. An unknown name gets a list of the known
+/// ones.
 [[nodiscard]] std::vector<Case> cases_named(std::string_view kernel);
 
 }  // namespace kiln::lab

@@ -31,7 +31,8 @@ Comparison compare(const Tensor& actual, const Tensor& expected, const JudgeRow&
   int64_t mismatches = 0;
   double largest = 0;
   double squares = 0;
-#pragma omp parallel for reduction(+ : mismatches, squares) reduction(max : largest) if (count > 65536)
+#pragma omp parallel for reduction(+ : mismatches, squares) \
+    reduction(max : largest) if (count > 65536)
   for (int64_t first = 0; first < count; first += cols) {
     const int64_t end = std::min(first + cols, count);
     const auto judge = judge_row(e + first, e + end);

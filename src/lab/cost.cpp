@@ -18,7 +18,8 @@ double flops_of(const Op& any) {
   if (const auto* op = std::get_if<Linear>(&any)) return product(op->y, op->x.cols());
   if (const auto* op = std::get_if<LinearGelu>(&any)) return product(op->y, op->x.cols());
   if (const auto* op = std::get_if<LinearInputGrad>(&any)) return product(op->dx, op->dy.cols());
-  if (const auto* op = std::get_if<LinearGeluBackward>(&any)) return product(op->dpre, op->dy.cols());
+  if (const auto* op = std::get_if<LinearGeluBackward>(&any))
+    return product(op->dpre, op->dy.cols());
   if (const auto* op = std::get_if<LinearWeightGrad>(&any)) return product(op->x, op->dy.cols());
   if (const auto* op = std::get_if<HeadLoss>(&any)) return 3 * product(op->x, op->wte.rows());
   // Attention has two matmuls forward and five backward, and the causal mask halves each.
@@ -39,7 +40,8 @@ void keep_used_rows(Backend& backend, const Tensor& tokens, Tensor& embedding) {
 }  // namespace
 
 Cost cost_of(Backend& backend, Op op) {
-  if (auto* encoder = std::get_if<Encoder>(&op)) keep_used_rows(backend, encoder->tokens, encoder->wte);
+  if (auto* encoder = std::get_if<Encoder>(&op))
+    keep_used_rows(backend, encoder->tokens, encoder->wte);
   if (auto* backward = std::get_if<EncoderBackward>(&op)) {
     keep_used_rows(backend, backward->tokens, backward->dwte);
     backward->sorted = {};  // A means of one variant, and no input of the problem.

@@ -22,9 +22,10 @@ constexpr double kGradientShare = 0.079;
 
 Limits limits_for(DType dtype) {
   if (dtype == DType::kBF16) {
-    return {25, 0.05,
-            {0.5, 0.004, 0.1, 0.04, 0.05, 0.035, 0.02, 0.03, 0.05, 0.03, 0.03, 0.03, 0.02, 0.01, 0.1,
-             0.02}};
+    return {25,
+            0.05,
+            {0.5, 0.004, 0.1, 0.04, 0.05, 0.035, 0.02, 0.03, 0.05, 0.03, 0.03, 0.03, 0.02, 0.01,
+             0.1, 0.02}};
   }
   Limits limits{1e-3, 1e-5, {}};
   limits.gradients.fill(1e-6);
@@ -72,9 +73,10 @@ Findings verify_debug_state(const Compute& compute, const Weights& host, const P
   const int64_t logits_at = targets_at + 4 * shape.size();
   const int64_t loss_at = logits_at + 4 * shape.size() * config.vocab;
   if (const int64_t expected = loss_at + 4 + 4 * gradient_count; file.size() != expected) {
-    reject("{} is cut short or belongs to another model: for B={}, T={} and {}, expected {} bytes, "
-           "found {}",
-           file.name(), shape[0], shape[1], to_string(config), expected, file.size());
+    reject(
+        "{} is cut short or belongs to another model: for B={}, T={} and {}, expected {} bytes, "
+        "found {}",
+        file.name(), shape[0], shape[1], to_string(config), expected, file.size());
   }
 
   const WholePass pass =

@@ -87,7 +87,8 @@ KernelReport bench_kernel(const Compute& compute, const Case& which,
     copies.push_back(which.make(maker, settings.shape));
   }
   for (KernelTiming& timing : report.timings) {
-    if (timing.check.passed) timing.milliseconds = time_one(with_choice(compute, copies[0], timing), copies);
+    if (timing.check.passed)
+      timing.milliseconds = time_one(with_choice(compute, copies[0], timing), copies);
   }
   return report;
 }

@@ -13,7 +13,8 @@ Comparison compare_exactly(const Tensor& actual, const Tensor& expected) {
   Comparison result;
   const std::span<int32_t> wanted = elements<int32_t>(expected);
   const std::span<int32_t> found = elements<int32_t>(actual);
-  for (std::size_t i = 0; i < wanted.size(); ++i) result.mismatches += wanted[i] != found[i] ? 1 : 0;
+  for (std::size_t i = 0; i < wanted.size(); ++i)
+    result.mismatches += wanted[i] != found[i] ? 1 : 0;
   result.passed = result.mismatches == 0;
   return result;
 }
@@ -32,9 +33,10 @@ void for_each_output(Op& op, Op& host, const Body& body) {
 Op host_copy(Backend& backend, Op op) {
   for (const Operand& operand : operands_of(op)) {
     Tensor& tensor = *operand.tensor;
-    tensor = operand.access != Access::kWrite
-                 ? backend.download(tensor)
-                 : host_tensor(tensor.shape(), is_real(tensor.dtype()) ? DType::kF32 : tensor.dtype());
+    tensor =
+        operand.access != Access::kWrite
+            ? backend.download(tensor)
+            : host_tensor(tensor.shape(), is_real(tensor.dtype()) ? DType::kF32 : tensor.dtype());
   }
   return op;
 }

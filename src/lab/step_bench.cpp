@@ -40,7 +40,8 @@ class Profiler final : public Observer {
       run();
       return;
     }
-    const Span& span = spans_.emplace_back(Span{&profile, backend_.make_event(), backend_.make_event()});
+    const Span& span =
+        spans_.emplace_back(Span{&profile, backend_.make_event(), backend_.make_event()});
     span.start->record(Lane::kMain);
     run();
     span.end->record(Lane::kMain);
@@ -48,12 +49,14 @@ class Profiler final : public Observer {
 
   std::vector<OpProfile> per_step(int64_t steps) {
     for (const Span& span : spans_) {
-      span.profile->milliseconds += span.end->milliseconds_since(*span.start) / static_cast<double>(steps);
+      span.profile->milliseconds +=
+          span.end->milliseconds_since(*span.start) / static_cast<double>(steps);
     }
     std::vector<OpProfile> sorted;
     for (const auto& [label, profile] : profiles_) sorted.emplace_back(profile).kernel = label;
-    std::sort(sorted.begin(), sorted.end(),
-              [](const OpProfile& a, const OpProfile& b) { return a.milliseconds > b.milliseconds; });
+    std::sort(sorted.begin(), sorted.end(), [](const OpProfile& a, const OpProfile& b) {
+      return a.milliseconds > b.milliseconds;
+    });
     return sorted;
   }
 
@@ -80,8 +83,8 @@ class Stepper {
     constexpr Schedule kSchedule{.decay = Decay::kConstant, .peak = 3e-4};
     std::vector<StepResult> results;
     engine_.run(
-        engine_.steps_done() + steps, [this](int64_t step) { return loader_.rows(step); }, kSchedule,
-        [&](const StepResult& result) { results.push_back(result); });
+        engine_.steps_done() + steps, [this](int64_t step) { return loader_.rows(step); },
+        kSchedule, [&](const StepResult& result) { results.push_back(result); });
     return results;
   }
 

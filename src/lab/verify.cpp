@@ -56,7 +56,8 @@ Findings verify_against_cpu(Compute compute, const Weights& host, int64_t batch,
 Tensor random_tokens(const Shape& shape, int64_t vocab, Random random) {
   Tensor tokens = host_tensor(shape, DType::kI32);
   uint64_t index = 0;
-  for (int32_t& id : elements<int32_t>(tokens)) id = static_cast<int32_t>(random.bits(index++) % vocab);
+  for (int32_t& id : elements<int32_t>(tokens))
+    id = static_cast<int32_t>(random.bits(index++) % vocab);
   return tokens;
 }
 

@@ -23,7 +23,8 @@ using Findings = std::vector<Finding>;
                                           int64_t seq, uint64_t seed);
 
 /// The forward pass, against a kernel verification file in either layout.
-[[nodiscard]] Findings verify_activations(const Compute& compute, const Weights& host, const Path& path);
+[[nodiscard]] Findings verify_activations(const Compute& compute, const Weights& host,
+                                          const Path& path);
 /// Writes such a file for random tokens, in the padded layout.
 void write_activations(const Compute& compute, const Weights& host, int64_t batch, int64_t seq,
                        uint64_t seed, const Path& path);

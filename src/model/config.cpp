@@ -25,7 +25,7 @@ constexpr int64_t kPresetContext = 1024;
 
 struct Field {
   std::string_view name;
-  int64_t Config::*member;
+  int64_t Config::* member;
   int64_t limit;  ///< Far above any real model, and low enough that no size overflows.
 };
 constexpr std::array<Field, 5> kFields{{{"layers", &Config::layers, 1024},
@@ -40,7 +40,8 @@ void read_field(std::string_view item, std::string_view spec, Config& config) {
   const auto* field = std::find_if(kFields.begin(), kFields.end(),
                                    [&](const Field& known) { return known.name == name; });
   if (field == kFields.end() || equals == std::string_view::npos) {
-    reject("model '{}': '{}' is not one of layers=, heads=, channels=, context=, vocab=", spec, item);
+    reject("model '{}': '{}' is not one of layers=, heads=, channels=, context=, vocab=", spec,
+           item);
   }
   const std::string_view value = item.substr(equals + 1);
   const char* last = value.data() + value.size();

@@ -51,9 +51,8 @@ void compute_gradients(Ops& op, const Weights& w, const Weights& grad, const Bat
   op.begin(pass);
   const Tensor sorted = op.sort_tokens(batch.tokens, config.vocab);
   std::vector<Saved> saved;
-  Normed last = forward(op, w, batch.tokens, [&](const Saved& s) {
-    forget(saved.emplace_back(s), settings.recompute);
-  });
+  Normed last = forward(op, w, batch.tokens,
+                        [&](const Saved& s) { forget(saved.emplace_back(s), settings.recompute); });
 
   // The residual branch that enters a layer is the MLP of the layer before.
   const auto branch_into = [&](int64_t layer) -> Ops::Branch {

@@ -76,8 +76,8 @@ std::vector<Tensor> Executor::dispatch(const Op& op, Lane lane) {
     const KernelChoice& choice = chosen->second;
     const Variant& variant = find_variant(backend_.variants(), name, choice.variant);
     if (auto scratch = attempt(variant, op, lane, choice.block_size)) return *scratch;
-    notice_once(fmt::format("variant {} cannot run {}; using the default", choice.variant,
-                            describe(op)));
+    notice_once(
+        fmt::format("variant {} cannot run {}; using the default", choice.variant, describe(op)));
   }
   for (const Variant& variant : backend_.variants()) {
     if (variant.op != name || variant.use == Use::kOnRequest) continue;

@@ -20,7 +20,9 @@ struct Gemm {
 inline Gemm gemm_of(const Linear& op) {
   return {.a = op.x, .b = op.weight, .out = op.y, .bias = op.bias, .b_transposed = true};
 }
-inline Gemm gemm_of(const LinearInputGrad& op) { return {.a = op.dy, .b = op.weight, .out = op.dx}; }
+inline Gemm gemm_of(const LinearInputGrad& op) {
+  return {.a = op.dy, .b = op.weight, .out = op.dx};
+}
 inline Gemm gemm_of(const LinearWeightGrad& op) {
   return {
       .a = op.dy, .b = op.x, .out = op.dweight, .a_transposed = true, .accumulate = op.accumulate};

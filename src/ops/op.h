@@ -64,7 +64,9 @@ struct DropoutSite {
 struct Encoder {
   static constexpr std::string_view kName = "encoder";
   Tensor tokens, wte, wpe, y;
-  Operands operands() { return {in("tokens", tokens), in("wte", wte), in("wpe", wpe), out("y", y)}; }
+  Operands operands() {
+    return {in("tokens", tokens), in("wte", wte), in("wpe", wpe), out("y", y)};
+  }
 };
 
 /// sorted (2, N): the tokens in ascending order, then where each stood. Ties keep their order.
@@ -228,8 +230,12 @@ struct HeadLoss {
   float scale = 0;
   bool accumulate = false;
   Operands operands() {
-    return {in("x", x),           in("wte", wte), in("targets", targets),
-            out("losses", losses), out("dx", dx),  out("dwte", dwte, accumulate)};
+    return {in("x", x),
+            in("wte", wte),
+            in("targets", targets),
+            out("losses", losses),
+            out("dx", dx),
+            out("dwte", dwte, accumulate)};
   }
 };
 
@@ -266,8 +272,8 @@ struct AdamWSettings {
 /// Parameters start on multiples of this many elements, so one flag can speak for such a granule.
 inline constexpr int64_t kParameterGranule = 128;
 
-/// One AdamW step on the flat fp32 `master`, with `grad` clipped by its `norm`. Weight decay applies
-/// to the granules flagged in `decays`. `rounded` (optional) gets the new weights, rounded
+/// One AdamW step on the flat fp32 `master`, with `grad` clipped by its `norm`. Weight decay
+/// applies to the granules flagged in `decays`. `rounded` (optional) gets the new weights, rounded
 /// stochastically to bf16. If the norm is not finite, nothing changes.
 struct AdamW {
   static constexpr std::string_view kName = "adamw";
@@ -275,8 +281,8 @@ struct AdamW {
   AdamWSettings settings{};
   const StepClock* clock = nullptr;
   Operands operands() {
-    return {in("grad", grad),  in("norm", norm),  in("decays", decays),
-            out("m", m, true), out("v", v, true), out("master", master, true),
+    return {in("grad", grad),       in("norm", norm),  in("decays", decays),
+            out("m", m, true),      out("v", v, true), out("master", master, true),
             out("rounded", rounded)};
   }
 };

@@ -34,7 +34,8 @@ Engine::Engine(const Compute& compute, const Weights& initial, const StepSetting
   backend_.upload(decay_flags(initial), state_.decays);
   if (compute.dtype != DType::kF32) ops().run(Convert{state_.master, state_.weights.flat});
   // No kernel writes the gaps between gradients, so this once is enough.
-  for (const Tensor& tensor : {state_.grads.flat, state_.m, state_.v}) backend_.fill_bytes(tensor, 0);
+  for (const Tensor& tensor : {state_.grads.flat, state_.m, state_.v})
+    backend_.fill_bytes(tensor, 0);
   for (Slot& slot : slots_) {
     slot.rows = backend_.allocate_staging(state_.rows.shape(), DType::kI32);
     slot.losses = backend_.allocate_staging(state_.losses.shape(), DType::kF32);

@@ -79,8 +79,9 @@ std::string what_would_fit(const StepSettings& asked, const BytesFor& bytes_for,
 
 }  // namespace
 
-StepSettings fit_batch(StepSettings settings, const BatchRequest& request, const BytesFor& bytes_for,
-                       int64_t usable, const std::function<std::string(int64_t)>& shortfall) {
+StepSettings fit_batch(StepSettings settings, const BatchRequest& request,
+                       const BytesFor& bytes_for, int64_t usable,
+                       const std::function<std::string(int64_t)>& shortfall) {
   const int64_t most_rows = kMaxBatchTokens / settings.seq;
   const int64_t batch = request.batch.value_or(1);
   if (batch > most_rows) {

@@ -16,8 +16,8 @@ Loader::Loader(TokenStream stream, int64_t rows_per_step, int64_t seq, uint64_t 
       current_(host_tensor({2, rows_per_step, seq}, DType::kI32)),
       next_(host_tensor(current_.shape(), DType::kI32)) {
   if (windows_ < 1) {
-    reject("--data has {} tokens to train on, and one row of --seq {} needs {}", stream_.size(), seq,
-           seq + 1);
+    reject("--data has {} tokens to train on, and one row of --seq {} needs {}", stream_.size(),
+           seq, seq + 1);
   }
 }
 

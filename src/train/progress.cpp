@@ -40,8 +40,8 @@ void Progress::end_line() {
 
 void Progress::show(const StepResult& result, std::optional<double> val_loss) {
   // The first step pays for cold caches, so the average starts with the second.
-  milliseconds_ = result.step <= 2 ? result.milliseconds
-                                   : 0.9 * milliseconds_ + 0.1 * result.milliseconds;
+  milliseconds_ =
+      result.step <= 2 ? result.milliseconds : 0.9 * milliseconds_ + 0.1 * result.milliseconds;
   const auto now = std::chrono::steady_clock::now();
   const auto interval = std::chrono::milliseconds(terminal_ ? 100 : 5000);
   const bool keep = val_loss.has_value() || result.step == 1 || result.step == steps_;
@@ -52,7 +52,8 @@ void Progress::show(const StepResult& result, std::optional<double> val_loss) {
   const std::string line = fmt::format(
       "step {}/{} | loss {:.4f}{} | {:.0f} tokens/s | MFU {} | {} left", result.step, steps_,
       result.loss, val_loss ? fmt::format(" | val {:.4f}", *val_loss) : "",
-      throughput_.tokens_per_second(milliseconds_), mfu ? fmt::format("{:.1f}%", 100 * *mfu) : "n/a",
+      throughput_.tokens_per_second(milliseconds_),
+      mfu ? fmt::format("{:.1f}%", 100 * *mfu) : "n/a",
       format_duration(static_cast<double>(steps_ - result.step) * milliseconds_ / 1000));
   fmt::print(stderr, "{}{}", terminal_ ? "\r\x1b[K" : "", line);
   line_open_ = true;

@@ -24,8 +24,10 @@ void TrainingState::accumulate_gradients(Ops& op, int64_t micro_batches) const {
     const Batch batch{rows.matrix().slice(first, settings.batch),
                       rows.matrix().slice(settings.rows() + first, settings.batch),
                       losses.slice(first, settings.batch)};
-    const Pass pass{
-        .accumulate = micro > 0, .dropout = settings.dropout, .clock = &clock, .micro_batch = micro};
+    const Pass pass{.accumulate = micro > 0,
+                    .dropout = settings.dropout,
+                    .clock = &clock,
+                    .micro_batch = micro};
     compute_gradients(op, weights, grads, batch,
                       {pass, 1 / static_cast<float>(settings.tokens()), settings.recompute});
   }

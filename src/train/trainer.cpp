@@ -24,8 +24,8 @@ std::vector<int32_t> sample_after(const TrainingRun& run, Ops& op, const Weights
   run.validation.read(0, prompt);
   const std::vector<int32_t> more =
       sample(op, weights, prompt,
-             {run.sample_tokens, run.step.seq, std::min(run.tokenizer.vocab(), weights.config.vocab),
-              kTemperature, run.step.seed});
+             {run.sample_tokens, run.step.seq,
+              std::min(run.tokenizer.vocab(), weights.config.vocab), kTemperature, run.step.seed});
   prompt.insert(prompt.end(), more.begin(), more.end());
   return prompt;
 }
@@ -100,9 +100,11 @@ class Trainer {
     skipped_in_a_row_ = std::isfinite(result.grad_norm) ? 0 : skipped_in_a_row_ + 1;
     if (skipped_in_a_row_ == 0) return;
     progress_.end_line();
-    fmt::print(stderr, "step {}: the gradient is not finite, so the update was skipped\n", result.step);
+    fmt::print(stderr, "step {}: the gradient is not finite, so the update was skipped\n",
+               result.step);
     if (skipped_in_a_row_ == kMaxSkippedInARow) {
-      fail("training diverged: {} steps in a row were skipped; try a lower --lr", skipped_in_a_row_);
+      fail("training diverged: {} steps in a row were skipped; try a lower --lr",
+           skipped_in_a_row_);
     }
   }
 

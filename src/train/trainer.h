@@ -11,7 +11,7 @@ struct TrainingRun {
   Tokenizer tokenizer;
   StepSettings step;
   Schedule schedule;
-  int64_t val_every = 0;   ///< 0 means only at the end, for this and the next.
+  int64_t val_every = 0;  ///< 0 means only at the end, for this and the next.
   int64_t save_every = 0;
   int64_t sample_tokens = 0;
   Path out;

@@ -134,4 +134,6 @@ def activations(model, tokens):
         body(tokens)
     for hook in hooks:
         hook.remove()
-    return header(20250211, 1, *tokens.shape) + raw(tokens, torch.int32) + b"".join(map(raw, records))
+    return (
+        header(20250211, 1, *tokens.shape) + raw(tokens, torch.int32) + b"".join(map(raw, records))
+    )

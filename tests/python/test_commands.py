@@ -55,7 +55,7 @@ def test_two_processes_with_one_seed_write_the_same_bits(kiln, text, tmp_path, d
 def test_a_bad_token_late_in_the_data_keeps_what_was_learned(kiln, tmp_path):
     count = 5 << 20
     ids = bytearray(2 * count)
-    ids[2 * (4 << 20) + 2 :: 2048] = b"\xff" * len(ids[2 * (4 << 20) + 2 :: 2048])
+    ids[9 << 20 : (9 << 20) + 40000 : 2] = b"\xff" * 20000  # Past what is checked at the start.
     shard = tmp_path / "shard.bin"
     shard.write_bytes(struct.pack("<3i", 20240520, 1, count).ljust(1024, b"\0") + ids)
     flags = ["--model", TINY + ",vocab=100", "--data", shard, "--out", tmp_path / "run"]
@@ -100,8 +100,13 @@ def test_a_folder_in_use_is_never_overwritten(kiln, text, tmp_path):
 def test_verify_writes_a_file_that_it_reads(kiln, tmp_path, device):
     flags = ["verify", "--model", TINY + ",vocab=331", "--device", device]
     kiln.run(*flags, "--write", tmp_path / "file.bin")
-    assert "0 of 22 checks failed" in kiln.run(*flags, "--activations", tmp_path / "file.bin").stdout
-    assert "FAILED" in kiln.run(*flags, "--activations", tmp_path / "file.bin", "--seed", 1, status=1).stdout
+    assert (
+        "0 of 22 checks failed" in kiln.run(*flags, "--activations", tmp_path / "file.bin").stdout
+    )
+    assert (
+        "FAILED"
+        in kiln.run(*flags, "--activations", tmp_path / "file.bin", "--seed", 1, status=1).stdout
+    )
     assert len(kiln.json(*flags)["attention"]) == 2
 
 
@@ -117,7 +122,9 @@ def test_bench_step_profiles_each_op(kiln, device):
 def test_bench_kernel_checks_and_times_variants(kiln, device):
     shape = ["--batch", 2, "--seq", 16, "--channels", 64, "--device", device]
     rows = kiln.json("bench", "kernel", "gelu_backward", *shape)["rows"]
-    assert {row["variant"] for row in rows} == ({"cpu"} if device == "cpu" else {"packed", "scalar"})
+    assert {row["variant"] for row in rows} == (
+        {"cpu"} if device == "cpu" else {"packed", "scalar"}
+    )
     assert len(rows) == (1 if device == "cpu" else 14)
     moved = 3 * 2 * 16 * 4 * 64 * (4 if device == "cpu" else 2)
     assert all(row["gb_per_s"] == pytest.approx(moved / row["ms"] / 1e6) for row in rows)

@@ -25,8 +25,8 @@ inline CUtensorMap tensor_map(const Tensor& tensor, int box_rows, int64_t batche
   const cuuint32_t box[3]{kTileCols, static_cast<cuuint32_t>(box_rows), 1};
   const cuuint32_t steps[3]{1, 1, 1};
   CUtensorMap map{};
-  check(driver().encode_tensor_map(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 3, tensor.data(), extents,
-                                   strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+  check(driver().encode_tensor_map(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 3, tensor.data(),
+                                   extents, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
                                    CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                                    CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "describing a tensor for TMA");
@@ -84,7 +84,8 @@ class Barrier {
         : "memory");
   }
   __device__ void arrive_expecting(uint32_t bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
                  : "memory");
   }
   /// Waits for the phase with this number. Only its parity counts, and phase −1 is complete.
@@ -121,14 +122,17 @@ class Ring {
 };
 
 /// Makes this thread's writes to shared memory visible to TMA and to the tensor cores.
-__device__ inline void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+__device__ inline void publish_shared() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 struct Coordinates {
   int col, row;
   int batch = 0;
 };
 
-__device__ inline void load_tile(uint32_t to, const CUtensorMap& map, Coordinates at, Barrier& done) {
+__device__ inline void load_tile(uint32_t to, const CUtensorMap& map, Coordinates at,
+                                 Barrier& done) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to),
@@ -140,7 +144,8 @@ __device__ inline void load_tile(uint32_t to, const CUtensorMap& map, Coordinate
 __device__ inline void load_tile_for_pair(uint32_t to, const CUtensorMap& map, Coordinates at,
                                           Barrier& done) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::"
+      "cluster"
       " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
       "l"(&map), "r"(at.col), "r"(at.row), "r"(at.batch), "r"(done.address()), "h"(uint16_t{3})
       : "memory");
@@ -148,7 +153,8 @@ __device__ inline void load_tile_for_pair(uint32_t to, const CUtensorMap& map, C
 
 __device__ inline void load_bytes(uint32_t to, const void* from, uint32_t bytes, Barrier& done) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(to),
       "l"(from), "r"(bytes), "r"(done.address())
       : "memory");
 }
@@ -165,7 +171,8 @@ __device__ inline void store_tile(const CUtensorMap& map, Coordinates at, uint32
 
 __device__ inline void store_bytes(void* to, uint32_t from, uint32_t bytes) {
   asm volatile(
-      "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2; cp.async.bulk.commit_group;" ::"l"(to),
+      "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2; cp.async.bulk.commit_group;" ::
+          "l"(to),
       "r"(from), "r"(bytes)
       : "memory");
 }
@@ -183,7 +190,9 @@ template <int Pending>
 __device__ void wait_stores_read() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
 }
-__device__ inline void wait_stores_written() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+__device__ inline void wait_stores_written() {
+  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+}
 
 /// A warpgroup that only copies hands its registers to those that multiply.
 template <int Count>

@@ -1,7 +1,8 @@
 // Attention's backward pass for heads of 64: deterministic, and with each score computed once.
 //
-// A job is 128 keys of one head. It walks over the tiles of 64 queries that see those keys, from the
-// last down to the diagonal. Resident blocks draw jobs from a counter. A block has four warpgroups:
+// A job is 128 keys of one head. It walks over the tiles of 64 queries that see those keys, from
+// the last down to the diagonal. Resident blocks draw jobs from a counter. A block has four
+// warpgroups:
 //
 //   two for keys  Each keeps 64 rows of K, V, dK and dV in registers. For each tile it forms Pᵀ and
 //                 dSᵀ, adds to dV and dK, and leaves dSᵀ in shared memory.
@@ -35,7 +36,8 @@ constexpr int kGroupHeads = 48;
 
 using Tile = SharedTile<64>;
 
-/// Per query, in the order that a lane reads them: [16 columns][lane mod 4][its 4 of those columns].
+/// Per query, in the order that a lane reads them: [16 columns][lane mod 4][its 4 of those
+/// columns].
 struct QueryStats {
   float4 lse[4][4];    ///< In base 2, negated. −∞ past the end of the row, which makes P zero.
   float4 delta[4][4];  ///< Σ dy · y
@@ -261,7 +263,8 @@ class KeyWarp {
     s_.score_ring.full(step_).arrive_as_warp();
   }
 
-  __device__ void to_probabilities(float (&scores)[32], const QueryStats& stats, bool diagonal) const {
+  __device__ void to_probabilities(float (&scores)[32], const QueryStats& stats,
+                                   bool diagonal) const {
     if (diagonal) {
 #pragma unroll
       for (int i = 0; i < 32; ++i) {
@@ -288,7 +291,8 @@ class KeyWarp {
     const int tile = job.first_tile + half_;
     const auto store_third = [&](int third, const float* values, float scale) {
       Slab::of(values, scale)
-          .write<1>(p_.dqkv_slabs, {job.column(p_, third), tile * kQueries + first_row(), job.batch},
+          .write<1>(p_.dqkv_slabs,
+                    {job.column(p_, third), tile * kQueries + first_row(), job.batch},
                     s_.outgoing[warp_][third - 1].address());
       ColumnSums columns;
       columns.add(values);
@@ -434,7 +438,8 @@ __device__ void add_dq_parts(const Problem& p, Shared& s, uint32_t adder) {
   wait_stores_written();
 }
 
-__global__ void __launch_bounds__(4 * kWarpgroup, 1) backward_kernel(const __grid_constant__ Problem p) {
+__global__ void __launch_bounds__(4 * kWarpgroup, 1)
+    backward_kernel(const __grid_constant__ Problem p) {
   auto& s = shared_layout<Shared>();
   if (threadIdx.x == 0) {
     s.job_ring.init(1, kKeyWarps + kDqWarps + kAdders);
@@ -490,11 +495,12 @@ bool attention_backward(Launch& launch, const AttentionBackward& op) {
       .tiles = static_cast<int>(tiles),
       .group_heads = static_cast<int>(ceil_div(all_heads, ceil_div(all_heads, kGroupHeads)))};
   constexpr int kPrepareThreads = 256;
-  launch(prepare_kernel, {all_tiles * kQueries * 8 / kPrepareThreads, kPrepareThreads, 0, Start::kEarly},
-         p, op.dy.as<bf16>(), op.y.as<bf16>(), op.lse.as<float>());
+  launch(prepare_kernel,
+         {all_tiles * kQueries * 8 / kPrepareThreads, kPrepareThreads, 0, Start::kEarly}, p,
+         op.dy.as<bf16>(), op.y.as<bf16>(), op.lse.as<float>());
   launch(backward_kernel,
-         {std::min<int64_t>(all_tiles / 2, launch.multiprocessors()), 4 * kWarpgroup, sizeof(Shared),
-          Start::kEarly},
+         {std::min<int64_t>(all_tiles / 2, launch.multiprocessors()), 4 * kWarpgroup,
+          sizeof(Shared), Start::kEarly},
          p);
   finish_column_sums(launch, p.dbias);
   return true;

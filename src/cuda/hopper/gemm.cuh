@@ -61,7 +61,9 @@ struct GemmProblem {
     return {x * kGemmCols, (2 * y + static_cast<int>(blockIdx.x % 2)) * kGemmRows};
   }
   /// The index of this block's tile number `i`.
-  __device__ static int pair(int i) { return static_cast<int>(blockIdx.x / 2 + i * (gridDim.x / 2)); }
+  __device__ static int pair(int i) {
+    return static_cast<int>(blockIdx.x / 2 + i * (gridDim.x / 2));
+  }
   [[nodiscard]] __device__ bool has_tile(int i) const { return pair(i) < down * across; }
 };
 
@@ -107,7 +109,8 @@ __device__ void multiply_tile(GemmSums& sums, GemmShared& shared, uint32_t first
     for (int step = 0; step < kGemmDepth / kInnerStep; ++step) {
 #pragma unroll
       for (int half = 0; half < kGemmHalves; ++half) {
-        matmul<LayoutB>(sums[half], operand<Inner::kAlongRows>(shared.a[slot].address(64 * half), step),
+        matmul<LayoutB>(sums[half],
+                        operand<Inner::kAlongRows>(shared.a[slot].address(64 * half), step),
                         operand<LayoutB>(shared.b[slot].address(), step), stage > 0 || step > 0);
       }
     }
@@ -147,8 +150,9 @@ __global__ void __cluster_dims__(2) __launch_bounds__(3 * kWarpgroup, 1)
   if (threadIdx.x < kConsumerWarps) {
     for (Barrier& barrier : shared.loaded[threadIdx.x]) barrier.init(1);
   }
-  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;" ::
-                   : "memory");
+  asm volatile(
+      "fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;" ::
+          : "memory");
   await_previous_kernel();
   const int warp = warp_index();
   if (warp >= kConsumerWarps) {
@@ -174,13 +178,14 @@ inline int64_t gemm_tile_rows(int64_t rows) { return 2 * ceil_div(rows, int64_t{
 template <Inner LayoutB, class Epilogue>
 void gemm(const Launch& launch, const Tensor& a, const Tensor& b, const Epilogue& epilogue) {
   constexpr bool kTransposed = LayoutB == Inner::kAlongRows;
-  const GemmProblem p{tensor_map(a, kGemmRows), tensor_map(b, (kTransposed ? kGemmCols : kGemmDepth) / 2),
+  const GemmProblem p{tensor_map(a, kGemmRows),
+                      tensor_map(b, (kTransposed ? kGemmCols : kGemmDepth) / 2),
                       static_cast<int>(gemm_tile_rows(a.rows()) / 2),
                       static_cast<int>(ceil_div(kTransposed ? b.rows() : b.cols(), kGemmCols)),
                       static_cast<int>(ceil_div(a.cols(), kGemmDepth))};
   const int64_t pairs = std::min(p.down * p.across, launch.multiprocessors() / 2);
-  launch(gemm_kernel<LayoutB, Epilogue>, {2 * pairs, 3 * kWarpgroup, sizeof(GemmShared), Start::kEarly},
-         p, epilogue);
+  launch(gemm_kernel<LayoutB, Epilogue>,
+         {2 * pairs, 3 * kWarpgroup, sizeof(GemmShared), Start::kEarly}, p, epilogue);
 }
 
 }  // namespace kiln::cuda::hopper

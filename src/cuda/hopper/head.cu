@@ -3,8 +3,8 @@
 // Softmax may subtract any constant from a row, not only its maximum. The target's logit z is known
 // before the matmul, so the epilogue can store E = e^(logit − z) and add up S = Σ E. The loss is
 // log S. With S taken from the target's entry of E, the logits' gradient is E · scale/S, and that
-// factor moves to the small side of each matmul: dx = (E · wte) · scale/S, dwte = Eᵀ · (x · scale/S).
-// bf16 has fp32's range, so E loses nothing by being unnormalised.
+// factor moves to the small side of each matmul: dx = (E · wte) · scale/S, dwte = Eᵀ · (x ·
+// scale/S). bf16 has fp32's range, so E loses nothing by being unnormalised.
 
 #include "cuda/hopper/gemm.cuh"
 
@@ -147,7 +147,8 @@ __global__ void __launch_bounds__(kWarp* kWarp) losses_kernel(Head h, int column
   }
   of_warp[warp][lane_index()] = sum;
   __syncthreads();
-  if (first + warp < h.rows) finish_row(h, first + warp, warp_reduce<Add>(of_warp[lane_index()][warp]));
+  if (first + warp < h.rows)
+    finish_row(h, first + warp, warp_reduce<Add>(of_warp[lane_index()][warp]));
 }
 
 __global__ void scale_rows_kernel(Head h, bf16* dx, const float* unscaled) {

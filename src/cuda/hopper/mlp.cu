@@ -97,8 +97,11 @@ struct GeluBackwardEpilogue {
   }
 
   /// Adds the four warps' totals, and leaves all buffers free for the next tile.
-  __device__ void store_column_sums(const GemmTile& tile, const float2 (&totals)[kGemmChunks]) const {
-    const auto totals_of = [&](int warp) { return reinterpret_cast<float2*>(tile.buffers[warp][0].bytes); };
+  __device__ void store_column_sums(const GemmTile& tile,
+                                    const float2 (&totals)[kGemmChunks]) const {
+    const auto totals_of = [&](int warp) {
+      return reinterpret_cast<float2*>(tile.buffers[warp][0].bytes);
+    };
     wait_stores_read<0>();
     __syncwarp();
 #pragma unroll
@@ -122,7 +125,8 @@ struct GeluBackwardEpilogue {
 };
 
 template <bool WithGelu>
-BiasEpilogue<WithGelu> bias_epilogue(const Tensor& pre, const Tensor& activated, const Tensor& bias) {
+BiasEpilogue<WithGelu> bias_epilogue(const Tensor& pre, const Tensor& activated,
+                                     const Tensor& bias) {
   return {tensor_map(pre, kWarpRows), tensor_map(activated, kWarpRows),
           static_cast<const uint32_t*>(bias.data()), static_cast<int>(pre.cols())};
 }

@@ -106,7 +106,8 @@ class ColumnSums {
  public:
   __device__ void add(const float* values) {
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) sums_[i] += values[i / 2 * 4 + i % 2] + values[i / 2 * 4 + i % 2 + 2];
+    for (int i = 0; i < kHeld; ++i)
+      sums_[i] += values[i / 2 * 4 + i % 2] + values[i / 2 * 4 + i % 2 + 2];
   }
 
   /// The totals of columns 2 · lane and the next. Eight lanes hold parts of each column. In each of

@@ -1,8 +1,8 @@
 #pragma once
 
 // Hopper's warpgroup matmul. Four warps compute 64 rows together, 16 each, and one instruction
-// covers 16 of the inner dimension. Of each 8 columns, lane l holds columns 2(l mod 4) and the next,
-// in row l/4 and then in row l/4 + 8.
+// covers 16 of the inner dimension. Of each 8 columns, lane l holds columns 2(l mod 4) and the
+// next, in row l/4 and then in row l/4 + 8.
 
 #include "cuda/hopper/async.cuh"
 
@@ -18,16 +18,20 @@ enum class Inner : uint8_t { kAlongRows, kDownColumns };
 /// dimension down the columns may be several 64 × 64 tiles in a row.
 template <Inner Layout>
 __device__ uint64_t operand(uint32_t tile, int step) {
-  constexpr uint32_t kStepBytes = Layout == Inner::kAlongRows ? 2 * kInnerStep : kInnerStep * kRowBytes;
+  constexpr uint32_t kStepBytes =
+      Layout == Inner::kAlongRows ? 2 * kInnerStep : kInnerStep * kRowBytes;
   constexpr uint64_t kNextTile = SharedTile<kTileCols>::kBytes;
   constexpr uint64_t kSwizzle128 = uint64_t{1} << 62U;
-  constexpr uint64_t kFixed = kSwizzle128 | uint64_t{kSwizzleBytes / 16} << 32U | kNextTile / 16 << 16U;
+  constexpr uint64_t kFixed =
+      kSwizzle128 | uint64_t{kSwizzleBytes / 16} << 32U | kNextTile / 16 << 16U;
   return kFixed | ((tile & 0x3ffffU) / 16 + step * (kStepBytes / 16));
 }
 
 /// Comes before matmuls whose registers other instructions have touched.
 __device__ inline void begin_matmuls() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-__device__ inline void commit_matmuls() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+__device__ inline void commit_matmuls() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
 /// Waits for all but the latest `Pending` committed groups.
 template <int Pending>
 __device__ void wait_matmuls() {
