@@ -39,7 +39,7 @@ class Block(nn.Module):
         q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
         attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.proj(attended.transpose(1, 2).flatten(2))
-        return x.add(self.mlp(x))
+        return torch.add(x, self.mlp(x))
 
 
 class Gpt2(nn.Module):

@@ -19,6 +19,7 @@ namespace kiln {
 namespace {
 
 constexpr int64_t kSteps = 10;
+constexpr AdamWSettings kAdamW{.epsilon = 1e-4F};  // See python/oracle.py.
 constexpr Schedule kSchedule{.decay = Decay::kConstant, .peak = 1e-3};
 
 LazyTensor named(std::string name, const Tensor& tensor) {
@@ -41,7 +42,7 @@ void probe(const std::vector<std::string>& args) {
   results.push_back(named("logits", pass.logits));
   results.push_back(named("losses", pass.losses));
 
-  Engine engine(compute, weights, {.batch = batch, .seq = tokens.cols()});
+  Engine engine(compute, weights, {.batch = batch, .seq = tokens.cols(), .adamw = kAdamW});
   const Tensor step_losses = host_tensor(tokens.shape());
   const Tensor rows = host_tensor({2 * batch, tokens.cols()}, DType::kI32);
   for (int64_t step = 0; step < kSteps; ++step) {

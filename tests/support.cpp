@@ -15,7 +15,8 @@ void require_gpu() {
 }
 
 Compute compute_for(const Target& target) {
-  static std::map<std::pair<bool, bool>, std::shared_ptr<Backend>> backends;
+  // Never destroyed, since CUDA's libraries may shut down before a static object would.
+  static auto& backends = *new std::map<std::pair<bool, bool>, std::shared_ptr<Backend>>;
   std::shared_ptr<Backend>& backend = backends[{target.gpu, target.cudnn}];
   if (!backend) backend = target.gpu ? cuda::make_backend({target.cudnn}) : cpu::make_backend();
   return {backend, target.dtype};

@@ -43,8 +43,9 @@ template <class... Arguments, class Refresh>
 void launch_node([[maybe_unused]] void (*kernel)(unsigned, Arguments...), const NodeConfig& config,
                  Refresh refresh, std::type_identity_t<Arguments>... arguments) {
   auto values = std::make_shared<std::tuple<Arguments...>>(std::move(arguments)...);
-  const std::vector<void*> pointers =
-      std::apply([](Arguments&... value) { return std::vector<void*>{&value...}; }, *values);
+  const std::vector<void*> pointers = std::apply(
+      [](Arguments&... value) { return std::vector<void*>{static_cast<void*>(&value)...}; },
+      *values);
   detail::launch_node(config, pointers, [values, callback = std::move(refresh)]() mutable {
     std::apply(callback, *values);
   });

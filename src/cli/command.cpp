@@ -1,16 +1,17 @@
 #include "cli/command.h"
 
 #include <CLI/CLI.hpp>
-#include <charconv>
+#include <cmath>
 
 #include "core/check.h"
+#include "core/parse.h"
 
 namespace kiln::cli {
 namespace {
 
 template <class T>
 CLI::Option* add_number(CLI::App& app, const std::string& name, Bounds<T> bounds,
-                        const std::string& help, std::function<void(T)> store) {
+                        const std::string& help, const std::function<void(T)>& store) {
   return app
       .add_option_function<std::string>(
           name, [=](const std::string& text) { store(parse_number(name, text, bounds)); }, help)
@@ -21,15 +22,12 @@ CLI::Option* add_number(CLI::App& app, const std::string& name, Bounds<T> bounds
 
 template <class T>
 T parse_number(const std::string& flag, const std::string& text, Bounds<T> bounds) {
-  T value{};
-  const char* last = text.data() + text.size();
-  const auto [end, error] = std::from_chars(text.data(), last, value);
-  const bool within = value >= bounds.low && value <= bounds.high;  // False for NaN.
-  if (error != std::errc() || end != last || !within) {
+  const std::optional<T> value = parse_exactly<T>(text);
+  if (!value || std::isnan(*value) || *value < bounds.low || *value > bounds.high) {
     reject("{} {}: expected {} from {} to {}", flag, text,
            std::is_integral_v<T> ? "a whole number" : "a number", bounds.low, bounds.high);
   }
-  return value;
+  return *value;
 }
 template int64_t parse_number(const std::string&, const std::string&, Bounds<int64_t>);
 

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <numbers>
 
 // Marks arithmetic that the CPU and the GPU must do alike.
 #ifdef __CUDACC__
@@ -26,7 +27,7 @@ template <class To, class From>
 KILN_HOST_DEVICE inline To same_bits(From from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
-  memcpy(static_cast<void*>(&to), &from, sizeof(To));
+  memcpy(static_cast<void*>(&to), static_cast<const void*>(&from), sizeof(To));
   return to;
 }
 
@@ -51,6 +52,6 @@ KILN_HOST_DEVICE inline uint16_t to_bf16_stochastic(float value, uint16_t noise)
 inline constexpr float kGeluLinear = 0.7978845608028654F;  // √(2/π)
 inline constexpr float kGeluCubic = 0.044715F * kGeluLinear;
 inline constexpr float kNormEpsilon = 1e-5F;
-inline constexpr float kLog2E = 1.4426950408889634F;
+inline constexpr float kLog2E = std::numbers::log2e_v<float>;
 
 }  // namespace kiln

@@ -33,7 +33,7 @@ Shape::Shape(std::initializer_list<std::int64_t> extents) {
 }
 
 std::size_t Shape::index_of(int axis) const {
-  if (axis >= rank_ || axis < -rank_) fail("shape {} has no axis {}", to_string(*this), axis);
+  if (axis >= rank_ || axis < -rank_) fail("a shape of {} axes has no axis {}", rank_, axis);
   return axis < 0 ? axis + rank_ : axis;
 }
 

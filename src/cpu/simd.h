@@ -18,7 +18,7 @@ namespace kiln::cpu {
 [[gnu::always_inline]] inline float simd_exp(float x) {
   // eˣ = 2ⁿ · eʳ with |r| ≤ ln(2)/2. Adding 1.5·2²³ rounds to an integer in the low bits.
   constexpr float kRounder = 0x1.8p23F;
-  constexpr float kLn2High = 0.693359375F;  // Few enough bits that n times it is exact.
+  constexpr float kLn2High = 355.0F / 512;  // Few enough bits that n times it is exact.
   constexpr float kLn2Low = -2.12194440e-4F;
   const float bounded = std::min(std::max(x, -87.0F), 88.0F);
   const float shifted = bounded * kLog2E + kRounder;

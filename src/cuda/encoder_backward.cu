@@ -121,7 +121,8 @@ __global__ void __launch_bounds__(1024) carries_kernel(Problem p) {
   int end = block;
   for (int found = 1; found > 0; end += found) {
     const int64_t other = end + threadIdx.x;
-    found = __syncthreads_count(other < p.token_blocks && p.keys[other * p.block_entries] == key);
+    const bool same = other < p.token_blocks && p.keys[other * p.block_entries] == key;
+    found = __syncthreads_count(same ? 1 : 0);
   }
   for (auto c = static_cast<int>(threadIdx.x); c < p.channels; c += static_cast<int>(blockDim.x)) {
     float sum = 0;

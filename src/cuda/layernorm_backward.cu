@@ -74,6 +74,49 @@ __device__ void store_block_sums(const PartialSums& sums, const Team& team,
   }
 }
 
+/// One thread's pack of one row. All zeros stand for a row or a column past the end.
+template <class T>
+struct RowPack {
+  static constexpr int kW = kPackWidth<T>;
+  using P = Pack<T, kW>;
+  P dy{}, x{}, dskip{};
+  float mean = 0, rstd = 0;
+
+  __device__ void load(const Problem<T>& p, int64_t row, int c) {
+    dy = P::load(p.dy + row * p.channels + c);
+    x = P::load(p.x + row * p.channels + c);
+    if (p.dskip != nullptr) dskip = P::load(p.dskip + row * p.channels + c);
+    mean = p.mean[row];
+    rstd = p.rstd[row];
+  }
+
+  /// Adds to the parameters' gradients, and returns this pack's part of Σ g and Σ g · x̂.
+  __device__ float2 add_to(Floats<kW>& dweight, Floats<kW>& dbias, const P& weight) const {
+    float2 sums{};
+#pragma unroll
+    for (int j = 0; j < kW; ++j) {
+      const float dy_x = dy[j] * fmaf(x[j], rstd, -mean * rstd);
+      sums.x += dy[j] * weight[j];
+      sums.y += dy_x * weight[j];
+      dweight[j] += dy_x;
+      dbias[j] += dy[j];
+    }
+    return sums;
+  }
+
+  /// Expanded as a polynomial in x, so that x̂ need not stay in registers across the barrier.
+  [[nodiscard]] __device__ Floats<kW> dx(const P& weight, float g_mean, float gx_mean) const {
+    const float slope = -rstd * gx_mean;
+    const float offset = -g_mean - mean * slope;
+    Floats<kW> result;
+#pragma unroll
+    for (int j = 0; j < kW; ++j) {
+      result[j] = fmaf(fmaf(dy[j], weight[j], fmaf(x[j], slope, offset)), rstd, dskip[j]);
+    }
+    return result;
+  }
+};
+
 /// One pass over memory. A thread keeps its columns from row to row, so their sums stay in its
 /// registers, and few of those however wide the model is.
 template <class T, int MaxThreads>
@@ -86,60 +129,31 @@ __global__ void __launch_bounds__(MaxThreads)
   const int64_t teams = blockDim.x / team_threads;
   const int c = static_cast<int>(team.rank) * kW;
   const bool active = c < p.channels;
-  const P weight = active ? P::load(p.weight + c) : P{};
+  P weight = active ? P::load(p.weight + c) : P{};
   const float per_channel = 1 / static_cast<float>(p.channels);
   Floats<kW> columns[kSums]{};
+  const auto store = [&](int64_t row, const RowPack<T>& pack, float g_sum, float gx_sum) {
+    const Floats<kW> dx = pack.dx(weight, g_sum * per_channel, gx_sum * per_channel);
+    columns[2] += dx;
+    P::of(dx).store(p.dx + row * p.channels + c);
+  };
 
+  static_assert(kRowsAtOnce == 2);
   unsigned turn = 0;
-  for (int64_t first = (blockIdx.x * teams + team.index) * kRowsAtOnce; first < p.rows;
-       first += gridDim.x * teams * kRowsAtOnce, turn ^= 1U) {
-    P dy[kRowsAtOnce]{};
-    P x[kRowsAtOnce]{};
-    P dskip[kRowsAtOnce]{};
-    float rstd[kRowsAtOnce]{};
-    float shift[kRowsAtOnce]{};  // x̂ = x · rstd + shift
-#pragma unroll
-    for (int r = 0; r < kRowsAtOnce; ++r) {
-      if (!active || first + r >= p.rows) continue;
-      const int64_t at = (first + r) * p.channels + c;
-      dy[r] = P::load(p.dy + at);
-      x[r] = P::load(p.x + at);
-      if (p.dskip != nullptr) dskip[r] = P::load(p.dskip + at);
-      rstd[r] = p.rstd[first + r];
-      shift[r] = p.mean[first + r];
-    }
-    float g_sum[kRowsAtOnce]{};
-    float gx_sum[kRowsAtOnce]{};
-#pragma unroll
-    for (int r = 0; r < kRowsAtOnce; ++r) {
-      shift[r] *= -rstd[r];
-#pragma unroll
-      for (int j = 0; j < kW; ++j) {
-        const float dy_x = dy[r][j] * fmaf(x[r][j], rstd[r], shift[r]);
-        g_sum[r] += dy[r][j] * weight[j];
-        gx_sum[r] += dy_x * weight[j];
-        columns[0][j] += dy_x;
-        columns[1][j] += dy[r][j];
-      }
-    }
-    static_assert(kRowsAtOnce == 2);
-    const float4 totals = team.sum({g_sum[0], gx_sum[0], g_sum[1], gx_sum[1]}, turn);
-#pragma unroll
-    for (int r = 0; r < kRowsAtOnce; ++r) {
-      if (!active || first + r >= p.rows) continue;
-      const float g_mean = (r == 0 ? totals.x : totals.z) * per_channel;
-      const float gx_mean = (r == 0 ? totals.y : totals.w) * per_channel;
-      // Expanded as a polynomial in x, so that x̂ need not stay in registers across the barrier.
-      const float slope = -rstd[r] * gx_mean;
-      const float offset = -g_mean - shift[r] * gx_mean;
-      Floats<kW> dx;
-#pragma unroll
-      for (int j = 0; j < kW; ++j) {
-        dx[j] = fmaf(fmaf(dy[r][j], weight[j], fmaf(x[r][j], slope, offset)), rstd[r], dskip[r][j]);
-      }
-      columns[2] += dx;
-      P::of(dx).store(p.dx + (first + r) * p.channels + c);
-    }
+  for (int64_t row = (blockIdx.x * teams + team.index) * kRowsAtOnce; row < p.rows;
+       row += gridDim.x * teams * kRowsAtOnce, turn ^= 1U) {
+    const bool has_second = active && row + 1 < p.rows;
+    RowPack<T> first;
+    RowPack<T> second;
+    if (active) first.load(p, row, c);
+    if (has_second) second.load(p, row + 1, c);
+    weight.keep_packed();
+    const float2 a = first.add_to(columns[0], columns[1], weight);
+    const float2 b = second.add_to(columns[0], columns[1], weight);
+    const float4 totals = team.sum({a.x, a.y, b.x, b.y}, turn);
+    for (P* pack : {&first.dy, &first.x, &second.dy, &second.x, &weight}) pack->keep_packed();
+    if (active) store(row, first, totals.x, totals.y);
+    if (has_second) store(row + 1, second, totals.z, totals.w);
   }
   store_block_sums(sums, team, columns, active);
 }

@@ -122,7 +122,7 @@ LlmcHeader LlmcHeader::read(const MappedFile& file, int32_t magic, std::string_v
 }
 
 std::string_view LlmcHeader::bytes() const {
-  return {static_cast<const char*>(static_cast<const void*>(words.data())), kBytes};
+  return {reinterpret_cast<const char*>(words.data()), kBytes};
 }
 
 }  // namespace kiln

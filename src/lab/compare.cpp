@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 
 #include "core/check.h"
 
@@ -64,20 +65,23 @@ double rms_of(const Tensor& tensor) {
 /// How often a kernel may round to the working precision on the way to an output, before the
 /// rounding that stores it.
 int inner_roundings(const Op& op, std::string_view output) {
-  // The sum, before it is normalised; a run's owner, before the carries.
+  static const std::map<std::pair<std::string_view, std::string_view>, int> counts{
+      {{EncoderBackward::kName, "dwte"}, 1},  // A run's owner stores before the carries come.
+      {{AddNormBackward::kName, "dx_sum"}, 1},
+      {{LinearGelu::kName, "y"}, 1},
+      {{LinearGeluBackward::kName, "dpre"}, 1},
+      {{LinearGeluBackward::kName, "dbias"}, 2},
+      {{Attention::kName, "y"}, 1},             // P.
+      {{AttentionBackward::kName, "dqkv"}, 2},  // P, then dS.
+      {{AttentionBackward::kName, "dbias"}, 3},
+      {{HeadLoss::kName, "losses"}, 1},  // The logits, then their gradient, then the scaled x.
+      {{HeadLoss::kName, "dx"}, 3},
+      {{HeadLoss::kName, "dwte"}, 3},
+      {{AdamW::kName, "rounded"}, 1}};  // Stochastic rounding may go to the farther neighbour.
+  // The sum is rounded before it is normalised.
   if (const auto* norm = std::get_if<AddNorm>(&op)) return norm->branch && output != "sum" ? 1 : 0;
-  if (std::holds_alternative<EncoderBackward>(op)) return output == "dwte" ? 1 : 0;
-  if (std::holds_alternative<AddNormBackward>(op)) return output == "dx_sum" ? 1 : 0;
-  if (std::holds_alternative<LinearGelu>(op)) return output == "y" ? 1 : 0;
-  if (std::holds_alternative<LinearGeluBackward>(op)) return output == "dbias" ? 2 : 1;
-  // P before it meets V; then P and dS, and dqkv before its columns are summed.
-  if (std::holds_alternative<Attention>(op)) return output == "y" ? 1 : 0;
-  if (std::holds_alternative<AttentionBackward>(op)) return output == "dbias" ? 3 : 2;
-  // The logits, then their gradient, then x once it is scaled.
-  if (std::holds_alternative<HeadLoss>(op)) return output == "losses" ? 1 : 3;
-  // Stochastic rounding may go to the farther neighbour.
-  if (std::holds_alternative<AdamW>(op)) return output == "rounded" ? 1 : 0;
-  return 0;
+  const auto found = counts.find({name_of(op), output});
+  return found == counts.end() ? 0 : found->second;
 }
 
 }  // namespace

@@ -81,7 +81,7 @@ Ceilings measure_ceilings(const Compute& compute) {
   Backend& backend = *compute.backend;
   const bool gpu = backend.info().is_gpu;
   Executor executor(backend, backend);
-  const int64_t side = gpu ? (compute.dtype == DType::kBF16 ? 8192 : 4096) : 1536;
+  const int64_t side = gpu ? 16384 / size_of(compute.dtype) : 1536;
   const CaseShape shape{.batch = 1, .seq = side, .channels = side, .dtype = compute.dtype};
   const Op square = cases_named("matmul").at(1).make(executor, shape);
 

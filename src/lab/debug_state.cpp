@@ -45,14 +45,13 @@ void compare_gradients(const Weights& actual, const Weights& expected, const Lim
   const std::vector<Parameter> found = in_llmc_order(actual);
   const std::vector<Parameter> wanted = in_llmc_order(expected);
   std::size_t next = 0;
-  for (std::size_t kind = 0; kind < limits.gradients.size(); ++kind) {
+  for (const double limit : limits.gradients) {
     const bool layered = found[next].name.starts_with("h.");
     for (int64_t layer = 0; layer < (layered ? actual.config.layers : 1); ++layer, ++next) {
       const std::string& name = found[next].name;
-      findings.push_back({layered ? layer : -1,
-                          "gradient of " + name.substr(layered ? name.find('.', 2) + 1 : 0), "",
-                          compare_within(found[next].tensor, wanted[next].tensor,
-                                         limits.gradients.at(kind), kGradientShare)});
+      findings.push_back(
+          {layered ? layer : -1, "gradient of " + name.substr(layered ? name.find('.', 2) + 1 : 0),
+           "", compare_within(found[next].tensor, wanted[next].tensor, limit, kGradientShare)});
     }
   }
 }

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 
 #include "core/check.h"
+#include "core/parse.h"
 
 namespace kiln {
 namespace {
@@ -44,11 +44,9 @@ void read_field(std::string_view item, std::string_view spec, Config& config) {
            item);
   }
   const std::string_view value = item.substr(equals + 1);
-  const char* last = value.data() + value.size();
-  const auto [end, error] = std::from_chars(value.data(), last, config.*field->member);
-  if (error != std::errc() || end != last) {
-    reject("model '{}': {} must be a whole number, not '{}'", spec, name, value);
-  }
+  const std::optional<int64_t> number = parse_exactly<int64_t>(value);
+  if (!number) reject("model '{}': {} must be a whole number, not '{}'", spec, name, value);
+  config.*field->member = *number;
 }
 
 }  // namespace

@@ -35,7 +35,7 @@ struct Parameter {
 /// Named views of one flat, layer-ordered buffer. Gradients and optimizer state share the layout.
 /// The gaps between parameters hold zeros.
 struct Weights {
-  Weights(const Config& config, const Tensor& flat);
+  Weights(const Config& model_config, const Tensor& buffer);
 
   /// The elements of the flat buffer.
   [[nodiscard]] static int64_t flat_size(const Config& config);

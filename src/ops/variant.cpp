@@ -2,20 +2,18 @@
 
 #include <fmt/format.h>
 
-#include <charconv>
 #include <set>
 
 #include "core/check.h"
+#include "core/parse.h"
 #include "ops/executor.h"
 
 namespace kiln {
 namespace {
 
 int parse_block_size(std::string_view text, std::string_view entry) {
-  int size = 0;
-  const char* last = text.data() + text.size();
-  const auto [end, error] = std::from_chars(text.data(), last, size);
-  if (error != std::errc() || end != last || size < 32 || size > 1024 || size % 32 != 0) {
+  const int size = parse_exactly<int>(text).value_or(0);
+  if (size < 32 || size > 1024 || size % 32 != 0) {
     reject("--kernel {}: a block size is a multiple of 32 from 32 to 1024, not '{}'", entry, text);
   }
   return size;

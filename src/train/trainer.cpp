@@ -30,6 +30,15 @@ std::vector<int32_t> sample_after(const TrainingRun& run, Ops& op, const Weights
   return prompt;
 }
 
+/// Returns the path of its metrics.
+Path start_run_directory(const Path& out) {
+  constexpr int kFormatVersion = 1;
+  make_folder(out);
+  write_file(out / "run.json",
+             to_line({{"format", "kiln-run"}, {"version", kFormatVersion}}) + "\n");
+  return out / "metrics.jsonl";
+}
+
 class Trainer {
  public:
   Trainer(const Compute& compute, const ModelSource& model, const TrainingRun& run)
@@ -39,7 +48,7 @@ class Trainer {
         engine_(compute, model.weights(run.step.seed), run.step, run.other_work(run.step)),
         throughput_(compute, model.config(), run.step),
         progress_(throughput_, run.schedule.steps),
-        metrics_(run.out / "metrics.jsonl") {}
+        metrics_(start_run_directory(run.out)) {}
 
   TrainingSummary train() {
     try {
@@ -142,7 +151,6 @@ OtherWork TrainingRun::other_work(const StepSettings& settings) const {
 }
 
 TrainingSummary train(const Compute& compute, const ModelSource& model, const TrainingRun& run) {
-  make_folder(run.out);
   return Trainer(compute, model, run).train();
 }
 

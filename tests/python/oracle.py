@@ -7,6 +7,10 @@ import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
 STEPS = 10
+# With the usual 1e-8, Adam's first step is the gradient's sign. A small tensor's error then only
+# counts the elements so near 0 that rounding flipped them, which is luck for either side. This value
+# is above bf16's noise in a gradient, so the weights become a smooth function of the arithmetic.
+EPSILON = 1e-4
 LLMC_KINDS = ["ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj"]
 
 
@@ -44,7 +48,7 @@ def run(model, tokens, targets, dtype, device="cpu"):
         {"params": [p for p in named.values() if p.dim() == 2], "weight_decay": 0.1},
         {"params": [p for p in named.values() if p.dim() == 1], "weight_decay": 0.0},
     ]
-    optimizer = torch.optim.AdamW(groups, lr=1e-3, betas=(0.9, 0.95), eps=1e-8)
+    optimizer = torch.optim.AdamW(groups, lr=1e-3, betas=(0.9, 0.95), eps=EPSILON)
     results = {}
     step_losses = []
     for x, y in zip(tokens.to(device).chunk(STEPS), targets.to(device).chunk(STEPS), strict=True):

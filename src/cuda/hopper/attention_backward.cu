@@ -100,10 +100,9 @@ __global__ void prepare_kernel(const __grid_constant__ Problem p, const bf16* dy
   const uint32_t head = row % p.heads;
   const uint32_t t = row / p.heads % static_cast<uint32_t>(padded_seq);
   const int64_t batch = row / p.heads / static_cast<uint32_t>(padded_seq);
-  const bool real = t < static_cast<uint32_t>(p.seq);
   float delta = 0;
   float log_sum = INFINITY;
-  if (real) {
+  if (int64_t{t} < p.seq) {
     const int64_t at = ((batch * p.seq + t) * p.heads + head) * kHeadSize + threadIdx.x % 8 * 8;
     const auto a = Pack<bf16, 8>::load(dy + at);
     const auto b = Pack<bf16, 8>::load(y + at);
