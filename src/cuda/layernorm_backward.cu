@@ -120,7 +120,7 @@ struct RowPack {
 /// One pass over memory. A thread keeps its columns from row to row, so their sums stay in its
 /// registers, and few of those however wide the model is.
 template <class T, int MaxThreads>
-__global__ void __launch_bounds__(MaxThreads)
+__global__ void __launch_bounds__(MaxThreads, 1)
     one_pass_kernel(Problem<T> p, PartialSums sums, unsigned team_threads) {
   constexpr int kW = kPackWidth<T>;
   using P = Pack<T, kW>;
@@ -129,7 +129,7 @@ __global__ void __launch_bounds__(MaxThreads)
   const int64_t teams = blockDim.x / team_threads;
   const int c = static_cast<int>(team.rank) * kW;
   const bool active = c < p.channels;
-  P weight = active ? P::load(p.weight + c) : P{};
+  const P weight = active ? P::load(p.weight + c) : P{};
   const float per_channel = 1 / static_cast<float>(p.channels);
   Floats<kW> columns[kSums]{};
   const auto store = [&](int64_t row, const RowPack<T>& pack, float g_sum, float gx_sum) {
@@ -147,11 +147,11 @@ __global__ void __launch_bounds__(MaxThreads)
     RowPack<T> second;
     if (active) first.load(p, row, c);
     if (has_second) second.load(p, row + 1, c);
-    weight.keep_packed();
+
     const float2 a = first.add_to(columns[0], columns[1], weight);
     const float2 b = second.add_to(columns[0], columns[1], weight);
     const float4 totals = team.sum({a.x, a.y, b.x, b.y}, turn);
-    for (P* pack : {&first.dy, &first.x, &second.dy, &second.x, &weight}) pack->keep_packed();
+
     if (active) store(row, first, totals.x, totals.y);
     if (has_second) store(row + 1, second, totals.z, totals.w);
   }
@@ -162,8 +162,8 @@ bool one_pass(Launch& launch, const AddNormBackward& op) {
   const int64_t team_threads = round_up(op.x.cols() * size_of(op.x.dtype()) / 16, kWarp);
   if (!rows_are_packed(op.x, op.dy, op.dskip, op.weight, op.dx) || team_threads > 1024)
     return false;
-  // 768 threads can have 80 registers each, and one such block fills a multiprocessor.
-  constexpr int kRoomy = 768;
+  // 640 threads can have 96 registers each, and one such block fills a multiprocessor.
+  constexpr int kRoomy = 640;
   const int64_t teams = std::clamp<int64_t>(launch.block_size(kRoomy) / team_threads, 1, kMaxTeams);
   const auto threads = static_cast<int>(teams * team_threads);
   const int64_t blocks = std::min(int64_t{launch.multiprocessors()} * std::max(1, kRoomy / threads),

@@ -56,14 +56,6 @@ struct alignas(sizeof(T) * W > 16 ? 16 : sizeof(T) * W) Pack {
     }
   }
 
-  /// Makes the compiler unpack again after this point, instead of holding on to the floats.
-  __device__ void keep_packed() {
-    if constexpr (kPaired) {
-#pragma unroll
-      for (int i = 0; i < W / 2; ++i) asm volatile("" : "+r"(words[i]));
-    }
-  }
-
   [[nodiscard]] __device__ Floats<W> floats() const {
     Floats<W> values;
 #pragma unroll

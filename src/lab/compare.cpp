@@ -51,17 +51,6 @@ Comparison compare(const Tensor& actual, const Tensor& expected, const JudgeRow&
   return {mismatches, largest, std::sqrt(squares / static_cast<double>(count)), mismatches == 0};
 }
 
-double rms_of(const Tensor& tensor) {
-  const auto* values = tensor.as<float>();
-  const int64_t count = tensor.size();
-  double squares = 0;
-#pragma omp parallel for reduction(+ : squares) if (count > 65536)
-  for (int64_t i = 0; i < count; ++i) {
-    if (std::isfinite(values[i])) squares += double{values[i]} * values[i];
-  }
-  return std::sqrt(squares / static_cast<double>(count));
-}
-
 /// How often a kernel may round to the working precision on the way to an output, before the
 /// rounding that stores it.
 int inner_roundings(const Op& op, std::string_view output) {
@@ -85,6 +74,17 @@ int inner_roundings(const Op& op, std::string_view output) {
 }
 
 }  // namespace
+
+double rms_of(const Tensor& tensor) {
+  const auto* values = tensor.as<float>();
+  const int64_t count = tensor.size();
+  double squares = 0;
+#pragma omp parallel for reduction(+ : squares) if (count > 65536)
+  for (int64_t i = 0; i < count; ++i) {
+    if (std::isfinite(values[i])) squares += double{values[i]} * values[i];
+  }
+  return std::sqrt(squares / static_cast<double>(count));
+}
 
 void Comparison::merge(const Comparison& other) {
   mismatches += other.mismatches;

@@ -29,7 +29,7 @@ using Findings = std::vector<Finding>;
 void write_activations(const Compute& compute, const Weights& host, int64_t batch, int64_t seq,
                        uint64_t seed, const Path& path);
 
-/// Logits, loss and gradients against llm.c's debug state, with the limits of llm.c's GPU test.
+/// Logits, loss and gradients against llm.c's debug state, with the limits of llm.c's tests.
 [[nodiscard]] Findings verify_debug_state(const Compute& compute, const Weights& host,
                                           const Path& path);
 
