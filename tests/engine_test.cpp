@@ -247,7 +247,7 @@ TEST_F(LargeBatch, LogitsPastTwoToThe31GiveTheLossOfSmallBatches) {
     on.backend->fill_bytes(batch.losses, 0xff);
     return std::accumulate(losses.as<float>(), losses.as<float>() + kTokens, 0.0) / kTokens;
   };
-  compute_gradients(op, weights, allocate_weights(op, kWideVocab, on.dtype), batch, {});
+  compute_gradients(op, weights, allocate_flat(op, kWideVocab, on.dtype), batch, {});
   EXPECT_NEAR(mean_loss(), in_small_batches, tolerance);
 
   // The head works in chunks, so the kernels' own 64-bit indexing needs the logits whole.

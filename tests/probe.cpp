@@ -19,7 +19,7 @@ namespace kiln {
 namespace {
 
 constexpr int64_t kSteps = 10;
-constexpr AdamWSettings kAdamW{.epsilon = 1e-4F};  // See python/oracle.py.
+constexpr AdamWSettings kAdamW{.epsilon = 1e-3F};  // See python/oracle.py.
 constexpr Schedule kSchedule{.decay = Decay::kConstant, .peak = 1e-3};
 
 LazyTensor named(std::string name, const Tensor& tensor) {

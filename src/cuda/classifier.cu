@@ -1,13 +1,16 @@
+#include <cuda_pipeline_primitives.h>
+
 #include "cuda/pack.cuh"
 #include "cuda/reduce.cuh"
 
 namespace kiln::cuda {
 namespace {
 
-/// For bf16, the hardware's 2ˣ. Its error grows with x, but stays far below bf16's rounding.
+/// e^(x − shift). For bf16 it is one multiply-add and the hardware's 2ˣ, whose error grows with x
+/// but stays far below bf16's rounding.
 template <class T>
-__device__ float exp_for(float x) {
-  return std::is_same_v<T, float> ? expf(x) : __expf(x);
+__device__ float shifted_exp(float x, float shift) {
+  return std::is_same_v<T, float> ? expf(x - shift) : fast_exp2(fmaf(x, kLog2E, -shift * kLog2E));
 }
 
 struct Problem {
@@ -31,10 +34,10 @@ __device__ Floats<W> without_padding(const Pack<T, W>& pack, int column, int voc
 /// log Σ eˣ over the row, in one read: each thread keeps a running maximum and a sum relative to
 /// it.
 template <class T, int W>
-__device__ float log_sum_exp(const T* row, T* copy, const Problem& p) {
+__device__ float log_sum_exp(const T* row, const Problem& p) {
   constexpr int kInFlight = 4;
   const int stride = static_cast<int>(blockDim.x) * W;
-  float largest = Max::kNeutral;
+  float largest = -1e30F;  // Still finite once it is multiplied by log₂e.
   float sum = 0;
   for (int first = static_cast<int>(threadIdx.x) * W; first < p.cols; first += kInFlight * stride) {
     Pack<T, W> packs[kInFlight];
@@ -46,31 +49,48 @@ __device__ float log_sum_exp(const T* row, T* copy, const Problem& p) {
     for (int i = 0; i < kInFlight; ++i) {
       const int column = first + i * stride;
       if (column >= p.cols) break;
-      if (copy != nullptr) packs[i].store(copy + column);
+
       const Floats<W> x = without_padding(packs[i], column, p.vocab);
       const float before = largest;
 #pragma unroll
       for (int j = 0; j < W; ++j) largest = fmaxf(largest, x[j]);
-      sum *= exp_for<T>(before - largest);
+      sum *= shifted_exp<T>(before - largest, 0);
 #pragma unroll
-      for (int j = 0; j < W; ++j) sum += exp_for<T>(x[j] - largest);
+      for (int j = 0; j < W; ++j) sum += shifted_exp<T>(x[j], largest);
     }
   }
   const float row_largest = block_reduce<Max>(largest);
-  return row_largest + logf(block_reduce<Add>(sum * exp_for<T>(largest - row_largest)));
+  return row_largest + logf(block_reduce<Add>(sum * shifted_exp<T>(largest - row_largest, 0)));
 }
 
-/// A block for each row. If `Cached`, the row waits in shared memory for the second pass.
+/// Has the whole row in flight at once. Each thread later reads only the packs that it copied.
+template <class T, int W>
+__device__ const T* copy_to_shared(const T* row, int cols) {
+  T* copy = shared_memory<T>();
+  for (int column = static_cast<int>(threadIdx.x) * W; column < cols;
+       column += static_cast<int>(blockDim.x) * W) {
+    if constexpr (W > 1) {
+      __pipeline_memcpy_async(copy + column, row + column, sizeof(Pack<T, W>));
+    } else {
+      copy[column] = row[column];
+    }
+  }
+  __pipeline_commit();
+  __pipeline_wait_prior(0);
+  return copy;
+}
+
+/// A block for each row. If `Cached`, both passes read the row from shared memory.
 template <class T, int W, bool Cached>
 __global__ void __launch_bounds__(1024) classifier_kernel(Problem p, T* logits) {
   await_previous_kernel();
   T* row = logits + int64_t{blockIdx.x} * p.cols;
-  T* copy = Cached ? shared_memory<T>() : nullptr;
+  const T* source = Cached ? copy_to_shared<T, W>(row, p.cols) : row;
   const int32_t target = p.targets[blockIdx.x];
   const bool scored = target != kNoTarget;
   // Read before the reductions' barriers, since the second pass overwrites it.
   const float target_logit = scored ? static_cast<float>(row[target]) : 0;
-  const float lse = log_sum_exp<T, W>(row, copy, p);
+  const float lse = log_sum_exp<T, W>(source, p);
   if (threadIdx.x == 0) p.losses[blockIdx.x] = scored ? lse - target_logit : 0;
   if (p.scale == 0) return;
 
@@ -78,10 +98,9 @@ __global__ void __launch_bounds__(1024) classifier_kernel(Problem p, T* logits) 
   const int stride = static_cast<int>(blockDim.x) * W;
 #pragma unroll 2
   for (int column = static_cast<int>(threadIdx.x) * W; column < p.cols; column += stride) {
-    Floats<W> x =
-        without_padding(Pack<T, W>::load((Cached ? copy : row) + column), column, p.vocab);
+    Floats<W> x = without_padding(Pack<T, W>::load(source + column), column, p.vocab);
 #pragma unroll
-    for (int j = 0; j < W; ++j) x[j] = scale * exp_for<T>(x[j] - lse);
+    for (int j = 0; j < W; ++j) x[j] = scale * shifted_exp<T>(x[j], lse);
     if (target >= column && target < column + W) {
 #pragma unroll
       for (int j = 0; j < W; ++j) x[j] -= column + j == target ? scale : 0;

@@ -1,12 +1,19 @@
 #include "cuda/cudnn.h"
 
+#include "cuda/graph.h"
+
+// The frontend calls these directly, which would tie kiln to a driver at start-up.
+// NOLINTBEGIN(readability-identifier-naming)
+#define cuGraphCreate kiln::cuda::driver().create_graph
+#define cuGraphGetNodes kiln::cuda::driver().graph_nodes
+#define cuGetErrorString kiln::cuda::driver().error_string
+// NOLINTEND(readability-identifier-naming)
 #include <cudnn_frontend.h>
 
 #include <cmath>
 #include <map>
 
 #include "core/check.h"
-#include "cuda/runtime.h"
 
 namespace kiln::cuda {
 namespace {
@@ -85,6 +92,13 @@ class GraphBuilder {
   Cudnn::Key key_;
 };
 
+bool builds_cuda_graphs(const fe::graph::Graph& graph) {
+  std::vector<fe::BehaviorNote_t> notes;
+  return graph.get_behavior_notes(notes).is_good() &&
+         std::count(notes.begin(), notes.end(),
+                    fe::BehaviorNote_t::SUPPORTS_CUDA_GRAPH_NATIVE_API) > 0;
+}
+
 struct Plan {
   fe::graph::Graph graph;
   Cudnn::Support support;
@@ -127,9 +141,21 @@ Cudnn::Support Cudnn::prepare(const Key& key) {
 }
 
 void Cudnn::execute(const Key& key, Pointers& pointers, void* workspace, cudaStream_t stream) {
-  check_cudnn(cudnnSetStream(state_->handle.get(), stream), "choosing a stream");
-  auto status = state_->plans.at(key).graph.execute(state_->handle.get(), pointers, workspace);
-  if (status.is_bad()) fail("cuDNN, running attention: {}", status.get_message());
+  cudnnHandle_t handle = state_->handle.get();
+  fe::graph::Graph& graph = state_->plans.at(key).graph;
+  const auto expect = [](fe::error_t status) {
+    if (status.is_bad()) fail("cuDNN, running attention: {}", status.get_message());
+  };
+  check_cudnn(cudnnSetStream(handle, stream), "choosing a stream");
+  // Captured from a stream, cuDNN 9.14's deterministic backward pass leaves copies from a host
+  // buffer that it then frees. The graph that it builds itself owns its data.
+  if (key.pass == Pass::kBackward && is_recording(stream) && builds_cuda_graphs(graph)) {
+    record_child_graph(stream, [&](cudaGraph_t child) {
+      expect(graph.populate_cuda_graph(handle, pointers, workspace, child));
+    });
+  } else {
+    expect(graph.execute(handle, pointers, workspace));
+  }
 }
 
 }  // namespace kiln::cuda

@@ -9,6 +9,11 @@
 #include "core/check.h"
 #include "kiln/node_launcher.h"
 
+#if CUDART_VERSION < 13000  // CUDA 13 gave the plain names to these forms.
+#define cudaStreamGetCaptureInfo cudaStreamGetCaptureInfo_v3
+#define cudaStreamUpdateCaptureDependencies cudaStreamUpdateCaptureDependencies_v2
+#endif
+
 namespace kiln::cuda {
 namespace {
 
@@ -129,15 +134,37 @@ Replay record_graph(cudaStream_t stream, const std::function<void()>& work) {
   };
 }
 
+bool is_recording(cudaStream_t stream) {
+  cudaStreamCaptureStatus status{};
+  check(cudaStreamIsCapturing(stream, &status), "asking whether a stream is recording");
+  return status != cudaStreamCaptureStatusNone;
+}
+
+void record_child_graph(cudaStream_t stream, const std::function<void(cudaGraph_t)>& fill) {
+  cudaGraph_t child = nullptr;
+  check(cudaGraphCreate(&child, 0), "creating a graph");
+  const OwnedGraph owner(child);
+  fill(child);
+  cudaStreamCaptureStatus status{};
+  cudaGraph_t parent = nullptr;
+  const cudaGraphNode_t* before = nullptr;
+  std::size_t count = 0;
+  cudaGraphNode_t node = nullptr;
+  check(cudaStreamGetCaptureInfo(stream, &status, nullptr, &parent, &before, nullptr, &count),
+        "reading a recording");
+  check(cudaGraphAddChildGraphNode(&node, parent, before, count, child), "adding to a recording");
+  check(cudaStreamUpdateCaptureDependencies(stream, &node, nullptr, 1,
+                                            cudaStreamSetCaptureDependencies),
+        "adding to a recording");
+}
+
 }  // namespace kiln::cuda
 
 void kiln::detail::launch_node(const NodeConfig& config, const std::vector<void*>& arguments,
                                const std::function<void()>& refresh) {
   using cuda::check;
   if (config.function == nullptr) reject("launch_node needs the kernel's CUfunction");
-  cudaStreamCaptureStatus status{};
-  check(cudaStreamIsCapturing(config.stream, &status), "asking whether a stream is recording");
-  const bool recording = status != cudaStreamCaptureStatusNone;
+  const bool recording = cuda::is_recording(config.stream);
   if (recording && cuda::current_recording() == nullptr) {
     fail("launch_node in a capture that Device::record did not start: nothing would refresh it");
   }

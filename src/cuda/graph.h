@@ -9,4 +9,9 @@ namespace kiln::cuda {
 /// through `launch_node`. If the capture fails, it throws and the stream stays usable.
 [[nodiscard]] Replay record_graph(cudaStream_t stream, const std::function<void()>& work);
 
+[[nodiscard]] bool is_recording(cudaStream_t stream);
+
+/// Lets `fill` build a graph, and appends that to what the stream is recording.
+void record_child_graph(cudaStream_t stream, const std::function<void(cudaGraph_t)>& fill);
+
 }  // namespace kiln::cuda

@@ -109,8 +109,10 @@ class Launch {
   }
 
   static unsigned reserve_shared(const void* kernel, const Grid& grid) {
-    // The default limit is 48 KiB, static shared memory included.
-    if (grid.shared_bytes >= 32 << 10) {
+    // The default limit is 48 KiB, static shared memory included. It is only ever raised, since a
+    // graph may hold an earlier launch that needs more than this one.
+    if (grid.shared_bytes >= 32 << 10 &&
+        grid.shared_bytes > attributes_of(kernel).maxDynamicSharedSizeBytes) {
       check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                  static_cast<int>(grid.shared_bytes)),
             "reserving shared memory");
@@ -118,12 +120,14 @@ class Launch {
     return static_cast<unsigned>(grid.shared_bytes);
   }
 
-  /// Code built for an older architecture has no `await_previous_kernel`, on whatever card it runs.
-  static bool can_wait(const void* kernel) {
+  static cudaFuncAttributes attributes_of(const void* kernel) {
     cudaFuncAttributes attributes{};
     check(cudaFuncGetAttributes(&attributes, kernel), "reading a kernel's attributes");
-    return attributes.ptxVersion >= 90;
+    return attributes;
   }
+
+  /// Code built for an older architecture has no `await_previous_kernel`, on whatever card it runs.
+  static bool can_wait(const void* kernel) { return attributes_of(kernel).ptxVersion >= 90; }
 
   Call& call_;
   Gpu& gpu_;

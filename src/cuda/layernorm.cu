@@ -9,8 +9,8 @@ struct Problem {
   explicit Problem(const AddNorm& op)
       : x(op.x.as<T>()),
         branch(op.branch.as<T>()),
-        weight(op.weight.as<T>()),
-        bias(op.bias.as<T>()),
+        weight(op.weight.as<float>()),
+        bias(op.bias.as<float>()),
         sum(op.sum.as<T>()),
         y(op.y.as<T>()),
         mean(op.mean.as<float>()),
@@ -18,7 +18,8 @@ struct Problem {
         rows(op.x.rows()),
         channels(static_cast<int>(op.x.cols())) {}
 
-  const T *x, *branch, *weight, *bias;
+  const T *x, *branch;
+  const float *weight, *bias;
   T *sum, *y;
   float *mean, *rstd;
   int64_t rows;
@@ -68,8 +69,8 @@ __global__ void __launch_bounds__(MaxThreads) in_registers_kernel(Problem<T> p) 
   const float rstd =
       rsqrtf(warp_reduce<Add>(squares) / static_cast<float>(p.channels) + kNormEpsilon);
   for_packs([&](int i, int c) {
-    const P weight = P::load(p.weight + c);
-    const P bias = P::load(p.bias + c);
+    const auto weight = Pack<float, kW>::load(p.weight + c);
+    const auto bias = Pack<float, kW>::load(p.bias + c);
     Floats<kW> y;
 #pragma unroll
     for (int j = 0; j < kW; ++j) y[j] = (x[i][j] - mean) * rstd * weight[j] + bias[j];
@@ -104,8 +105,7 @@ __global__ void __launch_bounds__(1024) simple_kernel(Problem<T> p) {
   const float rstd =
       rsqrtf(warp_reduce<Add>(squares) / static_cast<float>(p.channels) + kNormEpsilon);
   for (int c = lane; c < p.channels; c += kWarp) {
-    p.y[base + c] = (static_cast<float>(x[c]) - mean) * rstd * static_cast<float>(p.weight[c]) +
-                    static_cast<float>(p.bias[c]);
+    p.y[base + c] = (static_cast<float>(x[c]) - mean) * rstd * p.weight[c] + p.bias[c];
   }
   if (lane == 0) {
     p.mean[row] = mean;

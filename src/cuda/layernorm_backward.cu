@@ -13,15 +13,15 @@ struct Problem {
       : dy(op.dy.as<T>()),
         dskip(op.dskip.as<T>()),
         x(op.x.as<T>()),
-        weight(op.weight.as<T>()),
+        weight(op.weight.as<float>()),
         mean(op.mean.as<float>()),
         rstd(op.rstd.as<float>()),
         dx(op.dx.as<T>()),
         rows(op.x.rows()),
         channels(static_cast<int>(op.x.cols())) {}
 
-  const T *dy, *dskip, *x, *weight;
-  const float *mean, *rstd;
+  const T *dy, *dskip, *x;
+  const float *weight, *mean, *rstd;
   T* dx;
   int64_t rows;
   int channels;
@@ -91,7 +91,7 @@ struct RowPack {
   }
 
   /// Adds to the parameters' gradients, and returns this pack's part of Σ g and Σ g · x̂.
-  __device__ float2 add_to(Floats<kW>& dweight, Floats<kW>& dbias, const P& weight) const {
+  __device__ float2 add_to(Floats<kW>& dweight, Floats<kW>& dbias, const Floats<kW>& weight) const {
     float2 sums{};
 #pragma unroll
     for (int j = 0; j < kW; ++j) {
@@ -105,7 +105,8 @@ struct RowPack {
   }
 
   /// Expanded as a polynomial in x, so that x̂ need not stay in registers across the barrier.
-  [[nodiscard]] __device__ Floats<kW> dx(const P& weight, float g_mean, float gx_mean) const {
+  [[nodiscard]] __device__ Floats<kW> dx(const Floats<kW>& weight, float g_mean,
+                                         float gx_mean) const {
     const float slope = -rstd * gx_mean;
     const float offset = -g_mean - mean * slope;
     Floats<kW> result;
@@ -129,7 +130,7 @@ __global__ void __launch_bounds__(MaxThreads, 1)
   const int64_t teams = blockDim.x / team_threads;
   const int c = static_cast<int>(team.rank) * kW;
   const bool active = c < p.channels;
-  const P weight = active ? P::load(p.weight + c) : P{};
+  const Floats<kW> weight = active ? Pack<float, kW>::load(p.weight + c).floats() : Floats<kW>{};
   const float per_channel = 1 / static_cast<float>(p.channels);
   Floats<kW> columns[kSums]{};
   const auto store = [&](int64_t row, const RowPack<T>& pack, float g_sum, float gx_sum) {
@@ -162,9 +163,9 @@ bool one_pass(Launch& launch, const AddNormBackward& op) {
   const int64_t team_threads = round_up(op.x.cols() * size_of(op.x.dtype()) / 16, kWarp);
   if (!rows_are_packed(op.x, op.dy, op.dskip, op.weight, op.dx) || team_threads > 1024)
     return false;
-  // 640 threads can have 96 registers each, and one such block fills a multiprocessor.
+  // 640 threads can have 96 registers each, and so many fill a multiprocessor.
   constexpr int kRoomy = 640;
-  const int64_t teams = std::clamp<int64_t>(launch.block_size(kRoomy) / team_threads, 1, kMaxTeams);
+  const int64_t teams = std::clamp<int64_t>(launch.block_size(256) / team_threads, 1, kMaxTeams);
   const auto threads = static_cast<int>(teams * team_threads);
   const int64_t blocks = std::min(int64_t{launch.multiprocessors()} * std::max(1, kRoomy / threads),
                                   ceil_div(op.x.rows(), teams * kRowsAtOnce));
@@ -188,9 +189,7 @@ __global__ void __launch_bounds__(1024) rows_kernel(Problem<T> p) {
   const auto lane = static_cast<int>(threadIdx.x % kWarp);
   const float rstd = p.rstd[row];
   const float mean = p.mean[row];
-  const auto g = [&](int c) {
-    return static_cast<float>(p.dy[base + c]) * static_cast<float>(p.weight[c]);
-  };
+  const auto g = [&](int c) { return static_cast<float>(p.dy[base + c]) * p.weight[c]; };
   const auto normalised = [&](int c) { return (static_cast<float>(p.x[base + c]) - mean) * rstd; };
   float g_sum = 0;
   float gx_sum = 0;

@@ -9,12 +9,15 @@ bool with_cublaslt(Launch& launch, const TypedOp& op) {
   return launch.gpu().blas().multiply(launch.call(), gemm_of(op));
 }
 
+// The GELU in cuBLASLt's epilogues is an approximation, too coarse for true fp32.
 bool gelu_with_cublaslt(Launch& launch, const LinearGelu& op) {
+  if (op.x.dtype() == DType::kF32) return false;
   return launch.gpu().blas().multiply(
       launch.call(), gemm_of(Linear{op.x, op.weight, op.bias, op.y}), {Epilogue::kGelu, op.pre});
 }
 
 bool gelu_backward_with_cublaslt(Launch& launch, const LinearGeluBackward& op) {
+  if (op.dy.dtype() == DType::kF32) return false;
   const Gemm gemm = gemm_of(LinearInputGrad{op.dy, op.weight, op.dpre});
   if (!launch.gpu().blas().multiply(launch.call(), gemm, {Epilogue::kGeluBackward, op.pre})) {
     return false;

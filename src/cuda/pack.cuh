@@ -26,6 +26,12 @@ __device__ inline uint32_t to_bf16_pair(float low, float high) {
 __device__ inline float low_of(uint32_t pair) { return __uint_as_float(pair << 16U); }
 __device__ inline float high_of(uint32_t pair) { return __uint_as_float(pair & 0xffff0000U); }
 
+/// The hardware's 2ˣ, within 2 ulp.
+__device__ inline float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 /// W elements that move in one access. bf16 stays in pairs, so that it takes half the registers.
 template <class T, int W>
 struct alignas(sizeof(T) * W > 16 ? 16 : sizeof(T) * W) Pack {

@@ -41,6 +41,7 @@ const Driver& driver() {
     Driver d{};
     look_up(d.error_string, "cuGetErrorString");
     look_up(d.launch_kernel, "cuLaunchKernel");
+    look_up(d.create_graph, "cuGraphCreate");
     look_up(d.graph_nodes, "cuGraphGetNodes");
     look_up(d.node_type, "cuGraphNodeGetType");
     look_up(d.kernel_node_params, "cuGraphKernelNodeGetParams");

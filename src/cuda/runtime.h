@@ -32,6 +32,7 @@ using OwnedEvent = Owned<cudaEvent_t, cudaEventDestroy>;
 struct Driver {
   decltype(&cuGetErrorString) error_string;
   decltype(&cuLaunchKernel) launch_kernel;
+  decltype(&cuGraphCreate) create_graph;
   decltype(&cuGraphGetNodes) graph_nodes;
   decltype(&cuGraphNodeGetType) node_type;
   decltype(&cuGraphKernelNodeGetParams) kernel_node_params;

@@ -94,10 +94,9 @@ class Recorder final : public Observer {
 void run_forward(Compute compute, Observer& observer, const Weights& host, const Tensor& tokens) {
   compute.options.observer = &observer;
   const auto pass = [&](Ops& op) {
-    const Weights weights = allocate_weights(op, host.config, compute.dtype);
+    const Weights weights = upload_weights(op, host, compute.dtype);
     const Tensor on_device = op.allocate(tokens.shape(), DType::kI32);
     if (!op.options().dry) {
-      op.backend().upload(host.flat, weights.flat);
       op.backend().upload(tokens, on_device);
     }
     std::ignore = hidden_states(op, weights, on_device);

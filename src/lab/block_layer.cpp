@@ -31,7 +31,7 @@ double milliseconds_per_call(Device& device, L& layer, const Tensors& inputs, in
 BlockLayer::BlockLayer(Device& device, const Config& config, DType dtype)
     : ops_(DeviceAccess::backend(device), DeviceAccess::memory(device)),
       weights_(upload_weights(ops_, fresh_weights(config, 0), dtype)),
-      grads_(allocate_weights(ops_, config, DType::kF32)) {
+      grads_(allocate_flat(ops_, config, DType::kF32)) {
   device.zero(grads_.flat);
   ops_.begin({.training = true, .accumulate = true});
 }

@@ -136,8 +136,8 @@ template <bool WithBranch>
 AddNorm add_norm(Maker& m, S s) {
   return {m.normal(m.activation(), 2, 1),
           WithBranch ? m.normal(m.activation()) : Tensor(),
-          m.normal({s.channels}, 0.2F, 1),
-          m.normal({s.channels}),
+          m.normal({s.channels}, 0.2F, 1, DType::kF32),
+          m.normal({s.channels}, 1, 0, DType::kF32),
           WithBranch ? m.blank(m.activation()) : Tensor(),
           m.blank(m.activation()),
           m.per_row(),

@@ -60,16 +60,16 @@ double median_milliseconds(Backend& backend, const std::function<void()>& work) 
   constexpr std::size_t kFewestRuns = 3;
   constexpr std::size_t kMostRuns = 15;
   constexpr double kEnoughMilliseconds = 30;
-  const Replay replay = backend.record(work);
+
   const std::unique_ptr<Event> start = backend.make_event();
   const std::unique_ptr<Event> end = backend.make_event();
   std::vector<double> times;
   double total = 0;
   while (times.size() < kFewestRuns || (times.size() < kMostRuns && total < kEnoughMilliseconds)) {
     // An untimed run goes first, so that the timed one is queued by the time that it may start.
-    if (backend.info().is_gpu || times.empty()) replay();
+    if (backend.info().is_gpu || times.empty()) work();
     start->record(Lane::kMain);
-    replay();
+    work();
     end->record(Lane::kMain);
     end->wait();
     total += times.emplace_back(end->milliseconds_since(*start));
@@ -89,12 +89,13 @@ Ceilings measure_ceilings(const Compute& compute) {
   const Tensor from = backend.allocate(bytes, DType::kU8);
   const Tensor to = backend.allocate(bytes, DType::kU8);
   backend.fill_bytes(from, 0x5a);
+  // Not from a graph, where a copy goes to the slower copy engine.
   const double copy_ms = median_milliseconds(backend, [&] { backend.copy(from, to); });
 
   Arena scratch(to);
   Executor timed(backend, scratch);
   timed.run(square);
-  const double matmul_ms = median_milliseconds(backend, [&] { timed.run(square); });
+  const double matmul_ms = median_milliseconds(backend, backend.record([&] { timed.run(square); }));
   return {2000 * static_cast<double>(bytes.size()) / copy_ms, 1000 * flops_of(square) / matmul_ms};
 }
 

@@ -28,8 +28,7 @@ struct Ceilings {
 
 [[nodiscard]] Ceilings measure_ceilings(const Compute& compute);
 
-/// The median time of `work`, by device events. It is replayed from a graph, so that launching does
-/// not count.
+/// The median time of `work`, by device events.
 [[nodiscard]] double median_milliseconds(Backend& backend, const std::function<void()>& work);
 
 }  // namespace kiln::lab

@@ -52,8 +52,8 @@ double time_one(const Compute& compute, const std::vector<Op>& copies) {
   };
   Workspace workspace(compute, std::max<int64_t>(plan_bytes(compute, work), 1));
   compute.backend->tune([&] { work(workspace.ops()); });
-  return median_milliseconds(*compute.backend, [&] { work(workspace.ops()); }) /
-         static_cast<double>(copies.size());
+  const Replay replay = compute.backend->record([&] { work(workspace.ops()); });
+  return median_milliseconds(*compute.backend, replay) / static_cast<double>(copies.size());
 }
 
 }  // namespace

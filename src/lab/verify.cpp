@@ -36,13 +36,13 @@ Findings verify_against_cpu(Compute compute, const Weights& host, int64_t batch,
   AgainstCpu observer(*compute.backend, findings);
   compute.options.observer = &observer;
   const auto pass = [&](Ops& op) {
-    const Weights weights = allocate_weights(op, host.config, compute.dtype);
-    const Weights grads = allocate_weights(op, host.config, compute.dtype);
+    const Weights weights = upload_weights(op, host, compute.dtype);
+    const Weights grads = allocate_flat(op, host.config, compute.dtype);
     const Batch data = allocate_batch(op, batch, seq);
     if (!op.options().dry) {
       const Random random(seed, Purpose::kLab);
       const int64_t vocab = host.config.vocab;
-      op.backend().upload(host.flat, weights.flat);
+
       op.backend().upload(random_tokens({batch, seq}, vocab, random.fork(0)), data.tokens);
       op.backend().upload(random_tokens({batch, seq}, vocab, random.fork(1)), data.targets);
     }

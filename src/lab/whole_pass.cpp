@@ -22,11 +22,10 @@ WholePass run_whole_pass(const Compute& compute, const Weights& host, const Tens
                          const Tensor& targets) {
   Backend& backend = *compute.backend;
   const auto pass = [&](Ops& op) {
-    const Weights weights = allocate_weights(op, host.config, compute.dtype);
-    const Weights grads = allocate_weights(op, host.config, compute.dtype);
+    const Weights weights = upload_weights(op, host, compute.dtype);
+    const Weights grads = allocate_flat(op, host.config, compute.dtype);
     const Batch batch = allocate_batch(op, tokens.rows(), tokens.cols());
     if (!op.options().dry) {
-      backend.upload(host.flat, weights.flat);
       backend.upload(tokens, batch.tokens);
       backend.upload(targets, batch.targets);
       backend.fill_bytes(grads.flat, 0);

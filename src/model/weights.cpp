@@ -48,13 +48,40 @@ int64_t Weights::flat_size(const Config& config) {
   return Weights(config, unbounded).flat.size();
 }
 
-Weights allocate_weights(const Executor& executor, const Config& config, DType dtype) {
+std::vector<Tensor*> Weights::norm_tensors() {
+  std::vector<Tensor*> tensors{&lnf.weight, &lnf.bias};
+  for (Block& block : blocks) {
+    tensors.insert(tensors.end(),
+                   {&block.ln1.weight, &block.ln1.bias, &block.ln2.weight, &block.ln2.bias});
+  }
+  return tensors;
+}
+
+void Weights::use_norms_of(Weights fp32) {
+  const std::vector<Tensor*> theirs = fp32.norm_tensors();
+  auto next = theirs.begin();
+  for (Tensor* tensor : norm_tensors()) *tensor = **next++;
+}
+
+Weights allocate_flat(const Executor& executor, const Config& config, DType dtype) {
   return {config, executor.allocate({Weights::flat_size(config)}, dtype)};
 }
 
-Weights upload_weights(const Executor& executor, const Weights& host, DType dtype) {
+Weights allocate_weights(const Executor& executor, const Config& config, DType dtype) {
+  Weights weights = allocate_flat(executor, config, dtype);
+  if (dtype == DType::kF32) return weights;
+  for (Tensor* tensor : weights.norm_tensors())
+    *tensor = executor.allocate(tensor->shape(), DType::kF32);
+  return weights;
+}
+
+Weights upload_weights(const Executor& executor, Weights host, DType dtype) {
   Weights weights = allocate_weights(executor, host.config, dtype);
+  if (executor.options().dry) return weights;
   executor.backend().upload(host.flat, weights.flat);
+  const std::vector<Tensor*> on_host = host.norm_tensors();
+  auto next = on_host.begin();
+  for (const Tensor* tensor : weights.norm_tensors()) executor.backend().upload(**next++, *tensor);
   return weights;
 }
 

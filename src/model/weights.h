@@ -40,6 +40,12 @@ struct Weights {
   /// The elements of the flat buffer.
   [[nodiscard]] static int64_t flat_size(const Config& config);
 
+  /// LayerNorm's parameters are used in fp32 whatever the working precision. A scale near 1 has few
+  /// bits left in bf16, and its error is the same for every token, so it does not average out.
+  /// This points them at another buffer's.
+  void use_norms_of(Weights fp32);
+  [[nodiscard]] std::vector<Tensor*> norm_tensors();
+
   Config config;
   Tensor flat;
   Tensor wte, wpe;
@@ -48,10 +54,12 @@ struct Weights {
   std::vector<Parameter> parameters;
 };
 
-/// Uninitialised weights on the executor's device.
+/// An uninitialised flat buffer on the executor's device, as for gradients.
+[[nodiscard]] Weights allocate_flat(const Executor& executor, const Config& config, DType dtype);
+/// The same with fp32 LayerNorm parameters beside it, for running the model.
 [[nodiscard]] Weights allocate_weights(const Executor& executor, const Config& config, DType dtype);
-/// A copy of host weights there.
-[[nodiscard]] Weights upload_weights(const Executor& executor, const Weights& host, DType dtype);
+/// Such a copy of host weights. A dry run only takes the memory.
+[[nodiscard]] Weights upload_weights(const Executor& executor, Weights host, DType dtype);
 /// Zeroed fp32 weights on the host.
 [[nodiscard]] Weights host_weights(const Config& config);
 /// GPT-2's initialisation, in fp32 on the host.

@@ -89,7 +89,8 @@ struct EncoderBackward {
 };
 
 /// sum = x + branch; y = (sum − mean) · rstd · weight + bias, from `sum` as it is stored.
-/// `branch` and `sum` are optional together. `mean` and `rstd` are fp32, one for each row.
+/// `branch` and `sum` are optional together. `weight` and `bias` are fp32, and so are `mean` and
+/// `rstd`, one for each row.
 struct AddNorm {
   static constexpr std::string_view kName = "layernorm";
   Tensor x, branch, weight, bias, sum, y, mean, rstd;

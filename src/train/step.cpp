@@ -6,9 +6,9 @@ TrainingState::TrainingState(const Executor& executor, const Config& config, DTy
                              const StepSettings& step_settings)
     : settings(step_settings),
       clock{settings.seed},
-      weights(allocate_weights(executor, config, dtype)),
+      weights(allocate_flat(executor, config, dtype)),
       // A bf16 gradient is rounded once. A sum over micro-batches would be rounded each time.
-      grads(allocate_weights(executor, config, settings.micro_batches > 1 ? DType::kF32 : dtype)),
+      grads(allocate_flat(executor, config, settings.micro_batches > 1 ? DType::kF32 : dtype)),
       master(dtype == DType::kF32 ? weights.flat
                                   : executor.allocate(weights.flat.shape(), DType::kF32)),
       m(executor.allocate(master.shape(), DType::kF32)),
@@ -16,7 +16,9 @@ TrainingState::TrainingState(const Executor& executor, const Config& config, DTy
       decays(executor.allocate({master.size() / kParameterGranule}, DType::kU8)),
       norm(executor.allocate({1}, DType::kF32)),
       rows(executor.allocate({2, settings.rows(), settings.seq}, DType::kI32)),
-      losses(executor.allocate({settings.rows(), settings.seq}, DType::kF32)) {}
+      losses(executor.allocate({settings.rows(), settings.seq}, DType::kF32)) {
+  weights.use_norms_of({config, master});
+}
 
 void TrainingState::accumulate_gradients(Ops& op, int64_t micro_batches) const {
   for (int64_t micro = 0; micro < micro_batches; ++micro) {

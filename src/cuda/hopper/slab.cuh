@@ -136,10 +136,4 @@ class ColumnSums {
   float sums_[kHeld]{};
 };
 
-/// The hardware's 2ˣ, within 2 ulp.
-__device__ inline float fast_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 }  // namespace kiln::cuda::hopper
