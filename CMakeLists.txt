@@ -28,14 +28,16 @@ target_compile_options(kiln_warnings INTERFACE
   "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra;$<$<BOOL:${KILN_WERROR}>:-Werror=all-warnings>>")
 
 file(GLOB sources CONFIGURE_DEPENDS src/core/*.cpp src/ops/*.cpp src/cpu/*.cpp src/model/*.cpp
-     src/io/*.cpp src/train/*.cpp src/infer/*.cpp src/lab/*.cpp src/api/*.cpp)
+     src/io/*.cpp src/train/*.cpp src/infer/*.cpp src/llmc/*.cpp src/report/*.cpp src/lab/*.cpp
+     src/api/*.cpp)
 add_library(kiln SHARED ${sources})
 add_library(kiln::kiln ALIAS kiln)
 set_target_properties(kiln PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 target_compile_features(kiln PUBLIC cxx_std_20)
 target_include_directories(kiln PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_link_libraries(kiln PRIVATE kiln_internal kiln_warnings PkgConfig::OpenBLAS)
+target_link_libraries(kiln PRIVATE kiln_internal kiln_warnings PkgConfig::OpenBLAS CURL::libcurl
+                      ZLIB::ZLIB PkgConfig::Zstd)
 # Without errno and traps to preserve, loops with sqrt and comparisons vectorise. No value changes.
 target_compile_options(kiln PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-fno-math-errno;-fno-trapping-math;-ffp-contract=fast>")
 if(KILN_HAS_CUDA)
@@ -49,6 +51,9 @@ add_executable(kiln_cli ${sources})
 set_target_properties(kiln_cli PROPERTIES OUTPUT_NAME kiln)
 target_compile_definitions(kiln_cli PRIVATE KILN_VERSION="${PROJECT_VERSION}")
 target_link_libraries(kiln_cli PRIVATE kiln kiln_internal kiln_warnings CLI11::CLI11)
+
+# Under llm.c's name, the program takes llm.c's flags.
+file(CREATE_LINK kiln ${PROJECT_BINARY_DIR}/train_gpt2cu SYMBOLIC)
 
 include(cmake/install.cmake)
 if(KILN_TESTS)

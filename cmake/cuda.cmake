@@ -3,7 +3,7 @@
 file(GLOB sources CONFIGURE_DEPENDS src/cuda/*.cpp src/cuda/*.cu)
 list(FILTER sources EXCLUDE REGEX "/(absent|cudnn|cudnn_absent)\\.cpp$")
 target_sources(kiln PRIVATE ${sources})
-target_link_libraries(kiln PRIVATE CUDA::cudart_static CUDA::cublasLt)
+target_link_libraries(kiln PRIVATE CUDA::cudart_static CUDA::cublasLt ${CMAKE_DL_LIBS})
 
 # wgmma exists only in sm_90a, whose code runs on no other card. These kernels are built for it
 # whatever the other architectures are, and their variants decline on other cards.

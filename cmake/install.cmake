@@ -7,6 +7,7 @@ set_target_properties(kiln PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/kiln)
 install(TARGETS kiln_cli)
+install(FILES ${PROJECT_BINARY_DIR}/train_gpt2cu TYPE BIN)
 install(TARGETS kiln EXPORT kiln)
 install(DIRECTORY include/kiln TYPE INCLUDE)
 # The library is shared and its headers need only the standard library, so users find nothing else.

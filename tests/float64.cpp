@@ -125,8 +125,10 @@ void for_each_query(const TypedOp& op, Values& v, const Body& body) {
 void compute(const Encoder& op, Values& v) {
   const int64_t c = op.y.cols();
   for (int64_t i = 0; i < op.y.size(); ++i) {
+    const int64_t row_size = op.tokens.cols() * c;
+    const int64_t first = op.positions ? whole(v["positions"][i / row_size]) : 0;
     v["y"][i] =
-        v["wte"][whole(v["tokens"][i / c]) * c + i % c] + v["wpe"][i % (op.tokens.cols() * c)];
+        v["wte"][whole(v["tokens"][i / c]) * c + i % c] + v["wpe"][first * c + i % row_size];
   }
 }
 
@@ -283,6 +285,96 @@ void compute(const AdamW& op, Values& v) {
     v["master"][i] -= op.clock->learning_rate * (direction + decay * v["master"][i]);
   }
   v["rounded"] = v["master"];
+}
+
+void compute(const Screen& op, Values& v) {
+  const double loss =
+      std::accumulate(v["losses"].begin(), v["losses"].end(), 0.0) / real(op.losses.size());
+  const int64_t place = whole(v["seen"][0]++) % kScreenWindow;
+  for (int64_t which = 0; which < 2; ++which) {
+    double* ring = &v["windows"][which * kScreenWindow];
+    ring[place] = which == 0 ? loss : v["norm"][0];
+    const double mean = std::accumulate(ring, ring + kScreenWindow, 0.0) / kScreenWindow;
+    const double square = std::inner_product(ring, ring + kScreenWindow, ring, 0.0) / kScreenWindow;
+    v["z"][which] = (ring[place] - mean) / std::sqrt(square - mean * mean);
+  }
+  v["admitted"] = v["norm"];
+}
+
+void compute(const DecodeLinear& op, Values& v) {
+  Values norm{{"x", v["x"]},
+              {"branch", v["branch"]},
+              {"weight", v["norm_weight"]},
+              {"bias", v["norm_bias"]}};
+  for (const char* name : {"sum", "y", "mean", "rstd"}) norm[name] = v["x"];
+  if (op.norm_weight) compute(AddNorm{op.x, op.branch, {}, {}, {}, {}, {}, {}}, norm);
+  v["sum"] = norm["sum"];
+  add_linear(v["y"], norm["y"], v["weight"], v["bias"], op.x.cols());
+  for (double& y : v["y"]) y = op.gelu ? gelu(y) : y;
+}
+
+void compute(const FillCache& op, Values& v) {
+  const int64_t c = op.qkv.cols() / 3;
+  const int64_t seq = op.qkv.shape()[1];
+  for (int64_t i = 0; i < op.cache.shape()[0] * seq; ++i) {
+    std::copy_n(&v["qkv"][(3 * (i % op.qkv.rows()) + 1) * c], 2 * c,
+                &v["cache"][(i / seq * op.cache.shape()[1] + i % seq) * 2 * c]);
+  }
+}
+
+void compute(const DecodeAttention& op, Values& v) {
+  const int64_t c = op.y.cols();
+  const int64_t size = c / op.heads;
+  for (int64_t row = 0; row < op.y.rows(); ++row) {
+    const int64_t position = whole(v["positions"][row]);
+    const double* qkv = &v["qkv"][row * 3 * c];
+    double* cache = &v["cache"][row * op.cache.shape()[1] * 2 * c];
+    std::copy_n(qkv + c, 2 * c, cache + position * 2 * c);
+    for (int64_t first = 0; first < c; first += size) {
+      Vector scores;
+      for (int64_t t = 0; t <= position; ++t) {
+        scores.push_back(
+            std::inner_product(qkv + first, qkv + first + size, cache + t * 2 * c + first, 0.0) /
+            std::sqrt(size));
+      }
+      const double lse = log_sum_exp(scores.data(), position + 1);
+      double* y = &v["y"][row * c + first];
+      for (int64_t i = 0; i < (position + 1) * size; ++i) {
+        y[i % size] +=
+            std::exp(scores[i / size] - lse) * cache[(i / size * 2 + 1) * c + first + i % size];
+      }
+    }
+  }
+}
+
+int64_t pick(Vector logits, const Sampling& s, double draw) {
+  if (s.temperature == 0) return std::max_element(logits.begin(), logits.end()) - logits.begin();
+  Vector best = logits;
+  std::sort(best.rbegin(), best.rend());
+  const auto weight_above = [&, top = best[0]](double floor, double logit) {
+    return logit < floor ? 0 : std::exp((logit - top) / s.temperature);
+  };
+  const auto mass_above = [&](double floor) {
+    double mass = 0;
+    for (const double logit : best) mass += weight_above(floor, logit);
+    return mass;
+  };
+  double floor = s.top_k > 0 && s.top_k < std::ssize(best) ? best[s.top_k - 1] : best.back();
+  const double wanted = s.top_p * mass_above(floor);
+  floor = *std::partition_point(best.begin(), best.end(),
+                                [&](double logit) { return mass_above(logit) < wanted; });
+  for (double& logit : logits) logit = weight_above(floor, logit);
+  std::partial_sum(logits.begin(), logits.end(), logits.begin());
+  return std::upper_bound(logits.begin(), logits.end(), draw * logits.back()) - logits.begin();
+}
+
+void compute(const Sample& op, Values& v) {
+  for (int64_t row = 0; row < op.logits.rows(); ++row) {
+    const double* logits = &v["logits"][row * op.logits.cols()];
+    const int64_t place = row * op.draws.cols() + whole(v["positions"][row]++) % op.draws.cols();
+    v["tokens"][row] = v["history"][place] =
+        real(pick({logits, logits + op.vocab}, op.sampling, v["draws"][place]));
+  }
 }
 
 Vector widened(const Tensor& host) {

@@ -96,7 +96,7 @@ TEST_F(Files, ModelsComeBackWhole) {
   const ModelSource run(folder_ / "run");
   EXPECT_EQ(run.config(), kOdd);
   EXPECT_TRUE(same_bytes(run.weights(0).flat, weights.flat));
-  EXPECT_TRUE(run.tokenizer().value_or(Tokenizer::gpt2()).is_bytes());
+  EXPECT_TRUE(run.tokenizer().value_or(Tokenizer()).is_bytes());
 }
 
 TEST_F(Files, BadModelsAreNamed) {
@@ -113,7 +113,7 @@ TEST_F(Files, BadModelsAreNamed) {
   expect_bad_model(with_word(7, -1), "padded vocabulary");
 
   const Path hf = folder_ / "hf";
-  write_model_folder(noisy_weights(kOdd), Tokenizer::gpt2(), hf);
+  write_model_folder(noisy_weights(kOdd), Tokenizer(331), hf);
   std::string config(MappedFile(hf / "config.json").text());
   std::filesystem::resize_file(hf / "model.safetensors",
                                std::filesystem::file_size(hf / "model.safetensors") - 1);
@@ -127,12 +127,12 @@ TEST_F(Files, BadModelsAreNamed) {
 TEST_F(Files, LlmcsTokenizerSpellsIdsAndStaysWithTheModel) {
   const std::string bytes =
       std::string(LlmcHeader{{20240328, 2, 3, 2}}.bytes()) + "\x02he\x03llo\x01!";
-  write_model_folder(noisy_weights(kOdd), Tokenizer::named(folder_.write("t.bin", bytes)),
+  write_model_folder(noisy_weights(kOdd), Tokenizer::read(folder_.write("t.bin", bytes)),
                      folder_ / "hf");
-  const Tokenizer saved = Tokenizer::saved_in(folder_ / "hf").value_or(Tokenizer::gpt2());
+  const Tokenizer saved = Tokenizer::saved_in(folder_ / "hf").value_or(Tokenizer());
   EXPECT_EQ(saved.decode(std::vector{0, 1, 2}), "hello!");
   EXPECT_EQ(saved.end_of_text(), 2);
-  expect_rejected([&] { Tokenizer::named(folder_.write("cut.bin", bytes.substr(0, 1029))); },
+  expect_rejected([&] { Tokenizer::read(folder_.write("cut.bin", bytes.substr(0, 1029))); },
                   {"expected 3 tokens, found 1"});
 }
 

@@ -137,15 +137,47 @@ TEST_P(EveryOp, WideRows) {
   }
 }
 
+TEST_P(EveryOp, DecodingWideAndManyRows) {
+  check({1, 1, 1600, 1, 5000}, {{DecodeLinear::kName}});
+  check({8, 1, 768, 1, 131}, {{DecodeLinear::kName}});
+  check({9, 1, 64, 1, 131}, {{DecodeLinear::kName}});
+  check({1, 60000, 8, 1, 1}, {{DecodeAttention::kName}});
+  check({2, 33, 264, 1, 1}, {{DecodeAttention::kName}});
+}
+
 TEST_P(EveryOp, LongAttentionAndOtherHeadSizes) {
-  const Extras attention{{Attention::kName, AttentionBackward::kName}};
+  const Extras attention{{Attention::kName, AttentionBackward::kName, DecodeAttention::kName}};
   check({5, 700, 320, 5, 1}, attention);
   check({2, 130, 192, 2, 1}, attention);
   check({1, 70, 150, 1, 1}, attention);
 }
 
 TEST_P(EveryOp, LargeVocabulary) {
-  for (const int64_t vocab : {50257, 131000}) check({1, 3, 8, 1, vocab}, {{Classifier::kName}});
+  for (const int64_t vocab : {50257, 131000})
+    check({1, 3, 8, 1, vocab}, {{Classifier::kName, Sample::kName}});
+}
+
+TEST_P(EveryOp, SamplesByEachFilterAndNeverPadding) {
+  Backend& backend = *compute().backend;
+  for (const Sampling& sampling : {Sampling{0},
+                                   {1},
+                                   {0.3F},
+                                   {1e-30F},
+                                   {1e6F, 1},
+                                   {2, 7},
+                                   {2, 999},
+                                   {1, 0, 0.5F},
+                                   {1, 0, 1e-9F}}) {
+    auto op = make<Sample>({64, 5, 8, 1, 131});
+    op.sampling = sampling;
+    const Tensor logits = backend.download(op.logits);
+    for (int64_t i = 0; i < logits.size(); ++i) {
+      float& logit = logits.as<float>()[i];
+      logit = i % logits.cols() < op.vocab ? std::round(4 * logit) / 4 - 100 : 1000;  // With ties.
+    }
+    backend.upload(logits, op.logits);
+    check_all_variants(backend, op);
+  }
 }
 
 TEST(Cases, CoverEveryOp) {

@@ -28,9 +28,11 @@ LazyTensor named(std::string name, const Tensor& tensor) {
 
 void probe(const std::vector<std::string>& args) {
   const Weights weights = ModelSource(args.at(1)).weights(0);
-  const SafetensorsReader file(args.at(2));
-  const Tensor tokens = file.read("tokens", file.shape_of("tokens"));
-  const Tensor targets = file.read("targets", tokens.shape());
+  const SafetensorsReader file({args.at(2)});
+  const Tensor tokens = host_tensor(file.shape_of("tokens"), DType::kI32);
+  const Tensor targets = host_tensor(tokens.shape(), DType::kI32);
+  file.read("tokens", tokens);
+  file.read("targets", targets);
   const int64_t batch = tokens.rows() / kSteps;
   const Compute compute{
       args.at(3) == "cpu" ? cpu::make_backend() : cuda::make_backend({args.at(3) == "cudnn"}),

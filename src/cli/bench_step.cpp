@@ -49,19 +49,21 @@ void print_profile(std::vector<lab::OpProfile> profile, const lab::Ceilings& cei
 
 int run_bench_step(const BenchStepFlags& flags) {
   const std::vector<Path> files = expand_paths(flags.step.data, "--data");
-  const ModelAndTokenizer source(flags.step.model, flags.step.tokenizer, files);
-  const Config& config = source.model.config();
+  ModelSource model(flags.step.model);
+  const Tokenizer tokenizer =
+      flags.step.text.tokenizer_for(model, use_for(files, TokenizerUse::kIds));
+  const Config& config = model.config();
   const StepSettings asked = flags.step.settings(config);
   const TokenStream data =
       files.empty()
           ? TokenStream(lab::random_tokens({(1 << 22) + 1}, config.vocab, Random(0, Purpose::kLab)),
                         config.vocab)
-          : source.open(files);
+          : TokenStream(files, tokenizer, config.vocab, flags.step.text.options());
   const Compute compute = flags.compute.open();
   const StepSettings step = flags.step.fit(
       compute, asked, [&](const StepSettings& s) { return training_bytes(compute, config, s); });
   const lab::StepBench bench{step, data, flags.warmup, flags.steps};
-  const Weights weights = source.model.weights(step.seed);
+  const Weights weights = model.weights(step.seed);
 
   const lab::StepTiming timing = lab::time_steps(compute, weights, bench);
   const lab::Ceilings ceilings = flags.profile ? lab::measure_ceilings(compute) : lab::Ceilings();

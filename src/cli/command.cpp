@@ -81,6 +81,29 @@ template void Command::number(const std::string&, std::optional<int64_t>&, Bound
 template void Command::number(const std::string&, std::optional<double>&, Bounds<double>,
                               const std::string&);
 
+FlagValues Command::values() const {
+  FlagValues values;
+  for (const CLI::Option* option : app_->get_options()) {
+    const std::vector<std::string>& given = option->results();
+    const bool takes_all = option->get_multi_option_policy() == CLI::MultiOptionPolicy::TakeAll;
+    if (!given.empty()) {
+      values[option->get_name()] = {takes_all ? given.begin() : given.end() - 1, given.end()};
+    } else if (!option->get_default_str().empty()) {
+      values[option->get_name()] = {option->get_default_str()};
+    }
+  }
+  return values;
+}
+
+void Command::fall_back_on(const FlagValues& values) {
+  for (const auto& [name, texts] : values) {
+    CLI::Option* option = app_->get_option_no_throw(name);
+    if (option == nullptr || option->count() > 0) continue;
+    for (const std::string& text : texts) option->add_result(text);
+    option->run_callback();
+  }
+}
+
 void Command::require(const std::string& name) { app_->get_option(name)->required(); }
 
 void Command::exclude_each_other(const std::vector<std::string>& names) {

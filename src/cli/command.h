@@ -29,6 +29,8 @@ inline constexpr Bounds<int64_t> kCount{0, int64_t{1} << 40};
 /// For the sides of a tensor, so that no product of a few overflows.
 inline constexpr Bounds<int64_t> kExtent{1, int64_t{1} << 20};
 
+using FlagValues = std::map<std::string, std::vector<std::string>>;
+
 /// Declares a command and its flags. Only command.cpp sees CLI11, which is slow to compile.
 class Command {
  public:
@@ -51,6 +53,12 @@ class Command {
   void number(const std::string& name, std::optional<T>& value, Bounds<T> bounds,
               const std::string& help);
 
+  /// Each flag's values as they were given, or else its default if it has one.
+  [[nodiscard]] FlagValues values() const;
+
+  /// Gives these values to the flags that the command line left out.
+  void fall_back_on(const FlagValues& values);
+
   void require(const std::string& name);
   void exclude_each_other(const std::vector<std::string>& names);
 
@@ -68,9 +76,16 @@ template <class T>
 
 void add_train(Command& program);
 void add_eval(Command& program);
+void add_generate(Command& program);
+void add_tokenize(Command& program);
 void add_convert(Command& program);
+void add_report(Command& program);
+/// llm.c's flags have rules of their own, so this only lists the command in the help.
+void add_llmc(Command& program);
+[[nodiscard]] int run_llmc(const std::vector<std::string>& arguments);
 void add_verify(Command& program);
 void add_bench_step(Command& bench);
+void add_bench_decode(Command& bench);
 void add_bench_kernel(Command& bench);
 void add_bench_block(Command& bench);
 

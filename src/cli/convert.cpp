@@ -1,5 +1,5 @@
 #include "cli/flags.h"
-#include "core/check.h"
+
 #include "io/checkpoint.h"
 #include "io/llmc_model.h"
 
@@ -8,15 +8,18 @@ namespace {
 
 struct ConvertFlags {
   std::string model, to, out;
+  TextFlags text;
   int64_t seed = 0;
 };
 
 int run_convert(const ConvertFlags& flags) {
-  const ModelSource source(flags.model);
-  if (is_taken(flags.out)) reject("--out {}: it exists already", flags.out);
+  reject_if_taken(flags.out);
+  ModelSource source(flags.model);
+  const Tokenizer tokenizer = flags.text.tokenizer_for(
+      source, flags.to == "hf" ? TokenizerUse::kSpelling : TokenizerUse::kIds);
   const Weights weights = source.weights(flags.seed);
   if (flags.to == "hf") {
-    write_model_folder(weights, source.tokenizer().value_or(Tokenizer::gpt2()), flags.out);
+    write_model_folder(weights, tokenizer, flags.out);
   } else {
     write_llmc_model(weights, flags.to == "llmc-bf16" ? DType::kBF16 : DType::kF32, flags.out);
   }
@@ -32,6 +35,7 @@ void add_convert(Command& program) {
   command.text("--model", flags->model, kModelHelp);
   command.choice("--to", flags->to, {"hf", "llmc-fp32", "llmc-bf16"}, "The format");
   command.text("--out", flags->out, "A new folder for hf, or else a new file");
+  flags->text.declare_tokenizer(command);
   command.number("--seed", flags->seed, {0, INT64_MAX}, "For a preset's or a shape's weights");
   for (const char* name : {"--model", "--to", "--out"}) command.require(name);
 }

@@ -2,6 +2,8 @@
 
 #include "cli/flags.h"
 #include "infer/evaluate.h"
+#include "infer/hellaswag.h"
+#include "infer/loaded_model.h"
 #include "io/json.h"
 #include "io/paths.h"
 
@@ -9,37 +11,56 @@ namespace kiln::cli {
 namespace {
 
 struct EvalFlags {
-  std::string model, tokenizer;
+  std::string model, hellaswag;
   std::vector<std::string> data;
+  TextFlags text;
   int64_t batch = 4;
   std::optional<int64_t> seq;
   ComputeFlags compute;
 };
 
-int run_eval(const EvalFlags& flags) {
+std::string measure_loss(const EvalFlags& flags) {
   const std::vector<Path> files = expand_paths(flags.data, "--data");
-  const ModelAndTokenizer source(flags.model, flags.tokenizer, files);
-  const Config& config = source.model.config();
-  const int64_t seq = resolve_seq(flags.seq, config);
-  const TokenStream stream = source.open(files);
-  const Compute compute = flags.compute.open();
-
-  Workspace workspace(compute, plan_bytes(compute, [&](Ops& op) {
-                        std::ignore = evaluate(op, allocate_weights(op, config, compute.dtype),
-                                               stream, flags.batch, seq);
-                      }));
-  const Weights weights = upload_weights(workspace.ops(), source.model.weights(0), compute.dtype);
-  const Evaluation result = evaluate(workspace.ops(), weights, stream, flags.batch, seq);
-  if (!std::isfinite(result.loss)) fail("the loss is {}: {} is damaged", result.loss, flags.model);
+  ModelSource model(flags.model);
+  const Tokenizer tokenizer = flags.text.tokenizer_for(model, use_for(files, TokenizerUse::kIds));
+  const int64_t seq = resolve_seq(flags.seq, model.config());
+  const TokenStream stream(files, tokenizer, model.config().vocab, flags.text.options());
+  if (stream.size() < 2)
+    reject("--data {} has {} tokens; expected at least 2", flags.data[0], stream.size());
+  const Evaluation result =
+      with_loaded_model(flags.compute.open(), model, [&](Ops& op, const Weights& weights) {
+        return evaluate(op, weights, stream, flags.batch, seq);
+      });
+  if (!std::isfinite(result.loss)) fail("the loss is {}: {} overflows", result.loss, flags.model);
   const double perplexity = std::exp(result.loss);
-  if (flags.compute.json) {
-    fmt::print(
-        "{}\n",
-        to_line({{"loss", result.loss}, {"perplexity", perplexity}, {"tokens", result.tokens}}));
-  } else {
-    fmt::print("loss {:.4f}, perplexity {:.2f}, over {} tokens\n", result.loss, perplexity,
-               result.tokens);
-  }
+  if (flags.compute.json)
+    return to_line({{"loss", result.loss}, {"perplexity", perplexity}, {"tokens", result.tokens}});
+  return fmt::format("loss {:.4f}, perplexity {:.2f}, over {} tokens", result.loss, perplexity,
+                     result.tokens);
+}
+
+std::string measure_hellaswag(const EvalFlags& flags) {
+  ModelSource model(flags.model);
+  const Tokenizer tokenizer = flags.text.tokenizer_for(
+      model,
+      is_tokenized_hellaswag(flags.hellaswag) ? TokenizerUse::kIds : TokenizerUse::kEncoding);
+  const std::vector<Question> questions =
+      read_hellaswag(flags.hellaswag, tokenizer, model.config());
+  const Score score = with_loaded_model(
+      flags.compute.open(), model,
+      [&](Ops& op, const Weights& weights) { return score_hellaswag(op, weights, questions); });
+  if (flags.compute.json)
+    return to_line({{"accuracy", score.accuracy()},
+                    {"correct", score.correct},
+                    {"examples", score.questions}});
+  return fmt::format("HellaSwag: {} of {}, accuracy {:.4f}", score.correct, score.questions,
+                     score.accuracy());
+}
+
+int run_eval(const EvalFlags& flags) {
+  if (flags.data.empty() && flags.hellaswag.empty())
+    reject("--data or --hellaswag is required (see --help)");
+  fmt::print("{}\n", flags.data.empty() ? measure_hellaswag(flags) : measure_loss(flags));
   return 0;
 }
 
@@ -47,15 +68,15 @@ int run_eval(const EvalFlags& flags) {
 
 void add_eval(Command& program) {
   const auto flags = std::make_shared<EvalFlags>();
-  Command command =
-      program.add("eval", "Measure a model's loss", [flags] { return run_eval(*flags); });
+  Command command = program.add("eval", "Measure a model's loss, or its HellaSwag score",
+                                [flags] { return run_eval(*flags); });
   command.text("--model", flags->model, kModelHelp);
-  command.texts("--data", flags->data,
-                "Text files and llm.c token shards, as files, folders or globs");
   command.require("--model");
-  command.require("--data");
-  declare_tokenizer(command, flags->tokenizer);
-  command.number("--batch", flags->batch, kExtent, "Windows at a time");
+  command.texts("--data", flags->data, kDataHelp);
+  command.text("--hellaswag", flags->hellaswag, "HellaSwag's JSON Lines, or llm.c's file of it");
+  command.exclude_each_other({"--data", "--hellaswag"});
+  flags->text.declare(command);
+  command.number("--batch", flags->batch, kExtent, "Windows of --data at a time");
   command.number("--seq", flags->seq, kExtent,
                  "Tokens in a window. Default: the model's context, up to 1024");
   flags->compute.declare(command);

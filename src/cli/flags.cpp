@@ -3,27 +3,11 @@
 #include <algorithm>
 
 #include "core/check.h"
-#include "core/log.h"
+
 #include "cpu/backend.h"
 #include "cuda/backend.h"
 
 namespace kiln::cli {
-namespace {
-
-Tokenizer tokenizer_for(const std::string& spec, const std::string& flag,
-                        const std::vector<Path>& files) {
-  if (!flag.empty()) return Tokenizer::named(flag);
-  const ModelSource model(spec);
-  if (std::optional<Tokenizer> own = model.tokenizer()) return *own;
-  // Trained weights with GPT-2's vocabulary expect GPT-2's tokens, whatever the data is.
-  if (!model.is_fresh() && model.config().vocab == kGpt2Vocab) return Tokenizer::gpt2();
-  const bool has_shard =
-      files.empty() || std::any_of(files.begin(), files.end(),
-                                   [](const Path& p) { return is_shard(MappedFile(p)); });
-  return has_shard ? Tokenizer::gpt2() : Tokenizer::bytes();
-}
-
-}  // namespace
 
 void ComputeFlags::declare(Command& command) {
   command.choice("--device", device, {"auto", "cpu", "cuda"}, "auto takes a GPU if there is one");
@@ -43,22 +27,19 @@ Compute ComputeFlags::open(DType automatic) const {
            device == "cpu" ? "--device is cpu" : cuda::why_unavailable().value_or(""));
   }
   Compute compute;
-  compute.backend = gpu ? cuda::make_backend({!no_cudnn, tuning}) : cpu::make_backend();
+  compute.backend =
+      gpu ? cuda::make_backend({!no_cudnn, tuning, tuning_if_it_suits}) : cpu::make_backend();
   if (gpu && precision != "fp32") compute.dtype = precision == "bf16" ? DType::kBF16 : automatic;
   compute.options.kernels = parse_kernel_choices(kernels, compute.backend->variants());
   compute.options.side_lane = !one_stream;
   return compute;
 }
 
-ModelAndTokenizer::ModelAndTokenizer(const std::string& spec, const std::string& tokenizer_flag,
-                                     const std::vector<Path>& files)
-    : tokenizer(tokenizer_for(spec, tokenizer_flag, files)), model(spec, tokenizer.vocab()) {}
-
-void declare_tokenizer(Command& command, std::string& value) {
-  command.text(
-      "--tokenizer", value,
-      "bytes, gpt2, or llm.c's tokenizer file. Default: the model's own, or else bytes for "
-      "text and gpt2 for shards");
+void declare_sampling(Command& command, Sampling& sampling) {
+  command.number("--temperature", sampling.temperature, {0, 1e6F}, "0 is greedy");
+  command.number("--top-k", sampling.top_k, kCount, "Keep the likeliest K tokens; 0 for all");
+  command.number("--top-p", sampling.top_p, {0, 1},
+                 "Keep the fewest tokens with this much probability");
 }
 
 int64_t resolve_seq(std::optional<int64_t> seq, const Config& config, int64_t usual) {
@@ -70,8 +51,8 @@ int64_t resolve_seq(std::optional<int64_t> seq, const Config& config, int64_t us
 
 void StepFlags::declare(Command& command) {
   command.text("--model", model, kModelHelp);
-  command.texts("--data", data, "Text files and llm.c token shards, as files, folders or globs");
-  declare_tokenizer(command, tokenizer);
+  command.texts("--data", data, kDataHelp);
+  text.declare(command);
   command.text("--batch", batch, "Rows in a micro-batch, or auto for the most that fit");
   command.number("--seq", seq, kExtent,
                  "Tokens in a row. Default: the model's context, up to 1024");
@@ -82,7 +63,7 @@ void StepFlags::declare(Command& command) {
   command.choice("--recompute", recompute, {kRecomputeNames.begin(), kRecomputeNames.end()},
                  "Trade time for memory; the result stays the same");
   command.number("--seed", seed, {0, INT64_MAX}, "For weights, data order, dropout and rounding");
-  command.toggle("--no-graph", no_graph, "Launch each kernel instead of replaying a CUDA graph");
+  command.toggle("--no-graph", no_graph, kNoGraphHelp);
 }
 
 StepSettings StepFlags::settings(const Config& config) const {

@@ -3,21 +3,23 @@
 // Flags that several commands share.
 
 #include "cli/command.h"
-#include "io/model_source.h"
-#include "io/token_stream.h"
+#include "cli/text_flags.h"
 #include "train/fit.h"
 
 namespace kiln::cli {
 
 inline constexpr const char* kModelHelp =
     "A preset (d12), a shape (layers=2,heads=2,channels=64,context=64), an llm.c .bin, a Hugging "
-    "Face folder or a run directory";
+    "Face folder or id (openai-community/gpt2), or a run directory";
+
+inline constexpr const char* kNoGraphHelp = "Launch each kernel instead of replaying a CUDA graph";
 
 struct ComputeFlags {
   std::string device = "auto";
   std::string precision = "auto";
   std::vector<std::string> kernels;
   std::string tuning;
+  bool tuning_if_it_suits = false;
   bool no_cudnn = false;
   bool one_stream = false;
   bool json = false;
@@ -27,21 +29,7 @@ struct ComputeFlags {
   [[nodiscard]] Compute open(DType automatic = DType::kBF16) const;
 };
 
-/// A model with the tokenizer that suits it and its data.
-struct ModelAndTokenizer {
-  /// With no `tokenizer_flag`: the model's own, or else `bytes` for text and `gpt2` for shards.
-  ModelAndTokenizer(const std::string& spec, const std::string& tokenizer_flag,
-                    const std::vector<Path>& files);
-
-  [[nodiscard]] TokenStream open(const std::vector<Path>& files) const {
-    return {files, tokenizer, model.config().vocab};
-  }
-
-  Tokenizer tokenizer;
-  ModelSource model;
-};
-
-void declare_tokenizer(Command& command, std::string& value);
+void declare_sampling(Command& command, Sampling& sampling);
 
 /// --seq, checked against the model; by default its context, up to `usual`.
 [[nodiscard]] int64_t resolve_seq(std::optional<int64_t> seq, const Config& config,
@@ -51,7 +39,7 @@ void declare_tokenizer(Command& command, std::string& value);
 struct StepFlags {
   std::string model = "d12";
   std::vector<std::string> data;
-  std::string tokenizer;
+  TextFlags text;
   std::string batch = "4";
   std::optional<int64_t> seq, tokens_per_step;
   float dropout = 0;

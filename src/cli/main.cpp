@@ -1,28 +1,44 @@
 #include <cstdio>
 #include <exception>
+#include <filesystem>
 
 #include "cli/command.h"
-#include "kiln/error.h"
+#include "core/log.h"
+#include "train/stop_signals.h"
 
 namespace {
 
 constexpr int kFailed = 1;
 constexpr int kBadInput = 2;
+constexpr int kSignalled = 128;
 
 void declare_commands(kiln::cli::Command& program) {
   using namespace kiln::cli;
   add_train(program);
   add_eval(program);
+  add_generate(program);
+  add_tokenize(program);
   add_convert(program);
+  add_report(program);
+  add_llmc(program);
   add_verify(program);
-  Command bench = program.group("bench", "Time a step, a kernel or a block");
+  Command bench = program.group("bench", "Time a step, decoding, a kernel or a block");
   add_bench_step(bench);
+  add_bench_decode(bench);
   add_bench_kernel(bench);
   add_bench_block(bench);
 }
 
+int run(const std::vector<const char*>& words) {
+  const bool as_llmc = std::filesystem::path(words.at(0)).filename() == "train_gpt2cu";
+  if (as_llmc || (words.size() > 1 && std::string_view(words[1]) == "llmc")) {
+    return kiln::cli::run_llmc({words.begin() + (as_llmc ? 1 : 2), words.end()});
+  }
+  return kiln::cli::run_program(static_cast<int>(words.size()), words.data(), declare_commands);
+}
+
 int report(const std::exception& error, int status) {
-  std::fprintf(stderr, "kiln: %s\n", error.what());
+  kiln::log_line(std::string("kiln: ") + error.what());
   return status;
 }
 
@@ -30,11 +46,14 @@ int report(const std::exception& error, int status) {
 
 int main(int argc, char** argv) {
   try {
-    const int status = kiln::cli::run_program(argc, argv, declare_commands);
+    std::signal(SIGXFSZ, SIG_IGN);  // So that a file size limit is an error like a full disk.
+    const int status = run({argv, argv + argc});
     if (std::fflush(stdout) != 0) throw kiln::Error("cannot write the result to stdout");
     return status;
   } catch (const kiln::InputError& error) {
     return report(error, kBadInput);
+  } catch (const kiln::Interrupted& error) {
+    return report(error, kSignalled + error.signal);
   } catch (const std::exception& error) {
     return report(error, kFailed);
   }

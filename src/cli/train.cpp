@@ -4,8 +4,6 @@
 
 #include "cli/flags.h"
 #include "core/log.h"
-#include "io/checkpoint.h"
-#include "io/json.h"
 #include "io/paths.h"
 #include "train/progress.h"
 #include "train/trainer.h"
@@ -13,35 +11,37 @@
 namespace kiln::cli {
 namespace {
 
-const std::vector<std::string>& decay_names() {
-  static const std::vector<std::string> names{"cosine", "linear", "wsd", "constant"};
-  return names;
-}
-
 struct TrainFlags {
   StepFlags step;
   ComputeFlags compute;
   std::vector<std::string> val;
-  std::string out;
-  std::optional<int64_t> steps, warmup, sample_tokens;
+  std::string out, hellaswag;
+  bool resume = false;
+  std::optional<int64_t> steps, warmup, val_every, val_tokens, sample_tokens;
   std::optional<double> lr;
   std::string schedule = "cosine";
   double final_lr_fraction = 0.1;
   std::string optimizer = "adamw";
   AdamWSettings adamw;
-  int64_t val_every = 250;
-  int64_t val_batches = 20;
+  OutlierLimits outliers;
+  int64_t sample_every = 0;
   int64_t save_every = 0;
+  double save_minutes = 15;
+  Retention retention;
 
   void declare(Command& command) {
     step.declare(command);
-    command.require("--data");
     command.texts("--val", val, "Validation data. Default: the last 5% of --data, up to 1M tokens");
-    command.text("--out", out, "A new run directory. Default: runs/DATE-TIME");
-    command.number("--steps", steps, kPositive, "Default: one pass over the data");
-    command.number("--lr", lr, {0, 10},
-                   "The peak rate. Default: 6e-4, or 1e-4 for trained weights");
-    command.choice("--schedule", schedule, decay_names(), "What follows the warm-up");
+    command.text("--out", out, "The run directory. Default: runs/DATE-TIME");
+    command.toggle(
+        "--resume", resume,
+        "Go on from --out's last checkpoint, if it has one. Flags left out stay as they were");
+    command.number("--steps", steps, kPositive,
+                   "Default: one pass over the data, or up to three for trained weights");
+    command.number("--lr", lr, {0, 1e30},
+                   "The peak rate. Default: 6e-4, or 5e-5 for trained weights");
+    command.choice("--schedule", schedule, {kDecayNames.begin(), kDecayNames.end()},
+                   "What follows the warm-up");
     command.number("--warmup", warmup, kCount, "Steps. Default: 5% of --steps");
     command.number("--final-lr-fraction", final_lr_fraction, {0, 1}, "Where the decay ends");
     command.choice("--optimizer", optimizer, {"adamw"}, "The update rule");
@@ -49,100 +49,242 @@ struct TrainFlags {
     command.number("--beta1", adamw.beta1, {0, 0.99999F}, "AdamW's decay of the mean");
     command.number("--beta2", adamw.beta2, {0, 0.99999F}, "AdamW's decay of the square");
     command.number("--clip", adamw.clip, {0, 1e9F}, "The largest gradient norm; 0 for no limit");
-    command.number("--val-every", val_every, kCount, "Steps; 0 for only at the end");
-    command.number("--val-batches", val_batches, kExtent, "The most micro-batches to validate on");
-    command.number("--save-every", save_every, kCount, "Steps; 0 for only at the end");
+    command.number("--skip-loss-z", outliers.loss, {0, 1e9F},
+                   "Skip a step whose loss has a higher z-score; 0 for none");
+    command.number("--skip-norm-z", outliers.norm, {0, 1e9F}, "The same for the gradient's norm");
+    command.number("--val-every", val_every, kCount,
+                   "Steps; 0 for only at the end. Default: 250, or up to a tenth of --steps for "
+                   "trained weights");
+    command.number("--val-tokens", val_tokens, kPositive,
+                   "The most to validate on. Default: 20 micro-batches");
+    command.text("--hellaswag", hellaswag, "Also score this HellaSwag file at each validation");
+    command.number("--sample-every", sample_every, kCount, "Steps; 0 for only at the end");
     command.number("--sample-tokens", sample_tokens, {0, 1 << 20},
-                   "The closing sample's length. Default: 256 bytes or 48 tokens");
+                   "A sample's length. Default: 256 bytes or 64 tokens");
+    command.number("--save-every", save_every, kCount,
+                   "Steps; 0 for only by --save-minutes and at the end");
+    command.number("--save-minutes", save_minutes, {0, 1e6},
+                   "The longest time without a checkpoint; 0 for no limit");
+    command.number("--keep", retention.last, kCount, "The latest checkpoints that stay; 0 for all");
+    command.number("--keep-every", retention.every, kCount,
+                   "Steps between milestones, which are saved and stay");
     compute.declare(command);
   }
 };
 
-Path run_directory(const std::string& out) {
-  const Path path =
-      out.empty() ? fmt::format("runs/{:%Y%m%d-%H%M%S}", fmt::localtime(std::time(nullptr))) : out;
-  if (is_taken(path)) reject("--out {}: it exists and is not an empty folder", path.string());
-  return path;
-}
+/// Flags that speak of one start of the program, and not of the run.
+constexpr std::array kPassingFlags{"--out", "--resume", "--json", "--tuning", "--help"};
 
-void open_data(const TrainFlags& flags, const ModelAndTokenizer& source,
-               const std::vector<Path>& files, TrainingRun& run) {
-  constexpr int64_t kMostHeldOut = 1 << 20;
-  run.data = source.open(files);
-  const int64_t size = run.data.size();
-  const int64_t held_out = flags.val.empty() ? std::clamp<int64_t>(size / 20, 2, kMostHeldOut) : 0;
-  if (size - held_out <= run.step.seq) {
-    reject("--data has {} tokens; one row of --seq {} needs {}, and {} more are held out", size,
-           run.step.seq, run.step.seq + 1, held_out);
+/// Works out a run from its flags.
+class Planner {
+ public:
+  Planner(const TrainFlags& flags, const RunDirectory& directory)
+      : flags_(flags),
+        resumed_(directory.resumed()),
+        model_(flags.step.model),
+        tuned_(!model_.is_fresh()) {}
+
+  [[nodiscard]] const ModelSource& model() const { return model_; }
+  [[nodiscard]] TrainingRun& run() { return run_; }
+
+  /// All that can be checked without a device.
+  void read_inputs() {
+    const std::vector<Path> files = expand_paths(flags_.step.data, "--data");
+    const std::vector<Path> val_files = expand_paths(flags_.val, "--val");
+    const bool text_questions =
+        !flags_.hellaswag.empty() && !is_tokenized_hellaswag(flags_.hellaswag);
+    const TokenizerUse use = text_questions
+                                 ? TokenizerUse::kEncoding
+                                 : use_for(files, use_for(val_files, TokenizerUse::kIds));
+    run_.tokenizer = tokenizer(use_for(files, TokenizerUse::kIds), use);
+    run_.data = open(files);
+    run_.step = flags_.step.settings(model_.config());
+    run_.step.adamw = flags_.adamw;
+    run_.step.outliers = flags_.outliers;
+    if (!flags_.step.seq && tuned_) run_.step.seq = seq_for_fine_tuning();
+    split_data(val_files);
+    if (!flags_.hellaswag.empty())
+      run_.hellaswag = read_hellaswag(flags_.hellaswag, run_.tokenizer, model_.config());
+    // Only samples and checkpoints need this, so it waits until the data has proved good.
+    if (use == TokenizerUse::kIds) run_.tokenizer = tokenizer(use, TokenizerUse::kSpelling);
+    run_.sample_tokens = flags_.sample_tokens.value_or(run_.tokenizer.is_bytes() ? 256 : 64);
   }
-  run.validation = flags.val.empty() ? run.data.slice(size - held_out, held_out)
-                                     : source.open(expand_paths(flags.val, "--val"));
-  run.data = run.data.slice(0, size - held_out);
-  if (run.validation.size() < 2) {
-    reject("--val has {} tokens; expected at least 2", run.validation.size());
+
+  void fit_to(const Compute& compute) {
+    run_.step = flags_.step.fit(compute, run_.step,
+                                [&](const StepSettings& step) { return bytes_on(compute, step); });
+    const int64_t val_tokens = flags_.val_tokens.value_or(20 * run_.step.batch * run_.step.seq);
+    run_.validation = run_.validation.slice(0, std::min(run_.validation.size(), val_tokens + 1));
+    run_.schedule = schedule();
+    run_.val_every = flags_.val_every.value_or(
+        tuned_ ? std::min<int64_t>(250, ceil_div(run_.schedule.steps, 10)) : 250);
+    run_.sample_every = flags_.sample_every;
+    run_.save_every = flags_.save_every;
+    run_.save_minutes = flags_.save_minutes;
+    run_.retention = flags_.retention;
   }
-}
 
-Schedule schedule_for(const TrainFlags& flags, const TrainingRun& run, bool fresh) {
-  const int64_t steps = flags.steps.value_or(ceil_div(run.data.size() - 1, run.step.tokens()));
-  const auto decay = std::find(decay_names().begin(), decay_names().end(), flags.schedule);
-  return {static_cast<Decay>(decay - decay_names().begin()), flags.lr.value_or(fresh ? 6e-4 : 1e-4),
-          flags.final_lr_fraction, flags.warmup.value_or(steps / 20), steps};
-}
+  /// With each default that depends on something else filled in, so that a resumed run has the
+  /// same.
+  void note_settings(FlagValues values, const Compute& compute) {
+    const auto fill = [&](const char* flag, auto value) {
+      values[flag] = {fmt::format("{}", value)};
+    };
+    fill("--seq", run_.step.seq);
+    fill("--seed", run_.step.seed);
+    fill("--tokens-per-step", run_.step.tokens());
+    fill("--steps", run_.schedule.steps);
+    fill("--lr", run_.schedule.peak);
+    fill("--warmup", run_.schedule.warmup);
+    fill("--val-every", run_.val_every);
+    fill("--val-tokens", run_.validation.size() - 1);
+    for (const char* flag : kPassingFlags) values.erase(flag);
+    if (resumed_ && resumed_->settings.flags.contains("--model"))
+      values["--model"] = resumed_->settings.flags.at("--model");
+    run_.settings = {std::move(values),
+                     {{"model shape", to_string(model_.config())},
+                      {"data", fmt::format("of {} tokens with the checksum {:08x}",
+                                           run_.data.size(), run_.data.fingerprint())},
+                      {"device", fmt::format("{} in {}", compute.backend->info().name,
+                                             to_string(compute.dtype))}}};
+  }
 
-void print_summary(const TrainingSummary& summary, const TrainingRun& run,
-                   const Throughput& throughput, bool json) {
+  [[nodiscard]] int64_t bytes_on(const Compute& compute, const StepSettings& step) const {
+    return training_bytes(compute, model_.config(), step, run_.other_work(step));
+  }
+
+ private:
+  /// A shard decides for GPT-2's tokens, even if the validation data is text.
+  Tokenizer tokenizer(TokenizerUse for_data, TokenizerUse use) {
+    if (resumed_ && flags_.step.text.tokenizer.empty()) {
+      const std::optional<Tokenizer> saved = Tokenizer::saved_in(resumed_->folder);
+      model_.set_default_vocab(resumed_->snapshot.config.vocab);
+      if (saved && (saved->can_encode() || use != TokenizerUse::kEncoding)) return *saved;
+    }
+    TextFlags text = flags_.step.text;
+    if (text.tokenizer.empty() && for_data == TokenizerUse::kIds && model_.is_fresh() &&
+        model_.config().vocab == kGpt2Vocab)
+      text.tokenizer = "gpt2";
+    return text.tokenizer_for(model_, use);
+  }
+
+  [[nodiscard]] TokenStream open(const std::vector<Path>& files) const {
+    return {files, run_.tokenizer, model_.config().vocab, flags_.step.text.options()};
+  }
+
+  /// A few notes would otherwise make only a row or two, and each step would see them all.
+  [[nodiscard]] int64_t seq_for_fine_tuning() const {
+    constexpr int64_t kShortest = 64;
+    constexpr int64_t kEnoughRows = 64;
+    int64_t seq = run_.step.seq;
+    while (seq >= 2 * kShortest && run_.data.size() < kEnoughRows * seq) seq /= 2;
+    return seq;
+  }
+
+  void split_data(const std::vector<Path>& val_files) {
+    constexpr int64_t kMostHeldOut = 1 << 20;
+    const int64_t size = run_.data.size();
+    const int64_t held_out =
+        val_files.empty() ? std::clamp<int64_t>(size / 20, 2, kMostHeldOut) : 0;
+    if (size - held_out <= run_.step.seq) {
+      reject("--data {} has {} tokens; one row of --seq {} needs {}, and {} more are held out",
+             flags_.step.data[0], size, run_.step.seq, run_.step.seq + 1, held_out);
+    }
+    run_.validation =
+        val_files.empty() ? run_.data.slice(size - held_out, held_out) : open(val_files);
+    run_.data = run_.data.slice(0, size - held_out);
+    if (run_.validation.size() < 2)
+      reject("--val {} has {} tokens; expected at least 2", flags_.val[0], run_.validation.size());
+  }
+
+  [[nodiscard]] Schedule schedule() const {
+    constexpr int64_t kEnoughFineTuningSteps = 1000;
+    const int64_t pass = ceil_div(run_.data.size() - 1, run_.step.tokens());
+    const int64_t steps =
+        flags_.steps.value_or(tuned_ ? std::clamp(kEnoughFineTuningSteps, pass, 3 * pass) : pass);
+    return {decay_named(flags_.schedule).value_or(Decay::kCosine),
+            flags_.lr.value_or(tuned_ ? 5e-5 : 6e-4), flags_.final_lr_fraction,
+            flags_.warmup.value_or(steps / 20), steps};
+  }
+
+  const TrainFlags& flags_;
+  const std::optional<RunDirectory::Resumed>& resumed_;
+  ModelSource model_;
+  bool tuned_;  ///< The weights have been trained before.
+  TrainingRun run_;
+};
+
+void print_summary(const TrainingSummary& summary, const TrainingRun& run, const Path& out,
+                   bool json) {
+  const Json& line = summary.last_line;
+  const Json val_loss = line.value("val_loss", Json());
+  const std::string model = checkpoint_path(out, line.at("step"));
   if (json) {
+    const std::optional<double>& ms = summary.median_milliseconds;
     fmt::print("{}\n",
-               to_line({{"steps", run.schedule.steps},
-                        {"loss", summary.loss},
-                        {"val_loss", summary.val_loss},
-                        {"ms", summary.median_milliseconds},
-                        {"tokens_per_s", throughput.tokens_per_second(summary.median_milliseconds)},
+               to_line({{"steps", line.at("step")},
+                        {"loss", line.at("loss")},
+                        {"val_loss", val_loss},
+                        {"ms", ms ? Json(*ms) : Json()},
+                        {"tokens_per_s",
+                         ms ? Json(1000 * static_cast<double>(run.step.tokens()) / *ms) : Json()},
                         {"memory_bytes", summary.memory_bytes},
-                        {"model", summary.model.string()},
+                        {"model", model},
                         {"sample", summary.sample}}));
     return;
   }
-  fmt::print("Validation loss {:.4f}. The model is in {}\n", summary.val_loss,
-             summary.model.string());
-  if (summary.sample.empty()) return;
-  fmt::print("Sample{}:\n{}\n",
-             run.tokenizer.has_spellings() ? "" : " (as ids; --tokenizer FILE would spell them)",
-             summary.sample);
+  if (val_loss.is_number()) fmt::print("Validation loss {:.4f}. ", val_loss.get<double>());
+  fmt::print("The model is in {}\n", model);
+  if (!summary.sample.empty())
+    fmt::print("Sample{}:\n{}\n", run.tokenizer.has_spellings() ? "" : ", as ids", summary.sample);
 }
 
-int run_train(const TrainFlags& flags) {
-  const std::vector<Path> files = expand_paths(flags.step.data, "--data");
-  const ModelAndTokenizer source(flags.step.model, flags.step.tokenizer, files);
-  const Config& config = source.model.config();
-  TrainingRun run;
-  run.tokenizer = source.tokenizer;
-  run.step = flags.step.settings(config);
-  run.step.adamw = flags.adamw;
-  run.val_every = flags.val_every;
-  run.save_every = flags.save_every;
-  run.sample_tokens = flags.sample_tokens.value_or(run.tokenizer.is_bytes() ? 256 : 48);
-  run.out = run_directory(flags.out);
-  open_data(flags, source, files, run);
+void take_flags_from(const RunDirectory::Resumed& resumed, Command& command, TrainFlags& flags) {
+  // The checkpoint has the model and its tokenizer, wherever they once came from.
+  FlagValues values = resumed.settings.flags;
+  values["--model"] = {to_string(resumed.snapshot.config)};
+  values.erase("--tokenizer");
+  command.fall_back_on(values);
+  if (!flags.compute.tuning.empty()) return;
+  flags.compute.tuning = resumed.folder.parent_path() / kTuningName;
+  flags.compute.tuning_if_it_suits = true;
+}
 
+int run_train(TrainFlags& flags, Command& command) {
+  if (flags.resume && flags.out.empty()) reject("--resume needs --out, the run's directory");
+  RunDirectory directory(
+      flags.out.empty() ? fmt::format("runs/{:%Y%m%d-%H%M%S}", fmt::localtime(std::time(nullptr)))
+                        : flags.out,
+      flags.resume);
+  const auto& resumed = directory.resumed();
+  if (resumed) take_flags_from(*resumed, command, flags);
+  if (flags.step.data.empty()) reject("--data is required (see --help)");
+
+  Planner planner(flags, directory);
+  planner.read_inputs();
   const Compute compute = flags.compute.open();
-  const auto bytes_for = [&](const StepSettings& step) {
-    return training_bytes(compute, config, step, run.other_work(step));
-  };
-  run.step = flags.step.fit(compute, run.step, bytes_for);
-  run.validation = run.validation.slice(
-      0, std::min(run.validation.size(), flags.val_batches * run.step.batch * run.step.seq + 1));
-  run.schedule = schedule_for(flags, run, source.model.is_fresh());
+  planner.fit_to(compute);
+  planner.note_settings(command.values(), compute);
+  const TrainingRun& run = planner.run();
+  directory.check_continues(run.settings);
 
-  fmt::print(stderr,
-             "{:.1f}M parameters ({}) on {} in {}, using {}\n"
-             "{} steps of {} × {} × {} tokens, over {} tokens of data\n",
-             static_cast<double>(config.parameter_count()) / 1e6, to_string(config),
-             compute.backend->info().name, to_string(compute.dtype),
-             format_bytes(bytes_for(run.step)), run.schedule.steps, run.step.micro_batches,
-             run.step.batch, run.step.seq, run.data.size());
-  print_summary(train(compute, source.model, run), run, Throughput(compute, config, run.step),
+  const int64_t done = resumed ? resumed->snapshot.steps : 0;
+  if (const std::optional<Json> line =
+          done >= run.schedule.steps ? directory.settled_line() : std::nullopt) {
+    log_line(fmt::format("The run in {} is already finished, at step {}", directory.path().string(),
+                         done));
+    print_summary({*line}, run, directory.path(), flags.compute.json);
+    return 0;
+  }
+  const Config& config = planner.model().config();
+  log_line(fmt::format(
+      "{:.1f}M parameters ({}) on {}, using {}\n{} steps of {} × {} × {} tokens, over {} tokens of "
+      "data",
+      static_cast<double>(config.parameter_count()) / 1e6, to_string(config),
+      run.settings.facts.at("device"), format_bytes(planner.bytes_on(compute, run.step)),
+      run.schedule.steps, run.step.micro_batches, run.step.batch, run.step.seq, run.data.size()));
+  if (resumed) log_line(fmt::format("Resuming from {}", resumed->folder.string()));
+  print_summary(train(compute, planner.model(), run, directory), run, directory.path(),
                 flags.compute.json);
   return 0;
 }
@@ -151,8 +293,10 @@ int run_train(const TrainFlags& flags) {
 
 void add_train(Command& program) {
   const auto flags = std::make_shared<TrainFlags>();
-  Command command = program.add("train", "Train a model", [flags] { return run_train(*flags); });
-  flags->declare(command);
+  const auto command = std::make_shared<Command>(program);
+  *command = program.add("train", "Train or fine-tune a model",
+                         [flags, command] { return run_train(*flags, *command); });
+  flags->declare(*command);
 }
 
 }  // namespace kiln::cli

@@ -7,7 +7,7 @@
 
 #include "cli/flags.h"
 #include "core/log.h"
-#include "io/checkpoint.h"
+
 #include "io/json.h"
 
 namespace kiln::cli {

@@ -1,9 +1,12 @@
 #include "core/host_tensor.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <fstream>
 #include <new>
+#include <optional>
 
 #include "core/check.h"
 #include "core/log.h"
@@ -23,6 +26,15 @@ std::shared_ptr<void> zeroed_memory(int64_t bytes) {
   if (data == MAP_FAILED) fail("cannot allocate {} of host memory", format_bytes(bytes));
   madvise(data, size, MADV_HUGEPAGE);  // Only a hint: matmuls and AdamW miss the TLB less.
   return {data, [size](void* mapped) { munmap(mapped, size); }};
+}
+
+std::optional<int64_t> number_after(std::string_view key, const char* path) {
+  std::ifstream file(path);
+  int64_t number = 0;
+  for (std::string word; file >> word;) {
+    if (word == key && file >> number) return number;
+  }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -59,6 +71,26 @@ Tensor with_dtype(const Tensor& tensor, DType dtype) {
   Tensor converted = host_tensor(tensor.shape(), dtype);
   convert_on_host(tensor, converted);
   return converted;
+}
+
+bool is_all_finite(const Tensor& tensor) {
+  constexpr uint32_t kExponent = 0x7f800000U;
+  const auto* values = tensor.as<float>();
+  const int64_t count = tensor.size();
+  uint32_t any = 0;
+#pragma omp parallel for reduction(| : any) if (count > 65536)
+  for (int64_t i = 0; i < count; ++i)
+    any |= (same_bits<uint32_t>(values[i]) & kExponent) == kExponent ? 1U : 0U;
+  return any == 0;
+}
+
+int64_t free_host_memory() {
+  const int64_t all = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  const int64_t machine =
+      1024 * number_after("MemAvailable:", "/proc/meminfo").value_or(all / 1024);
+  int64_t limit = 0;
+  if (!(std::ifstream("/sys/fs/cgroup/memory.max") >> limit)) return machine;
+  return std::min(machine, limit - number_after("anon", "/sys/fs/cgroup/memory.stat").value_or(0));
 }
 
 Tensor transposed(const Tensor& matrix) {

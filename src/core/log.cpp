@@ -1,17 +1,30 @@
 #include "core/log.h"
 
 #include <fmt/core.h>
+#include <unistd.h>
 
+#include <cstdio>
 #include <mutex>
 #include <set>
 
 namespace kiln {
 
+bool stderr_is_terminal() {
+  static const bool terminal = isatty(STDERR_FILENO) != 0;
+  return terminal;
+}
+
+void log_transient(const std::string& text) {
+  std::fputs(((stderr_is_terminal() ? "\r\x1b[K" : "") + text).c_str(), stderr);
+}
+
+void log_line(const std::string& text) { log_transient(text + "\n"); }
+
 void notice_once(const std::string& text) {
   static std::mutex mutex;
   static std::set<std::string> printed;
   const std::scoped_lock lock(mutex);
-  if (printed.insert(text).second) fmt::print(stderr, "kiln: {}\n", text);
+  if (printed.insert(text).second) log_line("kiln: " + text);
 }
 
 std::string format_bytes(std::int64_t bytes) {

@@ -5,7 +5,14 @@
 
 namespace kiln {
 
-/// Prints a notice on stderr, unless this process has printed the same one already.
+// These write to stderr. They never throw: a closed terminal or a full disk must not end a run.
+
+void log_line(const std::string& text);
+/// For a terminal: a line that the next one replaces.
+void log_transient(const std::string& text);
+[[nodiscard]] bool stderr_is_terminal();
+
+/// Prints a notice, unless this process has printed the same one already.
 void notice_once(const std::string& text);
 
 /// "1.50 GiB", "320 MiB" and so on.

@@ -5,8 +5,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <fstream>
-#include <limits>
 
 #include "core/check.h"
 #include "core/host_tensor.h"
@@ -30,18 +28,6 @@ class ClockEvent final : public Event {
   std::chrono::steady_clock::time_point time_;
 };
 
-/// What the kernel says can be had without swapping, or else `otherwise`.
-int64_t available_memory(int64_t otherwise) {
-  std::ifstream meminfo("/proc/meminfo");
-  std::string key;
-  int64_t kib = 0;
-  while (meminfo >> key >> kib) {
-    if (key == "MemAvailable:") return kib * 1024;
-    meminfo.ignore(std::numeric_limits<std::streamsize>::max(), '\n');
-  }
-  return otherwise;
-}
-
 class CpuBackend final : public Backend {
  public:
   CpuBackend() {
@@ -53,7 +39,7 @@ class CpuBackend final : public Backend {
   [[nodiscard]] const DeviceInfo& info() const override { return info_; }
   [[nodiscard]] MemoryInfo memory() const override {
     const int64_t total = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-    return {available_memory(total), total};
+    return {free_host_memory(), total};
   }
 
   [[nodiscard]] const std::vector<Variant>& variants() const override {
@@ -76,6 +62,11 @@ class CpuBackend final : public Backend {
         variant("cpu", convert),
         variant("cpu", global_norm),
         variant("cpu", adamw),
+        variant("cpu", screen),
+        variant("cpu", decode_linear),
+        variant("cpu", fill_cache),
+        variant("cpu", decode_attention),
+        variant("cpu", sample),
     });
     return all;
   }

@@ -10,6 +10,7 @@ bool encoder(Call& call, const Encoder& op) {
   const auto* tokens = op.tokens.as<int32_t>();
   const auto* wte = op.wte.as<float>();
   const auto* wpe = op.wpe.as<float>();
+  const auto* positions = op.positions.as<int32_t>();
   auto* y = op.y.as<float>();
   const int64_t rows = op.y.rows();
   const int64_t seq = op.tokens.cols();
@@ -17,7 +18,8 @@ bool encoder(Call& call, const Encoder& op) {
 #pragma omp parallel for
   for (int64_t row = 0; row < rows; ++row) {
     std::copy_n(wte + tokens[row] * c, c, y + row * c);
-    add_to(y + row * c, wpe + row % seq * c, c);
+    const int64_t first = positions != nullptr ? positions[row / seq] : 0;
+    add_to(y + row * c, wpe + (first + row % seq) * c, c);
   }
   return true;
 }

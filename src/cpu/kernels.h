@@ -22,5 +22,10 @@ bool dropout(Call& call, const Dropout& op);
 bool convert(Call& call, const Convert& op);
 bool global_norm(Call& call, const GlobalNorm& op);
 bool adamw(Call& call, const AdamW& op);
+bool screen(Call& call, const Screen& op);
+bool decode_linear(Call& call, const DecodeLinear& op);
+bool fill_cache(Call& call, const FillCache& op);
+bool decode_attention(Call& call, const DecodeAttention& op);
+bool sample(Call& call, const Sample& op);
 
 }  // namespace kiln::cpu

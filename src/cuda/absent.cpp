@@ -11,6 +11,8 @@ constexpr std::string_view kReason = "this kiln was built without CUDA";
 
 std::optional<std::string> cuda::why_unavailable() { return std::string(kReason); }
 
+std::string cuda::describe_load() { return std::string(kReason); }
+
 std::unique_ptr<Backend> cuda::make_backend(const Options& /*options*/) {
   reject("no usable GPU: {}", kReason);
 }

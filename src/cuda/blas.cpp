@@ -136,8 +136,9 @@ struct Blas::Plan {
   std::optional<std::size_t> tuned{};
 };
 
-Blas::Blas(const std::string& device_name, const std::string& tuning_file)
-    : tuning_(fmt::format("{} cuBLASLt {}", device_name, cublasLtGetVersion()), tuning_file) {
+Blas::Blas(const std::string& device_name, const Options& options)
+    : tuning_(fmt::format("{} cuBLASLt {}", device_name, cublasLtGetVersion()), options.tuning_file,
+              options.tuning_if_it_suits) {
   cublasLtHandle_t handle = nullptr;
   check_blas(cublasLtCreate(&handle), "starting");
   handle_.reset(handle);

@@ -4,6 +4,7 @@
 
 #include <map>
 
+#include "cuda/backend.h"
 #include "cuda/runtime.h"
 #include "cuda/tuning.h"
 #include "ops/gemm.h"
@@ -25,7 +26,7 @@ struct Epilogue {
 /// cuBLASLt, with descriptors made once for each shape.
 class Blas {
  public:
-  Blas(const std::string& device_name, const std::string& tuning_file);
+  Blas(const std::string& device_name, const Options& options);
   Blas(const Blas&) = delete;
   Blas& operator=(const Blas&) = delete;
   ~Blas();

@@ -106,7 +106,7 @@ Gpu::Gpu(const Options& options)
     : options_(options),
       properties_(current_properties()),
       info_(info_of(properties_)),
-      blas_(info_.name, options.tuning_file) {
+      blas_(info_.name, options) {
   int lowest = 0;
   int highest = 0;
   check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "reading stream priorities");

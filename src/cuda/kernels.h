@@ -28,6 +28,10 @@ Variants dropout_variants();
 Variants convert_variants();
 Variants global_norm_variants();
 Variants adamw_variants();
+Variants screen_variants();
+Variants decode_matmul_variants();
+Variants decode_attention_variants();
+Variants sample_variants();
 
 /// Where two files serve one op, the earlier is preferred.
 inline constexpr std::array kVariantLists{hopper_mlp_variants,
@@ -47,6 +51,10 @@ inline constexpr std::array kVariantLists{hopper_mlp_variants,
                                           dropout_variants,
                                           convert_variants,
                                           global_norm_variants,
-                                          adamw_variants};
+                                          adamw_variants,
+                                          screen_variants,
+                                          decode_matmul_variants,
+                                          decode_attention_variants,
+                                          sample_variants};
 
 }  // namespace kiln::cuda

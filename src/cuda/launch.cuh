@@ -24,12 +24,19 @@ auto dispatch(DType dtype, const Body& body) {
 /// Whether a kernel may start while the one before it drains (programmatic dependent launch).
 enum class Start : uint8_t {
   kAfterPrevious,
-  kEarly,  ///< The kernel must call `await_previous_kernel` before it touches global memory.
+  kEarly,  ///< The kernel must call `await_previous_kernel` before it touches what others write.
 };
 
 __device__ inline void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+/// Lets a next kernel that starts early do so now, and not only as this one drains.
+__device__ inline void release_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 
@@ -50,6 +57,10 @@ class Launch {
   [[nodiscard]] bool dry() const { return call_.dry(); }
   [[nodiscard]] cudaStream_t stream() const { return gpu_.stream(call_.lane()); }
   [[nodiscard]] int multiprocessors() const { return gpu_.properties().multiProcessorCount; }
+  /// The most dynamic shared memory for one block, with room left for a reduction's own.
+  [[nodiscard]] int64_t shared_limit() const {
+    return static_cast<int64_t>(gpu_.properties().sharedMemPerBlockOptin) - 1024;
+  }
   [[nodiscard]] int block_size(int preferred) const { return call_.block_size(preferred); }
 
   template <class T>
@@ -72,6 +83,16 @@ class Launch {
                                     &early,
                                     grid.start == Start::kEarly && can_wait(symbol) ? 1U : 0U};
     check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
+  }
+
+  /// Kernels can run side by side on a multiprocessor only if they split its memory alike.
+  template <class... Parameters>
+  void prefer_shared_memory(void (*kernel)(Parameters...)) const {
+    if (dry()) return;
+    check(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel),
+                               cudaFuncAttributePreferredSharedMemoryCarveout,
+                               cudaSharedmemCarveoutMaxShared),
+          "splitting on-chip memory");
   }
 
   /// Launches `kernel(id, live(), arguments...)`. A replayed graph calls `live` again.

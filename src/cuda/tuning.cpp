@@ -3,10 +3,11 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdlib>
+
 #include <fstream>
 
 #include "core/check.h"
+#include "core/environment.h"
 #include "core/log.h"
 
 namespace kiln::cuda {
@@ -16,25 +17,18 @@ namespace fs = std::filesystem;
 
 constexpr int kFormatVersion = 1;
 
-fs::path cache_folder() {
-  if (const char* cache = std::getenv("XDG_CACHE_HOME"); cache != nullptr && *cache != '\0') {
-    return fs::path(cache) / "kiln";
-  }
-  const char* home = std::getenv("HOME");
-  return fs::path(home != nullptr ? home : ".") / ".cache" / "kiln";
-}
-
 }  // namespace
 
-Tuning::Tuning(const std::string& platform, const std::string& file)
+Tuning::Tuning(const std::string& platform, const std::string& file, bool if_it_suits)
     : header_(fmt::format("kiln-tuning {} {}", kFormatVersion, platform)) {
   std::string name = header_;
   std::replace_if(name.begin(), name.end(), [](unsigned char c) { return isalnum(c) == 0; }, '-');
-  cache_ = cache_folder() / (name + ".txt");
+  cache_ = user_cache_folder() / "kiln" / (name + ".txt");
   if (!file.empty()) {
     const std::optional<Choices> given = read(file);
-    if (!given) reject("--tuning {}: expected a tuning file that starts with '{}'", file, header_);
-    known_ = *given;
+    if (!given && !if_it_suits)
+      reject("--tuning {}: expected a tuning file that starts with '{}'", file, header_);
+    known_ = given.value_or(Choices());
   }
   known_.merge(read(cache_).value_or(Choices()));
 }

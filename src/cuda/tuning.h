@@ -13,7 +13,7 @@ class Tuning {
  public:
   /// `platform` names the card and the library's version, since choices hold only for those.
   /// Choices in `file`, if one is given, come before those in the user's cache.
-  Tuning(const std::string& platform, const std::string& file);
+  Tuning(const std::string& platform, const std::string& file, bool if_it_suits = false);
 
   [[nodiscard]] std::optional<std::size_t> find(const std::string& shape) const;
   /// Notes that this process uses the choice.

@@ -5,8 +5,17 @@
 
 #include "core/check.h"
 #include "core/host_tensor.h"
+#include "core/status_line.h"
 
 namespace kiln {
+
+Tensor losses_of(Ops& op, const Weights& weights, const Batch& device, const Tensor& tokens,
+                 const Tensor& targets) {
+  op.backend().upload(tokens, device.tokens);
+  op.backend().upload(targets, device.targets);
+  compute_losses(op, weights, device);
+  return op.backend().download(device.losses);
+}
 
 Evaluation evaluate(Ops& op, const Weights& weights, const TokenStream& stream, int64_t batch,
                     int64_t seq) {
@@ -20,17 +29,16 @@ Evaluation evaluate(Ops& op, const Weights& weights, const TokenStream& stream, 
   const Tensor tokens = host_tensor(device.tokens.shape(), DType::kI32);
   const Tensor targets = host_tensor(device.tokens.shape(), DType::kI32);
   double total = 0;
+  StatusLine status;
   for (int64_t first = 0; first < scored; first += tokens.size()) {
     // The last batch is padded. Attention is causal, so padding changes nothing before it.
     const int64_t count = std::min(tokens.size(), scored - first);
     std::fill_n(targets.as<int32_t>(), targets.size(), kNoTarget);
     stream.read(first, elements<int32_t>(tokens).first(count));
     stream.read(first + 1, elements<int32_t>(targets).first(count));
-    op.backend().upload(tokens, device.tokens);
-    op.backend().upload(targets, device.targets);
-    compute_losses(op, weights, device);
-    const Tensor losses = op.backend().download(device.losses);
+    const Tensor losses = losses_of(op, weights, device, tokens, targets);
     total = std::accumulate(losses.as<float>(), losses.as<float>() + count, total);
+    status.update(fmt::format("evaluating: {} of {} tokens", first + count, scored));
   }
   return {total / static_cast<double>(scored), scored};
 }

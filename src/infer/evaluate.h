@@ -10,6 +10,10 @@ struct Evaluation {
   int64_t tokens = 0;  ///< How many were scored.
 };
 
+/// Runs host rows through `device`, a batch of their shape, and returns their losses on the host.
+[[nodiscard]] Tensor losses_of(Ops& op, const Weights& weights, const Batch& device,
+                               const Tensor& tokens, const Tensor& targets);
+
 /// Scores each token after the first once, in consecutive windows of `seq`, `batch` at a time.
 /// A dry run only takes the memory.
 [[nodiscard]] Evaluation evaluate(Ops& op, const Weights& weights, const TokenStream& stream,

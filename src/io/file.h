@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <filesystem>
 #include <memory>
+#include <span>
 #include <string_view>
 
 #include "core/numeric.h"
@@ -12,6 +13,21 @@
 namespace kiln {
 
 using Path = std::filesystem::path;
+
+/// Owns a file descriptor. It is false if opening failed.
+class Descriptor {
+ public:
+  explicit Descriptor(int number) : number_(number) {}
+  Descriptor(const Descriptor&) = delete;
+  Descriptor& operator=(const Descriptor&) = delete;
+  ~Descriptor();
+
+  explicit operator bool() const { return number_ >= 0; }
+  [[nodiscard]] int get() const { return number_; }
+
+ private:
+  int number_;
+};
 
 /// A whole file, mapped read-only. Copies share the mapping.
 class MappedFile {
@@ -25,6 +41,8 @@ class MappedFile {
   [[nodiscard]] Tensor view(int64_t offset, const Shape& shape, DType dtype) const;
   /// What the file starts with, for a message about a file of the wrong kind.
   [[nodiscard]] std::string opening() const;
+  /// Gives back the memory of the pages that have been read. They can be read again.
+  void release_pages() const;
 
  private:
   Path path_;
@@ -41,7 +59,12 @@ class FileWriter {
 
   void write(std::string_view bytes);
   void write(const Tensor& host);
-  void commit();
+  /// Goes back to write over the start.
+  void rewind();
+  /// Puts all on the disk, still under the temporary name.
+  void close();
+  void commit() { commit_as(path_); }
+  void commit_as(const Path& path);
 
  private:
   [[noreturn]] void fail_with_errno() const;
@@ -54,6 +77,27 @@ class FileWriter {
 void write_file(const Path& path, std::string_view bytes);
 /// Creates the folder and its parents, or says why it cannot.
 void make_folder(const Path& path);
+/// Puts a file, or the names in a folder, on the disk.
+void sync_to_disk(const Path& path);
+/// The name that a file or a folder has while it is being written or removed.
+[[nodiscard]] Path partial_name(const Path& path);
+[[nodiscard]] bool is_partial_name(const Path& path);
+
+/// Whether anything but an empty folder has this name.
+[[nodiscard]] bool is_taken(const Path& path);
+void reject_if_taken(const Path& path);
+
+/// What errno says.
+[[nodiscard]] std::string last_error();
+/// With \xNN for what is not printable ASCII.
+[[nodiscard]] std::string escaped(std::string_view bytes);
+/// Continues the checksum `before`.
+[[nodiscard]] uint32_t crc32_of(std::string_view bytes, uint32_t before = 0);
+
+template <class T, std::size_t Extent>
+[[nodiscard]] std::string_view bytes_of(std::span<T, Extent> values) {
+  return {reinterpret_cast<const char*>(values.data()), values.size_bytes()};
+}
 
 /// The 256 words that open each of llm.c's files: magic, version, then the format's own.
 struct LlmcHeader {
@@ -63,7 +107,7 @@ struct LlmcHeader {
   /// Rejects a file that is too short or has another magic. `kind` names the format.
   static LlmcHeader read(const MappedFile& file, int32_t magic, std::string_view kind);
   [[nodiscard]] int32_t version() const { return words[1]; }
-  [[nodiscard]] std::string_view bytes() const;
+  [[nodiscard]] std::string_view bytes() const { return bytes_of(std::span(words)); }
 };
 
 /// The file's first word, or 0 if it is shorter than that.

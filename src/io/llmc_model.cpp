@@ -72,6 +72,12 @@ Weights weights_from_llmc_layout(const Tensor& flat, const Config& config, int64
   return weights;
 }
 
+void write_llmc_layout(const Weights& weights, DType dtype, FileWriter& writer) {
+  for (const Parameter& parameter : in_llmc_order(weights)) {
+    writer.write(with_dtype(parameter.offset == 0 ? weights.wte : parameter.tensor, dtype));
+  }
+}
+
 Config read_llmc_config(const MappedFile& file) { return read_layout(file).config; }
 
 Weights read_llmc_model(const MappedFile& file) {
@@ -87,9 +93,7 @@ void write_llmc_model(const Weights& weights, DType dtype, const Path& path) {
                            word(c.channels), word(c.padded_vocab())}};
   FileWriter writer(path);
   writer.write(header.bytes());
-  for (const Parameter& parameter : in_llmc_order(weights)) {
-    writer.write(with_dtype(parameter.offset == 0 ? weights.wte : parameter.tensor, dtype));
-  }
+  write_llmc_layout(weights, dtype, writer);
   writer.commit();
 }
 

@@ -15,6 +15,9 @@ namespace kiln {
 [[nodiscard]] Weights weights_from_llmc_layout(const Tensor& flat, const Config& config,
                                                int64_t stored_vocab);
 
+/// Writes that layout, with the padding.
+void write_llmc_layout(const Weights& weights, DType dtype, FileWriter& writer);
+
 /// Checks the header against the file's size, and reads nothing else.
 [[nodiscard]] Config read_llmc_config(const MappedFile& file);
 /// Reads versions 1, 3 (fp32) and 5 (bf16).

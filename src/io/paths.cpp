@@ -5,13 +5,17 @@
 #include <algorithm>
 
 #include "core/check.h"
+#include "core/log.h"
+#include "core/parse.h"
+#include "io/text.h"
 
 namespace kiln {
 namespace {
 
 std::vector<Path> matches_of(const std::string& pattern) {
   std::error_code ignored;
-  if (std::filesystem::exists(pattern, ignored)) return {pattern};  // Even if it has a * or a [.
+  if (pattern == kStdin || std::filesystem::exists(pattern, ignored))
+    return {pattern};  // Even if it has a * or a [.
   glob_t found{};
   const std::unique_ptr<glob_t, void (*)(glob_t*)> release(&found, globfree);
   if (glob(pattern.c_str(), GLOB_NOSORT, nullptr, &found) != 0) return {};
@@ -34,6 +38,13 @@ std::vector<Path> files_under(const Path& folder) {
     reject("cannot list {}: {}", folder.string(), error.code().message());
   }
   std::sort(files.begin(), files.end());
+  const auto foreign = std::stable_partition(files.begin(), files.end(),
+                                             [](const Path& path) { return !is_foreign(path); });
+  if (foreign != files.end()) {
+    notice_once(fmt::format("left out what is not text in {}: {} file(s), such as {}",
+                            folder.string(), files.end() - foreign, foreign->string()));
+  }
+  files.erase(foreign, files.end());
   return files;
 }
 
@@ -51,6 +62,18 @@ std::vector<Path> expand_paths(const std::vector<std::string>& patterns, std::st
     if (files.size() == before) reject("{} {}: no file matches", flag, pattern);
   }
   return files;
+}
+
+std::map<int64_t, Path> numbered_entries(const Path& folder, std::string_view prefix) {
+  std::map<int64_t, Path> entries;
+  if (!std::filesystem::is_directory(folder)) return entries;
+  for (const Path& path : std::filesystem::directory_iterator(folder)) {
+    const std::string name = path.filename();
+    if (!name.starts_with(prefix)) continue;
+    if (const auto number = parse_exactly<int64_t>(name.substr(prefix.size())))
+      entries[*number] = path;
+  }
+  return entries;
 }
 
 }  // namespace kiln

@@ -16,32 +16,70 @@ std::vector<int64_t> extents_of(const Shape& shape) {
   return extents;
 }
 
+float from_fp16(uint16_t bits) {
+  // Moved into an fp32's fields, the value is too small by the difference of the exponents' biases.
+  const uint32_t magnitude = (bits & 0x7fffU) << 13U;
+  const bool finite = (bits & 0x7c00U) != 0x7c00U;
+  const float value =
+      finite ? same_bits<float>(magnitude) * 0x1p112F : same_bits<float>(magnitude | 0x7f800000U);
+  return (bits & 0x8000U) != 0 ? -value : value;
+}
+
+int64_t width_of(const std::string& stored, DType wanted) {
+  if (wanted == DType::kI32) return stored == "I32" ? 4 : 0;
+  if (stored == "F16" || stored == "BF16") return 2;
+  return stored == "F32" ? 4 : 0;
+}
+
+/// Early writers did not pad the header, so `from` may have any alignment.
+void widen(const char* from, int64_t count, bool is_fp16, float* to) {
+#pragma omp parallel for if (count > 65536)
+  for (int64_t i = 0; i < count; ++i) {
+    uint16_t bits = 0;
+    std::memcpy(&bits, from + 2 * i, 2);
+    to[i] = is_fp16 ? from_fp16(bits) : from_bf16(bits);
+  }
+}
+
 }  // namespace
 
-SafetensorsReader::SafetensorsReader(const Path& path) : file_(path) {
+SafetensorsReader::SafetensorsReader(const std::vector<Path>& paths)
+    : source_(paths.size() == 1 ? paths[0] : paths.at(0).parent_path()) {
+  for (const Path& path : paths) add_file(MappedFile(path));
+}
+
+void SafetensorsReader::add_file(const MappedFile& file) {
+  constexpr int64_t kLongestHeader = 100'000'000;  // The format's own limit.
   int64_t length = -1;
-  if (file_.size() >= kLengthBytes) std::memcpy(&length, file_.text().data(), kLengthBytes);
-  if (length < 2 || length > file_.size() - kLengthBytes) {
-    reject("{} is not a whole safetensors file: {}", file_.name(), file_.opening());
+  if (file.size() >= kLengthBytes) std::memcpy(&length, file.text().data(), kLengthBytes);
+  if (length < 2 || length > std::min(kLongestHeader, file.size() - kLengthBytes)) {
+    reject("{} is not a whole safetensors file: {}", file.name(), file.opening());
   }
   const int64_t body = kLengthBytes + length;
-  read_json_object(file_.text().substr(kLengthBytes, length), file_.name(), [&](const Json& json) {
-    for (const auto& [name, value] : json.items()) {
-      if (name == "__metadata__") continue;
-      const auto [begin, end] = value.at("data_offsets").get<std::pair<int64_t, int64_t>>();
-      if (begin < 0 || end < begin || end > file_.size() - body) {
-        reject("{} is cut short or damaged: {} lies at bytes {} to {} of {}", file_.name(), name,
-               begin, end, file_.size() - body);
-      }
-      entries_[name] = {value.at("dtype").get<std::string>(),
-                        value.at("shape").get<std::vector<int64_t>>(), body + begin, end - begin};
-    }
-  });
+  read_json_object(
+      file.text().substr(kLengthBytes, length), file.name(), [&](const ParsedJson& json) {
+        for (const auto& [name, value] : json.items()) {
+          if (name == "__metadata__") continue;
+          const auto count = [&, field = name](const ParsedJson& number) {
+            return whole_number(number, 0, INT64_MAX, file.name(), "a size of " + field);
+          };
+          const int64_t begin = count(value.at("data_offsets").at(0));
+          const int64_t end = count(value.at("data_offsets").at(1));
+          if (end < begin || end > file.size() - body) {
+            reject("{} is cut short or damaged: {} lies at bytes {} to {} of {}", file.name(), name,
+                   begin, end, file.size() - body);
+          }
+          std::vector<int64_t> extents;
+          for (const ParsedJson& extent : value.at("shape")) extents.push_back(count(extent));
+          entries_.emplace(name, Entry{file, value.at("dtype").get<std::string>(), extents,
+                                       body + begin, end - begin});
+        }
+      });
 }
 
 const SafetensorsReader::Entry& SafetensorsReader::entry(const std::string& name) const {
   const auto found = entries_.find(name);
-  if (found == entries_.end()) reject("{} has no tensor {}", file_.name(), name);
+  if (found == entries_.end()) reject("{} has no tensor {}", source_, name);
   return found->second;
 }
 
@@ -49,36 +87,48 @@ Shape SafetensorsReader::shape_of(const std::string& name) const {
   const std::vector<int64_t>& extents = entry(name).extents;
   if (extents.size() == 1) return {extents[0]};
   if (extents.size() == 2) return {extents[0], extents[1]};
-  reject("{}: {} has {} axes, expected 1 or 2", file_.name(), name, extents.size());
+  reject("{}: {} has {} axes, expected 1 or 2", source_, name, extents.size());
 }
 
-Tensor SafetensorsReader::read(const std::string& name, const Shape& shape) const {
-  static const std::map<std::string, DType> dtypes{
-      {"F32", DType::kF32}, {"BF16", DType::kBF16}, {"I32", DType::kI32}};
+void SafetensorsReader::check(const std::string& name, const Shape& shape, DType dtype) const {
   const Entry& found = entry(name);
-  if (!dtypes.contains(found.dtype)) {
-    reject("{}: {} is {}, expected F32 or BF16", file_.name(), name, found.dtype);
+  const int64_t width = width_of(found.dtype, dtype);
+  if (width == 0) {
+    reject("{}: {} is {}, expected {}", found.file.name(), name, found.dtype,
+           dtype == DType::kI32 ? "I32" : "F32, F16 or BF16");
   }
-  const DType dtype = dtypes.at(found.dtype);
-  if (found.extents != extents_of(shape) || found.bytes != shape.size() * size_of(dtype)) {
-    reject("{}: {} is ({}) in {} bytes, expected {} in {}", file_.name(), name,
-           fmt::join(found.extents, ", "), found.bytes, to_string(shape),
-           shape.size() * size_of(dtype));
+  if (found.extents != extents_of(shape) || found.bytes != shape.size() * width) {
+    reject("{}: {} is ({}) in {} bytes, expected {} in {}", found.file.name(), name,
+           fmt::join(found.extents, ", "), found.bytes, to_string(shape), shape.size() * width);
   }
-  Tensor mapped = file_.view(found.offset, shape, dtype);
-  if (found.offset % size_of(dtype) == 0) return mapped;
-  Tensor aligned = host_tensor(shape, dtype);  // Early writers did not pad the header.
-  convert_on_host(mapped, aligned);
-  return aligned;
+}
+
+void SafetensorsReader::read(const std::string& name, const Tensor& into) const {
+  constexpr int64_t kPiece = 1 << 20;  // No more of the file than this is in memory at a time.
+  check(name, into.shape(), into.dtype());
+  const Entry& found = entry(name);
+  const int64_t width = found.bytes / into.size();
+  for (int64_t first = 0; first < into.size(); first += kPiece) {
+    const int64_t count = std::min(kPiece, into.size() - first);
+    const char* from =
+        found.file.view(found.offset + first * width, {count * width}, DType::kU8).as<char>();
+    if (width == 2) {
+      widen(from, count, found.dtype == "F16", into.as<float>() + first);
+    } else {
+      std::memcpy(into.as<float>() + first, from, count * width);
+    }
+    found.file.release_pages();
+  }
 }
 
 void write_safetensors(const std::vector<LazyTensor>& tensors, const Path& path) {
   Json header{{"__metadata__", {{"format", "pt"}}}};
   int64_t offset = 0;
   for (const LazyTensor& tensor : tensors) {
-    const int64_t end = offset + tensor.shape.size() * size_of(DType::kF32);
-    header[tensor.name] = {
-        {"dtype", "F32"}, {"shape", extents_of(tensor.shape)}, {"data_offsets", {offset, end}}};
+    const int64_t end = offset + tensor.shape.size() * size_of(tensor.dtype);
+    header[tensor.name] = {{"dtype", tensor.dtype == DType::kBF16 ? "BF16" : "F32"},
+                           {"shape", extents_of(tensor.shape)},
+                           {"data_offsets", {offset, end}}};
     offset = end;
   }
   std::string text = header.dump();
@@ -89,7 +139,7 @@ void write_safetensors(const std::vector<LazyTensor>& tensors, const Path& path)
   writer.write({length.data(), length.size()});
   writer.write(text);
   for (const LazyTensor& tensor : tensors) {
-    writer.write(with_dtype(tensor.make().reshape(tensor.shape), DType::kF32));
+    writer.write(with_dtype(tensor.make().reshape(tensor.shape), tensor.dtype));
   }
   writer.commit();
 }

@@ -1,86 +1,152 @@
 #include "io/text.h"
 
-#include <iconv.h>
-
 #include <algorithm>
+#include <utility>
 
-#include "core/check.h"
-#include "core/host_tensor.h"
+#include "core/log.h"
+#include "core/parse.h"
+#include "io/json.h"
+#include "io/utf8.h"
+#include "io/words.h"
 
 namespace kiln {
 namespace {
 
-constexpr std::string_view kUtf8Mark = "\xef\xbb\xbf";
+constexpr std::size_t kPieceBytes = 256 << 10;
+constexpr std::size_t kLongestPiece = 256 << 20;
+constexpr std::string_view kBlanks = " \t\r\n";
 
-[[noreturn]] void reject_after(const MappedFile& file, std::string_view good_text,
-                               std::string_view encoding) {
-  reject("{}, line {}: expected {} text or an llm.c token shard; save text as UTF-8 ({})",
-         file.name(), 1 + std::count(good_text.begin(), good_text.end(), '\n'), encoding,
-         file.opening());
+int64_t count_lines(std::string_view text) { return std::count(text.begin(), text.end(), '\n'); }
+
+TextFormat format_by_name(Path path, TextFormat asked = TextFormat::kAuto) {
+  if (asked != TextFormat::kAuto) return asked;
+  if (path.extension() == ".gz" || path.extension() == ".zst" || path.extension() == ".zstd")
+    path = path.stem();
+  const std::string extension = lower_case(path.extension().string());
+  if (extension == ".jsonl" || extension == ".ndjson" || extension == ".json")
+    return TextFormat::kJsonLines;
+  return extension == ".txt" || extension == ".md" ? TextFormat::kPlain : TextFormat::kAuto;
 }
 
-std::string from_utf16(const MappedFile& file) {
-  const std::unique_ptr<void, int (*)(iconv_t)> converter(iconv_open("UTF-8", "UTF-16"),
-                                                          iconv_close);
-  std::string utf8(file.size() / 2 * 3, '\0');
-  char* from = file.view(0, {file.size()}, DType::kU8).as<char>();
-  char* to = utf8.data();
-  std::size_t from_left = file.size();
-  std::size_t to_left = utf8.size();
-  iconv(converter.get(), &from, &from_left, &to, &to_left);
-  utf8.resize(utf8.size() - to_left);
-  if (from_left != 0) reject_after(file, utf8, "UTF-16");
-  return utf8;
-}
-
-/// The length of the well-formed multi-byte character that `text` starts with, or 0.
-std::size_t character_length(std::string_view text) {
-  const auto byte = [&](std::size_t i) { return static_cast<unsigned char>(text[i]); };
-  const unsigned lead = byte(0);
-  const std::size_t length = 2 + (lead >= 0xe0 ? 1 : 0) + (lead >= 0xf0 ? 1 : 0);
-  if (lead < 0xc2 || lead > 0xf4 || text.size() < length) return 0;
-  for (std::size_t i = 1; i < length; ++i) {
-    if ((byte(i) & 0xc0U) != 0x80) return 0;
-  }
-  const bool overlong = (lead == 0xe0 && byte(1) < 0xa0) || (lead == 0xf0 && byte(1) < 0x90);
-  const bool no_character = (lead == 0xed && byte(1) > 0x9f) || (lead == 0xf4 && byte(1) > 0x8f);
-  return overlong || no_character ? 0 : length;
-}
-
-/// NUL counts as a fault too: it means a binary file, or UTF-16 with no mark.
-void check_utf8(const MappedFile& file, std::string_view text) {
-  for (std::size_t at = 0; at < text.size();) {
-    const bool ascii = static_cast<signed char>(text[at]) > 0;
-    const std::size_t length = ascii ? 1 : character_length(text.substr(at));
-    if (length == 0) reject_after(file, text.substr(0, at), "UTF-8");
-    at += length;
-  }
-}
-
-Tensor copy_with_lf(std::string_view text) {
-  const Tensor copy = host_tensor({std::ssize(text)}, DType::kU8);
-  auto* bytes = copy.as<char>();
-  int64_t size = 0;
-  for (std::size_t at = 0; at < text.size(); ++at) {
-    if (text.substr(at, 2) != "\r\n") bytes[size++] = text[at];
-  }
-  return copy.slice(0, size);
+bool opens_with_brace(std::string_view text) {
+  const std::size_t first = text.find_first_not_of(kBlanks);
+  return first != std::string_view::npos && text[first] == '{';
 }
 
 }  // namespace
 
-Tensor read_text(const MappedFile& file) {
-  std::string_view text = file.text();
-  std::string converted;
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
-    converted = from_utf16(file);
-    text = converted;
+void TextPiece::clean() {
+  // NUL counts as a fault too: it means a binary file, or UTF-16 with no mark.
+  if (const std::size_t good = text_length(bytes); good < bytes.size()) {
+    const std::string_view text = bytes;
+    reject(
+        "{}, line {}: found \"{}\", expected UTF-8, or UTF-16 with a byte-order mark; save it as "
+        "UTF-8{}",
+        source, first_line + count_lines(text.substr(0, good)), escaped(text.substr(good, 8)),
+        is_json ? "" : ", or keep its bytes with --raw");
   }
-  if (text.starts_with(kUtf8Mark)) text.remove_prefix(kUtf8Mark.size());
-  if (text.empty()) return {};
-  check_utf8(file, text);
-  if (!converted.empty() || text.find("\r\n") != std::string_view::npos) return copy_with_lf(text);
-  return file.view(file.size() - std::ssize(text), {std::ssize(text)}, DType::kU8);
+  std::size_t size = std::min(bytes.find("\r\n"), bytes.size());
+  for (std::size_t at = size; at < bytes.size(); ++at) {
+    if (bytes[at] != '\r' || bytes[at + 1] != '\n') bytes[size++] = bytes[at];
+  }
+  bytes.resize(size);
+}
+
+void TextPiece::for_each_line(
+    const std::function<void(std::string_view, const std::string&)>& body) const {
+  std::string_view rest = bytes;
+  for (int64_t number = first_line; !rest.empty(); ++number) {
+    std::string_view line = take_line(rest);
+    // Files that were joined end to end have a mark at each seam.
+    if (line.starts_with(kUtf8Mark)) line.remove_prefix(kUtf8Mark.size());
+    if (line.find_first_not_of(kBlanks) != std::string_view::npos)
+      body(line, fmt::format("{}, line {}", source, number));
+  }
+}
+
+TextReader::TextReader(const Path& path, const TextOptions& options, bool only_at_spaces)
+    : raw_(options.raw), only_at_spaces_(only_at_spaces) {
+  const TextFormat format = format_by_name(path, options.format);
+  input_ = open_input(path, !raw_ || format == TextFormat::kJsonLines);
+  unread_.source = input_name(path);
+  unread_.is_json = format == TextFormat::kJsonLines ||
+                    (format == TextFormat::kAuto && !raw_ && opens_as_json_lines(options.field));
+}
+
+bool TextReader::read_more() {
+  if (unread_.bytes.size() > kLongestPiece) {
+    reject("{}, line {}: one {} goes on for over {}, which is the limit", unread_.source,
+           unread_.first_line, unread_.is_json ? "line" : "word", format_bytes(kLongestPiece));
+  }
+  const std::string_view more = ended_ ? "" : input_->next();
+  unread_.bytes += more;
+  ended_ = more.empty();
+  // A binary file may have no place to cut it, and need not be read to its end to be refused.
+  if (!raw_ && more.find('\0') != std::string_view::npos) unread_.clean();
+  return !ended_;
+}
+
+bool TextReader::opens_as_json_lines(const std::string& field) {
+  const std::string& bytes = unread_.bytes;
+  while (bytes.size() < kPieceBytes && read_more()) {
+  }
+  if (!opens_with_brace(bytes)) return false;
+  const std::size_t first = bytes.find('{');
+  for (std::size_t searched = first; bytes.find('\n', searched) == std::string::npos;) {
+    searched = bytes.size();
+    if (!read_more()) break;
+  }
+  std::string_view rest = std::string_view(bytes).substr(first);
+  const ParsedJson line = ParsedJson::parse(take_line(rest), nullptr, false);
+  return line.contains(field);
+}
+
+std::size_t TextReader::last_cut(std::size_t from) const {
+  if (!unread_.is_json) return last_word_boundary(unread_.bytes, from, only_at_spaces_);
+  const std::size_t newline = std::string_view(unread_.bytes).substr(from).rfind('\n');
+  return newline == std::string_view::npos ? 0 : from + newline + 1;
+}
+
+std::optional<TextPiece> TextReader::next() {
+  std::string& bytes = unread_.bytes;
+  std::size_t cut = 0;
+  for (std::size_t searched = 0; cut == 0;) {
+    if (!read_more()) {
+      cut = bytes.size();
+      break;
+    }
+    if (bytes.size() < kPieceBytes) continue;
+    cut = last_cut(searched);
+    searched = bytes.size();
+  }
+  if (cut == 0) return std::nullopt;
+  TextPiece piece{bytes.substr(0, cut), unread_.source, unread_.first_line,
+                  std::exchange(unread_.is_first, false), unread_.is_json};
+  bytes.erase(0, cut);
+  unread_.first_line += count_lines(piece.bytes);
+  return piece;
+}
+
+Tensor map_if_clean(const Path& path, const TextOptions& options) {
+  if (path == kStdin || !std::filesystem::is_regular_file(path)) return {};
+  const MappedFile file(path);
+  const std::string_view text = file.text();
+  const TextFormat format = format_by_name(path, options.format);
+  const bool plain =
+      format == TextFormat::kPlain || (format == TextFormat::kAuto && !opens_with_brace(text));
+  if (!plain || text.empty() || is_packed_or_marked(text)) return {};
+  if (!options.raw &&
+      (text_length(text) < text.size() || text.find("\r\n") != std::string_view::npos))
+    return {};
+  return file.view(0, {file.size()}, DType::kU8);
+}
+
+bool is_foreign(const Path& path) {
+  if (path.extension() == ".bin" || format_by_name(path) != TextFormat::kAuto) return false;
+  const MappedFile file(path);
+  const std::string_view opening = file.text().substr(0, 8 << 10);
+  return !is_packed_or_marked(opening) &&
+         (opening.find('\0') != std::string_view::npos || opening.starts_with("%PDF"));
 }
 
 }  // namespace kiln

@@ -4,14 +4,12 @@
 
 #include "core/check.h"
 #include "core/host_tensor.h"
-#include "io/text.h"
+#include "io/corpus.h"
 
 namespace kiln {
 namespace {
 
-constexpr int32_t kShardMagic = 20240520;
-/// Ids that are checked at once, so that the wrong data for a model fails before any work is done.
-constexpr int64_t kCheckedAtOpen = 1 << 22;
+constexpr int64_t kStretch = 1 << 14;
 
 template <class Id>
 void widen(const Tensor& bytes, int64_t first, std::span<int32_t> out) {
@@ -20,58 +18,59 @@ void widen(const Tensor& bytes, int64_t first, std::span<int32_t> out) {
 
 }  // namespace
 
-bool is_shard(const MappedFile& file) {
-  return magic_of(file) == kShardMagic || file.name().ends_with(".bin");
-}
-
-TokenStream::TokenStream(const std::vector<Path>& files, const Tokenizer& tokenizer, int64_t vocab)
+TokenStream::TokenStream(const std::vector<Path>& files, const Tokenizer& tokenizer, int64_t vocab,
+                         const TextOptions& options)
     : vocab_(vocab) {
+  // Texts wait for those that follow them, so that many small ones keep all threads busy.
+  std::vector<Path> texts;
+  const auto encode_waiting = [&] {
+    encode_files(texts, tokenizer, options,
+                 [&](std::span<const int32_t> tokens, const std::string& source) {
+                   append_copy(tokens, tokenizer.vocab(), source);
+                 });
+    texts.clear();
+  };
+  // A process can hold only so many mappings.
+  const bool may_map = tokenizer.is_bytes() && !options.special_tokens && files.size() <= 1024;
   for (const Path& path : files) {
-    const MappedFile file(path);
-    if (is_shard(file)) {
-      append_shard(file);
+    if (is_shard(path)) {
+      encode_waiting();
+      append(read_shard(MappedFile(path)), path);
+    } else if (const Tensor text = may_map ? map_if_clean(path, options) : Tensor()) {
+      encode_waiting();
+      append_copy(std::array{tokenizer.end_of_text()}, tokenizer.vocab(), path);
+      append({text}, path);
     } else {
-      append_text(file, tokenizer);
+      texts.push_back(path);
     }
   }
-  std::vector<int32_t> opening(std::min(size_, kCheckedAtOpen));
-  read(0, opening);
+  encode_waiting();
+  check_opening(kCheckedAtOnce);
+}
+
+TokenStream::TokenStream(const MappedFile& shard, int64_t vocab) : vocab_(vocab) {
+  append(read_shard(shard), shard.name());
 }
 
 TokenStream::TokenStream(const Tensor& tokens, int64_t vocab) : vocab_(vocab) {
-  append(tokens, size_of(DType::kI32), "tokens");
+  append({tokens, size_of(DType::kI32)}, "tokens");
 }
 
-void TokenStream::append(const Tensor& bytes, int64_t width, std::string source) {
-  segments_.push_back({size_, bytes, width, std::move(source)});
-  size_ += segments_.back().size();
+void TokenStream::append(const StoredTokens& ids, const std::string& source) {
+  const bool continues = !segments_.empty() && segments_.back().source == source;
+  segments_.push_back(
+      {size_, ids, source,
+       continues ? segments_.back().start_in_source + segments_.back().ids.size() : 0});
+  size_ += ids.size();
 }
 
-void TokenStream::append_shard(const MappedFile& file) {
-  const LlmcHeader header = LlmcHeader::read(file, kShardMagic, "an llm.c token shard");
-  if (header.version() != 1) {
-    reject("{} is a shard of version {}; expected 1", file.name(), header.version());
-  }
-  const int64_t count = header.words[2];
-  const int64_t expected = LlmcHeader::kBytes + 2 * count;
-  if (count < 1 || file.size() != expected) {
-    reject("{}: its header counts {} tokens, so expected {} bytes and at least one token; found {}",
-           file.name(), count, expected, file.size());
-  }
-  append(file.view(LlmcHeader::kBytes, {count, 2}, DType::kU8), 2, file.name());
-}
-
-void TokenStream::append_text(const MappedFile& file, const Tokenizer& tokenizer) {
-  if (!tokenizer.is_bytes()) {
-    reject("{} is not a token shard, and text can be encoded only by --tokenizer bytes",
-           file.name());
-  }
-  const Tensor text = read_text(file);
-  if (!text) return;
-  const Tensor boundary = host_tensor({1}, DType::kI32);
-  *boundary.as<int32_t>() = tokenizer.end_of_text();
-  append(boundary, size_of(DType::kI32), file.name());
-  append(text, 1, file.name());
+void TokenStream::append_copy(std::span<const int32_t> tokens, int64_t vocab,
+                              const std::string& source) {
+  const int64_t width = vocab > 1 << 16 ? 4 : 2;
+  const Tensor copy = host_tensor({std::ssize(tokens), width}, DType::kU8);
+  if (width == 2) std::copy(tokens.begin(), tokens.end(), static_cast<uint16_t*>(copy.data()));
+  if (width == 4) std::copy(tokens.begin(), tokens.end(), static_cast<int32_t*>(copy.data()));
+  append({copy, width}, source);
 }
 
 TokenStream TokenStream::slice(int64_t first, int64_t count) const {
@@ -81,28 +80,60 @@ TokenStream TokenStream::slice(int64_t first, int64_t count) const {
   return part;
 }
 
-void TokenStream::read(int64_t first, std::span<int32_t> out) const {
+const TokenStream::Segment& TokenStream::segment_at(int64_t place) const {
+  return *std::prev(
+      std::upper_bound(segments_.begin(), segments_.end(), place,
+                       [](int64_t wanted, const Segment& s) { return wanted < s.start; }));
+}
+
+void TokenStream::read_unchecked(int64_t first, std::span<int32_t> out) const {
   if (first < 0 || first + std::ssize(out) > size_) {
     fail("tokens {} to {} lie outside a stream of {}", first, first + std::ssize(out), size_);
   }
   for (int64_t at = first_ + first; !out.empty();) {
-    const Segment& segment = *std::prev(
-        std::upper_bound(segments_.begin(), segments_.end(), at,
-                         [](int64_t place, const Segment& s) { return place < s.start; }));
+    const Segment& segment = segment_at(at);
+    const StoredTokens& ids = segment.ids;
     const int64_t offset = at - segment.start;
-    const std::span<int32_t> part = out.first(std::min(std::ssize(out), segment.size() - offset));
-    if (segment.width == 1) widen<uint8_t>(segment.bytes, offset, part);
-    if (segment.width == 2) widen<uint16_t>(segment.bytes, offset, part);
-    if (segment.width == 4) widen<int32_t>(segment.bytes, offset, part);
-    const auto bad =
-        std::find_if(part.begin(), part.end(), [&](int32_t id) { return id < 0 || id >= vocab_; });
-    if (bad != part.end()) {
-      reject("{}: token {} has the id {}, and the model's vocabulary ends at {}", segment.source,
-             offset + (bad - part.begin()), *bad, vocab_ - 1);
-    }
+    const std::span<int32_t> part = out.first(std::min(std::ssize(out), ids.size() - offset));
+    if (ids.width == 1) widen<uint8_t>(ids.bytes, offset, part);
+    if (ids.width == 2) widen<uint16_t>(ids.bytes, offset, part);
+    if (ids.width == 4) widen<int32_t>(ids.bytes, offset, part);
     at += std::ssize(part);
     out = out.subspan(part.size());
   }
+}
+
+void TokenStream::read(int64_t first, std::span<int32_t> out) const {
+  read_unchecked(first, out);
+  uint32_t largest = 0;
+  for (const int32_t id : out) largest = std::max(largest, static_cast<uint32_t>(id));
+  if (largest < vocab_) return;
+  const auto bad =
+      std::find_if(out.begin(), out.end(), [&](int32_t id) { return id < 0 || id >= vocab_; });
+  const int64_t place = first_ + first + (bad - out.begin());
+  const Segment& segment = segment_at(place);
+  reject("{}: token {} has the id {}, and the model's vocabulary ends at {}", segment.source,
+         segment.start_in_source + place - segment.start, static_cast<uint32_t>(*bad), vocab_ - 1);
+}
+
+void TokenStream::check_opening(int64_t count) const {
+  std::vector<int32_t> stretch(kStretch);
+  for (int64_t first = 0; first < std::min(size_, count); first += kStretch) {
+    read(first, std::span(stretch).first(std::min(kStretch, size_ - first)));
+  }
+}
+
+uint32_t TokenStream::fingerprint() const {
+  constexpr int64_t kSampledStretches = 1024;
+  const int64_t stride = size_ <= kCheckedAtOnce ? kStretch : size_ / kSampledStretches;
+  std::vector<int32_t> stretch(kStretch);
+  uint32_t sum = 0;
+  for (int64_t first = 0; first < size_; first += stride) {
+    const std::span<int32_t> part = std::span(stretch).first(std::min(kStretch, size_ - first));
+    read_unchecked(first, part);
+    sum = crc32_of(bytes_of(part), sum);
+  }
+  return sum;
 }
 
 }  // namespace kiln

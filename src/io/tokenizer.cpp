@@ -1,152 +1,126 @@
 #include "io/tokenizer.h"
 
+#include <algorithm>
+
+#include "io/hf_tokenizer.h"
 #include "io/json.h"
 #include "model/config.h"
 
 namespace kiln {
 namespace {
 
+namespace fs = std::filesystem;
+
 constexpr int32_t kLlmcMagic = 20240328;
 constexpr std::string_view kLlmcName = "gpt2_tokenizer.bin";
-constexpr std::string_view kHfName = "tokenizer.json";
-constexpr std::string_view kEndOfText = "<|endoftext|>";
 constexpr int32_t kByteValues = 256;
 
-/// Byte-level tokenizers spell each byte as a visible character: itself in Latin-1 if that is
-/// visible, or else the next unused code point from 256 on.
-Json byte_vocabulary() {
-  Json vocabulary = Json::object();
-  unsigned spare = kByteValues;
-  for (unsigned byte = 0; byte < kByteValues; ++byte) {
-    const bool visible = (byte > ' ' && byte <= '~') || (byte > 0xa0 && byte != 0xad);
-    const unsigned code = visible ? byte : spare++;
-    const std::string utf8 = code < 0x80 ? std::string{static_cast<char>(code)}
-                                         : std::string{static_cast<char>(0xc0U | (code >> 6U)),
-                                                       static_cast<char>(0x80U | (code & 0x3fU))};
-    vocabulary[utf8] = byte;
+Vocabulary read_llmc_file(const MappedFile& file) {
+  const LlmcHeader header =
+      LlmcHeader::read(file, kLlmcMagic, "a tokenizer.json or an llm.c tokenizer");
+  if (header.version() != 1 && header.version() != 2) {
+    reject("{} is a tokenizer of version {}; expected 1 or 2", file.name(), header.version());
   }
-  vocabulary[std::string(kEndOfText)] = kByteValues;
-  return vocabulary;
+  Vocabulary known{header.words[2],
+                   header.version() == 2 ? header.words[3] : int32_t{kGpt2Vocab - 1}};
+  if (known.end_of_text < 0 || known.end_of_text >= known.size) {
+    reject("{}: end-of-text is {}, outside its {} tokens", file.name(), known.end_of_text,
+           known.size);
+  }
+  std::string_view rest = file.text().substr(LlmcHeader::kBytes);
+  for (int64_t id = 0; id < known.size; ++id) {
+    const std::size_t length = rest.empty() ? 0 : static_cast<unsigned char>(rest[0]);
+    if (length == 0 || length >= rest.size()) {
+      reject("{} is cut short or damaged: expected {} tokens, found {}", file.name(), known.size,
+             id);
+    }
+    known.spellings.emplace_back(rest.substr(1, length));
+    rest.remove_prefix(length + 1);
+  }
+  return known;
 }
 
-/// A byte-level BPE with no merges.
-Json bytes_tokenizer_json() {
-  const Json byte_level{{"type", "ByteLevel"},
-                        {"add_prefix_space", false},
-                        {"trim_offsets", true},
-                        {"use_regex", false}};
-  const Json end_of_text{{"id", kByteValues}, {"content", kEndOfText}, {"single_word", false},
-                         {"lstrip", false},   {"rstrip", false},       {"normalized", false},
-                         {"special", true}};
-  return {{"version", "1.0"},
-          {"added_tokens", Json::array({end_of_text})},
-          {"pre_tokenizer", byte_level},
-          {"decoder", byte_level},
-          {"model", {{"type", "BPE"}, {"vocab", byte_vocabulary()}, {"merges", Json::array()}}}};
+std::string llmc_file(const Vocabulary& known) {
+  const LlmcHeader header{{kLlmcMagic, 2, static_cast<int32_t>(known.size), known.end_of_text}};
+  std::string bytes(header.bytes());
+  for (const std::string& spelling : known.spellings)
+    bytes += static_cast<char>(spelling.size()) + spelling;
+  return bytes;
 }
 
-bool describes_bytes(const Json& json) {
-  const Json& model = json.at("model");
-  return model.contains("vocab") && model["vocab"].size() == kByteValues + 1 &&
-         nlohmann::json(model["vocab"]) == nlohmann::json(byte_vocabulary());
+Vocabulary read_file(const Path& path) {
+  const MappedFile file(path);
+  if (path.filename() == kVocabName) {
+    return parse_hf_tokenizer(
+        joined_tokenizer_json(file, MappedFile(path.parent_path() / kMergesName)),
+        file.name() + " with merges.txt");
+  }
+  const bool json = path.extension() == ".json" || file.text().starts_with('{');
+  return json ? parse_hf_tokenizer(std::string(file.text()), file.name()) : read_llmc_file(file);
 }
 
 }  // namespace
 
-Tokenizer Tokenizer::named(const std::string& name) {
-  if (name == "bytes") return bytes();
-  if (name == "gpt2") return gpt2();
-  if (!std::filesystem::exists(name)) {
-    reject("--tokenizer {}: expected bytes, gpt2 or the path of llm.c's tokenizer file", name);
-  }
-  return from_llmc_file(name);
-}
+Tokenizer::Tokenizer(Vocabulary known) : known_(std::make_shared<Vocabulary>(std::move(known))) {}
+
+Tokenizer::Tokenizer(int64_t vocab)
+    : Tokenizer(Vocabulary{vocab, static_cast<int32_t>(vocab - 1)}) {}
 
 Tokenizer Tokenizer::bytes() {
-  Tokenizer tokenizer;
-  tokenizer.vocab_ = kByteValues + 1;
-  tokenizer.end_of_text_ = kByteValues;
-  tokenizer.is_bytes_ = true;
-  for (int byte = 0; byte < kByteValues; ++byte) {
-    tokenizer.spellings_.emplace_back(1, static_cast<char>(byte));
-  }
-  tokenizer.spellings_.emplace_back(kEndOfText);
-  return tokenizer;
+  return Tokenizer(parse_hf_tokenizer(bytes_tokenizer_json(), "bytes"));
 }
 
-Tokenizer Tokenizer::gpt2() {
-  Tokenizer tokenizer;
-  tokenizer.vocab_ = kGpt2Vocab;
-  tokenizer.end_of_text_ = kGpt2Vocab - 1;
-  return tokenizer;
-}
-
-Tokenizer Tokenizer::from_llmc_file(const Path& path) {
-  const MappedFile file(path);
-  const LlmcHeader header = LlmcHeader::read(file, kLlmcMagic, "an llm.c tokenizer");
-  if (header.version() != 1 && header.version() != 2) {
-    reject("{} is a tokenizer of version {}; expected 1 or 2", file.name(), header.version());
-  }
-  Tokenizer tokenizer = gpt2();
-  tokenizer.vocab_ = header.words[2];
-  if (header.version() == 2) tokenizer.end_of_text_ = header.words[3];
-  if (tokenizer.end_of_text_ < 0 || tokenizer.end_of_text_ >= tokenizer.vocab_) {
-    reject("{}: end-of-text is {}, outside its {} tokens", file.name(), tokenizer.end_of_text_,
-           tokenizer.vocab_);
-  }
-  std::string_view rest = file.text().substr(LlmcHeader::kBytes);
-  for (int64_t id = 0; id < tokenizer.vocab_; ++id) {
-    const std::size_t length = rest.empty() ? 0 : static_cast<unsigned char>(rest[0]);
-    if (length == 0 || length >= rest.size()) {
-      reject("{} is cut short or damaged: expected {} tokens, found {}", file.name(),
-             tokenizer.vocab_, id);
-    }
-    tokenizer.spellings_.emplace_back(rest.substr(1, length));
-    rest.remove_prefix(length + 1);
-  }
-  return tokenizer;
+Tokenizer Tokenizer::read(const Path& path) {
+  if (!fs::is_directory(path)) return Tokenizer(read_file(path));
+  const std::optional<Tokenizer> saved = saved_in(path);
+  if (!saved)
+    reject("{} has no {}, {} or {}", path.string(), kTokenizerName, kVocabName, kLlmcName);
+  return *saved;
 }
 
 std::optional<Tokenizer> Tokenizer::saved_in(const Path& folder) {
-  if (std::filesystem::exists(folder / kLlmcName)) return from_llmc_file(folder / kLlmcName);
-  if (!std::filesystem::exists(folder / kHfName)) return std::nullopt;
-  const MappedFile file(folder / kHfName);
-  // An ordered object takes quadratic time to parse, and GPT-2's vocabulary would take seconds.
-  constexpr int64_t kLargestBytesFile = 64 << 10;
-  if (file.size() <= kLargestBytesFile &&
-      read_json_object(file.text(), file.name(), describes_bytes)) {
-    return bytes();
+  for (const std::string_view name : {kTokenizerName, kVocabName, kLlmcName}) {
+    if (fs::exists(folder / name)) return Tokenizer(read_file(folder / name));
   }
-  return gpt2();
+  return std::nullopt;
+}
+
+bool Tokenizer::is_bytes() const {
+  const std::optional<Bpe>& bpe = known_->bpe;
+  return bpe && vocab() == kByteValues + 1 && end_of_text() == kByteValues && bpe->merges.empty() &&
+         std::is_sorted(bpe->byte_tokens.begin(), bpe->byte_tokens.end());
+}
+
+BpeEncoder Tokenizer::encoder(bool special_tokens, const std::string& source) const {
+  const std::optional<Bpe>& bpe = known_->bpe;
+  if (!bpe) {
+    reject(
+        "{} is text, and the tokenizer has no rules to encode it by; give --tokenizer gpt2, bytes "
+        "or a tokenizer.json",
+        source);
+  }
+  return {*bpe, special_tokens};
 }
 
 std::string Tokenizer::decode(std::span<const int32_t> tokens) const {
   std::string text;
   for (const int32_t token : tokens) {
-    text += has_spellings() ? spellings_.at(token)
-                            : fmt::format("{}{}", text.empty() ? "" : " ", token);
+    text += token >= 0 && token < std::ssize(known_->spellings) ? known_->spellings[token]
+                                                                : fmt::format("{} ", token);
   }
   return text;
 }
 
-std::string Tokenizer::llmc_file() const {
-  const LlmcHeader header{{kLlmcMagic, 2, static_cast<int32_t>(vocab_), end_of_text_}};
-  std::string bytes(header.bytes());
-  for (const std::string& spelling : spellings_) {
-    bytes += static_cast<char>(spelling.size()) + spelling;
-  }
-  return bytes;
-}
-
 void Tokenizer::save(const Path& folder) const {
-  if (is_bytes_) {
-    const Json config{{"tokenizer_class", "PreTrainedTokenizerFast"},
-                      {"bos_token", kEndOfText},
-                      {"eos_token", kEndOfText}};
-    write_file(folder / kHfName, bytes_tokenizer_json().dump(1) + "\n");
-    write_file(folder / "tokenizer_config.json", config.dump(2) + "\n");
+  if (can_encode()) {
+    const std::string& boundary = known_->spellings.at(end_of_text());
+    write_file(folder / kTokenizerName, known_->json);
+    write_file(folder / "tokenizer_config.json",
+               to_lines({{"tokenizer_class", "PreTrainedTokenizerFast"},
+                         {"bos_token", boundary},
+                         {"eos_token", boundary}}));
   } else if (has_spellings()) {
-    write_file(folder / kLlmcName, llmc_file());
+    write_file(folder / kLlmcName, llmc_file(*known_));
   }
 }
 

@@ -1,45 +1,55 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "io/bpe.h"
 #include "io/file.h"
 
 namespace kiln {
 
-/// What token ids mean.
+/// All that is known of a tokenizer.
+struct Vocabulary {
+  int64_t size = 0;
+  int32_t end_of_text = 0;
+  std::vector<std::string> spellings{};  ///< Each token's bytes, if they are known.
+  std::optional<Bpe> bpe{};              ///< Only Hugging Face's files have the rules.
+  std::string json{};                    ///< With `bpe`, the text of its tokenizer.json.
+};
+
+/// What token ids mean. Copies are cheap.
 class Tokenizer {
  public:
-  /// `bytes`, `gpt2`, or the path of llm.c's tokenizer file.
-  static Tokenizer named(const std::string& name);
+  /// Ids with no spellings, of which the last ends a text.
+  explicit Tokenizer(int64_t vocab = 1);
   /// Ids 0 to 255 are bytes, and 256 ends a text.
   static Tokenizer bytes();
-  /// GPT-2's ids, without their spellings.
-  static Tokenizer gpt2();
-  /// The one that `save` left in a model folder, if any.
+  /// From tokenizer.json, vocab.json with merges.txt beside it, llm.c's file, or a folder with one.
+  static Tokenizer read(const Path& path);
+  /// The one in a model's folder, if there is one.
   static std::optional<Tokenizer> saved_in(const Path& folder);
 
-  [[nodiscard]] int64_t vocab() const { return vocab_; }
-  [[nodiscard]] int32_t end_of_text() const { return end_of_text_; }
-  [[nodiscard]] bool is_bytes() const { return is_bytes_; }
-  [[nodiscard]] bool has_spellings() const { return !spellings_.empty(); }
+  [[nodiscard]] int64_t vocab() const { return known_->size; }
+  [[nodiscard]] int32_t end_of_text() const { return known_->end_of_text; }
+  [[nodiscard]] bool is_bytes() const;
+  [[nodiscard]] bool has_spellings() const { return !known_->spellings.empty(); }
+  [[nodiscard]] bool can_encode() const { return known_->bpe.has_value(); }
 
-  /// The text of these tokens; with no spellings, their ids.
+  /// Rejects a tokenizer that cannot encode, on behalf of `source`. It must outlive the encoder.
+  [[nodiscard]] BpeEncoder encoder(bool special_tokens, const std::string& source) const;
+  /// The bytes of these tokens, which may end within a character. With no spellings, their ids.
   [[nodiscard]] std::string decode(std::span<const int32_t> tokens) const;
 
-  /// Writes `bytes` as Hugging Face's tokenizer files, and other spellings as llm.c's file.
+  /// Writes Hugging Face's files, or llm.c's for a tokenizer that came from that.
   void save(const Path& folder) const;
 
  private:
-  static Tokenizer from_llmc_file(const Path& path);
-  [[nodiscard]] std::string llmc_file() const;
+  explicit Tokenizer(Vocabulary known);
 
-  int64_t vocab_ = 0;
-  int32_t end_of_text_ = 0;
-  bool is_bytes_ = false;
-  std::vector<std::string> spellings_;
+  std::shared_ptr<const Vocabulary> known_;
 };
 
 }  // namespace kiln

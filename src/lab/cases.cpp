@@ -82,6 +82,29 @@ class Maker {
     return upload(host);
   }
 
+  /// Whole numbers that fall from `highest` to no less than 0.
+  [[nodiscard]] Tensor counts(int64_t size, int64_t highest) const {
+    const Tensor host = host_tensor({size}, DType::kI32);
+    for (int32_t& count : elements<int32_t>(host))
+      count = static_cast<int32_t>(std::max<int64_t>(highest--, 0));
+    return upload(host);
+  }
+
+  Tensor uniform(const Shape& shape) {
+    const Random random = next_random();
+    const Tensor host = host_tensor(shape);
+    uint64_t index = 0;
+    for (float& value : elements<float>(host)) value = random.uniform_float(index++);
+    return upload(host);
+  }
+
+  /// With random numbers of its own.
+  Maker with_shape(const CaseShape& shape) {
+    Maker other(executor_, shape);
+    other.site_ = next_random().bits(0);
+    return other;
+  }
+
   [[nodiscard]] Tensor upload(const Tensor& host) const {
     Tensor tensor = blank(host.shape(), host.dtype());
     executor_.backend().upload(host, tensor);
@@ -262,6 +285,77 @@ AdamW adamw(Maker& m, S s) {
           &kClock};
 }
 
+Screen screen(Maker& m, S s) {
+  return {m.normal({s.batch, s.seq}, 1, 4, DType::kF32),
+          m.normal({1}, 0, 2, DType::kF32),
+          m.normal({2, kScreenWindow}, 1, 1, DType::kF32),
+          m.counts(1, kScreenWindow + 5),
+          m.blank({2}, DType::kF32),
+          m.blank({1}, DType::kF32)};
+}
+
+// When decoding, B rows have one token each, at the end of T.
+Encoder decode_encoder(Maker& m, S s) {
+  const Encoder op = encoder(m, s);
+  return {op.tokens.flat().slice(0, s.batch).reshape({s.batch, 1}), op.wte, op.wpe,
+          m.blank({s.batch, 1, s.channels}), m.counts(s.batch, s.seq - 1)};
+}
+
+template <int Outputs, int Inputs>
+DecodeLinear decode_linear(Maker& m, S s) {
+  return {m.normal({s.batch, 1, Inputs * s.channels}),
+          {},
+          {},
+          {},
+          m.matrix(Outputs, Inputs),
+          m.normal({Outputs * s.channels}),
+          {},
+          m.blank({s.batch, 1, Outputs * s.channels})};
+}
+
+template <int Outputs, bool WithBranch, bool WithGelu>
+DecodeLinear decode_norm_linear(Maker& m, S s) {
+  CaseShape token = s;
+  token.seq = 1;
+  Maker token_maker = m.with_shape(token);
+  const AddNorm norm = add_norm<WithBranch>(token_maker, token);
+  const DecodeLinear op = decode_linear<Outputs, 1>(m, s);
+  return {norm.x,  norm.branch, norm.weight, norm.bias, op.weight,
+          op.bias, norm.sum,    op.y,        WithGelu};
+}
+
+DecodeLinear decode_head(Maker& m, S s) {
+  DecodeLinear op = decode_norm_linear<1, true, false>(m, s);
+  op.weight =
+      m.normal({m.padded_vocab(), s.channels}, 1 / std::sqrt(static_cast<float>(s.channels)));
+  op.bias = {};
+  op.y = m.blank({s.batch, 1, m.padded_vocab()}, DType::kF32);
+  return op;
+}
+
+template <bool OnePrompt>
+FillCache fill_cache(Maker& m, S s) {
+  return {m.normal({OnePrompt ? 1 : s.batch, s.seq, 3 * s.channels}),
+          m.normal({s.batch, s.seq + 1, 2 * s.channels})};
+}
+
+DecodeAttention decode_attention(Maker& m, S s) {
+  return {m.normal({s.batch, 1, 3 * s.channels}), m.counts(s.batch, s.seq - 1),
+          m.normal({s.batch, s.seq, 2 * s.channels}), m.blank({s.batch, 1, s.channels}), s.heads};
+}
+
+template <bool Greedy>
+Sample sample(Maker& m, S s) {
+  constexpr int64_t kRing = 3;
+  return {m.normal({s.batch, m.padded_vocab()}, 3, 0, DType::kF32),
+          m.uniform({s.batch, kRing}),
+          m.counts(s.batch, s.seq - 1),
+          m.blank({s.batch}, DType::kI32),
+          m.counts(s.batch * kRing, 0).reshape({s.batch, kRing}),
+          s.vocab,
+          Greedy ? Sampling{0} : Sampling{1.5F, 50, 0.9F}};
+}
+
 template <class TypedOp>
 Case make_case(TypedOp (*make)(Maker&, S), std::string_view label = "",
                std::string_view kernel = TypedOp::kName) {
@@ -276,6 +370,7 @@ Case make_case(TypedOp (*make)(Maker&, S), std::string_view label = "",
 const std::vector<Case>& all_cases() {
   static const std::vector<Case> cases{
       make_case(encoder),
+      make_case(decode_encoder, "decoding"),
       make_case(sort_tokens<>),
       make_case(encoder_backward<Tokens::kText, false>, "text"),
       make_case(encoder_backward<Tokens::kText, true>, "text, fp32 gradient"),
@@ -310,6 +405,17 @@ const std::vector<Case>& all_cases() {
       make_case(convert),
       make_case(global_norm),
       make_case(adamw),
+      make_case(screen),
+      make_case(decode_norm_linear<3, false, false>, "first qkv"),
+      make_case(decode_linear<1, 1>, "proj"),
+      make_case(decode_norm_linear<4, true, true>, "up"),
+      make_case(decode_linear<1, 4>, "down"),
+      make_case(decode_head, "head"),
+      make_case(fill_cache<true>, "one prompt"),
+      make_case(fill_cache<false>, "each row"),
+      make_case(decode_attention),
+      make_case(sample<true>, "greedy"),
+      make_case(sample<false>, "top-k and top-p"),
   };
   return cases;
 }

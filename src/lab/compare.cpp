@@ -69,6 +69,9 @@ int inner_roundings(const Op& op, std::string_view output) {
       {{AdamW::kName, "rounded"}, 1}};  // Stochastic rounding may go to the farther neighbour.
   // The sum is rounded before it is normalised.
   if (const auto* norm = std::get_if<AddNorm>(&op)) return norm->branch && output != "sum" ? 1 : 0;
+  if (const auto* linear = std::get_if<DecodeLinear>(&op); linear != nullptr && output == "y") {
+    return (linear->branch ? 1 : 0) + (linear->norm_weight ? 1 : 0) + (linear->gelu ? 1 : 0);
+  }
   const auto found = counts.find({name_of(op), output});
   return found == counts.end() ? 0 : found->second;
 }

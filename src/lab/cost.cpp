@@ -16,6 +16,7 @@ double product(const Tensor& a, int64_t factor) {
 
 double flops_of(const Op& any) {
   if (const auto* op = std::get_if<Linear>(&any)) return product(op->y, op->x.cols());
+  if (const auto* op = std::get_if<DecodeLinear>(&any)) return product(op->y, op->x.cols());
   if (const auto* op = std::get_if<LinearGelu>(&any)) return product(op->y, op->x.cols());
   if (const auto* op = std::get_if<LinearInputGrad>(&any)) return product(op->dx, op->dy.cols());
   if (const auto* op = std::get_if<LinearGeluBackward>(&any))
@@ -47,10 +48,13 @@ Cost cost_of(Backend& backend, Op op) {
     backward->sorted = {};  // A means of one variant, and no input of the problem.
   }
   const auto* classifier = std::get_if<Classifier>(&op);
-  const bool only_reads = classifier != nullptr && classifier->scale == 0;
+  // These update a tensor in name, but in the main only read it or only write it.
+  const bool one_way = (classifier != nullptr && classifier->scale == 0) ||
+                       std::holds_alternative<FillCache>(op) ||
+                       std::holds_alternative<DecodeAttention>(op);
   Cost cost{0, flops_of(op)};
   for (const Operand& operand : operands_of(op)) {
-    const int passes = operand.access == Access::kUpdate && !only_reads ? 2 : 1;
+    const int passes = operand.access == Access::kUpdate && !one_way ? 2 : 1;
     cost.bytes += static_cast<double>(passes * operand.tensor->bytes());
   }
   return cost;

@@ -35,12 +35,27 @@ Tensor hidden_states(Ops& op, const Weights& w, const Tensor& tokens) {
 }
 
 Tensor logits_of(Ops& op, const Weights& w, const Tensor& hidden) {
-  return op.linear(hidden, {w.wte, {}});
+  return op.logits(hidden, w.wte);
 }
 
 void compute_losses(Ops& op, const Weights& w, const Batch& batch) {
   op.head_loss(hidden_states(op, w, batch.tokens), {w.wte, w.config.vocab}, batch.targets,
                batch.losses);
+}
+
+void prefill(Ops& op, const Weights& w, const Tensor& tokens, const KvCache& cache) {
+  op.begin({});
+  auto layer = cache.begin();
+  forward(op, w, tokens, [&](const Saved& s) { op.run(FillCache{s.qkv, *layer++}); });
+}
+
+Tensor decode(Ops& op, const Weights& w, const Tensor& tokens, const Tensor& positions,
+              const KvCache& cache) {
+  Residual r{op.encoder(tokens, w.wte, w.wpe, positions)};
+  for (int64_t layer = 0; layer < w.config.layers; ++layer) {
+    r = block_decode(op, w.blocks[layer], w.config.heads, r, positions, cache[layer]);
+  }
+  return op.decode_norm_linear(r, w.lnf, {w.wte, {}}, Ops::Output::kLogits).y;
 }
 
 void compute_gradients(Ops& op, const Weights& w, const Weights& grad, const Batch& batch,

@@ -14,11 +14,22 @@ struct Batch {
 /// The final LayerNorm's output, (B, T, C), with no dropout.
 [[nodiscard]] Tensor hidden_states(Ops& op, const Weights& w, const Tensor& tokens);
 
-/// Logits for rows of hidden states. Columns from `vocab` on are padding.
+/// fp32 logits for rows of hidden states. Columns from `vocab` on are padding.
 [[nodiscard]] Tensor logits_of(Ops& op, const Weights& w, const Tensor& hidden);
 
 /// Fills the batch's losses, with no dropout.
 void compute_losses(Ops& op, const Weights& w, const Batch& batch);
+
+/// Each layer's keys and values, (rows, capacity, 2C).
+using KvCache = std::vector<Tensor>;
+
+/// Fills the start of the cache from (rows, T) tokens, or from (1, T) that all rows share.
+void prefill(Ops& op, const Weights& w, const Tensor& tokens, const KvCache& cache);
+
+/// Adds one token to each row of the cache, and returns the logits of the next. `tokens` is
+/// (rows, 1), and `positions` says where they stand.
+[[nodiscard]] Tensor decode(Ops& op, const Weights& w, const Tensor& tokens,
+                            const Tensor& positions, const KvCache& cache);
 
 struct GradientSettings {
   Pass pass;

@@ -43,10 +43,11 @@ Weights::Weights(const Config& model_config, const Tensor& buffer) : config(mode
   flat = buffer.slice(0, offset);
 }
 
-int64_t Weights::flat_size(const Config& config) {
-  const Tensor unbounded = Arena().allocate({int64_t{1} << 56}, DType::kU8);
-  return Weights(config, unbounded).flat.size();
+Weights Weights::layout_of(const Config& config) {
+  return {config, Arena().allocate({int64_t{1} << 56}, DType::kU8)};
 }
+
+int64_t Weights::flat_size(const Config& config) { return layout_of(config).flat.size(); }
 
 std::vector<Tensor*> Weights::norm_tensors() {
   std::vector<Tensor*> tensors{&lnf.weight, &lnf.bias};
@@ -89,22 +90,24 @@ Weights host_weights(const Config& config) {
   return {config, host_tensor({Weights::flat_size(config)})};
 }
 
-Weights fresh_weights(const Config& config, uint64_t seed) {
+float initial_deviation(Role role, const Config& config) {
   constexpr float kDeviation = 0.02F;
+  if (role == Role::kNormScale || role == Role::kBias) return 0;
   // 2L branches add into the residual stream, so each starts smaller by √(2L).
-  const float residual_deviation = kDeviation / std::sqrt(2 * static_cast<float>(config.layers));
+  return role == Role::kResidualMatrix
+             ? kDeviation * (1 / std::sqrt(2 * static_cast<float>(config.layers)))
+             : kDeviation;
+}
+
+Weights fresh_weights(const Config& config, uint64_t seed) {
   Weights weights = host_weights(config);
   uint64_t site = 0;
   for (const Parameter& parameter : weights.parameters) {
     auto* values = parameter.tensor.as<float>();
     const Random random(seed, Purpose::kInit, 0, site++);
-    if (parameter.role == Role::kNormScale) {
-      std::fill_n(values, parameter.tensor.size(), 1.0F);
-    } else if (parameter.role != Role::kBias) {
-      const bool residual = parameter.role == Role::kResidualMatrix;
-      fill_normal(values, parameter.tensor.size(), residual ? residual_deviation : kDeviation,
-                  random);
-    }
+    if (parameter.role == Role::kNormScale) std::fill_n(values, parameter.tensor.size(), 1.0F);
+    if (const float deviation = initial_deviation(parameter.role, config); deviation > 0)
+      fill_normal(values, parameter.tensor.size(), deviation, random);
   }
   return weights;
 }

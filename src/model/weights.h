@@ -37,6 +37,8 @@ struct Parameter {
 struct Weights {
   Weights(const Config& model_config, const Tensor& buffer);
 
+  /// Names, shapes and offsets, with no memory behind them.
+  [[nodiscard]] static Weights layout_of(const Config& config);
   /// The elements of the flat buffer.
   [[nodiscard]] static int64_t flat_size(const Config& config);
 
@@ -62,6 +64,8 @@ struct Weights {
 [[nodiscard]] Weights upload_weights(const Executor& executor, Weights host, DType dtype);
 /// Zeroed fp32 weights on the host.
 [[nodiscard]] Weights host_weights(const Config& config);
+/// Of the normal values that GPT-2 starts a parameter with; 0 for one that starts constant.
+[[nodiscard]] float initial_deviation(Role role, const Config& config);
 /// GPT-2's initialisation, in fp32 on the host.
 [[nodiscard]] Weights fresh_weights(const Config& config, uint64_t seed);
 /// A host tensor with one byte for each granule of the flat buffer: 1 where weight decay applies.

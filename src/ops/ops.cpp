@@ -18,9 +18,10 @@ DropoutSite Ops::dropout_at(int64_t site) const {
           static_cast<uint64_t>(pass_.micro_batch * kSitesPerMicroBatch + site)};
 }
 
-Tensor Ops::encoder(const Tensor& tokens, const Tensor& wte, const Tensor& wpe) {
+Tensor Ops::encoder(const Tensor& tokens, const Tensor& wte, const Tensor& wpe,
+                    const Tensor& positions) {
   Tensor y = allocate({tokens.rows(), tokens.cols(), wte.cols()}, wte.dtype());
-  run(Encoder{tokens, wte, wpe, y});
+  run(Encoder{tokens, wte, wpe, y, positions});
   return y;
 }
 
@@ -56,12 +57,19 @@ Tensor Ops::dropout(const Tensor& x, int64_t site) {
   return x;
 }
 
+Tensor Ops::logits(const Tensor& x, const Tensor& wte) {
+  Tensor y = allocate(x.shape().with(-1, wte.rows()), DType::kF32);
+  run(Linear{x, wte, {}, y});
+  return y;
+}
+
 void Ops::head_loss(const Tensor& x, const Head& head, const Tensor& targets,
                     const Tensor& losses) {
-  const int64_t chunk = head_chunk_rows(x.rows(), head.wte.rows());
+  // Each fp32 logit counts twice, so that evaluating takes no more memory than training.
+  const int64_t chunk = head_chunk_rows(x.rows(), 2 * head.wte.rows());
   for (int64_t first = 0; first < x.rows(); first += chunk) {
     const int64_t count = std::min(chunk, x.rows() - first);
-    run(Classifier{linear(x.matrix().slice(first, count), {head.wte, {}}),
+    run(Classifier{logits(x.matrix().slice(first, count), head.wte),
                    targets.flat().slice(first, count), losses.flat().slice(first, count),
                    head.vocab});
   }
@@ -131,6 +139,29 @@ Tensor Ops::attention_backward(const Tensor& dy, const Tensor& qkv, const Attend
   run(AttentionBackward{dy, qkv, saved.y, saved.lse, dqkv, qkv_dbias, saved.lse.shape()[1],
                         dropout_at(site), pass_.accumulate});
   return dqkv;
+}
+
+Ops::Projected Ops::decode_norm_linear(const Residual& r, const Affine& norm, const Affine& w,
+                                       Output output) {
+  Projected p{r.branch ? like(r.skip) : r.skip,
+              allocate(r.skip.shape().with(-1, w.weight.rows()),
+                       output == Output::kLogits ? DType::kF32 : r.skip.dtype())};
+  run(DecodeLinear{r.skip, r.branch, norm.weight, norm.bias, w.weight, w.bias,
+                   r.branch ? p.x : Tensor(), p.y, output == Output::kGelu});
+  return p;
+}
+
+Tensor Ops::decode_linear(const Tensor& x, const Affine& w) {
+  Tensor y = like(x, w.weight.rows());
+  run(DecodeLinear{x, {}, {}, {}, w.weight, w.bias, {}, y});
+  return y;
+}
+
+Tensor Ops::decode_attention(const Tensor& qkv, const Tensor& positions, const Tensor& cache,
+                             int64_t heads) {
+  Tensor y = like(qkv, qkv.cols() / 3);
+  run(DecodeAttention{qkv, positions, cache, y, heads});
+  return y;
 }
 
 }  // namespace kiln

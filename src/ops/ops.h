@@ -43,7 +43,8 @@ class Ops : public Executor {
   [[nodiscard]] const Pass& pass() const { return pass_; }
 
   // `site` numbers the places in the model where dropout applies.
-  Tensor encoder(const Tensor& tokens, const Tensor& wte, const Tensor& wpe);
+  Tensor encoder(const Tensor& tokens, const Tensor& wte, const Tensor& wpe,
+                 const Tensor& positions = {});
   Normed add_norm(const Residual& r, const Affine& w);
   Tensor linear(const Tensor& x, const Affine& w);
   Activated linear_gelu(const Tensor& x, const Affine& w);
@@ -56,6 +57,8 @@ class Ops : public Executor {
     Tensor wte;
     int64_t vocab;
   };
+  /// In fp32. GPT-2's logits lie near −100, where bf16 has steps of 0.5.
+  Tensor logits(const Tensor& x, const Tensor& wte);
   void head_loss(const Tensor& x, const Head& head, const Tensor& targets, const Tensor& losses);
   /// Also the gradients of scale · Σ losses: fills `dwte` and returns dx.
   Tensor head_loss_backward(const Tensor& x, const Head& head, const Tensor& targets,
@@ -83,6 +86,17 @@ class Ops : public Executor {
                               const Tensor& dweight, const Tensor& pre_dbias);
   Tensor attention_backward(const Tensor& dy, const Tensor& qkv, const Attended& saved,
                             const Tensor& qkv_dbias, int64_t site);
+
+  // Decoding.
+  struct Projected {
+    Tensor x, y;  ///< x is the residual stream that was normalised.
+  };
+  enum class Output : uint8_t { kPlain, kGelu, kLogits };
+  Projected decode_norm_linear(const Residual& r, const Affine& norm, const Affine& w,
+                               Output output = Output::kPlain);
+  Tensor decode_linear(const Tensor& x, const Affine& w);
+  Tensor decode_attention(const Tensor& qkv, const Tensor& positions, const Tensor& cache,
+                          int64_t heads);
 
  private:
   [[nodiscard]] Tensor like(const Tensor& x) const { return allocate(x.shape(), x.dtype()); }

@@ -27,12 +27,30 @@ bool head_loss(Call& call, const HeadLoss& op) {
   return true;
 }
 
+bool decode_linear(Call& call, const DecodeLinear& op) {
+  Executor& executor = call.executor();
+  if (op.norm_weight) {
+    const Shape per_row{op.x.rows()};
+    const Tensor normed = call.scratch(op.x.shape(), op.x.dtype());
+    executor.run(AddNorm{op.x, op.branch, op.norm_weight, op.norm_bias, op.sum, normed,
+                         call.scratch(per_row), call.scratch(per_row)});
+    executor.run(DecodeLinear{normed, {}, {}, {}, op.weight, op.bias, {}, op.y, op.gelu});
+  } else if (op.gelu) {
+    executor.run(
+        LinearGelu{op.x, op.weight, op.bias, call.scratch(op.y.shape(), op.y.dtype()), op.y});
+  } else {
+    executor.run(Linear{op.x, op.weight, op.bias, op.y});
+  }
+  return true;
+}
+
 }  // namespace
 
 std::vector<Variant> with_unfused(std::vector<Variant> variants) {
   variants.push_back(variant("unfused", linear_gelu, Use::kUnfused));
   variants.push_back(variant("unfused", linear_gelu_backward, Use::kUnfused));
   variants.push_back(variant("unfused", head_loss, Use::kUnfused));
+  variants.push_back(variant("unfused", decode_linear, Use::kUnfused));
   return variants;
 }
 

@@ -10,10 +10,6 @@
 namespace kiln {
 namespace {
 
-/// Kernels number a micro-batch's tokens in 32 bits, and a step's all sit in pinned memory.
-constexpr int64_t kMaxBatchTokens = int64_t{1} << 24;
-constexpr int64_t kMaxStepTokens = int64_t{1} << 28;
-
 /// `rows` is a step's, or 0 for one micro-batch.
 StepSettings with_batch(StepSettings settings, int64_t batch, int64_t rows) {
   settings.batch = batch;

@@ -6,6 +6,10 @@
 
 namespace kiln {
 
+/// Kernels number a micro-batch's tokens in 32 bits, and a step's all sit in pinned memory.
+inline constexpr int64_t kMaxBatchTokens = int64_t{1} << 24;
+inline constexpr int64_t kMaxStepTokens = int64_t{1} << 28;
+
 /// What the user asked of a step's size.
 struct BatchRequest {
   std::optional<int64_t> batch;            ///< Nothing means the largest that fits.

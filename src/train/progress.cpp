@@ -1,9 +1,8 @@
 #include "train/progress.h"
 
 #include <fmt/core.h>
-#include <unistd.h>
 
-#include <cstdio>
+#include "core/log.h"
 
 namespace kiln {
 namespace {
@@ -28,23 +27,17 @@ std::optional<double> Throughput::mfu(double milliseconds) const {
   return tokens_per_second(milliseconds) * flops_per_token / *peak_flops;
 }
 
-Progress::Progress(Throughput throughput, int64_t steps)
-    : throughput_(throughput), steps_(steps), terminal_(isatty(STDERR_FILENO) != 0) {}
+Progress::Progress(Throughput throughput, int64_t steps) : throughput_(throughput), steps_(steps) {}
 
-Progress::~Progress() { end_line(); }
-
-void Progress::end_line() {
-  if (line_open_) std::fputc('\n', stderr);
-  line_open_ = false;
-}
+Progress::~Progress() { log_transient(""); }
 
 void Progress::show(const StepResult& result, std::optional<double> val_loss) {
   // The first step pays for cold caches, so the average starts with the second.
   milliseconds_ =
-      result.step <= 2 ? result.milliseconds : 0.9 * milliseconds_ + 0.1 * result.milliseconds;
+      ++timed_ <= 2 ? result.milliseconds : 0.9 * milliseconds_ + 0.1 * result.milliseconds;
   const auto now = std::chrono::steady_clock::now();
-  const auto interval = std::chrono::milliseconds(terminal_ ? 100 : 5000);
-  const bool keep = val_loss.has_value() || result.step == 1 || result.step == steps_;
+  const auto interval = std::chrono::milliseconds(stderr_is_terminal() ? 100 : 5000);
+  const bool keep = val_loss.has_value() || timed_ == 1 || result.step == steps_;
   if (!keep && now - shown_ < interval) return;
   shown_ = now;
 
@@ -55,9 +48,7 @@ void Progress::show(const StepResult& result, std::optional<double> val_loss) {
       throughput_.tokens_per_second(milliseconds_),
       mfu ? fmt::format("{:.1f}%", 100 * *mfu) : "n/a",
       format_duration(static_cast<double>(steps_ - result.step) * milliseconds_ / 1000));
-  fmt::print(stderr, "{}{}", terminal_ ? "\r\x1b[K" : "", line);
-  line_open_ = true;
-  if (keep || !terminal_) end_line();
+  (keep || !stderr_is_terminal() ? log_line : log_transient)(line);
 }
 
 }  // namespace kiln

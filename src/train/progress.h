@@ -31,14 +31,11 @@ class Progress {
   ~Progress();
 
   void show(const StepResult& result, std::optional<double> val_loss);
-  /// Leaves the cursor on a line of its own.
-  void end_line();
 
  private:
   Throughput throughput_;
   int64_t steps_;
-  bool terminal_;
-  bool line_open_ = false;
+  int64_t timed_ = 0;
   double milliseconds_ = 0;  ///< A moving average.
   std::chrono::steady_clock::time_point shown_;
 };

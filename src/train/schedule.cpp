@@ -1,5 +1,6 @@
 #include "train/schedule.h"
 
+#include <algorithm>
 #include <cmath>
 #include <numbers>
 
@@ -28,6 +29,13 @@ double height(const Schedule& s, int64_t step) {
 }
 
 }  // namespace
+
+std::optional<Decay> decay_named(std::string_view name) {
+  const auto* found = std::find(kDecayNames.begin(), kDecayNames.end(), name);
+  return found == kDecayNames.end()
+             ? std::nullopt
+             : std::optional(static_cast<Decay>(found - kDecayNames.begin()));
+}
 
 float Schedule::rate(int64_t step) const {
   const double fraction = step < warmup

@@ -1,10 +1,17 @@
 #pragma once
 
+#include <array>
+#include <optional>
+#include <string_view>
+
 #include "core/numeric.h"
 
 namespace kiln {
 
 enum class Decay : uint8_t { kCosine, kLinear, kWsd, kConstant };
+
+inline constexpr std::array<std::string_view, 4> kDecayNames{"cosine", "linear", "wsd", "constant"};
+[[nodiscard]] std::optional<Decay> decay_named(std::string_view name);
 
 /// A linear warm-up to `peak`, then a decay towards peak · final_fraction.
 struct Schedule {

@@ -14,7 +14,9 @@ TrainingState::TrainingState(const Executor& executor, const Config& config, DTy
       m(executor.allocate(master.shape(), DType::kF32)),
       v(executor.allocate(master.shape(), DType::kF32)),
       decays(executor.allocate({master.size() / kParameterGranule}, DType::kU8)),
-      norm(executor.allocate({1}, DType::kF32)),
+      windows(executor.allocate({2, kScreenWindow}, DType::kF32)),
+      seen(executor.allocate({1}, DType::kI32)),
+      verdict(executor.allocate({4}, DType::kF32)),
       rows(executor.allocate({2, settings.rows(), settings.seq}, DType::kI32)),
       losses(executor.allocate({settings.rows(), settings.seq}, DType::kF32)) {
   weights.use_norms_of({config, master});
@@ -37,8 +39,11 @@ void TrainingState::accumulate_gradients(Ops& op, int64_t micro_batches) const {
 
 void TrainingState::update(Ops& op) const {
   const Tensor rounded = weights.flat.dtype() == DType::kF32 ? Tensor() : weights.flat;
+  const Tensor norm = verdict.slice(0, 1);
+  const Tensor admitted = verdict.slice(3, 1);
   op.run(GlobalNorm{grads.flat, norm});
-  op.run(AdamW{grads.flat, norm, decays, m, v, master, rounded, settings.adamw, &clock});
+  op.run(Screen{losses, norm, windows, seen, verdict.slice(1, 2), admitted, settings.outliers});
+  op.run(AdamW{grads.flat, admitted, decays, m, v, master, rounded, settings.adamw, &clock});
 }
 
 }  // namespace kiln

@@ -11,6 +11,7 @@ struct StepSettings {
   float dropout = 0;
   Recompute recompute = Recompute::kNone;
   AdamWSettings adamw{};
+  OutlierLimits outliers{};
   uint64_t seed = 0;
   bool graph = true;
 
@@ -33,9 +34,11 @@ struct TrainingState {
   Weights weights;  ///< In the working precision.
   Weights grads;
   Tensor master;  ///< The weights in fp32. In an fp32 run, the very same memory.
-  Tensor m, v, decays, norm;
-  Tensor rows;    ///< (2, rows, seq): tokens, then targets.
-  Tensor losses;  ///< (rows, seq)
+  Tensor m, v, decays;
+  Tensor windows, seen;  ///< Screen's.
+  Tensor verdict;        ///< The gradient's norm, then what Screen makes of it: z and `admitted`.
+  Tensor rows;           ///< (2, rows, seq): tokens, then targets.
+  Tensor losses;         ///< (rows, seq)
 };
 
 }  // namespace kiln

@@ -1,157 +1,176 @@
 #include "train/trainer.h"
 
 #include <algorithm>
-#include <cmath>
-#include <fstream>
 
+#include "core/log.h"
 #include "infer/evaluate.h"
-#include "infer/sample.h"
-#include "io/checkpoint.h"
-#include "io/json.h"
+#include "infer/generate.h"
+#include "infer/hellaswag.h"
+#include "io/utf8.h"
 #include "train/progress.h"
 
 namespace kiln {
 namespace {
 
-constexpr int kMaxSkippedInARow = 5;
-
-std::vector<int32_t> sample_after(const TrainingRun& run, Ops& op, const Weights& weights) {
-  if (run.sample_tokens == 0) return {};
+std::string sample_of(const TrainingRun& run, Ops& op, const Weights& weights) {
   // The validation text's opening is a prompt that the model knows how to go on from.
   constexpr int64_t kPromptTokens = 8;
-  constexpr float kTemperature = 0.7F;
+  constexpr Sampling kSampling{0.7F};
   std::vector<int32_t> prompt(std::min(kPromptTokens, run.validation.size()));
   run.validation.read(0, prompt);
-  const std::vector<int32_t> more =
-      sample(op, weights, prompt,
-             {run.sample_tokens, run.step.seq,
-              std::min(run.tokenizer.vocab(), weights.config.vocab), kTemperature, run.step.seed});
-  prompt.insert(prompt.end(), more.begin(), more.end());
-  return prompt;
+  const Generation generation = generate(
+      op, weights, prompt,
+      {run.sample_tokens, run.step.seq, std::min(run.tokenizer.vocab(), weights.config.vocab),
+       kSampling, seeded_draws(run.step.seed)});
+  if (op.options().dry) return {};
+  return repaired_utf8(run.tokenizer.decode(prompt) + run.tokenizer.decode(generation.samples[0]));
 }
 
-/// Returns the path of its metrics.
-Path start_run_directory(const Path& out) {
-  constexpr int kFormatVersion = 1;
-  make_folder(out);
-  write_file(out / "run.json",
-             to_line({{"format", "kiln-run"}, {"version", kFormatVersion}}) + "\n");
-  return out / "metrics.jsonl";
+std::string_view reason_for(Skip skip) {
+  constexpr std::array<std::string_view, 4> kReasons{"", "not finite", "loss outlier",
+                                                     "norm outlier"};
+  return kReasons.at(static_cast<std::size_t>(skip));
 }
 
-class Trainer {
+class Trainer final : public Course {
  public:
-  Trainer(const Compute& compute, const ModelSource& model, const TrainingRun& run)
+  Trainer(const Compute& compute, Engine& engine, const TrainingRun& run,
+          const RunDirectory& directory)
       : compute_(compute),
+        engine_(engine),
         run_(run),
+        directory_(directory),
         loader_(run.data, run.step.rows(), run.step.seq, run.step.seed),
-        engine_(compute, model.weights(run.step.seed), run.step, run.other_work(run.step)),
-        throughput_(compute, model.config(), run.step),
+        throughput_(compute, weights().config, run.step),
         progress_(throughput_, run.schedule.steps),
-        metrics_(start_run_directory(run.out)) {}
-
-  TrainingSummary train() {
-    try {
-      while (engine_.steps_done() < run_.schedule.steps) run_to(next_pause());
-    } catch (const InputError&) {
-      // Bad data can show up hours into a run. What was learned until then is still good.
-      if (engine_.steps_done() > saved_at_) save();
-      throw;
+        metrics_(directory.path() / kMetricsName),
+        samples_(directory.path() / kSamplesName) {
+    if (const auto& resumed = directory.resumed()) {
+      line_ = resumed->line;
+      line_is_open_ = true;
     }
-    summary_.median_milliseconds = median(milliseconds_);
-    summary_.memory_bytes = memory_in_use(compute_, weights().config, run_.step);
-    summary_.sample = run_.tokenizer.decode(sample_after(run_, engine_.ops(), weights()));
-    return summary_;
+  }
+
+  TrainingSummary train(bool starts_trained) {
+    Timetable timetable{
+        run_.schedule, {}, {run_.save_every, run_.retention.every}, 60 * run_.save_minutes};
+    timetable.chores.push_back(
+        {"validation", run_.val_every, [this](int64_t step) { validate(step); }, starts_trained});
+    if (!run_.hellaswag.empty()) {
+      timetable.chores.push_back(
+          {"HellaSwag", run_.val_every, [this](int64_t step) { score(step); }});
+    }
+    if (run_.sample_tokens > 0) {
+      timetable.chores.push_back(
+          {"sampling", run_.sample_every, [this](int64_t step) { sample(step); }});
+    }
+    run_course(engine_, *this, timetable);
+    return {line_, milliseconds_.empty() ? std::nullopt : std::optional(median(milliseconds_)),
+            memory_in_use(compute_, weights().config, run_.step), sample_};
+  }
+
+  Tensor rows(int64_t step) override { return loader_.rows(step); }
+
+  void report(const StepResult& result) override {
+    line_ = {{"step", result.step},
+             {"loss", result.loss},
+             {"grad_norm", result.grad_norm},
+             {"lr", result.learning_rate},
+             {"ms", result.milliseconds},
+             {"tokens_per_s", throughput_.tokens_per_second(result.milliseconds)}};
+    line_is_open_ = true;
+    unshown_ = result;
+    if (result.skip != Skip::kNo) line_["skipped"] = reason_for(result.skip);
+    if (result.skip == Skip::kLossOutlier || result.skip == Skip::kNormOutlier) {
+      log_line(
+          fmt::format("kiln: step {} was skipped as a {}: the z-scores are {:.1f} for the loss and "
+                      "{:.1f} for the norm",
+                      result.step, reason_for(result.skip), result.loss_z, result.norm_z));
+    }
+    milliseconds_.push_back(result.milliseconds);
+    if (milliseconds_.size() == 1) keep_tuning();
+  }
+
+  void settle() override {
+    if (std::exchange(line_is_open_, false)) metrics_.append(to_line(line_));
+    if (const std::optional<StepResult> result = std::exchange(unshown_, std::nullopt)) {
+      progress_.show(*result, line_.contains("val_loss") ? std::optional<double>(line_["val_loss"])
+                                                         : std::nullopt);
+    }
+  }
+
+  SnapshotWriter writer() override {
+    Json line = line_;
+    for (const char* of_a_chore : {"val_loss", "hellaswag"}) {
+      if (line.contains(of_a_chore)) line.erase(of_a_chore);
+    }
+    return [&run = run_, &directory = directory_, line](const Snapshot& snapshot) {
+      directory.save(snapshot, line, run.tokenizer, run.retention);
+    };
   }
 
  private:
   [[nodiscard]] const Weights& weights() const { return engine_.state().weights; }
 
-  [[nodiscard]] int64_t next_multiple(int64_t every) const {
-    const int64_t steps = run_.schedule.steps;
-    return every == 0 ? steps : std::min(steps, (engine_.steps_done() / every + 1) * every);
-  }
-  [[nodiscard]] int64_t next_pause() const {
-    return std::min(next_multiple(run_.val_every), next_multiple(run_.save_every));
-  }
-
-  void run_to(int64_t pause) {
-    const bool saves = pause == next_multiple(run_.save_every);
-    const bool validates = pause == next_multiple(run_.val_every);
-    engine_.run(
-        pause, [this](int64_t step) { return loader_.rows(step); }, run_.schedule,
-        [&](const StepResult& result) {
-          // At the pause nothing more is queued, so the weights are this step's.
-          if (result.step == pause && saves) save();
-          record(result, result.step == pause && validates);
-        });
+  void validate(int64_t step) {
+    const double loss =
+        evaluate(engine_.ops(), weights(), run_.validation, run_.step.batch, run_.step.seq).loss;
+    if (step == 0) log_line(fmt::format("before training | val {:.4f}", loss));
+    if (step > 0) line_["val_loss"] = loss;
   }
 
-  void record(const StepResult& result, bool validates) {
-    Json line{{"step", result.step},
-              {"loss", result.loss},
-              {"grad_norm", result.grad_norm},
-              {"lr", result.learning_rate},
-              {"ms", result.milliseconds},
-              {"tokens_per_s", throughput_.tokens_per_second(result.milliseconds)}};
-    if (validates) {
-      line["val_loss"] = summary_.val_loss =
-          evaluate(engine_.ops(), weights(), run_.validation, run_.step.batch, run_.step.seq).loss;
-    }
-    if (!(metrics_ << to_line(line) << '\n' << std::flush)) {
-      fail("cannot write {}", (run_.out / "metrics.jsonl").string());
-    }
-    progress_.show(result, validates ? std::optional(summary_.val_loss) : std::nullopt);
-    summary_.loss = result.loss;
-    milliseconds_.push_back(result.milliseconds);
-    if (milliseconds_.size() == 1) keep_tuning();
+  void score(int64_t step) {
+    const double accuracy = score_hellaswag(engine_.ops(), weights(), run_.hellaswag).accuracy();
+    line_["hellaswag"] = accuracy;
+    log_line(fmt::format("step {} | HellaSwag {:.4f}", step, accuracy));
+  }
 
-    skipped_in_a_row_ = std::isfinite(result.grad_norm) ? 0 : skipped_in_a_row_ + 1;
-    if (skipped_in_a_row_ == 0) return;
-    progress_.end_line();
-    fmt::print(stderr, "step {}: the gradient is not finite, so the update was skipped\n",
-               result.step);
-    if (skipped_in_a_row_ == kMaxSkippedInARow) {
-      fail("training diverged: {} steps in a row were skipped; try a lower --lr",
-           skipped_in_a_row_);
-    }
+  void sample(int64_t step) {
+    sample_ = sample_of(run_, engine_.ops(), weights());
+    samples_.append(to_line({{"step", step}, {"text", sample_}}));
+    if (step < run_.schedule.steps) log_line(fmt::format("step {} | sample:\n{}", step, sample_));
   }
 
   void keep_tuning() const {
     const std::string text = compute_.backend->tuning();
-    if (!text.empty()) write_file(run_.out / "tuning.txt", text);
-  }
-
-  void save() {
-    saved_at_ = engine_.steps_done();
-    summary_.model = checkpoint_path(run_.out, saved_at_);
-    write_model_folder(engine_.download_weights(), run_.tokenizer, summary_.model);
+    if (!text.empty()) write_file(directory_.path() / kTuningName, text);
   }
 
   const Compute& compute_;
+  Engine& engine_;
   const TrainingRun& run_;
+  const RunDirectory& directory_;
   Loader loader_;
-  Engine engine_;
   Throughput throughput_;
   Progress progress_;
-  std::ofstream metrics_;
-  TrainingSummary summary_;
+  LogFile metrics_, samples_;
+  Json line_;  ///< The latest step's, which stays open for what its chores add.
+  bool line_is_open_ = false;
+  std::optional<StepResult> unshown_;
   std::vector<double> milliseconds_;
-  int64_t saved_at_ = 0;
-  int skipped_in_a_row_ = 0;
+  std::string sample_;
 };
 
 }  // namespace
 
-OtherWork TrainingRun::other_work(const StepSettings& settings) const {
-  return [this, settings](Ops& op, const Weights& weights) {
-    std::ignore = evaluate(op, weights, validation, settings.batch, settings.seq);
-    sample_after(*this, op, weights);
+OtherWork TrainingRun::other_work(const StepSettings& sizes) const {
+  return [this, sizes](Ops& op, const Weights& weights) {
+    std::ignore = evaluate(op, weights, validation, sizes.batch, sizes.seq);
+    std::ignore = score_hellaswag(op, weights, hellaswag);
+    if (sample_tokens > 0) sample_of(*this, op, weights);
   };
 }
 
-TrainingSummary train(const Compute& compute, const ModelSource& model, const TrainingRun& run) {
-  return Trainer(compute, model, run).train();
+TrainingSummary train(const Compute& compute, const ModelSource& model, const TrainingRun& run,
+                      RunDirectory& directory) {
+  const auto& resumed = directory.resumed();
+  Engine engine(
+      compute,
+      resumed ? resumed->snapshot.part(Snapshot::Part::kMaster) : model.weights(run.step.seed),
+      run.step, run.other_work(run.step));
+  if (resumed) engine.restore(resumed->snapshot);
+  directory.begin(run.settings);
+  return Trainer(compute, engine, run, directory).train(!model.is_fresh());
 }
 
 double median(std::vector<double> values) {

@@ -1,37 +1,41 @@
 #pragma once
 
+#include "io/hellaswag.h"
 #include "io/model_source.h"
-#include "train/engine.h"
+#include "train/course.h"
+#include "train/run_directory.h"
 
 namespace kiln {
 
-/// A run, with every default filled in.
+/// A run, with every default filled in. An interval of 0 means only at the end.
 struct TrainingRun {
   TokenStream data, validation;
+  std::vector<Question> hellaswag;
   Tokenizer tokenizer;
   StepSettings step;
   Schedule schedule;
-  int64_t val_every = 0;  ///< 0 means only at the end, for this and the next.
-  int64_t save_every = 0;
+  int64_t val_every = 0;
+  int64_t sample_every = 0;
   int64_t sample_tokens = 0;
-  Path out;
+  int64_t save_every = 0;
+  double save_minutes = 0;
+  Retention retention;
+  RunSettings settings;
 
   /// Validation and sampling, as `step`'s sizes would have them.
-  [[nodiscard]] OtherWork other_work(const StepSettings& settings) const;
+  [[nodiscard]] OtherWork other_work(const StepSettings& sizes) const;
 };
 
 struct TrainingSummary {
-  double loss = 0;
-  double val_loss = 0;
-  double median_milliseconds = 0;
+  Json last_line;  ///< Of metrics.jsonl.
+  std::optional<double> median_milliseconds{};
   int64_t memory_bytes = 0;  ///< In use on a GPU, by anyone; on the CPU, the plan's.
-  Path model;
-  std::string sample;
+  std::string sample{};
 };
 
-/// Trains, writing metrics.jsonl and checkpoints to `run.out` and progress to stderr.
+/// Trains from the directory's checkpoint, or else from `model`. Progress goes to stderr.
 [[nodiscard]] TrainingSummary train(const Compute& compute, const ModelSource& model,
-                                    const TrainingRun& run);
+                                    const TrainingRun& run, RunDirectory& directory);
 
 [[nodiscard]] double median(std::vector<double> values);
 /// See TrainingSummary::memory_bytes.

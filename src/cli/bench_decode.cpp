@@ -1,0 +1,78 @@
+#include "cli/flags.h"
+#include "core/host_tensor.h"
+#include "infer/generate.h"
+#include "infer/loaded_model.h"
+#include "io/json.h"
+#include "lab/cost.h"
+#include "lab/verify.h"
+#include "train/trainer.h"
+
+namespace kiln::cli {
+namespace {
+
+struct BenchDecodeFlags {
+  std::string model = "d12";
+  int64_t batch = 1;
+  int64_t prompt_tokens = 8;
+  int64_t tokens = 256;
+  int64_t repeats = 5;
+  Sampling sampling{0};
+  bool no_graph = false;
+  ComputeFlags compute;
+};
+
+int run_bench_decode(const BenchDecodeFlags& flags) {
+  const ModelSource model(flags.model);
+  const Config& config = model.config();
+  const Compute compute = flags.compute.open();
+  const Tensor prompt =
+      lab::random_tokens({flags.prompt_tokens}, config.vocab, Random(0, Purpose::kLab));
+  GenerationSettings settings{flags.tokens, config.context, config.vocab, flags.sampling};
+  settings.samples = flags.batch;
+  settings.graph = !flags.no_graph;
+  const double rate = with_loaded_model(compute, model, [&](Ops& op, const Weights& weights) {
+    std::vector<double> rates;
+    for (int64_t i = 0; i < flags.repeats; ++i) {
+      const Generation generation = generate(op, weights, elements<int32_t>(prompt), settings);
+      if (op.options().dry) return 0.0;
+      rates.push_back(generation.tokens_per_second());
+    }
+    return median(rates);
+  });
+  // A step must read all weights but the position embedding.
+  const auto bytes = static_cast<double>(
+      (config.parameter_count() - config.context * config.channels) * size_of(compute.dtype));
+  const double limit =
+      static_cast<double>(flags.batch) * lab::measure_ceilings(compute).bytes_per_second / bytes;
+  const std::string& device = compute.backend->info().name;
+  if (flags.compute.json) {
+    fmt::print("{}\n", to_line({{"device", device},
+                                {"precision", to_string(compute.dtype)},
+                                {"tokens_per_s", rate},
+                                {"limit_tokens_per_s", limit}}));
+  } else {
+    fmt::print(
+        "{} × {} new tokens on {} in {}: {:.1f} tokens/s, {:.0f}% of reading the weights at copy "
+        "speed\n",
+        flags.batch, flags.tokens, device, to_string(compute.dtype), rate, 100 * rate / limit);
+  }
+  return 0;
+}
+
+}  // namespace
+
+void add_bench_decode(Command& bench) {
+  const auto flags = std::make_shared<BenchDecodeFlags>();
+  Command command = bench.add("decode", "Time generation, after a random prompt",
+                              [flags] { return run_bench_decode(*flags); });
+  command.text("--model", flags->model, kModelHelp);
+  command.number("--batch", flags->batch, {1, 4096}, "Samples side by side");
+  command.number("--prompt-tokens", flags->prompt_tokens, kExtent, "The prompt's length");
+  command.number("--tokens", flags->tokens, kExtent, "New tokens for each sample");
+  command.number("--repeats", flags->repeats, kPositive, "Runs to take the median of");
+  declare_sampling(command, flags->sampling);
+  command.toggle("--no-graph", flags->no_graph, kNoGraphHelp);
+  flags->compute.declare(command);
+}
+
+}  // namespace kiln::cli

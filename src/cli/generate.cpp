@@ -1,0 +1,164 @@
+#include "infer/generate.h"
+
+#include <algorithm>
+
+#include "cli/flags.h"
+#include "core/log.h"
+#include "infer/loaded_model.h"
+#include "io/json.h"
+#include "io/utf8.h"
+
+namespace kiln::cli {
+namespace {
+
+struct GenerateFlags {
+  std::string model, prompt, prompt_file;
+  std::vector<std::string> prompt_ids;
+  TextFlags text;
+  int64_t max_tokens = 128;
+  int64_t samples = 1;
+  Sampling sampling{0.8F};
+  int64_t seed = 0;
+  bool no_stop = false;
+  bool no_cache = false;
+  bool no_graph = false;
+  ComputeFlags compute;
+};
+
+std::string prompt_text(const GenerateFlags& flags) {
+  std::string text = flags.prompt;
+  if (flags.prompt_file.empty()) return text;
+  TextReader reader(flags.prompt_file, {TextFormat::kPlain});
+  while (std::optional<TextPiece> piece = reader.next()) {
+    piece->clean();
+    text += piece->bytes;
+  }
+  return text;
+}
+
+std::vector<int32_t> prompt_tokens(const GenerateFlags& flags, const std::string& text,
+                                   const Tokenizer& tokenizer, const Config& config) {
+  std::vector<int32_t> prompt;
+  if (!text.empty())
+    tokenizer.encoder(flags.text.reading.special_tokens, "the prompt").encode(text, prompt);
+  for (const std::string& id : flags.prompt_ids) {
+    prompt.push_back(
+        static_cast<int32_t>(parse_number<int64_t>("--prompt-ids", id, {0, config.vocab - 1})));
+  }
+  if (prompt.empty()) prompt.push_back(tokenizer.end_of_text());
+  if (const int32_t id = *std::max_element(prompt.begin(), prompt.end()); id >= config.vocab) {
+    reject(
+        "the prompt has the id {}, and the model's vocabulary ends at {}; is --tokenizer the "
+        "model's?",
+        id, config.vocab - 1);
+  }
+  if (std::ssize(prompt) > config.context) {
+    notice_once(fmt::format("the prompt has {} tokens, and the model sees only the last {}",
+                            prompt.size(), config.context));
+  } else if (std::ssize(prompt) + flags.max_tokens - 1 > config.context) {
+    notice_once(
+        fmt::format("whenever the context of {} tokens is full, the model forgets its older half",
+                    config.context));
+  }
+  return prompt;
+}
+
+/// Spells tokens as whole characters, without the one that ends a sample.
+class Speller {
+ public:
+  Speller(Tokenizer tokenizer, std::optional<int32_t> stop)
+      : tokenizer_(std::move(tokenizer)), stop_(stop) {}
+
+  std::string push(std::span<const int32_t> tokens) {
+    return stream_.push(
+        tokenizer_.decode(tokens.first(tokens.size() - (tokens.back() == stop_ ? 1 : 0))));
+  }
+  std::string finish() { return stream_.finish(); }
+  std::string whole(std::span<const int32_t> tokens) {
+    const std::string text = push(tokens);
+    return text + finish();
+  }
+
+ private:
+  Tokenizer tokenizer_;
+  std::optional<int32_t> stop_;
+  Utf8Stream stream_;
+};
+
+void print_json(const Generation& generation, Speller& speller) {
+  Json samples = Json::array();
+  for (const std::vector<int32_t>& tokens : generation.samples)
+    samples.push_back({{"text", speller.whole(tokens)}, {"tokens", tokens}});
+  Json result = samples[0];
+  result.update(Json{{"tokens_per_s", generation.tokens_per_second()},
+                     {"prefill_ms", 1000 * generation.prefill_seconds},
+                     {"samples", samples}});
+  fmt::print("{}\n", to_line(result));
+}
+
+int run_generate(const GenerateFlags& flags) {
+  const std::string text = prompt_text(flags);
+  ModelSource model(flags.model);
+  const Tokenizer tokenizer = flags.text.tokenizer_for(
+      model, text.empty() ? TokenizerUse::kSpelling : TokenizerUse::kEncoding);
+  const Config& config = model.config();
+  const std::vector<int32_t> prompt = prompt_tokens(flags, text, tokenizer, config);
+  const GenerationSettings settings{
+      flags.max_tokens,
+      config.context,
+      std::min(tokenizer.vocab(), config.vocab),
+      flags.sampling,
+      seeded_draws(flags.seed),
+      flags.samples,
+      flags.no_stop ? std::nullopt : std::optional(tokenizer.end_of_text()),
+      !flags.no_cache,
+      !flags.no_graph};
+  Speller speller(tokenizer, settings.stop);
+  const std::string opening = flags.prompt_ids.empty() ? text : tokenizer.decode(prompt);
+  // The first sample is streamed, and the others follow it whole.
+  std::string unprinted = opening;
+  const auto stream = [&](int64_t sample, std::span<const int32_t> tokens) {
+    if (flags.compute.json || sample > 0) return;
+    fmt::print("{}{}", std::exchange(unprinted, {}), speller.push(tokens));
+    std::fflush(stdout);
+  };
+  const Generation generation =
+      with_loaded_model(flags.compute.open(), model, [&](Ops& op, const Weights& weights) {
+        return generate(op, weights, prompt, settings, stream);
+      });
+  if (flags.compute.json) {
+    print_json(generation, speller);
+    return 0;
+  }
+  fmt::print("{}\n", speller.finish());
+  for (std::size_t i = 1; i < generation.samples.size(); ++i)
+    fmt::print("---\n{}{}\n", opening, speller.whole(generation.samples[i]));
+  return 0;
+}
+
+}  // namespace
+
+void add_generate(Command& program) {
+  const auto flags = std::make_shared<GenerateFlags>();
+  Command command =
+      program.add("generate", "Continue a prompt", [flags] { return run_generate(*flags); });
+  command.text("--model", flags->model, kModelHelp);
+  command.require("--model");
+  command.text("--prompt", flags->prompt, "Default: the start of a document");
+  command.text("--prompt-file", flags->prompt_file, "A file with the prompt; - is standard input");
+  command.texts("--prompt-ids", flags->prompt_ids, "The prompt as token ids");
+  command.exclude_each_other({"--prompt", "--prompt-file", "--prompt-ids"});
+  flags->text.declare_tokenizer(command);
+  command.toggle("--special-tokens", flags->text.reading.special_tokens,
+                 "Read <|endoftext|> in the prompt as that token");
+  command.number("--max-tokens", flags->max_tokens, {1, 1 << 24}, "New tokens for each sample");
+  command.number("--samples", flags->samples, {1, 4096}, "How many, made side by side");
+  declare_sampling(command, flags->sampling);
+  command.number("--seed", flags->seed, {0, INT64_MAX}, "One seed gives one text");
+  command.toggle("--no-stop", flags->no_stop, "Go on after end-of-text");
+  command.toggle("--no-cache", flags->no_cache, "Run the whole window for each token, as a check");
+  command.toggle("--no-graph", flags->no_graph, kNoGraphHelp);
+  flags->compute.declare(command);
+}
+
+}  // namespace kiln::cli

@@ -1,0 +1,67 @@
+#include <chrono>
+
+#include "cli/text_flags.h"
+#include "io/corpus.h"
+#include "io/json.h"
+#include "io/paths.h"
+
+namespace kiln::cli {
+namespace {
+
+struct TokenizeFlags {
+  std::vector<std::string> paths;
+  std::string out;
+  TextFlags text{"gpt2", "auto", {}};
+  int64_t shard_tokens = 100'000'000;
+  bool json = false;
+};
+
+int run_tokenize(const TokenizeFlags& flags) {
+  const std::vector<Path> files = expand_paths(flags.paths, "tokenize");
+  for (const Path& path : files) {
+    if (is_shard(path))
+      reject("{} is a token shard by its name or its header; expected text", path.string());
+  }
+  reject_if_taken(flags.out);
+  const Tokenizer tokenizer = flags.text.named_tokenizer(TokenizerUse::kEncoding);
+  const auto start = std::chrono::steady_clock::now();
+  ShardWriter writer(flags.out, tokenizer.vocab(), flags.shard_tokens);
+  int64_t count = 0;
+  encode_files(files, tokenizer, flags.text.options(),
+               [&](std::span<const int32_t> tokens, const std::string&) {
+                 writer.write(tokens);
+                 count += std::ssize(tokens);
+               });
+  if (count == 0) reject("{} has no text", input_name(flags.paths[0]));
+  const std::vector<Path> shards = writer.commit();
+  const double seconds =
+      std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  if (flags.json) {
+    fmt::print("{}\n", to_line({{"tokens", count},
+                                {"files", shards},
+                                {"tokens_per_s", static_cast<double>(count) / seconds}}));
+  } else {
+    fmt::print("{} tokens in {}{}\n", count, shards.front().string(),
+               shards.size() > 1 ? " to " + shards.back().string() : "");
+  }
+  return 0;
+}
+
+}  // namespace
+
+void add_tokenize(Command& program) {
+  const auto flags = std::make_shared<TokenizeFlags>();
+  Command command = program.add("tokenize", "Turn text into llm.c's token shards",
+                                [flags] { return run_tokenize(*flags); });
+  command.texts("PATH", flags->paths,
+                "Text and JSON Lines, as files, folders or globs; - is standard input");
+  command.text("--out", flags->out,
+               "A new FILE.bin. Several shards become FILE_000000.bin and so on");
+  command.require("PATH");
+  command.require("--out");
+  flags->text.declare(command);
+  command.number("--shard-tokens", flags->shard_tokens, {1, INT32_MAX}, "The most in one shard");
+  command.toggle("--json", flags->json, "Print the result as JSON");
+}
+
+}  // namespace kiln::cli

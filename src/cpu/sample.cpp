@@ -1,0 +1,88 @@
+#include <cfloat>
+#include <cmath>
+#include <functional>
+#include <span>
+
+#include "cpu/kernels.h"
+#include "cpu/simd.h"
+
+namespace kiln::cpu {
+namespace {
+
+class Distribution {
+ public:
+  Distribution(std::span<const float> logits, const Sampling& sampling)
+      : logits_(logits),
+        sampling_(sampling),
+        likeliest_(std::max_element(logits.begin(), logits.end()) - logits.begin()) {}
+
+  /// `sorted` is room for a copy of the logits.
+  int64_t pick(float draw, std::span<float> sorted) {
+    if (sampling_.temperature == 0 || !std::isfinite(logits_[likeliest_])) return likeliest_;
+    if (sampling_.top_k > 0 || sampling_.top_p < 1) filter(sorted);
+    double left = draw * mass();
+    for (int64_t id = 0; id < std::ssize(logits_); ++id) {
+      left -= weight(logits_[id]);
+      if (left < 0) return id;
+    }
+    return likeliest_;
+  }
+
+ private:
+  [[nodiscard]] double weight(float logit) const {
+    return logit >= floor_ ? std::exp((logit - logits_[likeliest_]) / sampling_.temperature) : 0;
+  }
+
+  [[nodiscard]] double mass() const {
+    double sum = 0;
+    for (const float logit : logits_) sum += weight(logit);
+    return sum;
+  }
+
+  void filter(std::span<float> sorted) {
+    std::replace_copy_if(
+        logits_.begin(), logits_.end(), sorted.begin(),
+        [](float logit) { return std::isnan(logit); }, -FLT_MAX);
+    if (sampling_.top_k > 0 && sampling_.top_k < std::ssize(sorted)) {
+      std::nth_element(sorted.begin(), sorted.begin() + sampling_.top_k - 1, sorted.end(),
+                       std::greater());
+      sorted = sorted.first(sampling_.top_k);
+      floor_ = sorted.back();
+    }
+    if (sampling_.top_p >= 1) return;
+    // A heap gives up the few likeliest tokens without sorting the rest.
+    std::make_heap(sorted.begin(), sorted.end());
+    double left = sampling_.top_p * mass();
+    float last = sorted.front();
+    for (; left > 0 && !sorted.empty(); sorted = sorted.first(sorted.size() - 1)) {
+      last = sorted.front();
+      left -= weight(last);
+      std::pop_heap(sorted.begin(), sorted.end());
+    }
+    floor_ = last;
+  }
+
+  std::span<const float> logits_;
+  Sampling sampling_;
+  int64_t likeliest_;
+  float floor_ = -FLT_MAX;  ///< The least logit that the filters keep.
+};
+
+}  // namespace
+
+bool sample(Call& call, const Sample& op) {
+  const Tensor sorted = call.scratch({op.logits.rows(), op.vocab});
+  if (call.dry()) return true;
+  const auto vocab = static_cast<std::size_t>(op.vocab);
+  for_pieces(op.logits.rows(), 1, [&](int64_t row, int64_t) {
+    const int64_t place =
+        row * op.draws.cols() + op.positions.as<int32_t>()[row]++ % op.draws.cols();
+    Distribution distribution({op.logits.as<float>() + row * op.logits.cols(), vocab}, op.sampling);
+    op.tokens.as<int32_t>()[row] = op.history.as<int32_t>()[place] =
+        static_cast<int32_t>(distribution.pick(op.draws.as<float>()[place],
+                                               {sorted.as<float>() + row * op.vocab, vocab}));
+  });
+  return true;
+}
+
+}  // namespace kiln::cpu

@@ -1,0 +1,94 @@
+#include "infer/hellaswag.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <numeric>
+
+#include "core/check.h"
+#include "core/host_tensor.h"
+#include "core/status_line.h"
+#include "infer/evaluate.h"
+
+namespace kiln {
+namespace {
+
+constexpr int64_t kEndings = Question::kEndings;
+using Questions = std::span<const Question* const>;
+
+/// Each length costs a GPU a plan of cuDNN's, and each padding token costs the CPU time.
+int64_t padded_length(const Question& question, const Config& config, bool gpu) {
+  std::size_t longest = 0;
+  for (const std::vector<int32_t>& ending : question.endings)
+    longest = std::max(longest, ending.size());
+  const auto length = static_cast<int64_t>(question.context.size() + longest - 1);
+  return std::min(config.context, round_up(length, gpu ? 32 : 4));
+}
+
+/// A row for each ending, in which only the ending is scored.
+void lay_out(Questions questions, const Tensor& tokens, const Tensor& targets) {
+  std::fill_n(targets.as<int32_t>(), targets.size(), kNoTarget);
+  int64_t first = 0;
+  for (const Question* question : questions) {
+    for (const std::vector<int32_t>& ending : question->endings) {
+      const std::vector<int32_t>& context = question->context;
+      std::copy(ending.begin(), ending.end() - 1,
+                std::copy(context.begin(), context.end(), tokens.as<int32_t>() + first));
+      std::copy(ending.begin(), ending.end(), targets.as<int32_t>() + first + context.size() - 1);
+      first += tokens.cols();
+    }
+  }
+}
+
+int64_t count_correct(Questions questions, const Tensor& losses) {
+  int64_t correct = 0;
+  const auto* row = losses.as<float>();
+  for (const Question* question : questions) {
+    std::vector<double> means;
+    for (const std::vector<int32_t>& ending : question->endings) {
+      means.push_back(std::accumulate(row, row + losses.cols(), 0.0) /
+                      static_cast<double>(ending.size()));
+      if (!std::isfinite(means.back())) fail("the loss of an ending is {}", means.back());
+      row += losses.cols();
+    }
+    correct +=
+        std::min_element(means.begin(), means.end()) - means.begin() == question->label ? 1 : 0;
+  }
+  return correct;
+}
+
+}  // namespace
+
+Score score_hellaswag(Ops& op, const Weights& weights, const std::vector<Question>& questions) {
+  const bool gpu = op.backend().info().is_gpu;
+  std::map<int64_t, std::vector<const Question*>> by_length;
+  for (const Question& question : questions)
+    by_length[padded_length(question, weights.config, gpu)].push_back(&question);
+
+  Score score;
+  StatusLine status;
+  for (const auto& [length, alike] : by_length) {
+    const int64_t at_once =
+        std::clamp<int64_t>((gpu ? 4096 : 512) / (kEndings * length), 1, std::ssize(alike));
+    const Batch device = allocate_batch(op, at_once * kEndings, length);
+    if (op.options().dry) {
+      compute_losses(op, weights, device);
+      continue;
+    }
+    const Tensor tokens = host_tensor(device.tokens.shape(), DType::kI32);
+    const Tensor targets = host_tensor(tokens.shape(), DType::kI32);
+    for (int64_t first = 0; first < std::ssize(alike); first += at_once) {
+      const Questions batch =
+          Questions(alike).subspan(first, std::min(at_once, std::ssize(alike) - first));
+      lay_out(batch, tokens, targets);
+      score.correct += count_correct(batch, losses_of(op, weights, device, tokens, targets));
+      score.questions += std::ssize(batch);
+      status.update(fmt::format("HellaSwag: {} of {}", score.questions, questions.size()));
+    }
+  }
+  return score;
+}
+
+}  // namespace kiln

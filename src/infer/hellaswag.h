@@ -1,0 +1,23 @@
+#pragma once
+
+#include "io/hellaswag.h"
+#include "model/gpt2.h"
+
+namespace kiln {
+
+struct Score {
+  int64_t correct = 0;
+  int64_t questions = 0;
+
+  [[nodiscard]] double accuracy() const {
+    return static_cast<double>(correct) / static_cast<double>(questions);
+  }
+};
+
+/// The model's answer is the ending of the lowest mean loss, and the first of those that tie.
+/// Another batch size could round a near tie the other way, so the questions alone decide the
+/// batches. A dry run only takes the memory.
+[[nodiscard]] Score score_hellaswag(Ops& op, const Weights& weights,
+                                    const std::vector<Question>& questions);
+
+}  // namespace kiln

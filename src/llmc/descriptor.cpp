@@ -1,0 +1,52 @@
+#include "llmc/descriptor.h"
+
+#include <algorithm>
+
+#include "core/check.h"
+#include "core/host_tensor.h"
+#include "llmc/random.h"
+
+namespace kiln::llmc {
+namespace {
+
+constexpr int64_t kGpt3Context = 2048;
+/// Layers, heads and channels.
+constexpr std::array<std::array<int64_t, 3>, 8> kGpt3{{{6, 6, 384},
+                                                       {12, 12, 768},
+                                                       {24, 16, 1024},
+                                                       {24, 16, 1536},
+                                                       {24, 16, 2048},
+                                                       {32, 32, 2560},
+                                                       {32, 32, 4096},
+                                                       {96, 96, 12288}}};
+
+}  // namespace
+
+Config config_of(const std::string& descriptor) {
+  std::string sizes;
+  for (const auto& [layers, heads, channels] : kGpt3) {
+    if (descriptor == fmt::format("gpt3:c{}", channels))
+      return {layers, heads, channels, kGpt3Context, kGpt2Vocab};
+    sizes += fmt::format(", gpt3:c{}", channels);
+  }
+  const std::string preset =
+      descriptor.starts_with("gpt2:") ? descriptor.substr(descriptor.find(':') + 1) : descriptor;
+  if (const auto config =
+          preset.find('=') == std::string::npos ? parse_config(preset, kGpt2Vocab) : std::nullopt)
+    return *config;
+  reject("-e {}: expected a .bin file, or one of {}{}", descriptor, preset_names(), sizes);
+}
+
+Weights initial_weights(const Config& config) {
+  Weights weights = host_weights(config);
+  Twister twister;
+  for (const Parameter& parameter : weights.parameters) {
+    const std::span<float> values = elements<float>(parameter.tensor);
+    if (parameter.role == Role::kNormScale) std::fill(values.begin(), values.end(), 1.0F);
+    if (const float deviation = initial_deviation(parameter.role, config); deviation > 0)
+      twister.fill_normal(values, deviation);
+  }
+  return weights;
+}
+
+}  // namespace kiln::llmc

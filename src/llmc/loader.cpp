@@ -1,0 +1,89 @@
+#include "llmc/loader.h"
+
+#include <numeric>
+
+#include "core/check.h"
+#include "core/host_tensor.h"
+
+namespace kiln::llmc {
+namespace {
+
+std::vector<int32_t> counting(int64_t count) {
+  std::vector<int32_t> numbers(count);
+  std::iota(numbers.begin(), numbers.end(), 0);
+  return numbers;
+}
+
+}  // namespace
+
+SampleLoader::SampleLoader(std::vector<TokenStream> shards, int64_t sample_tokens, bool shuffle)
+    : shards_(std::move(shards)), sample_tokens_(sample_tokens), place_{.shuffles = shuffle} {
+  if (shuffle) place_.shard_order = counting(std::ssize(shards_));
+  rewind();
+}
+
+const TokenStream& SampleLoader::shard() const {
+  return shards_.at(place_.shuffles ? place_.shard_order.at(place_.shard) : place_.shard);
+}
+
+void SampleLoader::rewind() {
+  place_.twister.permute(place_.shard_order);
+  enter_shard(0);
+}
+
+void SampleLoader::enter_shard(int64_t index) {
+  place_.shard = index;
+  place_.sample = 0;
+  if (place_.shuffles) place_.sample_order = counting(samples());
+  place_.twister.permute(place_.sample_order);
+}
+
+void SampleLoader::next(const Tensor& rows) {
+  const std::span<int32_t> all = elements<int32_t>(rows);
+  const int64_t half = rows.size() / 2;
+  // Within a shard only the count changes, and the orders can be long to copy.
+  const int64_t sample = place_.sample;
+  const bool leaves_shard = sample + half / sample_tokens_ > samples();
+  const LoaderPlace before = leaves_shard ? place_ : LoaderPlace();
+  try {
+    for (int64_t first = 0; first < half; first += sample_tokens_) {
+      read_sample(all.subspan(first, sample_tokens_), all.subspan(half + first, sample_tokens_));
+    }
+  } catch (const InputError&) {
+    if (leaves_shard) place_ = before;
+    place_.sample = sample;
+    throw;
+  }
+}
+
+void SampleLoader::read_sample(std::span<int32_t> tokens, std::span<int32_t> targets) {
+  if (place_.sample == samples()) {
+    if (place_.shard + 1 == std::ssize(shards_)) {
+      rewind();
+    } else {
+      enter_shard(place_.shard + 1);
+    }
+  }
+  const int64_t first =
+      (place_.shuffles ? place_.sample_order[place_.sample] : place_.sample) * sample_tokens_;
+  shard().read(first, tokens);
+  shard().read(first + 1, targets);
+  ++place_.sample;
+}
+
+void SampleLoader::go_to(LoaderPlace place, const std::string& source) {
+  place_ = std::move(place);
+  if (place_.shard >= std::ssize(shards_) ||
+      (place_.shuffles && place_.shard_order.size() != shards_.size())) {
+    reject("{} was saved with {} training shards, and -i now matches {}", source,
+           std::max(place_.shard + 1, std::ssize(place_.shard_order)), shards_.size());
+  }
+  if (place_.sample > samples() ||
+      (place_.shuffles && std::ssize(place_.sample_order) != samples())) {
+    reject(
+        "{} was saved in a shard of {} samples, which now has {}: the data, -b or -t has changed",
+        source, std::max(place_.sample, std::ssize(place_.sample_order)), samples());
+  }
+}
+
+}  // namespace kiln::llmc

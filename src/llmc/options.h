@@ -1,0 +1,36 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/numeric.h"
+
+namespace kiln::llmc {
+
+/// llm.c's flags, with its defaults. options.cpp says which is which.
+struct Options {
+  std::string train_data = "dev/data/tinyshakespeare/tiny_shakespeare_train.bin";
+  std::string val_data = "dev/data/tinyshakespeare/tiny_shakespeare_val.bin";
+  std::string model = "gpt2_124M_bf16.bin";
+  std::string out;
+  int64_t resume = 0;
+  int64_t save_every = 0, keep = 0, keep_every = 0;
+  int64_t batch = 4, seq = 1024, tokens_per_step = -1, steps = -1;
+  std::string schedule = "cosine";
+  double learning_rate = 3e-4, final_fraction = 1, weight_decay = 0;
+  int64_t warmup = 0;
+  double loss_z = 0, norm_z = 0;
+  int64_t val_every = 20, val_batches = 20, sample_every = 20, sample_length = 64, hellaswag = 0;
+  int64_t overfit = 0, tf32 = 1, master_weights = 1, gelu_fusion = -1, recompute = 1,
+          zero_stage = 0;
+  int64_t gpu_log_every = -1;
+  std::string rendezvous = "mpi", server, shared_folder;
+  int64_t ranks = 1, rank = 0, gpus_per_node = 8;
+  // For llm.c, these two are a matter of which program was built.
+  std::string device = "auto", precision = "auto";
+};
+
+[[nodiscard]] Options parse_options(const std::vector<std::string>& arguments);
+[[nodiscard]] std::string usage();
+
+}  // namespace kiln::llmc

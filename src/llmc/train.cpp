@@ -1,0 +1,252 @@
+#include "llmc/train.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "core/check.h"
+#include "core/host_tensor.h"
+#include "core/log.h"
+#include "infer/evaluate.h"
+#include "infer/generate.h"
+#include "infer/hellaswag.h"
+#include "train/course.h"
+#include "train/fit.h"
+#include "train/progress.h"
+
+namespace kiln::llmc {
+namespace {
+
+/// A reader that has gone away must not end the run before it is saved.
+void print(const std::string& line) {
+  std::fwrite((line + "\n").data(), 1, line.size() + 1, stdout);
+  std::fflush(stdout);
+}
+
+double validation_loss(const Inputs& inputs, Ops& op, const Weights& weights) {
+  const Options& options = inputs.options;
+  const int64_t sample = options.batch * options.seq;
+  double total = 0;
+  if (inputs.val_shards.front().size() <= sample) {  // No whole micro-batch, so all of it counts.
+    for (const TokenStream& shard : inputs.val_shards) {
+      total += evaluate(op, weights, shard, options.batch, options.seq).loss *
+               static_cast<double>(shard.size() - 1);
+    }
+    return total /
+           static_cast<double>(total_tokens(inputs.val_shards) - std::ssize(inputs.val_shards));
+  }
+  const Batch device = allocate_batch(op, options.batch, options.seq);
+  if (op.options().dry) {
+    compute_losses(op, weights, device);
+    return 0;
+  }
+  SampleLoader loader(inputs.val_shards, sample, false);
+  const Tensor rows = host_tensor({2, sample}, DType::kI32);
+  const int64_t batches =
+      options.val_batches > 0 ? options.val_batches : total_tokens(inputs.val_shards) / sample;
+  for (int64_t batch = 0; batch < batches; ++batch) {
+    loader.next(rows);
+    const Tensor losses = losses_of(op, weights, device, rows.slice(0, 1), rows.slice(1, 1));
+    total = std::accumulate(losses.as<float>(), losses.as<float>() + sample, total);
+  }
+  return total / static_cast<double>(batches * sample);
+}
+
+std::string sample_text(const Inputs& inputs, Ops& op, const Weights& weights) {
+  const int64_t count = inputs.options.sample_length - 1;
+  if (count < 1) return "";
+  const Tokenizer& tokenizer = inputs.tokenizer;
+  const std::array prompt{
+      std::min(tokenizer.end_of_text(), static_cast<int32_t>(inputs.config.vocab - 1))};
+  Xorshift coins{1337};  // They are asked for in order.
+  const Generation generation =
+      generate(op, weights, prompt,
+               {count, inputs.options.seq, inputs.config.vocab, {}, [&](int64_t, int64_t) {
+                  return coins.uniform();
+                }});
+  if (op.options().dry) return "";
+  std::string text;
+  for (const int32_t token : generation.samples[0]) {
+    const std::string bytes = tokenizer.decode({&token, 1});
+    const auto first = static_cast<unsigned char>(bytes[0]);
+    if (bytes.size() > 1 || isprint(first) != 0 || isspace(first) != 0) text += bytes;
+  }
+  return text;
+}
+
+StepSettings fitted_settings(const Compute& compute, const Inputs& inputs, const OtherWork& other) {
+  const Options& options = inputs.options;
+  StepSettings settings{.batch = options.batch,
+                        .seq = options.seq,
+                        .micro_batches = options.tokens_per_step / (options.batch * options.seq)};
+  settings.adamw.weight_decay = static_cast<float>(options.weight_decay);
+  settings.outliers = {static_cast<float>(options.loss_z), static_cast<float>(options.norm_z)};
+  if (settings.batch * settings.seq > kMaxBatchTokens || settings.tokens() > kMaxStepTokens) {
+    reject("-b {} -t {} -d {}: a micro-batch holds at most {} tokens, and a step {}", options.batch,
+           options.seq, options.tokens_per_step, kMaxBatchTokens, kMaxStepTokens);
+  }
+  // Recomputing changes no bit, so the least that fits serves for both -r 1 and -r 2.
+  int64_t needed = 0;
+  for (const Recompute level :
+       {Recompute::kNone, Recompute::kNorms, Recompute::kMlp, Recompute::kBlock}) {
+    settings.recompute = level;
+    needed = training_bytes(compute, inputs.config, settings, other);
+    if (needed <= usable_bytes(*compute.backend)) return settings;
+    if (options.recompute == 0) break;
+  }
+  reject("this run {}; try a smaller -b with the same -d{}",
+         describe_shortfall(*compute.backend, needed), options.recompute == 0 ? ", or -r 1" : "");
+}
+
+class LlmcCourse final : public Course {
+ public:
+  LlmcCourse(const Compute& compute, Engine& engine, Inputs& inputs, SampleLoader loader,
+             std::function<std::string()> gpu_load)
+      : engine_(engine),
+        inputs_(inputs),
+        options_(inputs.options),
+        loader_(std::move(loader)),
+        gpu_load_(std::move(gpu_load)),
+        bookmark_(inputs.resumed ? inputs.resumed->bookmark : Bookmark()),
+        throughput_(compute, inputs.config, engine.state().settings),
+        rows_(host_tensor(engine.state().rows.shape(), DType::kI32)),
+        log_(inputs.open_log()) {
+    // llm.c counts the padding among the parameters.
+    throughput_.flops_per_token +=
+        6 * static_cast<double>((inputs.config.padded_vocab() - inputs.config.vocab) *
+                                inputs.config.channels);
+  }
+
+  void train() {
+    const Decay decay = decay_named(options_.schedule).value_or(Decay::kCosine);
+    Timetable timetable{{decay, options_.learning_rate, options_.final_fraction,
+                         decay == Decay::kConstant ? 0 : options_.warmup, inputs_.steps}};
+    timetable.save_every = {options_.save_every};
+    timetable.save_at_end = options_.save_every > 0;
+    if (!inputs_.val_shards.empty())
+      timetable.chores.push_back(
+          {"validation", options_.val_every, [this](int64_t step) { validate(step); }, true});
+    if (!inputs_.hellaswag.empty())
+      timetable.chores.push_back(
+          {"HellaSwag", options_.val_every, [this](int64_t step) { score(step); }});
+    if (options_.sample_every > 0)
+      timetable.chores.push_back(
+          {"sampling", options_.sample_every, [this](int64_t) { sample(); }});
+    run_course(engine_, *this, timetable);
+    print(fmt::format(
+        "total average iteration time: {:f} ms",
+        timed_steps_ > 0 ? total_milliseconds_ / static_cast<double>(timed_steps_) : 0));
+  }
+
+  Tensor rows(int64_t /*step*/) override {
+    if (options_.overfit != 0) loader_.rewind();
+    loader_.next(rows_);
+    return rows_;
+  }
+
+  void report(const StepResult& result) override {
+    if (result.skip == Skip::kLossOutlier)
+      print(fmt::format("skipping update due to loss z-score of {:f}", result.loss_z));
+    if (result.skip == Skip::kNormOutlier)
+      print(fmt::format("skipping update due to grad z-score of {:f}", result.norm_z));
+    print(fmt::format(
+        "step {:4}/{} | loss {:7.6f} ({:+.2f}z)| norm {:6.4f} ({:+.2f}z)| lr {:.2e} | {:.2f} ms | "
+        "{:.1f}% bf16 MFU | {:.0f} tok/s",
+        result.step, inputs_.steps, result.loss, result.loss_z, result.grad_norm, result.norm_z,
+        result.learning_rate, result.milliseconds,
+        100 * throughput_.mfu(result.milliseconds).value_or(-1), smoothed_rate(result)));
+    if (options_.gpu_log_every > 0 && result.step % options_.gpu_log_every == 0)
+      print(fmt::format("{:18}{}", "", gpu_load_()));
+    log(fmt::format("s:{} trl:{:.4f} lr:{:.6f} norm:{:.2f}", result.step - 1, result.loss,
+                    result.learning_rate, result.grad_norm));
+    advance_rounding(result.skip == Skip::kNo);
+  }
+
+  SnapshotWriter writer() override {
+    if (options_.out.empty()) return {};
+    bookmark_.loader = loader_.place();
+    return [&options = options_, bookmark = bookmark_](const Snapshot& snapshot) {
+      write_checkpoint(snapshot, bookmark, options.master_weights != 0, options.out);
+      const int64_t old = snapshot.steps - options.keep * options.save_every;
+      const bool milestone = options.keep_every > 0 && old % options.keep_every == 0;
+      if (old > 0 && old < snapshot.steps && !milestone) remove_checkpoint(options.out, old);
+    };
+  }
+
+ private:
+  [[nodiscard]] const Weights& weights() const { return engine_.state().weights; }
+  void log(const std::string& line) const {
+    if (log_) log_->append(line);
+  }
+
+  void validate(int64_t step) const {
+    const double loss = validation_loss(inputs_, engine_.ops(), weights());
+    print(fmt::format("val loss {:f}", loss));
+    log(fmt::format("s:{} tel:{:.4f}", step, loss));
+  }
+
+  void score(int64_t step) const {
+    const Score score = score_hellaswag(engine_.ops(), weights(), inputs_.hellaswag);
+    print(fmt::format("HellaSwag: {}/{} = {:f}", score.correct, score.questions, score.accuracy()));
+    log(fmt::format("s:{} eval:{:.4f}", step, score.accuracy()));
+  }
+
+  void sample() const {
+    print(fmt::format("generating:\n---\n{}\n---", sample_text(inputs_, engine_.ops(), weights())));
+  }
+
+  /// A moving average, which leaves out the first step.
+  double smoothed_rate(const StepResult& result) {
+    constexpr double kDecay = 0.95;
+    const double rate = throughput_.tokens_per_second(result.milliseconds);
+    if (result.step == 1) return rate;
+    total_milliseconds_ += result.milliseconds;
+    average_rate_ = kDecay * average_rate_ + (1 - kDecay) * rate;
+    return average_rate_ / (1 - std::pow(kDecay, ++timed_steps_));
+  }
+
+  /// llm.c draws once for each micro-batch, and once for each of its 16 tensors in an update.
+  void advance_rounding(bool updated) {
+    constexpr int kTensors = 16;
+    for (int64_t i = 0; i < engine_.state().settings.micro_batches; ++i) bookmark_.rounding.draw();
+    if (!updated) return;
+    bookmark_.rounding_at_update = bookmark_.rounding;
+    for (int i = 0; i < kTensors; ++i) bookmark_.rounding.draw();
+  }
+
+  Engine& engine_;
+  const Inputs& inputs_;
+  const Options& options_;
+  SampleLoader loader_;
+  std::function<std::string()> gpu_load_;
+  Bookmark bookmark_;
+  Throughput throughput_;
+  Tensor rows_;
+  std::unique_ptr<LogFile> log_;
+  int64_t timed_steps_ = 0;
+  double total_milliseconds_ = 0;
+  double average_rate_ = 0;
+};
+
+}  // namespace
+
+void train(const Compute& compute, Inputs& inputs, const std::function<std::string()>& gpu_load) {
+  const Options& options = inputs.options;
+  SampleLoader loader(inputs.train_shards, options.batch * options.seq, options.overfit == 0);
+  if (inputs.resumed) loader.go_to(inputs.resumed->bookmark.loader, inputs.resumed->source);
+  const OtherWork other = [&](Ops& op, const Weights& weights) {
+    if (!inputs.val_shards.empty()) validation_loss(inputs, op, weights);
+    std::ignore = score_hellaswag(op, weights, inputs.hellaswag);
+    if (options.sample_every > 0) sample_text(inputs, op, weights);
+  };
+  const StepSettings settings = fitted_settings(compute, inputs, other);
+  Engine engine(compute, inputs.starting_weights(compute.dtype), settings, other);
+  if (inputs.resumed) engine.restore(inputs.resumed->snapshot);
+  log_line(fmt::format("{} on {} in {}: steps {} to {}, of {} × {} × {} tokens",
+                       to_string(inputs.config), compute.backend->info().name,
+                       to_string(compute.dtype), engine.steps_done(), inputs.steps,
+                       settings.micro_batches, settings.batch, settings.seq));
+  LlmcCourse(compute, engine, inputs, std::move(loader), gpu_load).train();
+}
+
+}  // namespace kiln::llmc

@@ -1,0 +1,28 @@
+#include "report/html.h"
+
+#include <fmt/core.h>
+
+#include "io/utf8.h"
+
+namespace kiln::report {
+
+std::string html_text(std::string_view bytes) {
+  std::string html;
+  for (const char c : repaired_utf8(bytes)) {
+    if (std::string_view("&<>\"'").find(c) != std::string_view::npos) {
+      html += fmt::format("&#{};", int{c});
+    } else if (static_cast<unsigned char>(c) < ' ' && c != '\n' && c != '\t') {
+      html += fmt::format("&#{};", 0x2400 + c);  // Its visible symbol.
+    } else {
+      html += c;
+    }
+  }
+  return html;
+}
+
+std::string colour_class(std::size_t run) {
+  constexpr std::size_t kColours = 8;
+  return fmt::format("c{}", run % kColours);
+}
+
+}  // namespace kiln::report
