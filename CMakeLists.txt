@@ -4,6 +4,7 @@ project(kiln VERSION 0.1.0 DESCRIPTION "Trains and runs GPT-2-class models" LANG
 set(KILN_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF or AUTO")
 set(KILN_CUDNN AUTO CACHE STRING "Use cuDNN's attention: ON, OFF or AUTO")
 option(KILN_TESTS "Build the tests" OFF)
+option(KILN_FUZZ "Build the fuzzer too, which needs Clang" OFF)
 option(KILN_WERROR "Treat warnings in kiln's source as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)

@@ -4,11 +4,12 @@ import argparse
 import json
 import re
 import statistics
-import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+
+from common import existing_file, output_of, parser_with_kiln
 
 HERE = Path(__file__).resolve().parent
 MIB = 1 << 20
@@ -19,14 +20,6 @@ class Timing:
     program: str
     milliseconds: float
     memory_bytes: int
-
-
-def output_of(*command: object, cwd: Path | None = None) -> str:
-    words = [str(word) for word in command]
-    done = subprocess.run(words, capture_output=True, text=True, cwd=cwd, check=False)
-    if done.returncode != 0:
-        sys.exit(f"{' '.join(words)} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
-    return done.stdout
 
 
 def step_flags(args: argparse.Namespace) -> list[object]:
@@ -90,16 +83,9 @@ def print_table(kiln: Timing, peers: list[Timing]) -> None:
         print(line, flush=True)
 
 
-def existing_file(text: str) -> Path:
-    if not Path(text).is_file():
-        raise argparse.ArgumentTypeError(f"no such file: {text}")
-    return Path(text).resolve()
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_with_kiln(__doc__)
     parser.add_argument("--data", type=existing_file, required=True, help="an llm.c token shard")
-    parser.add_argument("--kiln", type=existing_file, default=str(HERE.parent / "build" / "kiln"))
     parser.add_argument("--llmc", type=existing_file, help="train_gpt2cu, built with cuDNN")
     parser.add_argument("--no-torch", action="store_true", help="leave PyTorch out")
     parser.add_argument("--train", action="store_true", help="time `kiln train` itself")

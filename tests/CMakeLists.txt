@@ -4,7 +4,8 @@ add_executable(kiln_probe probe.cpp)
 target_link_libraries(kiln_probe PRIVATE kiln kiln_internal)
 
 add_executable(kiln_tests support.cpp float64.cpp ops_test.cpp engine_test.cpp verify_test.cpp
-               planning_test.cpp io_test.cpp)
+               planning_test.cpp io_test.cpp course_test.cpp generate_test.cpp parsers_test.cpp
+               fuzz/parsers.cpp)
 target_link_libraries(kiln_tests PRIVATE kiln kiln_internal GTest::gmock GTest::gtest_main)
 # GoogleTest's templates take far longer to optimise than the tests take to run.
 target_compile_options(kiln_tests PRIVATE -O0)
@@ -16,6 +17,12 @@ if(KILN_HAS_CUDA)
   target_sources(kiln_tests PRIVATE graph_test.cpp tuning_test.cpp)
   target_link_libraries(kiln_tests PRIVATE foreign_kernel)
   target_compile_definitions(kiln_tests PRIVATE KILN_HAS_CUDNN=$<BOOL:${KILN_HAS_CUDNN}>)
+endif()
+
+if(KILN_FUZZ)
+  add_executable(kiln_fuzz fuzz/fuzzer.cpp fuzz/parsers.cpp)
+  target_link_libraries(kiln_fuzz PRIVATE kiln kiln_internal)
+  target_link_options(kiln_fuzz PRIVATE -fsanitize=fuzzer)
 endif()
 
 add_test(NAME kiln_tests COMMAND kiln_tests)

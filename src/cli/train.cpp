@@ -111,6 +111,7 @@ class Planner {
   }
 
   void fit_to(const Compute& compute) {
+    check_parameters_fit(*compute.backend, model_.config());
     run_.step = flags_.step.fit(compute, run_.step,
                                 [&](const StepSettings& step) { return bytes_on(compute, step); });
     const int64_t val_tokens = flags_.val_tokens.value_or(20 * run_.step.batch * run_.step.seq);
@@ -278,7 +279,7 @@ int run_train(TrainFlags& flags, Command& command) {
   }
   const Config& config = planner.model().config();
   log_line(fmt::format(
-      "{:.1f}M parameters ({}) on {}, using {}\n{} steps of {} × {} × {} tokens, over {} tokens of "
+      "{:.4g}M parameters ({}) on {}, using {}\n{} steps of {} × {} × {} tokens, over {} tokens of "
       "data",
       static_cast<double>(config.parameter_count()) / 1e6, to_string(config),
       run.settings.facts.at("device"), format_bytes(planner.bytes_on(compute, run.step)),

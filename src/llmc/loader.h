@@ -20,8 +20,8 @@ class SampleLoader {
   /// Each shard must have more than `sample_tokens`.
   SampleLoader(std::vector<TokenStream> shards, int64_t sample_tokens, bool shuffle);
 
-  /// Fills int32 `rows` with whole samples: all their tokens, then all their targets. If one has a bad
-  /// id, the loader stays where it was.
+  /// Fills int32 `rows` with whole samples: all their tokens, then all their targets. If one has a
+  /// bad id, the loader stays where it was.
   void next(const Tensor& rows);
   /// Starts a new epoch.
   void rewind();

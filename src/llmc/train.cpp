@@ -85,6 +85,7 @@ StepSettings fitted_settings(const Compute& compute, const Inputs& inputs, const
     reject("-b {} -t {} -d {}: a micro-batch holds at most {} tokens, and a step {}", options.batch,
            options.seq, options.tokens_per_step, kMaxBatchTokens, kMaxStepTokens);
   }
+  check_parameters_fit(*compute.backend, inputs.config);
   // Recomputing changes no bit, so the least that fits serves for both -r 1 and -r 2.
   int64_t needed = 0;
   for (const Recompute level :

@@ -75,6 +75,15 @@ std::string what_would_fit(const StepSettings& asked, const BytesFor& bytes_for,
 
 }  // namespace
 
+void check_parameters_fit(const Backend& backend, const Config& config) {
+  constexpr int64_t kBytesPerParameter = 16;
+  if (const int64_t needed = kBytesPerParameter * config.parameter_count();
+      needed > usable_bytes(backend)) {
+    reject("for its weights and optimizer alone, this model {}; use a smaller one",
+           describe_shortfall(backend, needed));
+  }
+}
+
 StepSettings fit_batch(StepSettings settings, const BatchRequest& request,
                        const BytesFor& bytes_for, int64_t usable,
                        const std::function<std::string(int64_t)>& shortfall) {

@@ -25,6 +25,9 @@ using BytesFor = std::function<int64_t(const StepSettings&)>;
                                      const BytesFor& bytes_for, int64_t usable,
                                      const std::function<std::string(int64_t)>& shortfall);
 
+/// Rejects a model whose parameters alone do not fit, without the wait for a plan of its step.
+void check_parameters_fit(const Backend& backend, const Config& config);
+
 /// By level, as --recompute spells them.
 inline constexpr std::array<std::string_view, 4> kRecomputeNames{"none", "norms", "mlp", "block"};
 

@@ -6,35 +6,70 @@ from pathlib import Path
 import pytest
 
 BUILD = Path(os.environ.get("KILN_BUILD", Path(__file__).parents[2] / "build")).resolve()
+GPT2 = "openai-community/gpt2"
 
 
 class Kiln:
-    """Runs the program as a user would."""
+    """Runs the program as a user would. It reaches the hub only if `env` says so."""
 
     probe = BUILD / "tests" / "kiln_probe"
+    as_llmc = BUILD / "train_gpt2cu"
+
+    def __init__(self, empty_cache):
+        self.env = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(empty_cache)}
+
+    def start(self, *args, env=None, program=BUILD / "kiln", before=(), **options):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(
+            [*before, program, *map(str, args)],
+            env=os.environ | (self.env if env is None else env),
+            text=True,
+            errors="replace",
+            **(pipes | options),
+        )
 
     def run(self, *args, status=0, **options):
-        command = [BUILD / "kiln", *map(str, args)]
-        done = subprocess.run(
-            command, capture_output=True, text=True, errors="replace", timeout=600, **options
-        )
-        assert done.returncode == status, done.stdout + done.stderr
-        return done
+        with self.start(*args, **options) as process:
+            try:
+                stdout, stderr = process.communicate(timeout=600)
+            finally:
+                process.kill()
+        assert status is None or process.returncode == status, f"{stdout}{stderr}"
+        return subprocess.CompletedProcess(args, process.returncode, stdout, stderr)
 
-    def json(self, *args, status=0):
-        return json.loads(self.run(*args, "--json", status=status).stdout)
+    def json(self, *args, **options):
+        return json.loads(self.run(*args, "--json", **options).stdout)
+
+    def peak_bytes(self, *args):
+        if "sanitize" in BUILD.name:
+            pytest.skip("AddressSanitizer holds on to freed memory")
+        # A child of this process would count this one's memory as its own.
+        done = self.run(*args, before=["/usr/bin/time", "--format", "%M"])
+        return 1024 * int(done.stderr.split()[-1])
 
 
 @pytest.fixture(scope="session")
-def kiln():
-    return Kiln()
+def kiln(tmp_path_factory):
+    return Kiln(tmp_path_factory.mktemp("empty_cache"))
 
 
 @pytest.fixture(scope="session")
-def gpu():
+def gpt2(kiln):
+    """The folder of OpenAI's 124M model, which kiln itself puts in the standard cache."""
+    done = kiln.run("generate", "--model", GPT2, "--max-tokens", 1, env={}, status=None)
+    if done.returncode != 0 and any(word in done.stderr for word in ("download", "no file or")):
+        pytest.skip(f"{GPT2} is not to be had: {done.stderr.splitlines()[-1]}")
+    assert done.returncode == 0, done.stderr
+    from huggingface_hub import try_to_load_from_cache
+
+    return Path(try_to_load_from_cache(GPT2, "model.safetensors")).parent
+
+
+@pytest.fixture(scope="session")
+def gpu(kiln):
     tiny = "layers=1,heads=1,channels=8,context=1,vocab=2"
-    command = [BUILD / "kiln", "verify", "--model", tiny, "--device", "cuda", "--precision", "fp32"]
-    message = subprocess.run(command, capture_output=True, text=True).stderr
+    flags = ["--model", tiny, "--device", "cuda", "--precision", "fp32"]
+    message = kiln.run("verify", *flags, status=None).stderr
     if "no usable GPU" in message:
         (pytest.fail if "KILN_REQUIRE_GPU" in os.environ else pytest.skip)(message.strip())
 

@@ -1,9 +1,9 @@
 """Transformers' GPT-2, and llm.c's file layouts written from their description."""
 
 import copy
-import struct
 
 import torch
+from files import header
 from transformers import GPT2Config, GPT2LMHeadModel
 
 STEPS = 10
@@ -67,10 +67,6 @@ def run(model, tokens, targets, dtype, device="cpu"):
     results["step_losses"] = torch.cat(step_losses)
     results |= {f"trained.{name}": p for name, p in named.items()}
     return {name: value.detach().double().cpu() for name, value in results.items()}
-
-
-def header(*words):
-    return struct.pack("<256i", *words, *[0] * (256 - len(words)))
 
 
 def raw(tensor, dtype=torch.float32):

@@ -1,9 +1,9 @@
 """The program, as a user meets it."""
 
 import json
-import struct
 
 import pytest
+from files import header, metrics_of
 
 TINY = "layers=2,heads=1,channels=64,context=32"
 SENTENCE = "the quick brown fox jumps over the lazy dog. "
@@ -16,10 +16,6 @@ def text(tmp_path):
     return path
 
 
-def metrics_of(run):
-    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-
-
 def test_train_learns_logs_saves_and_samples(kiln, text, tmp_path, device):
     run = tmp_path / "run"
     done = kiln.run(
@@ -28,7 +24,7 @@ def test_train_learns_logs_saves_and_samples(kiln, text, tmp_path, device):
     )
     assert "brown fox jumps over" in done.stdout
     assert all(word in done.stderr for word in ("step 200/200", "tokens/s", "MFU", "left"))
-    assert json.loads((run / "run.json").read_text()) == {"format": "kiln-run", "version": 1}
+    assert json.loads((run / "run.json").read_text())["flags"]["--batch"] == ["8"]
     metrics = metrics_of(run)
     assert [line["step"] for line in metrics] == list(range(1, 201))
     assert metrics[0].keys() == {"step", "loss", "grad_norm", "lr", "ms", "tokens_per_s"}
@@ -54,11 +50,12 @@ def test_two_processes_with_one_seed_write_the_same_bits(kiln, text, tmp_path, d
 
 
 def test_a_bad_token_late_in_the_data_keeps_what_was_learned(kiln, tmp_path):
-    count = 5 << 20
-    ids = bytearray(2 * count)
-    ids[9 << 20 : (9 << 20) + 40000 : 2] = b"\xff" * 20000  # Past what is checked at the start.
     shard = tmp_path / "shard.bin"
-    shard.write_bytes(struct.pack("<3i", 20240520, 1, count).ljust(1024, b"\0") + ids)
+    with shard.open("wb") as file:
+        file.write(header(20240520, 1, 80 << 20))
+        file.seek(150 << 20)  # Past what is checked at the start.
+        file.write(b"\xff\0" * (1 << 20))
+        file.truncate(1024 + (160 << 20))
     flags = ["--model", TINY + ",vocab=100", "--data", shard, "--out", tmp_path / "run"]
     assert "has the id 255" in kiln.run("train", *flags, "--device", "cpu", status=2).stderr
     steps = len(metrics_of(tmp_path / "run"))
@@ -80,7 +77,7 @@ def test_a_bad_token_late_in_the_data_keeps_what_was_learned(kiln, tmp_path):
         (["--model", "layers=1,heads=1,channels=8,context=9999", "--seq", 9000], "9001 tokens"),
         (["--model", "layers=1000,heads=1,channels=65536,context=32"], "is free on"),
         (["--val", "missing.txt"], "missing.txt: no file matches"),
-        (["--tokenizer", "gpt2"], "--tokenizer bytes"),
+        (["--tokenizer", "gpt2"], "HF_HUB_OFFLINE is set"),
         (["--precision", "bf16"], "needs a GPU"),
         (["--kernel", "gelu=fast"], "it has cpu"),
         (["--colour"], "--colour"),
@@ -92,10 +89,18 @@ def test_bad_input_is_named_and_leaves_nothing(kiln, text, tmp_path, flags, phra
     assert not (tmp_path / "run").exists()
 
 
-def test_a_folder_in_use_is_never_overwritten(kiln, text, tmp_path):
-    done = kiln.run("train", "--model", TINY, "--data", text, "--out", tmp_path, status=2)
-    assert "not an empty folder" in done.stderr
-    assert list(tmp_path.iterdir()) == [text]
+def test_another_programs_files_are_never_overwritten(kiln, text, tmp_path):
+    (tmp_path / "metrics.jsonl").write_text("theirs")
+    for out, phrase in [(tmp_path, "another program"), (text, "it is a file")]:
+        flags = ["--model", TINY, "--data", text, "--out", out, "--resume"]
+        assert phrase in kiln.run("train", *flags, status=2).stderr
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["metrics.jsonl", "text.txt"]
+
+
+def test_bench_decode_reports_a_rate_and_its_limit(kiln, device):
+    flags = ["--model", TINY + ",vocab=331", "--device", device, "--tokens", 40, "--repeats", 1]
+    result = kiln.json("bench", "decode", *flags)
+    assert 0 < result["tokens_per_s"] < result["limit_tokens_per_s"]
 
 
 def test_verify_writes_a_file_that_it_reads(kiln, tmp_path, device):

@@ -1,10 +1,13 @@
 """Files that PyTorch's side wrote are read, and files that kiln wrote open in Transformers."""
 
+import json
 import math
 
 import oracle
 import pytest
 import torch
+from files import header
+from safetensors.torch import save_file
 from transformers import AutoTokenizer, GPT2LMHeadModel
 
 
@@ -40,11 +43,48 @@ def test_transformers_models_convert_to_llmc(kiln, model, tmp_path, to, version)
     assert (tmp_path / "out.bin").read_bytes() == oracle.llmc_model(model, version)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("layout", ["one file", "several files", "no prefix"])
+def test_each_kind_of_safetensors_folder_loads(kiln, tmp_path, dtype, layout):
+    model = oracle.make_model(2, 2, 32, 16, 256)  # A vocabulary that needs no padding.
+    model.transformer.wte.weight.data[0, :3] = torch.tensor([3e-7, -6e-5, 6e4])
+    model.to(dtype).save_pretrained(
+        tmp_path / "in", max_shard_size="20KB" if layout == "several files" else "1GB"
+    )
+    if layout == "no prefix":
+        buffers = {"h.0.attn.bias": torch.ones(1, 1, 16, 16, dtype=torch.bool)}
+        save_file(model.transformer.state_dict() | buffers, tmp_path / "in" / "model.safetensors")
+    kiln.run("convert", "--model", tmp_path / "in", "--to", "hf", "--out", tmp_path / "out")
+    ids = torch.arange(16)[None]
+    loaded = GPT2LMHeadModel.from_pretrained(tmp_path / "out")
+    assert torch.equal(loaded(ids).logits, model.float().eval()(ids).logits)
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("activation_function", "gelu"),
+        ("model_type", "llama"),
+        ("layer_norm_epsilon", 1e-6),
+        ("scale_attn_by_inverse_layer_idx", True),
+        ("tie_word_embeddings", False),
+        ("n_inner", 100),
+        ("n_layer", 1),
+        ("n_embd", 2**70),
+    ],
+)
+def test_other_arithmetic_is_refused_by_field(kiln, model, tmp_path, field, value):
+    model.save_pretrained(tmp_path)
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {field: value}))
+    assert f"{field} is" in kiln.run("generate", "--model", tmp_path, status=2).stderr
+
+
 @pytest.mark.parametrize("batch", [1, 3])
 def test_eval_scores_each_token_once(kiln, model, model_file, tmp_path, device, batch):
     ids = random_ids(100)
     shard = tmp_path / "shard.bin"
-    shard.write_bytes(oracle.header(20240520, 1, len(ids)) + oracle.raw(ids, torch.int16))
+    shard.write_bytes(header(20240520, 1, len(ids)) + oracle.raw(ids, torch.int16))
     with torch.no_grad():
         logits = torch.cat([model(window[None]).logits[0] for window in ids[:-1].split(13)])
     loss = torch.nn.functional.cross_entropy(logits.double(), ids[1:]).item()

@@ -1,0 +1,27 @@
+"""What the benchmarks' scripts share."""
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+
+
+def output_of(*command: object, cwd: Path | None = None) -> str:
+    words = [str(word) for word in command]
+    done = subprocess.run(words, capture_output=True, text=True, cwd=cwd, check=False)
+    if done.returncode != 0:
+        sys.exit(f"{' '.join(words)} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
+    return done.stdout
+
+
+def existing_file(text: str) -> Path:
+    if not Path(text).is_file():
+        raise argparse.ArgumentTypeError(f"no such file: {text}")
+    return Path(text).resolve()
+
+
+def parser_with_kiln(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    built = Path(__file__).resolve().parents[1] / "build" / "kiln"
+    parser.add_argument("--kiln", type=existing_file, default=str(built))
+    return parser

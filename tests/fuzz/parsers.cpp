@@ -1,0 +1,222 @@
+#include "parsers.h"
+
+#include <fstream>
+#include <sstream>
+
+#include "core/host_tensor.h"
+#include "cpu/backend.h"
+#include "io/checkpoint.h"
+#include "io/corpus.h"
+#include "io/hellaswag.h"
+#include "io/hf_model.h"
+#include "io/hf_tokenizer.h"
+#include "io/llmc_model.h"
+#include "io/run_files.h"
+#include "io/token_stream.h"
+#include "io/utf8.h"
+#include "io/words.h"
+#include "lab/verify.h"
+#include "llmc/checkpoint.h"
+#include "llmc/descriptor.h"
+#include "llmc/options.h"
+#include "report/page.h"
+
+namespace kiln::test {
+namespace {
+
+using namespace std::string_literals;
+
+constexpr Config kTiny{.layers = 1, .heads = 1, .channels = 2, .context = 8, .vocab = 5};
+constexpr std::string_view kText = "It's the 12 théâtres\r\n\n  <|endoftext|> of 世界 ";
+constexpr std::string_view kMerges = "#version: 0.2\nt h\nth e\nĠ the\n";
+
+std::string text_of(const Path& file) { return std::string(MappedFile(file).text()); }
+
+std::string vocab_json() {
+  ParsedJson vocab = ParsedJson::parse(bytes_tokenizer_json())["model"]["vocab"];
+  vocab.update({{"th", 257}, {"the", 258}, {"Ġthe", 259}});
+  return vocab.dump();
+}
+
+Compute on_cpu() {
+  static const std::shared_ptr<Backend> backend = cpu::make_backend();
+  return {backend};
+}
+
+std::vector<TokenStream> small_shards() {
+  return {2, TokenStream(host_tensor({9}, DType::kI32), 1)};
+}
+
+void use_tokenizer(const Path& file) {
+  const Tokenizer tokenizer = Tokenizer::read(file);
+  std::vector<int32_t> tokens{tokenizer.end_of_text()};
+  if (tokenizer.can_encode()) tokenizer.encoder(true, "").encode(kText, tokens);
+  std::ignore = tokenizer.decode(tokens);
+}
+
+/// Any bytes must come back whole, and a cut at a word boundary must change no token.
+void encode_and_decode(const Path& file) {
+  static const Tokenizer tokenizer = Tokenizer::read(file.parent_path() / "old" / kVocabName);
+  static BpeEncoder encoder = tokenizer.encoder(false, "");
+  const std::string text = text_of(file);
+  const std::size_t cut = last_word_boundary(text, 0, false);
+  std::vector<int32_t> whole;
+  std::vector<int32_t> in_parts;
+  encoder.encode(text, whole);
+  encoder.encode(text.substr(0, cut), in_parts);
+  encoder.encode(text.substr(cut), in_parts);
+  if (whole != in_parts || tokenizer.decode(whole) != text) fail("\"{}\" changed", escaped(text));
+  Utf8Stream stream;
+  std::string bytewise;
+  for (const char byte : text) bytewise += stream.push({&byte, 1});
+  if (bytewise + stream.finish() != repaired_utf8(text))
+    fail("\"{}\" streams otherwise", escaped(text));
+}
+
+void read_data(const Path& file) {
+  static const Tokenizer tokenizer = Tokenizer::bytes();
+  std::ignore = TokenStream({file}, tokenizer, 1000).fingerprint();
+}
+
+void read_questions(const Path& file) {
+  static const Tokenizer tokenizer = Tokenizer::bytes();
+  std::ignore = read_hellaswag(file, tokenizer, {1, 1, 1, 8, 257});
+}
+
+void read_whole_checkpoint(const Path& file) {
+  const Snapshot snapshot = read_checkpoint(file.parent_path()).snapshot;
+  for (const Snapshot::Part part : snapshot.parts()) snapshot.part(part);
+}
+
+void resume_llmc(const Path& file) {
+  const llmc::SavedRun saved =
+      llmc::read_checkpoint(file.parent_path() / "model_00000001.bin", file);
+  if (saved.ranks != 1) return;
+  saved.snapshot.part(Snapshot::Part::kMaster);
+  llmc::SampleLoader loader(small_shards(), 2, true);
+  loader.go_to(saved.bookmark.loader, "");
+  loader.next(host_tensor({2, 40}, DType::kI32));
+}
+
+std::vector<std::string> words_of(const Path& file) {
+  std::istringstream text(text_of(file));
+  return {std::istream_iterator<std::string>(text), {}};
+}
+
+std::string llmc_file(std::initializer_list<int32_t> words, const std::string& body) {
+  LlmcHeader header;
+  std::copy(words.begin(), words.end(), header.words.begin());
+  return std::string(header.bytes()) + body;
+}
+
+void write_text_samples(const Path& folder) {
+  const std::map<std::string, std::string> files{
+      {"bytes", std::string(kText)},
+      {"text.txt", std::string(kText)},
+      {"utf16.txt", "\xff\xfe\x61\0\r\0\n\0\x3d\xd8\x00\xde"s},
+      {"text.gz", "\x1f\x8b\x08\0\0\0\0\0\0\x03\xcb\xc8\x04\0\xac\x2a\x93\xd8\x02\0\0\0"s},
+      {"text.zst", "\x28\xb5\x2f\xfd\x20\x02\x11\0\0hi"s},
+      {"lines", "{\"text\": \"a\\n\\u00e9\", \"id\": [1]}\n\n{\"text\": \"b\"}\n"},
+      {"shard.bin", llmc_file({20240520, 1, 2}, "\1\0\2\0"s)},
+      {"wide.bin", llmc_file({20240801, 7, 1}, "\1\0\0\0"s)},
+      {"bare.bin", "\1\0\2\0"s},
+      {"tokenizer.bin", llmc_file({20240328, 2, 2, 1}, "\2hi\1!")},
+      {"old/vocab.json", vocab_json()},
+      {"old/merges.txt", std::string(kMerges)},
+      {"questions.jsonl", R"({"ctx": "a b", "endings": ["c", "d", "e", "f"], "label": 1})"},
+      {"questions.bin",
+       llmc_file({20240522, 1, 1, 30},
+                 "\xff\xff\x1e\0\0\0\1\0\4\0\1\0a\0\1\0b\0\1\0c\0\1\0d\0\1\0e\0"s)},
+      {"debug_state.bin",
+       llmc_file({20240327, 1, 1, 1},
+                 std::string(4 * (3 + kTiny.vocab + kTiny.parameter_count()), '\0'))},
+      {"index.json", R"({"weight_map": {"a": "one.safetensors"}})"},
+      {"run/metrics.jsonl",
+       "{\"step\":1,\"loss\":2.5,\"ms\":3}\n{\"step\":2,\"loss\":2,\"val_loss\":1e3}\n"},
+      {"run/samples.jsonl", "{\"step\":1,\"text\":\"<b>\"}\n"},
+      {"spec", "layers=2,heads=2,channels=64,context=64"},
+      {"flags", "-e gpt3:c768 -bs 2 -t 8 -d 32 -l 1e-3 -k wsd"},
+      {"kernels", "gelu=cpu:64 head=unfused"}};
+  for (const auto& [name, bytes] : files) {
+    make_folder((folder / name).parent_path());
+    write_file(folder / name, bytes);
+  }
+}
+
+}  // namespace
+
+bool Parser::accepts(const Path& folder, std::string_view bytes) const {
+  std::ofstream(folder / file, std::ios::binary) << bytes;
+  try {
+    read(folder / file);
+    return true;
+  } catch (const InputError&) {
+    return false;
+  }
+}
+
+const std::vector<Parser>& all_parsers() {
+  const auto report = [](const Path& file) { std::ignore = report::page({file.parent_path()}); };
+  static const std::vector<Parser> parsers{
+      {"bpe", "bytes", encode_and_decode},
+      {"text", "text.txt", read_data},
+      {"utf16", "utf16.txt", read_data},
+      {"gzip", "text.gz", read_data},
+      {"zstd", "text.zst", read_data},
+      {"json_lines", "lines", read_data},
+      {"shard", "shard.bin", read_data},
+      {"wide_shard", "wide.bin", read_data},
+      {"bare_shard", "bare.bin", read_data},
+      {"llmc_tokenizer", "tokenizer.bin", use_tokenizer},
+      {"tokenizer_json", "tokenizer.json", use_tokenizer},
+      {"merges", "old/merges.txt", [](const Path& file) { use_tokenizer(file.parent_path()); }},
+      {"hellaswag_json", "questions.jsonl", read_questions},
+      {"hellaswag_bin", "questions.bin", read_questions},
+      {"config", "checkpoint/config.json", read_whole_checkpoint},
+      {"safetensors", "checkpoint/model.safetensors", read_whole_checkpoint},
+      {"optimizer", "checkpoint/optimizer.safetensors", read_whole_checkpoint},
+      {"training_state", "checkpoint/training_state.json", read_whole_checkpoint},
+      {"checksums", "checkpoint/checksums.txt",
+       [](const Path& file) { std::ignore = damage_in(file.parent_path(), Need::kTrainingState); }},
+      {"index", "index.json", [](const Path& file) { std::ignore = files_in_index(file); }},
+      {"llmc_model", "model_00000001.bin",
+       [](const Path& file) { std::ignore = read_llmc_model(MappedFile(file)); }},
+      {"llmc_state", "state_00000001_00000.bin", resume_llmc},
+      {"activations", "activations.bin",
+       [](const Path& file) {
+         std::ignore = lab::verify_activations(on_cpu(), fresh_weights(kTiny, 0), file);
+       }},
+      {"debug_state", "debug_state.bin",
+       [](const Path& file) {
+         std::ignore = lab::verify_debug_state(on_cpu(), fresh_weights(kTiny, 0), file);
+       }},
+      {"run_json", "run/run.json", report},
+      {"metrics", "run/metrics.jsonl", report},
+      {"samples", "run/samples.jsonl", report},
+      {"model_spec", "spec",
+       [](const Path& file) { std::ignore = parse_config(text_of(file), 257); }},
+      {"llmc_flags", "flags",
+       [](const Path& file) {
+         std::ignore = llmc::config_of(llmc::parse_options(words_of(file)).model);
+       }},
+      {"kernel_flags", "kernels",
+       [](const Path& file) {
+         std::ignore = parse_kernel_choices(words_of(file), on_cpu().backend->variants());
+       }},
+  };
+  return parsers;
+}
+
+void write_samples(const Path& folder) {
+  write_text_samples(folder);
+  Tokenizer::read(folder / "old").save(folder);
+  const Snapshot snapshot{kTiny, 1, true, [](Snapshot::Part) { return fresh_weights(kTiny, 0); },
+                          std::vector<float>(2 * kScreenWindow)};
+  write_checkpoint({snapshot, "{}"}, Tokenizer(kTiny.vocab), folder / "checkpoint");
+  llmc::write_checkpoint(snapshot, {llmc::SampleLoader(small_shards(), 2, true).place()}, true,
+                         folder);
+  lab::write_activations(on_cpu(), fresh_weights(kTiny, 0), 1, 2, 0, folder / "activations.bin");
+  write_run_settings({{{"--lr", {"1"}}}, {{"device", "CPU"}}}, folder / "run");
+}
+
+}  // namespace kiln::test

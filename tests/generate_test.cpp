@@ -1,0 +1,100 @@
+#include "infer/generate.h"
+
+#include <cmath>
+
+#include "io/utf8.h"
+#include "lab/compare.h"
+#include "lab/verify.h"
+#include "support.h"
+
+namespace kiln::test {
+namespace {
+
+class Generating : public TargetTest {
+ protected:
+  /// In planned memory, so that a plan which is too small fails.
+  static Generation run(const Config& config, int64_t prompt_size,
+                        const GenerationSettings& settings, const TokenListener& listener = {}) {
+    const Compute on = compute();
+    const Tensor prompt = lab::random_tokens({prompt_size}, config.vocab, Random(1, Purpose::kLab));
+    const auto work = [&](Ops& op) {
+      return generate(op, upload_weights(op, noisy_weights(config), on.dtype),
+                      elements<int32_t>(prompt), settings, listener);
+    };
+    Workspace workspace(on, plan_bytes(on, work));
+    return work(workspace.ops());
+  }
+};
+
+TEST_P(Generating, DecodingGivesTheLogitsOfTheWholePassAtOddShapesToo) {
+  for (const Config& config : {kSmall, kOdd}) {
+    const Compute on = compute();
+    Ops op(*on.backend, *on.backend);
+    const Weights weights = upload_weights(op, noisy_weights(config), on.dtype);
+    const auto on_device = [&](const Tensor& host) {
+      Tensor device = op.allocate(host.shape(), host.dtype());
+      on.backend->upload(host, device);
+      return device;
+    };
+    const Tensor tokens =
+        on_device(lab::random_tokens({1, 37}, config.vocab, Random(1, Purpose::kLab)));
+    const Tensor wanted =
+        on.backend->download(logits_of(op, weights, hidden_states(op, weights, tokens))).matrix();
+    KvCache cache;
+    for (int64_t layer = 0; layer < config.layers; ++layer)
+      cache.push_back(op.allocate({1, 37, 2 * config.channels}, on.dtype));
+    prefill(op, weights, tokens.flat().slice(0, 30).reshape({1, 30}), cache);
+    for (int32_t t = 30; t < 37; ++t) {
+      const Tensor position = on_device({&t, {1}, DType::kI32});
+      const Tensor found = on.backend->download(
+          decode(op, weights, tokens.flat().slice(t, 1).reshape({1, 1}), position, cache));
+      // Each side rounds about 20 times on the way, in sums of up to 512.
+      const double roundoff = on.dtype == DType::kBF16 ? 0x1p-8 : 0x1p-24 * std::sqrt(512);
+      EXPECT_TRUE(
+          lab::compare_to_scale(found, wanted.slice(t, 1), roundoff * std::sqrt(2 * 20)).passed)
+          << t;
+    }
+  }
+}
+
+TEST_P(Generating, ReplayEqualsEagerPastTheWindow) {
+  if (!GetParam().gpu) GTEST_SKIP() << "the CPU has no graphs";
+  GenerationSettings settings{
+      .max_tokens = 300, .window = 128, .vocab = kSmall.vocab, .samples = 3};
+  const Generation replayed = run(kSmall, 20, settings);
+  settings.graph = false;
+  EXPECT_EQ(run(kSmall, 20, settings).samples, replayed.samples);
+  EXPECT_NE(replayed.samples[0], replayed.samples[1]);
+}
+
+TEST_P(Generating, EachSampleEndsAtItsOwnStopAndIsStreamedWhole) {
+  GenerationSettings settings{.max_tokens = 90, .window = 41, .vocab = 20, .samples = 10};
+  const Generation endless = run(kOdd, 1, settings);
+  settings.stop = 7;
+  std::vector<std::vector<int32_t>> streamed(settings.samples);
+  const Generation stopped =
+      run(kOdd, 1, settings, [&](int64_t sample, std::span<const int32_t> tokens) {
+        streamed[sample].insert(streamed[sample].end(), tokens.begin(), tokens.end());
+      });
+  EXPECT_EQ(streamed, stopped.samples);
+  for (int64_t sample = 0; sample < settings.samples; ++sample) {
+    const std::vector<int32_t>& all = endless.samples[sample];
+    EXPECT_THAT(all, testing::AllOf(testing::SizeIs(90), testing::Each(testing::Lt(20))));
+    const auto stop = std::find(all.begin(), all.end() - 1, 7);
+    EXPECT_EQ(stopped.samples[sample], std::vector(all.begin(), stop + 1));
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(On, Generating, testing::Values(kCpu, kGpuFp32, kGpuBf16),
+                         testing::PrintToStringParamName());
+
+TEST(Utf8Stream, PrintsACharacterSplitAcrossTokensWhole) {
+  Utf8Stream stream;
+  EXPECT_EQ(stream.push("a\xe0\xa6"), "a");
+  EXPECT_EQ(stream.push("\x95"), "ক");
+  EXPECT_EQ(stream.push("\x95 \xe0\xa6!\xf0\x9f"), "� �!");
+  EXPECT_EQ(stream.finish(), "�");
+}
+
+}  // namespace
+}  // namespace kiln::test

@@ -1,0 +1,40 @@
+"""Small files that several tests read or write."""
+
+import json
+import struct
+
+import numpy as np
+
+
+def header(*words):
+    return struct.pack("<256i", *words, *[0] * (256 - len(words)))
+
+
+def write_shard(path, ids):
+    path.write_bytes(header(20240520, 1, len(ids)) + np.asarray(ids, np.uint16).tobytes())
+    return path
+
+
+def read_shard(path):
+    data = path.read_bytes()
+    assert data[:1024] == header(20240520, 1, (len(data) - 1024) // 2)
+    return np.frombuffer(data, np.uint16, offset=1024).tolist()
+
+
+def write_json_lines(path, objects):
+    path.write_text("".join(json.dumps(item) + "\n" for item in objects))
+    return path
+
+
+def metrics_of(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def hellaswag_file(examples):
+    """llm.c's file, from (context, four endings, label) in ids."""
+    records = []
+    for index, (context, endings, label) in enumerate(examples):
+        lists = [word for ids in (context, *endings) for word in (len(ids), *ids)]
+        records.append([65535, 2 * (5 + len(lists)), index, label, 4, *lists])
+    body = np.concatenate(records).astype(np.uint16).tobytes()
+    return header(20240522, 1, len(records), max(record[1] for record in records)) + body

@@ -1,0 +1,146 @@
+"""Downloads, against a hub on loopback that fails on request."""
+
+import hashlib
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import oracle
+import pytest
+from huggingface_hub import try_to_load_from_cache
+
+COMMIT = "c" * 40
+WEIGHTS = "model.safetensors"
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_args):
+        pass
+
+    def do_HEAD(self):
+        hub, name = self.server, self.path.rsplit("/", 1)[-1]
+        hub.requests.append((self.command, name, self.headers))
+        fault = hub.faults.pop(0) if hub.faults and (self.command, name) == hub.faulty else None
+        if isinstance(fault, int) or name not in hub.files:
+            return self.reply(fault or 404, {"Content-Length": 0})
+        data = hub.files[name]
+        facts = {"X-Repo-Commit": hub.commit, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
+        if hub.store and name == WEIGHTS:
+            linked = {"X-Linked-Size": len(data), "X-Linked-Etag": facts["ETag"]}
+            moved = {"Location": f"{hub.store.url}/{name}", "Content-Length": 0}
+            return self.reply(302, facts | linked | moved)
+        start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if hub.knows_ranges else 0
+        if start:
+            facts["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
+        body = {"short": data[start:-1], "long": data[start:] + b"!"}.get(fault, data[start:])
+        self.reply(206 if start else 200, facts | {"Content-Length": len(body)})
+        if self.command == "GET":
+            self.wfile.write(body[: len(body) // 2] if fault == "cut" else body)
+        return None
+
+    do_GET = do_HEAD  # noqa: N815
+
+    def reply(self, status, headers):
+        self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self, folder):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.files = {path.name: path.read_bytes() for path in folder.iterdir()}
+        self.requests, self.faults, self.faulty = [], [], ("GET", WEIGHTS)
+        self.commit, self.store, self.knows_ranges = COMMIT, None, True
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+
+    def __exit__(self, *_args):
+        self.shutdown()
+        self.server_close()
+
+
+@pytest.fixture(scope="module")
+def model():
+    return oracle.make_model(2, 2, 32, 16, 331)
+
+
+@pytest.fixture
+def hub(model, tmp_path):
+    model.save_pretrained(tmp_path / "served")
+    with Hub(tmp_path / "served") as server:
+        yield server
+
+
+@pytest.fixture
+def fetch(kiln, hub, model, tmp_path):
+    """Converts the hub's model, which has to download it, and checks the result."""
+
+    def run(status=0, **variables):
+        out = tmp_path / "out.bin"
+        env = {"HF_ENDPOINT": hub.url + "/", "HF_HOME": str(tmp_path / "home"), "HF_HUB_CACHE": ""}
+        env |= {"HF_HUB_OFFLINE": "0", "HF_TOKEN": "", "no_proxy": "127.0.0.1"} | variables
+        flags = ["--model", "potter/tiny", "--to", "llmc-fp32", "--out", out]
+        done = kiln.run("convert", *flags, env=env, status=status)
+        if status == 0:
+            assert out.read_bytes() == oracle.llmc_model(model, 3)
+            out.unlink()
+        return done.stderr
+
+    return run
+
+
+def test_the_cache_is_hugging_faces_and_serves_offline(fetch, hub, tmp_path):
+    assert "HF_HUB_OFFLINE is set" in fetch(2, HF_HUB_OFFLINE="1")
+    assert not hub.requests
+    fetch()
+    cached = try_to_load_from_cache("potter/tiny", WEIGHTS, cache_dir=tmp_path / "home" / "hub")
+    assert cached.endswith(f"snapshots/{COMMIT}/{WEIGHTS}")
+    hub.requests.clear()
+    fetch(HF_HUB_OFFLINE="1")
+    fetch()
+    assert not hub.requests
+
+
+def test_weights_in_several_files(fetch, hub, model, tmp_path):
+    model.save_pretrained(tmp_path / "split", max_shard_size="50KB")
+    hub.files = {path.name: path.read_bytes() for path in (tmp_path / "split").iterdir()}
+    assert WEIGHTS not in hub.files
+    fetch()
+
+
+def test_the_token_goes_to_the_hub_alone(fetch, hub, tmp_path):
+    with Hub(tmp_path / "served") as hub.store:
+        fetch(HF_TOKEN="secret")
+    assert {headers["Authorization"] for *_, headers in hub.requests} == {"Bearer secret"}
+    assert [headers["Authorization"] for *_, headers in hub.store.requests] == [None]
+
+
+@pytest.mark.parametrize("knows_ranges", [True, False])
+def test_a_broken_download_goes_on_where_it_stopped(fetch, hub, knows_ranges):
+    hub.faults, hub.knows_ranges = ["cut", 503, "short"], knows_ranges
+    assert fetch().count("trying again") == 3
+    assert hub.requests[-1][2]["Range"] == f"bytes={len(hub.files[WEIGHTS]) - 1}-"
+
+
+@pytest.mark.parametrize(
+    ("faults", "phrase"),
+    [(["cut"] * 5, "cannot download"), (["long"], "more than its"), ([403], "status 403")],
+)
+def test_a_failed_download_leaves_nothing_that_looks_whole(fetch, hub, tmp_path, faults, phrase):
+    hub.faults = list(faults)
+    assert phrase in fetch(1)
+    left = [path.read_bytes() for path in (tmp_path / "home").rglob("*") if path.is_file()]
+    assert set(left) == {hub.files["config.json"], COMMIT.encode()}
+    fetch()
+
+
+def test_refusals_and_odd_answers_are_named(fetch, hub, tmp_path):
+    hub.faults, hub.faulty = [401], ("HEAD", "config.json")
+    assert "HF_TOKEN" in fetch(2)
+    hub.commit = "../../escape"
+    assert "does not give its size and commit" in fetch(1)
+    assert not (tmp_path / "home").exists()
+    hub.commit = COMMIT
+    del hub.files[WEIGHTS]
+    assert "only safetensors" in fetch(2)
