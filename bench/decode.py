@@ -61,7 +61,7 @@ def in_a_cuda_graph(preset: str, tokens: int) -> Generate:
 def in_transformers(preset: str, tokens: int) -> Generate:
     layers, heads, channels = PRESETS[preset]
     config = GPT2Config(n_layer=layers, n_head=heads, n_embd=channels, eos_token_id=None)
-    model = GPT2LMHeadModel(config).eval()
+    model = GPT2LMHeadModel(config).train(False)
     prompt = torch.arange(PROMPT_TOKENS)[None]
     return lambda: model.generate(prompt, max_new_tokens=tokens)
 
@@ -86,9 +86,8 @@ def main() -> None:
     kiln = json.loads(output_of(args.kiln, "bench", "decode", *flags))
     rate = kiln["tokens_per_s"]
     print(f"{args.model}, {args.tokens} new tokens, {kiln['device']}")
-    print(
-        f"kiln: {rate:.1f} tokens/s, {rate / kiln['limit_tokens_per_s']:.0%} of the weight-read limit"
-    )
+    share = rate / kiln["limit_tokens_per_s"]
+    print(f"kiln: {rate:.1f} tokens/s, {share:.0%} of the weight-read limit")
     gpu = args.device == "cuda"
     with torch.no_grad():
         generate = (in_a_cuda_graph if gpu else in_transformers)(args.model, args.tokens)

@@ -8,6 +8,8 @@ venv="$cache/venv"
 export CMAKE_BUILD_PARALLEL_LEVEL="${CMAKE_BUILD_PARALLEL_LEVEL:-$(($(nproc) < 16 ? $(nproc) : 16))}"
 [[ -d /usr/local/cuda/bin ]] && PATH="$PATH:/usr/local/cuda/bin"
 
+test_packages=(git time libgtest-dev libgmock-dev python3 python3-venv)
+
 heading() { printf '\n== %s\n' "$*" >&2; }
 has_nvcc() { command -v nvcc >/dev/null; }
 
@@ -44,5 +46,5 @@ build() {
   local preset="$1"
   heading "Building the $preset preset"
   cmake --preset "$@" | { grep '^-- kiln:' || true; }
-  cmake --build "$([[ $preset == cpu ]] && echo build-cpu || echo build)"
+  cmake --build "$([[ $preset == sanitize ]] && echo build-sanitize || echo build)"
 }

@@ -143,6 +143,7 @@ TEST_P(EveryOp, DecodingWideAndManyRows) {
   check({9, 1, 64, 1, 131}, {{DecodeLinear::kName}});
   check({1, 60000, 8, 1, 1}, {{DecodeAttention::kName}});
   check({2, 33, 264, 1, 1}, {{DecodeAttention::kName}});
+  check({3, 258, 128, 2, 1}, {{DecodeAttention::kName}});
 }
 
 TEST_P(EveryOp, LongAttentionAndOtherHeadSizes) {

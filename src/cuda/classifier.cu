@@ -111,10 +111,9 @@ __global__ void __launch_bounds__(1024) classifier_kernel(Problem p, T* logits) 
 
 template <bool Cached>
 bool classifier(Launch& launch, const Classifier& op) {
-  constexpr int64_t kStaticShared = 1024;
   const int64_t shared = Cached ? op.logits.cols() * size_of(op.logits.dtype()) : 0;
-  const auto limit = static_cast<int64_t>(launch.gpu().properties().sharedMemPerBlockOptin);
-  if (Cached && (op.scale == 0 || shared + kStaticShared > limit)) return false;
+
+  if (Cached && (op.scale == 0 || shared > launch.shared_limit())) return false;
   const Grid grid{op.logits.rows(), launch.block_size(512), shared, Start::kEarly};
   const Problem p{op.targets.as<int32_t>(), op.losses.as<float>(),
                   static_cast<int>(op.logits.cols()), static_cast<int>(op.vocab), op.scale};

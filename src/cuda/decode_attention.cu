@@ -34,186 +34,216 @@ bool fill_packed(Launch& launch, const FillCache& op) {
 
 template <class T>
 struct Problem {
+  explicit Problem(const DecodeAttention& op)
+      : qkv(op.qkv.as<T>()),
+        positions(op.positions.as<int32_t>()),
+        cache(op.cache.as<T>()),
+        y(op.y.as<T>()),
+        channels(op.y.cols()),
+        heads(static_cast<int>(op.heads)),
+        size(static_cast<int>(channels / heads)),
+        capacity(static_cast<int>(op.cache.shape()[1])),
+        scale(1 / std::sqrt(static_cast<float>(size))) {}
+
+  /// Narrows it to the calling block's head of its row.
+  __device__ void enter_head() {
+    const int64_t row = blockIdx.x / heads;
+    qkv += row * 3 * channels + blockIdx.x % heads * size;
+    cache += row * capacity * 2 * channels + blockIdx.x % heads * size;
+    y += int64_t{blockIdx.x} * size;
+    positions += row;
+  }
+  [[nodiscard]] __device__ T* key(int t) const { return cache + 2 * channels * t; }
+  [[nodiscard]] __device__ T* value(int t) const { return key(t) + channels; }
+
   const T* qkv;
   const int32_t* positions;
   T *cache, *y;
-  float* long_scores;  ///< For a cache whose scores do not fit in shared memory.
+  int64_t channels;
   int heads, size, capacity;
-  int lanes;  ///< A team of this many, a power of two, shares each key.
   float scale;
 };
 
-/// One head of one row, as one thread sees it.
-template <class T, int W>
-class Head {
- public:
-  using P = Pack<T, W>;
+/// A softmax-weighted sum over some of the keys, relative to the largest of their scores.
+template <int W>
+struct Mixture {
+  float largest = -1e30F;
+  float weights = 0;
+  Floats<W> values{};
 
-  __device__ explicit Head(const Problem<T>& p)
-      : p_(p),
-        channels_(p.heads * p.size),
-        row_(static_cast<int>(blockIdx.x) / p.heads),
-        team_(static_cast<int>(threadIdx.x) / p.lanes),
-        teams_(kThreads / p.lanes),
-        first_(static_cast<int>(threadIdx.x) % p.lanes * W),
-        qkv_(p.qkv + row_ * 3 * channels_ + blockIdx.x % p.heads * p.size),
-        cache_(p.cache + row_ * p.capacity * 2 * channels_ + blockIdx.x % p.heads * p.size) {}
-
-  /// The weights have pushed the cache out of L2 since the last token. This is only a hint, so the
-  /// position may be stale.
-  __device__ void prefetch() const {
-    const int end = min(__ldcg(p_.positions + row_), p_.capacity);
-    for (auto i = static_cast<int>(threadIdx.x); i < 2 * end; i += kThreads) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(cache_ + i * channels_));
-    }
+  __device__ void rescale(float to) {
+    const float factor = expf(largest - to);
+    largest = to;
+    weights *= factor;
+    for (float& value : values.at) value *= factor;
   }
 
-  __device__ void append() {
-    position_ = __ldcg(p_.positions + row_);
-    // The last teams, since the first have the most keys.
-    const int part = teams_ - 1 - team_;
-    for (int c = first_; part < 2 && c < p_.size; c += p_.lanes * W) {
-      P::load(qkv_ + (1 + part) * channels_ + c)
-          .store(cache_ + (2 * position_ + part) * channels_ + c);
+  /// With the other teams of the warp.
+  __device__ void merge_in_warp(int lanes) {
+    rescale(warp_reduce<Max>(largest));
+    for (int distance = lanes; distance < kWarp; distance *= 2) {
+      weights += __shfl_xor_sync(kAllLanes, weights, distance);
+      for (float& value : values.at) value += __shfl_xor_sync(kAllLanes, value, distance);
     }
   }
-
-  /// Returns the largest that this thread saw.
-  __device__ float score(float* scores) const {
-    float largest = Max::kNeutral;
-    for (int base = 0; base <= position_; base += kInFlight * teams_) {
-      const Floats<kInFlight> dots = partial_dots(base);
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        float dot = dots[i];
-        for (int distance = p_.lanes / 2; distance > 0; distance /= 2)
-          dot += __shfl_xor_sync(kAllLanes, dot, distance);
-        if (key(base, i) > position_) continue;
-        largest = fmaxf(largest, dot * p_.scale);
-        if (first_ == 0) scores[key(base, i)] = dot * p_.scale;
-      }
-    }
-    return largest;
-  }
-
-  /// Fills `lanes` packs of y from column `from`. `partial` has room for them and for the softmax's
-  /// denominator from each warp.
-  __device__ void mix(const float* scores, float largest, int from, float* partial) const {
-    Floats<W + 1> sums = weighted_values(scores, largest, from + first_);
-    const int width = p_.lanes * W;
-    float* own = partial + threadIdx.x / kWarp * (width + 1);
-    for (int distance = p_.lanes; distance < kWarp; distance *= 2) {
-      for (float& sum : sums.at) sum += __shfl_xor_sync(kAllLanes, sum, distance);
-    }
-    if (static_cast<int>(threadIdx.x % kWarp) < p_.lanes) {
-#pragma unroll
-      for (int j = 0; j < W; ++j) own[first_ + j] = sums[j];
-      if (first_ == 0) own[width] = sums[W];
-    }
-    __syncthreads();
-    if (const auto c = static_cast<int>(threadIdx.x); c < width && from + c < p_.size) {
-      float sum = 0;
-      float denominator = 0;
-#pragma unroll
-      for (int warp = 0; warp < kWarps; ++warp) {
-        sum += partial[warp * (width + 1) + c];
-        denominator += partial[warp * (width + 1) + width];
-      }
-      p_.y[int64_t{blockIdx.x} * p_.size + from + c] = sum / denominator;
-    }
-    __syncthreads();
-  }
-
- private:
-  [[nodiscard]] __device__ int key(int base, int i) const { return base + i * teams_ + team_; }
-
-  /// Part 0 is the key and 1 the value. The newest come from qkv, not waiting for their store.
-  __device__ void load(P (&packs)[kInFlight], int base, int part, int c) const {
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const int t = key(base, i);
-      const T* from =
-          t == position_ ? qkv_ + (1 + part) * channels_ : cache_ + (2 * t + part) * channels_;
-      packs[i] = t <= position_ && c < p_.size ? P::load(from + c) : P{};
-    }
-  }
-
-  [[nodiscard]] __device__ Floats<kInFlight> partial_dots(int base) const {
-    Floats<kInFlight> dots{};
-    for (int c = first_; c < p_.size; c += p_.lanes * W) {
-      const P query = P::load(qkv_ + c);
-      P keys[kInFlight];
-      load(keys, base, 0, c);
-#pragma unroll
-      for (int i = 0; i < kInFlight * W; ++i) dots[i / W] += query[i % W] * keys[i / W][i % W];
-    }
-    return dots;
-  }
-
-  /// The last element is the sum of the weights.
-  [[nodiscard]] __device__ Floats<W + 1> weighted_values(const float* scores, float largest,
-                                                         int c) const {
-    Floats<W + 1> sums{};
-    for (int base = 0; base <= position_; base += kInFlight * teams_) {
-      P values[kInFlight];
-      load(values, base, 1, c);
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const float weight = key(base, i) <= position_ ? expf(scores[key(base, i)] - largest) : 0;
-#pragma unroll
-        for (int j = 0; j < W; ++j) sums[j] += weight * values[i][j];
-        sums[W] += weight;
-      }
-    }
-    return sums;
-  }
-
-  const Problem<T>& p_;
-  int64_t channels_, row_;
-  int team_, teams_, first_;
-  const T* qkv_;
-  T* cache_;
-  int position_ = 0;
 };
 
-/// A block for each head of each row.
-template <class T, int W>
-__global__ void __launch_bounds__(kThreads, 2) attend_kernel(const __grid_constant__ Problem<T> p) {
+/// One thread's pack of `kInFlight` keys and values. A team of `lanes` threads covers a head.
+template <class T>
+struct Keys {
+  static constexpr int kW = kPackWidth<T>;
+  using P = Pack<T, kW>;
+
+  __device__ explicit Keys(int team_lanes)
+      : lanes(team_lanes),
+        teams(kThreads / lanes),
+        first(static_cast<int>(threadIdx.x) / lanes),
+        column(static_cast<int>(threadIdx.x) % lanes * kW) {}
+
+  __device__ void load(const Problem<T>& p, int end) {
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const bool wanted = first + i * teams < end && column < p.size;
+      keys[i] = wanted ? P::load(p.key(first + i * teams) + column) : P{};
+      values[i] = wanted ? P::load(p.value(first + i * teams) + column) : P{};
+    }
+  }
+
+  /// The newest key and value come from qkv, and go to the cache.
+  __device__ void take_newest(const Problem<T>& p, int position) {
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i * teams != position || column >= p.size) continue;
+      keys[i] = P::load(p.qkv + p.channels + column);
+      values[i] = P::load(p.qkv + 2 * p.channels + column);
+      keys[i].store(p.key(position) + column);
+      values[i].store(p.value(position) + column);
+    }
+  }
+
+  __device__ void add_to(Mixture<kW>& mixture, const P& query, float scale, int position) const {
+    Floats<kInFlight> scores{};
+#pragma unroll
+    for (int i = 0; i < kInFlight * kW; ++i) scores[i / kW] += query[i % kW] * keys[i / kW][i % kW];
+    for (int distance = lanes / 2; distance > 0; distance /= 2) {
+      for (float& score : scores.at) score += __shfl_xor_sync(kAllLanes, score, distance);
+    }
+    float largest = mixture.largest;
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      scores[i] = first + i * teams <= position ? scale * scores[i] : -INFINITY;
+      largest = fmaxf(largest, scores[i]);
+    }
+    mixture.rescale(largest);
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const float weight = expf(scores[i] - largest);
+      mixture.weights += weight;
+#pragma unroll
+      for (int j = 0; j < kW; ++j) mixture.values[j] += weight * values[i][j];
+    }
+  }
+
+  int lanes, teams, first, column;
+  P keys[kInFlight], values[kInFlight];
+};
+
+/// A block for each head of each row. The first keys wait in registers for the query.
+template <class T>
+__global__ void __launch_bounds__(kThreads, 2) in_registers_kernel(Problem<T> p, int lanes) {
+  using P = Keys<T>::P;
+  constexpr int kW = Keys<T>::kW;
   release_next_kernel();
-  auto* partial = shared_memory<float>();
-  float* scores = p.long_scores != nullptr ? p.long_scores + int64_t{blockIdx.x} * p.capacity
-                                           : partial + kWarps * (p.lanes * W + 1);
-  Head<T, W> head(p);
-  head.prefetch();
+  p.enter_head();
+  const int position = __ldcg(p.positions);
+  Keys<T> keys(lanes);
+  const int at_once = kInFlight * keys.teams;
+  keys.load(p, position);
+  // The weights have pushed the rest out of L2 since the last token.
+  for (int i = 2 * at_once + static_cast<int>(threadIdx.x); i < 2 * position; i += kThreads) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(p.cache + i * p.channels));
+  }
   await_previous_kernel();
-  head.append();
-  const float largest = block_reduce<Max>(head.score(scores));
-  for (int from = 0; from < p.size; from += p.lanes * W) head.mix(scores, largest, from, partial);
+
+  const P query = keys.column < p.size ? P::load(p.qkv + keys.column) : P{};
+  Mixture<kW> mixture;
+  for (int end = at_once;; end += at_once) {
+    keys.take_newest(p, position);
+    keys.add_to(mixture, query, p.scale, position);
+    if (end > position) break;
+    keys.first += at_once;
+    keys.load(p, position);
+  }
+  mixture.merge_in_warp(lanes);
+  auto* of_warp = shared_memory<Mixture<kW>>();  // (warps, lanes)
+  if (const auto lane = static_cast<int>(threadIdx.x % kWarp); lane < lanes)
+    of_warp[threadIdx.x / kWarp * lanes + lane] = mixture;
+  __syncthreads();
+  const auto c = static_cast<int>(threadIdx.x);
+  if (c >= p.size) return;
+  float largest = mixture.largest;
+#pragma unroll
+  for (int warp = 0; warp < kWarps; ++warp) largest = fmaxf(largest, of_warp[warp * lanes].largest);
+  float weights = 0;
+  float sum = 0;
+#pragma unroll
+  for (int warp = 0; warp < kWarps; ++warp) {
+    const Mixture<kW>& part = of_warp[warp * lanes + c / kW];
+    const float factor = expf(part.largest - largest);
+    weights += factor * part.weights;
+    sum += factor * part.values[c % kW];
+  }
+  p.y[c] = sum / weights;
 }
 
-bool per_head(Launch& launch, const DecodeAttention& op) {
-  constexpr int64_t kMostSharedScores = 4096;
-  const int64_t size = op.y.cols() / op.heads;
-  const int64_t capacity = op.cache.shape()[1];
+bool in_registers(Launch& launch, const DecodeAttention& op) {
+  const int64_t bytes = op.y.cols() / op.heads * size_of(op.y.dtype());
+  if (bytes % 16 != 0 || bytes / 16 > kWarp || !all_aligned(op.qkv, op.cache)) return false;
+  const auto lanes = static_cast<int>(std::bit_ceil(static_cast<unsigned>(bytes / 16)));
+  dispatch(op.y.dtype(), [&]<class T>(T) {
+    const int64_t shared_bytes = kWarps * lanes * int64_t{sizeof(Mixture<kPackWidth<T>>)};
+    launch.prefer_shared_memory(in_registers_kernel<T>);
+    launch(in_registers_kernel<T>, {op.y.rows() * op.heads, kThreads, shared_bytes, Start::kEarly},
+           Problem<T>(op), lanes);
+  });
+  return true;
+}
+
+/// A thread for each key, and then for each column. Any size works.
+template <class T>
+__global__ void __launch_bounds__(kThreads) simple_kernel(Problem<T> p, float* scores) {
+  p.enter_head();
+  scores += int64_t{blockIdx.x} * p.capacity;
+  const int position = *p.positions;
+  const auto own = static_cast<int>(threadIdx.x);
+  for (int c = own; c < p.size; c += kThreads) {
+    p.key(position)[c] = p.qkv[p.channels + c];
+    p.value(position)[c] = p.qkv[2 * p.channels + c];
+  }
+  __syncthreads();
+  float largest = Max::kNeutral;
+  for (int t = own; t <= position; t += kThreads) {
+    float dot = 0;
+    for (int c = 0; c < p.size; ++c)
+      dot += static_cast<float>(p.qkv[c]) * static_cast<float>(p.key(t)[c]);
+    largest = fmaxf(largest, scores[t] = p.scale * dot);
+  }
+  largest = block_reduce<Max>(largest);
+  float weights = 0;
+  for (int t = own; t <= position; t += kThreads) weights += scores[t] = expf(scores[t] - largest);
+  weights = block_reduce<Add>(weights);
+  for (int c = own; c < p.size; c += kThreads) {
+    float sum = 0;
+    for (int t = 0; t <= position; ++t) sum += scores[t] * static_cast<float>(p.value(t)[c]);
+    p.y[c] = sum / weights;
+  }
+}
+
+bool simple(Launch& launch, const DecodeAttention& op) {
   const int64_t blocks = op.y.rows() * op.heads;
-  const bool is_long = capacity > kMostSharedScores;
-  const bool packed = size * size_of(op.y.dtype()) % 16 == 0 && all_aligned(op.qkv, op.cache);
-  dispatch_width(op.y.dtype(), packed, [&]<class T, int W>(T, Constant<W>) {
-    const int lanes =
-        std::min(kWarp, static_cast<int>(std::bit_ceil(static_cast<unsigned>(size / W))));
-    const Problem<T> p{op.qkv.as<T>(),
-                       op.positions.as<int32_t>(),
-                       op.cache.as<T>(),
-                       op.y.as<T>(),
-                       is_long ? launch.scratch<float>(blocks * capacity) : nullptr,
-                       static_cast<int>(op.heads),
-                       static_cast<int>(size),
-                       static_cast<int>(capacity),
-                       lanes,
-                       1 / std::sqrt(static_cast<float>(size))};
-    const int64_t floats = kWarps * (lanes * W + 1) + (is_long ? 0 : capacity);
-    launch.prefer_shared_memory(attend_kernel<T, W>);
-    launch(attend_kernel<T, W>, {blocks, kThreads, 4 * floats, Start::kEarly}, p);
+  auto* scores = launch.scratch<float>(blocks * op.cache.shape()[1]);
+  dispatch(op.y.dtype(), [&]<class T>(T) {
+    launch(simple_kernel<T>, {blocks, kThreads}, Problem<T>(op), scores);
   });
   return true;
 }
@@ -221,7 +251,8 @@ bool per_head(Launch& launch, const DecodeAttention& op) {
 }  // namespace
 
 Variants decode_attention_variants() {
-  return {variant("packed", fill_packed), variant("per_head", per_head)};
+  return {variant("packed", fill_packed), variant("in_registers", in_registers),
+          variant("simple", simple)};
 }
 
 }  // namespace kiln::cuda

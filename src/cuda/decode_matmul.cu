@@ -24,34 +24,38 @@ struct Problem {
   const float *norm_weight, *norm_bias;
   bf16* sum;
   GradRef y;
-  int rows, inputs, outputs, tiles;
+  int rows, inputs, outputs;
+  int tiles,
+      width;  ///< A block has `tiles` of `width` outputs, which is less than 8 for long rows.
   bool gelu;
+  const char* all_weights;
+  int64_t all_bytes;
+  int64_t ahead;  ///< Where in `all_weights` the first block prefetches.
 
-  [[nodiscard]] __host__ __device__ int weight_packs() const {
-    return tiles * kTileOutputs * inputs / kW;
+  [[nodiscard]] __host__ __device__ int weight_packs() const { return tiles * width * inputs / kW; }
+  [[nodiscard]] __host__ __device__ int normed_packs() const {
+    return norm_weight != nullptr ? rows * inputs / kW : 0;
   }
-  [[nodiscard]] __host__ __device__ int input_packs() const { return rows * inputs / kW; }
   [[nodiscard]] __host__ __device__ int results() const { return tiles * rows * kTileOutputs; }
 };
-
-/// Calls `body(slot, chunk)` for this thread's packs of a tile. Each thread has slots of its own,
-/// so no barrier stands between the copy and its use.
-template <class Body>
-__device__ void for_own_packs(const Problem& p, int tile, const Body& body) {
-  const int chunks = p.inputs / kChunk;
-#pragma unroll 4
-  for (auto chunk = static_cast<int>(threadIdx.x / kWarp); chunk < chunks; chunk += kWarps) {
-    body((tile * chunks + chunk) * kWarp + static_cast<int>(threadIdx.x % kWarp), chunk);
-  }
-}
 
 /// Within a warp, lane 4g + t holds pack t of a chunk, for output g and for row g.
 __device__ int lane_group() { return static_cast<int>(threadIdx.x % kWarp / 4); }
 __device__ int lane_pack() { return static_cast<int>(threadIdx.x % 4); }
 
+/// Calls `body(slot, chunk)` for this thread's packs of a tile. Each thread has slots of its own.
+template <class Body>
+__device__ void for_own_packs(const Problem& p, int tile, const Body& body) {
+  const int chunks = p.inputs / kChunk;
+#pragma unroll 4
+  for (auto chunk = static_cast<int>(threadIdx.x / kWarp); chunk < chunks; chunk += kWarps) {
+    body((tile * chunks + chunk) * 4 * p.width + static_cast<int>(threadIdx.x % kWarp), chunk);
+  }
+}
+
 __device__ void start_copying_weights(const Problem& p, int first_output, P* slots) {
-  for (int tile = 0; tile < p.tiles; ++tile) {
-    const int64_t output = min(first_output + tile * kTileOutputs + lane_group(), p.outputs - 1);
+  for (int tile = 0; tile < p.tiles && lane_group() < p.width; ++tile) {
+    const int64_t output = min(first_output + tile * p.width + lane_group(), p.outputs - 1);
     const bf16* from = p.weight + output * p.inputs + lane_pack() * kW;
     for_own_packs(p, tile, [&](int slot, int chunk) {
       __pipeline_memcpy_async(slots + slot, from + chunk * kChunk, sizeof(P));
@@ -60,39 +64,70 @@ __device__ void start_copying_weights(const Problem& p, int first_output, P* slo
   __pipeline_commit();
 }
 
-/// Each block normalises the rows for itself, with one pack for each thread.
-__device__ void await_and_normalise(const Problem& p, P* input) {
+/// Shared memory holds little more than one large matmul. So that memory never idles, each block
+/// also has L2 fetch as many bytes as its own, from some way ahead.
+__device__ void prefetch_ahead([[maybe_unused]] const Problem& p) {
+#if __CUDA_ARCH__ >= 900
+  if (threadIdx.x % kWarp != 0 || p.all_bytes == 0) return;
+  const int64_t bytes = p.weight_packs() * int64_t{sizeof(P)} / kWarps / 16 * 16;
+  int64_t first = p.ahead + (blockIdx.x * kWarps + threadIdx.x / kWarp) * bytes;
+  first -= first >= p.all_bytes ? p.all_bytes : 0;
+  if (bytes == 0 || first + bytes > p.all_bytes) return;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(p.all_weights + first),
+               "r"(static_cast<uint32_t>(bytes)));
+#endif
+}
+
+/// Each block normalises the rows for itself, with one pack for each thread. The variance comes
+/// from the sum of squares, which saves a barrier and errs far less than bf16 does.
+__device__ void await_and_normalise(const Problem& p, P* normed) {
+  __shared__ float2 of_warp[kMostRows][kWarps];
   const int c = static_cast<int>(threadIdx.x) * kW;
   const bool active = c < p.inputs;
   const auto weight = Pack<float, kW>::load(p.norm_weight + (active ? c : 0));
   const auto bias = Pack<float, kW>::load(p.norm_bias + (active ? c : 0));
   const float share = 1 / static_cast<float>(p.inputs);
   await_previous_kernel();
-  for (int at = c; at - c < p.rows * p.inputs; at += p.inputs) {
-    Floats<kW> x = active ? P::load(p.x + at).floats() : Floats<kW>{};
-    if (active && p.branch != nullptr) {
-      x += P::load(p.branch + at).floats();
-      if (blockIdx.x == 0) P::of(x).store(p.sum + at);
-      x = P::of(x).floats();
-    }
-    float total = 0;
-    for (const float value : x.at) total += value;
-    const float mean = block_reduce<Add>(total) * share;
-    float squares = 0;
-    for (const float value : x.at) squares += (value - mean) * (value - mean);
-    const float rstd = rsqrtf(block_reduce<Add>(active ? squares : 0) * share + kNormEpsilon);
+  for (int row = 0; row < p.rows; ++row) {
+    const int at = row * p.inputs + c;
+    const P skip = active ? P::load(p.x + at) : P{};
+    const P branch = active && p.branch != nullptr ? P::load(p.branch + at) : P{};
+    Floats<kW> x = skip.floats();
+    x += branch.floats();
+    const P sum = P::of(x);
+    if (active) normed[at / kW] = sum;
+    if (active && p.sum != nullptr && blockIdx.x == 0) sum.store(p.sum + at);
+    float2 moments{};
+#pragma unroll
+    for (int j = 0; j < kW; ++j) moments = {moments.x + sum[j], moments.y + sum[j] * sum[j]};
+    moments = {warp_reduce<Add>(moments.x), warp_reduce<Add>(moments.y)};
+    if (threadIdx.x % kWarp == 0) of_warp[row][threadIdx.x / kWarp] = moments;
+  }
+  __syncthreads();
+  for (int row = 0; active && row < p.rows; ++row) {
+    float2 moments{};
+    for (const float2& part : of_warp[row]) moments = {moments.x + part.x, moments.y + part.y};
+    const float mean = moments.x * share;
+    const float rstd = rsqrtf(fmaxf(moments.y * share - mean * mean, 0) + kNormEpsilon);
+    P& own = normed[(row * p.inputs + c) / kW];
+    Floats<kW> x = own.floats();
 #pragma unroll
     for (int j = 0; j < kW; ++j) x[j] = (x[j] - mean) * rstd * weight[j] + bias[j];
-    if (active) input[at / kW] = P::of(x);
+    own = P::of(x);
   }
 }
 
-__device__ void await_and_copy(const Problem& p, P* input) {
+/// All threads bring x into L1 at once, where the few lanes that use it then find it.
+__device__ void await_and_fetch(const Problem& p) {
+  constexpr int kSector = 32 / sizeof(bf16);
   await_previous_kernel();
-  for (auto i = static_cast<int>(threadIdx.x); i < p.input_packs(); i += kThreads) {
-    __pipeline_memcpy_async(input + i, p.x + i * kW, sizeof(P));
+  uint32_t seen = 0;
+#pragma unroll 2
+  for (int i = static_cast<int>(threadIdx.x) * kSector; i < p.rows * p.inputs;
+       i += kThreads * kSector) {
+    seen |= __ldca(reinterpret_cast<const uint32_t*>(p.x + i));
   }
-  __pipeline_commit();
+  __syncthreads_or(static_cast<int>(seen));  // A use, so that the loads stay.
 }
 
 /// sums[0..1] += row g of x times outputs 2t and 2t + 1. The sum over k may go in any order, so a
@@ -108,34 +143,41 @@ __device__ void multiply_add(Floats<4>& sums, const P& x, const P& weight) {
   }
 }
 
+template <bool Normed>
 __global__ void __launch_bounds__(kThreads, 5) staged_kernel(Problem p) {
   release_next_kernel();
   P* slots = shared_memory<P>();
-  P* input = slots + p.weight_packs();
-  auto* partial = reinterpret_cast<float*>(input + p.input_packs());  // (warps, results)
-  const int first_output = static_cast<int>(blockIdx.x) * p.tiles * kTileOutputs;
+  P* normed = slots + p.weight_packs();
+  auto* partial = reinterpret_cast<float*>(normed + p.normed_packs());  // (warps, results)
+  const int first_output = static_cast<int>(blockIdx.x) * p.tiles * p.width;
   start_copying_weights(p, first_output, slots);
+  prefetch_ahead(p);
 
   // Results are numbered by tile, row and output.
   const auto result = static_cast<int>(threadIdx.x);
   const int output =
-      first_output + result / (p.rows * kTileOutputs) * kTileOutputs + result % kTileOutputs;
-  const bool stores = result < p.results() && output < p.outputs;
+      first_output + result / (p.rows * kTileOutputs) * p.width + result % kTileOutputs;
+  const bool stores = result < p.results() && result % kTileOutputs < p.width && output < p.outputs;
+  const int64_t place = int64_t{result / kTileOutputs % p.rows} * p.outputs + output;
   const bf16 bias = stores && p.bias != nullptr ? p.bias[output] : bf16{0.0F};
-  if (p.norm_weight != nullptr) {
-    await_and_normalise(p, input);
+  if constexpr (Normed) {
+    await_and_normalise(p, normed);
+    __syncthreads();
   } else {
-    await_and_copy(p, input);
+    await_and_fetch(p);
   }
+
   __pipeline_wait_prior(0);
-  __syncthreads();
 
   const bool has_row = lane_group() < p.rows;
-  const P* own_input = input + lane_group() * (p.inputs / kW) + lane_pack();
+  const bool has_output = lane_group() < p.width;
+  const P* input = (Normed ? normed : reinterpret_cast<const P*>(p.x)) +
+                   lane_group() * (p.inputs / kW) + lane_pack();
   for (int tile = 0; tile < p.tiles; ++tile) {
     Floats<4> sums{};
     for_own_packs(p, tile, [&](int slot, int chunk) {
-      multiply_add(sums, has_row ? own_input[chunk * (kChunk / kW)] : P{}, slots[slot]);
+      multiply_add(sums, has_row ? input[chunk * (kChunk / kW)] : P{},
+                   has_output ? slots[slot] : P{});
     });
     const int at = (tile * p.rows + lane_group()) * kTileOutputs + 2 * lane_pack();
     if (has_row)
@@ -147,41 +189,50 @@ __global__ void __launch_bounds__(kThreads, 5) staged_kernel(Problem p) {
   float y = bias;
 #pragma unroll
   for (int warp = 0; warp < kWarps; ++warp) y += partial[warp * p.results() + result];
-  p.y.put(int64_t{result / kTileOutputs % p.rows} * p.outputs + output, p.gelu ? gelu<bf16>(y) : y);
+  p.y.put(place, p.gelu ? gelu<bf16>(y) : y);
 }
 
 bool staged(Launch& launch, const DecodeLinear& op) {
   const int64_t inputs = op.x.cols();
   if (op.x.dtype() != DType::kBF16 || op.x.rows() > kMostRows || inputs % kChunk != 0 ||
       (op.norm_weight && inputs > kThreads * kW) ||
-      !all_aligned(op.x, op.branch, op.norm_weight, op.norm_bias, op.weight, op.sum)) {
+      !all_aligned(op.x, op.branch, op.norm_weight, op.norm_bias, op.weight, op.sum,
+                   op.all_weights)) {
     return false;
   }
   // About a block for each multiprocessor, but small enough that the next kernel's fit beside it.
   constexpr int64_t kBlockBytes = 52 << 10;
-  const int64_t all_tiles = ceil_div(op.y.cols(), kTileOutputs);
-  const int64_t tiles = std::clamp<int64_t>(std::min(ceil_div(all_tiles, launch.multiprocessors()),
-                                                     kBlockBytes / (kTileOutputs * inputs * 2)),
-                                            1, kMostTiles);
+  constexpr int64_t kAheadBytes = 16 << 20;
+  const int64_t most = std::min(ceil_div(op.y.cols(), launch.multiprocessors()),
+                                std::max<int64_t>(kBlockBytes / (2 * inputs), 1));
+  const int64_t tiles = std::min<int64_t>(ceil_div(most, kTileOutputs), kMostTiles);
+  const int64_t width = std::min<int64_t>(ceil_div(most, tiles), kTileOutputs);
+  const auto* all_weights = static_cast<const char*>(op.all_weights.data());
   const auto narrow = [](int64_t value) { return static_cast<int>(value); };
-  const Problem p{op.x.as<bf16>(),
-                  op.branch.as<bf16>(),
-                  op.weight.as<bf16>(),
-                  op.bias.as<bf16>(),
-                  op.norm_weight.as<float>(),
-                  op.norm_bias.as<float>(),
-                  op.sum.as<bf16>(),
-                  GradRef::of(op.y, false),
-                  narrow(op.x.rows()),
-                  narrow(inputs),
-                  narrow(op.y.cols()),
-                  narrow(tiles),
-                  op.gelu};
+  const Problem p{
+      op.x.as<bf16>(),
+      op.branch.as<bf16>(),
+      op.weight.as<bf16>(),
+      op.bias.as<bf16>(),
+      op.norm_weight.as<float>(),
+      op.norm_bias.as<float>(),
+      op.sum.as<bf16>(),
+      GradRef::of(op.y, false),
+      narrow(op.x.rows()),
+      narrow(inputs),
+      narrow(op.y.cols()),
+      narrow(tiles),
+      narrow(width),
+      op.gelu,
+      all_weights,
+      op.all_weights.bytes(),
+      op.all_weights ? static_cast<const char*>(op.weight.data()) - all_weights + kAheadBytes : 0};
   const int64_t shared_bytes =
-      (p.weight_packs() + p.input_packs()) * int64_t{sizeof(P)} + kWarps * p.results() * 4;
+      (p.weight_packs() + p.normed_packs()) * int64_t{sizeof(P)} + kWarps * p.results() * 4;
   if (shared_bytes > launch.shared_limit()) return false;
-  launch.prefer_shared_memory(staged_kernel);
-  launch(staged_kernel, {ceil_div(all_tiles, tiles), kThreads, shared_bytes, Start::kEarly}, p);
+  auto* kernel = op.norm_weight ? staged_kernel<true> : staged_kernel<false>;
+  launch.prefer_shared_memory(kernel);
+  launch(kernel, {ceil_div(p.outputs, tiles * width), kThreads, shared_bytes, Start::kEarly}, p);
   return true;
 }
 

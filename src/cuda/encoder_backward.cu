@@ -98,7 +98,6 @@ __device__ void sum_tokens(const Problem& p, const T* dy, int block, int channel
 template <class T, int W>
 __global__ void __launch_bounds__(1024) sorted_kernel(Problem p, const T* dy) {
   await_previous_kernel();
-  release_next_kernel();
   const int per_slice = p.position_blocks + p.token_blocks;
   const int block = static_cast<int>(blockIdx.x) % per_slice;
   const int slice = static_cast<int>(blockIdx.x) / per_slice;
@@ -111,13 +110,12 @@ __global__ void __launch_bounds__(1024) sorted_kernel(Problem p, const T* dy) {
   }
 }
 
-/// The first block that carries part of a run adds all of that run's carries. The keys were there
-/// before `sorted_kernel` released this one, so it finds its run while that still works.
+/// The first block that carries part of a run adds all of that run's carries.
 __global__ void __launch_bounds__(1024) carries_kernel(Problem p) {
+  await_previous_kernel();
   const auto block = static_cast<int>(blockIdx.x);
   const int first = block * p.block_entries;
   const int32_t key = p.keys[first];
-  if (block == 0) await_previous_kernel();  // So that this kernel never ends before that one.
   if (block == 0 || p.keys[first - 1] != key) return;
   if (block > 1 && p.keys[first - p.block_entries - 1] == key) return;
   int end = block;
@@ -126,10 +124,9 @@ __global__ void __launch_bounds__(1024) carries_kernel(Problem p) {
     const bool same = other < p.token_blocks && p.keys[other * p.block_entries] == key;
     found = __syncthreads_count(same ? 1 : 0);
   }
-  await_previous_kernel();
   for (auto c = static_cast<int>(threadIdx.x); c < p.channels; c += static_cast<int>(blockDim.x)) {
     float sum = 0;
-#pragma unroll 16
+#pragma unroll 8
     for (int64_t other = block; other < end; ++other) sum += p.carries[other * p.channels + c];
     p.dwte.put(int64_t{key} * p.channels + c, sum);
   }

@@ -9,6 +9,7 @@ namespace {
 
 constexpr int kThreads = 1024;
 constexpr float kLowest = Max::kNeutral;
+constexpr float kUnderflow = -104;  // eˣ is 0 in fp32 below this.
 
 struct Problem {
   const float *logits, *draws;
@@ -32,16 +33,17 @@ class Distribution {
  public:
   __device__ Distribution(const float* logits, int vocab, const Sampling& sampling)
       : logits_(logits), vocab_(vocab), sampling_(sampling) {
-    float largest = kLowest;
     int best = 0;
     for_each_logit([&](int id, float logit) {
-      best = logit > largest ? id : best;
-      largest = fmaxf(largest, logit);
+      best = logit > own_first_ ? id : best;
+      own_second_ = logit > own_second_ ? fminf(logit, own_first_) : own_second_;
+      own_first_ = fmaxf(own_first_, logit);
     });
-    largest_ = block_reduce<Max>(largest);
+    largest_ = block_reduce<Max>(own_first_);
     // Ids are below 2²⁴, so a float holds them exactly.
     likeliest_ = -static_cast<int>(
-        block_reduce<Max>(largest == largest_ ? static_cast<float>(-best) : kLowest));
+        block_reduce<Max>(own_first_ == largest_ ? static_cast<float>(-best) : kLowest));
+    floor_ = fmaxf(kLowest, largest_ + kUnderflow * sampling.temperature);
   }
 
   __device__ int pick(float draw) {
@@ -77,10 +79,11 @@ class Distribution {
 
   template <class Measure>
   __device__ float sum_from(float floor, const Measure& measure) const {
-    float sum = 0;
-    for_each_logit([&](int, float logit) {
-      if (logit >= floor) sum += measure(logit);
-    });
+    // Near the top, few threads have more than one logit left, and the rest need not look again.
+    float sum = own_first_ >= floor && own_second_ < floor ? measure(own_first_) : 0;
+    if (own_second_ >= floor) {
+      for_each_logit([&](int, float logit) { sum += logit >= floor ? measure(logit) : 0; });
+    }
     return block_reduce<Add>(sum);
   }
 
@@ -89,7 +92,8 @@ class Distribution {
   __device__ void raise_floor(float wanted, const Measure& measure) {
     int64_t low = rank_of(floor_);
     for (int64_t high = rank_of(largest_); low < high;) {
-      const int64_t middle = low + (high - low + 1) / 2;
+      // Halving by value, since most floats by count lie near 0.
+      const int64_t middle = min(max(rank_of(ranked(low) / 2 + ranked(high) / 2), low + 1), high);
       if (sum_from(ranked(middle), measure) >= wanted) {
         low = middle;
       } else {
@@ -144,6 +148,8 @@ class Distribution {
   const float* logits_;
   int vocab_;
   Sampling sampling_;
+  float own_first_ = kLowest;  ///< This thread's two largest logits.
+  float own_second_ = kLowest;
   float largest_ = 0;
   int likeliest_ = 0;
   float floor_ = kLowest;  ///< The least logit that the filters keep.

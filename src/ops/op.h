@@ -323,6 +323,9 @@ struct DecodeLinear {
   static constexpr std::string_view kName = "decode_matmul";
   Tensor x, branch, norm_weight, norm_bias, weight, bias, sum, y;
   bool gelu = false;
+  /// Optional, and only a hint: a buffer that holds `weight`, and that decoding reads round and
+  /// round.
+  Tensor all_weights{};
   Operands operands() {
     return {in("x", x),
             in("branch", branch),
@@ -343,7 +346,8 @@ struct FillCache {
   Operands operands() { return {in("qkv", qkv), out("cache", cache, true)}; }
 };
 
-/// Adds the key and value of qkv (R, 1, 3C) to the cache, and attends to all up to there.
+/// Adds the key and value of qkv (R, 1, 3C) to the cache, and attends to all up to there. The
+/// positions and the cache are read early, like DecodeLinear's parameters.
 struct DecodeAttention {
   static constexpr std::string_view kName = "decode_attention";
   Tensor qkv, positions, cache, y;

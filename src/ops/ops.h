@@ -32,6 +32,7 @@ struct Pass {
   float dropout = 0;
   const StepClock* clock = nullptr;
   int64_t micro_batch = 0;
+  Tensor all_weights{};  ///< For decoding: the flat buffer.
 };
 
 /// The model's vocabulary. Each function allocates an op's outputs and runs it.

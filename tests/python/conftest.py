@@ -41,8 +41,6 @@ class Kiln:
         return json.loads(self.run(*args, "--json", **options).stdout)
 
     def peak_bytes(self, *args):
-        if "sanitize" in BUILD.name:
-            pytest.skip("AddressSanitizer holds on to freed memory")
         # A child of this process would count this one's memory as its own.
         done = self.run(*args, before=["/usr/bin/time", "--format", "%M"])
         return 1024 * int(done.stderr.split()[-1])

@@ -8,8 +8,8 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 STEPS = 10
 # With the usual 1e-8, Adam's first step is the gradient's sign. A small tensor's error then only
-# counts the elements so near 0 that rounding flipped them, which is luck for either side. This value
-# is well above bf16's noise in a gradient (up to 1e-4), so the weights vary smoothly with it.
+# counts the elements so near 0 that rounding flipped them, which is luck for either side. This
+# value is well above bf16's noise in a gradient (up to 1e-4), so the weights vary smoothly with it.
 EPSILON = 1e-3
 LLMC_KINDS = ["ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj"]
 

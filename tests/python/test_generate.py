@@ -93,6 +93,7 @@ def test_streamed_text_is_the_bytes_as_whole_characters(kiln, folder):
 
 
 @pytest.mark.parametrize("prompt", ["Dear", "The kiln was hot, and 世界\n\nwaited. She said:"])
+@pytest.mark.heavy
 def test_gpt2s_greedy_output_is_transformers(kiln, gpt2, prompt):
     tokenizer = AutoTokenizer.from_pretrained(gpt2)
     ids = tokenizer(prompt, return_tensors="pt").input_ids
@@ -139,6 +140,7 @@ def test_hellaswag_from_either_file_and_during_training(kiln, model, folder, tmp
     assert "line 2: label" in kiln.run("eval", *common, "--hellaswag", lines, status=2).stderr
 
 
+@pytest.mark.heavy
 def test_fine_tuning_gpt2_leaves_a_model_that_transformers_opens(kiln, gpt2, tmp_path):
     (tmp_path / "notes").mkdir()
     (tmp_path / "notes" / "a.md").write_text("Dear potter, the kiln hums in teal. " * 30)

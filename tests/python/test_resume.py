@@ -33,6 +33,7 @@ class Run:
     def command(self, out, *more):
         flags = ["--model", MODEL, "--data", self.data, "--out", out, "--device", self.device]
         flags += ["--steps", STEPS, "--batch", 2, "--tokens-per-step", 64, "--dropout", 0.1]
+        flags += ["--lr", 0.02, "--schedule", "constant"]  # It levels off, and then has outliers.
         flags += ["--skip-norm-z", 0.3, "--save-every", 7, "--val-every", 14, "--keep", 2]
         return ["train", *flags, "--sample-every", 49, "--sample-tokens", 8, "--resume", *more]
 
@@ -75,6 +76,7 @@ def test_a_resumed_run_is_the_whole_one_bit_for_bit(kiln, tmp_path, device):
     assert run.outcome(tmp_path / "b") == run.expected
 
 
+@pytest.mark.heavy
 def test_kill_9_at_100_seeded_moments(kiln, run, tmp_path):
     rng = random.Random(0)
     out, kills, steps_found = tmp_path / "run", 0, set()
@@ -217,6 +219,7 @@ def test_a_diverged_run_stops_with_finite_checkpoints(kiln, run, tmp_path):
     assert [path.name for path in tmp_path.glob("step_*")] == ["step_00000001"]
 
 
+@pytest.mark.heavy
 def test_resuming_takes_no_more_memory_than_starting(kiln, run, tmp_path):
     flags = ["--model", "layers=2,heads=4,channels=512,context=16,vocab=20000", "--device", "cpu"]
     flags += ["--data", run.data, "--out", tmp_path, "--resume", "--sample-tokens", 0]

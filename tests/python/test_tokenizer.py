@@ -75,6 +75,7 @@ def test_random_texts_get_the_reference_ids(tokenize, gpt2, reference, tmp_path,
     assert tokenize(path, *flags) == documents(reference, texts)
 
 
+@pytest.mark.heavy
 def test_every_code_point_is_in_the_references_class(tokenize, gpt2, reference, tmp_path):
     # Before 's, a letter or a number leaves the contraction whole, and anything else takes its '.
     # Between two newlines, only a space keeps them in one word with a third.
@@ -219,6 +220,7 @@ def test_large_output_is_split_and_nothing_is_overwritten(kiln, tmp_path):
     assert "exists already" in kiln.run("tokenize", *flags, status=2).stderr
 
 
+@pytest.mark.heavy
 def test_memory_stays_flat(kiln, gpt2, tmp_path):
     def peak(megabytes):
         path = tmp_path / f"{megabytes}.gz"
