@@ -145,6 +145,15 @@ TEST_P(Courses, StepsThatAreNotFiniteEndTheRunUnsaved) {
               testing::ThrowsMessage<Error>(testing::HasSubstr("not finite")));
 }
 
+TEST_P(Courses, SavingByTheClockNeverStallsARunThatIsNotFinite) {
+  const Weights weights = noisy_weights(kTiny);
+  weights.lnf.bias.as<float>()[0] = NAN;
+  Engine engine(compute(), weights, settings());
+  TestCourse course;
+  run_course(engine, course, {timetable(4).schedule, {}, {}, 1e-12});
+  EXPECT_EQ(course.results.size(), 4);
+}
+
 INSTANTIATE_TEST_SUITE_P(On, Courses, testing::Values(kCpu, kGpuBf16),
                          testing::PrintToStringParamName());
 

@@ -59,8 +59,13 @@ void TextPiece::for_each_line(
     std::string_view line = take_line(rest);
     // Files that were joined end to end have a mark at each seam.
     if (line.starts_with(kUtf8Mark)) line.remove_prefix(kUtf8Mark.size());
-    if (line.find_first_not_of(kBlanks) != std::string_view::npos)
-      body(line, fmt::format("{}, line {}", source, number));
+    if (line.find_first_not_of(kBlanks) == std::string_view::npos) continue;
+    const std::string place = fmt::format("{}, line {}", source, number);
+    if (!opens_with_brace(line) || line[line.find_last_not_of(kBlanks)] != '}') {
+      reject("{}: expected one whole JSON object on each line, found \"{}\"", place,
+             escaped(line.substr(0, 40)));
+    }
+    body(line, place);
   }
 }
 

@@ -26,7 +26,8 @@ struct TextPiece {
 
   /// Rejects anything but UTF-8 with its line, and turns CRLF into LF.
   void clean();
-  /// Calls `body` with each line that is not blank, and with "file, line N".
+  /// Calls `body` with each line that is not blank, and with "file, line N". Each must be in
+  /// braces.
   void for_each_line(const std::function<void(std::string_view, const std::string&)>& body) const;
 };
 

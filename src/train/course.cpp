@@ -49,7 +49,7 @@ class Runner {
     return every > 0 && step() > 0 && step() % every == 0;
   }
   [[nodiscard]] bool is_time_to_save() const {
-    return timetable_.save_seconds > 0 && step() > saved_step_ &&
+    return timetable_.save_seconds > 0 && step() > considered_step_ &&
            Clock::now() - saved_at_ > std::chrono::duration<double>(timetable_.save_seconds);
   }
 
@@ -96,14 +96,15 @@ class Runner {
   /// Returns whether this step has a checkpoint, or will have.
   bool save(bool in_background) {
     const SnapshotWriter write = course_.writer();
-    // While steps are not finite, a checkpoint could only push out a better one.
-    const bool worth_it =
-        write && step() > saved_step_ && (skipped_in_a_row_ == 0 || !in_background);
+    // A checkpoint of nothing but steps that were not finite could only push out a better one.
+    const bool worth_it = write && step() > saved_step_ &&
+                          (step() - skipped_in_a_row_ > saved_step_ || !in_background);
     if (worth_it) {
       saver_.save(engine_.snapshot(), write, in_background);
       saved_step_ = step();
     }
     if (!in_background) saver_.finish();
+    considered_step_ = step();
     saved_at_ = Clock::now();
     return write && step() > 0 && saved_step_ == step();
   }
@@ -129,6 +130,7 @@ class Runner {
   const Timetable& timetable_;
   Saver saver_;
   int64_t saved_step_;
+  int64_t considered_step_ = saved_step_;  ///< The last that a checkpoint was due at.
   Clock::time_point saved_at_ = Clock::now();
   int skipped_in_a_row_ = 0;
 };
