@@ -125,7 +125,7 @@ __device__ void await_and_fetch(const Problem& p) {
 #pragma unroll 2
   for (int i = static_cast<int>(threadIdx.x) * kSector; i < p.rows * p.inputs;
        i += kThreads * kSector) {
-    seen |= __ldca(reinterpret_cast<const uint32_t*>(p.x + i));
+    seen |= *reinterpret_cast<const uint32_t*>(p.x + i);
   }
   __syncthreads_or(static_cast<int>(seen));  // A use, so that the loads stay.
 }

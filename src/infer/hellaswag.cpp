@@ -51,6 +51,9 @@ int64_t count_correct(Questions questions, const Tensor& losses) {
       means.push_back(std::accumulate(row, row + losses.cols(), 0.0) /
                       static_cast<double>(ending.size()));
       if (!std::isfinite(means.back())) fail("the loss of an ending is {}", means.back());
+      // Rounding differs from row to row, and must not break the tie between equal endings.
+      const auto& all = question->endings;
+      means.back() = means[std::find(all.begin(), all.end(), ending) - all.begin()];
       row += losses.cols();
     }
     correct +=

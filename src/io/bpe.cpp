@@ -21,9 +21,8 @@ BpeEncoder::BpeEncoder(const Bpe& bpe, bool special_tokens)
     added_.push_back(token);
     if (added_openings_.find(token.text[0]) == std::string::npos) added_openings_ += token.text[0];
   }
-  std::stable_sort(added_.begin(), added_.end(), [](const Bpe::Added& a, const Bpe::Added& b) {
-    return a.text.size() > b.text.size();
-  });
+  std::sort(added_.begin(), added_.end(),
+            [](const Bpe::Added& a, const Bpe::Added& b) { return a.text.size() > b.text.size(); });
 }
 
 void BpeEncoder::encode(std::string_view text, std::vector<int32_t>& tokens) {

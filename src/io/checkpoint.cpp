@@ -159,8 +159,7 @@ std::optional<std::string> damage_in(const Path& folder, Need need) {
       unlisted.erase(name);
       if (need == Need::kModel && of_training.contains(name)) continue;
       if (const std::string found = checksum_line(folder / name); found != line) {
-        return fmt::format("expected the checksum and size \"{}\", found \"{}\"", escaped(line),
-                           found);
+        return fmt::format("expected the checksum and size '{}', found '{}'", escaped(line), found);
       }
     }
   } catch (const InputError& error) {

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <fstream>
 #include <thread>
+#include <utility>
 
 #include "core/check.h"
 #include "core/environment.h"
@@ -168,10 +169,10 @@ std::optional<Path> HubRepo::find(const std::string& name) const {
   if (!listing) return std::nullopt;
   const Path blob = folder_ / "blobs" / listing->etag;
   std::error_code error;
-  if (static_cast<int64_t>(fs::file_size(blob, error)) != listing->bytes)
+  if (std::cmp_not_equal(fs::file_size(blob, error), listing->bytes))
     download(name, *listing, blob);
 
-  const Path link = folder_ / "snapshots" / listing->commit / name;
+  Path link = folder_ / "snapshots" / listing->commit / name;
   make_folder(link.parent_path());
   fs::create_symlink(Path("../../blobs") / listing->etag, link, error);
   if (!fs::exists(link)) {  // A file system with no links, or a link whose blob was deleted.

@@ -38,13 +38,16 @@ std::vector<Path> files_under(const Path& folder) {
     reject("cannot list {}: {}", folder.string(), error.code().message());
   }
   std::sort(files.begin(), files.end());
-  const auto foreign = std::stable_partition(files.begin(), files.end(),
-                                             [](const Path& path) { return !is_foreign(path); });
-  if (foreign != files.end()) {
+  std::vector<Path> foreign;
+  std::erase_if(files, [&](const Path& path) {
+    const bool left_out = is_foreign(path);
+    if (left_out) foreign.push_back(path);
+    return left_out;
+  });
+  if (!foreign.empty()) {
     notice_once(fmt::format("left out what is not text in {}: {} file(s), such as {}",
-                            folder.string(), files.end() - foreign, foreign->string()));
+                            folder.string(), foreign.size(), foreign[0].string()));
   }
-  files.erase(foreign, files.end());
   return files;
 }
 

@@ -1,6 +1,7 @@
 #include "io/token_stream.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/check.h"
 #include "core/host_tensor.h"
@@ -107,7 +108,7 @@ void TokenStream::read(int64_t first, std::span<int32_t> out) const {
   read_unchecked(first, out);
   uint32_t largest = 0;
   for (const int32_t id : out) largest = std::max(largest, static_cast<uint32_t>(id));
-  if (largest < vocab_) return;
+  if (std::cmp_less(largest, vocab_)) return;
   const auto bad =
       std::find_if(out.begin(), out.end(), [&](int32_t id) { return id < 0 || id >= vocab_; });
   const int64_t place = first_ + first + (bad - out.begin());

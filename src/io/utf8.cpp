@@ -12,8 +12,8 @@ bool leads_several(unsigned byte) { return byte >= 0xc2 && byte <= 0xf4; }
 
 /// The second byte rules out overlong forms, surrogates and what lies past U+10FFFF.
 bool may_follow(unsigned lead, unsigned second) {
-  return !((lead == 0xe0 && second < 0xa0) || (lead == 0xf0 && second < 0x90) ||
-           (lead == 0xed && second > 0x9f) || (lead == 0xf4 && second > 0x8f));
+  return (lead != 0xe0 || second >= 0xa0) && (lead != 0xf0 || second >= 0x90) &&
+         (lead != 0xed || second <= 0x9f) && (lead != 0xf4 || second <= 0x8f);
 }
 
 }  // namespace

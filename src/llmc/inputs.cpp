@@ -22,7 +22,7 @@ bool names_file(const std::string& model) { return model.ends_with(".bin"); }
 
 }  // namespace
 
-Inputs::Inputs(const Options& flags) : options(flags) {
+Inputs::Inputs(Options flags) : options(std::move(flags)) {
   if (!options.out.empty() && fs::exists(options.out)) look_in_folder();
   if (resumed) {
     config = resumed->snapshot.config;

@@ -10,7 +10,7 @@ namespace kiln::llmc {
 /// All that the flags name, opened and checked. Nothing is written until `open_log`.
 class Inputs {
  public:
-  explicit Inputs(const Options& flags);
+  explicit Inputs(Options flags);
 
   /// In fp32. A run in bf16 starts from weights that are rounded already, as llm.c's does.
   [[nodiscard]] Weights starting_weights(DType dtype) const;

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 #include <variant>
 
 #include "core/check.h"
@@ -89,7 +90,7 @@ void read_value(const Flag& flag, const std::string& text, std::string& value) {
 template <class T>
 void read_value(const Flag& flag, const std::string& text, T& value) {
   const std::optional<double> number = parse_exactly<double>(text);
-  if (!number || !(*number >= flag.low && *number <= flag.high) ||
+  if (!number || std::isnan(*number) || *number < flag.low || *number > flag.high ||
       static_cast<double>(static_cast<T>(*number)) != *number) {
     reject("{} {}: expected {} from {} to {}", flag.name, text,
            std::is_integral_v<T> ? "a whole number" : "a number", flag.low, flag.high);

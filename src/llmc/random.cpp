@@ -63,8 +63,7 @@ void Twister::fill_normal(std::span<float> values, float deviation) {
 bool Twister::is_valid() const {
   const bool fresh = left == 1 && next == 0;
   return twists == Twister().twists &&
-         (fresh ||
-          (left >= 1 && left <= kWords && next == static_cast<uint32_t>(kWords + 1 - left)));
+         (fresh || (left >= 1 && left <= kWords && std::cmp_equal(next, kWords + 1 - left)));
 }
 
 }  // namespace kiln::llmc

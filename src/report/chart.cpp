@@ -116,8 +116,8 @@ std::string curve(const Series& series, const Axis& x, const Axis& y) {
 
 std::string chart(const std::string& title, const std::vector<Series>& runs, bool from_zero) {
   double last_step = 0;
-  double low = from_zero ? 0 : INFINITY;
-  double high = -INFINITY;
+  double low = from_zero ? 0 : HUGE_VAL;
+  double high = -HUGE_VAL;
   for (const Series& series : runs) {
     for (const Point& point : series.points) {
       last_step = std::max(last_step, point.step);
