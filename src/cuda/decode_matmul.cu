@@ -28,9 +28,6 @@ struct Problem {
   int tiles,
       width;  ///< A block has `tiles` of `width` outputs, which is less than 8 for long rows.
   bool gelu;
-  const char* all_weights;
-  int64_t all_bytes;
-  int64_t ahead;  ///< Where in `all_weights` the first block prefetches.
 
   [[nodiscard]] __host__ __device__ int weight_packs() const { return tiles * width * inputs / kW; }
   [[nodiscard]] __host__ __device__ int normed_packs() const {
@@ -62,20 +59,6 @@ __device__ void start_copying_weights(const Problem& p, int first_output, P* slo
     });
   }
   __pipeline_commit();
-}
-
-/// Shared memory holds little more than one large matmul. So that memory never idles, each block
-/// also has L2 fetch as many bytes as its own, from some way ahead.
-__device__ void prefetch_ahead([[maybe_unused]] const Problem& p) {
-#if __CUDA_ARCH__ >= 900
-  if (threadIdx.x % kWarp != 0 || p.all_bytes == 0) return;
-  const int64_t bytes = p.weight_packs() * int64_t{sizeof(P)} / kWarps / 16 * 16;
-  int64_t first = p.ahead + (blockIdx.x * kWarps + threadIdx.x / kWarp) * bytes;
-  first -= first >= p.all_bytes ? p.all_bytes : 0;
-  if (bytes == 0 || first + bytes > p.all_bytes) return;
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(p.all_weights + first),
-               "r"(static_cast<uint32_t>(bytes)));
-#endif
 }
 
 /// Each block normalises the rows for itself, with one pack for each thread. The variance comes
@@ -151,7 +134,6 @@ __global__ void __launch_bounds__(kThreads, 5) staged_kernel(Problem p) {
   auto* partial = reinterpret_cast<float*>(normed + p.normed_packs());  // (warps, results)
   const int first_output = static_cast<int>(blockIdx.x) * p.tiles * p.width;
   start_copying_weights(p, first_output, slots);
-  prefetch_ahead(p);
 
   // Results are numbered by tile, row and output.
   const auto result = static_cast<int>(threadIdx.x);
@@ -196,37 +178,33 @@ bool staged(Launch& launch, const DecodeLinear& op) {
   const int64_t inputs = op.x.cols();
   if (op.x.dtype() != DType::kBF16 || op.x.rows() > kMostRows || inputs % kChunk != 0 ||
       (op.norm_weight && inputs > kThreads * kW) ||
-      !all_aligned(op.x, op.branch, op.norm_weight, op.norm_bias, op.weight, op.sum,
-                   op.all_weights)) {
+      !all_aligned(op.x, op.branch, op.norm_weight, op.norm_bias, op.weight, op.sum)) {
     return false;
   }
   // About a block for each multiprocessor, but small enough that the next kernel's fit beside it.
-  constexpr int64_t kBlockBytes = 52 << 10;
-  constexpr int64_t kAheadBytes = 16 << 20;
+  // A block reads all of x, so the long rows of the plain matmuls repay a larger one.
+  const int64_t block_bytes = (op.norm_weight ? 52 : 104) << 10;
+
   const int64_t most = std::min(ceil_div(op.y.cols(), launch.multiprocessors()),
-                                std::max<int64_t>(kBlockBytes / (2 * inputs), 1));
+                                std::max<int64_t>(block_bytes / (2 * inputs), 1));
   const int64_t tiles = std::min<int64_t>(ceil_div(most, kTileOutputs), kMostTiles);
   const int64_t width = std::min<int64_t>(ceil_div(most, tiles), kTileOutputs);
-  const auto* all_weights = static_cast<const char*>(op.all_weights.data());
+
   const auto narrow = [](int64_t value) { return static_cast<int>(value); };
-  const Problem p{
-      op.x.as<bf16>(),
-      op.branch.as<bf16>(),
-      op.weight.as<bf16>(),
-      op.bias.as<bf16>(),
-      op.norm_weight.as<float>(),
-      op.norm_bias.as<float>(),
-      op.sum.as<bf16>(),
-      GradRef::of(op.y, false),
-      narrow(op.x.rows()),
-      narrow(inputs),
-      narrow(op.y.cols()),
-      narrow(tiles),
-      narrow(width),
-      op.gelu,
-      all_weights,
-      op.all_weights.bytes(),
-      op.all_weights ? static_cast<const char*>(op.weight.data()) - all_weights + kAheadBytes : 0};
+  const Problem p{op.x.as<bf16>(),
+                  op.branch.as<bf16>(),
+                  op.weight.as<bf16>(),
+                  op.bias.as<bf16>(),
+                  op.norm_weight.as<float>(),
+                  op.norm_bias.as<float>(),
+                  op.sum.as<bf16>(),
+                  GradRef::of(op.y, false),
+                  narrow(op.x.rows()),
+                  narrow(inputs),
+                  narrow(op.y.cols()),
+                  narrow(tiles),
+                  narrow(width),
+                  op.gelu};
   const int64_t shared_bytes =
       (p.weight_packs() + p.normed_packs()) * int64_t{sizeof(P)} + kWarps * p.results() * 4;
   if (shared_bytes > launch.shared_limit()) return false;

@@ -51,7 +51,6 @@ void prefill(Ops& op, const Weights& w, const Tensor& tokens, const KvCache& cac
 
 Tensor decode(Ops& op, const Weights& w, const Tensor& tokens, const Tensor& positions,
               const KvCache& cache) {
-  op.begin({.all_weights = &w.flat});
   Residual r{op.encoder(tokens, w.wte, w.wpe, positions)};
   for (int64_t layer = 0; layer < w.config.layers; ++layer) {
     r = block_decode(op, w.blocks[layer], w.config.heads, r, positions, cache[layer]);

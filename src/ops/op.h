@@ -323,9 +323,6 @@ struct DecodeLinear {
   static constexpr std::string_view kName = "decode_matmul";
   Tensor x, branch, norm_weight, norm_bias, weight, bias, sum, y;
   bool gelu = false;
-  /// Optional, and only a hint: a buffer that holds `weight`, and that decoding reads round and
-  /// round.
-  Tensor all_weights{};
   Operands operands() {
     return {in("x", x),
             in("branch", branch),

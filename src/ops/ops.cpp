@@ -147,13 +147,13 @@ Ops::Projected Ops::decode_norm_linear(const Residual& r, const Affine& norm, co
               allocate(r.skip.shape().with(-1, w.weight.rows()),
                        output == Output::kLogits ? DType::kF32 : r.skip.dtype())};
   run(DecodeLinear{r.skip, r.branch, norm.weight, norm.bias, w.weight, w.bias,
-                   r.branch ? p.x : Tensor(), p.y, output == Output::kGelu, all_weights()});
+                   r.branch ? p.x : Tensor(), p.y, output == Output::kGelu});
   return p;
 }
 
 Tensor Ops::decode_linear(const Tensor& x, const Affine& w) {
   Tensor y = like(x, w.weight.rows());
-  run(DecodeLinear{x, {}, {}, {}, w.weight, w.bias, {}, y, false, all_weights()});
+  run(DecodeLinear{x, {}, {}, {}, w.weight, w.bias, {}, y});
   return y;
 }
 

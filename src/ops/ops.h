@@ -32,7 +32,6 @@ struct Pass {
   float dropout = 0;
   const StepClock* clock = nullptr;
   int64_t micro_batch = 0;
-  const Tensor* all_weights = nullptr;  ///< For decoding: the flat buffer.
 };
 
 /// The model's vocabulary. Each function allocates an op's outputs and runs it.
@@ -103,9 +102,6 @@ class Ops : public Executor {
   [[nodiscard]] Tensor like(const Tensor& x) const { return allocate(x.shape(), x.dtype()); }
   [[nodiscard]] Tensor like(const Tensor& x, int64_t cols) const {
     return allocate(x.shape().with(-1, cols), x.dtype());
-  }
-  [[nodiscard]] Tensor all_weights() const {
-    return pass_.all_weights != nullptr ? *pass_.all_weights : Tensor();
   }
   [[nodiscard]] DropoutSite dropout_at(int64_t site) const;
 
