@@ -144,8 +144,8 @@ class Planner {
       values["--model"] = resumed_->settings.flags.at("--model");
     run_.settings = {std::move(values),
                      {{"model shape", to_string(model_.config())},
-                      {"data", fmt::format("of {} tokens with the checksum {:08x}",
-                                           run_.data.size(), run_.data.fingerprint())},
+                      {"data", fmt::format("{} tokens with the checksum {:08x}", run_.data.size(),
+                                           run_.data.fingerprint())},
                       {"device", fmt::format("{} in {}", compute.backend->info().name,
                                              to_string(compute.dtype))}}};
   }

@@ -38,7 +38,8 @@ Evaluation evaluate(Ops& op, const Weights& weights, const TokenStream& stream, 
     stream.read(first + 1, elements<int32_t>(targets).first(count));
     const Tensor losses = losses_of(op, weights, device, tokens, targets);
     total = std::accumulate(losses.as<float>(), losses.as<float>() + count, total);
-    status.update(fmt::format("evaluating: {} of {} tokens", first + count, scored));
+    if (first + count < scored)
+      status.update(fmt::format("evaluating: {} of {} tokens", first + count, scored));
   }
   return {total / static_cast<double>(scored), scored};
 }

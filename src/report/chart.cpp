@@ -49,7 +49,7 @@ std::string label(double value) {
   const double size = std::abs(value);
   if (size >= 1e6 && size < 1e9) return fmt::format("{:.5g}M", value / 1e6);
   if (size >= 1e4 && size < 1e6) return fmt::format("{:.5g}k", value / 1e3);
-  return size > 0 && size < 1e-3 ? fmt::format("{:.1e}", value) : fmt::format("{:.5g}", value);
+  return fmt::format("{:.5g}", value);
 }
 
 /// Neighbouring points, as one.

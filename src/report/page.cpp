@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cfloat>
+#include <cmath>
 #include <set>
 
 #include "io/run_files.h"
@@ -107,17 +108,17 @@ std::string summary_cells(const Run& run) {
   double milliseconds = 0;
   for (const Point& point : run.points("ms")) milliseconds += point.value;
   return fmt::format(
-      "<td>{}{}<td>{}<td>{}<td>{}<td>{}<td>{:.1f} min", run.steps,
+      "<td>{}{}<td>{}<td>{}<td>{}<td>{}<td>{:.0f}:{:02.0f}", run.steps,
       run.skipped > 0 ? fmt::format(" ({} skipped)", run.skipped) : "", last(run.points("loss")),
       last(validation),
       validation.empty() ? "–" : fmt::format("{:.4f} at step {:.0f}", best->value, best->step),
       rates.empty() ? "–" : fmt::format("{:.0f}", rates[rates.size() / 2].value),
-      milliseconds / 60000);
+      std::floor(milliseconds / 60000), std::floor(std::fmod(milliseconds / 1000, 60)));
 }
 
 std::string summary(const std::vector<Run>& runs) {
   std::string html =
-      R"(<div class="table"><table><tr><th>Run<th>Steps<th>Last loss<th>Last validation<th>Best validation<th>Median tokens/s<th>Time in steps)"
+      R"(<div class="table"><table><tr><th>Run<th>Steps<th>Last loss<th>Last validation<th>Best validation<th>Median tokens/s<th>Minutes in steps)"
       "\n";
   for (std::size_t i = 0; i < runs.size(); ++i)
     html += fmt::format("<tr><th>{}{}\n", tag_of(runs, i), summary_cells(runs[i]));

@@ -80,7 +80,7 @@ void RunDirectory::check_continues(const RunSettings& settings) const {
   const RunSettings& before = resumed_->settings;
   const auto require_same = [&](const auto& then, const auto& now, const std::string& name) {
     if (value_in(then, name) == value_in(now, name)) return;
-    reject("--resume: the run in {} has {} {}, and this command has {}", path_.string(), name,
+    reject("cannot resume {}: its {} was {}, and is now {}", path_.string(), name,
            value_in(then, name), value_in(now, name));
   };
   for (const char* fact : {"model shape", "data"}) require_same(before.facts, settings.facts, fact);

@@ -181,11 +181,11 @@ def test_another_micro_batch_is_fine_and_other_changes_are_named(kiln, run, tmp_
     other.write_text(run.data.read_text().replace("fire", "fyre", 1))
     resume = ["train", "--resume", "--out", out]
     for flags, phrase in [
-        (["--data", other], "has data of"),
-        (["--model", MODEL.replace("64", "32")], "model shape layers=1,heads=1,channels=64"),
-        (["--seq", 8], "--seq 16"),
-        (["--seed", 1], "--seed 0"),
-        (["--tokens-per-step", 32], "--tokens-per-step 64"),
+        (["--data", other], "its data was"),
+        (["--model", MODEL.replace("64", "32")], "model shape was layers=1,heads=1,channels=64"),
+        (["--seq", 8], "--seq was 16"),
+        (["--seed", 1], "--seed was 0"),
+        (["--tokens-per-step", 32], "--tokens-per-step was 64"),
     ]:
         assert phrase in kiln.run(*resume, *flags, status=2).stderr
     assert len(metrics_of(out)) == STEPS
