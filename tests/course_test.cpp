@@ -54,10 +54,11 @@ TEST_P(Courses, AnOutlierChangesNothingAndIsNamed) {
     Engine engine(compute(), noisy_weights(kTiny), settings(limits));
     TestCourse course;
     run_course(engine, course, timetable(kOutlierStep));
-    const Weights before = engine.download_weights();
+    const Weights before = engine.snapshot().part(Snapshot::Part::kMaster);
     run_course(engine, course, timetable(kOutlierStep + 1));
     EXPECT_EQ(course.results.back().skip, skip);
-    EXPECT_EQ(same_bytes(engine.download_weights().flat, before.flat), skip != Skip::kNo);
+    EXPECT_EQ(same_bytes(engine.snapshot().part(Snapshot::Part::kMaster).flat, before.flat),
+              skip != Skip::kNo);
     EXPECT_TRUE(std::isnan(course.results[kScreenWindow - 1].loss_z));
     EXPECT_TRUE(std::isfinite(course.results[kScreenWindow].loss_z));
   }
@@ -96,7 +97,7 @@ TEST_P(Courses, TrainingGoesOnWhileACheckpointIsWritten) {
   std::promise<void> went_on;
   Tensor at_the_pause;
   course.on_step = [&](int64_t step) {
-    if (step == 3) at_the_pause = engine.download_weights().flat;
+    if (step == 3) at_the_pause = engine.snapshot().part(Snapshot::Part::kMaster).flat;
     if (step == 5) went_on.set_value();
   };
   course.write = [&](const Snapshot& snapshot) {

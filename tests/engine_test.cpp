@@ -31,7 +31,7 @@ Outcome train(const Compute& compute, const StepSettings& settings, int64_t step
         outcome.losses.push_back(result.loss);
         outcome.norms.push_back(result.grad_norm);
       });
-  outcome.master = engine.download_weights().flat;
+  outcome.master = engine.snapshot().part(Snapshot::Part::kMaster).flat;
   outcome.rounded = compute.backend->download(engine.state().weights.flat);
   outcome.grads = compute.backend->download(engine.state().grads.flat);
   return outcome;
@@ -160,7 +160,7 @@ TEST_P(Training, AGradientThatIsNotFiniteNeverReachesTheWeights) {
   engine.run(
       2, [&](int64_t step) { return loader.rows(step); }, {.peak = 1, .steps = 2},
       [](const StepResult& result) { EXPECT_FALSE(std::isfinite(result.grad_norm)); });
-  EXPECT_TRUE(same_bytes(engine.download_weights().flat, weights.flat));
+  EXPECT_TRUE(same_bytes(engine.snapshot().part(Snapshot::Part::kMaster).flat, weights.flat));
 }
 
 TEST_P(Training, OddShapesKeepTheirPaddingAtZero) {

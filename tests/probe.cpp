@@ -57,7 +57,8 @@ void probe(const std::vector<std::string>& args) {
                     step_losses.slice(step * batch, batch));
   }
   results.push_back(named("step_losses", step_losses));
-  for (LazyTensor& tensor : hf_tensors(engine.download_weights(), "trained.")) {
+  for (LazyTensor& tensor :
+       hf_tensors(engine.snapshot().part(Snapshot::Part::kMaster), "trained.")) {
     results.push_back(std::move(tensor));
   }
   write_safetensors(results, args.at(5));

@@ -10,7 +10,8 @@
 
 namespace kiln {
 
-enum class DType : std::uint8_t { kF32, kBF16, kI32, kU8 };
+/// The last two are FP8, with 4 and 5 bits of exponent.
+enum class DType : std::uint8_t { kF32, kBF16, kI32, kU8, kE4M3, kE5M2 };
 
 [[nodiscard]] std::int64_t size_of(DType dtype);
 [[nodiscard]] std::string_view to_string(DType dtype);

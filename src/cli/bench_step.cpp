@@ -75,7 +75,7 @@ int run_bench_step(const BenchStepFlags& flags) {
   const std::optional<double> mfu = throughput.mfu(timing.milliseconds);
   if (flags.compute.json) {
     Json result{{"device", compute.backend->info().name},
-                {"precision", to_string(compute.dtype)},
+                {"precision", compute.precision()},
                 {"batch", step.batch},
                 {"seq", step.seq},
                 {"ms", timing.milliseconds},
@@ -89,10 +89,9 @@ int run_bench_step(const BenchStepFlags& flags) {
   }
   fmt::print(
       "{} × {} × {} on {} in {}: {:.3f} ms a step, {:.0f} tokens/s, MFU {}, {}, loss {:.4f}\n",
-      step.micro_batches, step.batch, step.seq, compute.backend->info().name,
-      to_string(compute.dtype), timing.milliseconds, tokens_per_second,
-      mfu ? fmt::format("{:.1f}%", 100 * *mfu) : "n/a", format_bytes(timing.memory_bytes),
-      timing.loss);
+      step.micro_batches, step.batch, step.seq, compute.backend->info().name, compute.precision(),
+      timing.milliseconds, tokens_per_second, mfu ? fmt::format("{:.1f}%", 100 * *mfu) : "n/a",
+      format_bytes(timing.memory_bytes), timing.loss);
   if (flags.profile) print_profile(profile, ceilings);
   return 0;
 }

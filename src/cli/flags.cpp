@@ -11,8 +11,9 @@ namespace kiln::cli {
 
 void ComputeFlags::declare(Command& command) {
   command.choice("--device", device, {"auto", "cpu", "cuda"}, "auto takes a GPU if there is one");
-  command.choice("--precision", precision, {"auto", "fp32", "bf16"},
-                 "auto is bf16 on a GPU and fp32 on the CPU");
+  command.choice(
+      "--precision", precision, {"auto", "fp32", "bf16", "fp8"},
+      "auto is bf16 on a GPU and fp32 on the CPU. fp8 is bf16 with FP8 for training's matmuls");
   command.texts("--kernel", kernels, "OP=VARIANT[:BLOCK]: run an op with that variant");
   command.text("--tuning", tuning, "Follow the matmul choices in a run's tuning.txt");
   command.toggle("--no-cudnn", no_cudnn, "Use only kiln's own attention kernels");
@@ -22,14 +23,19 @@ void ComputeFlags::declare(Command& command) {
 
 Compute ComputeFlags::open(DType automatic) const {
   const bool gpu = device == "cuda" || (device == "auto" && !cuda::why_unavailable());
-  if (!gpu && precision == "bf16") {
-    reject("--precision bf16 needs a GPU; the CPU computes in fp32 ({})",
+  const bool fp8 = precision == "fp8";
+  const char* needed = fp8 ? "a GPU of compute capability 8.9 or more, such as an H100" : "a GPU";
+  if (!gpu && (fp8 || precision == "bf16")) {
+    reject("--precision {} needs {}; the CPU computes in fp32 ({})", precision, needed,
            device == "cpu" ? "--device is cpu" : cuda::why_unavailable().value_or(""));
   }
   Compute compute;
   compute.backend =
       gpu ? cuda::make_backend({!no_cudnn, tuning, tuning_if_it_suits}) : cpu::make_backend();
-  if (gpu && precision != "fp32") compute.dtype = precision == "bf16" ? DType::kBF16 : automatic;
+  if (gpu && precision != "fp32") compute.dtype = precision == "auto" ? automatic : DType::kBF16;
+  if (const DeviceInfo& info = compute.backend->info(); fp8 && !info.has_fp8)
+    reject("--precision fp8 needs {}, and {} has no FP8; use bf16", needed, info.name);
+  compute.fp8 = fp8;
   compute.options.kernels = parse_kernel_choices(kernels, compute.backend->variants());
   compute.options.side_lane = !one_stream;
   return compute;
@@ -62,6 +68,11 @@ void StepFlags::declare(Command& command) {
                  "On embeddings, attention and residual branches");
   command.choice("--recompute", recompute, {kRecomputeNames.begin(), kRecomputeNames.end()},
                  "Trade time for memory; the result stays the same");
+  command.choice("--optimizer", optimizer, {"adamw", "muon"},
+                 "muon is Muon for the blocks' matrices, and AdamW for the rest");
+  command.number("--muon-momentum", muon.momentum, {0, 0.99999F}, "Muon's decay of the mean");
+  command.number("--muon-lr-factor", muon.rate_factor, {0, 1e6F},
+                 "Muon's rate, in multiples of --lr");
   command.number("--seed", seed, {0, INT64_MAX}, "For weights, data order, dropout and rounding");
   command.toggle("--no-graph", no_graph, kNoGraphHelp);
 }
@@ -71,6 +82,7 @@ StepSettings StepFlags::settings(const Config& config) const {
   return {.seq = resolve_seq(seq, config),
           .dropout = dropout,
           .recompute = static_cast<Recompute>(level - kRecomputeNames.begin()),
+          .muon = optimizer == "muon" ? std::optional(muon) : std::nullopt,
           .seed = static_cast<uint64_t>(seed),
           .graph = !no_graph};
 }

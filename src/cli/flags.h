@@ -44,6 +44,8 @@ struct StepFlags {
   std::optional<int64_t> seq, tokens_per_step;
   float dropout = 0;
   std::string recompute = "none";
+  std::string optimizer = "adamw";
+  MuonSettings muon;
   int64_t seed = 0;
   bool no_graph = false;
 

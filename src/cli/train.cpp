@@ -21,7 +21,6 @@ struct TrainFlags {
   std::optional<double> lr;
   std::string schedule = "cosine";
   double final_lr_fraction = 0.1;
-  std::string optimizer = "adamw";
   AdamWSettings adamw;
   OutlierLimits outliers;
   int64_t sample_every = 0;
@@ -44,7 +43,6 @@ struct TrainFlags {
                    "What follows the warm-up");
     command.number("--warmup", warmup, kCount, "Steps. Default: 5% of --steps");
     command.number("--final-lr-fraction", final_lr_fraction, {0, 1}, "Where the decay ends");
-    command.choice("--optimizer", optimizer, {"adamw"}, "The update rule");
     command.number("--weight-decay", adamw.weight_decay, {0, 10}, "On matrices and embeddings");
     command.number("--beta1", adamw.beta1, {0, 0.99999F}, "AdamW's decay of the mean");
     command.number("--beta2", adamw.beta2, {0, 0.99999F}, "AdamW's decay of the square");
@@ -142,12 +140,12 @@ class Planner {
     for (const char* flag : kPassingFlags) values.erase(flag);
     if (resumed_ && resumed_->settings.flags.contains("--model"))
       values["--model"] = resumed_->settings.flags.at("--model");
-    run_.settings = {std::move(values),
-                     {{"model shape", to_string(model_.config())},
-                      {"data", fmt::format("{} tokens with the checksum {:08x}", run_.data.size(),
-                                           run_.data.fingerprint())},
-                      {"device", fmt::format("{} in {}", compute.backend->info().name,
-                                             to_string(compute.dtype))}}};
+    run_.settings = {
+        std::move(values),
+        {{"model shape", to_string(model_.config())},
+         {"data", fmt::format("{} tokens with the checksum {:08x}", run_.data.size(),
+                              run_.data.fingerprint())},
+         {"device", fmt::format("{} in {}", compute.backend->info().name, compute.precision())}}};
   }
 
   [[nodiscard]] int64_t bytes_on(const Compute& compute, const StepSettings& step) const {

@@ -43,7 +43,7 @@ void print_json(const lab::Findings& findings, const Compute& compute, int64_t f
                     {"passed", f.comparison.passed}});
   }
   fmt::print("{}\n", to_line({{"device", compute.backend->info().name},
-                              {"precision", to_string(compute.dtype)},
+                              {"precision", compute.precision()},
                               {"attention", attention_paths(findings)},
                               {"failed", failed},
                               {"checks", rows}}));
@@ -61,7 +61,7 @@ void print_table(const lab::Findings& findings, const Compute& compute, int64_t 
   const std::set<std::string> paths = attention_paths(findings);
   if (!paths.empty()) fmt::print("Attention ran as {}\n", fmt::join(paths, ", "));
   fmt::print("{} of {} checks failed, on {} in {}\n", failed, findings.size(),
-             compute.backend->info().name, to_string(compute.dtype));
+             compute.backend->info().name, compute.precision());
 }
 
 int run_verify(const VerifyFlags& flags) {

@@ -37,6 +37,15 @@ std::optional<int64_t> number_after(std::string_view key, const char* path) {
   return std::nullopt;
 }
 
+template <class From, class Function>
+void map_on_host(const Tensor& from, const Tensor& to, const Function& function) {
+  const int64_t count = from.size();
+  const auto* in = from.as<From>();
+  auto* out = to.as<decltype(function(From{}))>();
+#pragma omp parallel for if (count > 65536)
+  for (int64_t i = 0; i < count; ++i) out[i] = function(in[i]);
+}
+
 }  // namespace
 
 Tensor host_tensor(const Shape& shape, DType dtype) {
@@ -45,24 +54,24 @@ Tensor host_tensor(const Shape& shape, DType dtype) {
 }
 
 void convert_on_host(const Tensor& from, const Tensor& to) {
-  const int64_t count = from.size();
   const bool same_dtype = from.dtype() == to.dtype();
-  if (to.size() != count || (!same_dtype && !(is_real(from.dtype()) && is_real(to.dtype())))) {
+  const bool narrows = from.dtype() == DType::kF32 && is_real(to.dtype());
+  const bool widens = to.dtype() == DType::kF32 && is_real(from.dtype());
+  if (to.size() != from.size() || !(same_dtype || narrows || widens)) {
     fail("cannot convert {} {} to {} {}", to_string(from.dtype()), to_string(from.shape()),
          to_string(to.dtype()), to_string(to.shape()));
   }
+  const Fp8Format format = Fp8Format::of(narrows ? to.dtype() : from.dtype());
   if (same_dtype) {
     std::memmove(to.data(), from.data(), from.bytes());
   } else if (to.dtype() == DType::kBF16) {
-    const auto* wide = from.as<float>();
-    auto* narrow = to.as<uint16_t>();
-#pragma omp parallel for if (count > 65536)
-    for (int64_t i = 0; i < count; ++i) narrow[i] = to_bf16(wide[i]);
+    map_on_host<float>(from, to, [](float value) { return to_bf16(value); });
+  } else if (from.dtype() == DType::kBF16) {
+    map_on_host<uint16_t>(from, to, [](uint16_t bits) { return from_bf16(bits); });
+  } else if (narrows) {
+    map_on_host<float>(from, to, [format](float value) { return format.encode(value); });
   } else {
-    const auto* narrow = from.as<uint16_t>();
-    auto* wide = to.as<float>();
-#pragma omp parallel for if (count > 65536)
-    for (int64_t i = 0; i < count; ++i) wide[i] = from_bf16(narrow[i]);
+    map_on_host<uint8_t>(from, to, [format](uint8_t code) { return format.decode(code); });
   }
 }
 

@@ -2,8 +2,7 @@
 
 #include <span>
 
-#include "core/numeric.h"
-#include "kiln/tensor.h"
+#include "core/fp8.h"
 
 namespace kiln {
 
@@ -13,7 +12,8 @@ inline constexpr int64_t kAlignment = 256;
 /// Zeroed host memory.
 [[nodiscard]] Tensor host_tensor(const Shape& shape, DType dtype = DType::kF32);
 
-/// Copies between host tensors of one size, converting between fp32 and bf16 (to nearest).
+/// Copies between host tensors of one size, converting between fp32 and a narrower format (to
+/// nearest).
 void convert_on_host(const Tensor& from, const Tensor& to);
 
 /// A host tensor in `dtype`: `tensor` itself if it is already, or else a converted copy.
@@ -34,7 +34,7 @@ template <class T>
 }
 
 [[nodiscard]] inline bool is_real(DType dtype) {
-  return dtype == DType::kF32 || dtype == DType::kBF16;
+  return dtype == DType::kF32 || dtype == DType::kBF16 || is_fp8(dtype);
 }
 
 }  // namespace kiln

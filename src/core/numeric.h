@@ -23,6 +23,20 @@ using std::uint8_t;
 KILN_HOST_DEVICE constexpr int64_t ceil_div(int64_t n, int64_t d) { return (n + d - 1) / d; }
 KILN_HOST_DEVICE constexpr int64_t round_up(int64_t n, int64_t m) { return ceil_div(n, m) * m; }
 
+struct Span {
+  int64_t first = 0;
+  int64_t count = 0;
+
+  [[nodiscard]] constexpr int64_t end() const { return first + count; }
+};
+
+/// Part `index` of [0, count), cut as evenly as can be. The larger parts come first.
+constexpr Span share_of(int64_t count, int64_t index, int64_t parts) {
+  const int64_t extra = count % parts;
+  return {index * (count / parts) + (index < extra ? index : extra),
+          count / parts + (index < extra ? 1 : 0)};
+}
+
 template <class To, class From>
 KILN_HOST_DEVICE inline To same_bits(From from) {
   static_assert(sizeof(To) == sizeof(From));

@@ -11,7 +11,8 @@ struct DTypeFacts {
   std::string_view name;
   std::int64_t bytes;
 };
-constexpr std::array<DTypeFacts, 4> kDTypes{{{"fp32", 4}, {"bf16", 2}, {"int32", 4}, {"uint8", 1}}};
+constexpr std::array<DTypeFacts, 6> kDTypes{
+    {{"fp32", 4}, {"bf16", 2}, {"int32", 4}, {"uint8", 1}, {"e4m3", 1}, {"e5m2", 1}}};
 
 }  // namespace
 

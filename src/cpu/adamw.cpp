@@ -11,7 +11,7 @@ KILN_SIMD void update_piece(const AdamW& op, AdamWRule rule, int64_t first, int6
   auto* m = op.m.as<float>();
   auto* v = op.v.as<float>();
   auto* master = op.master.as<float>();
-  const float scale = rule.gradient_scale(*op.norm.as<float>());
+  const float scale = rule.settings.gradient_scale(*op.norm.as<float>());
   for (int64_t granule = first; granule < first + count; granule += kParameterGranule) {
     const float decay = decays[granule / kParameterGranule] != 0 ? rule.shrink : 0;
 #pragma omp simd

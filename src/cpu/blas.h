@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/numeric.h"
+#include "ops/gemm.h"
 
 namespace kiln::cpu {
 
@@ -26,5 +26,8 @@ struct Extents {
 
 /// out (m, n) = alpha · a (m, k) · b (k, n) + beta · out. Call it inside a parallel region.
 void multiply(Extents size, float alpha, Strided a, Strided b, float beta, Strided out);
+
+/// On all threads, for fp32 operands.
+void multiply(const Gemm& gemm);
 
 }  // namespace kiln::cpu

@@ -3,19 +3,24 @@
 #include "cpu/blas.h"
 #include "cpu/kernels.h"
 #include "cpu/simd.h"
-#include "ops/gemm.h"
 
 namespace kiln::cpu {
 namespace {
 
+Strided matrix_in(const Tensor& batches, int64_t index, int64_t count, bool transposed = false) {
+  return {batches.as<float>() + index * (batches.size() / count), batches.cols(), transposed};
+}
+
 /// Each thread takes a strip of the output. The longer side is cut, so that the operand which
 /// every thread must pack whole is the smaller one.
-bool run_gemm(const Call& call, const Gemm& gemm) {
-  if (call.dry()) return true;
-  const Strided a{gemm.a.as<float>(), gemm.a.cols(), gemm.a_transposed};
-  const Strided b{gemm.b.as<float>(), gemm.b.cols(), gemm.b_transposed};
-  const Strided out{gemm.out.as<float>(), gemm.n()};
-  const auto* bias = gemm.bias.as<float>();
+void multiply_one(const Gemm& gemm, int64_t batch) {
+  const Strided a = matrix_in(gemm.a, batch, gemm.batches, gemm.a_transposed);
+  const Strided b = matrix_in(gemm.b, batch, gemm.batches, gemm.b_transposed);
+  const Strided out = matrix_in(gemm.out, batch, gemm.batches);
+  // What the output starts as. A bias has the same row throughout.
+  const bool copies = gemm.bias || (gemm.addend && gemm.addend.data() != gemm.out.data());
+  const Strided start =
+      gemm.addend ? matrix_in(gemm.addend, batch, gemm.batches) : Strided{gemm.bias.as<float>(), 0};
   const Extents whole{gemm.m(), gemm.n(), gemm.k()};
   const bool by_rows = whole.m > whole.n;
   const int64_t length = by_rows ? whole.m : whole.n;
@@ -24,16 +29,24 @@ bool run_gemm(const Call& call, const Gemm& gemm) {
     const int64_t row = by_rows ? first : 0;
     const int64_t col = by_rows ? 0 : first;
     const Extents part{by_rows ? count : whole.m, by_rows ? whole.n : count, whole.k};
-    for (int64_t r = 0; bias != nullptr && r < part.m; ++r) {
-      std::copy_n(bias + col, part.n, out.from(row + r, col).data);
+    for (int64_t r = row; copies && r < row + part.m; ++r) {
+      std::copy_n(start.from(r, col).data, part.n, out.from(r, col).data);
     }
-    multiply(part, 1, a.from(row, 0), b.from(0, col), bias != nullptr || gemm.accumulate ? 1 : 0,
-             out.from(row, col));
+    multiply(part, gemm.factor, a.from(row, 0), b.from(0, col),
+             gemm.bias || gemm.addend ? gemm.addend_factor : 0, out.from(row, col));
   });
+}
+
+bool run_gemm(const Call& call, const Gemm& gemm) {
+  if (!call.dry()) multiply(gemm);
   return true;
 }
 
 }  // namespace
+
+void multiply(const Gemm& gemm) {
+  for (int64_t batch = 0; batch < gemm.batches; ++batch) multiply_one(gemm, batch);
+}
 
 bool linear(Call& call, const Linear& op) { return run_gemm(call, gemm_of(op)); }
 bool linear_input_grad(Call& call, const LinearInputGrad& op) {

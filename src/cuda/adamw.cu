@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(1024)
   const float decay = s.decays[at / kParameterGranule] != 0 ? rule.shrink : 0;
   const float norm = *s.norm;
   const bool apply = isfinite(norm);
-  const float scale = rule.gradient_scale(norm);
+  const float scale = rule.settings.gradient_scale(norm);
   struct alignas(2 * W) Rounded {
     uint16_t bits[W];
   } rounded{};

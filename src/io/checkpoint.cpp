@@ -113,6 +113,11 @@ Snapshot snapshot_from(const ParsedJson& state, const Path& folder) {
     reject("{}: windows has {} values, expected {}", source, snapshot.windows.size(),
            2 * kScreenWindow);
   }
+  snapshot.peaks = state.value("fp8_peaks", std::vector<float>());
+  if (!snapshot.peaks.empty() && std::ssize(snapshot.peaks) != scale_count(config)) {
+    reject("{}: fp8_peaks has {} values, expected {}", source, snapshot.peaks.size(),
+           scale_count(config));
+  }
   return snapshot;
 }
 
@@ -134,7 +139,8 @@ void write_checkpoint(const Checkpoint& checkpoint, const Tokenizer& tokenizer,
                                               {"step", snapshot.steps},
                                               {"notes", Json::parse(checkpoint.notes)},
                                               {"seen", snapshot.seen},
-                                              {"windows", snapshot.windows}}) +
+                                              {"windows", snapshot.windows},
+                                              {"fp8_peaks", snapshot.peaks}}) +
                                          "\n");
     write_checksums(partial);
   });

@@ -39,7 +39,7 @@ BlockLayer::BlockLayer(Device& device, const Config& config, DType dtype)
 Tensors BlockLayer::forward(Device& /*device*/, const Tensors& inputs, Saved& saved) {
   const Residual r = block_forward(ops_, weights_.blocks[0], {0, weights_.config.heads},
                                    {inputs.at(0), inputs.at(1)}, saved.block);
-  return {r.skip, r.branch};
+  return {r.skip, r.branch.plain};
 }
 
 Tensors BlockLayer::backward(Device& /*device*/, const Tensors& output_grads, Saved& saved) {
@@ -48,7 +48,7 @@ Tensors BlockLayer::backward(Device& /*device*/, const Tensors& output_grads, Sa
   const Residual d = block_backward(ops_, weights_.blocks[0], grad, {0, weights_.config.heads},
                                     {output_grads.at(0), output_grads.at(1)}, saved.block, {});
   ops_.join();
-  return {d.skip, d.branch};
+  return {d.skip, d.branch.plain};
 }
 
 BlockTiming time_block(const Compute& compute, Config config, int64_t batch, int64_t seq,

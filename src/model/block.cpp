@@ -24,13 +24,13 @@ Residual block_forward(Ops& op, const Block& w, BlockPlace at, Residual r, Saved
 Residual block_backward(Ops& op, const Block& w, const Block& grad, BlockPlace at, Residual d,
                         Saved s, const Ops::Branch& source) {
   // `d.branch` travels back through each branch, while `d.skip` waits at its end.
-  d.branch = op.gelu_linear_backward(d.branch, s.up, w.down.weight, grad.down.weight, grad.up.bias);
+  d.branch = op.gelu_linear_backward(d.branch, s.up, w.down, grad.down, grad.up);
   s.up = {};  // Half of the block's memory, which the rest of its backward pass can use.
-  d.branch = op.linear_backward(d.branch, s.n2.y, w.up.weight, grad.up.weight);
-  d = op.add_norm_backward(d, s.n2, w.ln2, grad.ln2, {grad.proj.bias, at.proj_site()});
-  d.branch = op.linear_backward(d.branch, s.att.y, w.proj.weight, grad.proj.weight);
-  d.branch = op.attention_backward(d.branch, s.qkv, s.att, grad.qkv.bias, at.attention_site());
-  d.branch = op.linear_backward(d.branch, s.n1.y, w.qkv.weight, grad.qkv.weight);
+  d.branch = op.linear_backward(d.branch, s.n2.y, w.up, grad.up);
+  d = op.add_norm_backward(d, s.n2, w.ln2, grad.ln2, {grad.proj, at.proj_site()});
+  d.branch = op.linear_backward(d.branch, s.att.y, w.proj, grad.proj);
+  d.branch = op.attention_backward(d.branch.plain, s.qkv, s.att, grad.qkv, at.attention_site());
+  d.branch = op.linear_backward(d.branch, s.n1.y, w.qkv, grad.qkv);
   return op.add_norm_backward(d, s.n1, w.ln1, grad.ln1, source);
 }
 

@@ -31,7 +31,7 @@ Batch allocate_batch(const Executor& executor, int64_t rows, int64_t seq) {
 
 Tensor hidden_states(Ops& op, const Weights& w, const Tensor& tokens) {
   op.begin({});
-  return forward(op, w, tokens, [](const Saved&) {}).y;
+  return forward(op, w, tokens, [](const Saved&) {}).y.plain;
 }
 
 Tensor logits_of(Ops& op, const Weights& w, const Tensor& hidden) {
@@ -72,10 +72,10 @@ void compute_gradients(Ops& op, const Weights& w, const Weights& grad, const Bat
   // The residual branch that enters a layer is the MLP of the layer before.
   const auto branch_into = [&](int64_t layer) -> Ops::Branch {
     if (layer == 0) return {};
-    return {grad.blocks[layer - 1].down.bias, BlockPlace{layer - 1, config.heads}.down_site()};
+    return {grad.blocks[layer - 1].down, BlockPlace{layer - 1, config.heads}.down_site()};
   };
   Residual d{{},
-             op.head_loss_backward(last.y, {w.wte, config.vocab}, batch.targets, batch.losses,
+             op.head_loss_backward(last.y.plain, {w.wte, config.vocab}, batch.targets, batch.losses,
                                    settings.loss_scale, grad.wte)};
   d = op.add_norm_backward(d, std::exchange(last, {}), w.lnf, grad.lnf, branch_into(config.layers));
   for (int64_t layer = config.layers - 1; layer >= 0; --layer) {
@@ -84,6 +84,7 @@ void compute_gradients(Ops& op, const Weights& w, const Weights& grad, const Bat
     recall(op, w.blocks[layer], at, saved[layer]);
     d = block_backward(op, w.blocks[layer], grad.blocks[layer], at, std::move(d),
                        std::move(saved[layer]), branch_into(layer));
+    if (settings.after_block) settings.after_block(layer);
   }
   op.enter_layer(kNoLayer);
   op.join();

@@ -35,6 +35,8 @@ struct GradientSettings {
   Pass pass;
   float loss_scale = 1;
   Recompute recompute = Recompute::kNone;
+  /// Called once the ops that fill the gradients of a block's matrices are queued.
+  std::function<void(int64_t layer)> after_block{};
 };
 
 /// Fills the batch's losses, and `grad` with the gradient of loss_scale · Σ losses.

@@ -10,8 +10,8 @@ namespace kiln {
 struct Snapshot {
   enum class Part : uint8_t {
     kMaster,
-    kMean,     ///< AdamW's m.
-    kSquare,   ///< AdamW's v.
+    kMean,     ///< AdamW's m, or Muon's.
+    kSquare,   ///< AdamW's v, and 0 for Muon's matrices.
     kRounded,  ///< The bf16 working weights, which stochastic rounding made.
   };
 
@@ -24,6 +24,8 @@ struct Snapshot {
   /// Screen's rings and its count. Empty rings start anew.
   std::vector<float> windows{};
   int32_t seen = 0;
+  /// The peak of each FP8 scale. With none, a run in FP8 measures them before its first step.
+  std::vector<float> peaks{};
 
   [[nodiscard]] std::vector<Part> parts() const {
     std::vector<Part> all{Part::kMaster, Part::kMean, Part::kSquare};

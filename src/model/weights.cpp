@@ -3,24 +3,45 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "core/host_tensor.h"
 
 namespace kiln {
+namespace {
 
-Weights::Weights(const Config& model_config, const Tensor& buffer) : config(model_config) {
-  int64_t offset = 0;
+constexpr std::array kLayersOfBlock{&Block::ln1, &Block::qkv, &Block::proj,
+                                    &Block::ln2, &Block::up,  &Block::down};
+
+int64_t padded(int64_t elements) { return round_up(elements, kParameterGranule); }
+
+}  // namespace
+
+Weights::Weights(const Config& model_config, const Tensor& buffer, const Tensor& fp32_vectors)
+    : config(model_config) {
+  const int64_t c = config.channels;
+  // A block has six vectors of C, and the biases of qkv and up. The final LayerNorm has two.
+  const int64_t of_block = 6 * padded(c) + padded(3 * c) + padded(4 * c);
+  Span embeddings;
+  vectors.first = padded(config.padded_vocab() * c) + padded(config.context * c);
+  matrices.first = vectors.first + config.layers * of_block + 2 * padded(c);
+
   const auto place = [&](std::string name, const Shape& shape, Role role) {
-    Tensor tensor = buffer.slice(offset, shape.size()).reshape(shape);
-    parameters.push_back({std::move(name), tensor, role, offset});
-    offset += round_up(shape.size(), kParameterGranule);
+    Span& part = role == Role::kEmbedding ? embeddings : (shape.rank() == 1 ? vectors : matrices);
+    Tensor tensor = buffer.slice(part.end(), shape.size()).reshape(shape);
+    parameters.push_back({std::move(name), tensor, role, part.end()});
+    part.count += padded(shape.size());
     return tensor;
   };
-  const int64_t c = config.channels;
+  const auto place_in_fp32 = [&](std::string name, Role role) {
+    const int64_t at = vectors.count;
+    const Tensor tensor = place(std::move(name), {c}, role);
+    return fp32_vectors ? fp32_vectors.slice(at, c) : tensor;
+  };
   const auto norm = [&](const std::string& name) {
-    return Affine{place(name + ".weight", {c}, Role::kNormScale),
-                  place(name + ".bias", {c}, Role::kBias)};
+    return Affine{place_in_fp32(name + ".weight", Role::kNormScale),
+                  place_in_fp32(name + ".bias", Role::kBias)};
   };
   const auto linear = [&](const std::string& name, int64_t outputs, int64_t inputs, Role role) {
     return Affine{place(name + ".weight", {outputs, inputs}, role),
@@ -40,7 +61,7 @@ Weights::Weights(const Config& model_config, const Tensor& buffer) : config(mode
                       .down = linear(h + "mlp.c_proj", c, 4 * c, Role::kResidualMatrix)});
   }
   lnf = norm("ln_f");
-  flat = buffer.slice(0, offset);
+  flat = buffer.slice(0, matrices.end());
 }
 
 Weights Weights::layout_of(const Config& config) {
@@ -49,41 +70,37 @@ Weights Weights::layout_of(const Config& config) {
 
 int64_t Weights::flat_size(const Config& config) { return layout_of(config).flat.size(); }
 
-std::vector<Tensor*> Weights::norm_tensors() {
-  std::vector<Tensor*> tensors{&lnf.weight, &lnf.bias};
+void Weights::use_scales(const Scales& all) {
+  int64_t next = 0;
   for (Block& block : blocks) {
-    tensors.insert(tensors.end(),
-                   {&block.ln1.weight, &block.ln1.bias, &block.ln2.weight, &block.ln2.bias});
+    for (const auto layer : kLayersOfBlock)
+      (block.*layer).fp8 = all.slice(Affine::kSites * next++, Affine::kSites);
   }
-  return tensors;
 }
 
-void Weights::use_norms_of(Weights fp32) {
-  const std::vector<Tensor*> theirs = fp32.norm_tensors();
-  auto next = theirs.begin();
-  for (Tensor* tensor : norm_tensors()) *tensor = **next++;
+int64_t scale_count(const Config& config) {
+  return config.layers * std::ssize(kLayersOfBlock) * Affine::kSites;
+}
+
+Scales allocate_scales(const Executor& executor, const Config& config) {
+  return {executor.allocate({scale_count(config), kScaleFloats}, DType::kF32),
+          executor.allocate({scale_count(config)}, DType::kF32)};
 }
 
 Weights allocate_flat(const Executor& executor, const Config& config, DType dtype) {
   return {config, executor.allocate({Weights::flat_size(config)}, dtype)};
 }
 
-Weights allocate_weights(const Executor& executor, const Config& config, DType dtype) {
-  Weights weights = allocate_flat(executor, config, dtype);
-  if (dtype == DType::kF32) return weights;
-  for (Tensor* tensor : weights.norm_tensors())
-    *tensor = executor.allocate(tensor->shape(), DType::kF32);
-  return weights;
-}
-
-Weights upload_weights(const Executor& executor, Weights host, DType dtype) {
-  Weights weights = allocate_weights(executor, host.config, dtype);
-  if (executor.options().dry) return weights;
-  executor.backend().upload(host.flat, weights.flat);
-  const std::vector<Tensor*> on_host = host.norm_tensors();
-  auto next = on_host.begin();
-  for (const Tensor* tensor : weights.norm_tensors()) executor.backend().upload(**next++, *tensor);
-  return weights;
+Weights upload_weights(const Executor& executor, const Weights& host, DType dtype) {
+  const Tensor flat = executor.allocate(host.flat.shape(), dtype);
+  const Tensor vectors =
+      dtype == DType::kF32 ? Tensor() : executor.allocate({host.vectors.count}, DType::kF32);
+  if (!executor.options().dry) {
+    executor.backend().upload(host.flat, flat);
+    if (vectors)
+      executor.backend().upload(host.flat.slice(host.vectors.first, host.vectors.count), vectors);
+  }
+  return {host.config, flat, vectors};
 }
 
 Weights host_weights(const Config& config) {

@@ -22,10 +22,6 @@ struct AdamWRule {
             Random(clock.seed, Purpose::kRounding, clock.step)};
   }
 
-  [[nodiscard]] KILN_HOST_DEVICE float gradient_scale(float norm) const {
-    return settings.clip > 0 && norm > settings.clip ? settings.clip / norm : 1.0F;
-  }
-
   /// `decay` is `shrink` for a parameter that decays, and otherwise 0.
   KILN_HOST_DEVICE void update(float gradient, float decay, float& m, float& v,
                                float& weight) const {

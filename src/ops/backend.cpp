@@ -15,7 +15,7 @@ Tensor Backend::download(const Tensor& device) {
   const Tensor host = host_tensor(device.shape(), device.dtype());
   copy(device, host);
   synchronize();
-  return device.dtype() == DType::kBF16 ? with_dtype(host, DType::kF32) : host;
+  return is_real(device.dtype()) ? with_dtype(host, DType::kF32) : host;
 }
 
 void check_copy(const Tensor& from, const Tensor& to) {

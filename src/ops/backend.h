@@ -33,6 +33,7 @@ struct DeviceInfo {
   std::optional<double> peak_bf16_flops;  ///< Dense, by the data sheet; unknown for most devices.
   std::optional<double> peak_fp32_flops;
   int64_t cache_bytes = 0;  ///< The last level.
+  bool has_fp8 = false;     ///< In its matmul units.
 };
 
 struct MemoryInfo {
@@ -71,9 +72,9 @@ class Backend : public Allocator {
   virtual void begin_range(std::string_view /*name*/) {}
   virtual void end_range() {}
 
-  /// Copies a host tensor to the device, converting between fp32 and bf16, and waits.
+  /// Copies a host tensor to the device, converting to or from fp32, and waits.
   void upload(const Tensor& host, const Tensor& device);
-  /// A host copy of a device tensor, with bf16 widened to fp32.
+  /// A host copy of a device tensor, with narrower formats widened to fp32.
   [[nodiscard]] Tensor download(const Tensor& device);
 };
 

@@ -53,6 +53,13 @@ void Executor::join() {
   while (!asides_.empty()) join_oldest();
 }
 
+void Executor::hold_back(Lane lane) {
+  if (!reached_) reached_ = backend_.make_event();
+  reached_->record(Lane::kMain);
+  reached_->hold_back(lane);
+  if (!asides_.empty() && asides_.back().done != nullptr) asides_.back().done->hold_back(lane);
+}
+
 void Executor::join_oldest() {
   if (Event* done = asides_.front().done) done->hold_back(Lane::kMain);
   asides_.pop_front();

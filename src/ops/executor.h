@@ -40,6 +40,8 @@ class Executor {
   /// `join`.
   void run_aside(const Op& op);
   void join();
+  /// Work queued on `lane` from now on starts only after all ops so far, those aside included.
+  void hold_back(Lane lane);
 
   void enter_layer(int64_t layer) const;
 
@@ -64,6 +66,7 @@ class Executor {
   std::deque<Aside> asides_;
   std::vector<std::unique_ptr<Event>> events_;
   std::size_t marks_ = 0;
+  std::unique_ptr<Event> reached_;
 };
 
 }  // namespace kiln

@@ -3,6 +3,13 @@
 #include <algorithm>
 
 namespace kiln {
+namespace {
+
+Shape shape_of(const Factor& x, int64_t cols) {
+  return (x.plain ? x.plain : x.cast.rows).shape().with(-1, cols);
+}
+
+}  // namespace
 
 int64_t head_chunk_rows(int64_t rows, int64_t padded_vocab) {
   // 8192 rows of GPT-2's logits: enough to fill a GPU in all three of the head's matmuls.
@@ -26,29 +33,40 @@ Tensor Ops::encoder(const Tensor& tokens, const Tensor& wte, const Tensor& wpe,
 }
 
 Normed Ops::add_norm(const Residual& r, const Affine& w) {
+  const Tensor& branch = r.branch.plain;
   const Shape per_row{r.skip.rows()};
-  Normed n{r.branch ? like(r.skip) : r.skip, like(r.skip), allocate(per_row, DType::kF32),
-           allocate(per_row, DType::kF32)};
-  run(AddNorm{r.skip, r.branch, w.weight, w.bias, r.branch ? n.x : Tensor(), n.y, n.mean, n.rstd});
+  Normed n{branch ? like(r.skip) : r.skip,
+           in_fp8(w) ? Factor({}, allocate_cast(r.skip.shape(), w, Affine::kOutput)) : like(r.skip),
+           allocate(per_row, DType::kF32), allocate(per_row, DType::kF32)};
+  const AddNorm op{r.skip,    branch, w.weight, w.bias, branch ? n.x : Tensor(),
+                   n.y.plain, n.mean, n.rstd};
+  in_fp8(w) ? run_casting(Fp8AddNorm{op, n.y.cast}, n.y.cast) : run(op);
   return n;
 }
 
-Tensor Ops::linear(const Tensor& x, const Affine& w) {
-  Tensor y = like(x, w.weight.rows());
-  run(Linear{x, w.weight, w.bias, y});
+Tensor Ops::linear(Factor& x, const Affine& w) {
+  Tensor y = allocate(shape_of(x, w.weight.rows()), w.weight.dtype());
+  in_fp8(w) ? run(Fp8Linear{forward_product(x, w), w.bias, y})
+            : run(Linear{x.plain, w.weight, w.bias, y});
   return y;
 }
 
-Activated Ops::linear_gelu(const Tensor& x, const Affine& w) {
-  Activated a{like(x, w.weight.rows()), like(x, w.weight.rows())};
-  run(LinearGelu{x, w.weight, w.bias, a.pre, a.y});
-  return a;
+Activated Ops::linear_gelu(Factor& x, const Affine& w) {
+  const Tensor pre = allocate(shape_of(x, w.weight.rows()), w.weight.dtype());
+  if (in_fp8(w)) {
+    const Cast y = allocate_cast(pre.shape(), w, Affine::kOutput);
+    run_casting(Fp8LinearGelu{forward_product(x, w), w.bias, pre, y}, y);
+    return {pre, {{}, y}};
+  }
+  const Tensor y = like(pre);
+  run(LinearGelu{x.plain, w.weight, w.bias, pre, y});
+  return {pre, y};
 }
 
 Attended Ops::attention(const Tensor& qkv, int64_t heads, int64_t site) {
   Attended a{like(qkv, qkv.cols() / 3), {}};
   if (pass_.training) a.lse = allocate({qkv.shape()[0], heads, qkv.shape()[1]}, DType::kF32);
-  run(Attention{qkv, a.y, a.lse, heads, dropout_at(site)});
+  run(Attention{qkv, a.y.plain, a.lse, heads, dropout_at(site)});
   return a;
 }
 
@@ -105,39 +123,68 @@ void Ops::encoder_backward(const Tensor& dy, const Tensor& tokens, const Tensor&
 
 Residual Ops::add_norm_backward(const Residual& d, const Normed& saved, const Affine& w,
                                 const Affine& grad, const Branch& source) {
-  // With no dropout the branch's gradient is the stream's, and its column sums come for free.
-  const bool masked = source.dbias && pass_.dropout > 0;
+  const Affine& linear = source.grad;
   const Tensor dx = like(saved.x);
-  run(AddNormBackward{d.branch, d.skip, saved.x, saved.mean, saved.rstd, w.weight, dx, grad.weight,
-                      grad.bias, masked ? Tensor() : source.dbias, pass_.accumulate});
-  if (!masked) return {dx, dx};
-  const Tensor dbranch = like(dx);
-  run(Dropout{dx, dbranch, dropout_at(source.site)});
-  run_aside(BiasGrad{dbranch, source.dbias, pass_.accumulate});
-  return {dx, dbranch};
+  AddNormBackward op{d.branch.plain,  d.skip, saved.x,     saved.mean, saved.rstd,
+                     w.weight,        dx,     grad.weight, grad.bias,  linear.bias,
+                     pass_.accumulate};
+  // With no dropout the branch's gradient is the stream's, so its sums and cast come for free.
+  if (linear.bias && pass_.dropout > 0) {
+    op.dx_sum = {};
+    run(op);
+    const Tensor masked = like(dx);
+    run(Dropout{dx, masked, dropout_at(source.site)});
+    run_aside(BiasGrad{masked, linear.bias, pass_.accumulate});
+    return {dx,
+            in_fp8(linear) ? Factor({}, quantize(masked, linear, Affine::kOutputGrad)) : masked};
+  }
+  const Cast cast =
+      in_fp8(linear) ? allocate_cast(dx.shape(), linear, Affine::kOutputGrad) : Cast();
+  cast ? run_casting(Fp8AddNormBackward{op, cast}, cast) : run(op);
+  return {dx, {dx, cast}};
 }
 
-Tensor Ops::linear_backward(const Tensor& dy, const Tensor& x, const Tensor& weight,
-                            const Tensor& dweight) {
-  Tensor dx = like(x);
-  run_aside(LinearWeightGrad{dy, x, dweight, pass_.accumulate});
-  run(LinearInputGrad{dy, weight, dx});
+Tensor Ops::linear_backward(const Factor& dy, const Factor& x, const Affine& w,
+                            const Affine& grad) {
+  Tensor dx = allocate(shape_of(dy, w.weight.cols()), w.weight.dtype());
+  if (in_fp8(w)) {
+    run(Fp8Linear{backward_product(dy.cast, x.cast, w, grad), {}, dx});
+  } else {
+    run_aside(LinearWeightGrad{dy.plain, x.plain, grad.weight, pass_.accumulate});
+    run(LinearInputGrad{dy.plain, w.weight, dx});
+  }
   return dx;
 }
 
-Tensor Ops::gelu_linear_backward(const Tensor& dy, const Activated& saved, const Tensor& weight,
-                                 const Tensor& dweight, const Tensor& pre_dbias) {
-  Tensor dpre = like(saved.pre);
-  run_aside(LinearWeightGrad{dy, saved.y, dweight, pass_.accumulate});
-  run(LinearGeluBackward{dy, weight, saved.pre, dpre, pre_dbias, pass_.accumulate});
+Factor Ops::gelu_linear_backward(const Factor& dy, const Activated& saved, const Affine& w,
+                                 const Affine& grad, const Affine& source) {
+  if (in_fp8(w)) {
+    const Cast dpre = allocate_cast(saved.pre.shape(), source, Affine::kOutputGrad);
+    run_casting(Fp8LinearGeluBackward{backward_product(dy.cast, saved.y.cast, w, grad), saved.pre,
+                                      source.bias, dpre, pass_.accumulate},
+                dpre);
+    return {{}, dpre};
+  }
+  const Tensor dpre = like(saved.pre);
+  run_aside(LinearWeightGrad{dy.plain, saved.y.plain, grad.weight, pass_.accumulate});
+  run(LinearGeluBackward{dy.plain, w.weight, saved.pre, dpre, source.bias, pass_.accumulate});
   return dpre;
 }
 
-Tensor Ops::attention_backward(const Tensor& dy, const Tensor& qkv, const Attended& saved,
-                               const Tensor& qkv_dbias, int64_t site) {
-  Tensor dqkv = like(qkv);
-  run(AttentionBackward{dy, qkv, saved.y, saved.lse, dqkv, qkv_dbias, saved.lse.shape()[1],
-                        dropout_at(site), pass_.accumulate});
+Factor Ops::attention_backward(const Tensor& dy, const Tensor& qkv, const Attended& saved,
+                               const Affine& source, int64_t site) {
+  Factor dqkv = in_fp8(source) ? Factor({}, allocate_cast(qkv.shape(), source, Affine::kOutputGrad))
+                               : like(qkv);
+  const AttentionBackward op{dy,
+                             qkv,
+                             saved.y.plain,
+                             saved.lse,
+                             dqkv.plain,
+                             source.bias,
+                             saved.lse.shape()[1],
+                             dropout_at(site),
+                             pass_.accumulate};
+  dqkv.cast ? run_casting(Fp8AttentionBackward{op, dqkv.cast}, dqkv.cast) : run(op);
   return dqkv;
 }
 
@@ -146,7 +193,7 @@ Ops::Projected Ops::decode_norm_linear(const Residual& r, const Affine& norm, co
   Projected p{r.branch ? like(r.skip) : r.skip,
               allocate(r.skip.shape().with(-1, w.weight.rows()),
                        output == Output::kLogits ? DType::kF32 : r.skip.dtype())};
-  run(DecodeLinear{r.skip, r.branch, norm.weight, norm.bias, w.weight, w.bias,
+  run(DecodeLinear{r.skip, r.branch.plain, norm.weight, norm.bias, w.weight, w.bias,
                    r.branch ? p.x : Tensor(), p.y, output == Output::kGelu});
   return p;
 }

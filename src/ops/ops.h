@@ -4,25 +4,53 @@
 
 namespace kiln {
 
+/// FP8's state for some tensors: a Scale for each, and its largest magnitude in this step.
+struct Scales {
+  Tensor scales, seen;
+
+  explicit operator bool() const { return static_cast<bool>(scales); }
+  [[nodiscard]] Scales slice(int64_t first, int64_t count) const {
+    return {scales.slice(first, count), seen.slice(first, count)};
+  }
+};
+
 /// The parameters of a linear layer or a LayerNorm, or their gradients.
 struct Affine {
+  /// The tensors that a layer may cast. The output is the LayerNorm's, or the GELU's that follows.
+  enum Site : uint8_t { kInput, kWeight, kOutput, kOutputGrad, kSites };
+
   Tensor weight, bias;
+  Scales fp8{};  ///< By Site. Only a layer that trains in FP8 has them.
+};
+
+/// What a matmul takes: a tensor in the working precision, in FP8, or in both.
+struct Factor {
+  Factor() = default;
+  Factor(Tensor tensor, Cast in_fp8 = {}) : plain(std::move(tensor)), cast(std::move(in_fp8)) {}
+  explicit operator bool() const { return plain || cast; }
+
+  Tensor plain;
+  Cast cast;
 };
 
 /// The residual stream, with a branch that is yet to be added to it. Also their gradients.
 struct Residual {
   Tensor skip;
-  Tensor branch{};
+  Factor branch{};
 };
 
 struct Normed {
-  Tensor x, y, mean, rstd;  ///< x is the residual stream that was normalised.
+  Tensor x;  ///< The residual stream that was normalised.
+  Factor y;
+  Tensor mean, rstd;
 };
 struct Activated {
-  Tensor pre, y;
+  Tensor pre;
+  Factor y;
 };
 struct Attended {
-  Tensor y, lse;
+  Factor y;
+  Tensor lse;
 };
 
 /// What a pass over one micro-batch needs besides tensors.
@@ -32,6 +60,7 @@ struct Pass {
   float dropout = 0;
   const StepClock* clock = nullptr;
   int64_t micro_batch = 0;
+  bool calibrating = false;  ///< Run each op that casts twice, the first time to find its scale.
 };
 
 /// The model's vocabulary. Each function allocates an op's outputs and runs it.
@@ -46,8 +75,9 @@ class Ops : public Executor {
   Tensor encoder(const Tensor& tokens, const Tensor& wte, const Tensor& wpe,
                  const Tensor& positions = {});
   Normed add_norm(const Residual& r, const Affine& w);
-  Tensor linear(const Tensor& x, const Affine& w);
-  Activated linear_gelu(const Tensor& x, const Affine& w);
+  /// These two leave in `x` the form of it that their backward pass takes.
+  Tensor linear(Factor& x, const Affine& w);
+  Activated linear_gelu(Factor& x, const Affine& w);
   Attended attention(const Tensor& qkv, int64_t heads, int64_t site);
   /// In place.
   Tensor dropout(const Tensor& x, int64_t site);
@@ -71,21 +101,21 @@ class Ops : public Executor {
 
   /// The linear layer that made a residual branch, if there is one, and the dropout after it.
   struct Branch {
-    Tensor dbias;
+    Affine grad;
     int64_t site = 0;
   };
   /// `d.skip` is the residual stream's gradient and `d.branch` that of `saved.y`. Returns the
   /// gradients of the stream and of the branch that `add_norm` was given.
   Residual add_norm_backward(const Residual& d, const Normed& saved, const Affine& w,
                              const Affine& grad, const Branch& source);
-  /// Fills `dweight` and returns dx. The op that made `dy` has taken its bias gradient.
-  Tensor linear_backward(const Tensor& dy, const Tensor& x, const Tensor& weight,
-                         const Tensor& dweight);
-  /// The same for a layer that follows a GELU. Returns the gradient of `saved.pre`.
-  Tensor gelu_linear_backward(const Tensor& dy, const Activated& saved, const Tensor& weight,
-                              const Tensor& dweight, const Tensor& pre_dbias);
-  Tensor attention_backward(const Tensor& dy, const Tensor& qkv, const Attended& saved,
-                            const Tensor& qkv_dbias, int64_t site);
+  /// Fills the weight's gradient and returns dx. The op that made `dy` has taken the bias's.
+  Tensor linear_backward(const Factor& dy, const Factor& x, const Affine& w, const Affine& grad);
+  /// The same for a layer that follows a GELU. Returns the gradient of `saved.pre`. `source` has
+  /// the gradients of the layer that made that.
+  Factor gelu_linear_backward(const Factor& dy, const Activated& saved, const Affine& w,
+                              const Affine& grad, const Affine& source);
+  Factor attention_backward(const Tensor& dy, const Tensor& qkv, const Attended& saved,
+                            const Affine& source, int64_t site);
 
   // Decoding.
   struct Projected {
@@ -104,6 +134,18 @@ class Ops : public Executor {
     return allocate(x.shape().with(-1, cols), x.dtype());
   }
   [[nodiscard]] DropoutSite dropout_at(int64_t site) const;
+
+  // FP8, in ops_fp8.cpp.
+  [[nodiscard]] bool in_fp8(const Affine& w) const { return pass_.training && w.fp8; }
+  /// Room for both layouts of an activation or its gradient.
+  [[nodiscard]] Cast allocate_cast(const Shape& shape, const Affine& w, Affine::Site site) const;
+  /// Runs an op that fills `cast`.
+  void run_casting(const Op& op, const Cast& cast);
+  Cast quantize(const Tensor& x, const Affine& w, Affine::Site site);
+  /// x · weightᵀ. Only the columns of x's cast stay in it.
+  Fp8Product forward_product(Factor& x, const Affine& w);
+  /// Starts the weight's gradient aside, and returns dy · weight.
+  Fp8Product backward_product(const Cast& dy, const Cast& x, const Affine& w, const Affine& grad);
 
   Pass pass_;
 };

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "ops/communicator.h"
 #include "ops/ops.h"
 
 namespace kiln {
@@ -9,6 +10,12 @@ struct Compute {
   std::shared_ptr<Backend> backend;
   DType dtype = DType::kF32;
   ExecutorOptions options{};
+  bool fp8 = false;  ///< The blocks' matmuls train in FP8. All else stays in `dtype`.
+  std::shared_ptr<Communicator> communicator{};  ///< Null for a process that is alone.
+
+  [[nodiscard]] int rank() const { return communicator ? communicator->rank() : 0; }
+  [[nodiscard]] int ranks() const { return communicator ? communicator->ranks() : 1; }
+  [[nodiscard]] std::string_view precision() const { return fp8 ? "fp8" : to_string(dtype); }
 };
 
 /// The bytes that `work` takes from its Ops at the peak, found by a dry run.

@@ -27,6 +27,34 @@ bool head_loss(Call& call, const HeadLoss& op) {
   return true;
 }
 
+bool fp8_linear_gelu(Call& call, const Fp8LinearGelu& op) {
+  const Tensor y = call.scratch(op.pre.shape(), op.pre.dtype());
+  call.executor().run(Fp8Linear{op.product, op.bias, op.pre});
+  call.executor().run(Gelu{op.pre, y});
+  call.executor().run(Quantize{y, op.cast});
+  return true;
+}
+
+bool fp8_linear_gelu_backward(Call& call, const Fp8LinearGeluBackward& op) {
+  const Tensor dpre = call.scratch(op.pre.shape(), op.pre.dtype());
+  call.executor().run(Fp8Linear{op.product, {}, dpre});
+  call.executor().run(GeluBackward{dpre, op.pre, dpre});
+  call.executor().run(BiasGrad{dpre, op.dbias, op.accumulate});
+  call.executor().run(Quantize{dpre, op.cast});
+  return true;
+}
+
+/// Runs the plain op, with scratch for its `Output` if that is not kept, and casts the result.
+template <class Fp8Op, auto Output, auto ShapedLike>
+bool then_cast(Call& call, const Fp8Op& op) {
+  auto plain = op.plain;
+  const Tensor& like = plain.*ShapedLike;
+  if (!(plain.*Output)) plain.*Output = call.scratch(like.shape(), like.dtype());
+  call.executor().run(plain);
+  call.executor().run(Quantize{plain.*Output, op.cast});
+  return true;
+}
+
 bool decode_linear(Call& call, const DecodeLinear& op) {
   Executor& executor = call.executor();
   if (op.norm_weight) {
@@ -47,10 +75,18 @@ bool decode_linear(Call& call, const DecodeLinear& op) {
 }  // namespace
 
 std::vector<Variant> with_unfused(std::vector<Variant> variants) {
-  variants.push_back(variant("unfused", linear_gelu, Use::kUnfused));
-  variants.push_back(variant("unfused", linear_gelu_backward, Use::kUnfused));
-  variants.push_back(variant("unfused", head_loss, Use::kUnfused));
-  variants.push_back(variant("unfused", decode_linear, Use::kUnfused));
+  const auto add = [&](auto function) {
+    variants.push_back(variant("unfused", function, Use::kUnfused));
+  };
+  add(linear_gelu);
+  add(linear_gelu_backward);
+  add(head_loss);
+  add(fp8_linear_gelu);
+  add(fp8_linear_gelu_backward);
+  add(then_cast<Fp8AddNorm, &AddNorm::y, &AddNorm::x>);
+  add(then_cast<Fp8AddNormBackward, &AddNormBackward::dx, &AddNormBackward::x>);
+  add(then_cast<Fp8AttentionBackward, &AttentionBackward::dqkv, &AttentionBackward::qkv>);
+  add(decode_linear);
   return variants;
 }
 

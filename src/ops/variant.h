@@ -13,7 +13,8 @@ class Backend;
 class Executor;
 
 /// A device's queues. Weight gradients take the side lane, where they fill the main lane's gaps.
-enum class Lane : uint8_t { kMain, kSide };
+/// The third carries gradients to other ranks.
+enum class Lane : uint8_t { kMain, kSide, kExchange };
 
 /// One use of a variant. A variant that cannot do an op returns false before it queues anything. On
 /// a dry call it decides and takes its scratch as usual, but touches no memory.

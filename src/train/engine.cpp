@@ -9,10 +9,7 @@
 namespace kiln {
 namespace {
 
-/// The first micro-batch overwrites gradients and the second adds to them. Later ones are alike.
-int64_t distinct_micro_batches(const StepSettings& settings) {
-  return std::min<int64_t>(settings.micro_batches, 2);
-}
+using Part = Snapshot::Part;
 
 Skip skip_of(const StepResult& result, float admitted, const OutlierLimits& limits) {
   if (std::isfinite(admitted)) return Skip::kNo;
@@ -25,9 +22,9 @@ Skip skip_of(const StepResult& result, float admitted, const OutlierLimits& limi
 int64_t training_bytes(const Compute& compute, const Config& config, const StepSettings& settings,
                        const OtherWork& other) {
   return plan_bytes(compute, [&](Ops& op) {
-    const TrainingState state(op, config, compute.dtype, settings);
-    state.accumulate_gradients(op, distinct_micro_batches(settings));
-    state.update(op);
+    const TrainingState state(compute, op, config, settings);
+    state.step(op);
+    std::ignore = state.shards.download(op, state.master, true);
     if (other) other(op, state.weights);
   });
 }
@@ -36,13 +33,16 @@ Engine::Engine(const Compute& compute, const Weights& initial, const StepSetting
                const OtherWork& other)
     : workspace_(compute, training_bytes(compute, initial.config, settings, other)),
       backend_(*compute.backend),
-      state_(ops(), initial.config, compute.dtype, settings) {
-  backend_.upload(initial.flat, state_.master);
-  backend_.upload(decay_flags(initial), state_.decays);
-  if (compute.dtype != DType::kF32) ops().run(Convert{state_.master, state_.weights.flat});
+      state_(compute, ops(), initial.config, settings) {
   // No kernel writes the gaps between gradients, so this once is enough.
-  for (const Tensor& tensor : {state_.grads.flat, state_.m, state_.v, state_.windows, state_.seen})
+  for (const Tensor& tensor : {state_.grads.flat, state_.own_grads, state_.master, state_.m,
+                               state_.v, state_.decays, state_.windows, state_.seen})
     backend_.fill_bytes(tensor, 0);
+  if (state_.fp8) backend_.fill_bytes(state_.fp8.scales, 0);
+  state_.shards.upload(backend_, initial.flat, state_.master);
+  state_.shards.upload(backend_, decay_flags(initial), state_.decays, kParameterGranule);
+  if (state_.rounded) ops().run(Convert{state_.master, state_.rounded});
+  state_.publish(ops());
   for (Slot& slot : slots_) {
     slot.rows = backend_.allocate_staging(state_.rows.shape(), DType::kI32);
     slot.losses = backend_.allocate_staging(state_.losses.shape(), DType::kF32);
@@ -52,12 +52,12 @@ Engine::Engine(const Compute& compute, const Weights& initial, const StepSetting
 }
 
 void Engine::prepare() {
-  backend_.tune(
-      [this] { state_.accumulate_gradients(ops(), distinct_micro_batches(state_.settings)); });
-  const auto step = [this] {
-    state_.accumulate_gradients(ops(), state_.settings.micro_batches);
-    state_.update(ops());
-  };
+  backend_.tune([this] {
+    if (state_.fp8 && !has_scales_) state_.calibrate(ops());
+    state_.rehearse(ops());
+  });
+  has_scales_ = static_cast<bool>(state_.fp8);
+  const auto step = [this] { state_.step(ops()); };
   step_ = state_.settings.graph ? backend_.record(step) : step;
 }
 
@@ -117,44 +117,56 @@ void Engine::run(int64_t steps, const std::function<Tensor(int64_t)>& rows_of,
 }
 
 Snapshot Engine::snapshot() {
-  const auto part = [this](Snapshot::Part which) -> Weights {
-    const Tensor& device = tensor_of(which);
-    const Tensor host = host_tensor(device.shape(), device.dtype());
-    backend_.copy(device, host);
-    backend_.synchronize();
-    return {state_.weights.config, host};
+  const Config& config = state_.weights.config;
+  const auto fetch = [this](Part which) {
+    return state_.shards.download(ops(), tensor_of(which),
+                                  which != Part::kSquare || !state_.settings.muon);
   };
   const Tensor windows = backend_.download(state_.windows);
-  return {state_.weights.config,
-          queued_,
-          state_.weights.flat.dtype() != DType::kF32,
-          part,
-          {windows.as<float>(), windows.as<float>() + windows.size()},
-          *backend_.download(state_.seen).as<int32_t>()};
+  Snapshot snapshot{config,
+                    queued_,
+                    static_cast<bool>(state_.rounded),
+                    [=](Part which) { return Weights(config, fetch(which)); },
+                    {windows.as<float>(), windows.as<float>() + windows.size()},
+                    *backend_.download(state_.seen).as<int32_t>()};
+  if (has_scales_) {
+    const Tensor scales = backend_.download(state_.fp8.scales);
+    for (const Scale& scale : std::span(static_cast<const Scale*>(scales.data()), scales.rows()))
+      snapshot.peaks.push_back(scale.peak);
+  }
+  if (state_.shards.alone()) return snapshot;
+  std::map<Part, Tensor> parts;
+  for (const Part which : snapshot.parts()) parts[which] = fetch(which);
+  snapshot.part = nullptr;
+  if (parts[Part::kMaster])
+    snapshot.part = [=](Part which) { return Weights(config, parts.at(which)); };
+  return snapshot;
 }
 
 void Engine::restore(const Snapshot& snapshot) {
-  using Part = Snapshot::Part;
   for (const Part part : snapshot.parts()) {
-    if (part == Part::kMaster || (part == Part::kRounded && tensor_of(part).dtype() == DType::kF32))
-      continue;
-    backend_.upload(snapshot.part(part).flat, tensor_of(part));
+    if (part != Part::kMaster && tensor_of(part))
+      state_.shards.upload(backend_, snapshot.part(part).flat, tensor_of(part));
   }
+  state_.publish(ops());
   queued_ = snapshot.steps;
+  const auto upload = [&](std::vector<float> values, const Tensor& to) {
+    backend_.upload({values.data(), {std::ssize(values)}, DType::kF32}, to);
+  };
+  if (state_.fp8 && !snapshot.peaks.empty()) {
+    upload(snapshot.peaks, state_.fp8.seen);
+    ops().run(Rescale{state_.fp8.seen, state_.fp8.scales});
+    has_scales_ = true;
+  }
   if (snapshot.windows.empty()) return;
-  std::vector<float> windows = snapshot.windows;
+  upload(snapshot.windows, state_.windows);
   int32_t seen = snapshot.seen;
-  backend_.upload({windows.data(), {std::ssize(windows)}, DType::kF32}, state_.windows);
   backend_.upload({&seen, {1}, DType::kI32}, state_.seen);
 }
 
-const Tensor& Engine::tensor_of(Snapshot::Part part) const {
-  const std::array tensors{&state_.master, &state_.m, &state_.v, &state_.weights.flat};
+const Tensor& Engine::tensor_of(Part part) const {
+  const std::array tensors{&state_.master, &state_.m, &state_.v, &state_.rounded};
   return *tensors.at(static_cast<std::size_t>(part));
-}
-
-Weights Engine::download_weights() {
-  return {state_.weights.config, backend_.download(state_.master)};
 }
 
 }  // namespace kiln

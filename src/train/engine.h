@@ -47,6 +47,7 @@ class Engine {
            const std::function<bool()>& stop = {});
 
   /// Its parts are read from the device when they are asked for, so it holds until the next `run`.
+  /// Several ranks must all call this, and then only the first gets parts, on the host already.
   [[nodiscard]] Snapshot snapshot();
   /// Takes all of a snapshot but its master weights, which the engine was made with.
   void restore(const Snapshot& snapshot);
@@ -54,8 +55,6 @@ class Engine {
   [[nodiscard]] int64_t steps_done() const { return queued_; }
   [[nodiscard]] Ops& ops() { return workspace_.ops(); }
   [[nodiscard]] const TrainingState& state() const { return state_; }
-  /// The fp32 weights, on the host.
-  [[nodiscard]] Weights download_weights();
 
  private:
   /// The host's side of a step in flight.
@@ -77,6 +76,7 @@ class Engine {
   std::array<Slot, 3> slots_;  ///< Two in flight, and the one whose end starts the older's timing.
   Replay step_;
   int64_t queued_ = 0;
+  bool has_scales_ = false;
 };
 
 }  // namespace kiln

@@ -84,8 +84,8 @@ void RunDirectory::check_continues(const RunSettings& settings) const {
            value_in(then, name), value_in(now, name));
   };
   for (const char* fact : {"model shape", "data"}) require_same(before.facts, settings.facts, fact);
-  // With these, a step would get other rows.
-  for (const char* flag : {"--seq", "--tokens-per-step", "--seed"})
+  // With these, a step would get other rows, or the saved moments would be the wrong ones.
+  for (const char* flag : {"--seq", "--tokens-per-step", "--seed", "--optimizer"})
     require_same(before.flags, settings.flags, flag);
   for (const auto& [flag, values] : settings.flags) {
     if (value_in(before.flags, flag) == value_in(settings.flags, flag)) continue;

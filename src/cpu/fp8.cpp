@@ -1,0 +1,60 @@
+// FP8 by conversion, which gives the ops their meaning and no speed. Where the lab has widened an
+// operand to fp32, it is not rounded.
+
+#include "core/host_tensor.h"
+#include "cpu/blas.h"
+#include "cpu/kernels.h"
+#include "ops/scale_rule.h"
+
+namespace kiln::cpu {
+namespace {
+
+const Scale& scale_in(const Tensor& tensor) { return *static_cast<const Scale*>(tensor.data()); }
+
+}  // namespace
+
+bool quantize(Call& call, const Quantize& op) {
+  const Tensor scaled = call.scratch(op.x.shape());
+  if (call.dry()) return true;
+  const Cast& cast = op.cast;
+  const float factor = scale_in(cast.scale).factor;
+  const auto* x = op.x.as<float>();
+  auto* values = scaled.as<float>();
+  float& seen = *cast.seen.as<float>();
+  for (int64_t i = 0; i < scaled.size(); ++i) {
+    seen = std::max(seen, std::abs(x[i]));
+    values[i] = x[i] * factor;
+  }
+  if (cast.rows) convert_on_host(scaled, cast.rows);
+  if (!cast.columns) return true;
+  const int64_t rows = op.x.rows();
+  const int64_t cols = op.x.cols();
+#pragma omp parallel for if (rows * cols > 65536)
+  for (int64_t c = 0; c < cols; ++c) {
+    for (int64_t r = 0; r < rows; ++r)
+      values[c * rows + (cast.interleaved ? interleaved_place(r, rows) : r)] =
+          x[r * cols + c] * factor;
+  }
+  convert_on_host(scaled, cast.columns);
+  return true;
+}
+
+bool fp8_linear(Call& call, const Fp8Linear& op) {
+  Gemm gemm = gemm_of(op);
+  gemm.a = call.scratch(gemm.a.shape());
+  gemm.b = call.scratch(gemm.b.shape());
+  if (call.dry()) return true;
+  convert_on_host(op.product.a, gemm.a);
+  convert_on_host(op.product.b, gemm.b);
+  gemm.factor = scale_in(gemm.a_scale).inverse * scale_in(gemm.b_scale).inverse;
+  multiply(gemm);
+  return true;
+}
+
+bool rescale(Call& call, const Rescale& op) {
+  const ScaleRule rule = ScaleRule::of(op);
+  for (int64_t index = 0; index < rule.count && !call.dry(); ++index) rule.apply(index);
+  return true;
+}
+
+}  // namespace kiln::cpu
