@@ -3,6 +3,8 @@ project(kiln VERSION 0.1.0 DESCRIPTION "Trains and runs GPT-2-class models" LANG
 
 set(KILN_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF or AUTO")
 set(KILN_CUDNN AUTO CACHE STRING "Use cuDNN's attention: ON, OFF or AUTO")
+set(KILN_NCCL AUTO CACHE STRING "Train on several GPUs: ON, OFF or AUTO")
+set(KILN_MPI AUTO CACHE STRING "Start under mpirun: ON, OFF or AUTO")
 option(KILN_TESTS "Build the tests" OFF)
 option(KILN_FUZZ "Build the fuzzer too, which needs Clang" OFF)
 option(KILN_WERROR "Treat warnings in kiln's source as errors" OFF)
@@ -30,7 +32,7 @@ target_compile_options(kiln_warnings INTERFACE
 
 file(GLOB sources CONFIGURE_DEPENDS src/core/*.cpp src/ops/*.cpp src/cpu/*.cpp src/model/*.cpp
      src/io/*.cpp src/train/*.cpp src/infer/*.cpp src/llmc/*.cpp src/report/*.cpp src/lab/*.cpp
-     src/api/*.cpp)
+     src/api/*.cpp src/dist/*.cpp)
 add_library(kiln SHARED ${sources})
 add_library(kiln::kiln ALIAS kiln)
 set_target_properties(kiln PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
@@ -38,13 +40,21 @@ target_compile_features(kiln PUBLIC cxx_std_20)
 target_include_directories(kiln PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_link_libraries(kiln PRIVATE kiln_internal kiln_warnings PkgConfig::OpenBLAS CURL::libcurl
-                      ZLIB::ZLIB PkgConfig::Zstd)
+                      ZLIB::ZLIB PkgConfig::Zstd ${CMAKE_DL_LIBS})
 # Without errno and traps to preserve, loops with sqrt and comparisons vectorise. No value changes.
 target_compile_options(kiln PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-fno-math-errno;-fno-trapping-math;-ffp-contract=fast>")
 if(KILN_HAS_CUDA)
   include(cmake/cuda.cmake)
 else()
-  target_sources(kiln PRIVATE src/cuda/absent.cpp)
+  target_sources(kiln PRIVATE src/cuda/absent.cpp src/cuda/nccl_absent.cpp)
+endif()
+
+# A module that the library loads from its own folder, so that kiln starts quickly, and without MPI.
+if(KILN_HAS_MPI)
+  add_library(kiln_mpi MODULE src/dist/mpi/module.cpp)
+  target_include_directories(kiln_mpi PRIVATE src)
+  target_link_libraries(kiln_mpi PRIVATE kiln_warnings MPI::MPI_CXX)
+  add_dependencies(kiln kiln_mpi)
 endif()
 
 file(GLOB sources CONFIGURE_DEPENDS src/cli/*.cpp)

@@ -1,9 +1,9 @@
 # Adds the CUDA back end to the library.
 
 file(GLOB sources CONFIGURE_DEPENDS src/cuda/*.cpp src/cuda/*.cu)
-list(FILTER sources EXCLUDE REGEX "/(absent|cudnn|cudnn_absent)\\.cpp$")
+list(FILTER sources EXCLUDE REGEX "/(absent|cudnn|cudnn_absent|nccl|nccl_absent)\\.cpp$")
 target_sources(kiln PRIVATE ${sources})
-target_link_libraries(kiln PRIVATE CUDA::cudart_static CUDA::cublasLt ${CMAKE_DL_LIBS})
+target_link_libraries(kiln PRIVATE CUDA::cudart_static CUDA::cublasLt)
 
 # wgmma exists only in sm_90a, whose code runs on no other card. These kernels are built for it
 # whatever the other architectures are, and their variants decline on other cards.
@@ -27,4 +27,15 @@ if(KILN_HAS_CUDNN)
   target_link_libraries(kiln PRIVATE ${CUDNN_LIBRARY} CUDA::nvrtc)
 else()
   target_sources(kiln PRIVATE $<TARGET_OBJECTS:kiln_cudnn_absent>)
+endif()
+
+# NCCL is opened at run time: by the loader's search, or else where it is now.
+if(KILN_HAS_NCCL)
+  target_sources(kiln PRIVATE src/cuda/nccl.cpp)
+  target_include_directories(kiln SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
+  cmake_path(GET NCCL_LIBRARY PARENT_PATH nccl_folder)
+  set_source_files_properties(src/cuda/nccl.cpp PROPERTIES
+                              COMPILE_DEFINITIONS KILN_NCCL_FOLDER="${nccl_folder}")
+else()
+  target_sources(kiln PRIVATE src/cuda/nccl_absent.cpp)
 endif()

@@ -1,16 +1,12 @@
-#include <cstdio>
+#include <csignal>
 #include <exception>
 #include <filesystem>
 
 #include "cli/command.h"
+#include "cli/process.h"
 #include "core/log.h"
-#include "train/stop_signals.h"
 
 namespace {
-
-constexpr int kFailed = 1;
-constexpr int kBadInput = 2;
-constexpr int kSignalled = 128;
 
 void declare_commands(kiln::cli::Command& program) {
   using namespace kiln::cli;
@@ -37,24 +33,16 @@ int run(const std::vector<const char*>& words) {
   return kiln::cli::run_program(static_cast<int>(words.size()), words.data(), declare_commands);
 }
 
-int report(const std::exception& error, int status) {
-  kiln::log_line(std::string("kiln: ") + error.what());
-  return status;
-}
-
 }  // namespace
 
 int main(int argc, char** argv) {
   try {
     std::signal(SIGXFSZ, SIG_IGN);  // So that a file size limit is an error like a full disk.
     const int status = run({argv, argv + argc});
-    if (std::fflush(stdout) != 0) throw kiln::Error("cannot write the result to stdout");
+    kiln::cli::flush_results();
     return status;
-  } catch (const kiln::InputError& error) {
-    return report(error, kBadInput);
-  } catch (const kiln::Interrupted& error) {
-    return report(error, kSignalled + error.signal);
   } catch (const std::exception& error) {
-    return report(error, kFailed);
+    kiln::log_error(error.what());
+    return kiln::cli::exit_status_of(error);
   }
 }

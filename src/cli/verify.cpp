@@ -68,7 +68,7 @@ int run_verify(const VerifyFlags& flags) {
   constexpr int64_t kUsualSeq = 64;
   const ModelSource source(flags.model);
   const int64_t seq = resolve_seq(flags.seq, source.config(), kUsualSeq);
-  if (is_taken(flags.write)) reject("--write {}: it exists already", flags.write);
+  reject_if_taken(flags.write);
   // The files hold fp32 results, and their limits are for fp32.
   const bool with_file = !(flags.activations + flags.debug_state + flags.write).empty();
   const Compute compute = flags.compute.open(with_file ? DType::kF32 : DType::kBF16);

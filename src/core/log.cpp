@@ -3,19 +3,33 @@
 #include <fmt/core.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cstdio>
 #include <mutex>
 #include <set>
 
 namespace kiln {
+namespace {
+
+std::atomic<bool> is_silent;
+
+void write_over_transient(const std::string& text) {
+  std::fputs(((stderr_is_terminal() ? "\r\x1b[K" : "") + text).c_str(), stderr);
+}
+
+}  // namespace
 
 bool stderr_is_terminal() {
   static const bool terminal = isatty(STDERR_FILENO) != 0;
   return terminal;
 }
 
+void silence_log() { is_silent = true; }
+
+void log_error(const std::string& reason) { write_over_transient("kiln: " + reason + "\n"); }
+
 void log_transient(const std::string& text) {
-  std::fputs(((stderr_is_terminal() ? "\r\x1b[K" : "") + text).c_str(), stderr);
+  if (!is_silent) write_over_transient(text);
 }
 
 void log_line(const std::string& text) { log_transient(text + "\n"); }

@@ -5,12 +5,20 @@
 
 namespace kiln {
 
+// Exit statuses.
+inline constexpr int kFailed = 1;
+inline constexpr int kBadInput = 2;
+
 // These write to stderr. They never throw: a closed terminal or a full disk must not end a run.
 
 void log_line(const std::string& text);
 /// For a terminal: a line that the next one replaces.
 void log_transient(const std::string& text);
 [[nodiscard]] bool stderr_is_terminal();
+/// From now on, only errors are written. For all ranks but one.
+void silence_log();
+/// Why the program ends.
+void log_error(const std::string& reason);
 
 /// Prints a notice, unless this process has printed the same one already.
 void notice_once(const std::string& text);

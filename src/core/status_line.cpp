@@ -1,6 +1,7 @@
 #include "core/status_line.h"
 
 #include "core/log.h"
+#include "core/pulse.h"
 
 namespace kiln {
 namespace {
@@ -17,9 +18,17 @@ StatusLine::~StatusLine() {
 }
 
 void StatusLine::update(const std::string& text) {
+  note_progress();
   if (Clock::now() < due_) return;
-  due_ = Clock::now() + (stderr_is_terminal() ? 100ms : 5s);
+  start_interval();
   (stderr_is_terminal() ? log_transient : log_line)(text);
 }
+
+void StatusLine::keep(const std::string& text) {
+  start_interval();
+  log_line(text);
+}
+
+void StatusLine::start_interval() { due_ = Clock::now() + (stderr_is_terminal() ? 100ms : 5s); }
 
 }  // namespace kiln

@@ -16,8 +16,12 @@ class StatusLine {
 
   /// Shows the text if it is time to.
   void update(const std::string& text);
+  /// Shows it now, as a line that stays.
+  void keep(const std::string& text);
 
  private:
+  void start_interval();
+
   std::chrono::steady_clock::time_point due_;
 };
 

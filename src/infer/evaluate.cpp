@@ -8,23 +8,16 @@
 #include "core/status_line.h"
 
 namespace kiln {
+namespace {
 
-Tensor losses_of(Ops& op, const Weights& weights, const Batch& device, const Tensor& tokens,
-                 const Tensor& targets) {
-  op.backend().upload(tokens, device.tokens);
-  op.backend().upload(targets, device.targets);
-  compute_losses(op, weights, device);
-  return op.backend().download(device.losses);
-}
-
-Evaluation evaluate(Ops& op, const Weights& weights, const TokenStream& stream, int64_t batch,
-                    int64_t seq) {
+/// Over each token after the first.
+double summed_loss(Ops& op, const Weights& weights, const TokenStream& stream, int64_t batch,
+                   int64_t seq) {
   const int64_t scored = stream.size() - 1;
-  if (scored < 1) reject("evaluation needs at least 2 tokens, found {}", stream.size());
   const Batch device = allocate_batch(op, std::min(batch, ceil_div(scored, seq)), seq);
   if (op.options().dry) {
     compute_losses(op, weights, device);
-    return {};
+    return 0;
   }
   const Tensor tokens = host_tensor(device.tokens.shape(), DType::kI32);
   const Tensor targets = host_tensor(device.tokens.shape(), DType::kI32);
@@ -41,7 +34,37 @@ Evaluation evaluate(Ops& op, const Weights& weights, const TokenStream& stream, 
     if (first + count < scored)
       status.update(fmt::format("evaluating: {} of {} tokens", first + count, scored));
   }
-  return {total / static_cast<double>(scored), scored};
+  return total;
+}
+
+}  // namespace
+
+Tensor losses_of(Ops& op, const Weights& weights, const Batch& device, const Tensor& tokens,
+                 const Tensor& targets) {
+  op.backend().upload(tokens, device.tokens);
+  op.backend().upload(targets, device.targets);
+  compute_losses(op, weights, device);
+  return op.backend().download(device.losses);
+}
+
+Evaluation evaluate(Ops& op, const Weights& weights, const TokenStream& stream, int64_t batch,
+                    int64_t seq, const dist::Team& team) {
+  const int64_t scored = stream.size() - 1;
+  if (scored < 1) reject("evaluation needs at least 2 tokens, found {}", stream.size());
+  double total = 0;
+  const auto score_own_windows = [&] {
+    const Span windows = share_of(ceil_div(scored, seq), team.rank(), team.ranks());
+    if (windows.count == 0) return;
+    const int64_t first = windows.first * seq;
+    const int64_t count = std::min(windows.count * seq, scored - first);
+    total = summed_loss(op, weights, stream.slice(first, count + 1), batch, seq);
+  };
+  if (op.options().dry) {
+    score_own_windows();
+    return {};
+  }
+  team.together(score_own_windows);
+  return {team.sum(total) / static_cast<double>(scored), scored};
 }
 
 }  // namespace kiln

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "dist/team.h"
 #include "io/token_stream.h"
 #include "model/gpt2.h"
 
@@ -15,8 +16,8 @@ struct Evaluation {
                                const Tensor& tokens, const Tensor& targets);
 
 /// Scores each token after the first once, in consecutive windows of `seq`, `batch` at a time.
-/// A dry run only takes the memory.
+/// The team's ranks split the windows. A dry run only takes the memory.
 [[nodiscard]] Evaluation evaluate(Ops& op, const Weights& weights, const TokenStream& stream,
-                                  int64_t batch, int64_t seq);
+                                  int64_t batch, int64_t seq, const dist::Team& team = {});
 
 }  // namespace kiln

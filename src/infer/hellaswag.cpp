@@ -62,15 +62,15 @@ int64_t count_correct(Questions questions, const Tensor& losses) {
   return correct;
 }
 
-}  // namespace
-
-Score score_hellaswag(Ops& op, const Weights& weights, const std::vector<Question>& questions) {
+int64_t correct_in_own_batches(Ops& op, const Weights& weights, const std::vector<Question>& questions, const dist::Team& team) {
   const bool gpu = op.backend().info().is_gpu;
   std::map<int64_t, std::vector<const Question*>> by_length;
   for (const Question& question : questions)
     by_length[padded_length(question, weights.config, gpu)].push_back(&question);
 
-  Score score;
+  int64_t correct = 0;
+  int64_t dealt = 0;
+  int64_t turn = 0;
   StatusLine status;
   for (const auto& [length, alike] : by_length) {
     const int64_t at_once =
@@ -85,13 +85,23 @@ Score score_hellaswag(Ops& op, const Weights& weights, const std::vector<Questio
     for (int64_t first = 0; first < std::ssize(alike); first += at_once) {
       const Questions batch =
           Questions(alike).subspan(first, std::min(at_once, std::ssize(alike) - first));
+      dealt += std::ssize(batch);
+      if (turn++ % team.ranks() != team.rank()) continue;
       lay_out(batch, tokens, targets);
-      score.correct += count_correct(batch, losses_of(op, weights, device, tokens, targets));
-      score.questions += std::ssize(batch);
-      status.update(fmt::format("HellaSwag: {} of {}", score.questions, questions.size()));
+      correct += count_correct(batch, losses_of(op, weights, device, tokens, targets));
+      status.update(fmt::format("HellaSwag: {} of {}", dealt, questions.size()));
     }
   }
-  return score;
+  return correct;
+}
+
+}  // namespace
+
+Score score_hellaswag(Ops& op, const Weights& weights, const std::vector<Question>& questions, const dist::Team& team) {
+  if (op.options().dry) return {correct_in_own_batches(op, weights, questions, team)};
+  int64_t correct = 0;
+  team.together([&] { correct = correct_in_own_batches(op, weights, questions, team); });
+  return {team.sum(correct), std::ssize(questions)};
 }
 
 }  // namespace kiln

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "dist/team.h"
 #include "io/hellaswag.h"
 #include "model/gpt2.h"
 
@@ -16,8 +17,8 @@ struct Score {
 
 /// The model's answer is the ending of the lowest mean loss, and the first of those that tie.
 /// Another batch size could round a near tie the other way, so the questions alone decide the
-/// batches. A dry run only takes the memory.
+/// batches, and the team's ranks take them in turn. A dry run only takes the memory.
 [[nodiscard]] Score score_hellaswag(Ops& op, const Weights& weights,
-                                    const std::vector<Question>& questions);
+                                    const std::vector<Question>& questions, const dist::Team& team = {});
 
 }  // namespace kiln

@@ -13,6 +13,7 @@
 #include <utility>
 
 #include "core/check.h"
+#include "core/pulse.h"
 
 namespace kiln {
 namespace {
@@ -91,6 +92,7 @@ void FileWriter::fail_with_errno() const {
 
 void FileWriter::write(std::string_view bytes) {
   if (std::fwrite(bytes.data(), 1, bytes.size(), file_.get()) != bytes.size()) fail_with_errno();
+  note_progress();
 }
 
 void FileWriter::write(const Tensor& host) {

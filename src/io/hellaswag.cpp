@@ -137,4 +137,15 @@ std::vector<Question> read_hellaswag(const Path& path, const Tokenizer& tokenize
   return questions;
 }
 
+std::string identity_of(const std::vector<Question>& questions) {
+  uint32_t checksum = 0;
+  for (const Question& question : questions) {
+    checksum = crc32_of(bytes_of(std::span(&question.label, 1)), checksum);
+    checksum = crc32_of(bytes_of(std::span(question.context)), checksum);
+    for (const std::vector<int32_t>& ending : question.endings)
+      checksum = crc32_of(bytes_of(std::span(ending)), checksum);
+  }
+  return fmt::format("{} questions with the checksum {:08x}", questions.size(), checksum);
+}
+
 }  // namespace kiln

@@ -25,4 +25,7 @@ struct Question {
 [[nodiscard]] std::vector<Question> read_hellaswag(const Path& path, const Tokenizer& tokenizer,
                                                    const Config& config);
 
+/// Their number and a checksum, for ranks to compare.
+[[nodiscard]] std::string identity_of(const std::vector<Question>& questions);
+
 }  // namespace kiln

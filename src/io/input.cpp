@@ -230,9 +230,6 @@ std::string input_name(const Path& path) {
   return path == kStdin ? "standard input" : path.string();
 }
 
-bool is_packed_or_marked(std::string_view opening) {
-  return is_gzip(opening) || is_zstd(opening) || is_utf16(opening) ||
-         opening.starts_with(kUtf8Mark);
-}
+bool looks_packed(std::string_view opening) { return is_gzip(opening) || is_zstd(opening); }
 
 }  // namespace kiln

@@ -27,7 +27,7 @@ class Input {
 
 /// For messages.
 [[nodiscard]] std::string input_name(const Path& path);
-/// Whether a file that starts so needs unpacking or converting.
-[[nodiscard]] bool is_packed_or_marked(std::string_view opening);
+/// Whether a file that starts so is taken for gzip or zstd.
+[[nodiscard]] bool looks_packed(std::string_view opening);
 
 }  // namespace kiln

@@ -7,6 +7,13 @@ namespace {
 
 constexpr int kFormatVersion = 1;
 
+void check_version(const ParsedJson& json, const MappedFile& file) {
+  if (json.at("version") != kFormatVersion) {
+    reject("{} has version {}, and this kiln reads {}; use a newer kiln", file.name(),
+           excerpt(json.at("version")), kFormatVersion);
+  }
+}
+
 }  // namespace
 
 RunSettings RunSettings::from_json(const ParsedJson& json) {
@@ -25,12 +32,15 @@ void write_run_settings(const RunSettings& settings, const Path& run) {
 RunSettings read_run_settings(const Path& run) {
   const MappedFile file(run / kRunName);
   return read_json_object(file.text(), file.name(), [&](const ParsedJson& json) {
-    if (json.at("version") != kFormatVersion) {
-      reject("{} has version {}, and this kiln reads {}; use a newer kiln", file.name(),
-             excerpt(json.at("version")), kFormatVersion);
-    }
+    check_version(json, file);
     return RunSettings::from_json(json);
   });
+}
+
+void check_run_version(const Path& run) {
+  const MappedFile file(run / kRunName);
+  const ParsedJson json = ParsedJson::parse(file.text(), nullptr, false);
+  if (json.contains("version")) check_version(json, file);
 }
 
 void for_each_logged_step(const Path& log,

@@ -29,6 +29,9 @@ struct RunSettings {
 
 void write_run_settings(const RunSettings& settings, const Path& run);
 [[nodiscard]] RunSettings read_run_settings(const Path& run);
+/// Rejects a run of a version that this kiln does not know. A run.json that is merely damaged
+/// passes, since each checkpoint has the settings too.
+void check_run_version(const Path& run);
 
 /// Calls `body` with each line of a log, if there is one, parsed and as text. Each has a higher
 /// `step` than the one before. Lines that are cut short or damaged are passed over.

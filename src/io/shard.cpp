@@ -22,11 +22,24 @@ bool reads_as_text(std::string_view opening) {
                       [](unsigned char c) { return c < ' ' && isspace(c) == 0; });
 }
 
+/// gzip's magic is also the id 35615, so only a file that does unpack counts as packed.
+bool is_packed(const MappedFile& file) {
+  constexpr int64_t kEnoughBytes = 1 << 20;
+  if (!looks_packed(file.text())) return false;
+  try {
+    const std::unique_ptr<Input> input = open_input(file.name(), false);
+    while (input->stored_bytes_read() < kEnoughBytes && !input->next().empty()) continue;
+    return true;
+  } catch (const InputError&) {
+    return false;
+  }
+}
+
 StoredTokens read_headerless(const MappedFile& file) {
   const int32_t magic = magic_of(file);
   const bool other_llmc_file = magic > 20240000 && magic < 20260000;  // Its magics are dates.
   if (other_llmc_file || file.size() % 2 != 0 || reads_as_text(file.text().substr(0, 4096)) ||
-      is_packed_or_marked(file.text()) || file.text().starts_with("PK\x03\x04")) {
+      is_packed(file) || file.text().starts_with("PK\x03\x04")) {
     reject("{} is not a token shard (magic {} or {}) nor bare uint16 ids: {}", file.name(),
            kNarrow.magic, kWide.magic,
            other_llmc_file ? fmt::format("it has the magic {}", magic) : file.opening());

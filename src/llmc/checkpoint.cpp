@@ -1,6 +1,7 @@
 #include "llmc/checkpoint.h"
 
 #include <algorithm>
+#include <deque>
 #include <ranges>
 
 #include "core/check.h"
@@ -34,16 +35,44 @@ static_assert(sizeof(Header) == LlmcHeader::kBytes);
 Path model_path(const Path& folder, int64_t step) {
   return folder / fmt::format("model_{:08}.bin", step);
 }
-Path state_path(const Path& folder, int64_t step) {
-  return folder / fmt::format("state_{:08}_00000.bin", step);
+Path state_path(const Path& folder, int64_t step, int64_t rank) {
+  return folder / fmt::format("state_{:08}_{:05}.bin", step, rank);
 }
 Path done_path(const Path& folder, int64_t step) {
   return folder / fmt::format("{}{:08}", kDonePrefix, step);
 }
 
 template <class T>
-void write_value(FileWriter& writer, const T& value) {
-  writer.write(bytes_of(std::span(&value, 1)));
+std::string_view bytes_of_value(const T& value) {
+  return bytes_of(std::span(&value, 1));
+}
+
+/// As stored: the token embedding has its padding.
+std::vector<Tensor> stored_tensors(const Weights& weights) {
+  std::vector<Tensor> tensors;
+  for (const Parameter& parameter : in_llmc_order(weights))
+    tensors.push_back((parameter.offset == 0 ? weights.wte : parameter.tensor).flat());
+  return tensors;
+}
+
+Tensor slice_for(const Tensor& tensor, int64_t rank, int64_t ranks) {
+  return tensor.slice(rank * (tensor.size() / ranks), tensor.size() / ranks);
+}
+
+/// From the slices of each rank, or from one whole copy.
+Weights joined(const std::vector<Tensor>& slices, const Config& config) {
+  Weights weights = host_weights(config);
+  int64_t offset = 0;
+  for (const Tensor& tensor : stored_tensors(weights)) {
+    const int64_t count = tensor.size() / std::ssize(slices);
+    for (int64_t rank = 0; rank < std::ssize(slices); ++rank)
+      convert_on_host(slices[rank].slice(offset, count), slice_for(tensor, rank, std::ssize(slices)));
+    offset += count;
+  }
+  // kiln counts on zeros in the padding.
+  const Tensor padding = weights.wte.slice(config.vocab, config.padded_vocab() - config.vocab);
+  std::fill_n(padding.as<float>(), padding.size(), 0.0F);
+  return weights;
 }
 
 /// Takes the body of a state file apart, in order.
@@ -100,88 +129,155 @@ LoaderPlace read_place(const Header& header, Body& body, const std::string& sour
   return place;
 }
 
-}  // namespace
-
-void write_checkpoint(const Snapshot& snapshot, const Bookmark& bookmark, bool with_master,
-                      const Path& folder) {
-  const LoaderPlace& place = bookmark.loader;
-  FileWriter writer(state_path(folder, snapshot.steps));
-  write_value(writer, Header{.has_master = with_master ? 1 : 0,
-                             .shuffles = place.shuffles ? 1 : 0,
-                             .step = static_cast<int32_t>(snapshot.steps),
-                             .rounding = bookmark.rounding.state,
-                             .rounding_at_update = bookmark.rounding_at_update.state,
-                             .shard = place.shard,
-                             .sample = place.sample});
-  for (const Part part : {Part::kMean, Part::kSquare, Part::kMaster}) {
-    if (part != Part::kMaster || with_master)
-      write_llmc_layout(snapshot.part(part), DType::kF32, writer);
-  }
-  if (place.shuffles) {
-    for (const std::vector<int32_t>* order : {&place.shard_order, &place.sample_order}) {
-      write_value(writer, std::ssize(*order));
-      writer.write(bytes_of(std::span(*order)));
-    }
-    write_value(writer, place.twister);
-  }
-  writer.close();
-  std::filesystem::remove(
-      done_path(folder, snapshot.steps));  // Of a damaged one that is being replaced.
-  write_llmc_model(snapshot.part(snapshot.has_rounded ? Part::kRounded : Part::kMaster),
-                   snapshot.has_rounded ? DType::kBF16 : DType::kF32,
-                   model_path(folder, snapshot.steps));
-  writer.commit();
-  write_file(done_path(folder, snapshot.steps), "");
-}
-
-void remove_checkpoint(const Path& folder, int64_t step) {
-  for (const auto path : {done_path, model_path, state_path})
-    std::filesystem::remove(path(folder, step));
-}
-
-SavedRun read_checkpoint(const Path& model, const Path& state) {
-  const MappedFile model_file(model);
-  const Config config = read_llmc_config(model_file);
-  const MappedFile file(state);
+Header read_header(const MappedFile& file) {
   const auto header =
       same_bits<Header>(LlmcHeader::read(file, kMagic, "an llm.c training state").words);
   if (header.version != 1 || header.step < 0) {
     reject("{} has version {} and step {}; expected version 1 and a step from 0 on", file.name(),
            header.version, header.step);
   }
-  if (header.ranks != 1) return {{config, header.step}, {}, file.name(), header.ranks};
+  return header;
+}
 
-  Body body(file);
+struct State {
   std::map<Part, Tensor> stored;
+  Bookmark bookmark;
+};
+
+/// Each of its tensors has `count` values.
+State read_state(const MappedFile& file, int64_t count) {
+  const Header header = read_header(file);
+  Body body(file);
+  State state;
   for (const Part part : {Part::kMean, Part::kSquare, Part::kMaster}) {
-    if (part == Part::kMaster && header.has_master == 0) continue;
-    stored[part] = body.take(llmc_element_count(config, config.padded_vocab()), DType::kF32);
-    if (!is_all_finite(stored[part]))
-      reject("{} is damaged: it has values that are not finite", file.name());
-    file.release_pages();
+    if (part != Part::kMaster || header.has_master != 0)
+      state.stored[part] = body.take(count, DType::kF32);
   }
-  const Bookmark bookmark{
+  state.bookmark = {
       read_place(header, body, file.name()), {header.rounding}, {header.rounding_at_update}};
   body.expect_end();
+  return state;
+}
+
+/// The header does not record the ZeRO stage. Only the size shows it.
+bool holds_slices(const MappedFile& file, const Config& config, int ranks) {
+  if (ranks == 1 || !splits_evenly(config, ranks)) return false;
+  try {
+    read_state(file, llmc_element_count(config, config.padded_vocab()) / ranks);
+    return true;
+  } catch (const InputError&) {
+    return false;
+  }
+}
+
+}  // namespace
+
+Bookmark Bookmark::at_start(int rank) {
+  Bookmark bookmark;
+  bookmark.rounding.state += rank;
+  bookmark.rounding_at_update = bookmark.rounding;
+  return bookmark;
+}
+
+std::string Bookmark::packed() const {
+  std::string bytes(bytes_of_value(Header{.shuffles = loader.shuffles ? 1 : 0,
+                                          .rounding = rounding.state,
+                                          .rounding_at_update = rounding_at_update.state,
+                                          .shard = loader.shard,
+                                          .sample = loader.sample}));
+  if (!loader.shuffles) return bytes;
+  for (const std::vector<int32_t>* order : {&loader.shard_order, &loader.sample_order})
+    bytes.append(bytes_of_value(std::ssize(*order))).append(bytes_of(std::span(*order)));
+  return bytes.append(bytes_of_value(loader.twister));
+}
+
+// Each tensor's size is a multiple of the channels, and a LayerNorm's is just that.
+bool splits_evenly(const Config& config, int64_t ranks) { return config.channels % ranks == 0; }
+
+void write_checkpoint(const Snapshot& snapshot, const std::vector<std::string>& bookmarks,
+                      StateLayout layout, const Path& folder) {
+  const auto ranks = static_cast<int32_t>(bookmarks.size());
+  std::deque<FileWriter> states;
+  for (int32_t rank = 0; rank < ranks; ++rank) {
+    Header header;
+    bookmarks[rank].copy(reinterpret_cast<char*>(&header), sizeof header);
+    header.ranks = ranks;
+    header.rank = rank;
+    header.has_master = layout.with_master ? 1 : 0;
+    header.step = static_cast<int32_t>(snapshot.steps);
+    states.emplace_back(state_path(folder, snapshot.steps, rank)).write(bytes_of_value(header));
+  }
+  for (const Part part : {Part::kMean, Part::kSquare, Part::kMaster}) {
+    if (part == Part::kMaster && !layout.with_master) continue;
+    for (const Tensor& tensor : stored_tensors(snapshot.part(part))) {
+      for (int32_t rank = 0; rank < ranks; ++rank)
+        states[rank].write(layout.is_split ? slice_for(tensor, rank, ranks) : tensor);
+    }
+  }
+  for (int32_t rank = 0; rank < ranks; ++rank) {
+    states[rank].write(std::string_view(bookmarks[rank]).substr(sizeof(Header)));
+    states[rank].close();
+  }
+  std::filesystem::remove(
+      done_path(folder, snapshot.steps));  // Of a damaged one that is being replaced.
+  write_llmc_model(snapshot.part(snapshot.has_rounded ? Part::kRounded : Part::kMaster),
+                   snapshot.has_rounded ? DType::kBF16 : DType::kF32,
+                   model_path(folder, snapshot.steps));
+  for (FileWriter& state : states) state.commit();
+  write_file(done_path(folder, snapshot.steps), "");
+}
+
+void remove_checkpoint(const Path& folder, int64_t step, int ranks) {
+  for (const auto path : {done_path, model_path}) std::filesystem::remove(path(folder, step));
+  for (int rank = 0; rank < ranks; ++rank) std::filesystem::remove(state_path(folder, step, rank));
+}
+
+SavedRun read_checkpoint(const Path& folder, int64_t step, int rank, int ranks) {
+  const MappedFile model_file(model_path(folder, step));
+  const Config config = read_llmc_config(model_file);
+  std::vector files{MappedFile(state_path(folder, step, 0))};
+  const Header first = read_header(files[0]);
+  if (first.ranks != ranks) return {{config, first.step}, {}, files[0].name(), first.ranks};
+
+  const bool is_split = holds_slices(files[0], config, ranks);
+  const int64_t count = llmc_element_count(config, config.padded_vocab()) / (is_split ? ranks : 1);
+  std::map<Part, std::vector<Tensor>> slices;
+  Bookmark bookmark;
+  for (int owner = 0; owner < ranks; ++owner) {
+    const MappedFile& file = owner == 0 ? files[0] : files.emplace_back(state_path(folder, step, owner));
+    if (const Header header = read_header(file); header.ranks != ranks || header.rank != owner ||
+        header.step != first.step || header.has_master != first.has_master) {
+      reject("{} is not rank {}'s file of the same checkpoint as {}", file.name(), owner, files[0].name());
+    }
+    const State state = read_state(file, count);
+    if (owner == rank) bookmark = state.bookmark;
+    if (owner > 0 && !is_split) continue;  // Its tensors are copies of rank 0's.
+    for (const auto& [part, tensor] : state.stored) {
+      if (!is_all_finite(tensor))
+        reject("{} is damaged: it has values that are not finite", file.name());
+      file.release_pages();
+      slices[part].push_back(tensor);
+    }
+  }
   const auto part = [=](Part which) {
-    Weights weights = stored.contains(which) ? weights_from_llmc_layout(stored.at(which), config,
-                                                                        config.padded_vocab())
-                                             : read_llmc_model(model_file);
-    file.release_pages();
+    Weights weights =
+        slices.contains(which) ? joined(slices.at(which), config) : read_llmc_model(model_file);
+    for (const MappedFile& file : files) file.release_pages();
     model_file.release_pages();
     return weights;
   };
+  const uint32_t checksum = ranks > 1 ? crc32_of(model_file.text()) : 0;
   check_finite(part(Part::kRounded), model_file.name());
-  return {{config, header.step, true, part}, bookmark, file.name()};
+  return {{config, first.step, true, part}, bookmark, files[rank].name(), ranks, checksum};
 }
 
 bool has_checkpoint(const Path& folder) { return !numbered_entries(folder, kDonePrefix).empty(); }
 
-std::optional<SavedRun> newest_checkpoint(const Path& folder) {
+std::optional<SavedRun> newest_checkpoint(const Path& folder, int rank, int ranks) {
   const std::map<int64_t, Path> markers = numbered_entries(folder, kDonePrefix);
   for (const auto& [step, marker] : std::views::reverse(markers)) {
     try {
-      return read_checkpoint(model_path(folder, step), state_path(folder, step));
+      return read_checkpoint(folder, step, rank, ranks);
     } catch (const InputError& error) {
       log_line(fmt::format("kiln: warning: passing over step {}: {}", step, error.what()));
     }

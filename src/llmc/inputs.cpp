@@ -20,9 +20,22 @@ constexpr const char* kHellaswagPath = "dev/data/hellaswag/hellaswag_val.bin";
 
 bool names_file(const std::string& model) { return model.ends_with(".bin"); }
 
+/// From each shard's size and the opening that has been read already. There may be thousands.
+std::string identity_of(const std::vector<TokenStream>& shards) {
+  uint32_t checksum = 0;
+  for (const TokenStream& shard : shards) {
+    const int64_t opening = TokenStream::kCheckedAtOnce / std::ssize(shards);
+    const std::array<int64_t, 2> marks{shard.size(), shard.slice(0, std::min(shard.size(), opening)).fingerprint()};
+    checksum = crc32_of(bytes_of(std::span(marks)), checksum);
+  }
+  return fmt::format("{} tokens in {} shards with the checksum {:08x}", total_tokens(shards), shards.size(), checksum);
+}
+
 }  // namespace
 
-Inputs::Inputs(Options flags) : options(std::move(flags)) {
+Inputs::Inputs(Options flags, dist::Team ranks) : options(std::move(flags)), team(std::move(ranks)) {
+  team.require_same(common_flags(options));
+  settle_step_size(options, team.ranks());
   if (!options.out.empty() && fs::exists(options.out)) look_in_folder();
   if (resumed) {
     config = resumed->snapshot.config;
@@ -33,7 +46,7 @@ Inputs::Inputs(Options flags) : options(std::move(flags)) {
   if (options.seq > config.context)
     reject("-t {}: the model's context is {} tokens", options.seq, config.context);
 
-  const int64_t sample = options.batch * options.seq;
+  const int64_t sample = options.batch * options.seq * team.ranks();
   train_shards = options.overfit != 0 ? open_shards(options.val_data, "-j", sample + 1)
                                       : open_shards(options.train_data, "-i", sample + 1);
   if (options.val_every > 0 && options.val_batches != 0)
@@ -56,17 +69,38 @@ Inputs::Inputs(Options flags) : options(std::move(flags)) {
   } else if (options.hellaswag != 0) {
     notice_once(fmt::format("there is no {}, so HellaSwag is skipped", kHellaswagPath));
   }
+  layout = {options.master_weights != 0,
+            options.zero_stage == 1 && splits_evenly(config, team.ranks())};
+  if (team.ranks() == 1) return;
+  if (options.zero_stage != 0 && !layout.is_split) {
+    notice_once("state files are written as for -z 0: only -z 1 splits them, and only if the ranks divide the channels");
+  }
+  compare_with_other_ranks();
+}
+
+void Inputs::compare_with_other_ranks() const {
+  std::string start = options.model;
+  if (resumed) {
+    start = fmt::format("step {} with the checksum {:08x}", resumed->snapshot.steps, resumed->checksum);
+  } else if (names_file(options.model)) {
+    start = fmt::format("a file with the checksum {:08x}", crc32_of(MappedFile(options.model).text()));
+  }
+  team.require_same({{"the checkpoint to resume", resumed ? start : "none"},
+                     {"the starting weights (-e)", start},
+                     {"the training data (-i)", identity_of(train_shards)},
+                     {"the validation data (-j)", identity_of(val_shards)},
+                     {"the HellaSwag file", identity_of(hellaswag)}});
 }
 
 void Inputs::look_in_folder() {
-  lock_.emplace(options.out);
+  if (team.leads()) lock_.emplace(options.out);
   if (options.resume == 0 && has_checkpoint(options.out)) {
     reject("-o {}: it holds a run's checkpoints; go on with -y 1, or choose another folder",
            options.out);
   }
-  resumed = newest_checkpoint(options.out);
-  if (resumed && resumed->ranks != 1)
-    reject("{} was saved by {} ranks, and this run has 1", resumed->source, resumed->ranks);
+  resumed = newest_checkpoint(options.out, team.rank(), team.ranks());
+  if (resumed && resumed->ranks != team.ranks())
+    reject("{} was saved by {} ranks, and this run has {}", resumed->source, resumed->ranks, team.ranks());
 }
 
 std::vector<TokenStream> Inputs::open_shards(const std::string& pattern, const char* flag,
@@ -92,7 +126,7 @@ Weights Inputs::starting_weights(DType dtype) const {
 }
 
 std::unique_ptr<LogFile> Inputs::open_log() {
-  if (options.out.empty()) return nullptr;
+  if (options.out.empty() || !team.leads()) return nullptr;
   if (!lock_) lock_.emplace(options.out);
   const Path path = Path(options.out) / "main.log";
   if (options.resume == 0) write_file(path, "");

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "dist/team.h"
 #include "io/hellaswag.h"
 #include "io/log_file.h"
 #include "llmc/checkpoint.h"
@@ -7,27 +8,31 @@
 
 namespace kiln::llmc {
 
-/// All that the flags name, opened and checked. Nothing is written until `open_log`.
+/// All that the flags name, opened, checked and compared between the ranks. Nothing is written until
+/// `open_log`.
 class Inputs {
  public:
-  explicit Inputs(Options flags);
+  Inputs(Options flags, dist::Team ranks);
 
   /// In fp32. A run in bf16 starts from weights that are rounded already, as llm.c's does.
   [[nodiscard]] Weights starting_weights(DType dtype) const;
-  /// Null if there is no -o.
+  /// Null if there is no -o, and on all ranks but the first.
   [[nodiscard]] std::unique_ptr<LogFile> open_log();
 
   Options options;
+  dist::Team team;
   std::optional<SavedRun> resumed;
   Config config;
   Tokenizer tokenizer;
   std::vector<TokenStream> train_shards;
-  std::vector<TokenStream> val_shards;  ///< Those that hold a whole micro-batch, or else all.
+  std::vector<TokenStream> val_shards;  ///< Those that hold a micro-batch for each rank, or else all.
   std::vector<Question> hellaswag;
   int64_t steps = 0;
+  StateLayout layout;
 
  private:
   void look_in_folder();
+  void compare_with_other_ranks() const;
   [[nodiscard]] std::vector<TokenStream> open_shards(const std::string& pattern, const char* flag,
                                                      int64_t least_tokens) const;
 

@@ -8,6 +8,8 @@
 namespace kiln::llmc {
 namespace {
 
+constexpr uint32_t kSeed = 42;
+
 std::vector<int32_t> counting(int64_t count) {
   std::vector<int32_t> numbers(count);
   std::iota(numbers.begin(), numbers.end(), 0);
@@ -16,8 +18,8 @@ std::vector<int32_t> counting(int64_t count) {
 
 }  // namespace
 
-SampleLoader::SampleLoader(std::vector<TokenStream> shards, int64_t sample_tokens, bool shuffle)
-    : shards_(std::move(shards)), sample_tokens_(sample_tokens), place_{.shuffles = shuffle} {
+SampleLoader::SampleLoader(std::vector<TokenStream> shards, int64_t sample_tokens, bool shuffle, int rank, int ranks)
+    : shards_(std::move(shards)), sample_tokens_(sample_tokens), rank_(rank), ranks_(ranks), place_{.shuffles = shuffle, .twister = Twister(kSeed + rank)} {
   if (shuffle) place_.shard_order = counting(std::ssize(shards_));
   rewind();
 }
@@ -38,22 +40,19 @@ void SampleLoader::enter_shard(int64_t index) {
   place_.twister.permute(place_.sample_order);
 }
 
-void SampleLoader::next(const Tensor& rows) {
-  const std::span<int32_t> all = elements<int32_t>(rows);
-  const int64_t half = rows.size() / 2;
-  // Within a shard only the count changes, and the orders can be long to copy.
-  const int64_t sample = place_.sample;
-  const bool leaves_shard = sample + half / sample_tokens_ > samples();
-  const LoaderPlace before = leaves_shard ? place_ : LoaderPlace();
-  try {
-    for (int64_t first = 0; first < half; first += sample_tokens_) {
-      read_sample(all.subspan(first, sample_tokens_), all.subspan(half + first, sample_tokens_));
-    }
-  } catch (const InputError&) {
-    if (leaves_shard) place_ = before;
-    place_.sample = sample;
-    throw;
+void SampleLoader::next(const Tensor& tokens, const Tensor& targets) {
+  sample_before_ = place_.sample;
+  const bool leaves_shard = place_.sample + tokens.size() / sample_tokens_ > samples();
+  place_before_ = leaves_shard ? std::optional(place_) : std::nullopt;
+  for (int64_t first = 0; first < tokens.size(); first += sample_tokens_) {
+    read_sample(elements<int32_t>(tokens).subspan(first, sample_tokens_),
+                elements<int32_t>(targets).subspan(first, sample_tokens_));
   }
+}
+
+void SampleLoader::take_back() {
+  if (place_before_) place_ = *place_before_;
+  place_.sample = sample_before_;
 }
 
 void SampleLoader::read_sample(std::span<int32_t> tokens, std::span<int32_t> targets) {
@@ -64,8 +63,8 @@ void SampleLoader::read_sample(std::span<int32_t> tokens, std::span<int32_t> tar
       enter_shard(place_.shard + 1);
     }
   }
-  const int64_t first =
-      (place_.shuffles ? place_.sample_order[place_.sample] : place_.sample) * sample_tokens_;
+  const int64_t sample = place_.shuffles ? place_.sample_order[place_.sample] : place_.sample;
+  const int64_t first = (sample * ranks_ + rank_) * sample_tokens_;
   shard().read(first, tokens);
   shard().read(first + 1, targets);
   ++place_.sample;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "io/token_stream.h"
 #include "llmc/random.h"
 
@@ -15,14 +17,16 @@ struct LoaderPlace {
 };
 
 /// Deals micro-batches in llm.c's order: whole samples of B·T tokens, one shard after another.
+/// Each rank has its own order, and its own one of each run of samples.
 class SampleLoader {
  public:
-  /// Each shard must have more than `sample_tokens`.
-  SampleLoader(std::vector<TokenStream> shards, int64_t sample_tokens, bool shuffle);
+  /// Each shard must have more than `sample_tokens` for each rank.
+  SampleLoader(std::vector<TokenStream> shards, int64_t sample_tokens, bool shuffle, int rank = 0, int ranks = 1);
 
-  /// Fills int32 `rows` with whole samples: all their tokens, then all their targets. If one has a
-  /// bad id, the loader stays where it was.
-  void next(const Tensor& rows);
+  /// Fills two int32 tensors of one size with whole samples.
+  void next(const Tensor& tokens, const Tensor& targets);
+  /// Goes back to before the latest `next`, whether that returned or met a bad id.
+  void take_back();
   /// Starts a new epoch.
   void rewind();
 
@@ -32,13 +36,17 @@ class SampleLoader {
 
  private:
   [[nodiscard]] const TokenStream& shard() const;
-  [[nodiscard]] int64_t samples() const { return (shard().size() - 1) / sample_tokens_; }
+  [[nodiscard]] int64_t samples() const { return (shard().size() - 1) / (sample_tokens_ * ranks_); }
   void enter_shard(int64_t index);
   void read_sample(std::span<int32_t> tokens, std::span<int32_t> targets);
 
   std::vector<TokenStream> shards_;
   int64_t sample_tokens_;
+  int rank_, ranks_;
   LoaderPlace place_;
+  // Within a shard only the count changes, and the orders can be long to copy.
+  int64_t sample_before_ = 0;
+  std::optional<LoaderPlace> place_before_;
 };
 
 }  // namespace kiln::llmc

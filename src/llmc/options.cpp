@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 #include <variant>
 
 #include "core/check.h"
@@ -34,7 +35,7 @@ const std::vector<Flag>& flags() {
       {"-nm", &O::keep_every, "Multiples of this step stay too"},
       {"-b", &O::batch, "Rows in a micro-batch", 1, kExtent},
       {"-t", &O::seq, "Tokens in a row", 1, kExtent},
-      {"-d", &O::tokens_per_step, "Tokens in a step; -1 for one micro-batch", -1},
+      {"-d", &O::tokens_per_step, "Tokens in a step; -1 for one micro-batch on each rank", -1},
       {"-x", &O::steps, "Steps; -1 for one pass over the data", -1},
       {"-k", &O::schedule, "The schedule", 0, 0, {"cosine", "linear", "wsd", "constant"}},
       {"-l", &O::learning_rate, "The peak learning rate", 0, 1e30},
@@ -44,7 +45,7 @@ const std::vector<Flag>& flags() {
       {"-sl", &O::loss_z, "Skip a step whose loss has a higher z-score; 0 for none"},
       {"-sg", &O::norm_z, "The same for the gradient's norm"},
       {"-v", &O::val_every, "Steps between validations; 0 for none"},
-      {"-m", &O::val_batches, "Micro-batches to validate on; -1 for all", -1},
+      {"-m", &O::val_batches, "Micro-batches for each rank to validate on; -1 for all", -1},
       {"-s", &O::sample_every, "Steps between samples; 0 for none"},
       {"-g", &O::sample_length, "A sample's tokens, with the opening end-of-text", 0, kExtent},
       {"-h", &O::hellaswag, "1 scores dev/data/hellaswag/hellaswag_val.bin", 0, 1},
@@ -53,16 +54,17 @@ const std::vector<Flag>& flags() {
       {"-w", &O::master_weights, "0 leaves the master weights out of state files", 0, 1},
       {"-ge", &O::gelu_fusion, "No effect: GELU is always fused", -1, 2},
       {"-r", &O::recompute, "From 1 on, recompute as much as it takes to fit", 0, 2},
-      {"-z", &O::zero_stage, "The ZeRO stage, which changes nothing for one process"},
+      {"-z", &O::zero_stage, "1 splits the state files among the ranks"},
       {"-lg", &O::gpu_log_every, "Steps between lines on the GPU's load; -1 for none", -1},
       {"-pi", &O::rendezvous, "How ranks meet", 0, 0, {"mpi", "tcp", "fs"}},
       {"-ps", &O::server, "The server's address, for tcp"},
       {"-pf", &O::shared_folder, "A shared folder, for fs"},
-      {"-pn", &O::ranks, "The number of ranks", 1},
+      {"-pn", &O::ranks, "The number of ranks, for tcp and fs", 1, dist::kMostRanks},
       {"-pr", &O::rank, "This rank"},
       {"-pg", &O::gpus_per_node, "GPUs on each machine", 1},
       {"--device", &O::device, "Where to run", 0, 0, {"auto", "cpu", "cuda"}},
       {"--precision", &O::precision, "auto is bf16 on a GPU", 0, 0, {"auto", "fp32", "bf16"}},
+      {"--rank-timeout", &O::rank_timeout, "Seconds after which a rank counts as hung", 1, 1e6},
   };
   return all;
 }
@@ -98,6 +100,10 @@ void read_value(const Flag& flag, const std::string& text, T& value) {
   value = static_cast<T>(*number);
 }
 
+std::string value_of(const Flag& flag, const Options& options) {
+  return std::visit([&](auto member) { return fmt::format("{}", options.*member); }, flag.member);
+}
+
 }  // namespace
 
 Options parse_options(const std::vector<std::string>& arguments) {
@@ -108,23 +114,57 @@ Options parse_options(const std::vector<std::string>& arguments) {
     std::visit([&](auto member) { read_value(flag, arguments[i + 1], options.*member); },
                flag.member);
   }
-  const int64_t micro_batch = options.batch * options.seq;
-  if (options.tokens_per_step == -1) options.tokens_per_step = micro_batch;
-  if (options.tokens_per_step == 0 || options.tokens_per_step % micro_batch != 0) {
-    reject("-d {}: expected a multiple of -b × -t = {}", options.tokens_per_step, micro_batch);
-  }
   if (options.out.empty() && options.resume != 0)
     reject("-y 1 needs -o, the folder to resume from");
   return options;
+}
+
+dist::Launch launch_of(const Options& options) {
+  constexpr int kLlmcPort = 12345;
+  const bool by_tcp = options.rendezvous == "tcp";
+  dist::Launch launch;
+  if (options.rendezvous == "mpi") {
+    launch = dist::launch_from_environment();
+  } else if (options.rank >= options.ranks) {
+    reject("-pr {}: expected a rank below -pn {}", options.rank, options.ranks);
+  } else if (options.ranks > 1) {
+    if ((by_tcp ? options.server : options.shared_folder).empty())
+      reject("-pi {} needs {}", options.rendezvous, by_tcp ? "-ps, rank 0's address" : "-pf, a shared folder");
+    launch = {by_tcp ? dist::Launch::Way::kAddress : dist::Launch::Way::kFolder,
+              static_cast<int>(options.rank), static_cast<int>(options.ranks),
+              static_cast<int>(options.rank % options.gpus_per_node), options.server,
+              dist::master_port(kLlmcPort), options.shared_folder};
+  }
+  launch.timeout = options.rank_timeout;
+  return launch;
+}
+
+void settle_step_size(Options& options, int ranks) {
+  const int64_t round = options.batch * options.seq * ranks;
+  if (options.tokens_per_step == -1) options.tokens_per_step = round;
+  if (options.tokens_per_step == 0 || options.tokens_per_step % round != 0) {
+    reject("-d {}: expected a multiple of -b × -t{} = {}", options.tokens_per_step,
+           ranks > 1 ? fmt::format(" × {} ranks", ranks) : "", round);
+  }
+}
+
+std::vector<std::pair<std::string, std::string>> common_flags(const Options& options) {
+  // Paths may differ from machine to machine, so what they hold is compared instead.
+  const std::set<std::string_view> own{"-i", "-j", "-e", "-o", "--rank-timeout"};
+  std::vector<std::pair<std::string, std::string>> values{{"-o", options.out.empty() ? "none" : "a folder"}};
+  for (const Flag& flag : flags()) {
+    if (!own.contains(flag.name) && !flag.name.starts_with("-p"))
+      values.emplace_back(flag.name, value_of(flag, options));
+  }
+  return values;
 }
 
 std::string usage() {
   std::string text = "Usage: train_gpt2cu [-FLAG VALUE]..., or kiln llmc [-FLAG VALUE]...\n";
   const Options defaults;
   for (const Flag& flag : flags()) {
-    const std::string value =
-        std::visit([&](auto member) { return fmt::format("{}", defaults.*member); }, flag.member);
-    text += fmt::format("  {:<12}{}{}\n", flag.name, flag.help,
+    const std::string value = value_of(flag, defaults);
+    text += fmt::format("  {:<16}{}{}\n", flag.name, flag.help,
                         value.empty() ? "" : " [" + value + "]");
   }
   return text;

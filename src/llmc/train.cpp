@@ -7,6 +7,7 @@
 #include "core/check.h"
 #include "core/host_tensor.h"
 #include "core/log.h"
+#include "core/pulse.h"
 #include "infer/evaluate.h"
 #include "infer/generate.h"
 #include "infer/hellaswag.h"
@@ -17,39 +18,39 @@
 namespace kiln::llmc {
 namespace {
 
-/// A reader that has gone away must not end the run before it is saved.
-void print(const std::string& line) {
-  std::fwrite((line + "\n").data(), 1, line.size() + 1, stdout);
-  std::fflush(stdout);
-}
-
 double validation_loss(const Inputs& inputs, Ops& op, const Weights& weights) {
   const Options& options = inputs.options;
+  const dist::Team& team = inputs.team;
   const int64_t sample = options.batch * options.seq;
+  const int64_t round = sample * team.ranks();
   double total = 0;
-  if (inputs.val_shards.front().size() <= sample) {  // No whole micro-batch, so all of it counts.
+  if (inputs.val_shards.front().size() <= round) {  // Too short to deal out, so all of it counts.
     for (const TokenStream& shard : inputs.val_shards) {
-      total += evaluate(op, weights, shard, options.batch, options.seq).loss *
+      total += evaluate(op, weights, shard, options.batch, options.seq, team).loss *
                static_cast<double>(shard.size() - 1);
     }
     return total /
            static_cast<double>(total_tokens(inputs.val_shards) - std::ssize(inputs.val_shards));
   }
-  const Batch device = allocate_batch(op, options.batch, options.seq);
   if (op.options().dry) {
-    compute_losses(op, weights, device);
+    compute_losses(op, weights, allocate_batch(op, options.batch, options.seq));
     return 0;
   }
-  SampleLoader loader(inputs.val_shards, sample, false);
-  const Tensor rows = host_tensor({2, sample}, DType::kI32);
   const int64_t batches =
-      options.val_batches > 0 ? options.val_batches : total_tokens(inputs.val_shards) / sample;
-  for (int64_t batch = 0; batch < batches; ++batch) {
-    loader.next(rows);
-    const Tensor losses = losses_of(op, weights, device, rows.slice(0, 1), rows.slice(1, 1));
-    total = std::accumulate(losses.as<float>(), losses.as<float>() + sample, total);
-  }
-  return total / static_cast<double>(batches * sample);
+      options.val_batches > 0 ? options.val_batches : total_tokens(inputs.val_shards) / round;
+  team.together([&] {
+    const Batch device = allocate_batch(op, options.batch, options.seq);
+    SampleLoader loader(inputs.val_shards, sample, false, team.rank(), team.ranks());
+    const Tensor tokens = host_tensor({sample}, DType::kI32);
+    const Tensor targets = host_tensor({sample}, DType::kI32);
+    for (int64_t batch = 0; batch < batches; ++batch) {
+      loader.next(tokens, targets);
+      const Tensor losses = losses_of(op, weights, device, tokens, targets);
+      total = std::accumulate(losses.as<float>(), losses.as<float>() + sample, total);
+      note_progress();
+    }
+  });
+  return team.sum(total) / static_cast<double>(batches * round);
 }
 
 std::string sample_text(const Inputs& inputs, Ops& op, const Weights& weights) {
@@ -63,7 +64,7 @@ std::string sample_text(const Inputs& inputs, Ops& op, const Weights& weights) {
       generate(op, weights, prompt,
                {count, inputs.options.seq, inputs.config.vocab, {}, [&](int64_t, int64_t) {
                   return coins.uniform();
-                }});
+                }}, [](int64_t, auto) { note_progress(); });
   if (op.options().dry) return "";
   std::string text;
   for (const int32_t token : generation.samples[0]) {
@@ -81,10 +82,9 @@ StepSettings fitted_settings(const Compute& compute, const Inputs& inputs, const
                         .micro_batches = options.tokens_per_step / (options.batch * options.seq)};
   settings.adamw.weight_decay = static_cast<float>(options.weight_decay);
   settings.outliers = {static_cast<float>(options.loss_z), static_cast<float>(options.norm_z)};
-  if (settings.batch * settings.seq > kMaxBatchTokens || settings.tokens() > kMaxStepTokens) {
-    reject("-b {} -t {} -d {}: a micro-batch holds at most {} tokens, and a step {}", options.batch,
-           options.seq, options.tokens_per_step, kMaxBatchTokens, kMaxStepTokens);
-  }
+  // Without master weights, a state file must hold all that the next step's passes read.
+  settings.fp32_norms = options.master_weights != 0;
+  check_step_size(settings.batch, settings.seq, settings.tokens(), {"-b", "-t", "-d"});
   check_parameters_fit(*compute.backend, inputs.config);
   // Recomputing changes no bit, so the least that fits serves for both -r 1 and -r 2.
   int64_t needed = 0;
@@ -92,11 +92,11 @@ StepSettings fitted_settings(const Compute& compute, const Inputs& inputs, const
        {Recompute::kNone, Recompute::kNorms, Recompute::kMlp, Recompute::kBlock}) {
     settings.recompute = level;
     needed = training_bytes(compute, inputs.config, settings, other);
-    if (needed <= usable_bytes(*compute.backend)) return settings;
+    if (needed <= usable_by_rank(*compute.backend, inputs.team)) return settings;
     if (options.recompute == 0) break;
   }
   reject("this run {}; try a smaller -b with the same -d{}",
-         describe_shortfall(*compute.backend, needed), options.recompute == 0 ? ", or -r 1" : "");
+         describe_rank_shortfall(*compute.backend, inputs.team, needed), options.recompute == 0 ? ", or -r 1" : "");
 }
 
 class LlmcCourse final : public Course {
@@ -106,11 +106,12 @@ class LlmcCourse final : public Course {
       : engine_(engine),
         inputs_(inputs),
         options_(inputs.options),
+        team_(inputs.team),
         loader_(std::move(loader)),
         gpu_load_(std::move(gpu_load)),
-        bookmark_(inputs.resumed ? inputs.resumed->bookmark : Bookmark()),
+        bookmark_(inputs.resumed ? inputs.resumed->bookmark : Bookmark::at_start(team_.rank())),
         throughput_(compute, inputs.config, engine.state().settings),
-        rows_(host_tensor(engine.state().rows.shape(), DType::kI32)),
+        rows_(host_tensor({2, options_.tokens_per_step / options_.seq, options_.seq}, DType::kI32)),
         log_(inputs.open_log()) {
     // llm.c counts the padding among the parameters.
     throughput_.flops_per_token +=
@@ -133,7 +134,7 @@ class LlmcCourse final : public Course {
     if (options_.sample_every > 0)
       timetable.chores.push_back(
           {"sampling", options_.sample_every, [this](int64_t) { sample(); }});
-    run_course(engine_, *this, timetable);
+    run_course(engine_, *this, timetable, team_);
     print(fmt::format(
         "total average iteration time: {:f} ms",
         timed_steps_ > 0 ? total_milliseconds_ / static_cast<double>(timed_steps_) : 0));
@@ -141,7 +142,16 @@ class LlmcCourse final : public Course {
 
   Tensor rows(int64_t /*step*/) override {
     if (options_.overfit != 0) loader_.rewind();
-    loader_.next(rows_);
+    const auto own = [&](int64_t half) {
+      const int64_t count = rows_.shape()[1] / team_.ranks();
+      return rows_.matrix().slice(half * rows_.shape()[1] + team_.rank() * count, count);
+    };
+    try {
+      team_.together([&] { loader_.next(own(0), own(1)); });
+    } catch (const InputError&) {
+      loader_.take_back();  // For the checkpoint that follows.
+      throw;
+    }
     return rows_;
   }
 
@@ -166,16 +176,23 @@ class LlmcCourse final : public Course {
   SnapshotWriter writer() override {
     if (options_.out.empty()) return {};
     bookmark_.loader = loader_.place();
-    return [&options = options_, bookmark = bookmark_](const Snapshot& snapshot) {
-      write_checkpoint(snapshot, bookmark, options.master_weights != 0, options.out);
+    return [&options = options_, layout = inputs_.layout, log = log_.get(), bookmarks = team_.share(bookmark_.packed())](const Snapshot& snapshot) {
+      log->sync();  // A resumed run cannot write the earlier steps' lines again.
+      write_checkpoint(snapshot, bookmarks, layout, options.out);
       const int64_t old = snapshot.steps - options.keep * options.save_every;
       const bool milestone = options.keep_every > 0 && old % options.keep_every == 0;
-      if (old > 0 && old < snapshot.steps && !milestone) remove_checkpoint(options.out, old);
+      if (old > 0 && old < snapshot.steps && !milestone) remove_checkpoint(options.out, old, static_cast<int>(bookmarks.size()));
     };
   }
 
  private:
   [[nodiscard]] const Weights& weights() const { return engine_.state().weights; }
+  /// A reader that has gone away must not end the run before it is saved.
+  void print(const std::string& line) const {
+    if (!team_.leads()) return;
+    std::fwrite((line + "\n").data(), 1, line.size() + 1, stdout);
+    std::fflush(stdout);
+  }
   void log(const std::string& line) const {
     if (log_) log_->append(line);
   }
@@ -187,12 +204,13 @@ class LlmcCourse final : public Course {
   }
 
   void score(int64_t step) const {
-    const Score score = score_hellaswag(engine_.ops(), weights(), inputs_.hellaswag);
+    const Score score = score_hellaswag(engine_.ops(), weights(), inputs_.hellaswag, team_);
     print(fmt::format("HellaSwag: {}/{} = {:f}", score.correct, score.questions, score.accuracy()));
     log(fmt::format("s:{} eval:{:.4f}", step, score.accuracy()));
   }
 
   void sample() const {
+    if (!team_.leads()) return;
     print(fmt::format("generating:\n---\n{}\n---", sample_text(inputs_, engine_.ops(), weights())));
   }
 
@@ -206,10 +224,11 @@ class LlmcCourse final : public Course {
     return average_rate_ / (1 - std::pow(kDecay, ++timed_steps_));
   }
 
-  /// llm.c draws once for each micro-batch, and once for each of its 16 tensors in an update.
+  /// llm.c draws once for each of a rank's micro-batches, and once for each of its 16 tensors in an update.
   void advance_rounding(bool updated) {
     constexpr int kTensors = 16;
-    for (int64_t i = 0; i < engine_.state().settings.micro_batches; ++i) bookmark_.rounding.draw();
+    const int64_t own = engine_.state().settings.micro_batches / team_.ranks();
+    for (int64_t i = 0; i < own; ++i) bookmark_.rounding.draw();
     if (!updated) return;
     bookmark_.rounding_at_update = bookmark_.rounding;
     for (int i = 0; i < kTensors; ++i) bookmark_.rounding.draw();
@@ -218,6 +237,7 @@ class LlmcCourse final : public Course {
   Engine& engine_;
   const Inputs& inputs_;
   const Options& options_;
+  const dist::Team& team_;
   SampleLoader loader_;
   std::function<std::string()> gpu_load_;
   Bookmark bookmark_;
@@ -233,18 +253,18 @@ class LlmcCourse final : public Course {
 
 void train(const Compute& compute, Inputs& inputs, const std::function<std::string()>& gpu_load) {
   const Options& options = inputs.options;
-  SampleLoader loader(inputs.train_shards, options.batch * options.seq, options.overfit == 0);
+  SampleLoader loader(inputs.train_shards, options.batch * options.seq, options.overfit == 0, inputs.team.rank(), inputs.team.ranks());
   if (inputs.resumed) loader.go_to(inputs.resumed->bookmark.loader, inputs.resumed->source);
   const OtherWork other = [&](Ops& op, const Weights& weights) {
     if (!inputs.val_shards.empty()) validation_loss(inputs, op, weights);
-    std::ignore = score_hellaswag(op, weights, inputs.hellaswag);
+    std::ignore = score_hellaswag(op, weights, inputs.hellaswag, inputs.team);
     if (options.sample_every > 0) sample_text(inputs, op, weights);
   };
   const StepSettings settings = fitted_settings(compute, inputs, other);
   Engine engine(compute, inputs.starting_weights(compute.dtype), settings, other);
   if (inputs.resumed) engine.restore(inputs.resumed->snapshot);
-  log_line(fmt::format("{} on {} in {}: steps {} to {}, of {} × {} × {} tokens",
-                       to_string(inputs.config), compute.backend->info().name,
+  log_line(fmt::format("{} on {}{} in {}: steps {} to {}, of {} × {} × {} tokens",
+                       to_string(inputs.config), ranks_of(compute), compute.backend->info().name,
                        to_string(compute.dtype), engine.steps_done(), inputs.steps,
                        settings.micro_batches, settings.batch, settings.seq));
   LlmcCourse(compute, engine, inputs, std::move(loader), gpu_load).train();

@@ -2,13 +2,15 @@
 
 #include <string>
 
+#include "dist/team.h"
 #include "train/engine.h"
 #include "train/saver.h"
 
 namespace kiln {
 
 /// Work between steps, such as validation. It runs after the checkpoint of its step has been taken,
-/// and if it fails, the run goes on.
+/// and if it fails, the run goes on. All ranks run it, and it must fail on all or on none before
+/// its last call to the team.
 struct Chore {
   std::string name;
   int64_t every = 0;  ///< 0 means only after the last step, when all chores run.
@@ -30,18 +32,18 @@ class Course {
  public:
   virtual ~Course() = default;
 
-  /// As Loader::rows. Steps are asked for in order, once each.
+  /// As Loader::rows. Steps are asked for in order, once each. It must fail on all ranks or on none.
   [[nodiscard]] virtual Tensor rows(int64_t step) = 0;
   virtual void report(const StepResult& result) = 0;
   /// The step's chores are done.
   virtual void settle() {}
   /// Training stands still during this call, but not while the result runs. Empty if there is
-  /// nowhere to save.
+  /// nowhere to save. All ranks are asked, and only rank 0's result runs.
   [[nodiscard]] virtual SnapshotWriter writer() = 0;
 };
 
 /// Trains to the end of the schedule, from wherever the engine stands. A stop signal or bad data
-/// ends it early with an exception, after a checkpoint.
-void run_course(Engine& engine, Course& course, const Timetable& timetable);
+/// ends it early with an exception, after a checkpoint and on all ranks.
+void run_course(Engine& engine, Course& course, const Timetable& timetable, const dist::Team& team = {});
 
 }  // namespace kiln

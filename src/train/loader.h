@@ -1,6 +1,7 @@
 #pragma once
 
 #include <future>
+#include <optional>
 
 #include "io/token_stream.h"
 
@@ -10,7 +11,8 @@ namespace kiln {
 /// A step's rows depend only on the seed, the step and `rows_per_step`.
 class Loader {
  public:
-  Loader(TokenStream stream, int64_t rows_per_step, int64_t seq, uint64_t seed);
+  /// With `own`, only those of each step's rows are read.
+  Loader(TokenStream stream, int64_t rows_per_step, int64_t seq, uint64_t seed, std::optional<Span> own = {});
   Loader(const Loader&) = delete;
   Loader& operator=(const Loader&) = delete;
 
@@ -25,6 +27,7 @@ class Loader {
   int64_t seq_;
   int64_t windows_;
   uint64_t seed_;
+  Span own_;
   Tensor current_, next_;
   int64_t next_step_ = -1;
   std::future<void> reading_;  ///< Last, so that its thread ends before the rest is destroyed.

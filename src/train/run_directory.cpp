@@ -41,13 +41,19 @@ std::string value_in(const Map& map, const std::string& name) {
 
 }  // namespace
 
-RunDirectory::RunDirectory(Path path, bool resume) : path_(std::move(path)), resume_(resume) {
-  if (fs::exists(path_) && (!fs::is_directory(path_) || is_hf_folder(path_))) {
-    reject("--out {}: it is {}, not a run directory", path_.string(),
-           fs::is_directory(path_) ? "a model's folder" : "a file");
+RunDirectory::RunDirectory(Path path, bool resume, Access access) : path_(std::move(path)) {
+  if (access == Access::kWrite) {
+    if (fs::exists(path_) && (!fs::is_directory(path_) || is_hf_folder(path_))) {
+      reject("--out {}: it is {}, not a run directory", path_.string(),
+             fs::is_directory(path_) ? "a model's folder" : "a file");
+    }
+    if (fs::exists(path_ / kRunName)) {
+      check_run_version(path_);
+      lock_.emplace(path_);
+    }
+    reject_if_in_use(resume);
   }
-  if (fs::exists(path_ / kRunName)) lock_.emplace(path_);
-  reject_if_in_use();
+  if (!resume) return;
   const std::optional<Path> folder = newest_whole_checkpoint(path_, Need::kTrainingState);
   if (!folder) return;
   const Checkpoint checkpoint = read_checkpoint(*folder);
@@ -57,13 +63,20 @@ RunDirectory::RunDirectory(Path path, bool resume) : path_(std::move(path)), res
   });
 }
 
-void RunDirectory::reject_if_in_use() const {
+void RunDirectory::reject_if_in_use(bool resume) const {
   const bool has_logs = fs::exists(path_ / kMetricsName) || fs::exists(path_ / kSamplesName);
   const bool is_ours = fs::exists(path_ / kRunName) || !checkpoints_in(path_).empty();
   if (has_logs && !is_ours) reject("--out {}: it has the logs of another program", path_.string());
-  if (is_ours && !resume_)
+  if (is_ours && !resume)
     reject("--out {}: it holds a run; go on with --resume, or choose another folder",
            path_.string());
+}
+
+std::string RunDirectory::checkpoint_identity() const {
+  if (!resumed_) return "none";
+  // That file has the checksums of all the others.
+  return fmt::format("{} with the checksum {:08x}", resumed_->folder.filename().string(),
+                     crc32_of(MappedFile(resumed_->folder / "checksums.txt").text()));
 }
 
 std::optional<Json> RunDirectory::settled_line() const {
@@ -98,8 +111,7 @@ void RunDirectory::begin(const RunSettings& settings) {
   if (!lock_) {
     lock_.emplace(path_);
     // Another process may have come and gone since this one looked.
-    resume_ = resumed_.has_value();
-    reject_if_in_use();
+    reject_if_in_use(resumed_.has_value());
   }
   settings_ = settings;
   write_run_settings(settings, path_);

@@ -25,11 +25,18 @@ class RunDirectory {
     Json line;  ///< Of its step, for metrics.jsonl, without what the chores add.
   };
 
-  /// Rejects a folder that holds a run, unless `resume`.
-  RunDirectory(Path path, bool resume);
+  enum class Access : uint8_t {
+    kWrite,
+    kRead,  ///< For the other ranks, which only need the checkpoint.
+  };
+
+  /// A writer rejects a folder that holds a run, unless `resume`.
+  RunDirectory(Path path, bool resume, Access access = Access::kWrite);
 
   [[nodiscard]] const Path& path() const { return path_; }
   [[nodiscard]] const std::optional<Resumed>& resumed() const { return resumed_; }
+  /// The resumed checkpoint's name and a checksum of its contents, or "none".
+  [[nodiscard]] std::string checkpoint_identity() const;
   /// The line in metrics.jsonl of the resumed step, if that got so far as to be validated.
   [[nodiscard]] std::optional<Json> settled_line() const;
 
@@ -42,10 +49,9 @@ class RunDirectory {
             Retention retention) const;
 
  private:
-  void reject_if_in_use() const;
+  void reject_if_in_use(bool resume) const;
 
   Path path_;
-  bool resume_;
   std::optional<FolderLock> lock_;
   std::optional<Resumed> resumed_;
   RunSettings settings_;

@@ -90,12 +90,12 @@ void read_whole_checkpoint(const Path& file) {
 
 void resume_llmc(const Path& file) {
   const llmc::SavedRun saved =
-      llmc::read_checkpoint(file.parent_path() / "model_00000001.bin", file);
+      llmc::read_checkpoint(file.parent_path(), 1, 0, 1);
   if (saved.ranks != 1) return;
   saved.snapshot.part(Snapshot::Part::kMaster);
   llmc::SampleLoader loader(small_shards(), 2, true);
   loader.go_to(saved.bookmark.loader, "");
-  loader.next(host_tensor({2, 40}, DType::kI32));
+  loader.next(host_tensor({40}, DType::kI32), host_tensor({40}, DType::kI32));
 }
 
 std::vector<std::string> words_of(const Path& file) {
@@ -197,7 +197,9 @@ const std::vector<Parser>& all_parsers() {
        [](const Path& file) { std::ignore = parse_config(text_of(file), 257); }},
       {"llmc_flags", "flags",
        [](const Path& file) {
-         std::ignore = llmc::config_of(llmc::parse_options(words_of(file)).model);
+         llmc::Options options = llmc::parse_options(words_of(file));
+         llmc::settle_step_size(options, llmc::launch_of(options).ranks);
+         std::ignore = llmc::config_of(options.model);
        }},
       {"kernel_flags", "kernels",
        [](const Path& file) {
@@ -213,7 +215,7 @@ void write_samples(const Path& folder) {
   const Snapshot snapshot{kTiny, 1, true, [](Snapshot::Part) { return fresh_weights(kTiny, 0); },
                           std::vector<float>(2 * kScreenWindow)};
   write_checkpoint({snapshot, "{}"}, Tokenizer(kTiny.vocab), folder / "checkpoint");
-  llmc::write_checkpoint(snapshot, {llmc::SampleLoader(small_shards(), 2, true).place()}, true,
+  llmc::write_checkpoint(snapshot, {llmc::Bookmark{llmc::SampleLoader(small_shards(), 2, true).place()}.packed()}, {},
                          folder);
   lab::write_activations(on_cpu(), fresh_weights(kTiny, 0), 1, 2, 0, folder / "activations.bin");
   write_run_settings({{{"--lr", {"1"}}}, {{"device", "CPU"}}}, folder / "run");

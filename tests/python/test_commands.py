@@ -24,7 +24,9 @@ def test_train_learns_logs_saves_and_samples(kiln, text, tmp_path, device):
     )
     assert "brown fox jumps over" in done.stdout
     assert all(word in done.stderr for word in ("step 200/200", "tokens/s", "MFU", "left"))
-    assert json.loads((run / "run.json").read_text())["flags"]["--batch"] == ["8"]
+    settings = json.loads((run / "run.json").read_text())
+    assert (settings["format"], settings["version"]) == ("kiln-run", 1)
+    assert settings["flags"]["--batch"] == ["8"]
     metrics = metrics_of(run)
     assert [line["step"] for line in metrics] == list(range(1, 201))
     assert metrics[0].keys() == {"step", "loss", "grad_norm", "lr", "ms", "tokens_per_s"}

@@ -163,9 +163,8 @@ def test_resume_goes_on_and_falls_back(llmc, tmp_path, device, master):
     done = llmc.run(*flags, device=device)
     assert "passing over step 12" in done.stderr
     resumed = STEP_LINE.findall(done.stdout)
-    # Without the master weights, a GPU's files have LayerNorm's parameters only in bf16.
-    assert float(resumed[0][1]) == pytest.approx(float(whole[9][1]), abs=2**-8)
-    if master or device == "cpu":
+    assert resumed[0] == whole[9]
+    if master or device == "cpu":  # Or else the file has only the weights' bf16 halves.
         assert resumed == whole[9:]
         assert (out / "state_00000020_00000.bin").read_bytes() == last
     assert not STEP_LINE.findall(llmc.run(*flags, device=device).stdout)

@@ -175,6 +175,16 @@ def test_a_finished_run_says_so_and_is_never_overwritten(kiln, run):
     assert (run.whole / "metrics.jsonl").read_bytes() == before
 
 
+def test_a_run_of_a_later_version_is_left_alone(kiln, run, tmp_path):
+    path = run.stopped_at(98, tmp_path / "run") / "run.json"
+    later = json.dumps(json.loads(path.read_text()) | {"version": 2})
+    path.write_text(later)
+    assert "run.json has version 2" in kiln.run(*run.command(path.parent), status=2).stderr
+    assert path.read_text() == later
+    path.write_text(later[:20])  # Damage is no obstacle: the checkpoint has the settings too.
+    run.finish(path.parent)
+
+
 def test_another_micro_batch_is_fine_and_other_changes_are_named(kiln, run, tmp_path):
     out = run.stopped_at(98, tmp_path / "run")
     other = tmp_path / "other.txt"

@@ -232,6 +232,19 @@ def test_memory_stays_flat(kiln, gpt2, tmp_path):
     assert peak(160) < peak(60) + (25 << 20)
 
 
+def test_bare_ids_may_start_like_a_packed_or_marked_file(kiln, tmp_path):
+    path = tmp_path / "bare.bin"
+    flags = ["--model", "layers=1,heads=1,channels=8,context=8,vocab=65536", "--data", path]
+    ids = np.random.default_rng(0).integers(300, size=20).astype(np.uint16).tobytes()
+    for opening in (b"\x1f\x8b\x08\0", b"\xef\xbb\xbf\0", b"\xff\xfe\0\0", b"P*M\x18"):
+        path.write_bytes(opening + ids)
+        assert kiln.json("eval", *flags, "--device", "cpu")["tokens"] == 21
+    packed = gzip.compress(ids)
+    for data in (packed + b"\0" * (len(packed) % 2), "texts".encode("utf-8-sig")):
+        path.write_bytes(data)
+        assert "not a token shard" in kiln.run("eval", *flags, status=2).stderr
+
+
 def test_each_kind_of_shard_gives_the_same_loss(kiln, tmp_path):
     ids = np.random.default_rng(0).integers(300, size=100)
     (tmp_path / "bare.bin").write_bytes(ids.astype(np.uint16).tobytes())
