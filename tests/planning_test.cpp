@@ -150,6 +150,20 @@ TEST(FitBatch, AutoTakesTheLargestThatFits) {
   EXPECT_EQ(fit({{}, 8 * 60}, 100000).batch, 60);
 }
 
+TEST(FitBatch, EachRankGetsAMicroBatch) {
+  const auto sizes = [](const BatchRequest& request) {
+    const StepSettings settings = fit(request, 100000);
+    return std::pair(settings.batch, settings.micro_batches);
+  };
+  EXPECT_THAT(sizes({16, {}, 3}), testing::Pair(16, 3));
+  EXPECT_THAT(sizes({4, 8 * 20, 3}), testing::Pair(4, 5));
+  EXPECT_THAT(sizes({30, 8 * 60, 4}), testing::Pair(15, 4));
+  EXPECT_THAT(sizes({10, 8 * 20, 3}), testing::Pair(5, 4));
+  // 12 rows would fit, but make 5 micro-batches for 4 ranks.
+  EXPECT_EQ(fit({{}, 8 * 60, 4}, 2250).batch, 5);
+  expect_rejected([] { fit({1, 8 * 3, 4}, 9000); }, {"3 rows", "4 ranks"});
+}
+
 TEST(FitBatch, ARunThatCannotFitSaysWhatWould) {
   expect_rejected([] { fit({16, {}}, 1500); },
                   {"needs 2600", "--batch 4 --tokens-per-step 128", "--recompute block"});

@@ -60,9 +60,8 @@ int run_bench_step(const BenchStepFlags& flags) {
                         config.vocab)
           : TokenStream(files, tokenizer, config.vocab, flags.step.text.options());
   const Compute compute = flags.compute.open();
-  check_parameters_fit(*compute.backend, config);
   const StepSettings step = flags.step.fit(
-      compute, asked, [&](const StepSettings& s) { return training_bytes(compute, config, s); });
+      compute, config, asked, [&](const StepSettings& s) { return training_bytes(compute, config, s); });
   const lab::StepBench bench{step, data, flags.warmup, flags.steps};
   const Weights weights = model.weights(step.seed);
 

@@ -3,9 +3,10 @@
 #include <algorithm>
 
 #include "core/check.h"
-
 #include "cpu/backend.h"
 #include "cuda/backend.h"
+#include "cuda/nccl.h"
+#include "dist/team_communicator.h"
 
 namespace kiln::cli {
 
@@ -35,6 +36,16 @@ Compute ComputeFlags::open(DType automatic) const {
   return compute;
 }
 
+Compute ComputeFlags::open(const dist::Team& team) const {
+  if (team.ranks() == 1) return open();
+  if (device != "cpu" && !cuda::why_unavailable()) cuda::choose_gpu(team.local_rank());
+  Compute compute = open();
+  const bool gpu = compute.backend->info().is_gpu;
+  team.require_same({{"the device", gpu ? "a GPU" : "the CPU"}});
+  compute.communicator = gpu ? cuda::make_communicator(compute.backend, team) : dist::make_host_communicator(team);
+  return compute;
+}
+
 void declare_sampling(Command& command, Sampling& sampling) {
   command.number("--temperature", sampling.temperature, {0, 1e6F}, "0 is greedy");
   command.number("--top-k", sampling.top_k, kCount, "Keep the likeliest K tokens; 0 for all");
@@ -57,7 +68,7 @@ void StepFlags::declare(Command& command) {
   command.number("--seq", seq, kExtent,
                  "Tokens in a row. Default: the model's context, up to 1024");
   command.number("--tokens-per-step", tokens_per_step, kPositive,
-                 "Accumulate micro-batches up to this many tokens");
+                 "Accumulate micro-batches up to this many tokens. Default: one on each rank");
   command.number("--dropout", dropout, {0, 0.99F},
                  "On embeddings, attention and residual branches");
   command.choice("--recompute", recompute, {kRecomputeNames.begin(), kRecomputeNames.end()},
@@ -75,13 +86,22 @@ StepSettings StepFlags::settings(const Config& config) const {
           .graph = !no_graph};
 }
 
-StepSettings StepFlags::fit(const Compute& compute, const StepSettings& settings,
-                            const BytesFor& bytes_for) const {
-  BatchRequest request{{}, tokens_per_step};
-  if (batch != "auto") request.batch = parse_number("--batch", batch, kExtent);
+std::optional<int64_t> StepFlags::asked_batch() const {
+  return batch == "auto" ? std::nullopt : std::optional(parse_number("--batch", batch, kExtent));
+}
+
+StepSettings StepFlags::fit(const Compute& compute, const Config& config, const StepSettings& settings,
+                            const BytesFor& bytes_for, const dist::Team& team) const {
+  check_parameters_fit(compute, config);
   const Backend& backend = *compute.backend;
-  return fit_batch(settings, request, bytes_for, usable_bytes(backend),
-                   [&](int64_t needed) { return describe_shortfall(backend, needed); });
+  const auto fit_to = [&](std::optional<int64_t> rows) {
+    return fit_batch(settings, {rows, tokens_per_step, team.ranks()}, bytes_for, usable_by_rank(backend, team),
+                     [&](int64_t needed) { return describe_rank_shortfall(backend, team, needed); });
+  };
+  StepSettings own = fit_to(asked_batch());
+  const std::vector<int64_t> batches = team.gather(own.batch);
+  const int64_t least = *std::min_element(batches.begin(), batches.end());
+  return least == own.batch ? own : fit_to(least);
 }
 
 }  // namespace kiln::cli

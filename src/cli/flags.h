@@ -27,6 +27,8 @@ struct ComputeFlags {
   void declare(Command& command);
   /// `automatic` is what --precision auto means on a GPU.
   [[nodiscard]] Compute open(DType automatic = DType::kBF16) const;
+  /// The same on this rank's own GPU, and joined to the other ranks.
+  [[nodiscard]] Compute open(const dist::Team& team) const;
 };
 
 void declare_sampling(Command& command, Sampling& sampling);
@@ -50,9 +52,11 @@ struct StepFlags {
   void declare(Command& command);
   /// All but the batch's size.
   [[nodiscard]] StepSettings settings(const Config& config) const;
-  /// Adds the batch's size, or says what would fit.
-  [[nodiscard]] StepSettings fit(const Compute& compute, const StepSettings& settings,
-                                 const BytesFor& bytes_for) const;
+  /// --batch, or nothing for auto.
+  [[nodiscard]] std::optional<int64_t> asked_batch() const;
+  /// Adds the batch's size, the same on all ranks, or says what would fit.
+  [[nodiscard]] StepSettings fit(const Compute& compute, const Config& config, const StepSettings& settings,
+                                 const BytesFor& bytes_for, const dist::Team& team = {}) const;
 };
 
 }  // namespace kiln::cli

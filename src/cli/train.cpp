@@ -1,9 +1,12 @@
 #include <fmt/chrono.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 
 #include "cli/flags.h"
+#include "cli/process.h"
 #include "core/log.h"
+#include "io/input.h"
 #include "io/paths.h"
 #include "train/progress.h"
 #include "train/trainer.h"
@@ -28,6 +31,8 @@ struct TrainFlags {
   int64_t save_every = 0;
   double save_minutes = 15;
   Retention retention;
+  std::optional<int64_t> gpus;
+  double rank_timeout = dist::kDefaultTimeout;
 
   void declare(Command& command) {
     step.declare(command);
@@ -56,7 +61,7 @@ struct TrainFlags {
                    "Steps; 0 for only at the end. Default: 250, or up to a tenth of --steps for "
                    "trained weights");
     command.number("--val-tokens", val_tokens, kPositive,
-                   "The most to validate on. Default: 20 micro-batches");
+                   "The most to validate on. Default: 20 × --batch rows, or 320 for auto");
     command.text("--hellaswag", hellaswag, "Also score this HellaSwag file at each validation");
     command.number("--sample-every", sample_every, kCount, "Steps; 0 for only at the end");
     command.number("--sample-tokens", sample_tokens, {0, 1 << 20},
@@ -68,21 +73,52 @@ struct TrainFlags {
     command.number("--keep", retention.last, kCount, "The latest checkpoints that stay; 0 for all");
     command.number("--keep-every", retention.every, kCount,
                    "Steps between milestones, which are saved and stay");
+    command.number("--gpus", gpus, {1, 256}, "Start so many ranks on this machine, each on a GPU or else on the CPU");
+    command.number("--rank-timeout", rank_timeout, {1, 1e6}, "Seconds after which a rank that is missing, silent or stuck ends the run");
     compute.declare(command);
+  }
+
+  [[nodiscard]] dist::Launch launch() const {
+    dist::Launch found = dist::launch_from_environment();
+    if (gpus && found.ranks > 1)
+      reject("--gpus starts ranks itself, and this process is already one of {}", found.ranks);
+    if (gpus) found = {.way = dist::Launch::Way::kFork, .ranks = static_cast<int>(*gpus), .shares_output = true};
+    found.timeout = rank_timeout;
+    for (const std::vector<std::string>* paths : {&step.data, &val}) {
+      if (found.ranks > 1 && std::count(paths->begin(), paths->end(), kStdin) > 0)
+        reject("{} ranks cannot all read standard input; put the data in a file", found.ranks);
+    }
+    return found;
   }
 };
 
 /// Flags that speak of one start of the program, and not of the run.
-constexpr std::array kPassingFlags{"--out", "--resume", "--json", "--tuning", "--help"};
+constexpr std::array kPassingFlags{"--out", "--resume", "--json", "--tuning", "--help", "--gpus", "--rank-timeout"};
+/// Paths may differ from machine to machine, so ranks compare what they hold instead.
+constexpr std::array kPathFlags{"--data", "--val", "--model", "--tokenizer", "--hellaswag"};
+
+dist::Team::Facts common_flags(FlagValues values) {
+  for (const char* flag : kPassingFlags) values.erase(flag);
+  for (const char* flag : kPathFlags) values.erase(flag);
+  dist::Team::Facts facts;
+  for (const auto& [flag, texts] : values) facts.emplace_back(flag, fmt::format("{}", fmt::join(texts, " ")));
+  return facts;
+}
+
+std::string identity_of(const TokenStream& stream) {
+  return fmt::format("{} tokens with the checksum {:08x}", stream.size(), stream.fingerprint());
+}
 
 /// Works out a run from its flags.
 class Planner {
  public:
-  Planner(const TrainFlags& flags, const RunDirectory& directory)
+  Planner(const TrainFlags& flags, const RunDirectory& directory, const dist::Team& team)
       : flags_(flags),
         resumed_(directory.resumed()),
         model_(flags.step.model),
-        tuned_(!model_.is_fresh()) {}
+        tuned_(!model_.is_fresh()) {
+    run_.team = team;
+  }
 
   [[nodiscard]] const ModelSource& model() const { return model_; }
   [[nodiscard]] TrainingRun& run() { return run_; }
@@ -108,14 +144,26 @@ class Planner {
     // Only samples and checkpoints need this, so it waits until the data has proved good.
     if (use == TokenizerUse::kIds) run_.tokenizer = tokenizer(use, TokenizerUse::kSpelling);
     run_.sample_tokens = flags_.sample_tokens.value_or(run_.tokenizer.is_bytes() ? 256 : 64);
+    data_identity_ = identity_of(run_.data);
+    if (run_.team.ranks() == 1) return;
+    run_.team.require_same({{"the model's shape", to_string(model_.config())},
+                            {"the data", data_identity_},
+                            {"the validation data", identity_of(run_.validation)},
+                            {"--hellaswag", identity_of(run_.hellaswag)},
+                            {"whether --model is trained", tuned_ ? "yes" : "no"},
+                            {"the tokenizer", run_.tokenizer.is_bytes() ? "bytes" : "another"}});
   }
 
   void fit_to(const Compute& compute) {
-    check_parameters_fit(*compute.backend, model_.config());
-    run_.step = flags_.step.fit(compute, run_.step,
-                                [&](const StepSettings& step) { return bytes_on(compute, step); });
-    const int64_t val_tokens = flags_.val_tokens.value_or(20 * run_.step.batch * run_.step.seq);
+    // The batch that comes out depends on the device and the ranks, and the validation set must not.
+    constexpr int64_t kRowsForAuto = 16;
+    const int64_t val_tokens = flags_.val_tokens.value_or(20 * flags_.step.asked_batch().value_or(kRowsForAuto) * run_.step.seq);
     run_.validation = run_.validation.slice(0, std::min(run_.validation.size(), val_tokens + 1));
+    run_.step = flags_.step.fit(compute, model_.config(), run_.step,
+                                [&](const StepSettings& step) { return bytes_on(compute, step); }, run_.team);
+    if (run_.step.micro_batches % compute.ranks() != 0) {
+      notice_once(fmt::format("{} ranks do not divide a step's {} micro-batches, so some will wait", compute.ranks(), run_.step.micro_batches));
+    }
     run_.schedule = schedule();
     run_.val_every = flags_.val_every.value_or(
         tuned_ ? std::min<int64_t>(250, ceil_div(run_.schedule.steps, 10)) : 250);
@@ -144,9 +192,8 @@ class Planner {
       values["--model"] = resumed_->settings.flags.at("--model");
     run_.settings = {std::move(values),
                      {{"model shape", to_string(model_.config())},
-                      {"data", fmt::format("{} tokens with the checksum {:08x}", run_.data.size(),
-                                           run_.data.fingerprint())},
-                      {"device", fmt::format("{} in {}", compute.backend->info().name,
+                      {"data", data_identity_},
+                      {"device", fmt::format("{}{} in {}", ranks_of(compute), compute.backend->info().name,
                                              to_string(compute.dtype))}}};
   }
 
@@ -213,10 +260,12 @@ class Planner {
   ModelSource model_;
   bool tuned_;  ///< The weights have been trained before.
   TrainingRun run_;
+  std::string data_identity_;
 };
 
 void print_summary(const TrainingSummary& summary, const TrainingRun& run, const Path& out,
                    bool json) {
+  if (!run.team.leads()) return;
   const Json& line = summary.last_line;
   const Json val_loss = line.value("val_loss", Json());
   const std::string model = checkpoint_path(out, line.at("step"));
@@ -251,31 +300,34 @@ void take_flags_from(const RunDirectory::Resumed& resumed, Command& command, Tra
   flags.compute.tuning_if_it_suits = true;
 }
 
-int run_train(TrainFlags& flags, Command& command) {
+void run_train(TrainFlags& flags, Command& command, const dist::Team& team) {
   if (flags.resume && flags.out.empty()) reject("--resume needs --out, the run's directory");
   RunDirectory directory(
       flags.out.empty() ? fmt::format("runs/{:%Y%m%d-%H%M%S}", fmt::localtime(std::time(nullptr)))
                         : flags.out,
-      flags.resume);
+      flags.resume, team.leads() ? RunDirectory::Access::kWrite : RunDirectory::Access::kRead);
+  team.require_same({{"the checkpoint to resume", directory.checkpoint_identity()}});
   const auto& resumed = directory.resumed();
   if (resumed) take_flags_from(*resumed, command, flags);
+  team.require_same(common_flags(command.values()));
   if (flags.step.data.empty()) reject("--data is required (see --help)");
 
-  Planner planner(flags, directory);
+  Planner planner(flags, directory, team);
   planner.read_inputs();
-  const Compute compute = flags.compute.open();
+  const Compute compute = flags.compute.open(team);
   planner.fit_to(compute);
   planner.note_settings(command.values(), compute);
   const TrainingRun& run = planner.run();
   directory.check_continues(run.settings);
 
   const int64_t done = resumed ? resumed->snapshot.steps : 0;
-  if (const std::optional<Json> line =
-          done >= run.schedule.steps ? directory.settled_line() : std::nullopt) {
+  const std::optional<Json> line =
+          done >= run.schedule.steps ? directory.settled_line() : std::nullopt;
+  if (team.gather(line.has_value())[0]) {
     log_line(fmt::format("The run in {} is already finished, at step {}", directory.path().string(),
                          done));
-    print_summary({*line}, run, directory.path(), flags.compute.json);
-    return 0;
+    print_summary({line.value_or(Json())}, run, directory.path(), flags.compute.json);
+    return;
   }
   const Config& config = planner.model().config();
   log_line(fmt::format(
@@ -287,7 +339,6 @@ int run_train(TrainFlags& flags, Command& command) {
   if (resumed) log_line(fmt::format("Resuming from {}", resumed->folder.string()));
   print_summary(train(compute, planner.model(), run, directory), run, directory.path(),
                 flags.compute.json);
-  return 0;
 }
 
 }  // namespace
@@ -296,7 +347,10 @@ void add_train(Command& program) {
   const auto flags = std::make_shared<TrainFlags>();
   const auto command = std::make_shared<Command>(program);
   *command = program.add("train", "Train or fine-tune a model",
-                         [flags, command] { return run_train(*flags, *command); });
+                         [flags, command] {
+    run_as_rank(flags->launch(), [&](const dist::Team& team) { run_train(*flags, *command, team); });
+    return 0;
+  });
   flags->declare(*command);
 }
 

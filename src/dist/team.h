@@ -39,7 +39,9 @@ class Team {
     std::vector<T> values;
     for (const std::string& bytes : share(std::string(bytes_of(std::span(&value, 1))))) {
       check_size(bytes, sizeof(T));
-      std::memcpy(static_cast<void*>(&values.emplace_back()), bytes.data(), sizeof(T));
+      T theirs;
+      std::memcpy(static_cast<void*>(&theirs), bytes.data(), sizeof(T));
+      values.push_back(theirs);
     }
     return values;
   }

@@ -85,7 +85,7 @@ StepSettings fitted_settings(const Compute& compute, const Inputs& inputs, const
   // Without master weights, a state file must hold all that the next step's passes read.
   settings.fp32_norms = options.master_weights != 0;
   check_step_size(settings.batch, settings.seq, settings.tokens(), {"-b", "-t", "-d"});
-  check_parameters_fit(*compute.backend, inputs.config);
+  check_parameters_fit(compute, inputs.config);
   // Recomputing changes no bit, so the least that fits serves for both -r 1 and -r 2.
   int64_t needed = 0;
   for (const Recompute level :

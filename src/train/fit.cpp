@@ -10,22 +10,38 @@
 namespace kiln {
 namespace {
 
-/// `rows` is a step's, or 0 for one micro-batch.
-StepSettings with_batch(StepSettings settings, int64_t batch, int64_t rows) {
-  settings.batch = batch;
-  settings.micro_batches = rows > 0 ? rows / batch : 1;
-  return settings;
-}
+/// Kernels number a micro-batch's tokens in 32 bits, and a step's all sit in pinned memory.
+constexpr int64_t kMaxBatchTokens = int64_t{1} << 24;
+constexpr int64_t kMaxStepTokens = int64_t{1} << 28;
 
-std::optional<StepSettings> largest_that_fits(const StepSettings& settings, int64_t rows,
+/// What is to be cut into micro-batches.
+struct Work {
+  int64_t rows;  ///< A step's, or 0 for one micro-batch on each rank.
+  int ranks;
+
+  [[nodiscard]] StepSettings with_batch(StepSettings settings, int64_t batch) const {
+    settings.batch = batch;
+    settings.micro_batches = rows > 0 ? rows / batch : ranks;
+    return settings;
+  }
+
+  /// Those that give each rank work, and the same amount if any does. In rising order.
+  [[nodiscard]] std::vector<int64_t> batches_up_to(int64_t limit) const {
+    const int64_t divided = rows % ranks == 0 ? rows / ranks : rows;
+    std::vector<int64_t> batches;
+    for (int64_t batch = 1; batch <= limit; ++batch) {
+      if (rows == 0 || (divided % batch == 0 && rows / batch >= ranks)) batches.push_back(batch);
+    }
+    return batches;
+  }
+};
+
+std::optional<StepSettings> largest_that_fits(const StepSettings& settings, Work work,
                                               int64_t limit, const BytesFor& bytes_for,
                                               int64_t usable) {
-  std::vector<int64_t> batches;
-  for (int64_t batch = 1; batch <= limit; ++batch) {
-    if (rows == 0 || rows % batch == 0) batches.push_back(batch);
-  }
+  const std::vector<int64_t> batches = work.batches_up_to(limit);
   const auto fits = [&](int64_t batch) {
-    return bytes_for(with_batch(settings, batch, rows)) <= usable;
+    return bytes_for(work.with_batch(settings, batch)) <= usable;
   };
   // Gallop before bisecting: each probe builds library plans, and absurd sizes may have none.
   auto low = batches.begin();
@@ -39,10 +55,10 @@ std::optional<StepSettings> largest_that_fits(const StepSettings& settings, int6
   }
   const auto end = std::partition_point(low, high, fits);
   if (end == batches.begin()) return std::nullopt;
-  return with_batch(settings, *std::prev(end), rows);
+  return work.with_batch(settings, *std::prev(end));
 }
 
-std::string what_would_fit(const StepSettings& asked, const BytesFor& bytes_for, int64_t usable) {
+std::string what_would_fit(const StepSettings& asked, int ranks, const BytesFor& bytes_for, int64_t usable) {
   std::vector<std::string> ways;
   const auto offer = [&](const StepSettings& s) {
     std::string flags;
@@ -55,7 +71,7 @@ std::string what_would_fit(const StepSettings& asked, const BytesFor& bytes_for,
     ways.push_back(fmt::format("{}({})", flags, format_bytes(bytes_for(s))));
   };
   const auto offer_smaller_batch = [&](const StepSettings& s) {
-    if (const auto smaller = largest_that_fits(s, s.rows(), s.batch, bytes_for, usable)) {
+    if (const auto smaller = largest_that_fits(s, {s.rows(), ranks}, s.batch, bytes_for, usable)) {
       offer(*smaller);
     }
   };
@@ -75,36 +91,57 @@ std::string what_would_fit(const StepSettings& asked, const BytesFor& bytes_for,
 
 }  // namespace
 
-void check_parameters_fit(const Backend& backend, const Config& config) {
-  constexpr int64_t kBytesPerParameter = 16;
-  if (const int64_t needed = kBytesPerParameter * config.parameter_count();
-      needed > usable_bytes(backend)) {
+void check_step_size(int64_t batch, int64_t seq, int64_t tokens, const std::array<std::string_view, 3>& flags) {
+  if (batch > kMaxBatchTokens / seq) {
+    reject("{} {} × {} {}: a micro-batch holds at most {} tokens", flags[0], batch, flags[1], seq, kMaxBatchTokens);
+  }
+  if (tokens > kMaxStepTokens)
+    reject("{} {}: a step holds at most {} tokens", flags[2], tokens, kMaxStepTokens);
+}
+
+int64_t usable_by_rank(const Backend& backend, const dist::Team& team) {
+  return usable_bytes(backend) / (backend.info().is_gpu ? 1 : team.local_ranks());
+}
+
+std::string describe_rank_shortfall(const Backend& backend, const dist::Team& team, int64_t needed) {
+  if (backend.info().is_gpu || team.local_ranks() == 1) return describe_shortfall(backend, needed);
+  return fmt::format("{}, for {} ranks", describe_shortfall(backend, needed * team.local_ranks()), team.local_ranks());
+}
+
+void check_parameters_fit(const Compute& compute, const Config& config) {
+  // Each rank has all weights and gradients, and its part of the optimizer's state.
+  const int64_t needed = 4 * config.parameter_count() + 12 * config.parameter_count() / compute.ranks();
+  if (needed > usable_bytes(*compute.backend)) {
     reject("for its weights and optimizer alone, this model {}; use a smaller one",
-           describe_shortfall(backend, needed));
+           describe_shortfall(*compute.backend, needed));
   }
 }
 
 StepSettings fit_batch(StepSettings settings, const BatchRequest& request,
                        const BytesFor& bytes_for, int64_t usable,
                        const std::function<std::string(int64_t)>& shortfall) {
-  const int64_t most_rows = kMaxBatchTokens / settings.seq;
-  const int64_t batch = request.batch.value_or(1);
-  if (batch > most_rows) {
-    reject("--batch {} × --seq {}: a micro-batch holds at most {} tokens", batch, settings.seq,
-           kMaxBatchTokens);
+  int64_t batch = request.batch.value_or(1);
+  const int64_t tokens = request.tokens_per_step.value_or(batch * settings.seq * request.ranks);
+  check_step_size(batch, settings.seq, tokens, {"--batch", "--seq", "--tokens-per-step"});
+  if (tokens % (batch * settings.seq) != 0) {
+    reject("--tokens-per-step {}: expected a multiple of --batch × --seq = {}", tokens,
+           batch * settings.seq);
   }
-  const int64_t tokens = request.tokens_per_step.value_or(0);
-  if (tokens % (batch * settings.seq) != 0 || tokens > kMaxStepTokens) {
-    reject("--tokens-per-step {}: expected a multiple of --batch × --seq = {}, up to {}", tokens,
-           batch * settings.seq, kMaxStepTokens);
+  const Work work{request.tokens_per_step ? tokens / settings.seq : 0, request.ranks};
+  if (tokens / settings.seq < work.ranks) {
+    reject("--tokens-per-step {} has {} rows of --seq {}, too few for {} ranks", tokens, work.rows, settings.seq, work.ranks);
   }
-  const int64_t rows = tokens / settings.seq;
-  settings = with_batch(settings, batch, rows);
+  if (tokens / settings.seq / batch < work.ranks) {
+    batch = work.batches_up_to(batch).back();
+    notice_once(fmt::format("--batch is lowered to {}, so that each of {} ranks has a micro-batch", batch, work.ranks));
+  }
+  settings = work.with_batch(settings, batch);
   if (const int64_t needed = bytes_for(settings); needed > usable) {
-    reject("this run {}. {}", shortfall(needed), what_would_fit(settings, bytes_for, usable));
+    reject("this run {}. {}", shortfall(needed), what_would_fit(settings, work.ranks, bytes_for, usable));
   }
   if (request.batch) return settings;
-  return largest_that_fits(settings, rows, most_rows, bytes_for, usable).value_or(settings);
+  const int64_t most_tokens = std::min(kMaxBatchTokens, kMaxStepTokens / work.ranks);
+  return largest_that_fits(settings, work, most_tokens / settings.seq, bytes_for, usable).value_or(settings);
 }
 
 }  // namespace kiln

@@ -2,8 +2,6 @@
 
 #include <fmt/core.h>
 
-#include "core/log.h"
-
 namespace kiln {
 namespace {
 
@@ -20,27 +18,25 @@ Throughput::Throughput(const Compute& compute, const Config& config, const StepS
     : tokens(static_cast<double>(settings.tokens())),
       flops_per_token(config.training_flops_per_token(settings.seq)),
       peak_flops(compute.dtype == DType::kF32 ? compute.backend->info().peak_fp32_flops
-                                              : compute.backend->info().peak_bf16_flops) {}
+                                              : compute.backend->info().peak_bf16_flops) {
+  if (peak_flops) *peak_flops *= compute.ranks();
+}
 
 std::optional<double> Throughput::mfu(double milliseconds) const {
   if (!peak_flops) return std::nullopt;
   return tokens_per_second(milliseconds) * flops_per_token / *peak_flops;
 }
 
-Progress::Progress(Throughput throughput, int64_t steps) : throughput_(throughput), steps_(steps) {}
+std::string ranks_of(const Compute& compute) {
+  return compute.ranks() == 1 ? "" : fmt::format("{} × ", compute.ranks());
+}
 
-Progress::~Progress() { log_transient(""); }
+Progress::Progress(Throughput throughput, int64_t steps) : throughput_(throughput), steps_(steps) {}
 
 void Progress::show(const StepResult& result, std::optional<double> val_loss) {
   // The first step pays for cold caches, so the average starts with the second.
   milliseconds_ =
       ++timed_ <= 2 ? result.milliseconds : 0.9 * milliseconds_ + 0.1 * result.milliseconds;
-  const auto now = std::chrono::steady_clock::now();
-  const auto interval = std::chrono::milliseconds(stderr_is_terminal() ? 100 : 5000);
-  const bool keep = val_loss.has_value() || timed_ == 1 || result.step == steps_;
-  if (!keep && now - shown_ < interval) return;
-  shown_ = now;
-
   const std::optional<double> mfu = throughput_.mfu(milliseconds_);
   const std::string line = fmt::format(
       "step {}/{} | loss {:.4f}{} | {:.0f} tokens/s | MFU {} | {} left", result.step, steps_,
@@ -48,7 +44,11 @@ void Progress::show(const StepResult& result, std::optional<double> val_loss) {
       throughput_.tokens_per_second(milliseconds_),
       mfu ? fmt::format("{:.1f}%", 100 * *mfu) : "n/a",
       format_duration(static_cast<double>(steps_ - result.step) * milliseconds_ / 1000));
-  (keep || !stderr_is_terminal() ? log_line : log_transient)(line);
+  if (val_loss || timed_ == 1 || result.step == steps_) {
+    status_.keep(line);
+  } else {
+    status_.update(line);
+  }
 }
 
 }  // namespace kiln

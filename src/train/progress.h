@@ -1,8 +1,8 @@
 #pragma once
 
-#include <chrono>
 #include <optional>
 
+#include "core/status_line.h"
 #include "train/engine.h"
 
 namespace kiln {
@@ -14,21 +14,21 @@ struct Throughput {
   [[nodiscard]] double tokens_per_second(double milliseconds) const {
     return tokens / milliseconds * 1000;
   }
-  /// The share of the card's peak that went into the model's arithmetic, if the peak is known.
+  /// The share of the cards' peak that went into the model's arithmetic, if the peak is known.
   [[nodiscard]] std::optional<double> mfu(double milliseconds) const;
 
   double tokens;
   double flops_per_token;
-  std::optional<double> peak_flops;
+  std::optional<double> peak_flops;  ///< Of all ranks together.
 };
 
-/// Shows training on stderr: one line that is redrawn on a terminal, or else a line now and then.
+/// What goes before a device's name: "8 × " for as many ranks, and nothing for one.
+[[nodiscard]] std::string ranks_of(const Compute& compute);
+
+/// Shows training on a status line.
 class Progress {
  public:
   Progress(Throughput throughput, int64_t steps);
-  Progress(const Progress&) = delete;
-  Progress& operator=(const Progress&) = delete;
-  ~Progress();
 
   void show(const StepResult& result, std::optional<double> val_loss);
 
@@ -37,7 +37,7 @@ class Progress {
   int64_t steps_;
   int64_t timed_ = 0;
   double milliseconds_ = 0;  ///< A moving average.
-  std::chrono::steady_clock::time_point shown_;
+  StatusLine status_;
 };
 
 }  // namespace kiln

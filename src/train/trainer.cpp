@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "core/host_tensor.h"
 #include "core/log.h"
+#include "core/pulse.h"
 #include "infer/evaluate.h"
 #include "infer/generate.h"
 #include "infer/hellaswag.h"
@@ -21,7 +23,7 @@ std::string sample_of(const TrainingRun& run, Ops& op, const Weights& weights) {
   const Generation generation = generate(
       op, weights, prompt,
       {run.sample_tokens, run.step.seq, std::min(run.tokenizer.vocab(), weights.config.vocab),
-       kSampling, seeded_draws(run.step.seed)});
+       kSampling, seeded_draws(run.step.seed)}, [](int64_t, auto) { note_progress(); });
   if (op.options().dry) return {};
   return repaired_utf8(run.tokenizer.decode(prompt) + run.tokenizer.decode(generation.samples[0]));
 }
@@ -32,6 +34,21 @@ std::string_view reason_for(Skip skip) {
   return kReasons.at(static_cast<std::size_t>(skip));
 }
 
+Span own_rows(const TrainingRun& run) {
+  const Span own = share_of(run.step.micro_batches, run.team.rank(), run.team.ranks());
+  return {own.first * run.step.batch, own.count * run.step.batch};
+}
+
+Weights starting_weights(const ModelSource& model, const TrainingRun& run, const RunDirectory& directory) {
+  if (const auto& resumed = directory.resumed()) return resumed->snapshot.part(Snapshot::Part::kMaster);
+  Weights weights = model.weights(run.step.seed);
+  // Fresh ones follow from the shape and the seed.
+  if (run.team.ranks() > 1 && !model.is_fresh()) {
+    run.team.require_same({{"the starting weights (--model)", fmt::format("the checksum {:08x}", crc32_of(bytes_of(elements<float>(weights.flat))))}});
+  }
+  return weights;
+}
+
 class Trainer final : public Course {
  public:
   Trainer(const Compute& compute, Engine& engine, const TrainingRun& run,
@@ -40,11 +57,13 @@ class Trainer final : public Course {
         engine_(engine),
         run_(run),
         directory_(directory),
-        loader_(run.data, run.step.rows(), run.step.seq, run.step.seed),
+        loader_(run.data, run.step.rows(), run.step.seq, run.step.seed, own_rows(run)),
         throughput_(compute, weights().config, run.step),
-        progress_(throughput_, run.schedule.steps),
-        metrics_(directory.path() / kMetricsName),
-        samples_(directory.path() / kSamplesName) {
+        progress_(throughput_, run.schedule.steps) {
+    if (run.team.leads()) {
+      metrics_.emplace(directory.path() / kMetricsName);
+      samples_.emplace(directory.path() / kSamplesName);
+    }
     if (const auto& resumed = directory.resumed()) {
       line_ = resumed->line;
       line_is_open_ = true;
@@ -64,12 +83,16 @@ class Trainer final : public Course {
       timetable.chores.push_back(
           {"sampling", run_.sample_every, [this](int64_t step) { sample(step); }});
     }
-    run_course(engine_, *this, timetable);
+    run_course(engine_, *this, timetable, run_.team);
     return {line_, milliseconds_.empty() ? std::nullopt : std::optional(median(milliseconds_)),
             memory_in_use(compute_, weights().config, run_.step), sample_};
   }
 
-  Tensor rows(int64_t step) override { return loader_.rows(step); }
+  Tensor rows(int64_t step) override {
+    Tensor rows;
+    run_.team.together([&] { rows = loader_.rows(step); });
+    return rows;
+  }
 
   void report(const StepResult& result) override {
     line_ = {{"step", result.step},
@@ -88,11 +111,11 @@ class Trainer final : public Course {
                       result.step, reason_for(result.skip), result.loss_z, result.norm_z));
     }
     milliseconds_.push_back(result.milliseconds);
-    if (milliseconds_.size() == 1) keep_tuning();
+    if (milliseconds_.size() == 1 && run_.team.leads()) keep_tuning();
   }
 
   void settle() override {
-    if (std::exchange(line_is_open_, false)) metrics_.append(to_line(line_));
+    if (std::exchange(line_is_open_, false) && metrics_) metrics_->append(to_line(line_));
     if (const std::optional<StepResult> result = std::exchange(unshown_, std::nullopt)) {
       progress_.show(*result, line_.contains("val_loss") ? std::optional<double>(line_["val_loss"])
                                                          : std::nullopt);
@@ -114,20 +137,21 @@ class Trainer final : public Course {
 
   void validate(int64_t step) {
     const double loss =
-        evaluate(engine_.ops(), weights(), run_.validation, run_.step.batch, run_.step.seq).loss;
+        evaluate(engine_.ops(), weights(), run_.validation, run_.step.batch, run_.step.seq, run_.team).loss;
     if (step == 0) log_line(fmt::format("before training | val {:.4f}", loss));
     if (step > 0) line_["val_loss"] = loss;
   }
 
   void score(int64_t step) {
-    const double accuracy = score_hellaswag(engine_.ops(), weights(), run_.hellaswag).accuracy();
+    const double accuracy = score_hellaswag(engine_.ops(), weights(), run_.hellaswag, run_.team).accuracy();
     line_["hellaswag"] = accuracy;
     log_line(fmt::format("step {} | HellaSwag {:.4f}", step, accuracy));
   }
 
   void sample(int64_t step) {
+    if (!samples_) return;
     sample_ = sample_of(run_, engine_.ops(), weights());
-    samples_.append(to_line({{"step", step}, {"text", sample_}}));
+    samples_->append(to_line({{"step", step}, {"text", sample_}}));
     if (step < run_.schedule.steps) log_line(fmt::format("step {} | sample:\n{}", step, sample_));
   }
 
@@ -143,7 +167,7 @@ class Trainer final : public Course {
   Loader loader_;
   Throughput throughput_;
   Progress progress_;
-  LogFile metrics_, samples_;
+  std::optional<LogFile> metrics_, samples_;  ///< Rank 0's.
   Json line_;  ///< The latest step's, which stays open for what its chores add.
   bool line_is_open_ = false;
   std::optional<StepResult> unshown_;
@@ -155,8 +179,8 @@ class Trainer final : public Course {
 
 OtherWork TrainingRun::other_work(const StepSettings& sizes) const {
   return [this, sizes](Ops& op, const Weights& weights) {
-    std::ignore = evaluate(op, weights, validation, sizes.batch, sizes.seq);
-    std::ignore = score_hellaswag(op, weights, hellaswag);
+    std::ignore = evaluate(op, weights, validation, sizes.batch, sizes.seq, team);
+    std::ignore = score_hellaswag(op, weights, hellaswag, team);
     if (sample_tokens > 0) sample_of(*this, op, weights);
   };
 }
@@ -166,10 +190,10 @@ TrainingSummary train(const Compute& compute, const ModelSource& model, const Tr
   const auto& resumed = directory.resumed();
   Engine engine(
       compute,
-      resumed ? resumed->snapshot.part(Snapshot::Part::kMaster) : model.weights(run.step.seed),
+      starting_weights(model, run, directory),
       run.step, run.other_work(run.step));
   if (resumed) engine.restore(resumed->snapshot);
-  directory.begin(run.settings);
+  if (run.team.leads()) directory.begin(run.settings);
   return Trainer(compute, engine, run, directory).train(!model.is_fresh());
 }
 

@@ -21,6 +21,7 @@ struct TrainingRun {
   double save_minutes = 0;
   Retention retention;
   RunSettings settings;
+  dist::Team team;
 
   /// Validation and sampling, as `step`'s sizes would have them.
   [[nodiscard]] OtherWork other_work(const StepSettings& sizes) const;
@@ -33,7 +34,8 @@ struct TrainingSummary {
   std::string sample{};
 };
 
-/// Trains from the directory's checkpoint, or else from `model`. Progress goes to stderr.
+/// Trains from the directory's checkpoint, or else from `model`. Progress goes to stderr. Only
+/// rank 0 writes, and only its summary is whole.
 [[nodiscard]] TrainingSummary train(const Compute& compute, const ModelSource& model,
                                     const TrainingRun& run, RunDirectory& directory);
 
