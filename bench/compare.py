@@ -34,10 +34,11 @@ def time_step(program: str, command: list[object], args: argparse.Namespace) -> 
 
 
 def time_kiln(args: argparse.Namespace, folder: Path) -> Timing:
+    settings = ["--precision", "fp8" if args.fp8 else "auto", "--json"]
     if not args.train:
-        return time_step("kiln bench step", [args.kiln, "bench", "step", "--json"], args)
+        return time_step("kiln bench step", [args.kiln, "bench", "step", *settings], args)
     run = folder / "run"
-    flags = ["--steps", args.warmup + args.steps, "--out", run, "--json"]
+    flags = ["--steps", args.warmup + args.steps, "--out", run, *settings]
     result = json.loads(output_of(args.kiln, "train", *step_flags(args), *flags))
     lines = (run / "metrics.jsonl").read_text().splitlines()[args.warmup :]
     median = statistics.median(json.loads(line)["ms"] for line in lines)
@@ -89,6 +90,7 @@ def main() -> None:
     parser.add_argument("--llmc", type=existing_file, help="train_gpt2cu, built with cuDNN")
     parser.add_argument("--no-torch", action="store_true", help="leave PyTorch out")
     parser.add_argument("--train", action="store_true", help="time `kiln train` itself")
+    parser.add_argument("--fp8", action="store_true", help="kiln in FP8; its peers stay in bf16")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda")
     parser.add_argument("--model", default="d12")
     parser.add_argument("--batch", type=int, default=64)

@@ -179,6 +179,86 @@ TEST_P(Training, OddShapesKeepTheirPaddingAtZero) {
 
 KILN_ON_ALL_TARGETS(Training);
 
+class Fp8AndMuon : public TargetTest {
+ protected:
+  static Compute in_fp8() {
+    Compute on = compute();
+    on.fp8 = true;
+    return on;
+  }
+};
+
+TEST_P(Fp8AndMuon, ReplayingAndRecomputingChangeNoBit) {
+  for (const float dropout : {0.0F, 0.1F}) {
+    StepSettings settings{
+        .batch = 2, .seq = 64, .micro_batches = 2, .dropout = dropout, .muon = MuonSettings{}};
+    const Outcome replayed = train(in_fp8(), settings, 3);
+    settings.graph = false;
+    for (const Recompute level :
+         {Recompute::kNone, Recompute::kNorms, Recompute::kMlp, Recompute::kBlock}) {
+      settings.recompute = level;
+      expect_same_bits(replayed, train(in_fp8(), settings, 3));
+    }
+  }
+}
+
+TEST_P(Fp8AndMuon, TheFirstGradientIsRightWhateverTheModelsScale) {
+  for (const auto& [config, seq] : {std::pair{kSmall, 64}, {kOdd, 37}}) {
+    // GPT-2 has channels that are hundreds of times the rest. These are beyond E4M3 unless scaled.
+    const Weights weights = noisy_weights(config);
+    for (const Block& block : weights.blocks) {
+      for (float& value : elements<float>(block.ln2.weight)) value *= 1024;
+      for (float& value : elements<float>(block.up.weight)) value /= 1024;
+    }
+    const auto gradient = [&, seq = seq](const Compute& on) {
+      Loader loader(random_stream(weights.config), 3, seq, 0);
+      Engine engine(on, weights, {.batch = 3, .seq = seq});
+      engine.run(
+          1, [&](int64_t step) { return loader.rows(step); }, {.steps = 1},
+          [](const StepResult&) {});
+      return Weights(weights.config, on.backend->download(engine.state().grads.flat));
+    };
+    const Weights found = gradient(in_fp8());
+    const Weights wanted = gradient(compute());
+    // A rounding errs by 2⁻⁴/√3 in E4M3 and twice that in E5M2, at most. Each of a block's four
+    // matmuls has two of the first kind forward, and one of each backward.
+    const double tolerance = 0x1p-4 * std::sqrt(config.layers * 4 * (3 + 4) / 3);
+    for (std::size_t i = 0; i < found.parameters.size(); ++i) {
+      if (!found.parameters[i].is_linear_weight()) continue;
+      const double error =
+          lab::compare_to_scale(found.parameters[i].tensor, wanted.parameters[i].tensor, 1).rmse;
+      EXPECT_LT(error, tolerance) << found.parameters[i].name;
+      EXPECT_GT(error, 0x1p-7) << found.parameters[i].name << " was not computed in FP8";
+    }
+  }
+}
+
+TEST_P(Fp8AndMuon, AGradientThatIsNotFiniteReachesNeitherWeightsNorScales) {
+  const Weights weights = noisy_weights(kSmall);
+  weights.lnf.bias.as<float>()[0] = INFINITY;
+  Engine engine(in_fp8(), weights, {.batch = 2, .seq = 64, .muon = MuonSettings{}});
+  Loader loader(random_stream(kSmall), 2, 64, 0);
+  engine.run(
+      2, [&](int64_t step) { return loader.rows(step); }, {.peak = 1, .steps = 2},
+      [](const StepResult& result) { EXPECT_FALSE(std::isfinite(result.grad_norm)); });
+  EXPECT_TRUE(same_bytes(engine.snapshot().part(Snapshot::Part::kMaster).flat, weights.flat));
+  const Tensor scales = compute().backend->download(engine.state().fp8.scales);
+  for (const float value : elements<float>(scales)) ASSERT_TRUE(std::isfinite(value));
+}
+
+TEST_P(Fp8AndMuon, EachKernelOfAPassAgreesWithTheCpu) {
+  const lab::Findings findings = lab::verify_against_cpu(in_fp8(), noisy_weights(kSmall), 2, 64, 0);
+  int casts = 0;
+  for (const lab::Finding& finding : findings) {
+    EXPECT_TRUE(finding.comparison.passed) << finding.kernel;
+    casts += finding.kernel == Quantize::kName ? 1 : 0;
+  }
+  EXPECT_GT(casts, 0);
+}
+
+INSTANTIATE_TEST_SUITE_P(On, Fp8AndMuon, testing::Values(kCpu, kGpuBf16),
+                         testing::PrintToStringParamName());
+
 class Fp32Training : public TargetTest {};
 
 TEST_P(Fp32Training, GradientWithDropoutMatchesFiniteDifferences) {

@@ -287,6 +287,115 @@ void compute(const AdamW& op, Values& v) {
   v["rounded"] = v["master"];
 }
 
+Vector orthogonalised(Vector x, int64_t rows, int64_t cols) {
+  const double norm = std::sqrt(std::inner_product(x.begin(), x.end(), x.begin(), 0.0));
+  for (double& value : x) value /= norm;
+  const bool tall = rows > cols;
+  const int64_t side = std::min(rows, cols);
+  for (int step = 0; step < 5; ++step) {
+    Vector gram(side * side);
+    Vector polynomial(side * side);
+    if (tall) add_product(gram, side, rows, flipped(x, cols), plain(x, cols));
+    if (!tall) add_product(gram, side, cols, plain(x, cols), flipped(x, cols));
+    add_product(polynomial, side, side, plain(gram, side), flipped(gram, side));
+    for (int64_t i = 0; i < side * side; ++i)
+      polynomial[i] = (i % (side + 1) == 0 ? 3.4445 : 0) - 4.775 * gram[i] + 2.0315 * polynomial[i];
+    Vector next(x.size());
+    add_product(next, cols, side, plain(tall ? x : polynomial, side),
+                plain(tall ? polynomial : x, cols));
+    x = next;
+  }
+  return x;
+}
+
+void compute(const Muon& op, Values& v) {
+  const double momentum = op.settings.momentum;
+  const double rate = double{op.clock->learning_rate} * op.settings.rate_factor;
+  const double clipping = std::min(1.0, op.shared.clip / v["norm"][0]);
+  for (int64_t first = op.offset; first < op.master.size(); first += op.master.cols()) {
+    const double* grad = &v["grad"][first];
+    double* m = &v["m"][first];
+    double* master = &v["master"][first];
+    Vector x(op.rows * op.cols);
+    for (int64_t i = 0; i < std::ssize(x); ++i) {
+      m[i] = std::lerp(grad[i] * clipping, m[i], momentum);
+      x[i] = std::lerp(grad[i] * clipping, m[i], momentum);
+    }
+    x = orthogonalised(x, op.rows, op.cols);
+    for (int64_t i = 0; i < std::ssize(x); ++i) {
+      master[i] -= rate * (op.shared.weight_decay * master[i] +
+                           0.2 * std::sqrt(std::max(op.rows, op.cols)) * x[i]);
+    }
+    if (op.rounded) std::copy_n(master, x.size(), &v["rounded"][first]);
+  }
+}
+
+void fill_cast(const Cast& cast, const Vector& x, int64_t cols, Values& v) {
+  const int64_t rows = std::ssize(x) / cols;
+  Vector& by_rows = v["rows"] = x;
+  Vector& by_columns = v["columns"] = x;
+  const double factor = v["scale"][1];
+  double& seen = v["seen"][0];
+  for (int64_t i = 0; i < std::ssize(x); ++i) {
+    const int64_t place = cast.interleaved ? interleaved_place(i / cols, rows) : i / cols;
+    by_rows[i] = by_columns[i % cols * rows + place] = x[i] * factor;
+    seen = std::max(seen, std::abs(x[i]));
+  }
+}
+
+void add_fp8_product(Vector& y, const Fp8Product& product, Values& v) {
+  Vector a = v["a"];
+  const double factor = v["a_scale"][1] * v["b_scale"][1];
+  for (double& value : a) value /= factor;
+  add_linear(y, a, v["b"], v["bias"], product.a.cols());
+}
+
+void compute(const Quantize& op, Values& v) { fill_cast(op.cast, v["x"], op.x.cols(), v); }
+void compute(const Fp8Linear& op, Values& v) { add_fp8_product(v["y"], op.product, v); }
+
+void compute(const Fp8LinearGelu& op, Values& v) {
+  add_fp8_product(v["pre"], op.product, v);
+  Vector y = v["pre"];
+  std::transform(y.begin(), y.end(), y.begin(), gelu);
+  fill_cast(op.cast, y, op.pre.cols(), v);
+}
+
+void compute(const Fp8LinearGeluBackward& op, Values& v) {
+  Vector dpre(op.pre.size());
+  add_fp8_product(dpre, op.product, v);
+  for (int64_t i = 0; i < op.pre.size(); ++i) dpre[i] *= gelu_slope(v["pre"][i]);
+  add_column_sums(v["dbias"], dpre);
+  fill_cast(op.cast, dpre, op.pre.cols(), v);
+}
+
+void compute(const Fp8AddNorm& op, Values& v) {
+  v["y"].resize(op.plain.x.size());
+  compute(op.plain, v);
+  fill_cast(op.cast, v["y"], op.plain.x.cols(), v);
+}
+
+void compute(const Fp8AddNormBackward& op, Values& v) {
+  compute(op.plain, v);
+  fill_cast(op.cast, v["dx"], op.plain.x.cols(), v);
+}
+
+void compute(const Fp8AttentionBackward& op, Values& v) {
+  v["dqkv"].resize(op.plain.qkv.size());
+  compute(op.plain, v);
+  fill_cast(op.cast, v["dqkv"], op.plain.qkv.cols(), v);
+}
+
+void compute(const Rescale& op, Values& v) {
+  for (int64_t i = 0; i < op.seen.cols(); ++i) {
+    double* scale = &v["scales"][i * kScaleFloats];
+    double peak = op.keep * scale[2];
+    for (int64_t at = i; at < op.seen.size(); at += op.seen.cols())
+      peak = std::max(peak, v["seen"][at]);
+    const double factor = std::exp2(std::ceil(std::log2(64 / peak)));
+    std::ranges::copy(Vector{1 / factor, factor, peak, 0}, scale);
+  }
+}
+
 void compute(const Screen& op, Values& v) {
   const double loss =
       std::accumulate(v["losses"].begin(), v["losses"].end(), 0.0) / real(op.losses.size());

@@ -137,6 +137,16 @@ TEST_P(EveryOp, WideRows) {
   }
 }
 
+TEST_P(EveryOp, Fp8WithPartTilesAndManyTiles) {
+  const Extras casts{{Quantize::kName, Fp8Linear::kName, Fp8LinearGelu::kName,
+                      Fp8LinearGeluBackward::kName, Fp8AddNorm::kName, Fp8AddNormBackward::kName}};
+  check({1, 80, 48, 1, 1}, casts);
+  check({1, 48, 1600, 1, 1}, {{Fp8AddNorm::kName, Fp8AddNormBackward::kName}});
+  if (compute().dtype != DType::kBF16) return;
+  check({41, 1008, 64, 1, 1}, casts);
+  check({24, 320, 320, 5, 1}, {{Fp8AttentionBackward::kName}});
+}
+
 TEST_P(EveryOp, DecodingWideAndManyRows) {
   check({1, 1, 1600, 1, 5000}, {{DecodeLinear::kName}});
   check({8, 1, 768, 1, 131}, {{DecodeLinear::kName}});

@@ -1,6 +1,7 @@
 // Runs a model on given rows and writes all that the PyTorch oracle compares.
 //
-//   kiln_probe MODEL ROWS.safetensors cpu|cudnn|no-cudnn fp32|bf16 OUT.safetensors
+//   kiln_probe MODEL ROWS.safetensors cpu|cudnn|no-cudnn fp32|bf16 adamw|muon EPSILON
+//   OUT.safetensors
 //
 // ROWS holds "tokens" and "targets", each (steps · B, T). The first B rows give the logits, losses
 // and gradients. Then each B rows give one optimizer step.
@@ -19,7 +20,6 @@ namespace kiln {
 namespace {
 
 constexpr int64_t kSteps = 10;
-constexpr AdamWSettings kAdamW{.epsilon = 1e-3F};  // See python/oracle.py.
 constexpr Schedule kSchedule{.decay = Decay::kConstant, .peak = 1e-3};
 
 LazyTensor named(std::string name, const Tensor& tensor) {
@@ -44,7 +44,10 @@ void probe(const std::vector<std::string>& args) {
   results.push_back(named("logits", pass.logits));
   results.push_back(named("losses", pass.losses));
 
-  Engine engine(compute, weights, {.batch = batch, .seq = tokens.cols(), .adamw = kAdamW});
+  StepSettings settings{
+      .batch = batch, .seq = tokens.cols(), .adamw = {.epsilon = std::stof(args.at(6))}};
+  if (args.at(5) == "muon") settings.muon = {.rate_factor = 1};
+  Engine engine(compute, weights, settings);
   const Tensor step_losses = host_tensor(tokens.shape());
   const Tensor rows = host_tensor({2 * batch, tokens.cols()}, DType::kI32);
   for (int64_t step = 0; step < kSteps; ++step) {
@@ -61,7 +64,7 @@ void probe(const std::vector<std::string>& args) {
        hf_tensors(engine.snapshot().part(Snapshot::Part::kMaster), "trained.")) {
     results.push_back(std::move(tensor));
   }
-  write_safetensors(results, args.at(5));
+  write_safetensors(results, args.at(7));
 }
 
 }  // namespace

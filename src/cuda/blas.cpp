@@ -24,13 +24,25 @@ void check_blas(cublasStatus_t status, std::string_view doing) {
 
 /// cuBLASLt is column-major, so it sees each of our matrices as its transpose. It is therefore
 /// asked for outᵀ = Bᵀ · Aᵀ, with our second operand as its first.
-Layout layout_of(const Tensor& matrix) {
-  cublasLtMatrixLayout_t layout = nullptr;
-  check_blas(
-      cublasLtMatrixLayoutCreate(&layout, matrix.dtype() == DType::kBF16 ? CUDA_R_16BF : CUDA_R_32F,
-                                 matrix.cols(), matrix.rows(), matrix.cols()),
-      "describing a matrix");
-  return Layout(layout);
+Layout layout_of(const Tensor& matrices, int64_t batches) {
+  static const std::map<DType, cudaDataType> types{{DType::kF32, CUDA_R_32F},
+                                                   {DType::kBF16, CUDA_R_16BF},
+                                                   {DType::kE4M3, CUDA_R_8F_E4M3},
+                                                   {DType::kE5M2, CUDA_R_8F_E5M2}};
+  cublasLtMatrixLayout_t raw = nullptr;
+  check_blas(cublasLtMatrixLayoutCreate(&raw, types.at(matrices.dtype()), matrices.cols(),
+                                        matrices.rows() / batches, matrices.cols()),
+             "describing a matrix");
+  Layout layout(raw);
+  const auto state = [&](cublasLtMatrixLayoutAttribute_t attribute, auto value) {
+    check_blas(cublasLtMatrixLayoutSetAttribute(raw, attribute, &value, sizeof(value)),
+               "describing a batch");
+  };
+  if (batches > 1) {
+    state(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<int32_t>(batches));
+    state(CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, matrices.size() / batches);
+  }
+  return layout;
 }
 
 template <class T>
@@ -44,6 +56,10 @@ void set_pointers(const Description& description, const Gemm& gemm, const Epilog
   if (gemm.bias) set(description, CUBLASLT_MATMUL_DESC_BIAS_POINTER, gemm.bias.data());
   if (epilogue.pre)
     set(description, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, epilogue.pre.data());
+  if (gemm.a_scale) {
+    set(description, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, gemm.b_scale.data());
+    set(description, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, gemm.a_scale.data());
+  }
 }
 
 cublasLtEpilogue_t epilogue_code(const Gemm& gemm, const Epilogue& epilogue) {
@@ -61,6 +77,8 @@ Description describe(const Gemm& gemm, const Epilogue& epilogue) {
   set(description, CUBLASLT_MATMUL_DESC_TRANSB, gemm.a_transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
   set(description, CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue_code(gemm, epilogue));
   if (epilogue.pre) set(description, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, gemm.n());
+  if (gemm.a_scale && gemm.k() <= Fp8Product::kLongestQuickSum)
+    set(description, CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t{1});
   set_pointers(description, gemm, epilogue);
   return description;
 }
@@ -68,8 +86,12 @@ Description describe(const Gemm& gemm, const Epilogue& epilogue) {
 /// The largest power of two, up to 16, that divides all the addresses.
 uint32_t common_alignment(const Gemm& gemm, const Epilogue& epilogue) {
   uintptr_t bits = 16;
-  for (const Tensor* tensor : {&gemm.a, &gemm.b, &gemm.out, &gemm.bias, &epilogue.pre}) {
+  for (const Tensor* tensor : {&gemm.a, &gemm.b, &gemm.out, &gemm.bias, &gemm.addend, &gemm.a_scale,
+                               &gemm.b_scale, &epilogue.pre}) {
     bits |= same_bits<uintptr_t>(tensor->data());
+  }
+  for (const Tensor* tensor : {&gemm.a, &gemm.b, &gemm.out}) {
+    if (gemm.batches > 1) bits |= static_cast<uintptr_t>(tensor->bytes() / gemm.batches);
   }
   return static_cast<uint32_t>(bits & ~(bits - 1));
 }
@@ -148,17 +170,20 @@ Blas::~Blas() = default;
 
 Blas::Plan* Blas::plan_for(const Gemm& gemm, const Epilogue& epilogue) {
   const uint32_t alignment = common_alignment(gemm, epilogue);
-  const std::string shape = fmt::format("{}x{}x{},{}{},{}>{}{},epilogue{},align{}", gemm.m(),
-                                        gemm.n(), gemm.k(), gemm.a_transposed ? 'T' : 'N',
-                                        gemm.b_transposed ? 'T' : 'N', to_string(gemm.a.dtype()),
-                                        to_string(gemm.out.dtype()), gemm.accumulate ? "+" : "",
-                                        static_cast<int>(epilogue_code(gemm, epilogue)), alignment);
+  const std::string shape =
+      fmt::format("{}{}x{}x{},{}{},{}>{}{},epilogue{},align{}",
+                  gemm.batches > 1 ? fmt::format("{}*", gemm.batches) : "", gemm.m(), gemm.n(),
+                  gemm.k(), gemm.a_transposed ? 'T' : 'N', gemm.b_transposed ? 'T' : 'N',
+                  to_string(gemm.a.dtype()), to_string(gemm.out.dtype()), gemm.addend ? "+" : "",
+                  static_cast<int>(epilogue_code(gemm, epilogue)), alignment);
   std::unique_ptr<Plan>& plan = plans_[shape];
   if (!plan) {
-    plan = std::make_unique<Plan>(Plan{shape, describe(gemm, epilogue), layout_of(gemm.b),
-                                       layout_of(gemm.a), layout_of(gemm.out)});
-    // The epilogues' own pointers have no alignment preference, and are read 16 bytes at a time.
-    if (alignment < 16 && (gemm.bias || epilogue.pre)) return nullptr;
+    plan = std::make_unique<Plan>(
+        Plan{shape, describe(gemm, epilogue), layout_of(gemm.b, gemm.batches),
+             layout_of(gemm.a, gemm.batches), layout_of(gemm.out, gemm.batches)});
+    // The epilogues' and scales' pointers have no alignment preference, and are read 16 bytes at a
+    // time.
+    if (alignment < 16 && (gemm.bias || epilogue.pre || gemm.a_scale)) return nullptr;
     plan->candidates.resize(kMaxCandidates);
     int found = 0;
     const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
@@ -170,20 +195,22 @@ Blas::Plan* Blas::plan_for(const Gemm& gemm, const Epilogue& epilogue) {
   return plan->candidates.empty() ? nullptr : plan.get();
 }
 
-bool Blas::multiply(Call& call, const Gemm& gemm, const Epilogue& epilogue) {
+Tensor Blas::take_workspace(Call& call) { return call.scratch({kWorkspaceBytes}, DType::kU8); }
+
+bool Blas::multiply(Call& call, const Gemm& gemm, const Epilogue& epilogue, Tensor workspace) {
   Plan* plan = plan_for(gemm, epilogue);
   if (plan == nullptr) return false;
-  const Tensor workspace = call.scratch({kWorkspaceBytes}, DType::kU8);
+  if (!workspace) workspace = take_workspace(call);
   if (call.dry()) return true;
 
   auto* stream = static_cast<cudaStream_t>(call.executor().backend().native_stream(call.lane()));
   set_pointers(plan->description, gemm, epilogue);
   const auto run = [&](std::size_t candidate) {
-    const float alpha = 1;
-    const float beta = gemm.accumulate ? 1 : 0;
-    check_blas(cublasLtMatmul(handle_.get(), plan->description.get(), &alpha, gemm.b.data(),
+    const float beta = gemm.addend ? gemm.addend_factor : 0;
+    const Tensor& addend = gemm.addend ? gemm.addend : gemm.out;
+    check_blas(cublasLtMatmul(handle_.get(), plan->description.get(), &gemm.factor, gemm.b.data(),
                               plan->first.get(), gemm.a.data(), plan->second.get(), &beta,
-                              gemm.out.data(), plan->out.get(), gemm.out.data(), plan->out.get(),
+                              addend.data(), plan->out.get(), gemm.out.data(), plan->out.get(),
                               &plan->candidates[candidate].algo, workspace.data(),
                               workspace.bytes(), stream),
                plan->shape);

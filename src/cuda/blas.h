@@ -31,8 +31,10 @@ class Blas {
   Blas& operator=(const Blas&) = delete;
   ~Blas();
 
-  /// Returns false if cuBLASLt has no algorithm for it.
-  bool multiply(Call& call, const Gemm& gemm, const Epilogue& epilogue = {});
+  /// Returns false if cuBLASLt has no algorithm for it. An op with several products gives them all
+  /// one `workspace`.
+  bool multiply(Call& call, const Gemm& gemm, const Epilogue& epilogue = {}, Tensor workspace = {});
+  [[nodiscard]] static Tensor take_workspace(Call& call);
   [[nodiscard]] bool supports(const Gemm& gemm) { return plan_for(gemm, {}) != nullptr; }
 
   /// Shapes that `work` multiplies get their fastest candidate. Others use cuBLASLt's first.

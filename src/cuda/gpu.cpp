@@ -28,6 +28,7 @@ constexpr std::array<Card, 9> kCards{{{"H100 PCIe", 756, 51},
 
 DeviceInfo info_of(const cudaDeviceProp& properties) {
   DeviceInfo info{static_cast<const char*>(properties.name), true, {}, {}, properties.l2CacheSize};
+  info.has_fp8 = 10 * properties.major + properties.minor >= 89;
   for (const Card& card : kCards) {
     if (info.name.find(card.name) == std::string::npos) continue;
     info.peak_bf16_flops = card.bf16 * 1e12;
@@ -110,10 +111,10 @@ Gpu::Gpu(const Options& options)
   int lowest = 0;
   int highest = 0;
   check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "reading stream priorities");
-  for (const Lane lane : {Lane::kMain, Lane::kSide}) {
+  for (const Lane lane : {Lane::kMain, Lane::kSide, Lane::kExchange}) {
     cudaStream_t stream = nullptr;
     check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking,
-                                       lane == Lane::kMain ? highest : lowest),
+                                       lane == Lane::kSide ? lowest : highest),
           "creating a stream");
     streams_.at(static_cast<std::size_t>(lane)).reset(stream);
   }

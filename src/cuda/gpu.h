@@ -44,7 +44,7 @@ class Gpu final : public Backend {
   Options options_;
   cudaDeviceProp properties_;
   DeviceInfo info_;
-  std::array<Owned<cudaStream_t, cudaStreamDestroy>, 2> streams_;
+  std::array<Owned<cudaStream_t, cudaStreamDestroy>, 3> streams_;
   Blas blas_;
   Cudnn cudnn_;
 };

@@ -11,6 +11,7 @@ using Variants = std::vector<Variant>;
 
 // Each kernel file ends with the list of its variants.
 Variants hopper_mlp_variants();
+Variants hopper_fp8_variants();
 Variants hopper_head_variants();
 Variants hopper_attention_variants();
 Variants cudnn_attention_variants();
@@ -21,6 +22,7 @@ Variants encoder_backward_variants();
 Variants layernorm_variants();
 Variants layernorm_backward_variants();
 Variants matmul_variants();
+Variants fp8_variants();
 Variants bias_grad_variants();
 Variants gelu_variants();
 Variants classifier_variants();
@@ -28,6 +30,7 @@ Variants dropout_variants();
 Variants convert_variants();
 Variants global_norm_variants();
 Variants adamw_variants();
+Variants muon_variants();
 Variants screen_variants();
 Variants decode_matmul_variants();
 Variants decode_attention_variants();
@@ -35,6 +38,7 @@ Variants sample_variants();
 
 /// Where two files serve one op, the earlier is preferred.
 inline constexpr std::array kVariantLists{hopper_mlp_variants,
+                                          hopper_fp8_variants,
                                           hopper_head_variants,
                                           hopper_attention_variants,
                                           cudnn_attention_variants,
@@ -45,6 +49,7 @@ inline constexpr std::array kVariantLists{hopper_mlp_variants,
                                           layernorm_variants,
                                           layernorm_backward_variants,
                                           matmul_variants,
+                                          fp8_variants,
                                           bias_grad_variants,
                                           gelu_variants,
                                           classifier_variants,
@@ -52,6 +57,7 @@ inline constexpr std::array kVariantLists{hopper_mlp_variants,
                                           convert_variants,
                                           global_norm_variants,
                                           adamw_variants,
+                                          muon_variants,
                                           screen_variants,
                                           decode_matmul_variants,
                                           decode_attention_variants,

@@ -1,5 +1,4 @@
-#include "cuda/pack.cuh"
-#include "cuda/reduce.cuh"
+#include "cuda/cast.cuh"
 
 namespace kiln::cuda {
 namespace {
@@ -26,14 +25,11 @@ struct Problem {
   int channels;
 };
 
-/// A warp for each row, which stays in registers: `Packs` for each lane.
-template <class T, int Packs, int MaxThreads>
-__global__ void __launch_bounds__(MaxThreads) in_registers_kernel(Problem<T> p) {
+/// A warp's row, which stays in registers: `Packs` for each lane.
+template <int Packs, class T>
+__device__ void normalise_row(const Problem<T>& p, int64_t row, T* out) {
   constexpr int kW = kPackWidth<T>;
   using P = Pack<T, kW>;
-  await_previous_kernel();
-  const int64_t row = thread_index() / kWarp;
-  if (row >= p.rows) return;
   const int64_t base = row * p.channels;
   const auto for_packs = [&](const auto& body) {
 #pragma unroll
@@ -74,12 +70,34 @@ __global__ void __launch_bounds__(MaxThreads) in_registers_kernel(Problem<T> p) 
     Floats<kW> y;
 #pragma unroll
     for (int j = 0; j < kW; ++j) y[j] = (x[i][j] - mean) * rstd * weight[j] + bias[j];
-    P::of(y).store(p.y + base + c);
+    P::of(y).store(out + c);
   });
   if (threadIdx.x % kWarp == 0) {
     p.mean[row] = mean;
     p.rstd[row] = rstd;
   }
+}
+
+template <class T, int Packs, int MaxThreads>
+__global__ void __launch_bounds__(MaxThreads) in_registers_kernel(Problem<T> p) {
+  await_previous_kernel();
+  const int64_t row = thread_index() / kWarp;
+  if (row < p.rows) normalise_row<Packs>(p, row, p.y + row * p.channels);
+}
+
+constexpr int kCastingThreads = 256;
+
+template <int Packs>
+__global__ void __launch_bounds__(kCastingThreads, 16 / Packs)
+    casting_kernel(Problem<bf16> p, CastRef cast) {
+  await_previous_kernel();
+  auto* staged = shared_memory<bf16>();
+  const int64_t first = int64_t{blockIdx.x} * kStagedRows;
+  for (auto i = static_cast<int>(threadIdx.x / kWarp); i < kStagedRows && first + i < p.rows;
+       i += kCastingThreads / kWarp) {
+    normalise_row<Packs>(p, first + i, staged + i * p.channels);
+  }
+  cast.report(cast_staged<DType::kE4M3>(cast, staged, first));
 }
 
 /// A warp for each row, which it reads three times, one element at a time. Any width works.
@@ -113,15 +131,34 @@ __global__ void __launch_bounds__(1024) simple_kernel(Problem<T> p) {
   }
 }
 
-bool in_registers(Launch& launch, const AddNorm& op) {
-  const int64_t packs = ceil_div(op.x.cols() * size_of(op.x.dtype()), int64_t{16} * kWarp);
-  if (packs > 8 || !rows_are_packed(op.x, op.branch, op.weight, op.bias, op.sum, op.y))
+int64_t packs_for_lane(const AddNorm& op) {
+  return ceil_div(op.x.cols() * size_of(op.x.dtype()), int64_t{16} * kWarp);
+}
+
+bool fits_registers(const AddNorm& op) {
+  return packs_for_lane(op) <= 8 &&
+         rows_are_packed(op.x, op.branch, op.weight, op.bias, op.sum, op.y);
+}
+
+bool staged(Launch& launch, const Fp8AddNorm& op) {
+  const Tensor& x = op.plain.x;
+  const int64_t shared_bytes = kStagedRows * x.cols() * 2;
+  if (!fits_registers(op.plain) || !fits_patches(x, op.cast) || op.plain.y ||
+      shared_bytes > launch.shared_limit())
     return false;
+  launch(packs_for_lane(op.plain) <= 4 ? casting_kernel<4> : casting_kernel<8>,
+         {ceil_div(x.rows(), kStagedRows), kCastingThreads, shared_bytes, Start::kEarly},
+         Problem<bf16>(op.plain), CastRef::of(op.cast, x));
+  return true;
+}
+
+bool in_registers(Launch& launch, const AddNorm& op) {
+  if (!fits_registers(op)) return false;
   const int threads = launch.block_size(128);
   dispatch(op.x.dtype(), [&]<class T>(T) {
     // Eight packs of two tensors need more than the 64 registers that 1024 threads can each have.
     auto* wide = threads <= 512 ? in_registers_kernel<T, 8, 512> : in_registers_kernel<T, 8, 1024>;
-    launch(packs <= 4 ? in_registers_kernel<T, 4, 1024> : wide,
+    launch(packs_for_lane(op) <= 4 ? in_registers_kernel<T, 4, 1024> : wide,
            {ceil_div(op.x.rows() * kWarp, threads), threads, 0, Start::kEarly}, Problem<T>(op));
   });
   return true;
@@ -138,7 +175,8 @@ bool simple(Launch& launch, const AddNorm& op) {
 }  // namespace
 
 Variants layernorm_variants() {
-  return {variant("in_registers", in_registers), variant("simple", simple)};
+  return {variant("in_registers", in_registers), variant("simple", simple),
+          variant("staged", staged)};
 }
 
 }  // namespace kiln::cuda

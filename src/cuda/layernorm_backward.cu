@@ -2,7 +2,7 @@
 // That needs sums along rows, and the parameters' gradients need sums down columns.
 
 #include "cuda/bias_grad.cuh"
-#include "cuda/reduce.cuh"
+#include "cuda/cast.cuh"
 
 namespace kiln::cuda {
 namespace {
@@ -120,9 +120,9 @@ struct RowPack {
 
 /// One pass over memory. A thread keeps its columns from row to row, so their sums stay in its
 /// registers, and few of those however wide the model is.
-template <class T, int MaxThreads>
+template <class T, int MaxThreads, bool Casts = false>
 __global__ void __launch_bounds__(MaxThreads, 1)
-    one_pass_kernel(Problem<T> p, PartialSums sums, unsigned team_threads) {
+    one_pass_kernel(Problem<T> p, PartialSums sums, unsigned team_threads, CastRef cast) {
   constexpr int kW = kPackWidth<T>;
   using P = Pack<T, kW>;
   await_previous_kernel();
@@ -137,12 +137,12 @@ __global__ void __launch_bounds__(MaxThreads, 1)
     const Floats<kW> dx = pack.dx(weight, g_sum * per_channel, gx_sum * per_channel);
     columns[2] += dx;
     P::of(dx).store(p.dx + row * p.channels + c);
+    if constexpr (Casts) P::of(dx).store(shared_memory<T>() + row % kStagedRows * p.channels + c);
   };
 
   static_assert(kRowsAtOnce == 2);
   unsigned turn = 0;
-  for (int64_t row = (blockIdx.x * teams + team.index) * kRowsAtOnce; row < p.rows;
-       row += gridDim.x * teams * kRowsAtOnce, turn ^= 1U) {
+  const auto take_rows = [&](int64_t row) {
     const bool has_second = active && row + 1 < p.rows;
     RowPack<T> first;
     RowPack<T> second;
@@ -155,11 +155,28 @@ __global__ void __launch_bounds__(MaxThreads, 1)
 
     if (active) store(row, first, totals.x, totals.y);
     if (has_second) store(row + 1, second, totals.z, totals.w);
+    turn ^= 1U;
+  };
+  if constexpr (Casts) {
+    float largest = 0;
+    for (int64_t first = int64_t{blockIdx.x} * kStagedRows; first < p.rows;
+         first += int64_t{gridDim.x} * kStagedRows) {
+      for (int64_t row = first + team.index * kRowsAtOnce; row < min(first + kStagedRows, p.rows);
+           row += teams * kRowsAtOnce)
+        take_rows(row);
+      largest = fmaxf(largest, cast_staged<DType::kE5M2>(cast, shared_memory<T>(), first));
+      __syncthreads();
+    }
+    cast.report(largest);
+  } else {
+    for (int64_t row = (blockIdx.x * teams + team.index) * kRowsAtOnce; row < p.rows;
+         row += gridDim.x * teams * kRowsAtOnce)
+      take_rows(row);
   }
   store_block_sums(sums, team, columns, active);
 }
 
-bool one_pass(Launch& launch, const AddNormBackward& op) {
+bool launch_one_pass(Launch& launch, const AddNormBackward& op, const Cast& cast) {
   const int64_t team_threads = round_up(op.x.cols() * size_of(op.x.dtype()) / 16, kWarp);
   if (!rows_are_packed(op.x, op.dy, op.dskip, op.weight, op.dx) || team_threads > 1024)
     return false;
@@ -167,17 +184,27 @@ bool one_pass(Launch& launch, const AddNormBackward& op) {
   constexpr int kRoomy = 640;
   const int64_t teams = std::clamp<int64_t>(launch.block_size(256) / team_threads, 1, kMaxTeams);
   const auto threads = static_cast<int>(teams * team_threads);
+  const int64_t shared_bytes =
+      std::max(threads * (64 / size_of(op.x.dtype())), cast ? kStagedRows * op.x.cols() * 2 : 0);
+  if (cast && (threads > kRoomy || shared_bytes + 1024 > launch.shared_limit())) return false;
   const int64_t blocks = std::min(int64_t{launch.multiprocessors()} * std::max(1, kRoomy / threads),
-                                  ceil_div(op.x.rows(), teams * kRowsAtOnce));
+                                  ceil_div(op.x.rows(), cast ? kStagedRows : teams * kRowsAtOnce));
   const PartialSums sums =
       make_partial_sums(launch, blocks, {op.dweight, op.dbias, op.dx_sum}, op.accumulate);
   dispatch(op.x.dtype(), [&]<class T>(T) {
-    launch(threads <= kRoomy ? one_pass_kernel<T, kRoomy> : one_pass_kernel<T, 1024>,
-           {blocks, threads, int64_t{threads} * kPackWidth<T> * 4, Start::kEarly}, Problem<T>(op),
-           sums, static_cast<unsigned>(team_threads));
+    auto* kernel = threads <= kRoomy ? one_pass_kernel<T, kRoomy> : one_pass_kernel<T, 1024>;
+    if (cast) kernel = one_pass_kernel<T, kRoomy, std::is_same_v<T, bf16>>;
+    launch(kernel, {blocks, threads, shared_bytes, Start::kEarly}, Problem<T>(op), sums,
+           static_cast<unsigned>(team_threads), CastRef::of(cast, op.x));
   });
   finish_column_sums(launch, sums);
   return true;
+}
+
+bool one_pass(Launch& launch, const AddNormBackward& op) { return launch_one_pass(launch, op, {}); }
+
+bool staged(Launch& launch, const Fp8AddNormBackward& op) {
+  return fits_patches(op.plain.x, op.cast) && launch_one_pass(launch, op.plain, op.cast);
 }
 
 /// A warp for each row.
@@ -239,7 +266,7 @@ bool simple(Launch& launch, const AddNormBackward& op) {
 }  // namespace
 
 Variants layernorm_backward_variants() {
-  return {variant("one_pass", one_pass), variant("simple", simple)};
+  return {variant("one_pass", one_pass), variant("simple", simple), variant("staged", staged)};
 }
 
 }  // namespace kiln::cuda

@@ -117,6 +117,25 @@ class Maker {
     return op;
   }
 
+  [[nodiscard]] Tensor scale(float factor) const {
+    const Tensor host = host_tensor({1, kScaleFloats});
+    *static_cast<Scale*>(host.data()) = {1 / factor, factor};
+    return upload(host);
+  }
+
+  /// Its factor keeps a case's values within the range of E4M3.
+  Cast cast(const Shape& shape, DType format) {
+    return {blank(shape, format), blank({shape[-1], shape.size() / shape[-1]}, format), scale(4),
+            normal({1}, 0, 0.5F, DType::kF32)};
+  }
+
+  /// Its result has a deviation of about 1.
+  Fp8Product product(const Shape& a, int64_t outputs, DType format) {
+    const float deviation = 256 / std::sqrt(static_cast<float>(std::max<int64_t>(a[-1], 16)));
+    return {normal(a, 16, 0, format), scale(16),
+            normal({outputs, a[-1]}, deviation, 0, DType::kE4M3), scale(256)};
+  }
+
   [[nodiscard]] int64_t parameter_count() const {
     return Weights::flat_size({s_.layers, s_.heads, s_.channels, s_.seq, s_.vocab});
   }
@@ -285,6 +304,79 @@ AdamW adamw(Maker& m, S s) {
           &kClock};
 }
 
+/// The weights are small beside the update, so that a wrong update shows.
+template <int Outputs, int Inputs>
+Muon muon(Maker& m, S s) {
+  const int64_t rows = Outputs * s.channels;
+  const int64_t cols = Inputs * s.channels;
+  const Shape layers{std::max<int64_t>(s.layers, 2), rows * cols + 2 * kParameterGranule};
+  return {.grad = m.gradient(layers),
+          .norm = m.normal({1}, 0, 2, DType::kF32),
+          .m = m.normal(layers, 0.1F, 0, DType::kF32),
+          .master = m.normal(layers, 0.001F, 0, DType::kF32),
+          .rounded = s.dtype == DType::kBF16 ? m.normal(layers, 0.001F) : Tensor(),
+          .offset = kParameterGranule,
+          .rows = rows,
+          .cols = cols,
+          .shared = {.weight_decay = 30},
+          .clock = &kClock};
+}
+
+Quantize cast_gradient(Maker& m, S /*s*/) {
+  return {m.normal(m.activation()), m.cast(m.activation(), DType::kE5M2)};
+}
+
+Quantize cast_weight(Maker& m, S /*s*/) {
+  const Tensor weight = m.matrix(4, 1);
+  Cast cast = m.cast(weight.shape(), DType::kE4M3);
+  cast.interleaved = false;
+  return {weight, cast};
+}
+
+template <int Outputs, int Inputs>
+Fp8Linear fp8_linear(Maker& m, S s) {
+  return {m.product(m.activation(Inputs), Outputs * s.channels, DType::kE4M3),
+          m.normal({Outputs * s.channels}), m.blank(m.activation(Outputs))};
+}
+
+template <int Outputs, int Inputs>
+Fp8Linear fp8_weight_grad(Maker& m, S s) {
+  return {m.product({Outputs * s.channels, s.batch * s.seq}, Inputs * s.channels, DType::kE5M2),
+          {},
+          m.gradient({Outputs * s.channels, Inputs * s.channels}),
+          s.accumulate};
+}
+
+Fp8LinearGelu fp8_linear_gelu(Maker& m, S s) {
+  const Fp8Linear up = fp8_linear<4, 1>(m, s);
+  return {up.product, up.bias, up.y, m.cast(up.y.shape(), DType::kE4M3)};
+}
+
+Fp8LinearGeluBackward fp8_linear_gelu_backward(Maker& m, S s) {
+  return {m.product(m.activation(), 4 * s.channels, DType::kE5M2), m.normal(m.activation(4), 2),
+          m.gradient({4 * s.channels}), m.cast(m.activation(4), DType::kE5M2), s.accumulate};
+}
+
+Fp8AddNorm fp8_add_norm(Maker& m, S s) {
+  AddNorm plain = add_norm<true>(m, s);
+  plain.y = {};
+  return {plain, m.cast(m.activation(), DType::kE4M3)};
+}
+
+Fp8AddNormBackward fp8_add_norm_backward(Maker& m, S s) {
+  return {add_norm_backward<true>(m, s), m.cast(m.activation(), DType::kE5M2)};
+}
+
+Fp8AttentionBackward fp8_attention_backward(Maker& m, S s) {
+  AttentionBackward plain = attention_backward(m, s);
+  plain.dqkv = {};
+  return {plain, m.cast(m.activation(3), DType::kE5M2)};
+}
+
+Rescale rescale(Maker& m, S s) {
+  return {m.uniform({3, 24 * s.layers}), m.uniform({24 * s.layers, kScaleFloats}), 0.9F};
+}
+
 Screen screen(Maker& m, S s) {
   return {m.normal({s.batch, s.seq}, 1, 4, DType::kF32),
           m.normal({1}, 0, 2, DType::kF32),
@@ -405,7 +497,21 @@ const std::vector<Case>& all_cases() {
       make_case(convert),
       make_case(global_norm),
       make_case(adamw),
+      make_case(muon<3, 1>, "qkv"),
+      make_case(muon<1, 4>, "down"),
       make_case(screen),
+      make_case(cast_gradient, "gradient"),
+      make_case(cast_weight, "weight"),
+      make_case(fp8_linear<3, 1>, "qkv"),
+      make_case(fp8_linear<1, 4>, "down"),
+      make_case(fp8_weight_grad<1, 1>, "proj's weight gradient"),
+      make_case(fp8_weight_grad<4, 1>, "up's weight gradient"),
+      make_case(fp8_linear_gelu),
+      make_case(fp8_linear_gelu_backward),
+      make_case(fp8_add_norm),
+      make_case(fp8_add_norm_backward),
+      make_case(fp8_attention_backward),
+      make_case(rescale),
       make_case(decode_norm_linear<3, false, false>, "first qkv"),
       make_case(decode_linear<1, 1>, "proj"),
       make_case(decode_norm_linear<4, true, true>, "up"),

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "core/check.h"
+#include "core/fp8.h"
 
 namespace kiln::lab {
 namespace {
@@ -66,7 +67,20 @@ int inner_roundings(const Op& op, std::string_view output) {
       {{HeadLoss::kName, "losses"}, 1},  // The logits, then their gradient, then the scaled x.
       {{HeadLoss::kName, "dx"}, 3},
       {{HeadLoss::kName, "dwte"}, 3},
+      {{Fp8LinearGelu::kName, "cast"}, 2},
+      {{Fp8LinearGeluBackward::kName, "cast"}, 2},
+      {{Fp8LinearGeluBackward::kName, "dbias"}, 2},
+      {{Fp8AddNorm::kName, "cast"}, 2},
+      {{Fp8AddNormBackward::kName, "cast"}, 1},
+      {{Fp8AddNormBackward::kName, "dx_sum"}, 1},
+      {{Fp8AttentionBackward::kName, "cast"}, 3},
+      {{Fp8AttentionBackward::kName, "dbias"}, 3},
+      {{Muon::kName, "master"}, 17},  // The direction twice, and three products in each of 5 steps.
+      {{Muon::kName, "rounded"}, 18},
       {{AdamW::kName, "rounded"}, 1}};  // Stochastic rounding may go to the farther neighbour.
+  if (output == "rows" || output == "columns" || output == "seen") output = "cast";
+  if (const auto* norm = std::get_if<Fp8AddNorm>(&op); norm != nullptr && output != "cast")
+    return inner_roundings(norm->plain, output);
   // The sum is rounded before it is normalised.
   if (const auto* norm = std::get_if<AddNorm>(&op)) return norm->branch && output != "sum" ? 1 : 0;
   if (const auto* linear = std::get_if<DecodeLinear>(&op); linear != nullptr && output == "y") {
@@ -74,6 +88,11 @@ int inner_roundings(const Op& op, std::string_view output) {
   }
   const auto found = counts.find({name_of(op), output});
   return found == counts.end() ? 0 : found->second;
+}
+
+/// The tensor cores cut each term of an FP8 sum to 14 bits, for as long as the sum stays in them.
+double fp8_summation(int64_t terms) {
+  return 0x1p-13 * std::sqrt(terms <= Fp8Product::kLongestQuickSum ? terms : 128);
 }
 
 }  // namespace
@@ -134,18 +153,23 @@ double tolerance_for(Op op, std::string_view output) {
   bool works_in_bf16 = false;
   bool stores_bf16 = false;
   int64_t longest = 1;
+  double from_fp8 = 0;
   for (const Operand& operand : operands_of(op)) {
     const Tensor& tensor = *operand.tensor;
     const bool bf16 = tensor.dtype() == DType::kBF16;
     works_in_bf16 = works_in_bf16 || bf16;
     stores_bf16 = stores_bf16 || (bf16 && operand.name == output);
     longest = std::max({longest, tensor.rows(), tensor.cols()});
+    if (!is_fp8(tensor.dtype())) continue;
+    if (operand.name == output)
+      from_fp8 += std::ldexp(0.5, -Fp8Format::of(tensor.dtype()).fraction_bits);
+    if (operand.name == "a") from_fp8 += fp8_summation(tensor.cols());
   }
   // An fp32 sum of n terms errs by about √n roundoffs. No thread adds more than 65536 in a row.
   // Up to four sums follow each other in an op, and the reference errs as much again.
   const double summation = 8 * kFp32Roundoff * std::sqrt(std::clamp<int64_t>(longest, 16, 65536));
   const int roundings = (works_in_bf16 ? inner_roundings(op, output) : 0) + (stores_bf16 ? 1 : 0);
-  return summation + roundings * kBf16Roundoff;
+  return summation + roundings * kBf16Roundoff + from_fp8;
 }
 
 }  // namespace kiln::lab

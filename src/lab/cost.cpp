@@ -14,6 +14,8 @@ double product(const Tensor& a, int64_t factor) {
   return 2 * static_cast<double>(a.size()) * static_cast<double>(factor);
 }
 
+double flops_of(const Fp8Product& factors) { return product(factors.a, factors.b.rows()); }
+
 double flops_of(const Op& any) {
   if (const auto* op = std::get_if<Linear>(&any)) return product(op->y, op->x.cols());
   if (const auto* op = std::get_if<DecodeLinear>(&any)) return product(op->y, op->x.cols());
@@ -23,6 +25,15 @@ double flops_of(const Op& any) {
     return product(op->dpre, op->dy.cols());
   if (const auto* op = std::get_if<LinearWeightGrad>(&any)) return product(op->x, op->dy.cols());
   if (const auto* op = std::get_if<HeadLoss>(&any)) return 3 * product(op->x, op->wte.rows());
+  if (const auto* op = std::get_if<Fp8Linear>(&any)) return flops_of(op->product);
+  if (const auto* op = std::get_if<Fp8LinearGelu>(&any)) return flops_of(op->product);
+  if (const auto* op = std::get_if<Fp8LinearGeluBackward>(&any)) return flops_of(op->product);
+  if (const auto* op = std::get_if<Fp8AttentionBackward>(&any)) return flops_of(op->plain);
+  if (const auto* op = std::get_if<Muon>(&any)) {
+    const int64_t side = std::min(op->rows, op->cols);
+    return 2.0 * 5 *
+           static_cast<double>(op->master.rows() * side * (2 * op->rows * op->cols + side * side));
+  }
   // Attention has two matmuls forward and five backward, and the causal mask halves each.
   if (const auto* op = std::get_if<Attention>(&any)) return product(op->y, op->y.shape()[1]);
   if (const auto* op = std::get_if<AttentionBackward>(&any)) {

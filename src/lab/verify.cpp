@@ -12,9 +12,14 @@ class AgainstCpu final : public Observer {
  public:
   AgainstCpu(Backend& backend, Findings& findings) : backend_(backend), findings_(findings) {}
 
+  void pause(bool paused) { paused_ = paused; }
   void enter_layer(int64_t layer) override { layer_ = layer; }
 
   void observe(const Op& op, std::string_view variant, const std::function<void()>& run) override {
+    if (paused_) {
+      run();
+      return;
+    }
     const Op expected = expected_by_cpu(backend_, op);
     run();
     findings_.push_back({layer_, std::string(name_of(op)), std::string(variant),
@@ -26,6 +31,7 @@ class AgainstCpu final : public Observer {
   Backend& backend_;
   Findings& findings_;
   int64_t layer_ = -1;
+  bool paused_ = false;
 };
 
 }  // namespace
@@ -36,7 +42,7 @@ Findings verify_against_cpu(Compute compute, const Weights& host, int64_t batch,
   AgainstCpu observer(*compute.backend, findings);
   compute.options.observer = &observer;
   const auto pass = [&](Ops& op) {
-    const Weights weights = upload_weights(op, host, compute.dtype);
+    Weights weights = upload_weights(op, host, compute.dtype);
     const Weights grads = allocate_flat(op, host.config, compute.dtype);
     const Batch data = allocate_batch(op, batch, seq);
     if (!op.options().dry) {
@@ -46,7 +52,20 @@ Findings verify_against_cpu(Compute compute, const Weights& host, int64_t batch,
       op.backend().upload(random_tokens({batch, seq}, vocab, random.fork(0)), data.tokens);
       op.backend().upload(random_tokens({batch, seq}, vocab, random.fork(1)), data.targets);
     }
-    compute_gradients(op, weights, grads, data, {{}, 1 / static_cast<float>(batch * seq)});
+    const float scale = 1 / static_cast<float>(batch * seq);
+    if (compute.fp8) {
+      // Until the scales are known, casts underflow, and there is nothing to compare.
+      observer.pause(true);
+      const Scales fp8 = allocate_scales(op, host.config);
+      weights.use_scales(fp8);
+      for (const Tensor& state : {fp8.seen, fp8.scales}) {
+        if (!op.options().dry) op.backend().fill_bytes(state, 0);
+      }
+      op.run(Rescale{fp8.seen, fp8.scales});
+      compute_gradients(op, weights, grads, data, {{.calibrating = true}, scale});
+      observer.pause(false);
+    }
+    compute_gradients(op, weights, grads, data, {{}, scale});
   };
   Workspace workspace(compute, plan_bytes(compute, pass));
   pass(workspace.ops());

@@ -9,8 +9,8 @@ from transformers import GPT2Config, GPT2LMHeadModel
 STEPS = 10
 # With the usual 1e-8, Adam's first step is the gradient's sign. A small tensor's error then only
 # counts the elements so near 0 that rounding flipped them, which is luck for either side. This
-# value is well above bf16's noise in a gradient (up to 1e-4), so the weights vary smoothly with it.
-EPSILON = 1e-3
+# value is the most that bf16's noise in a gradient comes to.
+EPSILON = 1e-4
 LLMC_KINDS = ["ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj"]
 
 
@@ -40,15 +40,20 @@ def parameters_of(model):
     return dict(model.transformer.named_parameters())
 
 
-def run(model, tokens, targets, dtype, device="cpu"):
+def run(model, tokens, targets, dtype, device="cpu", muon=False):
     """What kiln_probe writes, in float64, fp32, or fp32 with bf16 autocast."""
     model = copy.deepcopy(model).to(device, torch.float64 if dtype == torch.float64 else None)
     named = parameters_of(model)
+    by_muon = {name: p for name, p in named.items() if muon and p.dim() == 2 and name[0] == "h"}
+    by_adamw = [p for name, p in named.items() if name not in by_muon]
     groups = [
-        {"params": [p for p in named.values() if p.dim() == 2], "weight_decay": 0.1},
-        {"params": [p for p in named.values() if p.dim() == 1], "weight_decay": 0.0},
+        {"params": [p for p in by_adamw if p.dim() == 2], "weight_decay": 0.1},
+        {"params": [p for p in by_adamw if p.dim() == 1], "weight_decay": 0.0},
     ]
-    optimizer = torch.optim.AdamW(groups, lr=1e-3, betas=(0.9, 0.95), eps=EPSILON)
+    optimizers = [torch.optim.AdamW(groups, lr=1e-3, betas=(0.9, 0.95), eps=EPSILON)]
+    if muon:
+        settings = {"lr": 1e-3, "weight_decay": 0.1, "adjust_lr_fn": "match_rms_adamw"}
+        optimizers.append(torch.optim.Muon(by_muon.values(), **settings))
     results = {}
     step_losses = []
     for x, y in zip(tokens.to(device).chunk(STEPS), targets.to(device).chunk(STEPS), strict=True):
@@ -56,14 +61,15 @@ def run(model, tokens, targets, dtype, device="cpu"):
             logits = model(x).logits.flatten(0, 1)
         wide = logits if dtype == torch.float64 else logits.float()
         losses = torch.nn.functional.cross_entropy(wide, y.flatten(), reduction="none").view_as(y)
-        optimizer.zero_grad()
+        model.zero_grad()
         losses.mean().backward()
         if not results:
             results = {f"grad.{name}": p.grad.clone() for name, p in named.items()}
             results |= {"logits": logits, "losses": losses}
         step_losses.append(losses)
         torch.nn.utils.clip_grad_norm_(named.values(), 1.0)
-        optimizer.step()
+        for optimizer in optimizers:
+            optimizer.step()
     results["step_losses"] = torch.cat(step_losses)
     results |= {f"trained.{name}": p for name, p in named.items()}
     return {name: value.detach().double().cpu() for name, value in results.items()}

@@ -27,13 +27,14 @@ class Problem:
         save_file(rows, folder / "rows.safetensors")
         self.exact = self.in_torch(torch.float64)
 
-    def in_torch(self, dtype, device="cpu"):
-        return oracle.run(self.model, self.tokens, self.targets, dtype, device)
+    def in_torch(self, dtype, device="cpu", muon=False):
+        return oracle.run(self.model, self.tokens, self.targets, dtype, device, muon)
 
-    def in_kiln(self, kiln, path, precision):
+    def in_kiln(self, kiln, path, precision, optimizer="adamw"):
         out = self.folder / f"{path}-{precision}.safetensors"
         files = [self.folder / "model", self.folder / "rows.safetensors"]
-        subprocess.run([kiln.probe, *files, path, precision, out], check=True, timeout=300)
+        how = [path, precision, optimizer, str(oracle.EPSILON)]
+        subprocess.run([kiln.probe, *files, *how, out], check=True, timeout=300)
         return load_file(out)
 
     def errors(self, results):
@@ -67,3 +68,18 @@ def test_fp32(kiln, problem, device):
 def test_bf16_errs_at_most_twice_as_much_as_autocast(kiln, problem, path):
     ours = problem.in_kiln(kiln, path, "bf16")
     problem.assert_within(2, ours, problem.in_torch(torch.bfloat16, "cuda"))
+
+
+def test_muon_moves_the_weights_as_pytorchs_does(kiln, device, tmp_path):
+    problem = Problem(SHAPES["odd"], tmp_path)
+    how = ("cpu", "fp32") if device == "cpu" else ("cudnn", "bf16")
+    ours = problem.in_kiln(kiln, *how, "muon")
+    theirs = problem.in_torch(torch.float32, muon=True)
+    # PyTorch orthogonalises in bf16, with 17 roundings, and so does kiln on a GPU.
+    tolerance = 17 * 2**-8 * (1 if device == "cpu" else 2)
+    for name, start in oracle.parameters_of(problem.model).items():
+        if start.dim() == 2 and name.startswith("h."):
+            wanted = theirs[f"trained.{name}"]
+            moved = (wanted - start).norm()
+            assert (ours[f"trained.{name}"] - wanted).norm() < tolerance * moved, name
+            assert (problem.exact[f"trained.{name}"] - wanted).norm() > tolerance * moved, name

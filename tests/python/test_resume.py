@@ -20,7 +20,8 @@ FIXTURES = Path(__file__).parent.parent / "fixtures"
 class Run:
     """One run, with all that a checkpoint must carry in play."""
 
-    def __init__(self, kiln, folder, device):
+    def __init__(self, kiln, folder, device, *settings):
+        self.settings = settings
         self.kiln, self.device, self.data = kiln, device, folder / "data.txt"
         rng = random.Random(0)
         self.data.write_text(" ".join(rng.choices(["clay", "glaze", "fire", "kiln"], k=600)))
@@ -35,6 +36,7 @@ class Run:
         flags += ["--steps", STEPS, "--batch", 2, "--tokens-per-step", 64, "--dropout", 0.1]
         flags += ["--lr", 0.02, "--schedule", "constant"]  # It levels off, and then has outliers.
         flags += ["--skip-norm-z", 0.3, "--save-every", 7, "--val-every", 14, "--keep", 2]
+        flags += self.settings
         return ["train", *flags, "--sample-every", 49, "--sample-tokens", 8, "--resume", *more]
 
     def outcome(self, out):
@@ -74,6 +76,19 @@ def test_a_resumed_run_is_the_whole_one_bit_for_bit(kiln, tmp_path, device):
     assert "step_00000147" in run.finish(run.stopped_at(147, tmp_path / "a"))
     kiln.run("train", "--resume", "--out", run.stopped_at(98, tmp_path / "b"))
     assert run.outcome(tmp_path / "b") == run.expected
+
+
+def test_muon_and_fp8_resume_bit_for_bit(kiln, tmp_path, device):
+    precision = "fp8" if device == "cuda" else "fp32"
+    run = Run(kiln, tmp_path, device, "--optimizer", "muon", "--precision", precision)
+    out = run.stopped_at(147, tmp_path / "run")
+    assert "--optimizer" in kiln.run(*run.command(out, "--optimizer", "adamw"), status=2).stderr
+    assert "step_00000147" in run.finish(out)
+
+
+def test_fp8_without_the_hardware_says_what_it_needs(kiln, run, tmp_path):
+    done = kiln.run(*run.command(tmp_path / "run", "--precision", "fp8"), status=2)
+    assert "compute capability 8.9" in done.stderr
 
 
 @pytest.mark.heavy
@@ -173,6 +188,16 @@ def test_a_finished_run_says_so_and_is_never_overwritten(kiln, run):
     assert kiln.json(*run.command(run.whole))["val_loss"] == run.expected[0][-1]["val_loss"]
     assert "--resume" in kiln.run(*run.command(run.whole)[:-1], status=2).stderr
     assert (run.whole / "metrics.jsonl").read_bytes() == before
+
+
+def test_a_run_of_a_later_version_is_left_alone(kiln, run, tmp_path):
+    path = run.stopped_at(98, tmp_path / "run") / "run.json"
+    later = json.dumps(json.loads(path.read_text()) | {"version": 2})
+    path.write_text(later)
+    assert "run.json has version 2" in kiln.run(*run.command(path.parent), status=2).stderr
+    assert path.read_text() == later
+    path.write_text(later[:20])  # Damage is no obstacle: the checkpoint has the settings too.
+    run.finish(path.parent)
 
 
 def test_another_micro_batch_is_fine_and_other_changes_are_named(kiln, run, tmp_path):

@@ -17,18 +17,22 @@ inline constexpr int kSwizzleBytes = 1024;
 inline bool is_hopper(const Launch& launch) { return launch.gpu().properties().major == 9; }
 
 /// Describes a bf16 tensor, as (batches, rows, cols), for copies of `box_rows` × 64. What lies
-/// outside it reads as 0 and is not written.
+/// outside it reads as 0 and is not written. An FP8 tensor has rows of 64 bytes in its tile, with
+/// chunk c of row r at c ^ (r/2 mod 4).
 inline CUtensorMap tensor_map(const Tensor& tensor, int box_rows, int64_t batches = 1) {
   const auto wide = [](int64_t value) { return static_cast<cuuint64_t>(value); };
+  const bool bytes = size_of(tensor.dtype()) == 1;
   const cuuint64_t extents[3]{wide(tensor.cols()), wide(tensor.rows() / batches), wide(batches)};
-  const cuuint64_t strides[2]{wide(2 * tensor.cols()), wide(tensor.bytes() / batches)};
+  const cuuint64_t strides[2]{wide(size_of(tensor.dtype()) * tensor.cols()),
+                              wide(tensor.bytes() / batches)};
   const cuuint32_t box[3]{kTileCols, static_cast<cuuint32_t>(box_rows), 1};
   const cuuint32_t steps[3]{1, 1, 1};
   CUtensorMap map{};
-  check(driver().encode_tensor_map(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 3, tensor.data(),
-                                   extents, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                                   CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+  check(driver().encode_tensor_map(
+            &map, bytes ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 3,
+            tensor.data(), extents, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+            bytes ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
+            CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "describing a tensor for TMA");
   return map;
 }
@@ -138,6 +142,11 @@ __device__ inline void load_tile(uint32_t to, const CUtensorMap& map, Coordinate
       " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to),
       "l"(&map), "r"(at.col), "r"(at.row), "r"(at.batch), "r"(done.address())
       : "memory");
+}
+
+__device__ inline void bring_tile_to_l2(const CUtensorMap& map, Coordinates at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
+               "r"(at.col), "r"(at.row), "r"(at.batch));
 }
 
 /// Into both blocks of a cluster of two, with one read.

@@ -13,7 +13,7 @@
 // first job stores and the diagonal one converts to bf16, so there is no pass before or after.
 
 #include "cuda/bias_grad.cuh"
-#include "cuda/hopper/slab.cuh"
+#include "cuda/hopper/cast_tile.cuh"
 
 namespace kiln::cuda {
 namespace hopper {
@@ -57,6 +57,7 @@ struct Problem {
   int batch, heads, seq;
   int tiles;  ///< Of queries, rounded up to whole jobs.
   int group_heads;
+  CastTiles cast;  ///< Takes the place of dqkv, in the kernel that casts.
 };
 
 struct alignas(16) Job {
@@ -69,6 +70,12 @@ struct alignas(16) Job {
   }
   [[nodiscard]] __device__ float* dbias(const Problem& p, int tile, int third) const {
     return p.dbias.row(batch * p.tiles + tile) + column(p, third);
+  }
+  /// The cast's rows run on from batch to batch, so a tile past the end must not be stored.
+  __device__ void store_cast(const Problem& p, int tile, int third, uint32_t rows_tile,
+                             uint32_t columns_tile) const {
+    if (tile * kQueries < p.seq)
+      p.cast.store({column(p, third), batch * p.seq + tile * kQueries}, rows_tile, columns_tile);
   }
   /// How many jobs add to a tile's dQ before this one.
   [[nodiscard]] __device__ int rank() const { return first_tile / 2; }
@@ -189,6 +196,7 @@ __device__ float stat_for(float4 four, int i) {
   return i % 2 == 0 ? two.x : two.y;
 }
 
+template <bool Casts>
 class KeyWarp {
  public:
   __device__ KeyWarp(const Problem& problem, Shared& shared, int warp)
@@ -215,6 +223,7 @@ class KeyWarp {
       if (half_ == 1) skip_tile();
       store(job, dk, dv);
     }
+    if constexpr (Casts) p_.cast.ref.report(largest_);
     wait_stores_written();
   }
 
@@ -286,13 +295,24 @@ class KeyWarp {
     ++step_;
   }
 
-  __device__ void store(const Job& job, const float (&dk)[32], const float (&dv)[32]) const {
+  __device__ void store(const Job& job, const float (&dk)[32], const float (&dv)[32]) {
     const int tile = job.first_tile + half_;
+    // A warp's two buffers are one tile of a cast.
+    const auto cast_tile = [&](int index) { return s_.outgoing[4 * half_ + index][0].address(); };
+    if constexpr (Casts) wait_stores_read<0>();
+    named_barrier(1 + half_, kWarpgroup);  // The last job's sums and tiles have been read.
     const auto store_third = [&](int third, const float* values, float scale) {
-      Slab::of(values, scale)
-          .write<1>(p_.dqkv_slabs,
-                    {job.column(p_, third), tile * kQueries + first_row(), job.batch},
-                    s_.outgoing[warp_][third - 1].address());
+      if constexpr (Casts) {
+        const float factor = scale * p_.cast.ref.scale->factor;
+        largest_ = fmaxf(largest_, scale * CastTiles::stage<DType::kE5M2>(values, factor, warp_ % 4,
+                                                                          cast_tile(third - 1),
+                                                                          cast_tile(third + 1)));
+      } else {
+        Slab::of(values, scale)
+            .write<1>(p_.dqkv_slabs,
+                      {job.column(p_, third), tile * kQueries + first_row(), job.batch},
+                      s_.outgoing[warp_][third - 1].address());
+      }
       ColumnSums columns;
       columns.add(values);
       const float2 total = columns.total();
@@ -300,12 +320,15 @@ class KeyWarp {
     };
     const float2 dk_total = store_third(1, dk, kScale);
     const float2 dv_total = store_third(2, dv, 1);
-    named_barrier(1 + half_, kWarpgroup);  // The last job's sums have been read.
     s_.column_sums[warp_][0][lane_index()] = dk_total;
     s_.column_sums[warp_][1][lane_index()] = dv_total;
     named_barrier(1 + half_, kWarpgroup);
     const int which = warp_ % 4;
-    if (which >= 2) return;
+    if (which >= 2) {
+      if (Casts && lane_index() == 0)
+        job.store_cast(p_, tile, which - 1, cast_tile(which - 2), cast_tile(which));
+      return;
+    }
     float2 sum{};
 #pragma unroll
     for (int warp = 0; warp < 4; ++warp) {
@@ -319,6 +342,7 @@ class KeyWarp {
   Shared& s_;
   int half_, warp_;
   uint32_t step_ = 0;
+  float largest_ = 0;
 };
 
 /// The buffer holds the earlier jobs' total, if there is one. The tile's dQ replaces it, in bf16.
@@ -346,11 +370,25 @@ __device__ void complete_dq(const Problem& p, const Job& job, int tile, float (&
   }
 }
 
+constexpr uint32_t kDqRowsTile = Tile::kBytes;
+constexpr uint32_t kDqColumnsTile = kDqRowsTile + CastTiles::kBytes;
+
+/// Reads the completed tile back the right way round, and casts it into the buffer's second half.
+__device__ float cast_dq(const Problem& p, uint32_t buffer, int warp) {
+  named_barrier(3, kWarpgroup);
+  float values[32];
+  Slab::load(buffer + warp * kWarpRows * kRowBytes).widen(values);
+  return CastTiles::stage<DType::kE5M2>(values, p.cast.ref.scale->factor, warp,
+                                        buffer + kDqRowsTile, buffer + kDqColumnsTile);
+}
+
+template <bool Casts>
 __device__ void multiply_dq(const Problem& p, Shared& s, int warp) {
+  float largest = 0;
   uint32_t step = 0;
   for (uint32_t turn = 0;; ++turn) {
     const Job job = take_job(s, turn);
-    if (job.first_tile < 0) return;
+    if (job.first_tile < 0) break;
     s.key_ring.wait_full(turn);
     const Slab early_keys = Slab::load_transposed(s.k[0].address(), warp);
     const Slab late_keys = Slab::load_transposed(s.k[1].address(), warp);
@@ -375,6 +413,7 @@ __device__ void multiply_dq(const Problem& p, Shared& s, int warp) {
       float4* mine = reinterpret_cast<float4*>(buffer.bytes) + threadIdx.x % kWarpgroup;
       if (job.completes(tile)) {
         complete_dq(p, job, tile, dq, mine, buffer.address(), warp);
+        if constexpr (Casts) largest = fmaxf(largest, cast_dq(p, buffer.address(), warp));
       } else {
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
@@ -385,6 +424,7 @@ __device__ void multiply_dq(const Problem& p, Shared& s, int warp) {
       s.dq_ring.full(step).arrive_as_warp();
     }
   }
+  if constexpr (Casts) p.cast.ref.report(largest);
 }
 
 /// Jobs are drawn in order, so the awaited one is already running and this cannot deadlock.
@@ -395,6 +435,7 @@ __device__ void await_parts(const int* parts_added, int count) {
   asm volatile("fence.proxy.async.global;" ::: "memory");
 }
 
+template <bool Casts>
 __device__ void add_dq_part(const Problem& p, Shared& s, const Job& job, int tile, uint32_t step) {
   const uint32_t buffer = s.dq[step % kAdders].address();
   float* total = p.dq + int64_t{job.head_tile + tile} * (kDqBytes / 4);
@@ -409,7 +450,11 @@ __device__ void add_dq_part(const Problem& p, Shared& s, const Job& job, int til
   }
   s.dq_ring.wait_full(step);
   if (job.completes(tile)) {
-    store_tile(p.dqkv_tiles, {job.column(p, 0), tile * kQueries, job.batch}, buffer);
+    if constexpr (Casts) {
+      job.store_cast(p, tile, 0, buffer + kDqRowsTile, buffer + kDqColumnsTile);
+    } else {
+      store_tile(p.dqkv_tiles, {job.column(p, 0), tile * kQueries, job.batch}, buffer);
+    }
     wait_stores_read<0>();
     return;
   }
@@ -424,19 +469,21 @@ __device__ void add_dq_part(const Problem& p, Shared& s, const Job& job, int til
                : "memory");
 }
 
+template <bool Casts>
 __device__ void add_dq_parts(const Problem& p, Shared& s, uint32_t adder) {
   uint32_t step = 0;
   for (uint32_t turn = 0;; ++turn) {
     const Job job = take_job(s, turn);
     if (job.first_tile < 0) break;
     for (int tile = p.tiles - 1; tile >= job.first_tile; --tile, ++step) {
-      if (step % kAdders == adder && lane_index() == 0) add_dq_part(p, s, job, tile, step);
+      if (step % kAdders == adder && lane_index() == 0) add_dq_part<Casts>(p, s, job, tile, step);
       __syncwarp();
     }
   }
   wait_stores_written();
 }
 
+template <bool Casts>
 __global__ void __launch_bounds__(4 * kWarpgroup, 1)
     backward_kernel(const __grid_constant__ Problem p) {
   auto& s = shared_layout<Shared>();
@@ -453,21 +500,21 @@ __global__ void __launch_bounds__(4 * kWarpgroup, 1)
   const int warp = warp_index();
   if (warp < kKeyWarps) {
     grow_registers<192>();
-    KeyWarp(p, s, warp).run();
+    KeyWarp<Casts>(p, s, warp).run();
   } else if (warp < kKeyWarps + kDqWarps) {
     shrink_registers<96>();
-    multiply_dq(p, s, warp - kKeyWarps);
+    multiply_dq<Casts>(p, s, warp - kKeyWarps);
   } else {
     shrink_registers<32>();
     if (const int adder = warp - kKeyWarps - kDqWarps; adder < kAdders) {
-      add_dq_parts(p, s, adder);
+      add_dq_parts<Casts>(p, s, adder);
     } else if (lane_index() == 0) {
       load_operands(p, s);
     }
   }
 }
 
-bool attention_backward(Launch& launch, const AttentionBackward& op) {
+bool launch_backward(Launch& launch, const AttentionBackward& op, const Cast& cast) {
   if (!is_hopper(launch) || op.qkv.dtype() != DType::kBF16 || op.dropout ||
       op.y.cols() != op.heads * kHeadSize || !all_aligned(op.dy, op.qkv, op.y, op.dqkv)) {
     return false;
@@ -481,8 +528,8 @@ bool attention_backward(Launch& launch, const AttentionBackward& op) {
   const Problem p{
       .qkv = tensor_map(op.qkv, kQueries, batch),
       .dy = tensor_map(op.dy, kQueries, batch),
-      .dqkv_slabs = tensor_map(op.dqkv, kWarpRows, batch),
-      .dqkv_tiles = tensor_map(op.dqkv, kQueries, batch),
+      .dqkv_slabs = cast ? CUtensorMap{} : tensor_map(op.dqkv, kWarpRows, batch),
+      .dqkv_tiles = cast ? CUtensorMap{} : tensor_map(op.dqkv, kQueries, batch),
       .stats = launch.scratch<QueryStats>(all_tiles),
       .dq = launch.scratch<float>(all_tiles * kQueries * kHeadSize),
       .parts_added = launch.scratch<int>(all_tiles),
@@ -492,12 +539,13 @@ bool attention_backward(Launch& launch, const AttentionBackward& op) {
       .heads = static_cast<int>(op.heads),
       .seq = static_cast<int>(seq),
       .tiles = static_cast<int>(tiles),
-      .group_heads = static_cast<int>(ceil_div(all_heads, ceil_div(all_heads, kGroupHeads)))};
+      .group_heads = static_cast<int>(ceil_div(all_heads, ceil_div(all_heads, kGroupHeads))),
+      .cast = cast ? CastTiles::of(cast) : CastTiles{}};
   constexpr int kPrepareThreads = 256;
   launch(prepare_kernel,
          {all_tiles * kQueries * 8 / kPrepareThreads, kPrepareThreads, 0, Start::kEarly}, p,
          op.dy.as<bf16>(), op.y.as<bf16>(), op.lse.as<float>());
-  launch(backward_kernel,
+  launch(cast ? backward_kernel<true> : backward_kernel<false>,
          {std::min<int64_t>(all_tiles / 2, launch.multiprocessors()), 4 * kWarpgroup,
           sizeof(Shared), Start::kEarly},
          p);
@@ -505,9 +553,21 @@ bool attention_backward(Launch& launch, const AttentionBackward& op) {
   return true;
 }
 
+bool attention_backward(Launch& launch, const AttentionBackward& op) {
+  return launch_backward(launch, op, {});
+}
+
+bool casting_backward(Launch& launch, const Fp8AttentionBackward& op) {
+  return !op.plain.dqkv && op.plain.qkv.shape()[1] % kQueries == 0 &&
+         CastTiles::can_take(op.cast) && launch_backward(launch, op.plain, op.cast);
+}
+
 }  // namespace
 }  // namespace hopper
 
-Variants hopper_attention_variants() { return {variant("hopper", hopper::attention_backward)}; }
+Variants hopper_attention_variants() {
+  return {variant("hopper", hopper::attention_backward),
+          variant("hopper", hopper::casting_backward)};
+}
 
 }  // namespace kiln::cuda

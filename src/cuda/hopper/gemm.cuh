@@ -1,9 +1,9 @@
 #pragma once
 
-// A bf16 matmul whose epilogue costs no time. Each block stays resident and has three warpgroups.
-// One copies operands into a ring. The other two take turns at the tensor cores, a whole tile each,
-// so one runs its epilogue while the other multiplies. Blocks come in pairs that lie one above the
-// other in the output, and share their reads of B.
+// A bf16 or FP8 matmul whose epilogue costs no time. Each block stays resident and has three
+// warpgroups. One copies operands into a ring. The other two take turns at the tensor cores, a
+// whole tile each, so one runs its epilogue while the other multiplies. Blocks come in pairs that
+// lie one above the other in the output, and share their reads of B.
 
 #include "cuda/hopper/slab.cuh"
 
@@ -98,7 +98,7 @@ __device__ void copy_operands(const GemmProblem& p, GemmShared& shared) {
 }
 
 /// Leaves the last stage in flight, so that the other warpgroup can start without a gap.
-template <Inner LayoutB>
+template <Inner LayoutB, DType FormatA>
 __device__ void multiply_tile(GemmSums& sums, GemmShared& shared, uint32_t first_turn, int depth) {
   for (int stage = 0; stage < depth; ++stage) {
     const uint32_t turn = first_turn + stage;
@@ -109,9 +109,9 @@ __device__ void multiply_tile(GemmSums& sums, GemmShared& shared, uint32_t first
     for (int step = 0; step < kGemmDepth / kInnerStep; ++step) {
 #pragma unroll
       for (int half = 0; half < kGemmHalves; ++half) {
-        matmul<LayoutB>(sums[half],
-                        operand<Inner::kAlongRows>(shared.a[slot].address(64 * half), step),
-                        operand<LayoutB>(shared.b[slot].address(), step), stage > 0 || step > 0);
+        matmul<LayoutB, FormatA>(
+            sums[half], operand<Inner::kAlongRows>(shared.a[slot].address(64 * half), step),
+            operand<LayoutB>(shared.b[slot].address(), step), stage > 0 || step > 0);
       }
     }
     commit_matmuls();
@@ -120,7 +120,7 @@ __device__ void multiply_tile(GemmSums& sums, GemmShared& shared, uint32_t first
   }
 }
 
-template <Inner LayoutB, class Epilogue>
+template <Inner LayoutB, DType FormatA, class Epilogue>
 __device__ void consume_tiles(const GemmProblem& p, const Epilogue& epilogue, GemmShared& shared,
                               int warp) {
   const int group = warp / 4;
@@ -131,7 +131,7 @@ __device__ void consume_tiles(const GemmProblem& p, const Epilogue& epilogue, Ge
     epilogue.prefetch(tile);
     if (i > 0) named_barrier(1 + group, 2 * kWarpgroup);  // Wait for this warpgroup's turn.
     GemmSums sums;
-    multiply_tile<LayoutB>(sums, shared, i * p.depth, p.depth);
+    multiply_tile<LayoutB, FormatA>(sums, shared, i * p.depth, p.depth);
     if (p.has_tile(i + 1)) asm volatile("bar.arrive %0, %1;" ::"r"(2 - group), "n"(2 * kWarpgroup));
     wait_matmuls<0>();
     if (lane_index() < 2) shared.ring.empty((i + 1) * p.depth - 1).arrive_in_block(lane_index());
@@ -142,7 +142,7 @@ __device__ void consume_tiles(const GemmProblem& p, const Epilogue& epilogue, Ge
   wait_stores_written();
 }
 
-template <Inner LayoutB, class Epilogue>
+template <Inner LayoutB, DType FormatA, class Epilogue>
 __global__ void __cluster_dims__(2) __launch_bounds__(3 * kWarpgroup, 1)
     gemm_kernel(const __grid_constant__ GemmProblem p, const __grid_constant__ Epilogue epilogue) {
   auto& shared = shared_layout<GemmShared>();
@@ -160,7 +160,7 @@ __global__ void __cluster_dims__(2) __launch_bounds__(3 * kWarpgroup, 1)
     if (threadIdx.x == kConsumerWarps * kWarp) copy_operands<LayoutB>(p, shared);
   } else {
     grow_registers<240>();
-    consume_tiles<LayoutB>(p, epilogue, shared, warp);
+    consume_tiles<LayoutB, FormatA>(p, epilogue, shared, warp);
   }
 }
 
@@ -175,7 +175,8 @@ inline int64_t gemm_tile_rows(int64_t rows) { return 2 * ceil_div(rows, int64_t{
 
 /// a · bᵀ if b's inner dimension is along its rows, or else a · b. The epilogue stores the result.
 /// It has `prefetch(tile)`, called before the tile's turn, and `finish(tile, sums)`.
-template <Inner LayoutB, class Epilogue>
+/// FP8 operands are passed as bf16 of half the width, since copying them is the same.
+template <Inner LayoutB, DType FormatA = DType::kBF16, class Epilogue>
 void gemm(const Launch& launch, const Tensor& a, const Tensor& b, const Epilogue& epilogue) {
   constexpr bool kTransposed = LayoutB == Inner::kAlongRows;
   const GemmProblem p{tensor_map(a, kGemmRows),
@@ -184,7 +185,7 @@ void gemm(const Launch& launch, const Tensor& a, const Tensor& b, const Epilogue
                       static_cast<int>(ceil_div(kTransposed ? b.rows() : b.cols(), kGemmCols)),
                       static_cast<int>(ceil_div(a.cols(), kGemmDepth))};
   const int64_t pairs = std::min(p.down * p.across, launch.multiprocessors() / 2);
-  launch(gemm_kernel<LayoutB, Epilogue>,
+  launch(gemm_kernel<LayoutB, FormatA, Epilogue>,
          {2 * pairs, 3 * kWarpgroup, sizeof(GemmShared), Start::kEarly}, p, epilogue);
 }
 

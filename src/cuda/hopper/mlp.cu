@@ -1,8 +1,6 @@
 // Linear layers with GELU, or its gradient, in the matmul's epilogue.
 
-#include "cuda/bias_grad.cuh"
-#include "cuda/gelu.cuh"
-#include "cuda/hopper/gemm.cuh"
+#include "cuda/hopper/mlp.cuh"
 
 namespace kiln::cuda {
 namespace hopper {
@@ -21,21 +19,10 @@ struct BiasEpilogue {
     int next = WithGelu ? 0 : static_cast<int>(tile.turn) * kGemmHalves * kGemmChunks;
 #pragma unroll
     for (int chunk = 0; chunk < kGemmChunks; ++chunk) {
-      uint32_t bias[Slab::kPairs / 2];
-#pragma unroll
-      for (int i = 0; i < Slab::kPairs / 2; ++i) {
-        const int col = tile.col + chunk * kTileCols + Slab::col_of(2 * i);
-        bias[i] = bias_pairs != nullptr && col < cols ? __ldg(bias_pairs + col / 2) : 0;
-      }
+      const ChunkBias bias(bias_pairs, tile.col + chunk * kTileCols, cols);
 #pragma unroll
       for (int half = 0; half < kGemmHalves; ++half) {
-        const float* values = sums[half] + chunk * 2 * Slab::kPairs;
-        Slab slab;
-#pragma unroll
-        for (int i = 0; i < Slab::kPairs; ++i) {
-          slab.pairs[i] = to_bf16_pair(values[2 * i] + low_of(bias[i / 2]),
-                                       values[2 * i + 1] + high_of(bias[i / 2]));
-        }
+        Slab slab = bias.added_to(sums[half] + chunk * 2 * Slab::kPairs);
         slab.write<kWarpBuffers - 1>(pre, tile.slab(half, chunk), tile.buffer(next++));
         if constexpr (WithGelu) {
           // From the rounded value, which is the one that the backward pass will see.
@@ -52,16 +39,10 @@ struct BiasEpilogue {
 
 /// Each slab of `pre` is copied to a buffer, where its gradient then replaces it.
 struct GeluBackwardEpilogue {
-  static constexpr int kSlabs = kGemmHalves * kGemmChunks;
   CUtensorMap pre, dpre;
   PartialSums dbias;
 
-  __device__ void fetch(const GemmTile& tile, int slab) const {
-    if (lane_index() != 0) return;
-    tile.loaded[slab].arrive_expecting(SharedTile<kWarpRows>::kBytes);
-    load_tile(tile.buffer(slab), pre, tile.slab(slab % kGemmHalves, slab / kGemmHalves),
-              tile.loaded[slab]);
-  }
+  __device__ void fetch(const GemmTile& tile, int slab) const { fetch_slab(pre, tile, slab, slab); }
 
   __device__ void prefetch(const GemmTile& tile) const {
 #pragma unroll
@@ -78,12 +59,7 @@ struct GeluBackwardEpilogue {
         const int slab = chunk * kGemmHalves + half;
         float* values = sums[half] + chunk * 2 * Slab::kPairs;
         tile.loaded[slab].wait(tile.turn);
-        const Slab x = Slab::load(tile.buffer(slab));
-#pragma unroll
-        for (int i = 0; i < Slab::kPairs; ++i) {
-          values[2 * i] *= gelu_slope<bf16>(low_of(x.pairs[i]));
-          values[2 * i + 1] *= gelu_slope<bf16>(high_of(x.pairs[i]));
-        }
+        apply_gelu_slope(values, Slab::load(tile.buffer(slab)));
         columns.add(values);
         Slab::of(values).write<kWarpBuffers>(dpre, tile.slab(half, chunk), tile.buffer(slab));
         if (slab > 0 && slab - 1 + kWarpBuffers < kSlabs) {
@@ -93,34 +69,7 @@ struct GeluBackwardEpilogue {
       }
       totals[chunk] = columns.total();
     }
-    store_column_sums(tile, totals);
-  }
-
-  /// Adds the four warps' totals, and leaves all buffers free for the next tile.
-  __device__ void store_column_sums(const GemmTile& tile,
-                                    const float2 (&totals)[kGemmChunks]) const {
-    const auto totals_of = [&](int warp) {
-      return reinterpret_cast<float2*>(tile.buffers[warp][0].bytes);
-    };
-    wait_stores_read<0>();
-    __syncwarp();
-#pragma unroll
-    for (int chunk = 0; chunk < kGemmChunks; ++chunk) {
-      totals_of(tile.warp)[chunk * kWarp + lane_index()] = totals[chunk];
-    }
-    tile.sync_warpgroup();
-    const auto pair = static_cast<int>(threadIdx.x % kWarpgroup);
-    if (2 * pair < kGemmCols && tile.col + 2 * pair < dbias.cols) {
-      float2 sum{};
-#pragma unroll
-      for (int warp = 0; warp < 4; ++warp) {
-        const float2 part = totals_of(tile.warp / 4 * 4 + warp)[pair];
-        sum = {sum.x + part.x, sum.y + part.y};
-      }
-      reinterpret_cast<float2*>(dbias.row(tile.row / kGemmRows) + tile.col)[pair] = sum;
-    }
-    publish_shared();
-    tile.sync_warpgroup();
+    store_column_sums(dbias, tile, totals);
   }
 };
 

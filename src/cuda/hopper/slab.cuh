@@ -23,6 +23,14 @@ struct Slab {
     return slab;
   }
 
+  __device__ void widen(float* values) const {
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      values[2 * i] = low_of(pairs[i]);
+      values[2 * i + 1] = high_of(pairs[i]);
+    }
+  }
+
   [[nodiscard]] __device__ const uint32_t* step(int index) const { return pairs + 4 * index; }
 
   /// From 16 rows of a tile.

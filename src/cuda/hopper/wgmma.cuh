@@ -54,21 +54,28 @@ __device__ void pin(uint32_t (&values)[N]) {
 #define KILN_16(d, i) KILN_4(d, i), KILN_4(d, (i) + 4), KILN_4(d, (i) + 8), KILN_4(d, (i) + 12)
 #define KILN_32(d, i) KILN_16(d, i), KILN_16(d, (i) + 16)
 
-/// d (64 × 192) = a · b, plus d if `add`. Both operands are in shared memory.
-template <Inner LayoutB>
+#define KILN_MATMUL_192(shape_and_types, layouts)                                        \
+  asm volatile(                                                                          \
+      "{ .reg .pred add; setp.ne.b32 add, %98, 0;"                                       \
+      "wgmma.mma_async.sync.aligned.m64n192" shape_and_types                             \
+      " {"                                                                               \
+      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "           \
+      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, " \
+      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, " \
+      "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
+      "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"   \
+      "}, %96, %97, add, 1, 1" layouts "; }"                                             \
+      : KILN_32(d, 0), KILN_32(d, 32), KILN_32(d, 64)                                    \
+      : "l"(a), "l"(b), "r"(static_cast<int>(add)), "n"(static_cast<int>(LayoutB)))
+
+/// d (64 × 192) = a · b, plus d if `add`. Both operands are in shared memory. If a is FP8, b is
+/// E4M3 along its rows, and a step's 32 bytes cover 32 of the inner dimension.
+template <Inner LayoutB, DType FormatA>
 __device__ void matmul(float (&d)[96], uint64_t a, uint64_t b, bool add) {
-  asm volatile(
-      "{ .reg .pred add; setp.ne.b32 add, %98, 0;"
-      "wgmma.mma_async.sync.aligned.m64n192k16.f32.bf16.bf16 {"
-      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
-      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
-      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
-      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, "
-      "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "
-      "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
-      "}, %96, %97, add, 1, 1, 0, %99; }"
-      : KILN_32(d, 0), KILN_32(d, 32), KILN_32(d, 64)
-      : "l"(a), "l"(b), "r"(static_cast<int>(add)), "n"(static_cast<int>(LayoutB)));
+  if constexpr (FormatA == DType::kBF16) KILN_MATMUL_192("k16.f32.bf16.bf16", ", 0, %99");
+  if constexpr (FormatA == DType::kE4M3) KILN_MATMUL_192("k32.f32.e4m3.e4m3", "");
+  if constexpr (FormatA == DType::kE5M2) KILN_MATMUL_192("k32.f32.e5m2.e4m3", "");
 }
 
 /// d (64 × 64) = a · b, plus d if `add`. `a` is four registers of bf16 pairs, laid out like d.
@@ -85,6 +92,7 @@ __device__ void matmul(float (&d)[32], const uint32_t* a, uint64_t b, bool add) 
         "n"(static_cast<int>(LayoutB)));
 }
 
+#undef KILN_MATMUL_192
 #undef KILN_4
 #undef KILN_16
 #undef KILN_32

@@ -1,0 +1,71 @@
+#pragma once
+
+#include "cuda/cast.cuh"
+#include "cuda/hopper/slab.cuh"
+
+namespace kiln::cuda::hopper {
+
+/// Where a warpgroup's 64 × 64 results go as FP8, by way of a tile in shared memory for each
+/// layout.
+struct CastTiles {
+  static constexpr int kSide = 64;
+  static constexpr uint32_t kBytes = kSide * kSide;
+  CUtensorMap by_rows, by_columns;
+  CastRef ref;
+
+  static bool can_take(const Cast& cast) {
+    return cast.interleaved && rows_are_packed(cast.rows) && rows_are_packed(cast.columns);
+  }
+  static CastTiles of(const Cast& cast) {
+    return {tensor_map(cast.rows, kSide), tensor_map(cast.columns, kSide),
+            CastRef::of(cast, cast.rows)};
+  }
+
+  /// Writes a warp's 16 rows, times `factor`, to both tiles. Returns their largest magnitude.
+  template <DType Format>
+  __device__ static float stage(const float* values, float factor, int warp, uint32_t rows_tile,
+                                uint32_t columns_tile) {
+    const int lane = lane_index();
+    float largest = 0;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      uint32_t interleaved[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int eight = 4 * half + i;  // Of the columns.
+        const float* v = values + 4 * eight;
+        largest =
+            fmaxf(fmaxf(largest, fmaxf(fabsf(v[0]), fabsf(v[1]))), fmaxf(fabsf(v[2]), fabsf(v[3])));
+        const uint32_t upper = to_fp8_pair<Format>(v[0] * factor, v[1] * factor);
+        const uint32_t lower = to_fp8_pair<Format>(v[2] * factor, v[3] * factor);
+        const uint32_t at = chunk_at(rows_tile, warp * kWarpRows + lane / 4, eight / 2) +
+                            eight % 2 * 8 + lane % 4 * 2;
+        asm volatile("st.shared.u16 [%0], %1; st.shared.u16 [%0 + 512], %2;" ::"r"(at),
+                     "h"(static_cast<uint16_t>(upper)), "h"(static_cast<uint16_t>(lower))
+                     : "memory");
+        interleaved[i] = __byte_perm(upper, lower, 0x5140);
+      }
+      // Rows r and r + 8 of a column move as one 16-bit element.
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                       chunk_at(columns_tile, 32 * half + lane, warp)),
+                   "r"(interleaved[0]), "r"(interleaved[1]), "r"(interleaved[2]),
+                   "r"(interleaved[3])
+                   : "memory");
+    }
+    publish_shared();
+    return largest;
+  }
+
+  /// One thread calls this, once all four warps have staged their rows.
+  __device__ void store(Coordinates at, uint32_t rows_tile, uint32_t columns_tile) const {
+    store_tile(by_rows, at, rows_tile);
+    store_tile(by_columns, {at.row, at.col}, columns_tile);
+  }
+
+ private:
+  __device__ static uint32_t chunk_at(uint32_t tile, int row, int chunk) {
+    return tile + row * kSide + (chunk ^ (row / 2 % 4)) * 16;
+  }
+};
+
+}  // namespace kiln::cuda::hopper

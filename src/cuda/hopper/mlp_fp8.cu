@@ -1,0 +1,192 @@
+// The MLP's matmuls in FP8, with GELU or its gradient, and the next cast, in the epilogue. Of a
+// warp's four buffers, the first two take turns with slabs of `pre`. The rest make the cast's
+// tiles.
+
+#include "cuda/hopper/cast_tile.cuh"
+#include "cuda/hopper/mlp.cuh"
+
+namespace kiln::cuda {
+namespace hopper {
+namespace {
+
+struct ProductScales {
+  const Scale *a, *b;
+
+  static ProductScales of(const Fp8Product& product) {
+    return {static_cast<const Scale*>(product.a_scale.data()),
+            static_cast<const Scale*>(product.b_scale.data())};
+  }
+  [[nodiscard]] __device__ float inverse() const { return a->inverse * b->inverse; }
+};
+
+/// Two pairs of tiles take turns. The barrier also tells all that the other pair has been read, for
+/// which each warp's latest `Pending` stores must be its only others.
+template <DType Format, int Pending>
+__device__ float write_cast(const CastTiles& cast, const GemmTile& tile, int slab,
+                            const float* values, float factor) {
+  const int first = tile.warp / 4 * 4 + slab % 2 * 2;
+  const uint32_t rows_tile = tile.buffers[first][2].address();
+  const uint32_t columns_tile = tile.buffers[first + 1][2].address();
+  const float largest =
+      CastTiles::stage<Format>(values, factor, tile.warp % 4, rows_tile, columns_tile);
+  wait_stores_read<Pending>();
+  tile.sync_warpgroup();
+  if (threadIdx.x % kWarpgroup == 0)
+    cast.store(tile.slab(slab % kGemmHalves, slab / kGemmHalves), rows_tile, columns_tile);
+  return largest;
+}
+
+struct LinearEpilogue {
+  CUtensorMap y;
+  ProductScales scales;
+  const uint32_t* bias_pairs;
+  int cols;
+
+  __device__ void prefetch(const GemmTile& /*tile*/) const {}
+
+  /// Calls body(number, place, values) for each slab in turn.
+  template <class Body>
+  __device__ void for_each_slab(const GemmTile& tile, GemmSums& sums, const Body& body) const {
+    const float inverse = scales.inverse();
+#pragma unroll
+    for (int chunk = 0; chunk < kGemmChunks; ++chunk) {
+      const ChunkBias bias(bias_pairs, tile.col + chunk * kTileCols, cols);
+#pragma unroll
+      for (int half = 0; half < kGemmHalves; ++half) {
+        body(chunk * kGemmHalves + half, tile.slab(half, chunk),
+             bias.added_to(sums[half] + chunk * 2 * Slab::kPairs, inverse));
+      }
+    }
+  }
+
+  __device__ void finish(const GemmTile& tile, GemmSums& sums) const {
+    for_each_slab(tile, sums, [&](int index, Coordinates at, const Slab& slab) {
+      slab.write<kWarpBuffers - 1>(y, at,
+                                   tile.buffer(static_cast<int>(tile.turn) * kSlabs + index));
+    });
+  }
+};
+
+struct GeluEpilogue {
+  LinearEpilogue linear;
+  CastTiles cast;
+
+  __device__ void prefetch(const GemmTile& /*tile*/) const {}
+
+  __device__ void finish(const GemmTile& tile, GemmSums& sums) const {
+    const float factor = cast.ref.scale->factor;
+    float largest = 0;
+    linear.for_each_slab(tile, sums, [&](int index, Coordinates at, const Slab& pre) {
+      pre.write<3>(linear.y, at,
+                   tile.buffer(index % 2));  // `write_cast` has waited for this buffer.
+      float values[2 * Slab::kPairs];
+      pre.widen(values);
+#pragma unroll
+      for (float& value : values) value = gelu<bf16>(value);
+      const float of_slab = write_cast<DType::kE4M3, 1>(cast, tile, index, values, factor);
+      if (at.row < cast.ref.rows) largest = fmaxf(largest, of_slab);  // Beyond, it is the bias's.
+    });
+    cast.ref.report(largest);
+  }
+};
+
+struct GeluBackwardEpilogue {
+  CUtensorMap pre;
+  CastTiles cast;
+  ProductScales scales;
+  PartialSums dbias;
+
+  __device__ void prefetch(const GemmTile& tile) const {
+    fetch_slab(pre, tile, 0, 0);
+    fetch_slab(pre, tile, 1, 1);
+    if (lane_index() != 0) return;
+#pragma unroll
+    for (int slab = 2; slab < kSlabs; ++slab)
+      bring_tile_to_l2(pre, tile.slab(slab % kGemmHalves, slab / kGemmHalves));
+  }
+
+  /// The scales are powers of two, so the sums keep theirs until the end.
+  __device__ void finish(const GemmTile& tile, GemmSums& sums) const {
+    const float inverse = scales.inverse();
+    const float factor = inverse * cast.ref.scale->factor;
+    float largest = 0;
+    float2 totals[kGemmChunks];
+#pragma unroll
+    for (int chunk = 0; chunk < kGemmChunks; ++chunk) {
+      ColumnSums columns;
+#pragma unroll
+      for (int half = 0; half < kGemmHalves; ++half) {
+        const int slab = chunk * kGemmHalves + half;
+        float* values = sums[half] + chunk * 2 * Slab::kPairs;
+        tile.loaded[slab].wait(tile.turn);
+        apply_gelu_slope(values, Slab::load(tile.buffer(slab % 2)));
+        columns.add(values);
+        largest = fmaxf(largest, write_cast<DType::kE5M2, 0>(cast, tile, slab, values, factor));
+        if (slab + 2 < kSlabs) fetch_slab(pre, tile, slab + 2, slab % 2);
+      }
+      const float2 total = columns.total();
+      totals[chunk] = {total.x * inverse, total.y * inverse};
+    }
+    cast.ref.report(largest * inverse);
+    store_column_sums(dbias, tile, totals);
+  }
+};
+
+template <class... Tensors>
+bool can_take(const Launch& launch, const Fp8Product& product, const Tensors&... in_bf16) {
+  return gemm_can_take(launch, in_bf16...) && rows_are_packed(product.a, product.b) &&
+         product.a.cols() <= Fp8Product::kLongestQuickSum;
+}
+
+template <DType FormatA, class Epilogue>
+void multiply(const Launch& launch, const Fp8Product& product, const Epilogue& epilogue) {
+  const auto in_pairs = [](const Tensor& t) {
+    return t.view(0, {t.rows(), t.cols() / 2}, DType::kBF16);
+  };
+  gemm<Inner::kAlongRows, FormatA>(launch, in_pairs(product.a), in_pairs(product.b), epilogue);
+}
+
+LinearEpilogue linear_epilogue(const Fp8Product& product, const Tensor& bias, const Tensor& y) {
+  return {tensor_map(y, kWarpRows), ProductScales::of(product),
+          static_cast<const uint32_t*>(bias.data()), static_cast<int>(y.cols())};
+}
+
+bool linear(Launch& launch, const Fp8Linear& op) {
+  if (op.accumulate || !can_take(launch, op.product, op.bias, op.y)) return false;
+  const LinearEpilogue epilogue = linear_epilogue(op.product, op.bias, op.y);
+  if (op.product.a.dtype() == DType::kE4M3) {
+    multiply<DType::kE4M3>(launch, op.product, epilogue);
+  } else {
+    multiply<DType::kE5M2>(launch, op.product, epilogue);
+  }
+  return true;
+}
+
+bool linear_gelu(Launch& launch, const Fp8LinearGelu& op) {
+  if (!can_take(launch, op.product, op.bias, op.pre) || !CastTiles::can_take(op.cast)) return false;
+  multiply<DType::kE4M3>(
+      launch, op.product,
+      GeluEpilogue{linear_epilogue(op.product, op.bias, op.pre), CastTiles::of(op.cast)});
+  return true;
+}
+
+bool linear_gelu_backward(Launch& launch, const Fp8LinearGeluBackward& op) {
+  if (!can_take(launch, op.product, op.pre) || !CastTiles::can_take(op.cast)) return false;
+  const PartialSums dbias =
+      make_partial_sums(launch, gemm_tile_rows(op.pre.rows()), {op.dbias}, op.accumulate);
+  multiply<DType::kE5M2>(launch, op.product,
+                         GeluBackwardEpilogue{tensor_map(op.pre, kWarpRows), CastTiles::of(op.cast),
+                                              ProductScales::of(op.product), dbias});
+  finish_column_sums(launch, dbias);
+  return true;
+}
+
+}  // namespace
+}  // namespace hopper
+
+Variants hopper_fp8_variants() {
+  return {variant("hopper", hopper::linear_gelu), variant("hopper", hopper::linear_gelu_backward),
+          variant("hopper", hopper::linear, Use::kOnRequest)};
+}
+
+}  // namespace kiln::cuda
