@@ -72,7 +72,8 @@ TEST_F(NodeLauncher, WorksBesideCudnnAndCublasltNodes) {
   uint64_t seed = 0;
   uint64_t draws = 0;
   const auto work = [&] {
-    op.run(Convert{op.attention(op.linear(x, {weight, {}}), 2, 0).y, attended});
+    Factor input = x;
+    op.run(Convert{op.attention(op.linear(input, {weight, {}}), 2, 0).y.plain, attended});
     device.zero(y);
     foreign::add_noise(device, attended, y, seed, &draws);
   };

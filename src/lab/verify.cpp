@@ -43,7 +43,7 @@ Findings verify_against_cpu(Compute compute, const Weights& host, int64_t batch,
   compute.options.observer = &observer;
   const auto pass = [&](Ops& op) {
     Weights weights = upload_weights(op, host, compute.dtype);
-    const Weights grads = allocate_flat(op, host.config, compute.dtype);
+    Weights grads = allocate_flat(op, host.config, compute.dtype);
     const Batch data = allocate_batch(op, batch, seq);
     if (!op.options().dry) {
       const Random random(seed, Purpose::kLab);
@@ -58,6 +58,7 @@ Findings verify_against_cpu(Compute compute, const Weights& host, int64_t batch,
       observer.pause(true);
       const Scales fp8 = allocate_scales(op, host.config);
       weights.use_scales(fp8);
+      grads.use_scales(fp8);
       for (const Tensor& state : {fp8.seen, fp8.scales}) {
         if (!op.options().dry) op.backend().fill_bytes(state, 0);
       }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "core/host_tensor.h"
 
@@ -52,11 +53,15 @@ Engine::Engine(const Compute& compute, const Weights& initial, const StepSetting
 }
 
 void Engine::prepare() {
-  backend_.tune([this] {
-    if (state_.fp8 && !has_scales_) state_.calibrate(ops());
+  const auto find_scales = [this] {
+    if (state_.fp8 && !std::exchange(has_scales_, true)) state_.calibrate(ops());
+  };
+  // Matmuls are timed on real values, and the scales come from the matmuls that the run will use.
+  backend_.tune([&] {
+    find_scales();
     state_.rehearse(ops());
   });
-  has_scales_ = static_cast<bool>(state_.fp8);
+  find_scales();  // For a back end that has nothing to tune.
   const auto step = [this] { state_.step(ops()); };
   step_ = state_.settings.graph ? backend_.record(step) : step;
 }
