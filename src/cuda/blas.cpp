@@ -184,6 +184,8 @@ Blas::Plan* Blas::plan_for(const Gemm& gemm, const Epilogue& epilogue) {
     // The epilogues' and scales' pointers have no alignment preference, and are read 16 bytes at a
     // time.
     if (alignment < 16 && (gemm.bias || epilogue.pre || gemm.a_scale)) return nullptr;
+    // After FP8 it reads any bias as bf16.
+    if (gemm.a_scale && gemm.bias && gemm.bias.dtype() != DType::kBF16) return nullptr;
     plan->candidates.resize(kMaxCandidates);
     int found = 0;
     const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(

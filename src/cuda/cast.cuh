@@ -37,8 +37,7 @@ struct CastRef {
   /// Whole warps call this. Floats that are not negative are ordered as their bits are.
   __device__ void report(float largest) const {
     largest = warp_reduce<Max>(largest);
-    if (threadIdx.x % kWarp == 0 && largest > __ldcg(seen))
-      atomicMax(reinterpret_cast<int*>(seen), __float_as_int(largest));
+    if (threadIdx.x % kWarp == 0) atomicMax(reinterpret_cast<int*>(seen), __float_as_int(largest));
   }
 };
 

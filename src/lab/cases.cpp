@@ -339,6 +339,10 @@ Fp8Linear fp8_linear(Maker& m, S s) {
           m.normal({Outputs * s.channels}), m.blank(m.activation(Outputs))};
 }
 
+Fp8Linear fp8_input_grad(Maker& m, S s) {
+  return {m.product(m.activation(3), s.channels, DType::kE5M2), {}, m.blank(m.activation())};
+}
+
 template <int Outputs, int Inputs>
 Fp8Linear fp8_weight_grad(Maker& m, S s) {
   return {m.product({Outputs * s.channels, s.batch * s.seq}, Inputs * s.channels, DType::kE5M2),
@@ -504,6 +508,7 @@ const std::vector<Case>& all_cases() {
       make_case(cast_weight, "weight"),
       make_case(fp8_linear<3, 1>, "qkv"),
       make_case(fp8_linear<1, 4>, "down"),
+      make_case(fp8_input_grad, "qkv's input gradient"),
       make_case(fp8_weight_grad<1, 1>, "proj's weight gradient"),
       make_case(fp8_weight_grad<4, 1>, "up's weight gradient"),
       make_case(fp8_linear_gelu),

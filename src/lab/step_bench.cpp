@@ -18,7 +18,8 @@ std::string label_of(const Op& any) {
   if (const auto* op = std::get_if<LinearWeightGrad>(&any)) weight = op->dweight;
   if (const auto* op = std::get_if<Quantize>(&any)) weight = op->x;
   if (const auto* op = std::get_if<Fp8Linear>(&any))
-    return fmt::format("{} {}x{}x{}", name_of(any), op->y.rows(), op->y.cols(), op->product.a.cols());
+    return fmt::format("{} {}x{}x{}", name_of(any), op->y.rows(), op->y.cols(),
+                       op->product.a.cols());
   return std::string(name_of(any)) +
          (weight ? fmt::format(" {}x{}", weight.rows(), weight.cols()) : "");
 }

@@ -76,7 +76,16 @@ struct GeluEpilogue {
   __device__ void finish(const GemmTile& tile, GemmSums& sums) const {
     const float factor = cast.ref.scale->factor;
     float largest = 0;
-    linear.for_each_slab(tile, sums, [&](int index, Coordinates at, const Slab& pre) {
+    // All sums are rounded first, which frees half of their registers for the rest.
+    Slab rounded[kSlabs];
+    linear.for_each_slab(tile, sums, [&](int index, Coordinates, const Slab& pre) {
+      rounded[index] = pre;
+      pin(rounded[index].pairs);
+    });
+#pragma unroll
+    for (int index = 0; index < kSlabs; ++index) {
+      const Coordinates at = tile.slab(index % kGemmHalves, index / kGemmHalves);
+      const Slab& pre = rounded[index];
       pre.write<3>(linear.y, at,
                    tile.buffer(index % 2));  // `write_cast` has waited for this buffer.
       float values[2 * Slab::kPairs];
@@ -85,7 +94,7 @@ struct GeluEpilogue {
       for (float& value : values) value = gelu<bf16>(value);
       const float of_slab = write_cast<DType::kE4M3, 1>(cast, tile, index, values, factor);
       if (at.row < cast.ref.rows) largest = fmaxf(largest, of_slab);  // Beyond, it is the bias's.
-    });
+    }
     cast.ref.report(largest);
   }
 };
@@ -111,13 +120,20 @@ struct GeluBackwardEpilogue {
     const float factor = inverse * cast.ref.scale->factor;
     float largest = 0;
     float2 totals[kGemmChunks];
+    Slab rounded[kSlabs];  // As in the forward pass.
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      rounded[slab] = Slab::of(sums[slab % kGemmHalves] + slab / kGemmHalves * 2 * Slab::kPairs);
+      pin(rounded[slab].pairs);
+    }
 #pragma unroll
     for (int chunk = 0; chunk < kGemmChunks; ++chunk) {
       ColumnSums columns;
 #pragma unroll
       for (int half = 0; half < kGemmHalves; ++half) {
         const int slab = chunk * kGemmHalves + half;
-        float* values = sums[half] + chunk * 2 * Slab::kPairs;
+        float values[2 * Slab::kPairs];
+        rounded[slab].widen(values);
         tile.loaded[slab].wait(tile.turn);
         apply_gelu_slope(values, Slab::load(tile.buffer(slab % 2)));
         columns.add(values);
@@ -151,8 +167,12 @@ LinearEpilogue linear_epilogue(const Fp8Product& product, const Tensor& bias, co
           static_cast<const uint32_t*>(bias.data()), static_cast<int>(y.cols())};
 }
 
+/// With fewer tiles than multiprocessors, cuBLASLt's smaller ones do better.
 bool linear(Launch& launch, const Fp8Linear& op) {
-  if (op.accumulate || !can_take(launch, op.product, op.bias, op.y)) return false;
+  const int64_t tiles = gemm_tile_rows(op.y.rows()) * ceil_div(op.y.cols(), kGemmCols);
+  if (op.accumulate || tiles < launch.multiprocessors() ||
+      !can_take(launch, op.product, op.bias, op.y))
+    return false;
   const LinearEpilogue epilogue = linear_epilogue(op.product, op.bias, op.y);
   if (op.product.a.dtype() == DType::kE4M3) {
     multiply<DType::kE4M3>(launch, op.product, epilogue);
@@ -186,7 +206,7 @@ bool linear_gelu_backward(Launch& launch, const Fp8LinearGeluBackward& op) {
 
 Variants hopper_fp8_variants() {
   return {variant("hopper", hopper::linear_gelu), variant("hopper", hopper::linear_gelu_backward),
-          variant("hopper", hopper::linear, Use::kOnRequest)};
+          variant("hopper", hopper::linear)};
 }
 
 }  // namespace kiln::cuda
