@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+import shutil
 import statistics
 import sys
 import tempfile
@@ -33,14 +34,15 @@ def time_step(program: str, command: list[object], args: argparse.Namespace) -> 
     return Timing(program, result["ms"], result["memory_bytes"])
 
 
-def time_kiln(args: argparse.Namespace, folder: Path) -> Timing:
-    settings = ["--precision", "fp8" if args.fp8 else "auto", "--json"]
+def time_kiln(args: argparse.Namespace, folder: Path, precision: str) -> Timing:
+    settings = ["--precision", precision, "--json"]
     if not args.train:
         return time_step("kiln bench step", [args.kiln, "bench", "step", *settings], args)
     run = folder / "run"
     flags = ["--steps", args.warmup + args.steps, "--out", run, *settings]
     result = json.loads(output_of(args.kiln, "train", *step_flags(args), *flags))
     lines = (run / "metrics.jsonl").read_text().splitlines()[args.warmup :]
+    shutil.rmtree(run)
     median = statistics.median(json.loads(line)["ms"] for line in lines)
     return Timing("kiln train", median, result["memory_bytes"])
 
@@ -90,7 +92,9 @@ def main() -> None:
     parser.add_argument("--llmc", type=existing_file, help="train_gpt2cu, built with cuDNN")
     parser.add_argument("--no-torch", action="store_true", help="leave PyTorch out")
     parser.add_argument("--train", action="store_true", help="time `kiln train` itself")
-    parser.add_argument("--fp8", action="store_true", help="kiln in FP8; its peers stay in bf16")
+    parser.add_argument(
+        "--fp8", action="store_true", help="time kiln in FP8 too; its peers stay in bf16"
+    )
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda")
     parser.add_argument("--model", default="d12")
     parser.add_argument("--batch", type=int, default=64)
@@ -103,9 +107,13 @@ def main() -> None:
 
     print(f"{args.model}, {args.batch} × {args.seq}, {args.device}", flush=True)
     with tempfile.TemporaryDirectory() as name:
-        kiln = time_kiln(args, Path(name))
+        precisions = ["auto", "fp8"] if args.fp8 else ["auto"]
+        ours = {precision: time_kiln(args, Path(name), precision) for precision in precisions}
         peers = time_llmc(args, Path(name)) if args.llmc else []
-    print_table(kiln, peers + ([] if args.no_torch else time_torch(args)))
+    peers += [] if args.no_torch else time_torch(args)
+    for precision, kiln in ours.items():
+        print(f"--precision {precision}")
+        print_table(kiln, peers)
 
 
 if __name__ == "__main__":

@@ -97,7 +97,7 @@ class Launch {
 
   /// Launches `kernel(id, live(), arguments...)`. A replayed graph calls `live` again.
   template <class Live, class... Parameters, class MakeLive>
-  void node(void (*kernel)(unsigned, Live, Parameters...), const Grid& grid, MakeLive live,
+  void node(void (*kernel)(unsigned, Live, Parameters...), const Grid& grid, const MakeLive& live,
             std::type_identity_t<Parameters>... arguments) const {
     if (dry()) return;
     const auto* symbol = reinterpret_cast<const void*>(kernel);

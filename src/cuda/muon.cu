@@ -51,8 +51,9 @@ __global__ void __launch_bounds__(kThreads)
 template <class T, int W>
 __global__ void __launch_bounds__(kThreads)
     normalise_kernel(Matrices where, T* x, const float* squares) {
-  const float sum = block_reduce<Add>(
-      threadIdx.x < where.blocks ? squares[where.layer() * where.blocks + threadIdx.x] : 0);
+  const float sum = block_reduce<Add>(int64_t{threadIdx.x} < where.blocks
+                                          ? squares[where.layer() * where.blocks + threadIdx.x]
+                                          : 0);
   const float inverse = 1 / fmaxf(sqrtf(sum), MuonRule::kSmallestNorm);
   where.for_each<W>([&](int64_t /*at*/, int64_t i) {
     Floats<W> values = Pack<T, W>::load(x + i).floats();

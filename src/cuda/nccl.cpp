@@ -35,19 +35,19 @@ class Nccl {
   }
 
  public:
-#define KILN_NCCL_FUNCTION(member, name) decltype(&(name)) member = find<decltype(name)>(#name)
-  KILN_NCCL_FUNCTION(error_string, ncclGetErrorString);
-  KILN_NCCL_FUNCTION(last_error, ncclGetLastError);
-  KILN_NCCL_FUNCTION(unique_id, ncclGetUniqueId);
-  KILN_NCCL_FUNCTION(init_rank, ncclCommInitRank);
-  KILN_NCCL_FUNCTION(destroy, ncclCommDestroy);
-  KILN_NCCL_FUNCTION(group_start, ncclGroupStart);
-  KILN_NCCL_FUNCTION(group_end, ncclGroupEnd);
-  KILN_NCCL_FUNCTION(reduce_scatter, ncclReduceScatter);
-  KILN_NCCL_FUNCTION(all_gather, ncclAllGather);
-  KILN_NCCL_FUNCTION(reduce, ncclReduce);
-  KILN_NCCL_FUNCTION(broadcast, ncclBroadcast);
-#undef KILN_NCCL_FUNCTION
+  decltype(&ncclGetErrorString) error_string =
+      find<decltype(ncclGetErrorString)>("ncclGetErrorString");
+  decltype(&ncclGetLastError) last_error = find<decltype(ncclGetLastError)>("ncclGetLastError");
+  decltype(&ncclGetUniqueId) unique_id = find<decltype(ncclGetUniqueId)>("ncclGetUniqueId");
+  decltype(&ncclCommInitRank) init_rank = find<decltype(ncclCommInitRank)>("ncclCommInitRank");
+  decltype(&ncclCommDestroy) destroy = find<decltype(ncclCommDestroy)>("ncclCommDestroy");
+  decltype(&ncclGroupStart) group_start = find<decltype(ncclGroupStart)>("ncclGroupStart");
+  decltype(&ncclGroupEnd) group_end = find<decltype(ncclGroupEnd)>("ncclGroupEnd");
+  decltype(&ncclReduceScatter) reduce_scatter =
+      find<decltype(ncclReduceScatter)>("ncclReduceScatter");
+  decltype(&ncclAllGather) all_gather = find<decltype(ncclAllGather)>("ncclAllGather");
+  decltype(&ncclReduce) reduce = find<decltype(ncclReduce)>("ncclReduce");
+  decltype(&ncclBroadcast) broadcast = find<decltype(ncclBroadcast)>("ncclBroadcast");
 };
 
 const Nccl& nccl() {
@@ -98,6 +98,7 @@ class NcclCommunicator final : public dist::TeamCommunicator {
       if (team.leads()) check_nccl(library.unique_id(&id), "starting");
     });
     id = team.gather(id)[0];
+    destroy_ = nccl().destroy;
     check_nccl(nccl().init_rank(&comm_, ranks(), id, rank()), "joining the GPUs");
     connect();
   }
@@ -107,7 +108,7 @@ class NcclCommunicator final : public dist::TeamCommunicator {
   ~NcclCommunicator() override {
     // This waits for the other ranks. After an error they may never come, and the process is about
     // to end anyway.
-    if (std::uncaught_exceptions() == 0) nccl().destroy(comm_);
+    if (std::uncaught_exceptions() == 0) destroy_(comm_);
   }
 
   void reduce_scatter(const Tensor& whole, const Tensor& own, const Counts& counts,
@@ -193,6 +194,7 @@ class NcclCommunicator final : public dist::TeamCommunicator {
   dist::Waiting waiting_;
   std::shared_ptr<Backend> backend_;
   ncclComm_t comm_ = nullptr;
+  decltype(&ncclCommDestroy) destroy_ = nullptr;
 };
 
 }  // namespace

@@ -71,6 +71,8 @@ int inner_roundings(const Op& op, std::string_view output) {
       {{Fp8LinearGeluBackward::kName, "cast"}, 2},
       {{Fp8LinearGeluBackward::kName, "dbias"}, 2},
       {{Fp8AddNorm::kName, "cast"}, 2},
+      {{Fp8AddNorm::kName, "mean"}, 1},
+      {{Fp8AddNorm::kName, "rstd"}, 1},
       {{Fp8AddNormBackward::kName, "cast"}, 1},
       {{Fp8AddNormBackward::kName, "dx_sum"}, 1},
       {{Fp8AttentionBackward::kName, "cast"}, 3},
@@ -79,8 +81,6 @@ int inner_roundings(const Op& op, std::string_view output) {
       {{Muon::kName, "rounded"}, 18},
       {{AdamW::kName, "rounded"}, 1}};  // Stochastic rounding may go to the farther neighbour.
   if (output == "rows" || output == "columns" || output == "seen") output = "cast";
-  if (const auto* norm = std::get_if<Fp8AddNorm>(&op); norm != nullptr && output != "cast")
-    return inner_roundings(norm->plain, output);
   // The sum is rounded before it is normalised.
   if (const auto* norm = std::get_if<AddNorm>(&op)) return norm->branch && output != "sum" ? 1 : 0;
   if (const auto* linear = std::get_if<DecodeLinear>(&op); linear != nullptr && output == "y") {

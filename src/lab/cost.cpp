@@ -16,6 +16,8 @@ double product(const Tensor& a, int64_t factor) {
 
 double flops_of(const Fp8Product& factors) { return product(factors.a, factors.b.rows()); }
 
+double flops_of(const AttentionBackward& op) { return 2.5 * product(op.y, op.y.shape()[1]); }
+
 double flops_of(const Op& any) {
   if (const auto* op = std::get_if<Linear>(&any)) return product(op->y, op->x.cols());
   if (const auto* op = std::get_if<DecodeLinear>(&any)) return product(op->y, op->x.cols());
@@ -36,9 +38,7 @@ double flops_of(const Op& any) {
   }
   // Attention has two matmuls forward and five backward, and the causal mask halves each.
   if (const auto* op = std::get_if<Attention>(&any)) return product(op->y, op->y.shape()[1]);
-  if (const auto* op = std::get_if<AttentionBackward>(&any)) {
-    return 2.5 * product(op->y, op->y.shape()[1]);
-  }
+  if (const auto* op = std::get_if<AttentionBackward>(&any)) return flops_of(*op);
   return 0;
 }
 
@@ -66,6 +66,7 @@ Cost cost_of(Backend& backend, Op op) {
   Cost cost{0, flops_of(op)};
   for (const Operand& operand : operands_of(op)) {
     const int passes = operand.access == Access::kUpdate && !one_way ? 2 : 1;
+    cost.in_fp8 = cost.in_fp8 || operand.name == "a_scale";
     cost.bytes += static_cast<double>(passes * operand.tensor->bytes());
   }
   return cost;
@@ -98,7 +99,6 @@ Ceilings measure_ceilings(const Compute& compute) {
   Executor executor(backend, backend);
   const int64_t side = gpu ? 16384 / size_of(compute.dtype) : 1536;
   const CaseShape shape{.batch = 1, .seq = side, .channels = side, .dtype = compute.dtype};
-  const Op square = cases_named("matmul").at(1).make(executor, shape);
 
   const Shape bytes{gpu ? int64_t{1} << 30 : int64_t{1} << 28};
   const Tensor from = backend.allocate(bytes, DType::kU8);
@@ -109,9 +109,15 @@ Ceilings measure_ceilings(const Compute& compute) {
 
   Arena scratch(to);
   Executor timed(backend, scratch);
-  timed.run(square);
-  const double matmul_ms = median_milliseconds(backend, backend.record([&] { timed.run(square); }));
-  return {2000 * static_cast<double>(bytes.size()) / copy_ms, 1000 * flops_of(square) / matmul_ms};
+  const auto rate_of = [&](const Case& which) {
+    const Op square = which.make(executor, shape);
+    timed.run(square);
+    return 1000 * flops_of(square) /
+           median_milliseconds(backend, backend.record([&] { timed.run(square); }));
+  };
+  const double rate = rate_of(cases_named("matmul").at(1));
+  return {2000 * static_cast<double>(bytes.size()) / copy_ms, rate,
+          backend.info().has_fp8 ? rate_of(cases_named("fp8_matmul").at(3)) : rate};
 }
 
 }  // namespace kiln::lab

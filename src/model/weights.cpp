@@ -28,7 +28,8 @@ Weights::Weights(const Config& model_config, const Tensor& buffer, const Tensor&
   matrices.first = vectors.first + config.layers * of_block + 2 * padded(c);
 
   const auto place = [&](std::string name, const Shape& shape, Role role) {
-    Span& part = role == Role::kEmbedding ? embeddings : (shape.rank() == 1 ? vectors : matrices);
+    Span& by_rank = shape.rank() == 1 ? vectors : matrices;
+    Span& part = role == Role::kEmbedding ? embeddings : by_rank;
     Tensor tensor = buffer.slice(part.end(), shape.size()).reshape(shape);
     parameters.push_back({std::move(name), tensor, role, part.end()});
     part.count += padded(shape.size());

@@ -129,8 +129,16 @@ __device__ void consume_tiles(const GemmProblem& p, const Epilogue& epilogue, Ge
     const GemmTile tile{origin.row,     origin.col,          warp,
                         shared.buffers, shared.loaded[warp], static_cast<uint32_t>(i / 2)};
     epilogue.prefetch(tile);
-    if (i > 0) named_barrier(1 + group, 2 * kWarpgroup);  // Wait for this warpgroup's turn.
     GemmSums sums;
+    if constexpr (FormatA != DType::kBF16) {
+      // Left undefined, their registers count as taken all through the last tile's epilogue.
+#pragma unroll
+      for (int j = 0; j < kGemmHalves * kGemmCols / 2; ++j)
+        sums[j % kGemmHalves][j / kGemmHalves] = 0;
+#pragma unroll
+      for (auto& half : sums) pin(half);
+    }
+    if (i > 0) named_barrier(1 + group, 2 * kWarpgroup);  // Wait for this warpgroup's turn.
     multiply_tile<LayoutB, FormatA>(sums, shared, i * p.depth, p.depth);
     if (p.has_tile(i + 1)) asm volatile("bar.arrive %0, %1;" ::"r"(2 - group), "n"(2 * kWarpgroup));
     wait_matmuls<0>();

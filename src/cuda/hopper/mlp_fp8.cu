@@ -76,16 +76,7 @@ struct GeluEpilogue {
   __device__ void finish(const GemmTile& tile, GemmSums& sums) const {
     const float factor = cast.ref.scale->factor;
     float largest = 0;
-    // All sums are rounded first, which frees half of their registers for the rest.
-    Slab rounded[kSlabs];
-    linear.for_each_slab(tile, sums, [&](int index, Coordinates, const Slab& pre) {
-      rounded[index] = pre;
-      pin(rounded[index].pairs);
-    });
-#pragma unroll
-    for (int index = 0; index < kSlabs; ++index) {
-      const Coordinates at = tile.slab(index % kGemmHalves, index / kGemmHalves);
-      const Slab& pre = rounded[index];
+    linear.for_each_slab(tile, sums, [&](int index, Coordinates at, const Slab& pre) {
       pre.write<3>(linear.y, at,
                    tile.buffer(index % 2));  // `write_cast` has waited for this buffer.
       float values[2 * Slab::kPairs];
@@ -94,7 +85,7 @@ struct GeluEpilogue {
       for (float& value : values) value = gelu<bf16>(value);
       const float of_slab = write_cast<DType::kE4M3, 1>(cast, tile, index, values, factor);
       if (at.row < cast.ref.rows) largest = fmaxf(largest, of_slab);  // Beyond, it is the bias's.
-    }
+    });
     cast.ref.report(largest);
   }
 };
@@ -120,20 +111,13 @@ struct GeluBackwardEpilogue {
     const float factor = inverse * cast.ref.scale->factor;
     float largest = 0;
     float2 totals[kGemmChunks];
-    Slab rounded[kSlabs];  // As in the forward pass.
-#pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      rounded[slab] = Slab::of(sums[slab % kGemmHalves] + slab / kGemmHalves * 2 * Slab::kPairs);
-      pin(rounded[slab].pairs);
-    }
 #pragma unroll
     for (int chunk = 0; chunk < kGemmChunks; ++chunk) {
       ColumnSums columns;
 #pragma unroll
       for (int half = 0; half < kGemmHalves; ++half) {
         const int slab = chunk * kGemmHalves + half;
-        float values[2 * Slab::kPairs];
-        rounded[slab].widen(values);
+        float* values = sums[half] + chunk * 2 * Slab::kPairs;
         tile.loaded[slab].wait(tile.turn);
         apply_gelu_slope(values, Slab::load(tile.buffer(slab % 2)));
         columns.add(values);
