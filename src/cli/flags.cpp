@@ -83,6 +83,8 @@ void StepFlags::declare(Command& command) {
   command.choice("--optimizer", optimizer, {"adamw", "muon"},
                  "muon is Muon for the blocks' matrices, and AdamW for the rest");
   command.number("--muon-momentum", muon.momentum, {0, 0.99999F}, "Muon's decay of the mean");
+  command.number("--seed", seed, {0, INT64_MAX}, "For weights, data order, dropout and rounding");
+  command.toggle("--no-graph", no_graph, kNoGraphHelp);
 }
 
 StepSettings StepFlags::settings(const Config& config) const {

@@ -22,7 +22,7 @@ struct TrainFlags {
   bool resume = false;
   std::optional<int64_t> steps, warmup, val_every, val_tokens, sample_tokens;
   std::optional<double> lr;
-  std::optional<float> muon_lr_factor;
+  std::optional<double> muon_lr_factor;
   std::string schedule = "cosine";
   double final_lr_fraction = 0.1;
   AdamWSettings adamw;
@@ -45,7 +45,7 @@ struct TrainFlags {
                    "Default: one pass over the data, or up to three for trained weights");
     command.number("--lr", lr, {0, 1e30},
                    "The peak rate. Default: 6e-4, or 5e-5 for trained weights");
-    command.number("--muon-lr-factor", muon_lr_factor, {0, 1e6F},
+    command.number("--muon-lr-factor", muon_lr_factor, {0, 1e6},
                    "Muon's rate, in multiples of --lr. Default: 8, or 1 for trained weights");
     command.choice("--schedule", schedule, {kDecayNames.begin(), kDecayNames.end()},
                    "What follows the warm-up");
@@ -144,7 +144,8 @@ class Planner {
     run_.step = flags_.step.settings(model_.config());
     run_.step.adamw = flags_.adamw;
     if (run_.step.muon)
-      run_.step.muon->rate_factor = flags_.muon_lr_factor.value_or(tuned_ ? 1.0F : 8.0F);
+      run_.step.muon->rate_factor =
+          static_cast<float>(flags_.muon_lr_factor.value_or(tuned_ ? 1 : 8));
     run_.step.outliers = flags_.outliers;
     if (!flags_.step.seq && tuned_) run_.step.seq = seq_for_fine_tuning();
     split_data(val_files);
