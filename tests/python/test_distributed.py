@@ -7,6 +7,7 @@ import shutil
 import signal
 import socket
 import time
+from pathlib import Path
 
 import pytest
 from files import metrics_of, write_shard
@@ -33,11 +34,18 @@ class Job:
         flags += ["--steps", STEPS, "--batch", 1, "--tokens-per-step", 192, "--dropout", 0.1]
         return ["train", *flags, "--save-every", 4, "--sample-tokens", 2, "--device", "cpu", *more]
 
-    def under_mpirun(self, ranks, *args):
+    def mpirun(self, ranks):
         if not shutil.which("mpirun"):
             pytest.skip("there is no mpirun")
-        before = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", str(ranks)]
-        return self.kiln.run(*args, before=before, env=self.env)
+        return ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", str(ranks)]
+
+    def under_mpirun(self, ranks, *args):
+        return self.kiln.run(*args, before=self.mpirun(ranks), env=self.env)
+
+    def await_checkpoint(self, out, process):
+        while not any((self.folder / out).glob("step_????????")):
+            assert process.poll() is None, process.stderr.read()
+            time.sleep(0.02)
 
     @contextlib.contextmanager
     def by_hand(self, *commands):
@@ -116,15 +124,39 @@ def test_gpus_and_slurm_start_ranks_too(kiln, job):
 def test_a_lost_rank_ends_the_others_and_leaves_a_checkpoint(kiln, job, victim, number, reason):
     endless = job.command("run", "--steps", 10**6, "--keep", 2, "--rank-timeout", 4)
     with job.by_hand(endless, endless, endless) as ranks:
-        while not any((job.folder / "run").glob("step_????????")):
-            assert ranks[0].poll() is None, ranks[0].stderr.read()
-            time.sleep(0.02)
+        job.await_checkpoint("run", ranks[0])
         ranks[victim].send_signal(number)
         for rank in ranks[:victim] + ranks[victim + 1 :]:
             assert reason in rank.communicate(timeout=60)[1]
             assert rank.returncode == 1
     done = kiln.run("eval", "--model", job.folder / "run", "--data", job.data, "--device", "cpu")
     assert "damaged" not in done.stderr
+
+
+def test_a_rank_killed_under_mpirun_leaves_a_run_that_resumes(kiln, job):
+    endless = job.command("run", "--steps", 10**6, "--keep", 2)
+    with kiln.start(*endless, before=job.mpirun(3), env=job.env) as mpirun:
+        try:
+            job.await_checkpoint("run", mpirun)
+            ranks = Path(f"/proc/{mpirun.pid}/task/{mpirun.pid}/children").read_text().split()
+            os.kill(int(ranks[-1]), signal.SIGKILL)
+            mpirun.communicate(timeout=60)
+        finally:
+            mpirun.terminate()
+    assert mpirun.returncode != 0
+    saved = max(int(path.name[5:]) for path in (job.folder / "run").glob("step_????????"))
+    errors = job.under_mpirun(2, *job.command("run", "--steps", saved + 1, "--resume")).stderr
+    assert f"step_{saved:08}" in errors
+    assert "damaged" not in errors
+
+
+def test_a_signal_to_one_rank_has_all_save_and_stop(job):
+    endless = job.command("run", "--steps", 10**6, "--keep", 2)
+    with job.by_hand(endless, endless) as ranks:
+        job.await_checkpoint("run", ranks[0])
+        ranks[1].terminate()
+        assert "which is saved" in ranks[0].communicate(timeout=60)[1]
+        assert [rank.wait(timeout=60) for rank in ranks] == [128 + signal.SIGTERM] * 2
 
 
 def test_ranks_that_disagree_are_told_at_the_start(job):
