@@ -16,6 +16,21 @@ namespace {
 int64_t whole(double value) { return static_cast<int64_t>(value); }
 double real(int64_t value) { return static_cast<double>(value); }
 
+/// Gives the operands that share a name one after the other.
+class ListReader {
+ public:
+  explicit ListReader(const Values& values) : values_(values) {}
+
+  Vector operator()(std::string_view name, const Tensor& like) {
+    const auto end = values_.at(name).begin() + (taken_[name] += like.size());
+    return {end - like.size(), end};
+  }
+
+ private:
+  const Values& values_;
+  std::map<std::string_view, int64_t> taken_;
+};
+
 /// out (m, n) += Σ_k a(i, k) · b(k, j)
 template <class A, class B>
 void add_product(Vector& out, int64_t n, int64_t depth, const A& a, const B& b) {
@@ -456,6 +471,36 @@ void compute(const DecodeAttention& op, Values& v) {
   }
 }
 
+void compute(const DecodeModel& op, Values& v) {
+  ListReader next(v);
+  Vector stream = v["x"];
+  const auto normalised = [&](const Affine& w) {
+    Values norm{{"weight", next("norm_weight", w.weight)}, {"bias", next("norm_bias", w.bias)}};
+    for (const char* name : {"x", "y", "mean", "rstd"}) norm[name] = stream;
+    compute(AddNorm{op.x, {}, {}, {}, {}, {}, {}, {}}, norm);
+    return norm["y"];
+  };
+  const auto add = [&](Vector& y, const Vector& x, const Affine& w) {
+    y.resize(op.x.rows() * w.weight.rows());
+    add_linear(y, x, next("weight", w.weight), next("bias", w.bias), w.weight.cols());
+  };
+  auto cache = v["cache"].begin();
+  for (const Block& w : op.blocks) {
+    Values attention{{"positions", v["positions"]},
+                     {"cache", next("cache", op.caches[0])},
+                     {"y", Vector(stream.size())}};
+    add(attention["qkv"], normalised(w.ln1), w.qkv);
+    compute(DecodeAttention{{}, {}, op.caches[0], op.x, op.heads}, attention);
+    cache = std::copy(attention["cache"].begin(), attention["cache"].end(), cache);
+    add(stream, attention["y"], w.proj);
+    Vector hidden;
+    add(hidden, normalised(w.ln2), w.up);
+    std::transform(hidden.begin(), hidden.end(), hidden.begin(), gelu);
+    add(stream, hidden, w.down);
+  }
+  add_linear(v["logits"], normalised(op.lnf), v["wte"], {}, op.x.cols());
+}
+
 int64_t pick(Vector logits, const Sampling& s, double draw) {
   if (s.temperature == 0) return std::max_element(logits.begin(), logits.end()) - logits.begin();
   Vector best = logits;
@@ -497,7 +542,8 @@ Vector widened(const Tensor& host) {
 Values values_of(Backend& backend, const Op& op) {
   Op host = lab::host_copy(backend, op);
   Values values;
-  for (const Operand& operand : operands_of(host)) values[operand.name] = widened(*operand.tensor);
+  for (const Operand& operand : operands_of(host))
+    std::ranges::copy(widened(*operand.tensor), std::back_inserter(values[operand.name]));
   return values;
 }
 
@@ -506,10 +552,11 @@ void apply_in_float64(const Op& op, Values& values) {
 }
 
 void expect_outputs(Backend& backend, Op op, const Values& expected) {
+  ListReader next(expected);
   for (const Operand& operand : operands_of(op)) {
     if (operand.access == Access::kRead) continue;
     const Tensor found = backend.download(*operand.tensor);
-    const Vector& wanted = expected.at(operand.name);
+    const Vector wanted = next(operand.name, found);
     if (!is_real(found.dtype())) {
       EXPECT_EQ(widened(found), wanted) << operand.name;
       continue;

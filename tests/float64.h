@@ -10,7 +10,7 @@
 namespace kiln::test {
 
 using Vector = std::vector<double>;
-/// By operand name. An operand that is absent is empty.
+/// By operand name. An operand that is absent is empty, and the members of a list are joined.
 using Values = std::map<std::string_view, Vector>;
 
 /// The op's inputs, and zeros for its pure outputs.

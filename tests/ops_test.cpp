@@ -156,6 +156,11 @@ TEST_P(EveryOp, DecodingWideAndManyRows) {
   check({3, 258, 128, 2, 1}, {{DecodeAttention::kName}});
 }
 
+TEST_P(EveryOp, DecodingAModelAtTheWidthsOfGpt2) {
+  check({1, 600, 768, 12, 50257}, {{DecodeModel::kName}});
+  if (compute().dtype == DType::kBF16) check({1, 257, 1600, 25, 331}, {{DecodeModel::kName}});
+}
+
 TEST_P(EveryOp, LongAttentionAndOtherHeadSizes) {
   const Extras attention{{Attention::kName, AttentionBackward::kName, DecodeAttention::kName}};
   check({5, 700, 320, 5, 1}, attention);

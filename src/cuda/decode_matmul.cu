@@ -4,8 +4,8 @@
 
 #include <cuda_pipeline_primitives.h>
 
+#include "cuda/decode_matmul.cuh"
 #include "cuda/gelu.cuh"
-#include "cuda/reduce.cuh"
 
 namespace kiln::cuda {
 namespace {
@@ -17,7 +17,7 @@ constexpr int kMostRows = 8;
 constexpr int kTileOutputs = 8;  // The n of the tensor cores' 16 × 8 × 16 product.
 constexpr int kMostTiles = kThreads / (kMostRows * kTileOutputs);  // A thread for each result.
 constexpr int kChunk = 32;  // Inputs that a warp takes at a time: four lanes of one pack.
-using P = Pack<bf16, kW>;
+using P = Bf16Pack;
 
 struct Problem {
   const bf16 *x, *branch, *weight, *bias;
@@ -61,42 +61,29 @@ __device__ void start_copying_weights(const Problem& p, int first_output, P* slo
   __pipeline_commit();
 }
 
-/// Each block normalises the rows for itself, with one pack for each thread. The variance comes
-/// from the sum of squares, which saves a barrier and errs far less than bf16 does.
+/// Each block normalises the rows for itself, with one pack for each thread.
 __device__ void await_and_normalise(const Problem& p, P* normed) {
   __shared__ float2 of_warp[kMostRows][kWarps];
   const int c = static_cast<int>(threadIdx.x) * kW;
   const bool active = c < p.inputs;
-  const auto weight = Pack<float, kW>::load(p.norm_weight + (active ? c : 0));
-  const auto bias = Pack<float, kW>::load(p.norm_bias + (active ? c : 0));
-  const float share = 1 / static_cast<float>(p.inputs);
+  const auto weight = NormPack::load(p.norm_weight + (active ? c : 0));
+  const auto bias = NormPack::load(p.norm_bias + (active ? c : 0));
+  const float per_input = 1 / static_cast<float>(p.inputs);
   await_previous_kernel();
   for (int row = 0; row < p.rows; ++row) {
     const int at = row * p.inputs + c;
     const P skip = active ? P::load(p.x + at) : P{};
     const P branch = active && p.branch != nullptr ? P::load(p.branch + at) : P{};
-    Floats<kW> x = skip.floats();
-    x += branch.floats();
-    const P sum = P::of(x);
+    const P sum = rounded_sum(skip, branch);
     if (active) normed[at / kW] = sum;
     if (active && p.sum != nullptr && blockIdx.x == 0) sum.store(p.sum + at);
-    float2 moments{};
-#pragma unroll
-    for (int j = 0; j < kW; ++j) moments = {moments.x + sum[j], moments.y + sum[j] * sum[j]};
-    moments = {warp_reduce<Add>(moments.x), warp_reduce<Add>(moments.y)};
+    const float2 moments = warp_moments(sum);
     if (threadIdx.x % kWarp == 0) of_warp[row][threadIdx.x / kWarp] = moments;
   }
   __syncthreads();
   for (int row = 0; active && row < p.rows; ++row) {
-    float2 moments{};
-    for (const float2& part : of_warp[row]) moments = {moments.x + part.x, moments.y + part.y};
-    const float mean = moments.x * share;
-    const float rstd = rsqrtf(fmaxf(moments.y * share - mean * mean, 0) + kNormEpsilon);
     P& own = normed[(row * p.inputs + c) / kW];
-    Floats<kW> x = own.floats();
-#pragma unroll
-    for (int j = 0; j < kW; ++j) x[j] = (x[j] - mean) * rstd * weight[j] + bias[j];
-    own = P::of(x);
+    own = normalised<kWarps>(own, of_warp[row], per_input, weight, bias);
   }
 }
 
@@ -111,19 +98,6 @@ __device__ void await_and_fetch(const Problem& p) {
     seen |= *reinterpret_cast<const uint32_t*>(p.x + i);
   }
   __syncthreads_or(static_cast<int>(seen));  // A use, so that the loads stay.
-}
-
-/// sums[0..1] += row g of x times outputs 2t and 2t + 1. The sum over k may go in any order, so a
-/// pack's words serve as the fragments as they lie. The product's rows 8 to 15 are left at 0.
-__device__ void multiply_add(Floats<4>& sums, const P& x, const P& weight) {
-#pragma unroll
-  for (int i = 0; i < 4; i += 2) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%5}, "
-        "{%7,%8}, {%0,%1,%2,%3};"
-        : "+f"(sums.at[0]), "+f"(sums.at[1]), "+f"(sums.at[2]), "+f"(sums.at[3])
-        : "r"(x.words[i]), "r"(0U), "r"(x.words[i + 1]), "r"(weight.words[i]),
-          "r"(weight.words[i + 1]));
-  }
 }
 
 template <bool Normed>
@@ -158,8 +132,11 @@ __global__ void __launch_bounds__(kThreads, 5) staged_kernel(Problem p) {
   for (int tile = 0; tile < p.tiles; ++tile) {
     Floats<4> sums{};
     for_own_packs(p, tile, [&](int slot, int chunk) {
-      multiply_add(sums, has_row ? input[chunk * (kChunk / kW)] : P{},
-                   has_output ? slots[slot] : P{});
+      const P x = has_row ? input[chunk * (kChunk / kW)] : P{};
+      const P weight = has_output ? slots[slot] : P{};
+#pragma unroll
+      for (int i = 0; i < 4; i += 2)
+        multiply_add(sums, {{x.words[i], 0, x.words[i + 1], 0}}, weight.words[i], weight.words[i + 1]);
     });
     const int at = (tile * p.rows + lane_group()) * kTileOutputs + 2 * lane_pack();
     if (has_row)

@@ -8,8 +8,9 @@
 namespace kiln::cuda {
 namespace {
 
-constexpr int kGroupLanes = 8;    // A group covers 128 contiguous bytes of a row: its slice.
+constexpr int kGroupLanes = 16;    // A group covers 256 contiguous bytes of a row: its slice.
 constexpr int kGroupEntries = 8;  // Sorted entries for each group, all loaded at once.
+constexpr int kCarryThreads = 256;
 constexpr int32_t kNoToken = -1;
 
 struct Problem {
@@ -17,7 +18,7 @@ struct Problem {
   const int32_t* places;
   GradRef dwte, dwpe;
   float* carries;  ///< For each token block, its part of a run that an earlier block owns.
-  int rows, seq, context, channels;
+  int rows, batch, seq, context, channels;
   int position_blocks, token_blocks, block_entries;
 };
 
@@ -25,13 +26,14 @@ template <class T, int W>
 __device__ void sum_positions(const Problem& p, const T* dy, int t, int channel) {
   if (t >= p.context || channel >= p.channels || (t >= p.seq && p.dwpe.accumulate)) return;
   Floats<W> sum{};
-  for (int row = t; t < p.seq && row < p.rows; row += kGroupEntries * p.seq) {
-    Pack<T, W> loaded[kGroupEntries]{};
+  const int64_t stride = int64_t{p.seq} * p.channels;
+  const T* from = dy + int64_t{t} * p.channels + channel;
+#pragma unroll 1
+  for (int left = t < p.seq ? p.batch : 0; left > 0; left -= kGroupEntries) {
+    Pack<T, W> loaded[kGroupEntries];
 #pragma unroll
-    for (int i = 0; i < kGroupEntries; ++i) {
-      const int64_t at = row + int64_t{i} * p.seq;
-      if (at < p.rows) loaded[i] = Pack<T, W>::load(dy + at * p.channels + channel);
-    }
+    for (int i = 0; i < kGroupEntries; ++i, from += stride)
+      loaded[i] = i < left ? Pack<T, W>::load(from) : Pack<T, W>{};
 #pragma unroll
     for (const Pack<T, W>& pack : loaded) sum += pack.floats();
   }
@@ -47,18 +49,22 @@ __device__ void sum_tokens(const Problem& p, const T* dy, int block, int channel
   const int first = block * p.block_entries + group * kGroupEntries;
   const bool active = channel < p.channels;
 
+  // With no branch around them, the loads overlap. What lies past the end is summed and dropped.
   int32_t keys[kGroupEntries];
-  Pack<T, W> rows[kGroupEntries]{};
+  Pack<T, W> rows[kGroupEntries];
+  const T* column = dy + (active ? channel : 0);
 #pragma unroll
   for (int i = 0; i < kGroupEntries; ++i) {
-    const bool valid = first + i < p.rows;
-    keys[i] = valid ? p.keys[first + i] : kNoToken;
-    if (valid && active) {
-      rows[i] = Pack<T, W>::load(dy + int64_t{p.places[first + i]} * p.channels + channel);
-    }
+    const int entry = min(first + i, p.rows - 1);
+    keys[i] = first + i < p.rows ? p.keys[entry] : kNoToken;
+    rows[i] = Pack<T, W>::load(column + int64_t{p.places[entry]} * p.channels);
   }
-  first_keys[group] = keys[0];
   bool continues = first > 0 && first < p.rows && p.keys[first - 1] == keys[0];
+  first_keys[group] = keys[0];
+  // Runs are stored one after the other, so each would wait for its row of dwte in turn.
+  const int own = first + static_cast<int>(threadIdx.x % kGroupEntries);
+  if (active && own > 0 && own < p.rows && p.keys[own] != p.keys[own - 1])
+    bring_to_l2(p.dwte.address(int64_t{p.keys[own]} * p.channels + channel));
 
   Floats<W> sum{};
   const auto finish_run = [&](int32_t key) {
@@ -98,6 +104,7 @@ __device__ void sum_tokens(const Problem& p, const T* dy, int block, int channel
 template <class T, int W>
 __global__ void __launch_bounds__(1024) sorted_kernel(Problem p, const T* dy) {
   await_previous_kernel();
+  release_next_kernel();
   const int per_slice = p.position_blocks + p.token_blocks;
   const int block = static_cast<int>(blockIdx.x) % per_slice;
   const int slice = static_cast<int>(blockIdx.x) / per_slice;
@@ -110,10 +117,13 @@ __global__ void __launch_bounds__(1024) sorted_kernel(Problem p, const T* dy) {
   }
 }
 
-/// The first block that carries part of a run adds all of that run's carries.
-__global__ void __launch_bounds__(1024) carries_kernel(Problem p) {
-  await_previous_kernel();
-  const auto block = static_cast<int>(blockIdx.x);
+/// The first block that carries part of a run adds all of that run's carries. It finds the run while
+/// the sums are still being formed.
+__global__ void __launch_bounds__(kCarryThreads, 5) carries_kernel(Problem p) {
+  constexpr int kAtOnce = 32;
+  const int block = static_cast<int>(blockIdx.x) % p.token_blocks;
+  const auto c = static_cast<int>(blockIdx.x / p.token_blocks * kCarryThreads + threadIdx.x);
+  if (block == 0) await_previous_kernel();  // Or the kernel could end before that one.
   const int first = block * p.block_entries;
   const int32_t key = p.keys[first];
   if (block == 0 || p.keys[first - 1] != key) return;
@@ -124,12 +134,18 @@ __global__ void __launch_bounds__(1024) carries_kernel(Problem p) {
     const bool same = other < p.token_blocks && p.keys[other * p.block_entries] == key;
     found = __syncthreads_count(same ? 1 : 0);
   }
-  for (auto c = static_cast<int>(threadIdx.x); c < p.channels; c += static_cast<int>(blockDim.x)) {
-    float sum = 0;
-#pragma unroll 8
-    for (int64_t other = block; other < end; ++other) sum += p.carries[other * p.channels + c];
-    p.dwte.put(int64_t{key} * p.channels + c, sum);
+  await_previous_kernel();
+  if (c >= p.channels) return;
+  float sum = 0;
+  const float* from = p.carries + int64_t{block} * p.channels + c;
+#pragma unroll 1
+  for (int left = end - block; left > 0; left -= kAtOnce) {
+    Floats<kAtOnce> parts;
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i, from += p.channels) parts[i] = i < left ? *from : 0;
+    for (const float part : parts.at) sum += part;
   }
+  p.dwte.put(int64_t{key} * p.channels + c, sum);
 }
 
 bool backward_sorted(Launch& launch, const EncoderBackward& op) {
@@ -145,6 +161,7 @@ bool backward_sorted(Launch& launch, const EncoderBackward& op) {
                   GradRef::of(op.dwpe, op.accumulate),
                   launch.scratch<float>(int64_t{token_blocks} * channels),
                   rows,
+                  narrow(op.tokens.rows()),
                   narrow(op.tokens.cols()),
                   narrow(op.dwpe.rows()),
                   channels,
@@ -159,8 +176,8 @@ bool backward_sorted(Launch& launch, const EncoderBackward& op) {
                            (int64_t{threads} * W + groups) * 4, Start::kEarly},
                           p, op.dy.as<T>());
                  });
-  const int carry_threads = narrow(std::min<int64_t>(round_up(channels, kWarp), 1024));
-  launch(carries_kernel, {token_blocks, carry_threads, 0, Start::kEarly}, p);
+  launch(carries_kernel,
+         {token_blocks * ceil_div(channels, kCarryThreads), kCarryThreads, 0, Start::kEarly}, p);
   return true;
 }
 

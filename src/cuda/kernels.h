@@ -14,6 +14,7 @@ Variants hopper_mlp_variants();
 Variants hopper_fp8_variants();
 Variants hopper_head_variants();
 Variants hopper_attention_variants();
+Variants hopper_decode_variants();
 Variants cudnn_attention_variants();
 Variants tiled_attention_variants();
 Variants encoder_variants();
@@ -41,7 +42,8 @@ inline constexpr std::array kVariantLists{hopper_mlp_variants,
                                           hopper_fp8_variants,
                                           hopper_head_variants,
                                           hopper_attention_variants,
-                                          cudnn_attention_variants,
+                                          hopper_decode_variants,
+ cudnn_attention_variants,
                                           tiled_attention_variants,
                                           encoder_variants,
                                           sort_variants,

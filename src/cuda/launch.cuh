@@ -21,10 +21,12 @@ auto dispatch(DType dtype, const Body& body) {
   return dtype == DType::kBF16 ? body(bf16{}) : body(float{});
 }
 
-/// Whether a kernel may start while the one before it drains (programmatic dependent launch).
 enum class Start : uint8_t {
   kAfterPrevious,
-  kEarly,  ///< The kernel must call `await_previous_kernel` before it touches what others write.
+  /// While the kernel before it drains (programmatic dependent launch). It must call
+  /// `await_previous_kernel` before it touches what others write.
+  kEarly,
+  kAllAtOnce,  ///< After the previous, with all blocks together, so they may wait for each other.
 };
 
 __device__ inline void await_previous_kernel() {
@@ -72,16 +74,21 @@ class Launch {
   void operator()(void (*kernel)(Parameters...), const Grid& grid,
                   std::type_identity_t<Parameters>... arguments) const {
     if (dry()) return;
-    cudaLaunchAttribute early{};
-    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    early.val.programmaticStreamSerializationAllowed = 1;
     const auto* symbol = reinterpret_cast<const void*>(kernel);
+    cudaLaunchAttribute start{};
+    if (grid.start == Start::kAllAtOnce) {
+      start.id = cudaLaunchAttributeCooperative;
+      start.val.cooperative = 1;
+    } else if (grid.start == Start::kEarly && can_wait(symbol)) {
+      start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+      start.val.programmaticStreamSerializationAllowed = 1;
+    }
     const cudaLaunchConfig_t config{blocks_of(grid),
                                     static_cast<unsigned>(grid.threads),
                                     reserve_shared(symbol, grid),
                                     stream(),
-                                    &early,
-                                    grid.start == Start::kEarly && can_wait(symbol) ? 1U : 0U};
+                                    &start,
+                                    start.id != cudaLaunchAttributeIgnore ? 1U : 0U};
     check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
   }
 

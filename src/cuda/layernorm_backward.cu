@@ -40,11 +40,16 @@ struct Team {
   /// barrier is enough.
   __device__ float4 sum(float4 v, unsigned turn) const {
     __shared__ float4 of_warp[2][kWarp];
-    v = {warp_reduce<Add>(v.x), warp_reduce<Add>(v.y), warp_reduce<Add>(v.z),
-         warp_reduce<Add>(v.w)};
-    if (threadIdx.x % kWarp == 0) of_warp[turn][threadIdx.x / kWarp] = v;
+    // The first two exchanges leave each quarter of the warp with one value to add up.
+    const auto fold = [](float low, float high, unsigned distance) {
+      const bool upper = (threadIdx.x & distance) != 0;
+      return (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, distance);
+    };
+    const float own = warp_reduce<Add, 8>(fold(fold(v.x, v.z, 16), fold(v.y, v.w, 16), 8));
+    if (threadIdx.x % 8 == 0) reinterpret_cast<float*>(of_warp[turn])[threadIdx.x / 8] = own;
     named_barrier(1 + index, threads);
     v = {};
+#pragma unroll 1
     for (unsigned warp = index * threads / kWarp; warp < (index + 1) * threads / kWarp; ++warp) {
       const float4 part = of_warp[turn][warp];
       v = {v.x + part.x, v.y + part.y, v.z + part.z, v.w + part.w};
@@ -169,9 +174,19 @@ __global__ void __launch_bounds__(MaxThreads, 1)
     }
     cast.report(largest);
   } else {
+    const int64_t stride = gridDim.x * teams * kRowsAtOnce;
     for (int64_t row = (blockIdx.x * teams + team.index) * kRowsAtOnce; row < p.rows;
-         row += gridDim.x * teams * kRowsAtOnce)
+         row += stride) {
+      // Without dskip, too few bytes would be in flight to keep memory busy.
+      if (p.dskip == nullptr && active && row + stride + 1 < p.rows) {
+        const int64_t next = (row + stride) * p.channels + kRowsAtOnce * c;
+        bring_to_l2(p.dy + next);
+        bring_to_l2(p.x + next);
+        bring_to_l2(p.mean + row + stride);
+        bring_to_l2(p.rstd + row + stride);
+      }
       take_rows(row);
+    }
   }
   store_block_sums(sums, team, columns, active);
 }

@@ -32,6 +32,10 @@ __device__ inline float fast_exp2(float x) {
   return x;
 }
 
+__device__ inline void bring_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 /// W elements that move in one access. bf16 stays in pairs, so that it takes half the registers.
 template <class T, int W>
 struct alignas(sizeof(T) * W > 16 ? 16 : sizeof(T) * W) Pack {
@@ -105,6 +109,10 @@ struct GradRef {
 
   static GradRef of(const Tensor& tensor, bool accumulate) {
     return {tensor.data(), tensor.dtype() == DType::kBF16, accumulate};
+  }
+
+  [[nodiscard]] __device__ const void* address(int64_t index) const {
+    return static_cast<const char*>(data) + index * (is_bf16 ? 2 : 4);
   }
 
   template <int W>

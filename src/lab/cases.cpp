@@ -51,6 +51,9 @@ class Maker {
     const int64_t cols = inputs * s_.channels;
     return normal({outputs * s_.channels, cols}, 1 / std::sqrt(static_cast<float>(cols)));
   }
+  Tensor head_matrix() {
+    return normal({padded_vocab(), s_.channels}, 1 / std::sqrt(static_cast<float>(s_.channels)));
+  }
   Tensor gradient(const Shape& shape) { return normal(shape, 1, 0, s_.grad_dtype); }
   [[nodiscard]] Tensor per_row() const { return blank({s_.batch * s_.seq}, DType::kF32); }
   [[nodiscard]] int64_t padded_vocab() const { return round_up(s_.vocab, 128); }
@@ -264,13 +267,12 @@ Classifier classifier(Maker& m, S s) {
 
 HeadLoss head(Maker& m, S s) {
   const int64_t rows = m.head_rows();
-  const Shape wte{m.padded_vocab(), s.channels};
   return {m.normal({rows, s.channels}),
-          m.normal(wte, 1 / std::sqrt(static_cast<float>(s.channels))),
+          m.head_matrix(),
           m.targets(rows),
           m.blank({rows}, DType::kF32),
           m.blank({rows, s.channels}),
-          m.gradient(wte),
+          m.gradient({m.padded_vocab(), s.channels}),
           s.vocab,
           0.5F,
           s.accumulate};
@@ -422,8 +424,7 @@ DecodeLinear decode_norm_linear(Maker& m, S s) {
 
 DecodeLinear decode_head(Maker& m, S s) {
   DecodeLinear op = decode_norm_linear<1, true, false>(m, s);
-  op.weight =
-      m.normal({m.padded_vocab(), s.channels}, 1 / std::sqrt(static_cast<float>(s.channels)));
+  op.weight = m.head_matrix();
   op.bias = {};
   op.y = m.blank({s.batch, 1, m.padded_vocab()}, DType::kF32);
   return op;
@@ -438,6 +439,31 @@ FillCache fill_cache(Maker& m, S s) {
 DecodeAttention decode_attention(Maker& m, S s) {
   return {m.normal({s.batch, 1, 3 * s.channels}), m.counts(s.batch, s.seq - 1),
           m.normal({s.batch, s.seq, 2 * s.channels}), m.blank({s.batch, 1, s.channels}), s.heads};
+}
+
+template <bool OneRow>
+DecodeModel decode_model(Maker& m, S s) {
+  const int64_t rows = OneRow ? 1 : s.batch;
+  const auto norm = [&] {
+    return Affine{m.normal({s.channels}, 0.2F, 1, DType::kF32),
+                  m.normal({s.channels}, 0.2F, 0, DType::kF32)};
+  };
+  const auto linear = [&](int64_t outputs, int64_t inputs) {
+    return Affine{m.matrix(outputs, inputs), m.normal({outputs * s.channels}, 0.2F)};
+  };
+  DecodeModel op{m.normal({rows, 1, s.channels}, 1, 0.5F),
+                 m.counts(rows, s.seq - 1),
+                 {},
+                 {},
+                 norm(),
+                 m.head_matrix(),
+                 m.blank({rows, 1, m.padded_vocab()}, DType::kF32),
+                 s.heads};
+  for (int64_t layer = 0; layer < std::max<int64_t>(s.layers, 2); ++layer) {
+    op.blocks.push_back({norm(), linear(3, 1), linear(1, 1), norm(), linear(4, 1), linear(1, 4)});
+    op.caches.push_back(m.normal({rows, s.seq, 2 * s.channels}));
+  }
+  return op;
 }
 
 template <bool Greedy>
@@ -525,6 +551,8 @@ const std::vector<Case>& all_cases() {
       make_case(fill_cache<true>, "one prompt"),
       make_case(fill_cache<false>, "each row"),
       make_case(decode_attention),
+      make_case(decode_model<true>, "one row"),
+      make_case(decode_model<false>, "each row"),
       make_case(sample<true>, "greedy"),
       make_case(sample<false>, "top-k and top-p"),
   };

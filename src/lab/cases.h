@@ -11,7 +11,7 @@ struct CaseShape {
   int64_t channels = 768;
   int64_t heads = 12;
   int64_t vocab = 50257;
-  int64_t layers = 12;  ///< Sizes the optimizer's ops.
+  int64_t layers = 12;  ///< Sizes the optimizer's ops and `decode_model`.
   DType dtype = DType::kF32;
   DType grad_dtype = DType::kF32;
   bool accumulate = false;

@@ -86,6 +86,9 @@ int inner_roundings(const Op& op, std::string_view output) {
   if (const auto* linear = std::get_if<DecodeLinear>(&op); linear != nullptr && output == "y") {
     return (linear->branch ? 1 : 0) + (linear->norm_weight ? 1 : 0) + (linear->gelu ? 1 : 0);
   }
+  // A block rounds ten times. So many roundings add up as a random walk.
+  if (const auto* model = std::get_if<DecodeModel>(&op))
+    return static_cast<int>(std::ceil(std::sqrt(10 * model->blocks.size() + 1)));
   const auto found = counts.find({name_of(op), output});
   return found == counts.end() ? 0 : found->second;
 }

@@ -21,6 +21,8 @@ double flops_of(const AttentionBackward& op) { return 2.5 * product(op.y, op.y.s
 double flops_of(const Op& any) {
   if (const auto* op = std::get_if<Linear>(&any)) return product(op->y, op->x.cols());
   if (const auto* op = std::get_if<DecodeLinear>(&any)) return product(op->y, op->x.cols());
+  if (const auto* op = std::get_if<DecodeModel>(&any))
+    return product(op->x, 12 * op->x.cols() * std::ssize(op->blocks) + op->wte.rows());
   if (const auto* op = std::get_if<LinearGelu>(&any)) return product(op->y, op->x.cols());
   if (const auto* op = std::get_if<LinearInputGrad>(&any)) return product(op->dx, op->dy.cols());
   if (const auto* op = std::get_if<LinearGeluBackward>(&any))
@@ -62,7 +64,8 @@ Cost cost_of(Backend& backend, Op op) {
   // These update a tensor in name, but in the main only read it or only write it.
   const bool one_way = (classifier != nullptr && classifier->scale == 0) ||
                        std::holds_alternative<FillCache>(op) ||
-                       std::holds_alternative<DecodeAttention>(op);
+                       std::holds_alternative<DecodeAttention>(op) ||
+                       std::holds_alternative<DecodeModel>(op);
   Cost cost{0, flops_of(op)};
   for (const Operand& operand : operands_of(op)) {
     const int passes = operand.access == Access::kUpdate && !one_way ? 2 : 1;

@@ -34,14 +34,6 @@ Residual block_backward(Ops& op, const Block& w, const Block& grad, BlockPlace a
   return op.add_norm_backward(d, s.n1, w.ln1, grad.ln1, source);
 }
 
-Residual block_decode(Ops& op, const Block& w, int64_t heads, const Residual& r,
-                      const Tensor& positions, const Tensor& cache) {
-  const auto [x, qkv] = op.decode_norm_linear(r, w.ln1, w.qkv);
-  const Tensor att = op.decode_linear(op.decode_attention(qkv, positions, cache, heads), w.proj);
-  const auto [skip, up] = op.decode_norm_linear({x, att}, w.ln2, w.up, Ops::Output::kGelu);
-  return {skip, op.decode_linear(up, w.down)};
-}
-
 void forget(Saved& s, Recompute level) {
   if (level >= Recompute::kNorms) s.n1.y = s.n2.y = {};
   if (level >= Recompute::kMlp) s.up = {};

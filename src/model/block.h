@@ -39,10 +39,6 @@ Residual block_forward(Ops& op, const Block& w, BlockPlace at, Residual r, Saved
 Residual block_backward(Ops& op, const Block& w, const Block& grad, BlockPlace at, Residual d,
                         Saved s, const Ops::Branch& source);
 
-/// The forward pass for one new token in each row, given the keys and values of those before.
-Residual block_decode(Ops& op, const Block& w, int64_t heads, const Residual& r,
-                      const Tensor& positions, const Tensor& cache);
-
 /// Drops what the level does not keep.
 void forget(Saved& s, Recompute level);
 /// Computes what `forget` dropped.

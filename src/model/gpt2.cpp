@@ -51,11 +51,10 @@ void prefill(Ops& op, const Weights& w, const Tensor& tokens, const KvCache& cac
 
 Tensor decode(Ops& op, const Weights& w, const Tensor& tokens, const Tensor& positions,
               const KvCache& cache) {
-  Residual r{op.encoder(tokens, w.wte, w.wpe, positions)};
-  for (int64_t layer = 0; layer < w.config.layers; ++layer) {
-    r = block_decode(op, w.blocks[layer], w.config.heads, r, positions, cache[layer]);
-  }
-  return op.decode_norm_linear(r, w.lnf, {w.wte, {}}, Ops::Output::kLogits).y;
+  const Tensor x = op.encoder(tokens, w.wte, w.wpe, positions);
+  Tensor logits = op.allocate(x.shape().with(-1, w.wte.rows()), DType::kF32);
+  op.run(DecodeModel{x, positions, w.blocks, cache, w.lnf, w.wte, logits, w.config.heads});
+  return logits;
 }
 
 void compute_gradients(Ops& op, const Weights& w, const Weights& grad, const Batch& batch,

@@ -8,10 +8,6 @@
 
 namespace kiln {
 
-struct Block {
-  Affine ln1, qkv, proj, ln2, up, down;
-};
-
 enum class Role : uint8_t {
   kEmbedding,
   kMatrix,

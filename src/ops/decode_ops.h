@@ -5,6 +5,7 @@
 // before.
 
 #include "ops/operand.h"
+#include "ops/parameters.h"
 
 namespace kiln {
 
@@ -43,6 +44,32 @@ struct DecodeAttention {
   int64_t heads = 0;
   Operands operands() {
     return {in("qkv", qkv), in("positions", positions), out("cache", cache, true), out("y", y)};
+  }
+};
+
+/// All that lies between the embedding x (R, 1, C) and the fp32 logits: each block with its cache,
+/// the last LayerNorm and the head.
+struct DecodeModel {
+  static constexpr std::string_view kName = "decode_model";
+  Tensor x, positions;
+  std::vector<Block> blocks;
+  std::vector<Tensor> caches;
+  Affine lnf;
+  Tensor wte, logits;
+  int64_t heads = 0;
+  Operands operands() {
+    Operands all{in("x", x), in("positions", positions), in("wte", wte), out("logits", logits)};
+    const auto add = [&](std::string_view weight, std::string_view bias, Affine& layer) {
+      all.insert(all.end(), {in(weight, layer.weight), in(bias, layer.bias)});
+    };
+    for (Block& block : blocks) {
+      for (Affine* norm : {&block.ln1, &block.ln2}) add("norm_weight", "norm_bias", *norm);
+      for (Affine* linear : {&block.qkv, &block.proj, &block.up, &block.down})
+        add("weight", "bias", *linear);
+    }
+    add("norm_weight", "norm_bias", lnf);
+    for (Tensor& cache : caches) all.push_back(out("cache", cache, true));
+    return all;
   }
 };
 

@@ -20,7 +20,7 @@ using Op =
                  LinearGeluBackward, Attention, AttentionBackward, Classifier, HeadLoss, Dropout,
                  Convert, GlobalNorm, AdamW, Muon, Screen, Quantize, Fp8Linear, Fp8LinearGelu,
                  Fp8LinearGeluBackward, Fp8AddNorm, Fp8AddNormBackward, Fp8AttentionBackward,
-                 Rescale, DecodeLinear, FillCache, DecodeAttention, Sample>;
+                 Rescale, DecodeLinear, FillCache, DecodeAttention, DecodeModel, Sample>;
 
 [[nodiscard]] std::string_view name_of(const Op& op);
 /// The operands that are not empty. They point into `op`.

@@ -10,7 +10,7 @@ namespace kiln {
 
 enum class Access : uint8_t { kRead, kWrite, kUpdate };
 
-/// Lets the lab and the tests treat all ops alike.
+/// Lets the lab and the tests treat all ops alike. The members of a list share a name.
 struct Operand {
   std::string_view name;
   Tensor* tensor;

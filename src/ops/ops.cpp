@@ -188,27 +188,4 @@ Factor Ops::attention_backward(const Tensor& dy, const Tensor& qkv, const Attend
   return dqkv;
 }
 
-Ops::Projected Ops::decode_norm_linear(const Residual& r, const Affine& norm, const Affine& w,
-                                       Output output) {
-  Projected p{r.branch ? like(r.skip) : r.skip,
-              allocate(r.skip.shape().with(-1, w.weight.rows()),
-                       output == Output::kLogits ? DType::kF32 : r.skip.dtype())};
-  run(DecodeLinear{r.skip, r.branch.plain, norm.weight, norm.bias, w.weight, w.bias,
-                   r.branch ? p.x : Tensor(), p.y, output == Output::kGelu});
-  return p;
-}
-
-Tensor Ops::decode_linear(const Tensor& x, const Affine& w) {
-  Tensor y = like(x, w.weight.rows());
-  run(DecodeLinear{x, {}, {}, {}, w.weight, w.bias, {}, y});
-  return y;
-}
-
-Tensor Ops::decode_attention(const Tensor& qkv, const Tensor& positions, const Tensor& cache,
-                             int64_t heads) {
-  Tensor y = like(qkv, qkv.cols() / 3);
-  run(DecodeAttention{qkv, positions, cache, y, heads});
-  return y;
-}
-
 }  // namespace kiln

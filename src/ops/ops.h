@@ -1,27 +1,9 @@
 #pragma once
 
 #include "ops/executor.h"
+#include "ops/parameters.h"
 
 namespace kiln {
-
-/// FP8's state for some tensors: a Scale for each, and its largest magnitude in this step.
-struct Scales {
-  Tensor scales, seen;
-
-  explicit operator bool() const { return static_cast<bool>(scales); }
-  [[nodiscard]] Scales slice(int64_t first, int64_t count) const {
-    return {scales.slice(first, count), seen.slice(first, count)};
-  }
-};
-
-/// The parameters of a linear layer or a LayerNorm, or their gradients.
-struct Affine {
-  /// The tensors that a layer may cast. The output is the LayerNorm's, or the GELU's that follows.
-  enum Site : uint8_t { kInput, kWeight, kOutput, kOutputGrad, kSites };
-
-  Tensor weight, bias;
-  Scales fp8{};  ///< By Site. Only a layer that trains in FP8 has them.
-};
 
 /// What a matmul takes: a tensor in the working precision, in FP8, or in both.
 struct Factor {
@@ -116,17 +98,6 @@ class Ops : public Executor {
                               const Affine& grad, const Affine& source);
   Factor attention_backward(const Tensor& dy, const Tensor& qkv, const Attended& saved,
                             const Affine& source, int64_t site);
-
-  // Decoding.
-  struct Projected {
-    Tensor x, y;  ///< x is the residual stream that was normalised.
-  };
-  enum class Output : uint8_t { kPlain, kGelu, kLogits };
-  Projected decode_norm_linear(const Residual& r, const Affine& norm, const Affine& w,
-                               Output output = Output::kPlain);
-  Tensor decode_linear(const Tensor& x, const Affine& w);
-  Tensor decode_attention(const Tensor& qkv, const Tensor& positions, const Tensor& cache,
-                          int64_t heads);
 
  private:
   [[nodiscard]] Tensor like(const Tensor& x) const { return allocate(x.shape(), x.dtype()); }

@@ -72,6 +72,35 @@ bool decode_linear(Call& call, const DecodeLinear& op) {
   return true;
 }
 
+bool decode_model(Call& call, const DecodeModel& op) {
+  Executor& executor = call.executor();
+  const auto activation = [&](int64_t cols) {
+    return executor.allocate(op.x.shape().with(-1, cols), op.x.dtype());
+  };
+  Tensor skip = op.x;
+  Tensor branch;
+  const auto from_stream = [&](const Affine& norm, const Affine& w, Tensor y, bool gelu = false) {
+    const Tensor sum = branch ? activation(skip.cols()) : Tensor();
+    executor.run(DecodeLinear{skip, branch, norm.weight, norm.bias, w.weight, w.bias, sum, y, gelu});
+    if (sum) skip = sum;
+    return y;
+  };
+  const auto into_stream = [&](const Tensor& x, const Affine& w) {
+    branch = activation(skip.cols());
+    executor.run(DecodeLinear{x, {}, {}, {}, w.weight, w.bias, {}, branch});
+  };
+  auto cache = op.caches.begin();
+  for (const Block& w : op.blocks) {
+    const Tensor qkv = from_stream(w.ln1, w.qkv, activation(w.qkv.weight.rows()));
+    const Tensor attended = activation(skip.cols());
+    executor.run(DecodeAttention{qkv, op.positions, *cache++, attended, op.heads});
+    into_stream(attended, w.proj);
+    into_stream(from_stream(w.ln2, w.up, activation(w.up.weight.rows()), true), w.down);
+  }
+  from_stream(op.lnf, {op.wte, {}}, op.logits);
+  return true;
+}
+
 }  // namespace
 
 std::vector<Variant> with_unfused(std::vector<Variant> variants) {
@@ -87,6 +116,7 @@ std::vector<Variant> with_unfused(std::vector<Variant> variants) {
   add(then_cast<Fp8AddNormBackward, &AddNormBackward::dx, &AddNormBackward::x>);
   add(then_cast<Fp8AttentionBackward, &AttentionBackward::dqkv, &AttentionBackward::qkv>);
   add(decode_linear);
+  add(decode_model);
   return variants;
 }
 

@@ -168,6 +168,16 @@ __device__ inline void load_bytes(uint32_t to, const void* from, uint32_t bytes,
       : "memory");
 }
 
+/// For bytes that are read once. L2 lets them go before anything else.
+__device__ inline void stream_bytes(uint32_t to, const void* from, uint32_t bytes, Barrier& done) {
+  asm volatile(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], policy; }" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(done.address())
+      : "memory");
+}
+
 // Each store is a group of its own, for the waits below.
 
 __device__ inline void store_tile(const CUtensorMap& map, Coordinates at, uint32_t from) {
