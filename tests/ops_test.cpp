@@ -158,7 +158,18 @@ TEST_P(EveryOp, DecodingWideAndManyRows) {
 
 TEST_P(EveryOp, DecodingAModelAtTheWidthsOfGpt2) {
   check({1, 600, 768, 12, 50257}, {{DecodeModel::kName}});
-  if (compute().dtype == DType::kBF16) check({1, 257, 1600, 25, 331}, {{DecodeModel::kName}});
+  if (compute().dtype != DType::kBF16) return;
+  check({1, 256, 1024, 16, 331}, {{DecodeModel::kName}});
+  check({1, 257, 1600, 25, 331}, {{DecodeModel::kName}});
+}
+
+TEST_P(EveryOp, DecodingEndsOnValuesWithAllBitsSet) {
+  Backend& backend = *compute().backend;
+  const auto op = make<DecodeModel>({1, 5, 64, 1, 131});
+  for (const Tensor& tensor : {op.x, op.blocks[0].qkv.bias}) backend.fill_bytes(tensor, 0xff);
+  Executor(backend, backend).run(op);
+  const Tensor logits = backend.download(op.logits);
+  EXPECT_TRUE(std::ranges::all_of(elements<float>(logits), [](float x) { return std::isnan(x); }));
 }
 
 TEST_P(EveryOp, LongAttentionAndOtherHeadSizes) {
@@ -171,6 +182,26 @@ TEST_P(EveryOp, LongAttentionAndOtherHeadSizes) {
 TEST_P(EveryOp, LargeVocabulary) {
   for (const int64_t vocab : {50257, 131000})
     check({1, 3, 8, 1, vocab}, {{Classifier::kName, Sample::kName}});
+}
+
+TEST_P(EveryOp, ClassifierGradientsAddUpToZeroFarFromZero) {
+  Backend& backend = *compute().backend;
+  auto op = make<Classifier>({1, 16, 8, 1, 50257});
+  op.logits = backend.allocate(op.logits.shape(), DType::kF32);  // bf16's rounding would hide it.
+  const Tensor logits = host_tensor(op.logits.shape());
+  fill_normal(logits.as<float>(), logits.size(), 3, Random(0, Purpose::kLab));
+  for (int64_t i = 0; i < logits.size(); ++i) {
+    float& logit = logits.as<float>()[i];
+    logit = i % logits.cols() == 0 ? -981 : logit - 1000;  // The first outweighs most by 2²⁴.
+  }
+  backend.upload(logits, op.logits);
+  Executor(backend, backend).run(op);
+  const Tensor gradients = backend.download(op.logits);
+  for (int64_t row = 0; row < gradients.rows(); ++row) {
+    const std::span<float> values = elements<float>(gradients.slice(row, 1));
+    // A GPU's thread adds 99 terms in a row, and fewer than 29 roundings come before and after.
+    EXPECT_NEAR(std::accumulate(values.begin(), values.end(), 0.0), 0, op.scale * 128 * 0x1p-24);
+  }
 }
 
 TEST_P(EveryOp, SamplesByEachFilterAndNeverPadding) {

@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "cpu/kernels.h"
 #include "cpu/simd.h"
 
@@ -10,11 +12,12 @@ bool classifier(Call& call, const Classifier& op) {
     float* logits = op.logits.as<float>() + row * cols;
     const int32_t target = op.targets.as<int32_t>()[row];
     const bool scored = target != kNoTarget;
-    const float lse = scored ? log_sum_exp(logits, op.vocab) : 0;
-    op.losses.as<float>()[row] = scored ? lse - logits[target] : 0;
+    const auto [largest, sum] = scored ? sum_of_exps(logits, op.vocab) : ExpSum{};
+    op.losses.as<float>()[row] =
+        scored ? static_cast<float>(largest - logits[target] + std::log(sum)) : 0;
     if (op.scale == 0) return;
     if (scored) {
-      exp_in_place(logits, op.vocab, lse, op.scale);
+      exp_in_place(logits, op.vocab, largest, static_cast<float>(op.scale / sum));
       logits[target] -= op.scale;
     }
     std::fill(logits + (scored ? op.vocab : 0), logits + cols, 0.0F);

@@ -4,14 +4,19 @@
 
 namespace kiln::cpu {
 
-KILN_SIMD float log_sum_exp(const float* x, int64_t count) {
+KILN_SIMD ExpSum sum_of_exps(const float* x, int64_t count) {
   float largest = x[0];
 #pragma omp simd reduction(max : largest)
   for (int64_t i = 0; i < count; ++i) largest = x[i] > largest ? x[i] : largest;
-  float sum = 0;
+  double sum = 0;
 #pragma omp simd reduction(+ : sum)
   for (int64_t i = 0; i < count; ++i) sum += simd_exp(x[i] - largest);
-  return largest + std::log(sum);
+  return {largest, sum};
+}
+
+float log_sum_exp(const float* x, int64_t count) {
+  const auto [largest, sum] = sum_of_exps(x, count);
+  return static_cast<float>(largest + std::log(sum));
 }
 
 KILN_SIMD void exp_in_place(float* x, int64_t count, float shift, float scale) {

@@ -49,6 +49,12 @@ inline constexpr int64_t kPiece = 8192;
 /// Columns that one thread sums at a time: whole cache lines that stay in registers or L1.
 inline constexpr int64_t kColumnPiece = 64;
 
+/// Σ eˣ = e^largest · sum
+struct ExpSum {
+  float largest;
+  double sum;  ///< In fp32, the many terms below half an ulp of the sum would be lost.
+};
+[[nodiscard]] ExpSum sum_of_exps(const float* x, int64_t count);
 /// log Σ eˣ
 [[nodiscard]] float log_sum_exp(const float* x, int64_t count);
 /// x ← scale · e^(x − shift)

@@ -31,10 +31,14 @@ __device__ Floats<W> without_padding(const Pack<T, W>& pack, int column, int voc
   return values;
 }
 
-/// log Σ eˣ over the row, in one read: each thread keeps a running maximum and a sum relative to
-/// it.
+/// Σ eˣ = e^largest · sum
+struct ExpSum {
+  float largest, sum;
+};
+
+/// Over the row, in one read: each thread keeps a running maximum and a sum relative to it.
 template <class T, int W>
-__device__ float log_sum_exp(const T* row, const Problem& p) {
+__device__ ExpSum sum_of_exps(const T* row, const Problem& p) {
   constexpr int kInFlight = 4;
   const int stride = static_cast<int>(blockDim.x) * W;
   float largest = -1e30F;  // Still finite once it is multiplied by log₂e.
@@ -60,7 +64,7 @@ __device__ float log_sum_exp(const T* row, const Problem& p) {
     }
   }
   const float row_largest = block_reduce<Max>(largest);
-  return row_largest + logf(block_reduce<Add>(sum * shifted_exp<T>(largest - row_largest, 0)));
+  return {row_largest, block_reduce<Add>(sum * shifted_exp<T>(largest - row_largest, 0))};
 }
 
 /// Has the whole row in flight at once. Each thread later reads only the packs that it copied.
@@ -90,17 +94,18 @@ __global__ void __launch_bounds__(1024) classifier_kernel(Problem p, T* logits) 
   const bool scored = target != kNoTarget;
   // Read before the reductions' barriers, since the second pass overwrites it.
   const float target_logit = scored ? static_cast<float>(row[target]) : 0;
-  const float lse = log_sum_exp<T, W>(source, p);
-  if (threadIdx.x == 0) p.losses[blockIdx.x] = scored ? lse - target_logit : 0;
+  const auto [largest, sum] = sum_of_exps<T, W>(source, p);
+  if (threadIdx.x == 0) p.losses[blockIdx.x] = scored ? largest - target_logit + logf(sum) : 0;
   if (p.scale == 0) return;
 
   const float scale = scored ? p.scale : 0;
+  const float factor = scale / sum;
   const int stride = static_cast<int>(blockDim.x) * W;
 #pragma unroll 2
   for (int column = static_cast<int>(threadIdx.x) * W; column < p.cols; column += stride) {
     Floats<W> x = without_padding(Pack<T, W>::load(source + column), column, p.vocab);
 #pragma unroll
-    for (int j = 0; j < W; ++j) x[j] = scale * shifted_exp<T>(x[j], lse);
+    for (int j = 0; j < W; ++j) x[j] = factor * shifted_exp<T>(x[j], largest);
     if (target >= column && target < column + W) {
 #pragma unroll
       for (int j = 0; j < W; ++j) x[j] -= column + j == target ? scale : 0;

@@ -1,6 +1,5 @@
 // llm.c's debug state: a header, inputs, targets, logits, the mean loss and all gradients.
 
-#include <cmath>
 #include <numeric>
 
 #include "core/check.h"
@@ -14,21 +13,24 @@ namespace {
 
 constexpr int32_t kMagic = 20240327;
 
-/// The absolute errors that llm.c's test allows in bf16. A gradient may also be off by a share of
-/// itself. Its limits are in llm.c's order of tensors.
-constexpr double kBf16Logits = 25;
-constexpr double kBf16Loss = 0.05;
-constexpr std::array kBf16Gradients{0.5,  0.004, 0.1,  0.04, 0.05, 0.035, 0.02, 0.03,
-                                    0.05, 0.03,  0.03, 0.03, 0.02, 0.01,  0.1,  0.02};
+/// The absolute errors that llm.c's GPU test allows. A gradient may also be off by a share of
+/// itself.
+struct Limits {
+  double logits, loss;
+  std::array<double, 16> gradients;  ///< In llm.c's order of tensors.
+};
 constexpr double kGradientShare = 0.079;
 
-/// How far two fp32 programs' logits may differ. Each has a roundoff for every term of the sums on
-/// the way, at most 4C for each branch and the head, and these add up as a random walk. A fixed
-/// limit would not do: GPT-2's logits reach hundreds, and the file's own then err by over 10⁻³.
-double fp32_logit_limit(const Config& config, const Tensor& logits) {
-  float largest = 1;
-  for (const float logit : elements<float>(logits)) largest = std::max(largest, std::abs(logit));
-  return 2 * 0x1p-24 * std::sqrt(4 * config.channels * (2 * config.layers + 1)) * largest;
+Limits limits_for(DType dtype) {
+  if (dtype == DType::kBF16) {
+    return {25,
+            0.05,
+            {0.5, 0.004, 0.1, 0.04, 0.05, 0.035, 0.02, 0.03, 0.05, 0.03, 0.03, 0.03, 0.02, 0.01,
+             0.1, 0.02}};
+  }
+  Limits limits{1e-3, 1e-5, {}};
+  limits.gradients.fill(1e-6);
+  return limits;
 }
 
 Tensor mean_of(const Tensor& values) {
@@ -39,22 +41,18 @@ Tensor mean_of(const Tensor& values) {
   return mean;
 }
 
-/// In fp32, a logit's absolute error is the relative error of its probability, and so of gradients.
-void compare_gradients(const Weights& actual, const Weights& expected,
-                       std::optional<double> fp32_limit, Findings& findings) {
+void compare_gradients(const Weights& actual, const Weights& expected, const Limits& limits,
+                       Findings& findings) {
   const std::vector<Parameter> found = in_llmc_order(actual);
   const std::vector<Parameter> wanted = in_llmc_order(expected);
   std::size_t next = 0;
-  for (const double limit : kBf16Gradients) {
+  for (const double limit : limits.gradients) {
     const bool layered = found[next].name.starts_with("h.");
     for (int64_t layer = 0; layer < (layered ? actual.config.layers : 1); ++layer, ++next) {
       const std::string& name = found[next].name;
       findings.push_back(
           {layered ? layer : -1, "gradient of " + name.substr(layered ? name.find('.', 2) + 1 : 0),
-           "",
-           fp32_limit
-               ? compare_to_scale(found[next].tensor, wanted[next].tensor, *fp32_limit)
-               : compare_within(found[next].tensor, wanted[next].tensor, limit, kGradientShare)});
+           "", compare_within(found[next].tensor, wanted[next].tensor, limit, kGradientShare)});
     }
   }
 }
@@ -85,18 +83,14 @@ Findings verify_debug_state(const Compute& compute, const Weights& host, const P
       run_whole_pass(compute, host, tokens_in(file, LlmcHeader::kBytes, shape, config),
                      tokens_in(file, targets_at, shape, config));
   const Tensor logits = file.view(logits_at, pass.logits.shape(), DType::kF32);
-  std::optional<double> fp32_limit;
-  if (compute.dtype == DType::kF32) fp32_limit = fp32_logit_limit(config, logits);
-  const double loss_limit = fp32_limit ? *fp32_limit / std::sqrt(shape.size()) +
-                                             0x1p-23 * *mean_of(pass.losses).as<float>()
-                                       : kBf16Loss;
+  const Limits limits = limits_for(compute.dtype);
   Findings findings{
-      {-1, "logits", "", compare_within(pass.logits, logits, fp32_limit.value_or(kBf16Logits), 0)},
+      {-1, "logits", "", compare_within(pass.logits, logits, limits.logits, 0)},
       {-1, "loss", "",
-       compare_within(mean_of(pass.losses), file.view(loss_at, {1}, DType::kF32), loss_limit, 0)}};
+       compare_within(mean_of(pass.losses), file.view(loss_at, {1}, DType::kF32), limits.loss, 0)}};
   const Tensor gradients = file.view(loss_at + 4, {gradient_count}, DType::kF32);
-  compare_gradients(pass.grads, weights_from_llmc_layout(gradients, config, stored_vocab),
-                    fp32_limit, findings);
+  compare_gradients(pass.grads, weights_from_llmc_layout(gradients, config, stored_vocab), limits,
+                    findings);
   return findings;
 }
 
