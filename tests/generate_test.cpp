@@ -59,12 +59,14 @@ TEST_P(Generating, DecodingGivesTheLogitsOfTheWholePassAtOddShapesToo) {
 
 TEST_P(Generating, ReplayEqualsEagerPastTheWindow) {
   if (!GetParam().gpu) GTEST_SKIP() << "the CPU has no graphs";
-  GenerationSettings settings{
-      .max_tokens = 300, .window = 128, .vocab = kSmall.vocab, .samples = 3};
-  const Generation replayed = run(kSmall, 20, settings);
-  settings.graph = false;
-  EXPECT_EQ(run(kSmall, 20, settings).samples, replayed.samples);
-  EXPECT_NE(replayed.samples[0], replayed.samples[1]);
+  for (const int64_t samples : {1, 3}) {
+    GenerationSettings settings{
+        .max_tokens = 300, .window = 128, .vocab = kSmall.vocab, .samples = samples};
+    const Generation replayed = run(kSmall, 20, settings);
+    settings.graph = false;
+    EXPECT_EQ(run(kSmall, 20, settings).samples, replayed.samples);
+    EXPECT_EQ(std::ranges::count(replayed.samples, replayed.samples[0]), 1);
+  }
 }
 
 TEST_P(Generating, EachSampleEndsAtItsOwnStopAndIsStreamedWhole) {

@@ -103,7 +103,7 @@ def test_bench_decode_reports_a_rate_and_its_limit(kiln, device):
     flags = ["--model", TINY + ",vocab=331", "--device", device, "--tokens", 40, "--repeats", 1]
     result = kiln.json("bench", "decode", *flags)
     assert result["precision"] == ("fp32" if device == "cpu" else "bf16")
-    assert min(result["tokens_per_s"], result["limit_tokens_per_s"]) > 0
+    assert 0 < result["tokens_per_s"] < result["limit_tokens_per_s"]
 
 
 def test_verify_writes_a_file_that_it_reads(kiln, tmp_path, device):

@@ -2,10 +2,8 @@
 //
 // A matmul can start only when all blocks have ended the one before, and with a kernel for each,
 // memory idles meanwhile. Here one thread of each block streams its share of every matrix into a
-// ring, as far ahead as the ring allows, and the others take the matmuls in turn.
-//
-// Blocks pass activations through mailboxes in L2. Each is written once, over a blank that no result
-// has, so a reader needs no flag and no fence: it reads until no blank is left.
+// ring, as far ahead as the ring allows, and the others take the matmuls in turn. Activations pass
+// between blocks through mailboxes.
 
 #include <cooperative_groups.h>
 
@@ -13,6 +11,7 @@
 #include "cuda/decode_matmul.cuh"
 #include "cuda/gelu.cuh"
 #include "cuda/hopper/async.cuh"
+#include "cuda/hopper/mailbox.cuh"
 
 namespace kiln::cuda {
 namespace hopper {
@@ -22,8 +21,8 @@ using P = Bf16Pack;
 constexpr int kW = kPackWidth<bf16>;
 constexpr int kWorkers = kAttendingThreads;
 constexpr int kThreads = kWorkers + kWarp;
-constexpr int kMostStages = 4 * 48 + 1;
-constexpr int kMostChannels = 1600;  // A wider model's ring would not fit.
+constexpr int kMostStages = 4 * 48 + 1;  // GPT-2 1.5B's layers, and the head.
+constexpr int kMostChannels = 1600;      // A wider model's ring would not fit.
 constexpr int kHeadSize = 64;
 constexpr int kRowPacks = kMostChannels / kW;
 constexpr int kRowWarps = (kRowPacks + kWarp - 1) / kWarp;
@@ -36,8 +35,6 @@ constexpr int kSlots = 16;
 /// Enough to keep memory busy. With more, the workers' reads queue behind them.
 constexpr int kBytesInFlight = 40 << 10;
 static_assert(kSlots % kTeams == 0, "a team must see each turn of its slots");
-
-constexpr uint32_t kBlank = 0xffff;  // Rounding to bf16 makes each NaN 0x7fff.
 
 /// A matmul. Its input is the latest mailbox, and its output the next.
 struct Stage {
@@ -92,34 +89,6 @@ __device__ void stream_weights(const Problem& p, Shared& shared) {
     }
   }
 }
-
-__device__ void post(bf16* to, float value) {
-  asm volatile("st.relaxed.gpu.global.b16 [%0], %1;" ::"l"(to),
-               "h"(__bfloat16_as_ushort(bf16{value}))
-               : "memory");
-}
-
-__device__ P peek(const bf16* from) {
-  P pack;
-  asm volatile("ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(pack.words[0]), "=r"(pack.words[1]), "=r"(pack.words[2]), "=r"(pack.words[3])
-               : "l"(from)
-               : "memory");
-  return pack;
-}
-
-__device__ bool has_blank(const P& pack) {
-  const uint32_t largest =
-      __vmaxu2(__vmaxu2(pack.words[0], pack.words[1]), __vmaxu2(pack.words[2], pack.words[3]));
-  return largest >> 16U == kBlank || (largest & kBlank) == kBlank;
-}
-
-__device__ P receive(const bf16* from, P pack) {
-#pragma unroll 1
-  while (has_blank(pack)) pack = peek(from);
-  return pack;
-}
-__device__ P receive(const bf16* from) { return receive(from, peek(from)); }
 
 /// The order in which the shared input holds a pack's words, so that it is a fragment as it lies.
 __device__ P as_fragment(const P& pack) {
@@ -236,7 +205,8 @@ class Worker {
     if (lane_index() == 0) shared_.moments[own_ / kWarp] = moments;
     named_barrier(2, Packs * kWarp);
     if (active)
-      shared_.input[own_] = as_fragment(normalised<Packs>(skip_, shared_.moments, p_.per_channel, weight, bias));
+      shared_.input[own_] =
+          as_fragment(normalised<Packs>(skip_, shared_.moments, p_.per_channel, weight, bias));
   }
 
   __device__ void fetch(int packs) {
@@ -248,7 +218,7 @@ class Worker {
   }
 
   /// Each warp takes one strip of each of its team's slots.
-  __device__ void sum_strips(const P* input, int slots) {
+  __device__ void sum_strips(const P* input, uint32_t slots) {
     const uint32_t team = threadIdx.x / kWarp / kStrips;
     const StripInput<Packs> x(input, packs_);
 #pragma unroll 1
@@ -290,9 +260,7 @@ __global__ void __launch_bounds__(kThreads, 1) decode_kernel(const __grid_consta
   auto& shared = shared_layout<Shared>();
   if (threadIdx.x == 0) shared.ring.init(1, kStrips);
   publish_shared();
-#pragma unroll 1
-  for (int64_t i = thread_index() * kW; i < p.mail_size; i += int64_t{gridDim.x} * kThreads * kW)
-    P{{~0U, ~0U, ~0U, ~0U}}.store(p.mail + i);
+  blank(p.mail, p.mail_size);
   cooperative_groups::this_grid().sync();
   if (threadIdx.x < kWorkers) {
     Worker<Packs>(p, shared).run();
@@ -309,14 +277,14 @@ bool fits(const Launch& launch, DecodeModel op) {
          4 * std::ssize(op.blocks) < kMostStages && channels <= kMostChannels &&
          channels == op.heads * kHeadSize && op.heads <= blocks && op.wte.rows() % kStrips == 0 &&
          most_strips <= blocks * kWorkers &&
-         std::ranges::all_of(op.operands(),
-                             [](const Operand& operand) { return all_aligned(*operand.tensor); });
+         std::ranges::all_of(
+             op.operands(), [](const Operand& operand) { return all_aligned(*operand.tensor); });
 }
 
 bool streamed(Launch& launch, const DecodeModel& op) {
   if (!fits(launch, op)) return false;
   const auto channels = static_cast<int>(op.x.cols());
-  // A block passes on qkv, attention's output, proj's, up's and down's.
+  // A layer passes on qkv, attention's output, proj's, up's and down's.
   const int mail_size = static_cast<int>(op.blocks.size()) * (3 + 1 + 1 + 4 + 1) * channels;
   Problem p{op.x.as<bf16>(),
             op.positions.as<int32_t>(),
