@@ -11,7 +11,7 @@ int exit_status_of(const std::exception& error) {
   constexpr int kSignalled = 128;
   if (const auto* interrupted = dynamic_cast<const Interrupted*>(&error))
     return kSignalled + interrupted->signal;
-  return dynamic_cast<const InputError*>(&error) != nullptr ? kBadInput : kFailed;
+  return status_for(error);
 }
 
 void flush_results() {

@@ -8,6 +8,8 @@
 #include <mutex>
 #include <set>
 
+#include "kiln/error.h"
+
 namespace kiln {
 namespace {
 
@@ -30,6 +32,15 @@ void log_error(const std::string& reason) { write_over_transient("kiln: " + reas
 
 void log_transient(const std::string& text) {
   if (!is_silent) write_over_transient(text);
+}
+
+int status_for(const std::exception& error) {
+  return dynamic_cast<const InputError*>(&error) != nullptr ? kBadInput : kFailed;
+}
+
+void throw_for(int status, const std::string& reason) {
+  if (status == kBadInput) throw InputError(reason);
+  throw Error(reason);
 }
 
 void log_line(const std::string& text) { log_transient(text + "\n"); }

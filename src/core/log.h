@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <exception>
 #include <string>
 
 namespace kiln {
@@ -8,6 +9,11 @@ namespace kiln {
 // Exit statuses.
 inline constexpr int kFailed = 1;
 inline constexpr int kBadInput = 2;
+
+/// The status that an exception ends the program with.
+[[nodiscard]] int status_for(const std::exception& error);
+/// The other way, for an error that another process reported.
+[[noreturn]] void throw_for(int status, const std::string& reason);
 
 // These write to stderr. They never throw: a closed terminal or a full disk must not end a run.
 

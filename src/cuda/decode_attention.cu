@@ -43,8 +43,8 @@ struct Problem {
   // Each block has one head of one row.
   [[nodiscard]] __device__ int64_t row() const { return blockIdx.x / heads; }
   [[nodiscard]] __device__ CachedHead<T> head() const {
-    return {cache + row() * capacity * 2 * channels + blockIdx.x % heads * size, static_cast<int>(channels), size,
-            __ldcg(positions + row())};
+    return {cache + row() * capacity * 2 * channels + blockIdx.x % heads * size,
+            static_cast<int>(channels), size, __ldcg(positions + row())};
   }
   [[nodiscard]] __device__ Newest<T> newest() const {
     const T* query = qkv + row() * 3 * channels + blockIdx.x % heads * size;
@@ -110,7 +110,8 @@ __global__ void __launch_bounds__(kThreads) simple_kernel(Problem<T> p, float* s
   weights = block_reduce<Add>(weights);
   for (int c = own; c < p.size; c += kThreads) {
     float sum = 0;
-    for (int t = 0; t <= head.position; ++t) sum += scores[t] * static_cast<float>(head.value(t)[c]);
+    for (int t = 0; t <= head.position; ++t)
+      sum += scores[t] * static_cast<float>(head.value(t)[c]);
     p.store(c, sum / weights);
   }
 }

@@ -85,7 +85,8 @@ struct Keys {
   /// The newest key and value also go to the cache.
   __device__ void take_newest(const CachedHead<T>& p, const Newest<T>& newest) {
     const int place = p.position - first;
-    if (place < 0 || place >= kKeysInFlight * teams || place % teams != 0 || column >= p.size) return;
+    if (place < 0 || place >= kKeysInFlight * teams || place % teams != 0 || column >= p.size)
+      return;
     const P key = P::load(newest.key + column);
     const P value = P::load(newest.value + column);
     key.store(p.key(p.position) + column);
@@ -101,7 +102,8 @@ struct Keys {
   __device__ void add_to(Mixture<kW>& mixture, const P& query, float scale, int position) const {
     Floats<kKeysInFlight> scores{};
 #pragma unroll
-    for (int i = 0; i < kKeysInFlight * kW; ++i) scores[i / kW] += query[i % kW] * keys[i / kW][i % kW];
+    for (int i = 0; i < kKeysInFlight * kW; ++i)
+      scores[i / kW] += query[i % kW] * keys[i / kW][i % kW];
     for (int distance = lanes / 2; distance > 0; distance /= 2) {
       for (float& score : scores.at) score += __shfl_xor_sync(kAllLanes, score, distance);
     }
@@ -125,8 +127,8 @@ struct Keys {
   P keys[kKeysInFlight], values[kKeysInFlight];
 };
 
-/// Adds the new token to the cache, and gives thread c column c of the head's output. The first keys
-/// are loaded before `await_newest()` returns a Newest. `of_warp` is shared memory for (warps,
+/// Adds the new token to the cache, and gives thread c column c of the head's output. The first
+/// keys are loaded before `await_newest()` returns a Newest. `of_warp` is shared memory for (warps,
 /// lanes).
 template <class T, class Await>
 __device__ float attend(const CachedHead<T>& head, int lanes, Mixture<kPackWidth<T>>* of_warp,

@@ -136,7 +136,8 @@ __global__ void __launch_bounds__(kThreads, 5) staged_kernel(Problem p) {
       const P weight = has_output ? slots[slot] : P{};
 #pragma unroll
       for (int i = 0; i < 4; i += 2)
-        multiply_add(sums, {{x.words[i], 0, x.words[i + 1], 0}}, weight.words[i], weight.words[i + 1]);
+        multiply_add(sums, {{x.words[i], 0, x.words[i + 1], 0}}, weight.words[i],
+                     weight.words[i + 1]);
     });
     const int at = (tile * p.rows + lane_group()) * kTileOutputs + 2 * lane_pack();
     if (has_row)

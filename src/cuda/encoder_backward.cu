@@ -8,7 +8,7 @@
 namespace kiln::cuda {
 namespace {
 
-constexpr int kGroupLanes = 16;    // A group covers 256 contiguous bytes of a row: its slice.
+constexpr int kGroupLanes = 16;   // A group covers 256 contiguous bytes of a row: its slice.
 constexpr int kGroupEntries = 8;  // Sorted entries for each group, all loaded at once.
 constexpr int kCarryThreads = 256;
 constexpr int32_t kNoToken = -1;
@@ -117,8 +117,8 @@ __global__ void __launch_bounds__(1024) sorted_kernel(Problem p, const T* dy) {
   }
 }
 
-/// The first block that carries part of a run adds all of that run's carries. It finds the run while
-/// the sums are still being formed.
+/// The first block that carries part of a run adds all of that run's carries. It finds the run
+/// while the sums are still being formed.
 __global__ void __launch_bounds__(kCarryThreads, 5) carries_kernel(Problem p) {
   constexpr int kAtOnce = 32;
   const int block = static_cast<int>(blockIdx.x) % p.token_blocks;

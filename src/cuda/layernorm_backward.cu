@@ -41,7 +41,7 @@ struct Team {
   __device__ float4 sum(float4 v, unsigned turn) const {
     __shared__ float4 of_warp[2][kWarp];
     // The first two exchanges leave each quarter of the warp with one value to add up.
-    const auto fold = [](float low, float high, unsigned distance) {
+    const auto fold = [](float low, float high, int distance) {
       const bool upper = (threadIdx.x & distance) != 0;
       return (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, distance);
     };

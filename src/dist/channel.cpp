@@ -95,7 +95,7 @@ void Channel::watch() {
       const Vitals vitals = Vitals::of_this_process();
       hangs_.note(rank_, vitals);
       for (Peer& peer : peers_)
-        peer.link.send({Kind::kBeat, 0, std::string(bytes_of(std::span(&vitals, 1)))});
+        peer.link.send({Kind::kBeat, 0, std::string(bytes_of_value(vitals))});
       next_beat = in_seconds(kBeatSeconds);
     }
     sockets.clear();

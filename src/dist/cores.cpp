@@ -34,7 +34,7 @@ void undo_default_binding() {
 
 std::string allowed_cores() {
   const cpu_set_t cores = cores_of(0);
-  return std::string(bytes_of(std::span(&cores, 1)));
+  return std::string(bytes_of_value(cores));
 }
 
 void split_cores_among(int ranks) {

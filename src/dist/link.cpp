@@ -25,7 +25,7 @@ void Link::send(const Message& message) {
   if (is_closed()) return;
   const Header header{kMagic, message.kind, message.status,
                       static_cast<uint32_t>(message.body.size())};
-  out_.append(bytes_of(std::span(&header, 1))).append(message.body);
+  out_.append(bytes_of_value(header)).append(message.body);
   flush();
 }
 

@@ -89,8 +89,7 @@ Meeting join(const Launch& launch, const std::function<Invitation()>& invited) {
   const std::optional<Message> verdict = link.await(in_seconds(launch.timeout + 1));
   if (verdict && verdict->kind == Kind::kStart) return meeting;
   if (!verdict) fail("rank {} lost rank 0 while it waited for the other ranks", launch.rank);
-  if (verdict->status == kBadInput) throw InputError(verdict->body);
-  throw Error(verdict->body);
+  throw_for(verdict->status, verdict->body);
 }
 
 Meeting at_address(const Launch& launch) {

@@ -85,8 +85,7 @@ class Reception {
 
   [[noreturn]] void give_up(uint8_t status, const std::string& reason) {
     for (auto& [rank, link] : joined_) link.send({Kind::kEnd, status, reason});
-    if (status == kBadInput) throw InputError(reason);
-    throw Error(reason);
+    throw_for(status, reason);
   }
 
   const Launch& launch_;

@@ -2,12 +2,11 @@
 
 #include <algorithm>
 
+#include "core/check.h"
 #include "core/log.h"
 #include "core/parse.h"
 #include "dist/channel.h"
 #include "dist/cores.h"
-
-#include "core/check.h"
 
 namespace kiln::dist {
 namespace {
@@ -76,18 +75,15 @@ void Team::together(const std::function<void()>& work) const {
   std::string outcome;  // The status, and then the reason.
   try {
     work();
-  } catch (const InputError& error) {
-    outcome = char{kBadInput} + std::string(error.what());
   } catch (const std::exception& error) {
-    outcome = char{kFailed} + std::string(error.what());
+    outcome = static_cast<char>(status_for(error)) + std::string(error.what());
   }
   const std::vector<std::string> outcomes = share(outcome);
   for (int rank = 0; rank < ranks_; ++rank) {
     if (outcomes[rank].empty()) continue;
     const std::string reason =
         (rank == 0 ? "" : fmt::format("rank {}: ", rank)) + outcomes[rank].substr(1);
-    if (outcomes[rank][0] == kBadInput) throw InputError(reason);
-    throw Error(reason);
+    throw_for(outcomes[rank][0], reason);
   }
 }
 

@@ -37,7 +37,7 @@ class Team {
     requires std::is_trivially_copyable_v<T>
   [[nodiscard]] std::vector<T> gather(const T& value) const {
     std::vector<T> values;
-    for (const std::string& bytes : share(std::string(bytes_of(std::span(&value, 1))))) {
+    for (const std::string& bytes : share(std::string(bytes_of_value(value)))) {
       check_size(bytes, sizeof(T));
       T theirs;
       std::memcpy(static_cast<void*>(&theirs), bytes.data(), sizeof(T));

@@ -5,16 +5,13 @@
 
 namespace kiln::dist {
 
-/// The host's half of a communicator.
+/// What the communicators for both kinds of device share.
 class TeamCommunicator : public Communicator {
  public:
   explicit TeamCommunicator(Team team) : team_(std::move(team)) {}
 
   [[nodiscard]] int rank() const final { return team_.rank(); }
   [[nodiscard]] int ranks() const final { return team_.ranks(); }
-  [[nodiscard]] std::vector<std::string> share(const std::string& message) final {
-    return team_.share(message);
-  }
 
  protected:
   /// Throws unless the tensors have the sizes that `counts` gives, and one dtype.

@@ -19,7 +19,6 @@ constexpr int kFormatVersion = 1;
 constexpr std::string_view kStepPrefix = "step_";
 constexpr const char* kStateName = "training_state.json";
 constexpr const char* kOptimizerName = "optimizer.safetensors";
-constexpr const char* kChecksumsName = "checksums.txt";
 
 std::string prefix_of(Part part) {
   constexpr std::array kPrefixes{"", "m.", "v.", "rounded."};

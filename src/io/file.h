@@ -103,6 +103,11 @@ template <class T, std::size_t Extent>
   return {reinterpret_cast<const char*>(values.data()), values.size_bytes()};
 }
 
+template <class T>
+[[nodiscard]] std::string_view bytes_of_value(const T& value) {
+  return bytes_of(std::span(&value, 1));
+}
+
 /// The 256 words that open each of llm.c's files: magic, version, then the format's own.
 struct LlmcHeader {
   static constexpr int64_t kBytes = 1024;

@@ -140,7 +140,7 @@ std::vector<Question> read_hellaswag(const Path& path, const Tokenizer& tokenize
 std::string identity_of(const std::vector<Question>& questions) {
   uint32_t checksum = 0;
   for (const Question& question : questions) {
-    checksum = crc32_of(bytes_of(std::span(&question.label, 1)), checksum);
+    checksum = crc32_of(bytes_of_value(question.label), checksum);
     checksum = crc32_of(bytes_of(std::span(question.context)), checksum);
     for (const std::vector<int32_t>& ending : question.endings)
       checksum = crc32_of(bytes_of(std::span(ending)), checksum);

@@ -58,6 +58,13 @@ std::vector<Parameter> in_llmc_order(const Weights& weights) {
   return ordered;
 }
 
+std::vector<Tensor> padded_in_llmc_order(const Weights& weights) {
+  std::vector<Tensor> tensors;
+  for (const Parameter& parameter : in_llmc_order(weights))
+    tensors.push_back((parameter.offset == 0 ? weights.wte : parameter.tensor).flat());
+  return tensors;
+}
+
 int64_t llmc_element_count(const Config& config, int64_t stored_vocab) {
   return config.parameter_count() + (stored_vocab - config.vocab) * config.channels;
 }
@@ -70,12 +77,6 @@ Weights weights_from_llmc_layout(const Tensor& flat, const Config& config, int64
     offset += parameter.offset == 0 ? stored_vocab * config.channels : parameter.tensor.size();
   }
   return weights;
-}
-
-void write_llmc_layout(const Weights& weights, DType dtype, FileWriter& writer) {
-  for (const Parameter& parameter : in_llmc_order(weights)) {
-    writer.write(with_dtype(parameter.offset == 0 ? weights.wte : parameter.tensor, dtype));
-  }
 }
 
 Config read_llmc_config(const MappedFile& file) { return read_layout(file).config; }
@@ -93,7 +94,8 @@ void write_llmc_model(const Weights& weights, DType dtype, const Path& path) {
                            word(c.channels), word(c.padded_vocab())}};
   FileWriter writer(path);
   writer.write(header.bytes());
-  write_llmc_layout(weights, dtype, writer);
+  for (const Tensor& tensor : padded_in_llmc_order(weights))
+    writer.write(with_dtype(tensor, dtype));
   writer.commit();
 }
 

@@ -98,8 +98,7 @@ double fp8_summation(int64_t terms) {
   return 0x1p-13 * std::sqrt(terms <= Fp8Product::kLongestQuickSum ? terms : 128);
 }
 
-}  // namespace
-
+/// Of the finite values.
 double rms_of(const Tensor& tensor) {
   const auto* values = tensor.as<float>();
   const int64_t count = tensor.size();
@@ -110,6 +109,8 @@ double rms_of(const Tensor& tensor) {
   }
   return std::sqrt(squares / static_cast<double>(count));
 }
+
+}  // namespace
 
 void Comparison::merge(const Comparison& other) {
   mismatches += other.mismatches;

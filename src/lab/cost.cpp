@@ -62,10 +62,9 @@ Cost cost_of(Backend& backend, Op op) {
   }
   const auto* classifier = std::get_if<Classifier>(&op);
   // These update a tensor in name, but in the main only read it or only write it.
-  const bool one_way = (classifier != nullptr && classifier->scale == 0) ||
-                       std::holds_alternative<FillCache>(op) ||
-                       std::holds_alternative<DecodeAttention>(op) ||
-                       std::holds_alternative<DecodeModel>(op);
+  const bool one_way =
+      (classifier != nullptr && classifier->scale == 0) || std::holds_alternative<FillCache>(op) ||
+      std::holds_alternative<DecodeAttention>(op) || std::holds_alternative<DecodeModel>(op);
   Cost cost{0, flops_of(op)};
   for (const Operand& operand : operands_of(op)) {
     const int passes = operand.access == Access::kUpdate && !one_way ? 2 : 1;

@@ -42,19 +42,6 @@ Path done_path(const Path& folder, int64_t step) {
   return folder / fmt::format("{}{:08}", kDonePrefix, step);
 }
 
-template <class T>
-std::string_view bytes_of_value(const T& value) {
-  return bytes_of(std::span(&value, 1));
-}
-
-/// As stored: the token embedding has its padding.
-std::vector<Tensor> stored_tensors(const Weights& weights) {
-  std::vector<Tensor> tensors;
-  for (const Parameter& parameter : in_llmc_order(weights))
-    tensors.push_back((parameter.offset == 0 ? weights.wte : parameter.tensor).flat());
-  return tensors;
-}
-
 Tensor slice_for(const Tensor& tensor, int64_t rank, int64_t ranks) {
   return tensor.slice(rank * (tensor.size() / ranks), tensor.size() / ranks);
 }
@@ -63,7 +50,7 @@ Tensor slice_for(const Tensor& tensor, int64_t rank, int64_t ranks) {
 Weights joined(const std::vector<Tensor>& slices, const Config& config) {
   Weights weights = host_weights(config);
   int64_t offset = 0;
-  for (const Tensor& tensor : stored_tensors(weights)) {
+  for (const Tensor& tensor : padded_in_llmc_order(weights)) {
     const int64_t count = tensor.size() / std::ssize(slices);
     for (int64_t rank = 0; rank < std::ssize(slices); ++rank)
       convert_on_host(slices[rank].slice(offset, count),
@@ -210,7 +197,7 @@ void write_checkpoint(const Snapshot& snapshot, const std::vector<std::string>& 
   }
   for (const Part part : {Part::kMean, Part::kSquare, Part::kMaster}) {
     if (part == Part::kMaster && !layout.with_master) continue;
-    for (const Tensor& tensor : stored_tensors(snapshot.part(part))) {
+    for (const Tensor& tensor : padded_in_llmc_order(snapshot.part(part))) {
       for (int32_t rank = 0; rank < ranks; ++rank)
         states[rank].write(layout.is_split ? slice_for(tensor, rank, ranks) : tensor);
     }

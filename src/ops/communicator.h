@@ -1,6 +1,5 @@
 #pragma once
 
-#include <string>
 #include <vector>
 
 #include "ops/variant.h"
@@ -29,9 +28,6 @@ class Communicator {
   /// `whole` gets each rank's `own`.
   virtual void all_gather(const Tensor& own, const Tensor& whole, const Counts& counts,
                           Lane lane) = 0;
-
-  /// On the host: waits for each rank's short message, and returns them all, by rank.
-  [[nodiscard]] virtual std::vector<std::string> share(const std::string& message) = 0;
 };
 
 }  // namespace kiln

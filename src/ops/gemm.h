@@ -13,7 +13,7 @@ struct Gemm {
   bool b_transposed = false;
   int64_t batches = 1;  ///< Each tensor but the bias holds this many matrices.
   float factor = 1;
-  Tensor addend{};  ///< Optional, and never with a bias. It may be `out`.
+  Tensor addend{};  ///< Optional, and never with a bias. It may be `out`, with a factor of 1.
   float addend_factor = 1;
   Tensor a_scale{}, b_scale{};  ///< With FP8 operands.
 

@@ -62,7 +62,7 @@ Tensor orthogonalise(Call& call, Tensor x, const Multiply& multiply) {
     multiply(Gemm{.a = gram,
                   .b = gram,
                   .out = polynomial,
-                  .b_transposed = true,  // It is symmetric, and this is the quickest layout.
+                  .b_transposed = true,  // It is symmetric, so either way would do.
                   .batches = layers,
                   .factor = kC,
                   .addend = gram,

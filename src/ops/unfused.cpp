@@ -81,7 +81,8 @@ bool decode_model(Call& call, const DecodeModel& op) {
   Tensor branch;
   const auto from_stream = [&](const Affine& norm, const Affine& w, Tensor y, bool gelu = false) {
     const Tensor sum = branch ? activation(skip.cols()) : Tensor();
-    executor.run(DecodeLinear{skip, branch, norm.weight, norm.bias, w.weight, w.bias, sum, y, gelu});
+    executor.run(
+        DecodeLinear{skip, branch, norm.weight, norm.bias, w.weight, w.bias, sum, y, gelu});
     if (sum) skip = sum;
     return y;
   };

@@ -76,7 +76,7 @@ std::string RunDirectory::checkpoint_identity() const {
   if (!resumed_) return "none";
   // That file has the checksums of all the others.
   return fmt::format("{} with the checksum {:08x}", resumed_->folder.filename().string(),
-                     crc32_of(MappedFile(resumed_->folder / "checksums.txt").text()));
+                     crc32_of(MappedFile(resumed_->folder / kChecksumsName).text()));
 }
 
 std::optional<Json> RunDirectory::settled_line() const {

@@ -35,9 +35,9 @@ std::string_view reason_for(Skip skip) {
   return kReasons.at(static_cast<std::size_t>(skip));
 }
 
-Span own_rows(const TrainingRun& run) {
-  const Span own = share_of(run.step.micro_batches, run.team.rank(), run.team.ranks());
-  return {own.first * run.step.batch, own.count * run.step.batch};
+Span own_rows(const TrainingState& state) {
+  const int64_t batch = state.settings.batch;
+  return {state.own_batches.first * batch, state.own_batches.count * batch};
 }
 
 Weights starting_weights(const ModelSource& model, const TrainingRun& run,
@@ -62,7 +62,7 @@ class Trainer final : public Course {
         engine_(engine),
         run_(run),
         directory_(directory),
-        loader_(run.data, run.step.rows(), run.step.seq, run.step.seed, own_rows(run)),
+        loader_(run.data, run.step.rows(), run.step.seq, run.step.seed, own_rows(engine.state())),
         throughput_(compute, weights().config, run.step),
         progress_(throughput_, run.schedule.steps) {
     if (run.team.leads()) {

@@ -151,7 +151,7 @@ LinearEpilogue linear_epilogue(const Fp8Product& product, const Tensor& bias, co
           static_cast<const uint32_t*>(bias.data()), static_cast<int>(y.cols())};
 }
 
-/// With fewer tiles than multiprocessors, cuBLASLt's smaller ones do better.
+/// Fewer tiles than multiprocessors would leave some idle, so those cases go to cuBLASLt.
 bool linear(Launch& launch, const Fp8Linear& op) {
   const int64_t tiles = gemm_tile_rows(op.y.rows()) * ceil_div(op.y.cols(), kGemmCols);
   if (op.accumulate || tiles < launch.multiprocessors() ||
