@@ -137,6 +137,10 @@ TEST_P(EveryOp, WideRows) {
   }
 }
 
+TEST_P(EveryOp, ManyRows) {
+  check({9, 1000, 16, 1, 131}, {{AddNormBackward::kName, EncoderBackward::kName}});
+}
+
 TEST_P(EveryOp, Fp8WithPartTilesAndManyTiles) {
   const Extras casts{{Quantize::kName, Fp8Linear::kName, Fp8LinearGelu::kName,
                       Fp8LinearGeluBackward::kName, Fp8AddNorm::kName, Fp8AddNormBackward::kName}};
