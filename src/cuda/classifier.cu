@@ -99,13 +99,16 @@ __global__ void __launch_bounds__(1024) classifier_kernel(Problem p, T* logits) 
   if (p.scale == 0) return;
 
   const float scale = scored ? p.scale : 0;
-  const float factor = scale / sum;
+  // Far from 0, the rounding of log Σ eˣ would show in fp32 gradients, though not in bf16 ones.
+  constexpr bool kDivides = std::is_same_v<T, float>;
+  const float shift = kDivides ? largest : largest + logf(sum);
+  const float factor = kDivides ? scale / sum : scale;
   const int stride = static_cast<int>(blockDim.x) * W;
 #pragma unroll 2
   for (int column = static_cast<int>(threadIdx.x) * W; column < p.cols; column += stride) {
     Floats<W> x = without_padding(Pack<T, W>::load(source + column), column, p.vocab);
 #pragma unroll
-    for (int j = 0; j < W; ++j) x[j] = factor * shifted_exp<T>(x[j], largest);
+    for (int j = 0; j < W; ++j) x[j] = factor * shifted_exp<T>(x[j], shift);
     if (target >= column && target < column + W) {
 #pragma unroll
       for (int j = 0; j < W; ++j) x[j] -= column + j == target ? scale : 0;
