@@ -7,14 +7,7 @@
 
 namespace kiln::cuda {
 
-using Bf16Pack = Pack<bf16, kPackWidth<bf16>>;
 using NormPack = Pack<float, kPackWidth<bf16>>;
-
-__device__ inline Bf16Pack rounded_sum(const Bf16Pack& a, const Bf16Pack& b) {
-  auto sum = a.floats();
-  sum += b.floats();
-  return Bf16Pack::of(sum);
-}
 
 /// Σ x and Σ x² over the warp. The variance comes from these, which saves a barrier and errs far
 /// less than bf16 does.

@@ -45,9 +45,7 @@ __device__ void normalise_row(const Problem<T>& p, int64_t row, T* out) {
     P branch[Packs];
     for_packs([&](int i, int c) { branch[i] = P::load(p.branch + base + c); });
     for_packs([&](int i, int c) {
-      Floats<kW> sum = x[i].floats();
-      sum += branch[i].floats();
-      x[i] = P::of(sum);
+      x[i] = rounded_sum(x[i], branch[i]);
       x[i].store(p.sum + base + c);
     });
   }

@@ -74,6 +74,15 @@ struct alignas(sizeof(T) * W > 16 ? 16 : sizeof(T) * W) Pack {
   }
 };
 
+using Bf16Pack = Pack<bf16, kPackWidth<bf16>>;
+
+template <class T, int W>
+__device__ Pack<T, W> rounded_sum(const Pack<T, W>& a, const Pack<T, W>& b) {
+  Floats<W> sum = a.floats();
+  sum += b.floats();
+  return Pack<T, W>::of(sum);
+}
+
 /// Whether all start on a 128-bit boundary. Empty tensors do.
 template <class... Tensors>
 bool all_aligned(const Tensors&... tensors) {

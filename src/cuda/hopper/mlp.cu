@@ -16,24 +16,18 @@ struct BiasEpilogue {
 
   __device__ void finish(const GemmTile& tile, GemmSums& sums) const {
     // Stores go round the buffers, and each waits only for the one that last used its buffer.
-    int next = WithGelu ? 0 : static_cast<int>(tile.turn) * kGemmHalves * kGemmChunks;
+    int next = WithGelu ? 0 : static_cast<int>(tile.turn) * kSlabs;
+    for_each_biased_slab(tile, sums, 1, bias_pairs, cols, [&](int, Coordinates at, Slab slab) {
+      slab.write<kWarpBuffers - 1>(pre, at, tile.buffer(next++));
+      if constexpr (WithGelu) {
+        // From the rounded value, which is the one that the backward pass will see.
 #pragma unroll
-    for (int chunk = 0; chunk < kGemmChunks; ++chunk) {
-      const ChunkBias bias(bias_pairs, tile.col + chunk * kTileCols, cols);
-#pragma unroll
-      for (int half = 0; half < kGemmHalves; ++half) {
-        Slab slab = bias.added_to(sums[half] + chunk * 2 * Slab::kPairs);
-        slab.write<kWarpBuffers - 1>(pre, tile.slab(half, chunk), tile.buffer(next++));
-        if constexpr (WithGelu) {
-          // From the rounded value, which is the one that the backward pass will see.
-#pragma unroll
-          for (uint32_t& pair : slab.pairs) {
-            pair = to_bf16_pair(gelu<bf16>(low_of(pair)), gelu<bf16>(high_of(pair)));
-          }
-          slab.write<kWarpBuffers - 1>(activated, tile.slab(half, chunk), tile.buffer(next++));
+        for (uint32_t& pair : slab.pairs) {
+          pair = to_bf16_pair(gelu<bf16>(low_of(pair)), gelu<bf16>(high_of(pair)));
         }
+        slab.write<kWarpBuffers - 1>(activated, at, tile.buffer(next++));
       }
-    }
+    });
   }
 };
 

@@ -21,7 +21,7 @@ class ChunkBias {
     }
   }
 
-  [[nodiscard]] __device__ Slab added_to(const float* values, float factor = 1) const {
+  [[nodiscard]] __device__ Slab added_to(const float* values, float factor) const {
     Slab slab;
 #pragma unroll
     for (int i = 0; i < Slab::kPairs; ++i) {
@@ -34,6 +34,21 @@ class ChunkBias {
  private:
   uint32_t pairs_[Slab::kPairs / 2];
 };
+
+/// Calls body(number, place, factor · sums + bias) for each of the warp's slabs in turn.
+template <class Body>
+__device__ void for_each_biased_slab(const GemmTile& tile, GemmSums& sums, float factor,
+                                     const uint32_t* bias_pairs, int cols, const Body& body) {
+#pragma unroll
+  for (int chunk = 0; chunk < kGemmChunks; ++chunk) {
+    const ChunkBias bias(bias_pairs, tile.col + chunk * kTileCols, cols);
+#pragma unroll
+    for (int half = 0; half < kGemmHalves; ++half) {
+      body(chunk * kGemmHalves + half, tile.slab(half, chunk),
+           bias.added_to(sums[half] + chunk * 2 * Slab::kPairs, factor));
+    }
+  }
+}
 
 /// Starts copying one of the warp's slabs to one of its buffers.
 __device__ inline void fetch_slab(const CUtensorMap& map, const GemmTile& tile, int slab,

@@ -44,19 +44,9 @@ struct LinearEpilogue {
 
   __device__ void prefetch(const GemmTile& /*tile*/) const {}
 
-  /// Calls body(number, place, values) for each slab in turn.
   template <class Body>
   __device__ void for_each_slab(const GemmTile& tile, GemmSums& sums, const Body& body) const {
-    const float inverse = scales.inverse();
-#pragma unroll
-    for (int chunk = 0; chunk < kGemmChunks; ++chunk) {
-      const ChunkBias bias(bias_pairs, tile.col + chunk * kTileCols, cols);
-#pragma unroll
-      for (int half = 0; half < kGemmHalves; ++half) {
-        body(chunk * kGemmHalves + half, tile.slab(half, chunk),
-             bias.added_to(sums[half] + chunk * 2 * Slab::kPairs, inverse));
-      }
-    }
+    for_each_biased_slab(tile, sums, scales.inverse(), bias_pairs, cols, body);
   }
 
   __device__ void finish(const GemmTile& tile, GemmSums& sums) const {
