@@ -43,7 +43,7 @@ int run_bench_decode(const BenchDecodeFlags& flags) {
   const auto bytes = static_cast<double>(
       (config.parameter_count() - config.context * config.channels) * size_of(compute.dtype));
   const double limit =
-      static_cast<double>(flags.batch) * lab::measure_ceilings(compute).bytes_per_second / bytes;
+      static_cast<double>(flags.batch) * lab::measure_copy_rate(*compute.backend) / bytes;
   const std::string& device = compute.backend->info().name;
   if (flags.compute.json) {
     fmt::print("{}\n", to_line({{"device", device},

@@ -95,21 +95,25 @@ double median_milliseconds(Backend& backend, const std::function<void()>& work) 
   return median(times);
 }
 
-Ceilings measure_ceilings(const Compute& compute) {
-  Backend& backend = *compute.backend;
-  const bool gpu = backend.info().is_gpu;
-  Executor executor(backend, backend);
-  const int64_t side = gpu ? 16384 / size_of(compute.dtype) : 1536;
-  const CaseShape shape{.batch = 1, .seq = side, .channels = side, .dtype = compute.dtype};
-
-  const Shape bytes{gpu ? int64_t{1} << 30 : int64_t{1} << 28};
+double measure_copy_rate(Backend& backend) {
+  const Shape bytes{backend.info().is_gpu ? int64_t{1} << 30 : int64_t{1} << 28};
   const Tensor from = backend.allocate(bytes, DType::kU8);
   const Tensor to = backend.allocate(bytes, DType::kU8);
   backend.fill_bytes(from, 0x5a);
   // Not from a graph, where a copy goes to the slower copy engine.
-  const double copy_ms = median_milliseconds(backend, [&] { backend.copy(from, to); });
+  return 2000 * static_cast<double>(bytes.size()) /
+         median_milliseconds(backend, [&] { backend.copy(from, to); });
+}
 
-  Arena scratch(to);
+Ceilings measure_ceilings(const Compute& compute) {
+  Backend& backend = *compute.backend;
+  const bool gpu = backend.info().is_gpu;
+  const double copy_rate = measure_copy_rate(backend);
+  Executor executor(backend, backend);
+  const int64_t side = gpu ? 16384 / size_of(compute.dtype) : 1536;
+  const CaseShape shape{.batch = 1, .seq = side, .channels = side, .dtype = compute.dtype};
+
+  Arena scratch(backend.allocate({gpu ? int64_t{1} << 30 : int64_t{1} << 28}, DType::kU8));
   Executor timed(backend, scratch);
   const auto rate_of = [&](const Case& which) {
     const Op square = which.make(executor, shape);
@@ -118,7 +122,7 @@ Ceilings measure_ceilings(const Compute& compute) {
            median_milliseconds(backend, backend.record([&] { timed.run(square); }));
   };
   const double rate = rate_of(cases_named("matmul").at(1));
-  return {2000 * static_cast<double>(bytes.size()) / copy_ms, rate,
+  return {copy_rate, rate,
           backend.info().has_fp8 ? rate_of(cases_named("fp8_matmul").at(3)) : rate};
 }
 

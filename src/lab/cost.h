@@ -32,6 +32,8 @@ struct Ceilings {
 };
 
 [[nodiscard]] Ceilings measure_ceilings(const Compute& compute);
+/// Only their `bytes_per_second`.
+[[nodiscard]] double measure_copy_rate(Backend& backend);
 
 /// The median time of `work`, by device events.
 [[nodiscard]] double median_milliseconds(Backend& backend, const std::function<void()>& work);
