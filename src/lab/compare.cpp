@@ -98,7 +98,8 @@ double fp8_summation(int64_t terms) {
   return 0x1p-13 * std::sqrt(terms <= Fp8Product::kLongestQuickSum ? terms : 128);
 }
 
-/// Of the finite values.
+}  // namespace
+
 double rms_of(const Tensor& tensor) {
   const auto* values = tensor.as<float>();
   const int64_t count = tensor.size();
@@ -109,8 +110,6 @@ double rms_of(const Tensor& tensor) {
   }
   return std::sqrt(squares / static_cast<double>(count));
 }
-
-}  // namespace
 
 void Comparison::merge(const Comparison& other) {
   mismatches += other.mismatches;

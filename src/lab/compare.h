@@ -16,6 +16,9 @@ struct Comparison {
   void merge(const Comparison& other);
 };
 
+/// Of the finite values in an fp32 host tensor.
+[[nodiscard]] double rms_of(const Tensor& tensor);
+
 // All of these take fp32 host tensors. A value that is not finite, on either side, is a mismatch.
 
 /// The metric of the kernel verification file: error = |a − e| / max(1, |e|). An error above 0.05

@@ -1,5 +1,6 @@
 // llm.c's debug state: a header, inputs, targets, logits, the mean loss and all gradients.
 
+#include <cmath>
 #include <numeric>
 
 #include "core/check.h"
@@ -17,6 +18,7 @@ constexpr int32_t kMagic = 20240327;
 /// itself.
 struct Limits {
   double logits, loss;
+  double rms_multiple;  ///< The most that a gradient's limit may be, in RMS of its tensor.
   std::array<double, 16> gradients;  ///< In llm.c's order of tensors.
 };
 constexpr double kGradientShare = 0.079;
@@ -25,10 +27,11 @@ Limits limits_for(DType dtype) {
   if (dtype == DType::kBF16) {
     return {25,
             0.05,
+            INFINITY,
             {0.5, 0.004, 0.1, 0.04, 0.05, 0.035, 0.02, 0.03, 0.05, 0.03, 0.03, 0.03, 0.02, 0.01,
              0.1, 0.02}};
   }
-  Limits limits{1e-3, 1e-5, {}};
+  Limits limits{1e-3, 1e-5, kGradientShare, {}};
   limits.gradients.fill(1e-6);
   return limits;
 }
@@ -50,9 +53,11 @@ void compare_gradients(const Weights& actual, const Weights& expected, const Lim
     const bool layered = found[next].name.starts_with("h.");
     for (int64_t layer = 0; layer < (layered ? actual.config.layers : 1); ++layer, ++next) {
       const std::string& name = found[next].name;
+      // A fixed limit alone would pass anything for a tensor whose gradients are all small.
+      const double absolute = std::min(limit, limits.rms_multiple * rms_of(wanted[next].tensor));
       findings.push_back(
           {layered ? layer : -1, "gradient of " + name.substr(layered ? name.find('.', 2) + 1 : 0),
-           "", compare_within(found[next].tensor, wanted[next].tensor, limit, kGradientShare)});
+           "", compare_within(found[next].tensor, wanted[next].tensor, absolute, kGradientShare)});
     }
   }
 }

@@ -139,3 +139,16 @@ def test_verify_reads_llmcs_debug_state(kiln, model, model_file, tmp_path, devic
     path.write_bytes(good[:-4])
     message = kiln.run(*flags, status=2).stderr
     assert f"expected {len(good)} bytes, found {len(good) - 4}" in message
+
+
+def test_verify_sees_a_wrong_gradient_however_small(kiln, tmp_path):
+    model = oracle.make_model(1, 2, 128, 32, 331).eval()
+    with torch.no_grad():
+        model.transformer.ln_f.weight *= 1e-6  # All gradients before it are then far below 1e-6.
+    (tmp_path / "model.bin").write_bytes(oracle.llmc_model(model, 3))
+    model.transformer.wpe.weight.register_hook(lambda gradient: -gradient)
+    ids = random_ids(2, 17)
+    (tmp_path / "state.bin").write_bytes(oracle.debug_state(model, ids[:, :-1], ids[:, 1:]))
+    flags = ["--model", tmp_path / "model.bin", "--debug-state", tmp_path / "state.bin"]
+    found = kiln.json("verify", *flags, "--device", "cpu", status=1)
+    assert failures(found) == [(None, "gradient of wpe.weight")]
