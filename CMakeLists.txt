@@ -30,9 +30,10 @@ target_compile_options(kiln_warnings INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wpedantic;-Wshadow;$<$<BOOL:${KILN_WERROR}>:-Werror>>"
   "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra;$<$<BOOL:${KILN_WERROR}>:-Werror=all-warnings>>")
 
-file(GLOB sources CONFIGURE_DEPENDS src/core/*.cpp src/ops/*.cpp src/cpu/*.cpp src/model/*.cpp
-     src/io/*.cpp src/train/*.cpp src/infer/*.cpp src/llmc/*.cpp src/report/*.cpp src/lab/*.cpp
-     src/api/*.cpp src/dist/*.cpp)
+set(folders api core cpu data distributed formats infer lab lab/cases llmc model ops optim report
+            system tokenizer train)
+list(TRANSFORM folders REPLACE ".+" "src/\\0/*.cpp")
+file(GLOB sources CONFIGURE_DEPENDS ${folders})
 add_library(kiln SHARED ${sources})
 add_library(kiln::kiln ALIAS kiln)
 set_target_properties(kiln PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
@@ -46,12 +47,12 @@ target_compile_options(kiln PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-fno-math-errno;-
 if(KILN_HAS_CUDA)
   include(cmake/cuda.cmake)
 else()
-  target_sources(kiln PRIVATE src/cuda/absent.cpp src/cuda/nccl_absent.cpp)
+  target_sources(kiln PRIVATE src/cuda/absent.cpp src/cuda/runtime/nccl_absent.cpp)
 endif()
 
 # A module that the library loads from its own folder, so that kiln starts quickly, and without MPI.
 if(KILN_HAS_MPI)
-  add_library(kiln_mpi MODULE src/dist/mpi/module.cpp)
+  add_library(kiln_mpi MODULE src/distributed/mpi/module.cpp)
   target_include_directories(kiln_mpi PRIVATE src)
   target_link_libraries(kiln_mpi PRIVATE kiln_warnings MPI::MPI_CXX)
   add_dependencies(kiln kiln_mpi)

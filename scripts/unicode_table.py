@@ -1,4 +1,4 @@
-"""Prints src/io/unicode_table.inc from the Unicode data in the unicodedata2 package."""
+"""Prints src/tokenizer/unicode_table.inc from the Unicode data in the unicodedata2 package."""
 
 import itertools
 import sys

@@ -4,7 +4,7 @@ add_executable(kiln_probe probe.cpp)
 target_link_libraries(kiln_probe PRIVATE kiln kiln_internal)
 
 add_executable(kiln_tests support.cpp float64.cpp ops_test.cpp engine_test.cpp verify_test.cpp
-               planning_test.cpp io_test.cpp course_test.cpp generate_test.cpp parsers_test.cpp
+               planning_test.cpp io_test.cpp train_loop_test.cpp generate_test.cpp parsers_test.cpp
                fuzz/parsers.cpp)
 target_link_libraries(kiln_tests PRIVATE kiln kiln_internal GTest::gmock GTest::gtest_main)
 # GoogleTest's templates take far longer to optimise than the tests take to run.

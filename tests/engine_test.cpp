@@ -71,7 +71,7 @@ TEST_P(Training, RecomputingAndTheSideLaneChangeNoBit) {
     StepSettings settings{.batch = 2, .seq = 64, .micro_batches = 3, .dropout = dropout};
     const Outcome plain = train(compute(), settings, 2);
     Compute one_stream = compute();
-    one_stream.options.side_lane = false;
+    one_stream.options.side_stream = false;
     expect_same_bits(plain, train(one_stream, settings, 2));
     for (const Recompute level : {Recompute::kNorms, Recompute::kMlp, Recompute::kBlock}) {
       settings.recompute = level;
@@ -251,7 +251,7 @@ TEST_P(Fp8AndMuon, EachKernelOfAPassAgreesWithTheCpu) {
   int casts = 0;
   for (const lab::Finding& finding : findings) {
     EXPECT_TRUE(finding.comparison.passed) << finding.kernel;
-    casts += finding.kernel == Quantize::kName ? 1 : 0;
+    casts += finding.kernel == Fp8Cast::kName ? 1 : 0;
   }
   EXPECT_GT(casts, 0);
 }
@@ -333,7 +333,7 @@ TEST_F(LargeBatch, LogitsPastTwoToThe31GiveTheLossOfSmallBatches) {
   // The head works in chunks, so the kernels' own 64-bit indexing needs the logits whole.
   const Tensor logits = logits_of(op, weights, hidden_states(op, weights, batch.tokens));
   ASSERT_GT(logits.size(), int64_t{1} << 31);
-  op.run(Classifier{logits, batch.targets, batch.losses, kWideVocab.vocab, 1});
+  op.run(CrossEntropy{logits, batch.targets, batch.losses, kWideVocab.vocab, 1});
   EXPECT_NEAR(mean_loss(), in_small_batches, tolerance);
 }
 

@@ -100,7 +100,7 @@ void classify(Vector& logits, const Vector& targets, Vector& losses, int64_t voc
 /// One query of one head.
 struct Query {
   int64_t index, t, seq, channels, size, first;
-  Mask mask;
+  DropoutMask mask;
   const Vector* given_mask;
 
   [[nodiscard]] int64_t in_qkv(int64_t time, int64_t third) const {
@@ -137,7 +137,7 @@ void for_each_query(const TypedOp& op, Values& v, const Body& body) {
   }
 }
 
-void compute(const Encoder& op, Values& v) {
+void compute(const Embedding& op, Values& v) {
   const int64_t c = op.y.cols();
   for (int64_t i = 0; i < op.y.size(); ++i) {
     const int64_t row_size = op.tokens.cols() * c;
@@ -157,7 +157,7 @@ void compute(const SortTokens& op, Values& v) {
   }
 }
 
-void compute(const EncoderBackward& op, Values& v) {
+void compute(const EmbeddingBackward& op, Values& v) {
   const int64_t c = op.dy.cols();
   for (int64_t i = 0; i < op.dy.size(); ++i) {
     v["dwte"][whole(v["tokens"][i / c]) * c + i % c] += v["dy"][i];
@@ -165,7 +165,7 @@ void compute(const EncoderBackward& op, Values& v) {
   }
 }
 
-void compute(const AddNorm& op, Values& v) {
+void compute(const LayerNorm& op, Values& v) {
   const int64_t c = op.x.cols();
   Vector x = v["x"];
   for (int64_t i = 0; i < op.branch.size(); ++i) v["sum"][i] = x[i] += v["branch"][i];
@@ -181,7 +181,7 @@ void compute(const AddNorm& op, Values& v) {
   }
 }
 
-void compute(const AddNormBackward& op, Values& v) {
+void compute(const LayerNormBackward& op, Values& v) {
   const int64_t c = op.x.cols();
   for (int64_t row = 0; row < op.x.rows(); ++row) {
     Vector normalised(c);
@@ -203,13 +203,13 @@ void compute(const AddNormBackward& op, Values& v) {
   add_column_sums(v["dx_sum"], v["dx"]);
 }
 
-void compute(const Linear& op, Values& v) {
+void compute(const Matmul& op, Values& v) {
   add_linear(v["y"], v["x"], v["weight"], v["bias"], op.x.cols());
 }
-void compute(const LinearInputGrad& op, Values& v) {
+void compute(const MatmulInputGrad& op, Values& v) {
   add_input_grad(v["dx"], v["dy"], v["weight"], op.weight);
 }
-void compute(const LinearWeightGrad& op, Values& v) {
+void compute(const MatmulWeightGrad& op, Values& v) {
   add_weight_grad(v["dweight"], v["dy"], v["x"], op.dweight);
 }
 void compute(const BiasGrad& /*op*/, Values& v) { add_column_sums(v["dbias"], v["dy"]); }
@@ -220,11 +220,11 @@ void compute(const Gelu& /*op*/, Values& v) {
 void compute(const GeluBackward& op, Values& v) {
   for (int64_t i = 0; i < op.x.size(); ++i) v["dx"][i] = v["dy"][i] * gelu_slope(v["x"][i]);
 }
-void compute(const LinearGelu& op, Values& v) {
+void compute(const MatmulGelu& op, Values& v) {
   add_linear(v["pre"], v["x"], v["weight"], v["bias"], op.x.cols());
   std::transform(v["pre"].begin(), v["pre"].end(), v["y"].begin(), gelu);
 }
-void compute(const LinearGeluBackward& op, Values& v) {
+void compute(const MatmulGeluBackward& op, Values& v) {
   add_input_grad(v["dpre"], v["dy"], v["weight"], op.weight);
   for (int64_t i = 0; i < op.pre.size(); ++i) v["dpre"][i] *= gelu_slope(v["pre"][i]);
   add_column_sums(v["dbias"], v["dpre"]);
@@ -266,7 +266,7 @@ void compute(const AttentionBackward& op, Values& v) {
   add_column_sums(v["dbias"], dqkv);
 }
 
-void compute(const Classifier& op, Values& v) {
+void compute(const CrossEntropy& op, Values& v) {
   classify(v["logits"], v["targets"], v["losses"], op.vocab, op.scale);
 }
 
@@ -279,7 +279,7 @@ void compute(const HeadLoss& op, Values& v) {
 }
 
 void compute(const Dropout& op, Values& v) {
-  const Mask mask = op.dropout.mask();
+  const DropoutMask mask = op.dropout.mask();
   for (int64_t i = 0; i < op.x.size(); ++i) v["y"][i] = v["x"][i] * mask.factor(i);
 }
 void compute(const Convert& /*op*/, Values& v) { v["y"] = v["x"]; }
@@ -345,7 +345,7 @@ void compute(const Muon& op, Values& v) {
   }
 }
 
-void fill_cast(const Cast& cast, const Vector& x, int64_t cols, Values& v) {
+void fill_cast(const Fp8Tensor& cast, const Vector& x, int64_t cols, Values& v) {
   const int64_t rows = std::ssize(x) / cols;
   Vector& by_rows = v["rows"] = x;
   Vector& by_columns = v["columns"] = x;
@@ -365,17 +365,17 @@ void add_fp8_product(Vector& y, const Fp8Product& product, Values& v) {
   add_linear(y, a, v["b"], v["bias"], product.a.cols());
 }
 
-void compute(const Quantize& op, Values& v) { fill_cast(op.cast, v["x"], op.x.cols(), v); }
-void compute(const Fp8Linear& op, Values& v) { add_fp8_product(v["y"], op.product, v); }
+void compute(const Fp8Cast& op, Values& v) { fill_cast(op.cast, v["x"], op.x.cols(), v); }
+void compute(const Fp8Matmul& op, Values& v) { add_fp8_product(v["y"], op.product, v); }
 
-void compute(const Fp8LinearGelu& op, Values& v) {
+void compute(const Fp8MatmulGelu& op, Values& v) {
   add_fp8_product(v["pre"], op.product, v);
   Vector y = v["pre"];
   std::transform(y.begin(), y.end(), y.begin(), gelu);
   fill_cast(op.cast, y, op.pre.cols(), v);
 }
 
-void compute(const Fp8LinearGeluBackward& op, Values& v) {
+void compute(const Fp8MatmulGeluBackward& op, Values& v) {
   Vector dpre(op.pre.size());
   add_fp8_product(dpre, op.product, v);
   for (int64_t i = 0; i < op.pre.size(); ++i) dpre[i] *= gelu_slope(v["pre"][i]);
@@ -383,13 +383,13 @@ void compute(const Fp8LinearGeluBackward& op, Values& v) {
   fill_cast(op.cast, dpre, op.pre.cols(), v);
 }
 
-void compute(const Fp8AddNorm& op, Values& v) {
+void compute(const Fp8LayerNorm& op, Values& v) {
   v["y"].resize(op.plain.x.size());
   compute(op.plain, v);
   fill_cast(op.cast, v["y"], op.plain.x.cols(), v);
 }
 
-void compute(const Fp8AddNormBackward& op, Values& v) {
+void compute(const Fp8LayerNormBackward& op, Values& v) {
   compute(op.plain, v);
   fill_cast(op.cast, v["dx"], op.plain.x.cols(), v);
 }
@@ -400,7 +400,7 @@ void compute(const Fp8AttentionBackward& op, Values& v) {
   fill_cast(op.cast, v["dqkv"], op.plain.qkv.cols(), v);
 }
 
-void compute(const Rescale& op, Values& v) {
+void compute(const Fp8Rescale& op, Values& v) {
   for (int64_t i = 0; i < op.seen.cols(); ++i) {
     double* scale = &v["scales"][i * kScaleFloats];
     double peak = op.keep * scale[2];
@@ -411,27 +411,28 @@ void compute(const Rescale& op, Values& v) {
   }
 }
 
-void compute(const Screen& op, Values& v) {
+void compute(const OutlierCheck& op, Values& v) {
   const double loss =
       std::accumulate(v["losses"].begin(), v["losses"].end(), 0.0) / real(op.losses.size());
-  const int64_t place = whole(v["seen"][0]++) % kScreenWindow;
+  const int64_t place = whole(v["seen"][0]++) % kOutlierWindow;
   for (int64_t which = 0; which < 2; ++which) {
-    double* ring = &v["windows"][which * kScreenWindow];
+    double* ring = &v["windows"][which * kOutlierWindow];
     ring[place] = which == 0 ? loss : v["norm"][0];
-    const double mean = std::accumulate(ring, ring + kScreenWindow, 0.0) / kScreenWindow;
-    const double square = std::inner_product(ring, ring + kScreenWindow, ring, 0.0) / kScreenWindow;
+    const double mean = std::accumulate(ring, ring + kOutlierWindow, 0.0) / kOutlierWindow;
+    const double square =
+        std::inner_product(ring, ring + kOutlierWindow, ring, 0.0) / kOutlierWindow;
     v["z"][which] = (ring[place] - mean) / std::sqrt(square - mean * mean);
   }
   v["admitted"] = v["norm"];
 }
 
-void compute(const DecodeLinear& op, Values& v) {
+void compute(const DecodeMatmul& op, Values& v) {
   Values norm{{"x", v["x"]},
               {"branch", v["branch"]},
               {"weight", v["norm_weight"]},
               {"bias", v["norm_bias"]}};
   for (const char* name : {"sum", "y", "mean", "rstd"}) norm[name] = v["x"];
-  if (op.norm_weight) compute(AddNorm{op.x, op.branch, {}, {}, {}, {}, {}, {}}, norm);
+  if (op.norm_weight) compute(LayerNorm{op.x, op.branch, {}, {}, {}, {}, {}, {}}, norm);
   v["sum"] = norm["sum"];
   add_linear(v["y"], norm["y"], v["weight"], v["bias"], op.x.cols());
   for (double& y : v["y"]) y = op.gelu ? gelu(y) : y;
@@ -477,7 +478,7 @@ void compute(const DecodeModel& op, Values& v) {
   const auto normalised = [&](const Affine& w) {
     Values norm{{"weight", next("norm_weight", w.weight)}, {"bias", next("norm_bias", w.bias)}};
     for (const char* name : {"x", "y", "mean", "rstd"}) norm[name] = stream;
-    compute(AddNorm{op.x, {}, {}, {}, {}, {}, {}, {}}, norm);
+    compute(LayerNorm{op.x, {}, {}, {}, {}, {}, {}, {}}, norm);
     return norm["y"];
   };
   const auto add = [&](Vector& y, const Vector& x, const Affine& w) {

@@ -2,10 +2,10 @@
 
 #include <cmath>
 
-#include "io/utf8.h"
 #include "lab/compare.h"
 #include "lab/verify.h"
 #include "support.h"
+#include "system/utf8.h"
 
 namespace kiln::test {
 namespace {

@@ -72,7 +72,7 @@ TEST_F(NodeLauncher, WorksBesideCudnnAndCublasltNodes) {
   uint64_t seed = 0;
   uint64_t draws = 0;
   const auto work = [&] {
-    Factor input = x;
+    MatmulInput input = x;
     op.run(Convert{op.attention(op.linear(input, {weight, {}}), 2, 0).y.plain, attended});
     device.zero(y);
     foreign::add_noise(device, attended, y, seed, &draws);

@@ -1,8 +1,8 @@
-#include "io/checkpoint.h"
-#include "io/llmc_model.h"
-#include "io/model_source.h"
-#include "io/paths.h"
-#include "io/token_stream.h"
+#include "data/paths.h"
+#include "data/token_stream.h"
+#include "formats/checkpoint.h"
+#include "formats/llmc_model.h"
+#include "formats/model_source.h"
 #include "support.h"
 
 namespace kiln::test {

@@ -132,29 +132,30 @@ TEST_P(EveryOp, Misaligned) { check({2, 37, 64, 1, 331}, {.misalign = true}); }
 
 TEST_P(EveryOp, WideRows) {
   for (const int64_t channels : {1600, 2880, 8200}) {
-    check({2, 9, channels, 1, 131},
-          {{AddNorm::kName, AddNormBackward::kName, Encoder::kName, EncoderBackward::kName}});
+    check({2, 9, channels, 1, 131}, {{LayerNorm::kName, LayerNormBackward::kName, Embedding::kName,
+                                      EmbeddingBackward::kName}});
   }
 }
 
 TEST_P(EveryOp, ManyRows) {
-  check({9, 1000, 16, 1, 131}, {{AddNormBackward::kName, EncoderBackward::kName}});
+  check({9, 1000, 16, 1, 131}, {{LayerNormBackward::kName, EmbeddingBackward::kName}});
 }
 
 TEST_P(EveryOp, Fp8WithPartTilesAndManyTiles) {
-  const Extras casts{{Quantize::kName, Fp8Linear::kName, Fp8LinearGelu::kName,
-                      Fp8LinearGeluBackward::kName, Fp8AddNorm::kName, Fp8AddNormBackward::kName}};
+  const Extras casts{{Fp8Cast::kName, Fp8Matmul::kName, Fp8MatmulGelu::kName,
+                      Fp8MatmulGeluBackward::kName, Fp8LayerNorm::kName,
+                      Fp8LayerNormBackward::kName}};
   check({1, 80, 48, 1, 1}, casts);
-  check({1, 48, 1600, 1, 1}, {{Fp8AddNorm::kName, Fp8AddNormBackward::kName}});
+  check({1, 48, 1600, 1, 1}, {{Fp8LayerNorm::kName, Fp8LayerNormBackward::kName}});
   if (compute().dtype != DType::kBF16) return;
   check({41, 1008, 64, 1, 1}, casts);
   check({24, 320, 320, 5, 1}, {{Fp8AttentionBackward::kName}});
 }
 
 TEST_P(EveryOp, DecodingWideAndManyRows) {
-  check({1, 1, 1600, 1, 5000}, {{DecodeLinear::kName}});
-  check({8, 1, 768, 1, 131}, {{DecodeLinear::kName}});
-  check({9, 1, 64, 1, 131}, {{DecodeLinear::kName}});
+  check({1, 1, 1600, 1, 5000}, {{DecodeMatmul::kName}});
+  check({8, 1, 768, 1, 131}, {{DecodeMatmul::kName}});
+  check({9, 1, 64, 1, 131}, {{DecodeMatmul::kName}});
   check({1, 60000, 8, 1, 1}, {{DecodeAttention::kName}});
   check({2, 33, 264, 1, 1}, {{DecodeAttention::kName}});
   check({3, 258, 128, 2, 1}, {{DecodeAttention::kName}});
@@ -185,12 +186,12 @@ TEST_P(EveryOp, LongAttentionAndOtherHeadSizes) {
 
 TEST_P(EveryOp, LargeVocabulary) {
   for (const int64_t vocab : {50257, 131000})
-    check({1, 3, 8, 1, vocab}, {{Classifier::kName, Sample::kName}});
+    check({1, 3, 8, 1, vocab}, {{CrossEntropy::kName, Sample::kName}});
 }
 
 TEST_P(EveryOp, ClassifierGradientsAddUpToZeroFarFromZero) {
   Backend& backend = *compute().backend;
-  auto op = make<Classifier>({1, 16, 8, 1, 50257});
+  auto op = make<CrossEntropy>({1, 16, 8, 1, 50257});
   op.logits = backend.allocate(op.logits.shape(), DType::kF32);  // bf16's rounding would hide it.
   const Tensor logits = host_tensor(op.logits.shape());
   fill_normal(logits.as<float>(), logits.size(), 3, Random(0, Purpose::kLab));

@@ -11,8 +11,8 @@
 #include "core/host_tensor.h"
 #include "cpu/backend.h"
 #include "cuda/backend.h"
-#include "io/hf_model.h"
-#include "io/model_source.h"
+#include "formats/hf_model.h"
+#include "formats/model_source.h"
 #include "lab/whole_pass.h"
 #include "train/engine.h"
 

@@ -4,10 +4,10 @@
 #include <gtest/gtest.h>
 
 #include "core/host_tensor.h"
-#include "io/file.h"
 #include "kiln/error.h"
 #include "model/weights.h"
 #include "ops/plan.h"
+#include "system/file.h"
 
 namespace kiln::test {
 

@@ -1,4 +1,4 @@
-#include "cuda/tuning.h"
+#include "cuda/runtime/tuning.h"
 
 #include <cstdlib>
 

@@ -49,7 +49,7 @@ class Faulty final : public Backend {
  private:
   bool plant(const Call& outer, Op op, const std::function<bool(Call&, const Op&)>& run) {
     Executor executor(*real_, *real_);
-    Call call(executor, Lane::kMain, outer.dry(), 0);
+    Call call(executor, Stream::kMain, outer.dry(), 0);
     if (!run(call, op)) return false;
     if (outer.dry() || name_of(op) != fault_.op || calls_++ != fault_.call) return true;
     for (const Operand& operand : operands_of(op)) {

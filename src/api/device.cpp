@@ -55,7 +55,7 @@ bool Device::has_cuda() { return !cuda::why_unavailable().has_value(); }
 bool Device::is_gpu() const { return state_->backend->info().is_gpu; }
 std::string Device::name() const { return state_->backend->info().name; }
 CUstream_st* Device::stream() const {
-  return static_cast<CUstream_st*>(state_->backend->native_stream(Lane::kMain));
+  return static_cast<CUstream_st*>(state_->backend->native_stream(Stream::kMain));
 }
 
 Tensor Device::allocate(const Shape& shape, DType dtype) { return state_->allocate(shape, dtype); }

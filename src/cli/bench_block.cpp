@@ -1,6 +1,6 @@
 #include "cli/flags.h"
-#include "io/json.h"
 #include "lab/block_layer.h"
+#include "system/json.h"
 
 namespace kiln::cli {
 namespace {

@@ -2,9 +2,9 @@
 #include "core/host_tensor.h"
 #include "infer/generate.h"
 #include "infer/loaded_model.h"
-#include "io/json.h"
 #include "lab/cost.h"
 #include "lab/verify.h"
+#include "system/json.h"
 #include "train/trainer.h"
 
 namespace kiln::cli {

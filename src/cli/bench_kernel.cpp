@@ -4,10 +4,10 @@
 #include <set>
 
 #include "cli/flags.h"
-#include "core/log.h"
-#include "io/json.h"
-#include "io/paths.h"
+#include "data/paths.h"
 #include "lab/kernel_bench.h"
+#include "system/json.h"
+#include "system/log.h"
 
 namespace kiln::cli {
 namespace {

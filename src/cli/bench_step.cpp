@@ -1,9 +1,9 @@
 #include "cli/flags.h"
-#include "core/log.h"
-#include "io/json.h"
-#include "io/paths.h"
+#include "data/paths.h"
 #include "lab/step_bench.h"
 #include "lab/verify.h"
+#include "system/json.h"
+#include "system/log.h"
 #include "train/progress.h"
 
 namespace kiln::cli {

@@ -1,7 +1,7 @@
 #include "cli/flags.h"
 
-#include "io/checkpoint.h"
-#include "io/llmc_model.h"
+#include "formats/checkpoint.h"
+#include "formats/llmc_model.h"
 
 namespace kiln::cli {
 namespace {

@@ -1,11 +1,11 @@
 #include <cmath>
 
 #include "cli/flags.h"
+#include "data/paths.h"
 #include "infer/evaluate.h"
 #include "infer/hellaswag.h"
 #include "infer/loaded_model.h"
-#include "io/json.h"
-#include "io/paths.h"
+#include "system/json.h"
 
 namespace kiln::cli {
 namespace {

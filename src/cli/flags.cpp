@@ -5,8 +5,8 @@
 #include "core/check.h"
 #include "cpu/backend.h"
 #include "cuda/backend.h"
-#include "cuda/nccl.h"
-#include "dist/team_communicator.h"
+#include "cuda/runtime/nccl.h"
+#include "distributed/host_communicator.h"
 
 namespace kiln::cli {
 
@@ -38,18 +38,18 @@ Compute ComputeFlags::open(DType automatic) const {
     reject("--precision fp8 needs {}, and {} has no FP8; use bf16", needed, info.name);
   compute.fp8 = fp8;
   compute.options.kernels = parse_kernel_choices(kernels, compute.backend->variants());
-  compute.options.side_lane = !one_stream;
+  compute.options.side_stream = !one_stream;
   return compute;
 }
 
-Compute ComputeFlags::open(const dist::Team& team) const {
-  if (team.ranks() == 1) return open();
-  if (device != "cpu" && !cuda::why_unavailable()) cuda::choose_gpu(team.local_rank());
+Compute ComputeFlags::open(const distributed::ProcessGroup& group) const {
+  if (group.ranks() == 1) return open();
+  if (device != "cpu" && !cuda::why_unavailable()) cuda::choose_gpu(group.local_rank());
   Compute compute = open();
   const bool gpu = compute.backend->info().is_gpu;
-  team.require_same({{"the device", gpu ? "a GPU" : "the CPU"}});
-  compute.communicator =
-      gpu ? cuda::make_communicator(compute.backend, team) : dist::make_host_communicator(team);
+  group.require_same({{"the device", gpu ? "a GPU" : "the CPU"}});
+  compute.communicator = gpu ? cuda::make_communicator(compute.backend, group)
+                             : distributed::make_host_communicator(group);
   return compute;
 }
 
@@ -103,16 +103,16 @@ std::optional<int64_t> StepFlags::asked_batch() const {
 
 StepSettings StepFlags::fit(const Compute& compute, const Config& config,
                             const StepSettings& settings, const BytesFor& bytes_for,
-                            const dist::Team& team) const {
+                            const distributed::ProcessGroup& group) const {
   check_parameters_fit(compute, config);
   const Backend& backend = *compute.backend;
   const auto fit_to = [&](std::optional<int64_t> rows) {
     return fit_batch(
-        settings, {rows, tokens_per_step, team.ranks()}, bytes_for, usable_by_rank(backend, team),
-        [&](int64_t needed) { return describe_rank_shortfall(backend, team, needed); });
+        settings, {rows, tokens_per_step, group.ranks()}, bytes_for, usable_by_rank(backend, group),
+        [&](int64_t needed) { return describe_rank_shortfall(backend, group, needed); });
   };
   StepSettings own = fit_to(asked_batch());
-  const std::vector<int64_t> batches = team.gather(own.batch);
+  const std::vector<int64_t> batches = group.gather(own.batch);
   const int64_t least = *std::min_element(batches.begin(), batches.end());
   return least == own.batch ? own : fit_to(least);
 }

@@ -28,7 +28,7 @@ struct ComputeFlags {
   /// `automatic` is what --precision auto means on a GPU.
   [[nodiscard]] Compute open(DType automatic = DType::kBF16) const;
   /// The same on this rank's own GPU, and joined to the other ranks.
-  [[nodiscard]] Compute open(const dist::Team& team) const;
+  [[nodiscard]] Compute open(const distributed::ProcessGroup& group) const;
 };
 
 void declare_sampling(Command& command, Sampling& sampling);
@@ -59,7 +59,7 @@ struct StepFlags {
   /// Adds the batch's size, the same on all ranks, or says what would fit.
   [[nodiscard]] StepSettings fit(const Compute& compute, const Config& config,
                                  const StepSettings& settings, const BytesFor& bytes_for,
-                                 const dist::Team& team = {}) const;
+                                 const distributed::ProcessGroup& group = {}) const;
 };
 
 }  // namespace kiln::cli

@@ -3,10 +3,10 @@
 #include <algorithm>
 
 #include "cli/flags.h"
-#include "core/log.h"
 #include "infer/loaded_model.h"
-#include "io/json.h"
-#include "io/utf8.h"
+#include "system/json.h"
+#include "system/log.h"
+#include "system/utf8.h"
 
 namespace kiln::cli {
 namespace {

@@ -12,12 +12,12 @@ int run_llmc(const std::vector<std::string>& arguments) {
     return 0;
   }
   const llmc::Options options = llmc::parse_options(arguments);
-  run_as_rank(llmc::launch_of(options), [&](const dist::Team& team) {
-    llmc::Inputs inputs(options, team);
+  run_as_rank(llmc::launch_of(options), [&](const distributed::ProcessGroup& group) {
+    llmc::Inputs inputs(options, group);
     ComputeFlags flags;
     flags.device = options.device;
     flags.precision = options.precision;
-    const Compute compute = flags.open(team);
+    const Compute compute = flags.open(group);
     llmc::train(compute, inputs,
                 [&] { return compute.backend->info().is_gpu ? cuda::describe_load() : "no GPU"; });
   });

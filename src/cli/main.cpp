@@ -4,7 +4,7 @@
 
 #include "cli/command.h"
 #include "cli/process.h"
-#include "core/log.h"
+#include "system/log.h"
 
 namespace {
 

@@ -2,7 +2,7 @@
 
 #include <cstdio>
 
-#include "core/log.h"
+#include "system/log.h"
 #include "train/stop_signals.h"
 
 namespace kiln::cli {
@@ -18,16 +18,17 @@ void flush_results() {
   if (std::fflush(stdout) != 0) throw Error("cannot write the result to stdout");
 }
 
-void run_as_rank(const dist::Launch& launch, const std::function<void(const dist::Team&)>& body) {
-  const dist::Team team(launch);
+void run_as_rank(const distributed::Launch& launch,
+                 const std::function<void(const distributed::ProcessGroup&)>& body) {
+  const distributed::ProcessGroup group(launch);
   try {
-    body(team);
+    body(group);
     flush_results();
   } catch (const std::exception& error) {
-    if (team.ranks() == 1) throw;
-    team.abort(exit_status_of(error), error.what());
+    if (group.ranks() == 1) throw;
+    group.abort(exit_status_of(error), error.what());
   }
-  team.leave();
+  group.leave();
 }
 
 }  // namespace kiln::cli

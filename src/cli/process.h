@@ -4,7 +4,7 @@
 
 #include <exception>
 
-#include "dist/team.h"
+#include "distributed/process_group.h"
 
 namespace kiln::cli {
 
@@ -13,6 +13,7 @@ namespace kiln::cli {
 void flush_results();
 
 /// Meets the other ranks and runs `body`. If that throws, they all end with its status.
-void run_as_rank(const dist::Launch& launch, const std::function<void(const dist::Team&)>& body);
+void run_as_rank(const distributed::Launch& launch,
+                 const std::function<void(const distributed::ProcessGroup&)>& body);
 
 }  // namespace kiln::cli

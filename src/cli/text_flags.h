@@ -1,8 +1,8 @@
 #pragma once
 
 #include "cli/command.h"
-#include "io/model_source.h"
-#include "io/token_stream.h"
+#include "data/token_stream.h"
+#include "formats/model_source.h"
 
 namespace kiln::cli {
 

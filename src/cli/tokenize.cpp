@@ -1,9 +1,9 @@
 #include <chrono>
 
 #include "cli/text_flags.h"
-#include "io/corpus.h"
-#include "io/json.h"
-#include "io/paths.h"
+#include "data/corpus.h"
+#include "data/paths.h"
+#include "system/json.h"
 
 namespace kiln::cli {
 namespace {

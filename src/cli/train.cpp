@@ -5,9 +5,9 @@
 
 #include "cli/flags.h"
 #include "cli/process.h"
-#include "core/log.h"
-#include "io/input.h"
-#include "io/paths.h"
+#include "data/input.h"
+#include "data/paths.h"
+#include "system/log.h"
 #include "train/progress.h"
 #include "train/trainer.h"
 
@@ -32,7 +32,7 @@ struct TrainFlags {
   double save_minutes = 15;
   Retention retention;
   std::optional<int64_t> gpus;
-  double rank_timeout = dist::kDefaultTimeout;
+  double rank_timeout = distributed::kDefaultTimeout;
 
   void declare(Command& command) {
     step.declare(command);
@@ -81,13 +81,14 @@ struct TrainFlags {
     compute.declare(command);
   }
 
-  [[nodiscard]] dist::Launch launch() const {
-    dist::Launch found = dist::launch_from_environment();
+  [[nodiscard]] distributed::Launch launch() const {
+    distributed::Launch found = distributed::launch_from_environment();
     if (gpus && found.ranks > 1)
       reject("--gpus starts ranks itself, and this process is already one of {}", found.ranks);
     if (gpus)
-      found = {
-          .way = dist::Launch::Way::kFork, .ranks = static_cast<int>(*gpus), .shares_output = true};
+      found = {.way = distributed::Launch::Way::kFork,
+               .ranks = static_cast<int>(*gpus),
+               .shares_output = true};
     found.timeout = rank_timeout;
     for (const std::vector<std::string>* paths : {&step.data, &val}) {
       if (found.ranks > 1 && std::count(paths->begin(), paths->end(), kStdin) > 0)
@@ -103,10 +104,10 @@ constexpr std::array kPassingFlags{"--out",  "--resume", "--json",        "--tun
 /// Paths may differ from machine to machine, so ranks compare what they hold instead.
 constexpr std::array kPathFlags{"--data", "--val", "--model", "--tokenizer", "--hellaswag"};
 
-dist::Team::Facts common_flags(FlagValues values) {
+distributed::ProcessGroup::Metadata common_flags(FlagValues values) {
   for (const char* flag : kPassingFlags) values.erase(flag);
   for (const char* flag : kPathFlags) values.erase(flag);
-  dist::Team::Facts facts;
+  distributed::ProcessGroup::Metadata facts;
   for (const auto& [flag, texts] : values)
     facts.emplace_back(flag, fmt::format("{}", fmt::join(texts, " ")));
   return facts;
@@ -119,12 +120,13 @@ std::string identity_of(const TokenStream& stream) {
 /// Works out a run from its flags.
 class Planner {
  public:
-  Planner(const TrainFlags& flags, const RunDirectory& directory, const dist::Team& team)
+  Planner(const TrainFlags& flags, const RunDirectory& directory,
+          const distributed::ProcessGroup& group)
       : flags_(flags),
         resumed_(directory.resumed()),
         model_(flags.step.model),
         tuned_(!model_.is_fresh()) {
-    run_.team = team;
+    run_.group = group;
   }
 
   [[nodiscard]] const ModelSource& model() const { return model_; }
@@ -155,13 +157,13 @@ class Planner {
     if (use == TokenizerUse::kIds) run_.tokenizer = tokenizer(use, TokenizerUse::kSpelling);
     run_.sample_tokens = flags_.sample_tokens.value_or(run_.tokenizer.is_bytes() ? 256 : 64);
     data_identity_ = identity_of(run_.data);
-    if (run_.team.ranks() == 1) return;
-    run_.team.require_same({{"the model's shape", to_string(model_.config())},
-                            {"the data", data_identity_},
-                            {"the validation data", identity_of(run_.validation)},
-                            {"--hellaswag", identity_of(run_.hellaswag)},
-                            {"whether --model is trained", tuned_ ? "yes" : "no"},
-                            {"the tokenizer", run_.tokenizer.is_bytes() ? "bytes" : "another"}});
+    if (run_.group.ranks() == 1) return;
+    run_.group.require_same({{"the model's shape", to_string(model_.config())},
+                             {"the data", data_identity_},
+                             {"the validation data", identity_of(run_.validation)},
+                             {"--hellaswag", identity_of(run_.hellaswag)},
+                             {"whether --model is trained", tuned_ ? "yes" : "no"},
+                             {"the tokenizer", run_.tokenizer.is_bytes() ? "bytes" : "another"}});
   }
 
   void fit_to(const Compute& compute) {
@@ -173,7 +175,7 @@ class Planner {
     run_.validation = run_.validation.slice(0, std::min(run_.validation.size(), val_tokens + 1));
     run_.step = flags_.step.fit(
         compute, model_.config(), run_.step,
-        [&](const StepSettings& step) { return bytes_on(compute, step); }, run_.team);
+        [&](const StepSettings& step) { return bytes_on(compute, step); }, run_.group);
     if (run_.step.micro_batches % compute.ranks() != 0) {
       notice_once(fmt::format("{} ranks do not divide a step's {} micro-batches, so some will wait",
                               compute.ranks(), run_.step.micro_batches));
@@ -280,7 +282,7 @@ class Planner {
 
 void print_summary(const TrainingSummary& summary, const TrainingRun& run, const Path& out,
                    bool json) {
-  if (!run.team.leads()) return;
+  if (!run.group.is_root()) return;
   const Json& line = summary.last_line;
   const Json val_loss = line.value("val_loss", Json());
   const std::string model = checkpoint_path(out, line.at("step"));
@@ -301,7 +303,8 @@ void print_summary(const TrainingSummary& summary, const TrainingRun& run, const
   if (val_loss.is_number()) fmt::print("Validation loss {:.4f}. ", val_loss.get<double>());
   fmt::print("The model is in {}\n", model);
   if (!summary.sample.empty())
-    fmt::print("Sample{}:\n{}\n", run.tokenizer.has_spellings() ? "" : ", as ids", summary.sample);
+    fmt::print("Sample{}:\n{}\n", run.tokenizer.has_token_bytes() ? "" : ", as ids",
+               summary.sample);
 }
 
 void take_flags_from(const RunDirectory::Resumed& resumed, Command& command, TrainFlags& flags) {
@@ -315,21 +318,21 @@ void take_flags_from(const RunDirectory::Resumed& resumed, Command& command, Tra
   flags.compute.tuning_if_it_suits = true;
 }
 
-void run_train(TrainFlags& flags, Command& command, const dist::Team& team) {
+void run_train(TrainFlags& flags, Command& command, const distributed::ProcessGroup& group) {
   if (flags.resume && flags.out.empty()) reject("--resume needs --out, the run's directory");
   RunDirectory directory(
       flags.out.empty() ? fmt::format("runs/{:%Y%m%d-%H%M%S}", fmt::localtime(std::time(nullptr)))
                         : flags.out,
-      flags.resume, team.leads() ? RunDirectory::Access::kWrite : RunDirectory::Access::kRead);
-  team.require_same({{"the checkpoint to resume", directory.checkpoint_identity()}});
+      flags.resume, group.is_root() ? RunDirectory::Access::kWrite : RunDirectory::Access::kRead);
+  group.require_same({{"the checkpoint to resume", directory.checkpoint_identity()}});
   const auto& resumed = directory.resumed();
   if (resumed) take_flags_from(*resumed, command, flags);
-  team.require_same(common_flags(command.values()));
+  group.require_same(common_flags(command.values()));
   if (flags.step.data.empty()) reject("--data is required (see --help)");
 
-  Planner planner(flags, directory, team);
+  Planner planner(flags, directory, group);
   planner.read_inputs();
-  const Compute compute = flags.compute.open(team);
+  const Compute compute = flags.compute.open(group);
   planner.fit_to(compute);
   planner.note_settings(command.values(), compute);
   const TrainingRun& run = planner.run();
@@ -338,7 +341,7 @@ void run_train(TrainFlags& flags, Command& command, const dist::Team& team) {
   const int64_t done = resumed ? resumed->snapshot.steps : 0;
   const std::optional<Json> line =
       done >= run.schedule.steps ? directory.settled_line() : std::nullopt;
-  if (team.gather(line.has_value())[0]) {
+  if (group.gather(line.has_value())[0]) {
     log_line(fmt::format("The run in {} is already finished, at step {}", directory.path().string(),
                          done));
     print_summary({line.value_or(Json())}, run, directory.path(), flags.compute.json);
@@ -362,8 +365,9 @@ void add_train(Command& program) {
   const auto flags = std::make_shared<TrainFlags>();
   const auto command = std::make_shared<Command>(program);
   *command = program.add("train", "Train or fine-tune a model", [flags, command] {
-    run_as_rank(flags->launch(),
-                [&](const dist::Team& team) { run_train(*flags, *command, team); });
+    run_as_rank(flags->launch(), [&](const distributed::ProcessGroup& group) {
+      run_train(*flags, *command, group);
+    });
     return 0;
   });
   flags->declare(*command);

@@ -6,9 +6,9 @@
 #include <set>
 
 #include "cli/flags.h"
-#include "core/log.h"
+#include "system/log.h"
 
-#include "io/json.h"
+#include "system/json.h"
 
 namespace kiln::cli {
 namespace {

@@ -9,7 +9,7 @@
 #include <optional>
 
 #include "core/check.h"
-#include "core/log.h"
+#include "system/log.h"
 
 namespace kiln {
 namespace {

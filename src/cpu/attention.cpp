@@ -39,13 +39,13 @@ void to_probabilities(float* scores, int64_t t, int64_t keys, float lse) {
   std::fill(scores + t + 1, scores + keys, 0.0F);
 }
 
-void apply_mask(float* row, const Mask& mask, const Head& head, int64_t t) {
+void apply_mask(float* row, const DropoutMask& mask, const Head& head, int64_t t) {
   if (mask.threshold == 0) return;
   for (int64_t key = 0; key <= t; ++key)
     row[key] *= mask.factor(head.row_index(t) * head.seq + key);
 }
 
-void forward(const Attention& op, const Head& head, const Mask& mask, Strided scores) {
+void forward(const Attention& op, const Head& head, const DropoutMask& mask, Strided scores) {
   for (int64_t first = 0; first < head.seq; first += kStrip) {
     const int64_t rows = std::min(kStrip, head.seq - first);
     const int64_t keys = first + rows;
@@ -69,7 +69,7 @@ KILN_SIMD void softmax_backward(const float* p, float* dp, int64_t count, float 
   for (int64_t i = 0; i < count; ++i) dp[i] = p[i] * (dp[i] - dy_dot_y);
 }
 
-void backward(const AttentionBackward& op, const Head& head, const Mask& mask, Strided p) {
+void backward(const AttentionBackward& op, const Head& head, const DropoutMask& mask, Strided p) {
   const Strided ds = p.from(kStrip, 0);
   const Strided k = head.of(op.qkv, 1);
   // The last strip sees every key, so going backwards lets it overwrite dK and dV for the rest.
@@ -102,7 +102,7 @@ void for_each_head(Call& call, const TypedOp& op, int64_t strips, const Body& bo
   const int64_t seq = op.qkv.shape()[1];
   const Tensor scores = call.scratch({omp_get_max_threads(), strips * kStrip, seq});
   if (call.dry()) return;
-  const Mask mask = op.dropout.mask();
+  const DropoutMask mask = op.dropout.mask();
   const Strided all{scores.as<float>(), seq};
   const int64_t count = op.qkv.shape()[0] * op.heads;
 #pragma omp parallel for

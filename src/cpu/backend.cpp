@@ -16,8 +16,8 @@ namespace {
 
 class ClockEvent final : public Event {
  public:
-  void record(Lane /*lane*/) override { time_ = std::chrono::steady_clock::now(); }
-  void hold_back(Lane /*lane*/) override {}
+  void record(Stream /*stream*/) override { time_ = std::chrono::steady_clock::now(); }
+  void wait_event(Stream /*stream*/) override {}
   void wait() override {}
   [[nodiscard]] double milliseconds_since(const Event& earlier) const override {
     const auto elapsed = time_ - dynamic_cast<const ClockEvent&>(earlier).time_;

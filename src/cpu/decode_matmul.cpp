@@ -29,7 +29,7 @@ KILN_SIMD std::array<float, kOutputsAtOnce> four_dots(const float* x, const floa
 
 }  // namespace
 
-bool decode_linear(Call& call, const DecodeLinear& op) {
+bool decode_linear(Call& call, const DecodeMatmul& op) {
   const int64_t rows = op.x.rows();
   const int64_t inputs = op.x.cols();
   const int64_t outputs = op.y.cols();

@@ -9,14 +9,16 @@
 namespace kiln::cpu {
 namespace {
 
-const Scale& scale_in(const Tensor& tensor) { return *static_cast<const Scale*>(tensor.data()); }
+const Fp8Scale& scale_in(const Tensor& tensor) {
+  return *static_cast<const Fp8Scale*>(tensor.data());
+}
 
 }  // namespace
 
-bool quantize(Call& call, const Quantize& op) {
+bool quantize(Call& call, const Fp8Cast& op) {
   const Tensor scaled = call.scratch(op.x.shape());
   if (call.dry()) return true;
-  const Cast& cast = op.cast;
+  const Fp8Tensor& cast = op.cast;
   const float factor = scale_in(cast.scale).factor;
   const auto* x = op.x.as<float>();
   auto* values = scaled.as<float>();
@@ -39,7 +41,7 @@ bool quantize(Call& call, const Quantize& op) {
   return true;
 }
 
-bool fp8_linear(Call& call, const Fp8Linear& op) {
+bool fp8_linear(Call& call, const Fp8Matmul& op) {
   Gemm gemm = gemm_of(op);
   gemm.a = call.scratch(gemm.a.shape());
   gemm.b = call.scratch(gemm.b.shape());
@@ -51,7 +53,7 @@ bool fp8_linear(Call& call, const Fp8Linear& op) {
   return true;
 }
 
-bool rescale(Call& call, const Rescale& op) {
+bool rescale(Call& call, const Fp8Rescale& op) {
   const ScaleRule rule = ScaleRule::of(op);
   for (int64_t index = 0; index < rule.count && !call.dry(); ++index) rule.apply(index);
   return true;

@@ -6,7 +6,7 @@
 namespace kiln::cpu {
 namespace {
 
-KILN_SIMD void normalise_row(const AddNorm& op, int64_t row) {
+KILN_SIMD void normalise_row(const LayerNorm& op, int64_t row) {
   const int64_t c = op.x.cols();
   const float* x = op.x.as<float>() + row * c;
   if (op.branch) {
@@ -35,7 +35,7 @@ KILN_SIMD void normalise_row(const AddNorm& op, int64_t row) {
 }
 
 /// With g = dy · weight and x̂ the normalised input: dx = rstd · (g − mean(g) − x̂ · mean(g · x̂)).
-KILN_SIMD void input_grad_row(const AddNormBackward& op, int64_t row) {
+KILN_SIMD void input_grad_row(const LayerNormBackward& op, int64_t row) {
   const int64_t c = op.x.cols();
   const float* x = op.x.as<float>() + row * c;
   const float* dy = op.dy.as<float>() + row * c;
@@ -59,7 +59,7 @@ KILN_SIMD void input_grad_row(const AddNormBackward& op, int64_t row) {
   if (op.dskip) add_to(dx, op.dskip.as<float>() + row * c, c);
 }
 
-KILN_SIMD void weight_grad_columns(const AddNormBackward& op, int64_t first, int64_t count) {
+KILN_SIMD void weight_grad_columns(const LayerNormBackward& op, int64_t first, int64_t count) {
   const int64_t rows = op.x.rows();
   const int64_t c = op.x.cols();
   const float* x = op.x.as<float>() + first;
@@ -78,13 +78,13 @@ KILN_SIMD void weight_grad_columns(const AddNormBackward& op, int64_t first, int
 
 }  // namespace
 
-bool layernorm(Call& call, const AddNorm& op) {
+bool layernorm(Call& call, const LayerNorm& op) {
   if (call.dry()) return true;
   for_pieces(op.x.rows(), 1, [&](int64_t row, int64_t) { normalise_row(op, row); });
   return true;
 }
 
-bool layernorm_backward(Call& call, const AddNormBackward& op) {
+bool layernorm_backward(Call& call, const LayerNormBackward& op) {
   if (call.dry()) return true;
   for_pieces(op.x.rows(), 1, [&](int64_t row, int64_t) { input_grad_row(op, row); });
   for_pieces(op.x.cols(), kColumnPiece,

@@ -48,11 +48,11 @@ void multiply(const Gemm& gemm) {
   for (int64_t batch = 0; batch < gemm.batches; ++batch) multiply_one(gemm, batch);
 }
 
-bool linear(Call& call, const Linear& op) { return run_gemm(call, gemm_of(op)); }
-bool linear_input_grad(Call& call, const LinearInputGrad& op) {
+bool linear(Call& call, const Matmul& op) { return run_gemm(call, gemm_of(op)); }
+bool linear_input_grad(Call& call, const MatmulInputGrad& op) {
   return run_gemm(call, gemm_of(op));
 }
-bool linear_weight_grad(Call& call, const LinearWeightGrad& op) {
+bool linear_weight_grad(Call& call, const MatmulWeightGrad& op) {
   return run_gemm(call, gemm_of(op));
 }
 

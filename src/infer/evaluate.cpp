@@ -5,7 +5,7 @@
 
 #include "core/check.h"
 #include "core/host_tensor.h"
-#include "core/status_line.h"
+#include "system/status_line.h"
 
 namespace kiln {
 namespace {
@@ -48,12 +48,12 @@ Tensor losses_of(Ops& op, const Weights& weights, const Batch& device, const Ten
 }
 
 Evaluation evaluate(Ops& op, const Weights& weights, const TokenStream& stream, int64_t batch,
-                    int64_t seq, const dist::Team& team) {
+                    int64_t seq, const distributed::ProcessGroup& group) {
   const int64_t scored = stream.size() - 1;
   if (scored < 1) reject("evaluation needs at least 2 tokens, found {}", stream.size());
   double total = 0;
   const auto score_own_windows = [&] {
-    const Span windows = share_of(ceil_div(scored, seq), team.rank(), team.ranks());
+    const Span windows = share_of(ceil_div(scored, seq), group.rank(), group.ranks());
     if (windows.count == 0) return;
     const int64_t first = windows.first * seq;
     const int64_t count = std::min(windows.count * seq, scored - first);
@@ -63,8 +63,8 @@ Evaluation evaluate(Ops& op, const Weights& weights, const TokenStream& stream, 
     score_own_windows();
     return {};
   }
-  team.together(score_own_windows);
-  return {team.sum(total) / static_cast<double>(scored), scored};
+  group.all_or_throw(score_own_windows);
+  return {group.sum(total) / static_cast<double>(scored), scored};
 }
 
 }  // namespace kiln

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "dist/team.h"
-#include "io/token_stream.h"
-#include "model/gpt2.h"
+#include "data/token_stream.h"
+#include "distributed/process_group.h"
+#include "model/transformer.h"
 
 namespace kiln {
 
@@ -18,6 +18,7 @@ struct Evaluation {
 /// Scores each token after the first once, in consecutive windows of `seq`, `batch` at a time.
 /// The team's ranks split the windows. A dry run only takes the memory.
 [[nodiscard]] Evaluation evaluate(Ops& op, const Weights& weights, const TokenStream& stream,
-                                  int64_t batch, int64_t seq, const dist::Team& team = {});
+                                  int64_t batch, int64_t seq,
+                                  const distributed::ProcessGroup& group = {});
 
 }  // namespace kiln

@@ -4,7 +4,7 @@
 #include <optional>
 #include <span>
 
-#include "model/gpt2.h"
+#include "model/transformer.h"
 
 namespace kiln {
 

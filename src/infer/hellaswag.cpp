@@ -9,8 +9,8 @@
 
 #include "core/check.h"
 #include "core/host_tensor.h"
-#include "core/status_line.h"
 #include "infer/evaluate.h"
+#include "system/status_line.h"
 
 namespace kiln {
 namespace {
@@ -63,7 +63,8 @@ int64_t count_correct(Questions questions, const Tensor& losses) {
 }
 
 int64_t correct_in_own_batches(Ops& op, const Weights& weights,
-                               const std::vector<Question>& questions, const dist::Team& team) {
+                               const std::vector<Question>& questions,
+                               const distributed::ProcessGroup& group) {
   const bool gpu = op.backend().info().is_gpu;
   std::map<int64_t, std::vector<const Question*>> by_length;
   for (const Question& question : questions)
@@ -87,7 +88,7 @@ int64_t correct_in_own_batches(Ops& op, const Weights& weights,
       const Questions batch =
           Questions(alike).subspan(first, std::min(at_once, std::ssize(alike) - first));
       dealt += std::ssize(batch);
-      if (turn++ % team.ranks() != team.rank()) continue;
+      if (turn++ % group.ranks() != group.rank()) continue;
       lay_out(batch, tokens, targets);
       correct += count_correct(batch, losses_of(op, weights, device, tokens, targets));
       status.update(fmt::format("HellaSwag: {} of {}", dealt, questions.size()));
@@ -99,11 +100,11 @@ int64_t correct_in_own_batches(Ops& op, const Weights& weights,
 }  // namespace
 
 Score score_hellaswag(Ops& op, const Weights& weights, const std::vector<Question>& questions,
-                      const dist::Team& team) {
-  if (op.options().dry) return {correct_in_own_batches(op, weights, questions, team)};
+                      const distributed::ProcessGroup& group) {
+  if (op.options().dry) return {correct_in_own_batches(op, weights, questions, group)};
   int64_t correct = 0;
-  team.together([&] { correct = correct_in_own_batches(op, weights, questions, team); });
-  return {team.sum(correct), std::ssize(questions)};
+  group.all_or_throw([&] { correct = correct_in_own_batches(op, weights, questions, group); });
+  return {group.sum(correct), std::ssize(questions)};
 }
 
 }  // namespace kiln

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "dist/team.h"
-#include "io/hellaswag.h"
-#include "model/gpt2.h"
+#include "data/hellaswag.h"
+#include "distributed/process_group.h"
+#include "model/transformer.h"
 
 namespace kiln {
 
@@ -20,6 +20,6 @@ struct Score {
 /// batches, and the team's ranks take them in turn. A dry run only takes the memory.
 [[nodiscard]] Score score_hellaswag(Ops& op, const Weights& weights,
                                     const std::vector<Question>& questions,
-                                    const dist::Team& team = {});
+                                    const distributed::ProcessGroup& group = {});
 
 }  // namespace kiln

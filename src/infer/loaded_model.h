@@ -1,6 +1,6 @@
 #pragma once
 
-#include "io/model_source.h"
+#include "formats/model_source.h"
 #include "ops/plan.h"
 
 namespace kiln {

@@ -3,7 +3,7 @@
 #include "core/check.h"
 #include "core/host_tensor.h"
 #include "lab/verify.h"
-#include "model/gpt2.h"
+#include "model/transformer.h"
 
 namespace kiln::lab {
 namespace {
@@ -24,17 +24,18 @@ struct Output {
 };
 
 std::vector<Output> outputs_of(const Op& any) {
-  if (const auto* op = std::get_if<Encoder>(&any)) return {{"encoder", op->y}};
-  if (const auto* op = std::get_if<Linear>(&any)) return {{"matmul", op->y}};
+  if (const auto* op = std::get_if<Embedding>(&any)) return {{"encoder", op->y}};
+  if (const auto* op = std::get_if<Matmul>(&any)) return {{"matmul", op->y}};
   if (const auto* op = std::get_if<Attention>(&any)) return {{"attention", op->y}};
   if (const auto* op = std::get_if<Gelu>(&any)) return {{"gelu", op->y}};
-  if (const auto* op = std::get_if<LinearGelu>(&any)) {
+  if (const auto* op = std::get_if<MatmulGelu>(&any)) {
     return {{"matmul", op->pre}, {"gelu", op->y, Gelu{op->pre, op->y}}};
   }
-  const auto& op = std::get<AddNorm>(any);
+  const auto& op = std::get<LayerNorm>(any);
   if (!op.branch) return {{"layernorm", op.y}};
-  return {{"residual", op.sum},
-          {"layernorm", op.y, AddNorm{op.sum, {}, op.weight, op.bias, {}, op.y, op.mean, op.rstd}}};
+  return {
+      {"residual", op.sum},
+      {"layernorm", op.y, LayerNorm{op.sum, {}, op.weight, op.bias, {}, op.y, op.mean, op.rstd}}};
 }
 
 class Checker final : public Observer {

@@ -44,7 +44,7 @@ Tensors BlockLayer::forward(Device& /*device*/, const Tensors& inputs, Saved& sa
 
 Tensors BlockLayer::backward(Device& /*device*/, const Tensors& output_grads, Saved& saved) {
   const Block& grad = grads_.blocks[0];
-  ops_.run_aside(BiasGrad{output_grads.at(1), grad.down.bias, true});
+  ops_.run_on_side_stream(BiasGrad{output_grads.at(1), grad.down.bias, true});
   const Residual d = block_backward(ops_, weights_.blocks[0], grad, {0, weights_.config.heads},
                                     {output_grads.at(0), output_grads.at(1)}, saved.block, {});
   ops_.join();

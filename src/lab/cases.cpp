@@ -122,12 +122,12 @@ class Maker {
 
   [[nodiscard]] Tensor scale(float factor) const {
     const Tensor host = host_tensor({1, kScaleFloats});
-    *static_cast<Scale*>(host.data()) = {1 / factor, factor};
+    *static_cast<Fp8Scale*>(host.data()) = {1 / factor, factor};
     return upload(host);
   }
 
   /// Its factor keeps a case's values within the range of E4M3.
-  Cast cast(const Shape& shape, DType format) {
+  Fp8Tensor cast(const Shape& shape, DType format) {
     return {blank(shape, format), blank({shape[-1], shape.size() / shape[-1]}, format), scale(4),
             normal({1}, 0, 0.5F, DType::kF32)};
   }
@@ -153,7 +153,7 @@ class Maker {
 
 using S = const CaseShape&;
 
-Encoder encoder(Maker& m, S s) {
+Embedding encoder(Maker& m, S s) {
   return {m.tokens(Tokens::kText), m.normal({m.padded_vocab(), s.channels}),
           m.normal({s.seq, s.channels}), m.blank(m.activation())};
 }
@@ -165,7 +165,7 @@ SortTokens sort_tokens(Maker& m, S s) {
 
 /// The scatter variants need fp32 gradients, so the cases that compare variants have those.
 template <Tokens Kind, bool Fp32Gradients>
-EncoderBackward encoder_backward(Maker& m, S s) {
+EmbeddingBackward encoder_backward(Maker& m, S s) {
   const SortTokens sort = m.ran(sort_tokens<Kind>(m, s));
   const DType dtype = Fp32Gradients ? DType::kF32 : s.grad_dtype;
   const int64_t context = s.seq + s.seq % 2;  // At an odd length, one position goes unused.
@@ -178,7 +178,7 @@ EncoderBackward encoder_backward(Maker& m, S s) {
 }
 
 template <bool WithBranch>
-AddNorm add_norm(Maker& m, S s) {
+LayerNorm add_norm(Maker& m, S s) {
   return {m.normal(m.activation(), 2, 1),
           WithBranch ? m.normal(m.activation()) : Tensor(),
           m.normal({s.channels}, 0.2F, 1, DType::kF32),
@@ -190,8 +190,8 @@ AddNorm add_norm(Maker& m, S s) {
 }
 
 template <bool InBlock>
-AddNormBackward add_norm_backward(Maker& m, S s) {
-  const AddNorm forward = m.ran(add_norm<false>(m, s));
+LayerNormBackward add_norm_backward(Maker& m, S s) {
+  const LayerNorm forward = m.ran(add_norm<false>(m, s));
   return {m.normal(m.activation()),
           InBlock ? m.normal(m.activation()) : Tensor(),
           forward.x,
@@ -206,19 +206,19 @@ AddNormBackward add_norm_backward(Maker& m, S s) {
 }
 
 template <int Outputs, int Inputs>
-Linear linear(Maker& m, S s) {
+Matmul linear(Maker& m, S s) {
   return {m.normal(m.activation(Inputs)), m.matrix(Outputs, Inputs),
           m.normal({Outputs * s.channels}), m.blank(m.activation(Outputs))};
 }
 
 template <int Outputs, int Inputs>
-LinearInputGrad input_grad(Maker& m, S /*s*/) {
+MatmulInputGrad input_grad(Maker& m, S /*s*/) {
   return {m.normal(m.activation(Outputs)), m.matrix(Outputs, Inputs),
           m.blank(m.activation(Inputs))};
 }
 
 template <int Outputs, int Inputs>
-LinearWeightGrad weight_grad(Maker& m, S s) {
+MatmulWeightGrad weight_grad(Maker& m, S s) {
   return {m.normal(m.activation(Outputs)), m.normal(m.activation(Inputs)),
           m.gradient({Outputs * s.channels, Inputs * s.channels}), s.accumulate};
 }
@@ -233,13 +233,13 @@ GeluBackward gelu_backward(Maker& m, S /*s*/) {
   return {m.normal(m.activation(4)), m.normal(m.activation(4), 2), m.blank(m.activation(4))};
 }
 
-LinearGelu linear_gelu(Maker& m, S s) {
-  const Linear up = linear<4, 1>(m, s);
+MatmulGelu linear_gelu(Maker& m, S s) {
+  const Matmul up = linear<4, 1>(m, s);
   return {up.x, up.weight, up.bias, up.y, m.blank(m.activation(4))};
 }
 
-LinearGeluBackward linear_gelu_backward(Maker& m, S s) {
-  const LinearInputGrad down = input_grad<1, 4>(m, s);
+MatmulGeluBackward linear_gelu_backward(Maker& m, S s) {
+  const MatmulInputGrad down = input_grad<1, 4>(m, s);
   return {
       down.dy,     down.weight, m.normal(m.activation(4), 2), down.dx, m.gradient({4 * s.channels}),
       s.accumulate};
@@ -259,7 +259,7 @@ AttentionBackward attention_backward(Maker& m, S s) {
 }
 
 template <bool WithGradient>
-Classifier classifier(Maker& m, S s) {
+CrossEntropy classifier(Maker& m, S s) {
   const int64_t rows = m.head_rows();
   return {m.normal({rows, m.padded_vocab()}, 3), m.targets(rows), m.blank({rows}, DType::kF32),
           s.vocab, WithGradient ? 0.5F : 0};
@@ -324,52 +324,52 @@ Muon muon(Maker& m, S s) {
           .clock = &kClock};
 }
 
-Quantize cast_gradient(Maker& m, S /*s*/) {
+Fp8Cast cast_gradient(Maker& m, S /*s*/) {
   return {m.normal(m.activation()), m.cast(m.activation(), DType::kE5M2)};
 }
 
-Quantize cast_weight(Maker& m, S /*s*/) {
+Fp8Cast cast_weight(Maker& m, S /*s*/) {
   const Tensor weight = m.matrix(4, 1);
-  Cast cast = m.cast(weight.shape(), DType::kE4M3);
+  Fp8Tensor cast = m.cast(weight.shape(), DType::kE4M3);
   cast.interleaved = false;
   return {weight, cast};
 }
 
 template <int Outputs, int Inputs>
-Fp8Linear fp8_linear(Maker& m, S s) {
+Fp8Matmul fp8_linear(Maker& m, S s) {
   return {m.product(m.activation(Inputs), Outputs * s.channels, DType::kE4M3),
           m.normal({Outputs * s.channels}), m.blank(m.activation(Outputs))};
 }
 
-Fp8Linear fp8_input_grad(Maker& m, S s) {
+Fp8Matmul fp8_input_grad(Maker& m, S s) {
   return {m.product(m.activation(3), s.channels, DType::kE5M2), {}, m.blank(m.activation())};
 }
 
 template <int Outputs, int Inputs>
-Fp8Linear fp8_weight_grad(Maker& m, S s) {
+Fp8Matmul fp8_weight_grad(Maker& m, S s) {
   return {m.product({Outputs * s.channels, s.batch * s.seq}, Inputs * s.channels, DType::kE5M2),
           {},
           m.gradient({Outputs * s.channels, Inputs * s.channels}),
           s.accumulate};
 }
 
-Fp8LinearGelu fp8_linear_gelu(Maker& m, S s) {
-  const Fp8Linear up = fp8_linear<4, 1>(m, s);
+Fp8MatmulGelu fp8_linear_gelu(Maker& m, S s) {
+  const Fp8Matmul up = fp8_linear<4, 1>(m, s);
   return {up.product, up.bias, up.y, m.cast(up.y.shape(), DType::kE4M3)};
 }
 
-Fp8LinearGeluBackward fp8_linear_gelu_backward(Maker& m, S s) {
+Fp8MatmulGeluBackward fp8_linear_gelu_backward(Maker& m, S s) {
   return {m.product(m.activation(), 4 * s.channels, DType::kE5M2), m.normal(m.activation(4), 2),
           m.gradient({4 * s.channels}), m.cast(m.activation(4), DType::kE5M2), s.accumulate};
 }
 
-Fp8AddNorm fp8_add_norm(Maker& m, S s) {
-  AddNorm plain = add_norm<true>(m, s);
+Fp8LayerNorm fp8_add_norm(Maker& m, S s) {
+  LayerNorm plain = add_norm<true>(m, s);
   plain.y = {};
   return {plain, m.cast(m.activation(), DType::kE4M3)};
 }
 
-Fp8AddNormBackward fp8_add_norm_backward(Maker& m, S s) {
+Fp8LayerNormBackward fp8_add_norm_backward(Maker& m, S s) {
   return {add_norm_backward<true>(m, s), m.cast(m.activation(), DType::kE5M2)};
 }
 
@@ -379,28 +379,28 @@ Fp8AttentionBackward fp8_attention_backward(Maker& m, S s) {
   return {plain, m.cast(m.activation(3), DType::kE5M2)};
 }
 
-Rescale rescale(Maker& m, S s) {
+Fp8Rescale rescale(Maker& m, S s) {
   return {m.uniform({3, 24 * s.layers}), m.uniform({24 * s.layers, kScaleFloats}), 0.9F};
 }
 
-Screen screen(Maker& m, S s) {
+OutlierCheck screen(Maker& m, S s) {
   return {m.normal({s.batch, s.seq}, 1, 4, DType::kF32),
           m.normal({1}, 0, 2, DType::kF32),
-          m.normal({2, kScreenWindow}, 1, 1, DType::kF32),
-          m.counts(1, kScreenWindow + 5),
+          m.normal({2, kOutlierWindow}, 1, 1, DType::kF32),
+          m.counts(1, kOutlierWindow + 5),
           m.blank({2}, DType::kF32),
           m.blank({1}, DType::kF32)};
 }
 
 // When decoding, B rows have one token each, at the end of T.
-Encoder decode_encoder(Maker& m, S s) {
-  const Encoder op = encoder(m, s);
+Embedding decode_encoder(Maker& m, S s) {
+  const Embedding op = encoder(m, s);
   return {op.tokens.flat().slice(0, s.batch).reshape({s.batch, 1}), op.wte, op.wpe,
           m.blank({s.batch, 1, s.channels}), m.counts(s.batch, s.seq - 1)};
 }
 
 template <int Outputs, int Inputs>
-DecodeLinear decode_linear(Maker& m, S s) {
+DecodeMatmul decode_linear(Maker& m, S s) {
   return {m.normal({s.batch, 1, Inputs * s.channels}),
           {},
           {},
@@ -412,18 +412,18 @@ DecodeLinear decode_linear(Maker& m, S s) {
 }
 
 template <int Outputs, bool WithBranch, bool WithGelu>
-DecodeLinear decode_norm_linear(Maker& m, S s) {
+DecodeMatmul decode_norm_linear(Maker& m, S s) {
   CaseShape token = s;
   token.seq = 1;
   Maker token_maker = m.with_shape(token);
-  const AddNorm norm = add_norm<WithBranch>(token_maker, token);
-  const DecodeLinear op = decode_linear<Outputs, 1>(m, s);
+  const LayerNorm norm = add_norm<WithBranch>(token_maker, token);
+  const DecodeMatmul op = decode_linear<Outputs, 1>(m, s);
   return {norm.x,  norm.branch, norm.weight, norm.bias, op.weight,
           op.bias, norm.sum,    op.y,        WithGelu};
 }
 
-DecodeLinear decode_head(Maker& m, S s) {
-  DecodeLinear op = decode_norm_linear<1, true, false>(m, s);
+DecodeMatmul decode_head(Maker& m, S s) {
+  DecodeMatmul op = decode_norm_linear<1, true, false>(m, s);
   op.weight = m.head_matrix();
   op.bias = {};
   op.y = m.blank({s.batch, 1, m.padded_vocab()}, DType::kF32);

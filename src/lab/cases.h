@@ -1,6 +1,6 @@
 #pragma once
 
-#include "io/token_stream.h"
+#include "data/token_stream.h"
 #include "ops/executor.h"
 
 namespace kiln::lab {

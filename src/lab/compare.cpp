@@ -56,25 +56,25 @@ Comparison compare(const Tensor& actual, const Tensor& expected, const JudgeRow&
 /// rounding that stores it.
 int inner_roundings(const Op& op, std::string_view output) {
   static const std::map<std::pair<std::string_view, std::string_view>, int> counts{
-      {{EncoderBackward::kName, "dwte"}, 1},  // A run's owner stores before the carries come.
-      {{AddNormBackward::kName, "dx_sum"}, 1},
-      {{LinearGelu::kName, "y"}, 1},
-      {{LinearGeluBackward::kName, "dpre"}, 1},
-      {{LinearGeluBackward::kName, "dbias"}, 2},
+      {{EmbeddingBackward::kName, "dwte"}, 1},  // A run's owner stores before the carries come.
+      {{LayerNormBackward::kName, "dx_sum"}, 1},
+      {{MatmulGelu::kName, "y"}, 1},
+      {{MatmulGeluBackward::kName, "dpre"}, 1},
+      {{MatmulGeluBackward::kName, "dbias"}, 2},
       {{Attention::kName, "y"}, 1},             // P.
       {{AttentionBackward::kName, "dqkv"}, 2},  // P, then dS.
       {{AttentionBackward::kName, "dbias"}, 3},
       {{HeadLoss::kName, "losses"}, 1},  // The logits, then their gradient, then the scaled x.
       {{HeadLoss::kName, "dx"}, 3},
       {{HeadLoss::kName, "dwte"}, 3},
-      {{Fp8LinearGelu::kName, "cast"}, 2},
-      {{Fp8LinearGeluBackward::kName, "cast"}, 2},
-      {{Fp8LinearGeluBackward::kName, "dbias"}, 2},
-      {{Fp8AddNorm::kName, "cast"}, 2},
-      {{Fp8AddNorm::kName, "mean"}, 1},
-      {{Fp8AddNorm::kName, "rstd"}, 1},
-      {{Fp8AddNormBackward::kName, "cast"}, 1},
-      {{Fp8AddNormBackward::kName, "dx_sum"}, 1},
+      {{Fp8MatmulGelu::kName, "cast"}, 2},
+      {{Fp8MatmulGeluBackward::kName, "cast"}, 2},
+      {{Fp8MatmulGeluBackward::kName, "dbias"}, 2},
+      {{Fp8LayerNorm::kName, "cast"}, 2},
+      {{Fp8LayerNorm::kName, "mean"}, 1},
+      {{Fp8LayerNorm::kName, "rstd"}, 1},
+      {{Fp8LayerNormBackward::kName, "cast"}, 1},
+      {{Fp8LayerNormBackward::kName, "dx_sum"}, 1},
       {{Fp8AttentionBackward::kName, "cast"}, 3},
       {{Fp8AttentionBackward::kName, "dbias"}, 3},
       {{Muon::kName, "master"}, 17},  // The direction twice, and three products in each of 5 steps.
@@ -82,8 +82,9 @@ int inner_roundings(const Op& op, std::string_view output) {
       {{AdamW::kName, "rounded"}, 1}};  // Stochastic rounding may go to the farther neighbour.
   if (output == "rows" || output == "columns" || output == "seen") output = "cast";
   // The sum is rounded before it is normalised.
-  if (const auto* norm = std::get_if<AddNorm>(&op)) return norm->branch && output != "sum" ? 1 : 0;
-  if (const auto* linear = std::get_if<DecodeLinear>(&op); linear != nullptr && output == "y") {
+  if (const auto* norm = std::get_if<LayerNorm>(&op))
+    return norm->branch && output != "sum" ? 1 : 0;
+  if (const auto* linear = std::get_if<DecodeMatmul>(&op); linear != nullptr && output == "y") {
     return (linear->branch ? 1 : 0) + (linear->norm_weight ? 1 : 0) + (linear->gelu ? 1 : 0);
   }
   // A block rounds ten times. So many roundings add up as a random walk.

@@ -19,19 +19,19 @@ double flops_of(const Fp8Product& factors) { return product(factors.a, factors.b
 double flops_of(const AttentionBackward& op) { return 2.5 * product(op.y, op.y.shape()[1]); }
 
 double flops_of(const Op& any) {
-  if (const auto* op = std::get_if<Linear>(&any)) return product(op->y, op->x.cols());
-  if (const auto* op = std::get_if<DecodeLinear>(&any)) return product(op->y, op->x.cols());
+  if (const auto* op = std::get_if<Matmul>(&any)) return product(op->y, op->x.cols());
+  if (const auto* op = std::get_if<DecodeMatmul>(&any)) return product(op->y, op->x.cols());
   if (const auto* op = std::get_if<DecodeModel>(&any))
     return product(op->x, 12 * op->x.cols() * std::ssize(op->blocks) + op->wte.rows());
-  if (const auto* op = std::get_if<LinearGelu>(&any)) return product(op->y, op->x.cols());
-  if (const auto* op = std::get_if<LinearInputGrad>(&any)) return product(op->dx, op->dy.cols());
-  if (const auto* op = std::get_if<LinearGeluBackward>(&any))
+  if (const auto* op = std::get_if<MatmulGelu>(&any)) return product(op->y, op->x.cols());
+  if (const auto* op = std::get_if<MatmulInputGrad>(&any)) return product(op->dx, op->dy.cols());
+  if (const auto* op = std::get_if<MatmulGeluBackward>(&any))
     return product(op->dpre, op->dy.cols());
-  if (const auto* op = std::get_if<LinearWeightGrad>(&any)) return product(op->x, op->dy.cols());
+  if (const auto* op = std::get_if<MatmulWeightGrad>(&any)) return product(op->x, op->dy.cols());
   if (const auto* op = std::get_if<HeadLoss>(&any)) return 3 * product(op->x, op->wte.rows());
-  if (const auto* op = std::get_if<Fp8Linear>(&any)) return flops_of(op->product);
-  if (const auto* op = std::get_if<Fp8LinearGelu>(&any)) return flops_of(op->product);
-  if (const auto* op = std::get_if<Fp8LinearGeluBackward>(&any)) return flops_of(op->product);
+  if (const auto* op = std::get_if<Fp8Matmul>(&any)) return flops_of(op->product);
+  if (const auto* op = std::get_if<Fp8MatmulGelu>(&any)) return flops_of(op->product);
+  if (const auto* op = std::get_if<Fp8MatmulGeluBackward>(&any)) return flops_of(op->product);
   if (const auto* op = std::get_if<Fp8AttentionBackward>(&any)) return flops_of(op->plain);
   if (const auto* op = std::get_if<Muon>(&any)) {
     const int64_t side = std::min(op->rows, op->cols);
@@ -54,13 +54,13 @@ void keep_used_rows(Backend& backend, const Tensor& tokens, Tensor& embedding) {
 }  // namespace
 
 Cost cost_of(Backend& backend, Op op) {
-  if (auto* encoder = std::get_if<Encoder>(&op))
+  if (auto* encoder = std::get_if<Embedding>(&op))
     keep_used_rows(backend, encoder->tokens, encoder->wte);
-  if (auto* backward = std::get_if<EncoderBackward>(&op)) {
+  if (auto* backward = std::get_if<EmbeddingBackward>(&op)) {
     keep_used_rows(backend, backward->tokens, backward->dwte);
     backward->sorted = {};  // A means of one variant, and no input of the problem.
   }
-  const auto* classifier = std::get_if<Classifier>(&op);
+  const auto* classifier = std::get_if<CrossEntropy>(&op);
   // These update a tensor in name, but in the main only read it or only write it.
   const bool one_way =
       (classifier != nullptr && classifier->scale == 0) || std::holds_alternative<FillCache>(op) ||
@@ -86,9 +86,9 @@ double median_milliseconds(Backend& backend, const std::function<void()>& work) 
   while (times.size() < kFewestRuns || (times.size() < kMostRuns && total < kEnoughMilliseconds)) {
     // An untimed run goes first, so that the timed one is queued by the time that it may start.
     if (backend.info().is_gpu || times.empty()) work();
-    start->record(Lane::kMain);
+    start->record(Stream::kMain);
     work();
-    end->record(Lane::kMain);
+    end->record(Stream::kMain);
     end->wait();
     total += times.emplace_back(end->milliseconds_since(*start));
   }

@@ -5,7 +5,7 @@
 
 #include "core/check.h"
 #include "core/host_tensor.h"
-#include "io/llmc_model.h"
+#include "formats/llmc_model.h"
 #include "lab/verify.h"
 #include "lab/whole_pass.h"
 

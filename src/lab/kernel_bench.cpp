@@ -61,7 +61,7 @@ double time_one(const Compute& compute, const std::vector<Op>& copies) {
 Fit probe(Backend& backend, const Variant& variant, const Op& op) {
   Arena arena;
   Executor executor(backend, arena, {.dry = true});
-  Call call(executor, Lane::kMain, true, 0);
+  Call call(executor, Stream::kMain, true, 0);
   const bool accepts = variant.run(call, op);
   return {accepts, call.took_block_size()};
 }

@@ -13,11 +13,11 @@ namespace {
 /// Matmuls of different sizes get a line each.
 std::string label_of(const Op& any) {
   Tensor weight;
-  if (const auto* op = std::get_if<Linear>(&any)) weight = op->weight;
-  if (const auto* op = std::get_if<LinearInputGrad>(&any)) weight = op->weight;
-  if (const auto* op = std::get_if<LinearWeightGrad>(&any)) weight = op->dweight;
-  if (const auto* op = std::get_if<Quantize>(&any)) weight = op->x;
-  if (const auto* op = std::get_if<Fp8Linear>(&any))
+  if (const auto* op = std::get_if<Matmul>(&any)) weight = op->weight;
+  if (const auto* op = std::get_if<MatmulInputGrad>(&any)) weight = op->weight;
+  if (const auto* op = std::get_if<MatmulWeightGrad>(&any)) weight = op->dweight;
+  if (const auto* op = std::get_if<Fp8Cast>(&any)) weight = op->x;
+  if (const auto* op = std::get_if<Fp8Matmul>(&any))
     return fmt::format("{} {}x{}x{}", name_of(any), op->y.rows(), op->y.cols(),
                        op->product.a.cols());
   return std::string(name_of(any)) +
@@ -46,9 +46,9 @@ class Profiler final : public Observer {
     }
     const Span& span =
         spans_.emplace_back(Span{&profile, backend_.make_event(), backend_.make_event()});
-    span.start->record(Lane::kMain);
+    span.start->record(Stream::kMain);
     run();
-    span.end->record(Lane::kMain);
+    span.end->record(Stream::kMain);
   }
 
   std::vector<OpProfile> per_step(int64_t steps) {

@@ -3,7 +3,7 @@
 #include "core/check.h"
 #include "core/host_tensor.h"
 #include "lab/reference.h"
-#include "model/gpt2.h"
+#include "model/transformer.h"
 
 namespace kiln::lab {
 namespace {
@@ -62,7 +62,7 @@ Findings verify_against_cpu(Compute compute, const Weights& host, int64_t batch,
       for (const Tensor& state : {fp8.seen, fp8.scales}) {
         if (!op.options().dry) op.backend().fill_bytes(state, 0);
       }
-      op.run(Rescale{fp8.seen, fp8.scales});
+      op.run(Fp8Rescale{fp8.seen, fp8.scales});
       compute_gradients(op, weights, grads, data, {{.calibrating = true}, scale});
       observer.pause(false);
     }

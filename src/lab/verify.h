@@ -1,9 +1,9 @@
 #pragma once
 
-#include "io/file.h"
 #include "lab/compare.h"
 #include "model/weights.h"
 #include "ops/plan.h"
+#include "system/file.h"
 
 namespace kiln::lab {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/host_tensor.h"
-#include "model/gpt2.h"
+#include "model/transformer.h"
 
 namespace kiln::lab {
 namespace {

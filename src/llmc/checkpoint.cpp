@@ -6,10 +6,10 @@
 
 #include "core/check.h"
 #include "core/host_tensor.h"
-#include "core/log.h"
-#include "io/llmc_model.h"
-#include "io/model_source.h"
-#include "io/paths.h"
+#include "data/paths.h"
+#include "formats/llmc_model.h"
+#include "formats/model_source.h"
+#include "system/log.h"
 
 namespace kiln::llmc {
 namespace {
@@ -137,7 +137,7 @@ State read_state(const MappedFile& file, int64_t count) {
   const Header header = read_header(file);
   Body body(file);
   State state;
-  for (const Part part : {Part::kMean, Part::kSquare, Part::kMaster}) {
+  for (const Part part : {Part::kExpAvg, Part::kExpAvgSq, Part::kMaster}) {
     if (part != Part::kMaster || header.has_master != 0)
       state.stored[part] = body.take(count, DType::kF32);
   }
@@ -195,7 +195,7 @@ void write_checkpoint(const Snapshot& snapshot, const std::vector<std::string>& 
     header.step = static_cast<int32_t>(snapshot.steps);
     states.emplace_back(state_path(folder, snapshot.steps, rank)).write(bytes_of_value(header));
   }
-  for (const Part part : {Part::kMean, Part::kSquare, Part::kMaster}) {
+  for (const Part part : {Part::kExpAvg, Part::kExpAvgSq, Part::kMaster}) {
     if (part == Part::kMaster && !layout.with_master) continue;
     for (const Tensor& tensor : padded_in_llmc_order(snapshot.part(part))) {
       for (int32_t rank = 0; rank < ranks; ++rank)

@@ -4,11 +4,11 @@
 
 #include "core/check.h"
 #include "core/host_tensor.h"
-#include "core/log.h"
-#include "io/llmc_model.h"
-#include "io/model_source.h"
-#include "io/paths.h"
+#include "data/paths.h"
+#include "formats/llmc_model.h"
+#include "formats/model_source.h"
 #include "llmc/descriptor.h"
+#include "system/log.h"
 
 namespace kiln::llmc {
 namespace {
@@ -35,10 +35,10 @@ std::string identity_of(const std::vector<TokenStream>& shards) {
 
 }  // namespace
 
-Inputs::Inputs(Options flags, dist::Team ranks)
-    : options(std::move(flags)), team(std::move(ranks)) {
-  team.require_same(common_flags(options));
-  settle_step_size(options, team.ranks());
+Inputs::Inputs(Options flags, distributed::ProcessGroup ranks)
+    : options(std::move(flags)), group(std::move(ranks)) {
+  group.require_same(common_flags(options));
+  settle_step_size(options, group.ranks());
   if (!options.out.empty() && fs::exists(options.out)) look_in_folder();
   if (resumed) {
     config = resumed->snapshot.config;
@@ -49,7 +49,7 @@ Inputs::Inputs(Options flags, dist::Team ranks)
   if (options.seq > config.context)
     reject("-t {}: the model's context is {} tokens", options.seq, config.context);
 
-  const int64_t sample = options.batch * options.seq * team.ranks();
+  const int64_t sample = options.batch * options.seq * group.ranks();
   train_shards = options.overfit != 0 ? open_shards(options.val_data, "-j", sample + 1)
                                       : open_shards(options.train_data, "-i", sample + 1);
   if (options.val_every > 0 && options.val_batches != 0)
@@ -65,7 +65,7 @@ Inputs::Inputs(Options flags, dist::Team ranks)
 
   tokenizer =
       fs::exists(kTokenizerPath) ? Tokenizer::read(kTokenizerPath) : Tokenizer(config.vocab);
-  if (options.sample_every > 0 && !tokenizer.has_spellings())
+  if (options.sample_every > 0 && !tokenizer.has_token_bytes())
     notice_once(fmt::format("there is no {}, so samples are printed as ids", kTokenizerPath));
   if (options.hellaswag != 0 && fs::exists(kHellaswagPath)) {
     hellaswag = read_hellaswag(kHellaswagPath, tokenizer, config);
@@ -73,8 +73,8 @@ Inputs::Inputs(Options flags, dist::Team ranks)
     notice_once(fmt::format("there is no {}, so HellaSwag is skipped", kHellaswagPath));
   }
   layout = {options.master_weights != 0,
-            options.zero_stage == 1 && splits_evenly(config, team.ranks())};
-  if (team.ranks() == 1) return;
+            options.zero_stage == 1 && splits_evenly(config, group.ranks())};
+  if (group.ranks() == 1) return;
   if (options.zero_stage != 0 && !layout.is_split) {
     notice_once(
         "state files are written as for -z 0: only -z 1 splits them, and only if the ranks divide "
@@ -92,23 +92,23 @@ void Inputs::compare_with_other_ranks() const {
     start =
         fmt::format("a file with the checksum {:08x}", crc32_of(MappedFile(options.model).text()));
   }
-  team.require_same({{"the checkpoint to resume", resumed ? start : "none"},
-                     {"the starting weights (-e)", start},
-                     {"the training data (-i)", identity_of(train_shards)},
-                     {"the validation data (-j)", identity_of(val_shards)},
-                     {"the HellaSwag file", identity_of(hellaswag)}});
+  group.require_same({{"the checkpoint to resume", resumed ? start : "none"},
+                      {"the starting weights (-e)", start},
+                      {"the training data (-i)", identity_of(train_shards)},
+                      {"the validation data (-j)", identity_of(val_shards)},
+                      {"the HellaSwag file", identity_of(hellaswag)}});
 }
 
 void Inputs::look_in_folder() {
-  if (team.leads()) lock_.emplace(options.out);
+  if (group.is_root()) lock_.emplace(options.out);
   if (options.resume == 0 && has_checkpoint(options.out)) {
     reject("-o {}: it holds a run's checkpoints; go on with -y 1, or choose another folder",
            options.out);
   }
-  resumed = newest_checkpoint(options.out, team.rank(), team.ranks());
-  if (resumed && resumed->ranks != team.ranks())
+  resumed = newest_checkpoint(options.out, group.rank(), group.ranks());
+  if (resumed && resumed->ranks != group.ranks())
     reject("{} was saved by {} ranks, and this run has {}", resumed->source, resumed->ranks,
-           team.ranks());
+           group.ranks());
 }
 
 std::vector<TokenStream> Inputs::open_shards(const std::string& pattern, const char* flag,
@@ -134,7 +134,7 @@ Weights Inputs::starting_weights(DType dtype) const {
 }
 
 std::unique_ptr<LogFile> Inputs::open_log() {
-  if (options.out.empty() || !team.leads()) return nullptr;
+  if (options.out.empty() || !group.is_root()) return nullptr;
   if (!lock_) lock_.emplace(options.out);
   const Path path = Path(options.out) / "main.log";
   if (options.resume == 0) write_file(path, "");

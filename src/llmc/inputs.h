@@ -1,10 +1,10 @@
 #pragma once
 
-#include "dist/team.h"
-#include "io/hellaswag.h"
-#include "io/log_file.h"
+#include "data/hellaswag.h"
+#include "distributed/process_group.h"
 #include "llmc/checkpoint.h"
 #include "llmc/options.h"
+#include "system/log_file.h"
 
 namespace kiln::llmc {
 
@@ -12,7 +12,7 @@ namespace kiln::llmc {
 /// until `open_log`.
 class Inputs {
  public:
-  Inputs(Options flags, dist::Team ranks);
+  Inputs(Options flags, distributed::ProcessGroup ranks);
 
   /// In fp32. A run in bf16 starts from weights that are rounded already, as llm.c's does.
   [[nodiscard]] Weights starting_weights(DType dtype) const;
@@ -20,7 +20,7 @@ class Inputs {
   [[nodiscard]] std::unique_ptr<LogFile> open_log();
 
   Options options;
-  dist::Team team;
+  distributed::ProcessGroup group;
   std::optional<SavedRun> resumed;
   Config config;
   Tokenizer tokenizer;

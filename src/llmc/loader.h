@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "io/token_stream.h"
+#include "data/token_stream.h"
 #include "llmc/random.h"
 
 namespace kiln::llmc {

@@ -59,7 +59,7 @@ const std::vector<Flag>& flags() {
       {"-pi", &O::rendezvous, "How ranks meet", 0, 0, {"mpi", "tcp", "fs"}},
       {"-ps", &O::server, "The server's address, for tcp"},
       {"-pf", &O::shared_folder, "A shared folder, for fs"},
-      {"-pn", &O::ranks, "The number of ranks, for tcp and fs", 1, dist::kMostRanks},
+      {"-pn", &O::ranks, "The number of ranks, for tcp and fs", 1, distributed::kMostRanks},
       {"-pr", &O::rank, "This rank"},
       {"-pg", &O::gpus_per_node, "GPUs on each machine", 1},
       {"--device", &O::device, "Where to run", 0, 0, {"auto", "cpu", "cuda"}},
@@ -119,24 +119,24 @@ Options parse_options(const std::vector<std::string>& arguments) {
   return options;
 }
 
-dist::Launch launch_of(const Options& options) {
+distributed::Launch launch_of(const Options& options) {
   constexpr int kLlmcPort = 12345;
   const bool by_tcp = options.rendezvous == "tcp";
-  dist::Launch launch;
+  distributed::Launch launch;
   if (options.rendezvous == "mpi") {
-    launch = dist::launch_from_environment();
+    launch = distributed::launch_from_environment();
   } else if (options.rank >= options.ranks) {
     reject("-pr {}: expected a rank below -pn {}", options.rank, options.ranks);
   } else if (options.ranks > 1) {
     if ((by_tcp ? options.server : options.shared_folder).empty())
       reject("-pi {} needs {}", options.rendezvous,
              by_tcp ? "-ps, rank 0's address" : "-pf, a shared folder");
-    launch = {by_tcp ? dist::Launch::Way::kAddress : dist::Launch::Way::kFolder,
+    launch = {by_tcp ? distributed::Launch::Way::kAddress : distributed::Launch::Way::kFolder,
               static_cast<int>(options.rank),
               static_cast<int>(options.ranks),
               static_cast<int>(options.rank % options.gpus_per_node),
               options.server,
-              dist::master_port(kLlmcPort),
+              distributed::master_port(kLlmcPort),
               options.shared_folder};
   }
   launch.timeout = options.rank_timeout;

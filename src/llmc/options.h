@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "dist/launch.h"
+#include "distributed/launch.h"
 
 namespace kiln::llmc {
 
@@ -28,12 +28,12 @@ struct Options {
   int64_t ranks = 1, rank = 0, gpus_per_node = 8;
   // For llm.c, these two are a matter of which program was built.
   std::string device = "auto", precision = "auto";
-  double rank_timeout = dist::kDefaultTimeout;
+  double rank_timeout = distributed::kDefaultTimeout;
 };
 
 [[nodiscard]] Options parse_options(const std::vector<std::string>& arguments);
 /// By the -p flags. Under -pi mpi the environment says, so srun and RANK work too.
-[[nodiscard]] dist::Launch launch_of(const Options& options);
+[[nodiscard]] distributed::Launch launch_of(const Options& options);
 /// Fills in -d, or rejects it.
 void settle_step_size(Options& options, int ranks);
 /// The flags that all ranks must have alike, with their values.

@@ -6,27 +6,27 @@
 
 #include "core/check.h"
 #include "core/host_tensor.h"
-#include "core/log.h"
-#include "core/pulse.h"
 #include "infer/evaluate.h"
 #include "infer/generate.h"
 #include "infer/hellaswag.h"
-#include "train/course.h"
+#include "system/log.h"
+#include "system/progress_counter.h"
 #include "train/fit.h"
 #include "train/progress.h"
+#include "train/train_loop.h"
 
 namespace kiln::llmc {
 namespace {
 
 double validation_loss(const Inputs& inputs, Ops& op, const Weights& weights) {
   const Options& options = inputs.options;
-  const dist::Team& team = inputs.team;
+  const distributed::ProcessGroup& group = inputs.group;
   const int64_t sample = options.batch * options.seq;
-  const int64_t round = sample * team.ranks();
+  const int64_t round = sample * group.ranks();
   double total = 0;
   if (inputs.val_shards.front().size() <= round) {  // Too short to deal out, so all of it counts.
     for (const TokenStream& shard : inputs.val_shards) {
-      total += evaluate(op, weights, shard, options.batch, options.seq, team).loss *
+      total += evaluate(op, weights, shard, options.batch, options.seq, group).loss *
                static_cast<double>(shard.size() - 1);
     }
     return total /
@@ -38,9 +38,9 @@ double validation_loss(const Inputs& inputs, Ops& op, const Weights& weights) {
   }
   const int64_t batches =
       options.val_batches > 0 ? options.val_batches : total_tokens(inputs.val_shards) / round;
-  team.together([&] {
+  group.all_or_throw([&] {
     const Batch device = allocate_batch(op, options.batch, options.seq);
-    SampleLoader loader(inputs.val_shards, sample, false, team.rank(), team.ranks());
+    SampleLoader loader(inputs.val_shards, sample, false, group.rank(), group.ranks());
     const Tensor tokens = host_tensor({sample}, DType::kI32);
     const Tensor targets = host_tensor({sample}, DType::kI32);
     for (int64_t batch = 0; batch < batches; ++batch) {
@@ -50,7 +50,7 @@ double validation_loss(const Inputs& inputs, Ops& op, const Weights& weights) {
       note_progress();
     }
   });
-  return team.sum(total) / static_cast<double>(batches * round);
+  return group.sum(total) / static_cast<double>(batches * round);
 }
 
 std::string sample_text(const Inputs& inputs, Ops& op, const Weights& weights) {
@@ -94,25 +94,25 @@ StepSettings fitted_settings(const Compute& compute, const Inputs& inputs, const
        {Recompute::kNone, Recompute::kNorms, Recompute::kMlp, Recompute::kBlock}) {
     settings.recompute = level;
     needed = training_bytes(compute, inputs.config, settings, other);
-    if (needed <= usable_by_rank(*compute.backend, inputs.team)) return settings;
+    if (needed <= usable_by_rank(*compute.backend, inputs.group)) return settings;
     if (options.recompute == 0) break;
   }
   reject("this run {}; try a smaller -b with the same -d{}",
-         describe_rank_shortfall(*compute.backend, inputs.team, needed),
+         describe_rank_shortfall(*compute.backend, inputs.group, needed),
          options.recompute == 0 ? ", or -r 1" : "");
 }
 
-class LlmcCourse final : public Course {
+class LlmcCallbacks final : public TrainCallbacks {
  public:
-  LlmcCourse(const Compute& compute, Engine& engine, Inputs& inputs, SampleLoader loader,
-             std::function<std::string()> gpu_load)
+  LlmcCallbacks(const Compute& compute, Engine& engine, Inputs& inputs, SampleLoader loader,
+                std::function<std::string()> gpu_load)
       : engine_(engine),
         inputs_(inputs),
         options_(inputs.options),
-        team_(inputs.team),
+        group_(inputs.group),
         loader_(std::move(loader)),
         gpu_load_(std::move(gpu_load)),
-        bookmark_(inputs.resumed ? inputs.resumed->bookmark : Bookmark::at_start(team_.rank())),
+        bookmark_(inputs.resumed ? inputs.resumed->bookmark : Bookmark::at_start(group_.rank())),
         throughput_(compute, inputs.config, engine.state().settings),
         rows_(host_tensor({2, options_.tokens_per_step / options_.seq, options_.seq}, DType::kI32)),
         log_(inputs.open_log()) {
@@ -124,20 +124,19 @@ class LlmcCourse final : public Course {
 
   void train() {
     const Decay decay = decay_named(options_.schedule).value_or(Decay::kCosine);
-    Timetable timetable{{decay, options_.learning_rate, options_.final_fraction,
-                         decay == Decay::kConstant ? 0 : options_.warmup, inputs_.steps}};
-    timetable.save_every = {options_.save_every};
-    timetable.save_at_end = options_.save_every > 0;
+    LoopConfig loop{{decay, options_.learning_rate, options_.final_fraction,
+                     decay == Decay::kConstant ? 0 : options_.warmup, inputs_.steps}};
+    loop.save_every = {options_.save_every};
+    loop.save_at_end = options_.save_every > 0;
     if (!inputs_.val_shards.empty())
-      timetable.chores.push_back(
+      loop.tasks.push_back(
           {"validation", options_.val_every, [this](int64_t step) { validate(step); }, true});
     if (!inputs_.hellaswag.empty())
-      timetable.chores.push_back(
+      loop.tasks.push_back(
           {"HellaSwag", options_.val_every, [this](int64_t step) { score(step); }});
     if (options_.sample_every > 0)
-      timetable.chores.push_back(
-          {"sampling", options_.sample_every, [this](int64_t) { sample(); }});
-    run_course(engine_, *this, timetable, team_);
+      loop.tasks.push_back({"sampling", options_.sample_every, [this](int64_t) { sample(); }});
+    train_loop(engine_, *this, loop, group_);
     print(fmt::format(
         "total average iteration time: {:f} ms",
         timed_steps_ > 0 ? total_milliseconds_ / static_cast<double>(timed_steps_) : 0));
@@ -146,11 +145,11 @@ class LlmcCourse final : public Course {
   Tensor rows(int64_t /*step*/) override {
     if (options_.overfit != 0) loader_.rewind();
     const auto own = [&](int64_t half) {
-      const int64_t count = rows_.shape()[1] / team_.ranks();
-      return rows_.matrix().slice(half * rows_.shape()[1] + team_.rank() * count, count);
+      const int64_t count = rows_.shape()[1] / group_.ranks();
+      return rows_.matrix().slice(half * rows_.shape()[1] + group_.rank() * count, count);
     };
     try {
-      team_.together([&] { loader_.next(own(0), own(1)); });
+      group_.all_or_throw([&] { loader_.next(own(0), own(1)); });
     } catch (const InputError&) {
       loader_.take_back();  // For the checkpoint that follows.
       throw;
@@ -180,7 +179,7 @@ class LlmcCourse final : public Course {
     if (options_.out.empty()) return {};
     bookmark_.loader = loader_.place();
     return [&options = options_, layout = inputs_.layout, log = log_.get(),
-            bookmarks = team_.share(bookmark_.packed())](const Snapshot& snapshot) {
+            bookmarks = group_.share(bookmark_.packed())](const Snapshot& snapshot) {
       log->sync();  // A resumed run cannot write the earlier steps' lines again.
       write_checkpoint(snapshot, bookmarks, layout, options.out);
       const int64_t old = snapshot.steps - options.keep * options.save_every;
@@ -194,7 +193,7 @@ class LlmcCourse final : public Course {
   [[nodiscard]] const Weights& weights() const { return engine_.state().weights; }
   /// A reader that has gone away must not end the run before it is saved.
   void print(const std::string& line) const {
-    if (!team_.leads()) return;
+    if (!group_.is_root()) return;
     std::fwrite((line + "\n").data(), 1, line.size() + 1, stdout);
     std::fflush(stdout);
   }
@@ -209,13 +208,13 @@ class LlmcCourse final : public Course {
   }
 
   void score(int64_t step) const {
-    const Score score = score_hellaswag(engine_.ops(), weights(), inputs_.hellaswag, team_);
+    const Score score = score_hellaswag(engine_.ops(), weights(), inputs_.hellaswag, group_);
     print(fmt::format("HellaSwag: {}/{} = {:f}", score.correct, score.questions, score.accuracy()));
     log(fmt::format("s:{} eval:{:.4f}", step, score.accuracy()));
   }
 
   void sample() const {
-    if (!team_.leads()) return;
+    if (!group_.is_root()) return;
     print(fmt::format("generating:\n---\n{}\n---", sample_text(inputs_, engine_.ops(), weights())));
   }
 
@@ -233,7 +232,7 @@ class LlmcCourse final : public Course {
   /// update.
   void advance_rounding(bool updated) {
     constexpr int kTensors = 16;
-    const int64_t own = engine_.state().settings.micro_batches / team_.ranks();
+    const int64_t own = engine_.state().settings.micro_batches / group_.ranks();
     for (int64_t i = 0; i < own; ++i) bookmark_.rounding.draw();
     if (!updated) return;
     bookmark_.rounding_at_update = bookmark_.rounding;
@@ -243,7 +242,7 @@ class LlmcCourse final : public Course {
   Engine& engine_;
   const Inputs& inputs_;
   const Options& options_;
-  const dist::Team& team_;
+  const distributed::ProcessGroup& group_;
   SampleLoader loader_;
   std::function<std::string()> gpu_load_;
   Bookmark bookmark_;
@@ -260,11 +259,11 @@ class LlmcCourse final : public Course {
 void train(const Compute& compute, Inputs& inputs, const std::function<std::string()>& gpu_load) {
   const Options& options = inputs.options;
   SampleLoader loader(inputs.train_shards, options.batch * options.seq, options.overfit == 0,
-                      inputs.team.rank(), inputs.team.ranks());
+                      inputs.group.rank(), inputs.group.ranks());
   if (inputs.resumed) loader.go_to(inputs.resumed->bookmark.loader, inputs.resumed->source);
   const OtherWork other = [&](Ops& op, const Weights& weights) {
     if (!inputs.val_shards.empty()) validation_loss(inputs, op, weights);
-    std::ignore = score_hellaswag(op, weights, inputs.hellaswag, inputs.team);
+    std::ignore = score_hellaswag(op, weights, inputs.hellaswag, inputs.group);
     if (options.sample_every > 0) sample_text(inputs, op, weights);
   };
   const StepSettings settings = fitted_settings(compute, inputs, other);
@@ -274,7 +273,7 @@ void train(const Compute& compute, Inputs& inputs, const std::function<std::stri
                        to_string(inputs.config), ranks_of(compute), compute.backend->info().name,
                        to_string(compute.dtype), engine.steps_done(), inputs.steps,
                        settings.micro_batches, settings.batch, settings.seq));
-  LlmcCourse(compute, engine, inputs, std::move(loader), gpu_load).train();
+  LlmcCallbacks(compute, engine, inputs, std::move(loader), gpu_load).train();
 }
 
 }  // namespace kiln::llmc

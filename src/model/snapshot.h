@@ -10,9 +10,9 @@ namespace kiln {
 struct Snapshot {
   enum class Part : uint8_t {
     kMaster,
-    kMean,     ///< AdamW's m, or Muon's.
-    kSquare,   ///< AdamW's v, and 0 for Muon's matrices.
-    kRounded,  ///< The bf16 working weights, which stochastic rounding made.
+    kExpAvg,    ///< AdamW's m, or Muon's.
+    kExpAvgSq,  ///< AdamW's v, and 0 for Muon's matrices.
+    kRounded,   ///< The bf16 working weights, which stochastic rounding made.
   };
 
   Config config;
@@ -28,7 +28,7 @@ struct Snapshot {
   std::vector<float> peaks{};
 
   [[nodiscard]] std::vector<Part> parts() const {
-    std::vector<Part> all{Part::kMaster, Part::kMean, Part::kSquare};
+    std::vector<Part> all{Part::kMaster, Part::kExpAvg, Part::kExpAvgSq};
     if (has_rounded) all.push_back(Part::kRounded);
     return all;
   }

@@ -15,9 +15,9 @@ namespace kiln {
 class Event {
  public:
   virtual ~Event() = default;
-  virtual void record(Lane lane) = 0;
+  virtual void record(Stream stream) = 0;
   /// Work queued on `lane` from now on starts only after the mark is reached.
-  virtual void hold_back(Lane lane) = 0;
+  virtual void wait_event(Stream stream) = 0;
   /// Blocks the host until the mark is reached.
   virtual void wait() = 0;
   /// Both marks must have been reached.
@@ -67,7 +67,7 @@ class Backend : public Allocator {
   [[nodiscard]] virtual std::string tuning() const { return {}; }
 
   /// The lane's CUDA stream, or null.
-  [[nodiscard]] virtual void* native_stream(Lane /*lane*/) const { return nullptr; }
+  [[nodiscard]] virtual void* native_stream(Stream /*stream*/) const { return nullptr; }
   /// Names the ops for a profiler.
   virtual void begin_range(std::string_view /*name*/) {}
   virtual void end_range() {}

@@ -24,10 +24,10 @@ class Communicator {
 
   /// `own` gets this rank's part of the sum of all ranks' `whole`.
   virtual void reduce_scatter(const Tensor& whole, const Tensor& own, const Counts& counts,
-                              Lane lane) = 0;
+                              Stream stream) = 0;
   /// `whole` gets each rank's `own`.
   virtual void all_gather(const Tensor& own, const Tensor& whole, const Counts& counts,
-                          Lane lane) = 0;
+                          Stream stream) = 0;
 };
 
 }  // namespace kiln

@@ -12,7 +12,7 @@ namespace kiln {
 /// y = h · weightᵀ + bias (optional), through GELU if `gelu`. With no `norm_weight`, h is x.
 /// Otherwise it is AddNorm's y, and `branch` and `sum` are AddNorm's too. With no bias, y may be
 /// fp32. The parameters are read while earlier ops still run, so none of those may write them.
-struct DecodeLinear {
+struct DecodeMatmul {
   static constexpr std::string_view kName = "decode_matmul";
   Tensor x, branch, norm_weight, norm_bias, weight, bias, sum, y;
   bool gelu = false;

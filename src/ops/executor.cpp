@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "core/check.h"
-#include "core/log.h"
+#include "system/log.h"
 
 namespace kiln {
 namespace {
@@ -31,44 +31,44 @@ class ProfilerRange {
 Executor::Executor(Backend& backend, Allocator& memory, ExecutorOptions options)
     : backend_(backend), memory_(memory), options_(std::move(options)) {}
 
-void Executor::run(const Op& op) { dispatch(op, Lane::kMain); }
+void Executor::run(const Op& op) { dispatch(op, Stream::kMain); }
 
-void Executor::run_aside(const Op& op) {
-  if (!options_.side_lane || !backend_.info().is_gpu) {
+void Executor::run_on_side_stream(const Op& op) {
+  if (!options_.side_stream || !backend_.info().is_gpu) {
     run(op);
     return;
   }
   if (asides_.size() == kMaxAsides) join_oldest();
   // An observer sees all ops on the main lane. Memory is held all the same, as it was planned.
   if (options_.dry || options_.observer != nullptr) {
-    asides_.push_back({op, dispatch(op, Lane::kMain), nullptr});
+    asides_.push_back({op, dispatch(op, Stream::kMain), nullptr});
     return;
   }
-  mark(Lane::kMain)->hold_back(Lane::kSide);
-  std::vector<Tensor> scratch = dispatch(op, Lane::kSide);
-  asides_.push_back({op, std::move(scratch), mark(Lane::kSide)});
+  mark(Stream::kMain)->wait_event(Stream::kSide);
+  std::vector<Tensor> scratch = dispatch(op, Stream::kSide);
+  asides_.push_back({op, std::move(scratch), mark(Stream::kSide)});
 }
 
 void Executor::join() {
   while (!asides_.empty()) join_oldest();
 }
 
-void Executor::hold_back(Lane lane) {
+void Executor::wait_event(Stream stream) {
   if (!reached_) reached_ = backend_.make_event();
-  reached_->record(Lane::kMain);
-  reached_->hold_back(lane);
-  if (!asides_.empty() && asides_.back().done != nullptr) asides_.back().done->hold_back(lane);
+  reached_->record(Stream::kMain);
+  reached_->wait_event(stream);
+  if (!asides_.empty() && asides_.back().done != nullptr) asides_.back().done->wait_event(stream);
 }
 
 void Executor::join_oldest() {
-  if (Event* done = asides_.front().done) done->hold_back(Lane::kMain);
+  if (Event* done = asides_.front().done) done->wait_event(Stream::kMain);
   asides_.pop_front();
 }
 
-Event* Executor::mark(Lane lane) {
+Event* Executor::mark(Stream stream) {
   if (events_.size() < kEventRing) events_.push_back(backend_.make_event());
   Event* event = events_[marks_++ % kEventRing].get();
-  event->record(lane);
+  event->record(stream);
   return event;
 }
 
@@ -76,27 +76,27 @@ void Executor::enter_layer(int64_t layer) const {
   if (options_.observer != nullptr) options_.observer->enter_layer(layer);
 }
 
-std::vector<Tensor> Executor::dispatch(const Op& op, Lane lane) {
+std::vector<Tensor> Executor::dispatch(const Op& op, Stream stream) {
   const std::string_view name = name_of(op);
   const ProfilerRange range(backend_, name);
   if (const auto chosen = options_.kernels.find(name); chosen != options_.kernels.end()) {
     const KernelChoice& choice = chosen->second;
     const Variant& variant = find_variant(backend_.variants(), name, choice.variant);
-    if (auto scratch = attempt(variant, op, lane, choice.block_size)) return *scratch;
+    if (auto scratch = attempt(variant, op, stream, choice.block_size)) return *scratch;
     notice_once(
         fmt::format("variant {} cannot run {}; using the default", choice.variant, describe(op)));
   }
   for (const Variant& variant : backend_.variants()) {
     if (variant.op != name || variant.use == Use::kOnRequest) continue;
-    if (auto scratch = attempt(variant, op, lane, 0)) return *scratch;
+    if (auto scratch = attempt(variant, op, stream, 0)) return *scratch;
   }
   fail("{} has no kernel for {}", backend_.info().name, describe(op));
 }
 
 std::optional<std::vector<Tensor>> Executor::attempt(const Variant& variant, const Op& op,
-                                                     Lane lane, int block_size) {
+                                                     Stream stream, int block_size) {
   const auto invoke = [&](bool dry) -> std::optional<std::vector<Tensor>> {
-    Call call(*this, lane, dry, block_size);
+    Call call(*this, stream, dry, block_size);
     if (!variant.run(call, op)) return std::nullopt;
     return call.held_scratch();
   };

@@ -19,7 +19,7 @@ class Observer {
 
 struct ExecutorOptions {
   KernelChoices kernels{};
-  bool side_lane = true;
+  bool side_stream = true;
   bool dry = false;  ///< Take memory and choose variants, but run nothing.
   Observer* observer = nullptr;
 };
@@ -38,10 +38,10 @@ class Executor {
   void run(const Op& op);
   /// Runs the op beside the main lane. Its inputs must not change, nor its outputs be used, until
   /// `join`.
-  void run_aside(const Op& op);
+  void run_on_side_stream(const Op& op);
   void join();
   /// Work queued on `lane` from now on starts only after all ops so far, those aside included.
-  void hold_back(Lane lane);
+  void wait_event(Stream stream);
 
   void enter_layer(int64_t layer) const;
 
@@ -54,10 +54,10 @@ class Executor {
   };
 
   /// Returns the scratch that the op took.
-  std::vector<Tensor> dispatch(const Op& op, Lane lane);
-  std::optional<std::vector<Tensor>> attempt(const Variant& variant, const Op& op, Lane lane,
+  std::vector<Tensor> dispatch(const Op& op, Stream stream);
+  std::optional<std::vector<Tensor>> attempt(const Variant& variant, const Op& op, Stream stream,
                                              int block_size);
-  Event* mark(Lane lane);
+  Event* mark(Stream stream);
   void join_oldest();
 
   Backend& backend_;

@@ -8,13 +8,13 @@
 namespace kiln {
 
 /// What is kept for each tensor that is cast. An op's `scale` is one of these, as four fp32.
-struct Scale {
+struct Fp8Scale {
   float inverse = 1;  ///< First, since cuBLASLt wants it aligned.
   float factor = 1;   ///< A power of two, so that scaling rounds nothing.
   float peak = 0;     ///< The largest magnitude of late.
   float unused = 0;
 };
-inline constexpr int64_t kScaleFloats = sizeof(Scale) / sizeof(float);
+inline constexpr int64_t kScaleFloats = sizeof(Fp8Scale) / sizeof(float);
 
 /// Hopper's matmuls leave a thread rows i and i + 8 of each 16, and a sum over rows may go in any
 /// order. So a transposed activation has those side by side: 0, 8, 1, 9 and so on. Rows after the
@@ -26,7 +26,7 @@ KILN_HOST_DEVICE constexpr int64_t interleaved_place(int64_t row, int64_t rows) 
 /// A matrix times its scale's factor, rounded to FP8, or to the largest value if it is beyond that.
 /// FP8 matmuls sum only along rows, so `rows` has the matrix and `columns` its transpose. Either is
 /// optional in Quantize. `seen` (one fp32) rises to the largest magnitude before scaling.
-struct Cast {
+struct Fp8Tensor {
   Tensor rows, columns, scale, seen;
   bool interleaved = true;  ///< See `interleaved_place`.
 
@@ -53,15 +53,15 @@ struct Fp8Product {
   }
 };
 
-struct Quantize {
+struct Fp8Cast {
   static constexpr std::string_view kName = "fp8_cast";
   Tensor x;
-  Cast cast;
+  Fp8Tensor cast;
   Operands operands() { return cast.after({in("x", x)}); }
 };
 
 /// y = product + bias (optional). It serves the forward pass and both gradients.
-struct Fp8Linear {
+struct Fp8Matmul {
   static constexpr std::string_view kName = "fp8_matmul";
   Fp8Product product;
   Tensor bias, y;
@@ -70,20 +70,20 @@ struct Fp8Linear {
 };
 
 /// LinearGelu, with y as a cast.
-struct Fp8LinearGelu {
+struct Fp8MatmulGelu {
   static constexpr std::string_view kName = "fp8_matmul_gelu";
   Fp8Product product;
   Tensor bias, pre;
-  Cast cast;
+  Fp8Tensor cast;
   Operands operands() { return cast.after(product.after({in("bias", bias), out("pre", pre)})); }
 };
 
 /// LinearGeluBackward, with dpre as a cast.
-struct Fp8LinearGeluBackward {
+struct Fp8MatmulGeluBackward {
   static constexpr std::string_view kName = "fp8_matmul_gelu_backward";
   Fp8Product product;
   Tensor pre, dbias;
-  Cast cast;
+  Fp8Tensor cast;
   bool accumulate = false;
   Operands operands() {
     return cast.after(product.after({in("pre", pre), out("dbias", dbias, accumulate)}));
@@ -91,18 +91,18 @@ struct Fp8LinearGeluBackward {
 };
 
 /// The cast takes the place of y.
-struct Fp8AddNorm {
+struct Fp8LayerNorm {
   static constexpr std::string_view kName = "fp8_layernorm";
-  AddNorm plain;
-  Cast cast;
+  LayerNorm plain;
+  Fp8Tensor cast;
   Operands operands() { return cast.after(plain.operands()); }
 };
 
 /// The cast is of dx, which is stored too, for the residual stream.
-struct Fp8AddNormBackward {
+struct Fp8LayerNormBackward {
   static constexpr std::string_view kName = "fp8_layernorm_backward";
-  AddNormBackward plain;
-  Cast cast;
+  LayerNormBackward plain;
+  Fp8Tensor cast;
   Operands operands() { return cast.after(plain.operands()); }
 };
 
@@ -110,14 +110,14 @@ struct Fp8AddNormBackward {
 struct Fp8AttentionBackward {
   static constexpr std::string_view kName = "fp8_attention_backward";
   AttentionBackward plain;
-  Cast cast;
+  Fp8Tensor cast;
   Operands operands() { return cast.after(plain.operands()); }
 };
 
 /// For each of the S `scales`: peak ← max(keep · peak, the finite values in its column of `seen`),
 /// which is (ranks, S). Its factor then brings the peak into [64, 128), or is 1 if there is none.
 /// That leaves room to grow 3.5 times in E4M3, and 448 times in E5M2.
-struct Rescale {
+struct Fp8Rescale {
   static constexpr std::string_view kName = "fp8_rescale";
   Tensor seen, scales;
   float keep = 0;

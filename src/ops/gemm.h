@@ -22,20 +22,20 @@ struct Gemm {
   [[nodiscard]] int64_t k() const { return a.size() / out.rows(); }
 };
 
-inline Gemm gemm_of(const Linear& op) {
+inline Gemm gemm_of(const Matmul& op) {
   return {.a = op.x, .b = op.weight, .out = op.y, .bias = op.bias, .b_transposed = true};
 }
-inline Gemm gemm_of(const LinearInputGrad& op) {
+inline Gemm gemm_of(const MatmulInputGrad& op) {
   return {.a = op.dy, .b = op.weight, .out = op.dx};
 }
-inline Gemm gemm_of(const LinearWeightGrad& op) {
+inline Gemm gemm_of(const MatmulWeightGrad& op) {
   return {.a = op.dy,
           .b = op.x,
           .out = op.dweight,
           .a_transposed = true,
           .addend = op.accumulate ? op.dweight : Tensor()};
 }
-inline Gemm gemm_of(const Fp8Linear& op) {
+inline Gemm gemm_of(const Fp8Matmul& op) {
   return {.a = op.product.a,
           .b = op.product.b,
           .out = op.y,

@@ -8,7 +8,7 @@
 namespace kiln {
 
 /// One step's dropout mask at one site.
-struct Mask {
+struct DropoutMask {
   Random random;
   uint32_t threshold = 0;  ///< An element is dropped if its 16 random bits are below this.
   float kept_scale = 1;
@@ -28,11 +28,11 @@ struct DropoutSite {
   uint64_t site = 0;
 
   explicit operator bool() const { return rate > 0; }
-  [[nodiscard]] Mask mask() const;
+  [[nodiscard]] DropoutMask mask() const;
 };
 
 /// y[b,t] = wte[tokens[b,t]] + wpe[positions[b] + t]. Without `positions`, rows start at 0.
-struct Encoder {
+struct Embedding {
   static constexpr std::string_view kName = "encoder";
   Tensor tokens, wte, wpe, y;
   Tensor positions{};
@@ -51,7 +51,7 @@ struct SortTokens {
 };
 
 /// dwte[tokens[b,t]] += dy[b,t], on top of the head's gradient. dwpe[t] = Σ_b dy[b,t], 0 from T on.
-struct EncoderBackward {
+struct EmbeddingBackward {
   static constexpr std::string_view kName = "encoder_backward";
   Tensor tokens, sorted, dy, dwte, dwpe;
   bool accumulate = false;
@@ -64,7 +64,7 @@ struct EncoderBackward {
 /// sum = x + branch; y = (sum − mean) · rstd · weight + bias, from `sum` as it is stored.
 /// `branch` and `sum` are optional together. `weight` and `bias` are fp32, and so are `mean` and
 /// `rstd`, one for each row.
-struct AddNorm {
+struct LayerNorm {
   static constexpr std::string_view kName = "layernorm";
   Tensor x, branch, weight, bias, sum, y, mean, rstd;
   Operands operands() {
@@ -75,7 +75,7 @@ struct AddNorm {
 
 /// dx = dskip (optional) + LayerNorm's gradient at its input x. dx_sum (optional) is Σ_rows dx,
 /// which is the bias gradient of the linear layer whose output was added to x.
-struct AddNormBackward {
+struct LayerNormBackward {
   static constexpr std::string_view kName = "layernorm_backward";
   Tensor dy, dskip, x, mean, rstd, weight, dx, dweight, dbias, dx_sum;
   bool accumulate = false;
@@ -94,21 +94,21 @@ struct AddNormBackward {
 };
 
 /// y = x · weightᵀ + bias (optional), with weight (outputs, inputs). With no bias, y may be fp32.
-struct Linear {
+struct Matmul {
   static constexpr std::string_view kName = "matmul";
   Tensor x, weight, bias, y;
   Operands operands() { return {in("x", x), in("weight", weight), in("bias", bias), out("y", y)}; }
 };
 
 /// dx = dy · weight
-struct LinearInputGrad {
+struct MatmulInputGrad {
   static constexpr std::string_view kName = "matmul_dinput";
   Tensor dy, weight, dx;
   Operands operands() { return {in("dy", dy), in("weight", weight), out("dx", dx)}; }
 };
 
 /// dweight = dyᵀ · x
-struct LinearWeightGrad {
+struct MatmulWeightGrad {
   static constexpr std::string_view kName = "matmul_dweight";
   Tensor dy, x, dweight;
   bool accumulate = false;
@@ -138,7 +138,7 @@ struct GeluBackward {
 };
 
 /// pre = x · weightᵀ + bias; y = gelu(pre)
-struct LinearGelu {
+struct MatmulGelu {
   static constexpr std::string_view kName = "matmul_gelu";
   Tensor x, weight, bias, pre, y;
   Operands operands() {
@@ -148,7 +148,7 @@ struct LinearGelu {
 
 /// Back through a linear layer and the GELU before it: dpre = (dy · weight) · gelu′(pre), and
 /// dbias = Σ_rows dpre.
-struct LinearGeluBackward {
+struct MatmulGeluBackward {
   static constexpr std::string_view kName = "matmul_gelu_backward";
   Tensor dy, weight, pre, dpre, dbias;
   bool accumulate = false;
@@ -186,7 +186,7 @@ inline constexpr int32_t kNoTarget = -1;
 
 /// losses (fp32) = cross-entropy of the first `vocab` logits of each row. If `scale` is not 0, the
 /// logits are replaced by scale · (softmax − one-hot), and their padding by 0.
-struct Classifier {
+struct CrossEntropy {
   static constexpr std::string_view kName = "classifier";
   Tensor logits, targets, losses;
   int64_t vocab = 0;

@@ -7,7 +7,7 @@
 
 namespace kiln {
 
-Mask DropoutSite::mask() const {
+DropoutMask DropoutSite::mask() const {
   if (!*this) return {};
   // The scale follows the rate as 16 bits can express it, so the mean stays exact.
   constexpr float kLevels = 65536;

@@ -15,12 +15,12 @@
 namespace kiln {
 
 using Op =
-    std::variant<Encoder, SortTokens, EncoderBackward, AddNorm, AddNormBackward, Linear,
-                 LinearInputGrad, LinearWeightGrad, BiasGrad, Gelu, GeluBackward, LinearGelu,
-                 LinearGeluBackward, Attention, AttentionBackward, Classifier, HeadLoss, Dropout,
-                 Convert, GlobalNorm, AdamW, Muon, Screen, Quantize, Fp8Linear, Fp8LinearGelu,
-                 Fp8LinearGeluBackward, Fp8AddNorm, Fp8AddNormBackward, Fp8AttentionBackward,
-                 Rescale, DecodeLinear, FillCache, DecodeAttention, DecodeModel, Sample>;
+    std::variant<Embedding, SortTokens, EmbeddingBackward, LayerNorm, LayerNormBackward, Matmul,
+                 MatmulInputGrad, MatmulWeightGrad, BiasGrad, Gelu, GeluBackward, MatmulGelu,
+                 MatmulGeluBackward, Attention, AttentionBackward, CrossEntropy, HeadLoss, Dropout,
+                 Convert, GlobalNorm, AdamW, Muon, OutlierCheck, Fp8Cast, Fp8Matmul, Fp8MatmulGelu,
+                 Fp8MatmulGeluBackward, Fp8LayerNorm, Fp8LayerNormBackward, Fp8AttentionBackward,
+                 Fp8Rescale, DecodeMatmul, FillCache, DecodeAttention, DecodeModel, Sample>;
 
 [[nodiscard]] std::string_view name_of(const Op& op);
 /// The operands that are not empty. They point into `op`.

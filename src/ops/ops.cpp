@@ -5,7 +5,7 @@
 namespace kiln {
 namespace {
 
-Shape shape_of(const Factor& x, int64_t cols) {
+Shape shape_of(const MatmulInput& x, int64_t cols) {
   return (x.plain ? x.plain : x.cast.rows).shape().with(-1, cols);
 }
 
@@ -28,38 +28,39 @@ DropoutSite Ops::dropout_at(int64_t site) const {
 Tensor Ops::encoder(const Tensor& tokens, const Tensor& wte, const Tensor& wpe,
                     const Tensor& positions) {
   Tensor y = allocate({tokens.rows(), tokens.cols(), wte.cols()}, wte.dtype());
-  run(Encoder{tokens, wte, wpe, y, positions});
+  run(Embedding{tokens, wte, wpe, y, positions});
   return y;
 }
 
 Normed Ops::add_norm(const Residual& r, const Affine& w) {
   const Tensor& branch = r.branch.plain;
   const Shape per_row{r.skip.rows()};
-  Normed n{branch ? like(r.skip) : r.skip,
-           in_fp8(w) ? Factor({}, allocate_cast(r.skip.shape(), w, Affine::kOutput)) : like(r.skip),
-           allocate(per_row, DType::kF32), allocate(per_row, DType::kF32)};
-  const AddNorm op{r.skip,    branch, w.weight, w.bias, branch ? n.x : Tensor(),
-                   n.y.plain, n.mean, n.rstd};
-  in_fp8(w) ? run_casting(Fp8AddNorm{op, n.y.cast}, n.y.cast) : run(op);
+  Normed n{
+      branch ? like(r.skip) : r.skip,
+      in_fp8(w) ? MatmulInput({}, allocate_cast(r.skip.shape(), w, Affine::kOutput)) : like(r.skip),
+      allocate(per_row, DType::kF32), allocate(per_row, DType::kF32)};
+  const LayerNorm op{r.skip,    branch, w.weight, w.bias, branch ? n.x : Tensor(),
+                     n.y.plain, n.mean, n.rstd};
+  in_fp8(w) ? run_casting(Fp8LayerNorm{op, n.y.cast}, n.y.cast) : run(op);
   return n;
 }
 
-Tensor Ops::linear(Factor& x, const Affine& w) {
+Tensor Ops::linear(MatmulInput& x, const Affine& w) {
   Tensor y = allocate(shape_of(x, w.weight.rows()), w.weight.dtype());
-  in_fp8(w) ? run(Fp8Linear{forward_product(x, w), w.bias, y})
-            : run(Linear{x.plain, w.weight, w.bias, y});
+  in_fp8(w) ? run(Fp8Matmul{forward_product(x, w), w.bias, y})
+            : run(Matmul{x.plain, w.weight, w.bias, y});
   return y;
 }
 
-Activated Ops::linear_gelu(Factor& x, const Affine& w) {
+Activated Ops::linear_gelu(MatmulInput& x, const Affine& w) {
   const Tensor pre = allocate(shape_of(x, w.weight.rows()), w.weight.dtype());
   if (in_fp8(w)) {
-    const Cast y = allocate_cast(pre.shape(), w, Affine::kOutput);
-    run_casting(Fp8LinearGelu{forward_product(x, w), w.bias, pre, y}, y);
+    const Fp8Tensor y = allocate_cast(pre.shape(), w, Affine::kOutput);
+    run_casting(Fp8MatmulGelu{forward_product(x, w), w.bias, pre, y}, y);
     return {pre, {{}, y}};
   }
   const Tensor y = like(pre);
-  run(LinearGelu{x.plain, w.weight, w.bias, pre, y});
+  run(MatmulGelu{x.plain, w.weight, w.bias, pre, y});
   return {pre, y};
 }
 
@@ -77,7 +78,7 @@ Tensor Ops::dropout(const Tensor& x, int64_t site) {
 
 Tensor Ops::logits(const Tensor& x, const Tensor& wte) {
   Tensor y = allocate(x.shape().with(-1, wte.rows()), DType::kF32);
-  run(Linear{x, wte, {}, y});
+  run(Matmul{x, wte, {}, y});
   return y;
 }
 
@@ -87,9 +88,9 @@ void Ops::head_loss(const Tensor& x, const Head& head, const Tensor& targets,
   const int64_t chunk = head_chunk_rows(x.rows(), 2 * head.wte.rows());
   for (int64_t first = 0; first < x.rows(); first += chunk) {
     const int64_t count = std::min(chunk, x.rows() - first);
-    run(Classifier{logits(x.matrix().slice(first, count), head.wte),
-                   targets.flat().slice(first, count), losses.flat().slice(first, count),
-                   head.vocab});
+    run(CrossEntropy{logits(x.matrix().slice(first, count), head.wte),
+                     targets.flat().slice(first, count), losses.flat().slice(first, count),
+                     head.vocab});
   }
 }
 
@@ -112,69 +113,70 @@ Tensor Ops::head_loss_backward(const Tensor& x, const Head& head, const Tensor& 
 
 Tensor Ops::sort_tokens(const Tensor& tokens, int64_t vocab) {
   Tensor sorted = allocate({2, tokens.size()}, DType::kI32);
-  run_aside(SortTokens{tokens, sorted, vocab});
+  run_on_side_stream(SortTokens{tokens, sorted, vocab});
   return sorted;
 }
 
 void Ops::encoder_backward(const Tensor& dy, const Tensor& tokens, const Tensor& sorted,
                            const Tensor& dwte, const Tensor& dwpe) {
-  run(EncoderBackward{tokens, sorted, dy, dwte, dwpe, pass_.accumulate});
+  run(EmbeddingBackward{tokens, sorted, dy, dwte, dwpe, pass_.accumulate});
 }
 
 Residual Ops::add_norm_backward(const Residual& d, const Normed& saved, const Affine& w,
                                 const Affine& grad, const Branch& source) {
   const Affine& linear = source.grad;
   const Tensor dx = like(saved.x);
-  AddNormBackward op{d.branch.plain,  d.skip, saved.x,     saved.mean, saved.rstd,
-                     w.weight,        dx,     grad.weight, grad.bias,  linear.bias,
-                     pass_.accumulate};
+  LayerNormBackward op{d.branch.plain,  d.skip, saved.x,     saved.mean, saved.rstd,
+                       w.weight,        dx,     grad.weight, grad.bias,  linear.bias,
+                       pass_.accumulate};
   // With no dropout the branch's gradient is the stream's, so its sums and cast come for free.
   if (linear.bias && pass_.dropout > 0) {
     op.dx_sum = {};
     run(op);
     const Tensor masked = like(dx);
     run(Dropout{dx, masked, dropout_at(source.site)});
-    run_aside(BiasGrad{masked, linear.bias, pass_.accumulate});
-    return {dx,
-            in_fp8(linear) ? Factor({}, quantize(masked, linear, Affine::kOutputGrad)) : masked};
+    run_on_side_stream(BiasGrad{masked, linear.bias, pass_.accumulate});
+    return {dx, in_fp8(linear) ? MatmulInput({}, quantize(masked, linear, Affine::kOutputGrad))
+                               : masked};
   }
-  const Cast cast =
-      in_fp8(linear) ? allocate_cast(dx.shape(), linear, Affine::kOutputGrad) : Cast();
-  cast ? run_casting(Fp8AddNormBackward{op, cast}, cast) : run(op);
+  const Fp8Tensor cast =
+      in_fp8(linear) ? allocate_cast(dx.shape(), linear, Affine::kOutputGrad) : Fp8Tensor();
+  cast ? run_casting(Fp8LayerNormBackward{op, cast}, cast) : run(op);
   return {dx, {dx, cast}};
 }
 
-Tensor Ops::linear_backward(const Factor& dy, const Factor& x, const Affine& w,
+Tensor Ops::linear_backward(const MatmulInput& dy, const MatmulInput& x, const Affine& w,
                             const Affine& grad) {
   Tensor dx = allocate(shape_of(dy, w.weight.cols()), w.weight.dtype());
   if (in_fp8(w)) {
-    run(Fp8Linear{backward_product(dy.cast, x.cast, w, grad), {}, dx});
+    run(Fp8Matmul{backward_product(dy.cast, x.cast, w, grad), {}, dx});
   } else {
-    run_aside(LinearWeightGrad{dy.plain, x.plain, grad.weight, pass_.accumulate});
-    run(LinearInputGrad{dy.plain, w.weight, dx});
+    run_on_side_stream(MatmulWeightGrad{dy.plain, x.plain, grad.weight, pass_.accumulate});
+    run(MatmulInputGrad{dy.plain, w.weight, dx});
   }
   return dx;
 }
 
-Factor Ops::gelu_linear_backward(const Factor& dy, const Activated& saved, const Affine& w,
-                                 const Affine& grad, const Affine& source) {
+MatmulInput Ops::gelu_linear_backward(const MatmulInput& dy, const Activated& saved,
+                                      const Affine& w, const Affine& grad, const Affine& source) {
   if (in_fp8(w)) {
-    const Cast dpre = allocate_cast(saved.pre.shape(), source, Affine::kOutputGrad);
-    run_casting(Fp8LinearGeluBackward{backward_product(dy.cast, saved.y.cast, w, grad), saved.pre,
+    const Fp8Tensor dpre = allocate_cast(saved.pre.shape(), source, Affine::kOutputGrad);
+    run_casting(Fp8MatmulGeluBackward{backward_product(dy.cast, saved.y.cast, w, grad), saved.pre,
                                       source.bias, dpre, pass_.accumulate},
                 dpre);
     return {{}, dpre};
   }
   const Tensor dpre = like(saved.pre);
-  run_aside(LinearWeightGrad{dy.plain, saved.y.plain, grad.weight, pass_.accumulate});
-  run(LinearGeluBackward{dy.plain, w.weight, saved.pre, dpre, source.bias, pass_.accumulate});
+  run_on_side_stream(MatmulWeightGrad{dy.plain, saved.y.plain, grad.weight, pass_.accumulate});
+  run(MatmulGeluBackward{dy.plain, w.weight, saved.pre, dpre, source.bias, pass_.accumulate});
   return dpre;
 }
 
-Factor Ops::attention_backward(const Tensor& dy, const Tensor& qkv, const Attended& saved,
-                               const Affine& source, int64_t site) {
-  Factor dqkv = in_fp8(source) ? Factor({}, allocate_cast(qkv.shape(), source, Affine::kOutputGrad))
-                               : like(qkv);
+MatmulInput Ops::attention_backward(const Tensor& dy, const Tensor& qkv, const Attended& saved,
+                                    const Affine& source, int64_t site) {
+  MatmulInput dqkv = in_fp8(source)
+                         ? MatmulInput({}, allocate_cast(qkv.shape(), source, Affine::kOutputGrad))
+                         : like(qkv);
   const AttentionBackward op{dy,
                              qkv,
                              saved.y.plain,

@@ -6,32 +6,33 @@
 namespace kiln {
 
 /// What a matmul takes: a tensor in the working precision, in FP8, or in both.
-struct Factor {
-  Factor() = default;
-  Factor(Tensor tensor, Cast in_fp8 = {}) : plain(std::move(tensor)), cast(std::move(in_fp8)) {}
+struct MatmulInput {
+  MatmulInput() = default;
+  MatmulInput(Tensor tensor, Fp8Tensor in_fp8 = {})
+      : plain(std::move(tensor)), cast(std::move(in_fp8)) {}
   explicit operator bool() const { return plain || cast; }
 
   Tensor plain;
-  Cast cast;
+  Fp8Tensor cast;
 };
 
 /// The residual stream, with a branch that is yet to be added to it. Also their gradients.
 struct Residual {
   Tensor skip;
-  Factor branch{};
+  MatmulInput branch{};
 };
 
 struct Normed {
   Tensor x;  ///< The residual stream that was normalised.
-  Factor y;
+  MatmulInput y;
   Tensor mean, rstd;
 };
 struct Activated {
   Tensor pre;
-  Factor y;
+  MatmulInput y;
 };
 struct Attended {
-  Factor y;
+  MatmulInput y;
   Tensor lse;
 };
 
@@ -58,8 +59,8 @@ class Ops : public Executor {
                  const Tensor& positions = {});
   Normed add_norm(const Residual& r, const Affine& w);
   /// These two leave in `x` the form of it that their backward pass takes.
-  Tensor linear(Factor& x, const Affine& w);
-  Activated linear_gelu(Factor& x, const Affine& w);
+  Tensor linear(MatmulInput& x, const Affine& w);
+  Activated linear_gelu(MatmulInput& x, const Affine& w);
   Attended attention(const Tensor& qkv, int64_t heads, int64_t site);
   /// In place.
   Tensor dropout(const Tensor& x, int64_t site);
@@ -91,13 +92,14 @@ class Ops : public Executor {
   Residual add_norm_backward(const Residual& d, const Normed& saved, const Affine& w,
                              const Affine& grad, const Branch& source);
   /// Fills the weight's gradient and returns dx. The op that made `dy` has taken the bias's.
-  Tensor linear_backward(const Factor& dy, const Factor& x, const Affine& w, const Affine& grad);
+  Tensor linear_backward(const MatmulInput& dy, const MatmulInput& x, const Affine& w,
+                         const Affine& grad);
   /// The same for a layer that follows a GELU. Returns the gradient of `saved.pre`. `source` has
   /// the gradients of the layer that made that.
-  Factor gelu_linear_backward(const Factor& dy, const Activated& saved, const Affine& w,
-                              const Affine& grad, const Affine& source);
-  Factor attention_backward(const Tensor& dy, const Tensor& qkv, const Attended& saved,
-                            const Affine& source, int64_t site);
+  MatmulInput gelu_linear_backward(const MatmulInput& dy, const Activated& saved, const Affine& w,
+                                   const Affine& grad, const Affine& source);
+  MatmulInput attention_backward(const Tensor& dy, const Tensor& qkv, const Attended& saved,
+                                 const Affine& source, int64_t site);
 
  private:
   [[nodiscard]] Tensor like(const Tensor& x) const { return allocate(x.shape(), x.dtype()); }
@@ -109,14 +111,16 @@ class Ops : public Executor {
   // FP8, in ops_fp8.cpp.
   [[nodiscard]] bool in_fp8(const Affine& w) const { return pass_.training && w.fp8; }
   /// Room for both layouts of an activation or its gradient.
-  [[nodiscard]] Cast allocate_cast(const Shape& shape, const Affine& w, Affine::Site site) const;
+  [[nodiscard]] Fp8Tensor allocate_cast(const Shape& shape, const Affine& w,
+                                        Affine::Site site) const;
   /// Runs an op that fills `cast`.
-  void run_casting(const Op& op, const Cast& cast);
-  Cast quantize(const Tensor& x, const Affine& w, Affine::Site site);
+  void run_casting(const Op& op, const Fp8Tensor& cast);
+  Fp8Tensor quantize(const Tensor& x, const Affine& w, Affine::Site site);
   /// x · weightᵀ. Only the columns of x's cast stay in it.
-  Fp8Product forward_product(Factor& x, const Affine& w);
+  Fp8Product forward_product(MatmulInput& x, const Affine& w);
   /// Starts the weight's gradient aside, and returns dy · weight.
-  Fp8Product backward_product(const Cast& dy, const Cast& x, const Affine& w, const Affine& grad);
+  Fp8Product backward_product(const Fp8Tensor& dy, const Fp8Tensor& x, const Affine& w,
+                              const Affine& grad);
 
   Pass pass_;
 };

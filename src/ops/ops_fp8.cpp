@@ -7,7 +7,7 @@
 namespace kiln {
 namespace {
 
-Cast cast_at(const Affine& w, Affine::Site site) {
+Fp8Tensor cast_at(const Affine& w, Affine::Site site) {
   const Scales own = w.fp8.slice(site, 1);
   // A weight's transpose is summed over its outputs, which lie in order in the other factor.
   return {{}, {}, own.scales, own.seen, site != Affine::kWeight};
@@ -15,45 +15,45 @@ Cast cast_at(const Affine& w, Affine::Site site) {
 
 }  // namespace
 
-Cast Ops::allocate_cast(const Shape& shape, const Affine& w, Affine::Site site) const {
+Fp8Tensor Ops::allocate_cast(const Shape& shape, const Affine& w, Affine::Site site) const {
   const DType dtype = site == Affine::kOutputGrad ? DType::kE5M2 : DType::kE4M3;
-  Cast cast = cast_at(w, site);
+  Fp8Tensor cast = cast_at(w, site);
   cast.columns = allocate({shape[-1], shape.size() / shape[-1]}, dtype);
   cast.rows = allocate(shape, dtype);
   return cast;
 }
 
-void Ops::run_casting(const Op& op, const Cast& cast) {
+void Ops::run_casting(const Op& op, const Fp8Tensor& cast) {
   if (pass_.calibrating) {
     run(op);
-    run(Rescale{cast.seen, cast.scale});
+    run(Fp8Rescale{cast.seen, cast.scale});
   }
   run(op);
 }
 
-Cast Ops::quantize(const Tensor& x, const Affine& w, Affine::Site site) {
-  Cast cast = allocate_cast(x.shape(), w, site);
-  run_casting(Quantize{x, cast}, cast);
+Fp8Tensor Ops::quantize(const Tensor& x, const Affine& w, Affine::Site site) {
+  Fp8Tensor cast = allocate_cast(x.shape(), w, site);
+  run_casting(Fp8Cast{x, cast}, cast);
   return cast;
 }
 
 // A weight is small beside the activations, so each use casts it anew, and no copy is kept.
 
-Fp8Product Ops::forward_product(Factor& x, const Affine& w) {
+Fp8Product Ops::forward_product(MatmulInput& x, const Affine& w) {
   if (!x.cast) x.cast = quantize(x.plain, w, Affine::kInput);
-  Cast weight = cast_at(w, Affine::kWeight);
+  Fp8Tensor weight = cast_at(w, Affine::kWeight);
   weight.rows = allocate(w.weight.shape(), DType::kE4M3);
-  run_casting(Quantize{w.weight, weight}, weight);
+  run_casting(Fp8Cast{w.weight, weight}, weight);
   return {std::exchange(x.cast.rows, {}), x.cast.scale, weight.rows, weight.scale};
 }
 
-Fp8Product Ops::backward_product(const Cast& dy, const Cast& x, const Affine& w,
+Fp8Product Ops::backward_product(const Fp8Tensor& dy, const Fp8Tensor& x, const Affine& w,
                                  const Affine& grad) {
-  Cast weight = cast_at(w, Affine::kWeight);
+  Fp8Tensor weight = cast_at(w, Affine::kWeight);
   weight.columns = allocate({w.weight.cols(), w.weight.rows()}, DType::kE4M3);
-  run(Quantize{w.weight, weight});
-  run_aside(
-      Fp8Linear{{dy.columns, dy.scale, x.columns, x.scale}, {}, grad.weight, pass_.accumulate});
+  run(Fp8Cast{w.weight, weight});
+  run_on_side_stream(
+      Fp8Matmul{{dy.columns, dy.scale, x.columns, x.scale}, {}, grad.weight, pass_.accumulate});
   return {dy.rows, dy.scale, weight.columns, weight.scale};
 }
 

@@ -71,7 +71,7 @@ struct Muon {
 };
 
 /// The steps that a z-score is taken over.
-inline constexpr int64_t kScreenWindow = 128;
+inline constexpr int64_t kOutlierWindow = 128;
 
 /// The largest z-scores that a step may have and still be applied. 0 means no limit.
 struct OutlierLimits {
@@ -83,7 +83,7 @@ struct OutlierLimits {
 /// enter the rings in `windows` (2, kScreenWindow) at `seen` (one int32), which then grows by 1.
 /// `z` gets their z-scores within the rings, or NaN unless these were full before. `admitted` (one
 /// fp32) is the norm, or NaN for a step that is not finite or is over a limit.
-struct Screen {
+struct OutlierCheck {
   static constexpr std::string_view kName = "screen";
   Tensor losses, norm, windows, seen, z, admitted;
   OutlierLimits limits{};

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/check.h"
-#include "core/log.h"
+#include "system/log.h"
 
 namespace kiln {
 namespace {

@@ -9,12 +9,12 @@ namespace kiln {
 /// Rescale's arithmetic, shared by the back ends.
 struct ScaleRule {
   const float* seen;
-  Scale* scales;
+  Fp8Scale* scales;
   int64_t ranks, count;
   float keep;
 
-  static ScaleRule of(const Rescale& op) {
-    return {op.seen.as<float>(), static_cast<Scale*>(op.scales.data()), op.seen.rows(),
+  static ScaleRule of(const Fp8Rescale& op) {
+    return {op.seen.as<float>(), static_cast<Fp8Scale*>(op.scales.data()), op.seen.rows(),
             op.seen.cols(), op.keep};
   }
 

@@ -7,12 +7,12 @@
 namespace kiln {
 
 /// Screen's arithmetic, shared by the back ends.
-struct ScreenRule {
+struct OutlierRule {
   OutlierLimits limits;
   float *windows, *z, *admitted;
   int32_t* seen;
 
-  static ScreenRule of(const Screen& op) {
+  static OutlierRule of(const OutlierCheck& op) {
     return {op.limits, op.windows.as<float>(), op.z.as<float>(), op.admitted.as<float>(),
             op.seen.as<int32_t>()};
   }
@@ -22,14 +22,14 @@ struct ScreenRule {
     z[0] = z[1] = *admitted = NAN;
     if (!std::isfinite(loss) || !std::isfinite(norm)) return;
     const int64_t before = *seen;
-    const int64_t place = before % kScreenWindow;
+    const int64_t place = before % kOutlierWindow;
     // Only the place in the ring and whether it is full matter, so the count need not overflow.
-    *seen = static_cast<int32_t>(before + 1 < 2 * kScreenWindow ? before + 1 : kScreenWindow);
+    *seen = static_cast<int32_t>(before + 1 < 2 * kOutlierWindow ? before + 1 : kOutlierWindow);
     windows[place] = rings[place] = loss;
-    windows[kScreenWindow + place] = rings[kScreenWindow + place] = norm;
-    if (before >= kScreenWindow) {
+    windows[kOutlierWindow + place] = rings[kOutlierWindow + place] = norm;
+    if (before >= kOutlierWindow) {
       const float loss_z = z[0] = z_score(rings, loss);
-      const float norm_z = z[1] = z_score(rings + kScreenWindow, norm);
+      const float norm_z = z[1] = z_score(rings + kOutlierWindow, norm);
       if (limits.loss > 0 && loss_z > limits.loss) return;
       if (limits.norm > 0 && norm_z > limits.norm) return;
     }
@@ -41,12 +41,12 @@ struct ScreenRule {
   KILN_HOST_DEVICE static float z_score(const float* ring, float value) {
     double sum = 0;
     double squares = 0;
-    for (int i = 0; i < kScreenWindow; ++i) {
+    for (int i = 0; i < kOutlierWindow; ++i) {
       const double offset = double{ring[i]} - value;
       sum += offset;
       squares += offset * offset;
     }
-    const double spread = kScreenWindow * squares - sum * sum;
+    const double spread = kOutlierWindow * squares - sum * sum;
     return spread > 0 ? static_cast<float>(-sum / sqrt(spread)) : 0;
   }
 };

@@ -5,42 +5,42 @@
 namespace kiln {
 namespace {
 
-bool linear_gelu(Call& call, const LinearGelu& op) {
-  call.executor().run(Linear{op.x, op.weight, op.bias, op.pre});
+bool linear_gelu(Call& call, const MatmulGelu& op) {
+  call.executor().run(Matmul{op.x, op.weight, op.bias, op.pre});
   call.executor().run(Gelu{op.pre, op.y});
   return true;
 }
 
-bool linear_gelu_backward(Call& call, const LinearGeluBackward& op) {
-  call.executor().run(LinearInputGrad{op.dy, op.weight, op.dpre});
+bool linear_gelu_backward(Call& call, const MatmulGeluBackward& op) {
+  call.executor().run(MatmulInputGrad{op.dy, op.weight, op.dpre});
   call.executor().run(GeluBackward{op.dpre, op.pre, op.dpre});
-  call.executor().run_aside(BiasGrad{op.dpre, op.dbias, op.accumulate});
+  call.executor().run_on_side_stream(BiasGrad{op.dpre, op.dbias, op.accumulate});
   return true;
 }
 
 bool head_loss(Call& call, const HeadLoss& op) {
   const Tensor logits = call.scratch({op.x.rows(), op.wte.rows()}, op.x.dtype());
-  call.executor().run(Linear{op.x, op.wte, {}, logits});
-  call.executor().run(Classifier{logits, op.targets, op.losses, op.vocab, op.scale});
-  call.executor().run(LinearInputGrad{logits, op.wte, op.dx});
-  call.executor().run(LinearWeightGrad{logits, op.x, op.dwte, op.accumulate});
+  call.executor().run(Matmul{op.x, op.wte, {}, logits});
+  call.executor().run(CrossEntropy{logits, op.targets, op.losses, op.vocab, op.scale});
+  call.executor().run(MatmulInputGrad{logits, op.wte, op.dx});
+  call.executor().run(MatmulWeightGrad{logits, op.x, op.dwte, op.accumulate});
   return true;
 }
 
-bool fp8_linear_gelu(Call& call, const Fp8LinearGelu& op) {
+bool fp8_linear_gelu(Call& call, const Fp8MatmulGelu& op) {
   const Tensor y = call.scratch(op.pre.shape(), op.pre.dtype());
-  call.executor().run(Fp8Linear{op.product, op.bias, op.pre});
+  call.executor().run(Fp8Matmul{op.product, op.bias, op.pre});
   call.executor().run(Gelu{op.pre, y});
-  call.executor().run(Quantize{y, op.cast});
+  call.executor().run(Fp8Cast{y, op.cast});
   return true;
 }
 
-bool fp8_linear_gelu_backward(Call& call, const Fp8LinearGeluBackward& op) {
+bool fp8_linear_gelu_backward(Call& call, const Fp8MatmulGeluBackward& op) {
   const Tensor dpre = call.scratch(op.pre.shape(), op.pre.dtype());
-  call.executor().run(Fp8Linear{op.product, {}, dpre});
+  call.executor().run(Fp8Matmul{op.product, {}, dpre});
   call.executor().run(GeluBackward{dpre, op.pre, dpre});
   call.executor().run(BiasGrad{dpre, op.dbias, op.accumulate});
-  call.executor().run(Quantize{dpre, op.cast});
+  call.executor().run(Fp8Cast{dpre, op.cast});
   return true;
 }
 
@@ -51,23 +51,23 @@ bool then_cast(Call& call, const Fp8Op& op) {
   const Tensor& like = plain.*ShapedLike;
   if (!(plain.*Output)) plain.*Output = call.scratch(like.shape(), like.dtype());
   call.executor().run(plain);
-  call.executor().run(Quantize{plain.*Output, op.cast});
+  call.executor().run(Fp8Cast{plain.*Output, op.cast});
   return true;
 }
 
-bool decode_linear(Call& call, const DecodeLinear& op) {
+bool decode_linear(Call& call, const DecodeMatmul& op) {
   Executor& executor = call.executor();
   if (op.norm_weight) {
     const Shape per_row{op.x.rows()};
     const Tensor normed = call.scratch(op.x.shape(), op.x.dtype());
-    executor.run(AddNorm{op.x, op.branch, op.norm_weight, op.norm_bias, op.sum, normed,
-                         call.scratch(per_row), call.scratch(per_row)});
-    executor.run(DecodeLinear{normed, {}, {}, {}, op.weight, op.bias, {}, op.y, op.gelu});
+    executor.run(LayerNorm{op.x, op.branch, op.norm_weight, op.norm_bias, op.sum, normed,
+                           call.scratch(per_row), call.scratch(per_row)});
+    executor.run(DecodeMatmul{normed, {}, {}, {}, op.weight, op.bias, {}, op.y, op.gelu});
   } else if (op.gelu) {
     executor.run(
-        LinearGelu{op.x, op.weight, op.bias, call.scratch(op.y.shape(), op.y.dtype()), op.y});
+        MatmulGelu{op.x, op.weight, op.bias, call.scratch(op.y.shape(), op.y.dtype()), op.y});
   } else {
-    executor.run(Linear{op.x, op.weight, op.bias, op.y});
+    executor.run(Matmul{op.x, op.weight, op.bias, op.y});
   }
   return true;
 }
@@ -82,13 +82,13 @@ bool decode_model(Call& call, const DecodeModel& op) {
   const auto from_stream = [&](const Affine& norm, const Affine& w, Tensor y, bool gelu = false) {
     const Tensor sum = branch ? activation(skip.cols()) : Tensor();
     executor.run(
-        DecodeLinear{skip, branch, norm.weight, norm.bias, w.weight, w.bias, sum, y, gelu});
+        DecodeMatmul{skip, branch, norm.weight, norm.bias, w.weight, w.bias, sum, y, gelu});
     if (sum) skip = sum;
     return y;
   };
   const auto into_stream = [&](const Tensor& x, const Affine& w) {
     branch = activation(skip.cols());
-    executor.run(DecodeLinear{x, {}, {}, {}, w.weight, w.bias, {}, branch});
+    executor.run(DecodeMatmul{x, {}, {}, {}, w.weight, w.bias, {}, branch});
   };
   auto cache = op.caches.begin();
   for (const Block& w : op.blocks) {
@@ -113,8 +113,8 @@ std::vector<Variant> with_unfused(std::vector<Variant> variants) {
   add(head_loss);
   add(fp8_linear_gelu);
   add(fp8_linear_gelu_backward);
-  add(then_cast<Fp8AddNorm, &AddNorm::y, &AddNorm::x>);
-  add(then_cast<Fp8AddNormBackward, &AddNormBackward::dx, &AddNormBackward::x>);
+  add(then_cast<Fp8LayerNorm, &LayerNorm::y, &LayerNorm::x>);
+  add(then_cast<Fp8LayerNormBackward, &LayerNormBackward::dx, &LayerNormBackward::x>);
   add(then_cast<Fp8AttentionBackward, &AttentionBackward::dqkv, &AttentionBackward::qkv>);
   add(decode_linear);
   add(decode_model);

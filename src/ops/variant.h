@@ -14,17 +14,17 @@ class Executor;
 
 /// A device's queues. Weight gradients take the side lane, where they fill the main lane's gaps.
 /// The third carries gradients to other ranks.
-enum class Lane : uint8_t { kMain, kSide, kExchange };
+enum class Stream : uint8_t { kMain, kSide, kExchange };
 
 /// One use of a variant. A variant that cannot do an op returns false before it queues anything. On
 /// a dry call it decides and takes its scratch as usual, but touches no memory.
 class Call {
  public:
-  Call(Executor& executor, Lane lane, bool dry, int block_size)
-      : executor_(executor), lane_(lane), dry_(dry), block_size_(block_size) {}
+  Call(Executor& executor, Stream stream, bool dry, int block_size)
+      : executor_(executor), stream_(stream), dry_(dry), block_size_(block_size) {}
 
   [[nodiscard]] Executor& executor() const { return executor_; }
-  [[nodiscard]] Lane lane() const { return lane_; }
+  [[nodiscard]] Stream stream() const { return stream_; }
   [[nodiscard]] bool dry() const { return dry_; }
 
   /// The threads per block that the user asked for, or else `preferred`.
@@ -40,7 +40,7 @@ class Call {
 
  private:
   Executor& executor_;
-  Lane lane_;
+  Stream stream_;
   bool dry_;
   int block_size_;
   bool took_block_size_ = false;

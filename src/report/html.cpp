@@ -2,7 +2,7 @@
 
 #include <fmt/core.h>
 
-#include "io/utf8.h"
+#include "system/utf8.h"
 
 namespace kiln::report {
 

@@ -7,7 +7,7 @@
 #include <cmath>
 #include <set>
 
-#include "io/run_files.h"
+#include "formats/run_files.h"
 #include "report/chart.h"
 #include "report/html.h"
 

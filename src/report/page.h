@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "io/file.h"
+#include "system/file.h"
 
 namespace kiln::report {
 

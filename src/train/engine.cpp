@@ -73,11 +73,11 @@ void Engine::submit(const Tensor& rows, float learning_rate, bool after_pause) {
   state_.clock.step = queued_;
   state_.clock.learning_rate = slot.learning_rate = learning_rate;
   if (!step_) prepare();
-  if (after_pause) slot_of(queued_ - 1).done->record(Lane::kMain);
+  if (after_pause) slot_of(queued_ - 1).done->record(Stream::kMain);
   step_();
   backend_.copy(state_.losses, slot.losses);
   backend_.copy(state_.verdict, slot.verdict);
-  slot.done->record(Lane::kMain);
+  slot.done->record(Stream::kMain);
   ++queued_;
 }
 
@@ -125,7 +125,7 @@ Snapshot Engine::snapshot() {
   const Config& config = state_.weights.config;
   const auto fetch = [this](Part which) {
     return state_.shards.download(ops(), tensor_of(which),
-                                  which != Part::kSquare || !state_.settings.muon);
+                                  which != Part::kExpAvgSq || !state_.settings.muon);
   };
   const Tensor windows = backend_.download(state_.windows);
   Snapshot snapshot{config,
@@ -136,7 +136,8 @@ Snapshot Engine::snapshot() {
                     *backend_.download(state_.seen).as<int32_t>()};
   if (has_scales_) {
     const Tensor scales = backend_.download(state_.fp8.scales);
-    for (const Scale& scale : std::span(static_cast<const Scale*>(scales.data()), scales.rows()))
+    for (const Fp8Scale& scale :
+         std::span(static_cast<const Fp8Scale*>(scales.data()), scales.rows()))
       snapshot.peaks.push_back(scale.peak);
   }
   if (state_.shards.alone()) return snapshot;
@@ -160,7 +161,7 @@ void Engine::restore(const Snapshot& snapshot) {
   };
   if (state_.fp8 && !snapshot.peaks.empty()) {
     upload(snapshot.peaks, state_.fp8.seen);
-    ops().run(Rescale{state_.fp8.seen, state_.fp8.scales});
+    ops().run(Fp8Rescale{state_.fp8.seen, state_.fp8.scales});
     has_scales_ = true;
   }
   if (snapshot.windows.empty()) return;

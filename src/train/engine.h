@@ -2,10 +2,10 @@
 
 #include <array>
 
+#include "data/loader.h"
 #include "model/snapshot.h"
 #include "ops/plan.h"
-#include "train/loader.h"
-#include "train/schedule.h"
+#include "optim/schedule.h"
 #include "train/step.h"
 
 namespace kiln {

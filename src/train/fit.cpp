@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "core/check.h"
-#include "core/log.h"
+#include "system/log.h"
 
 namespace kiln {
 namespace {
@@ -102,15 +102,15 @@ void check_step_size(int64_t batch, int64_t seq, int64_t tokens,
     reject("{} {}: a step holds at most {} tokens", flags[2], tokens, kMaxStepTokens);
 }
 
-int64_t usable_by_rank(const Backend& backend, const dist::Team& team) {
-  return usable_bytes(backend) / (backend.info().is_gpu ? 1 : team.local_ranks());
+int64_t usable_by_rank(const Backend& backend, const distributed::ProcessGroup& group) {
+  return usable_bytes(backend) / (backend.info().is_gpu ? 1 : group.local_ranks());
 }
 
-std::string describe_rank_shortfall(const Backend& backend, const dist::Team& team,
+std::string describe_rank_shortfall(const Backend& backend, const distributed::ProcessGroup& group,
                                     int64_t needed) {
-  if (backend.info().is_gpu || team.local_ranks() == 1) return describe_shortfall(backend, needed);
-  return fmt::format("{}, for {} ranks", describe_shortfall(backend, needed * team.local_ranks()),
-                     team.local_ranks());
+  if (backend.info().is_gpu || group.local_ranks() == 1) return describe_shortfall(backend, needed);
+  return fmt::format("{}, for {} ranks", describe_shortfall(backend, needed * group.local_ranks()),
+                     group.local_ranks());
 }
 
 void check_parameters_fit(const Compute& compute, const Config& config) {

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "dist/team.h"
+#include "distributed/process_group.h"
 #include "train/engine.h"
 
 namespace kiln {
@@ -30,8 +30,10 @@ using BytesFor = std::function<int64_t(const StepSettings&)>;
                                      const std::function<std::string(int64_t)>& shortfall);
 
 /// As `usable_bytes` and `describe_shortfall`, for ranks: those on one machine share its memory.
-[[nodiscard]] int64_t usable_by_rank(const Backend& backend, const dist::Team& team);
-[[nodiscard]] std::string describe_rank_shortfall(const Backend& backend, const dist::Team& team,
+[[nodiscard]] int64_t usable_by_rank(const Backend& backend,
+                                     const distributed::ProcessGroup& group);
+[[nodiscard]] std::string describe_rank_shortfall(const Backend& backend,
+                                                  const distributed::ProcessGroup& group,
                                                   int64_t needed);
 
 /// Rejects a model whose parameters alone do not fit, without the wait for a plan of its step.

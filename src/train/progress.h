@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "core/status_line.h"
+#include "system/status_line.h"
 #include "train/engine.h"
 
 namespace kiln {

@@ -4,8 +4,8 @@
 
 #include <ranges>
 
-#include "core/log.h"
-#include "io/hf_model.h"
+#include "formats/hf_model.h"
+#include "system/log.h"
 
 namespace kiln {
 namespace {

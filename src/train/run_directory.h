@@ -2,9 +2,9 @@
 
 #include <optional>
 
-#include "io/checkpoint.h"
-#include "io/log_file.h"
-#include "io/run_files.h"
+#include "formats/checkpoint.h"
+#include "formats/run_files.h"
+#include "system/log_file.h"
 
 namespace kiln {
 

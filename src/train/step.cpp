@@ -57,7 +57,7 @@ TrainingState::TrainingState(const Compute& compute, const Executor& executor, c
     weights.use_scales(fp8);
     grads.use_scales(fp8);
   }
-  windows = floats({2, kScreenWindow});
+  windows = floats({2, kOutlierWindow});
   seen = executor.allocate({1}, DType::kI32);
   verdict = floats({4});
   rows = executor.allocate({2, settings.rows(), settings.seq}, DType::kI32);
@@ -91,7 +91,7 @@ void TrainingState::step(Ops& op) const {
   shards.reduce_rest(op, grads.flat, own_grads);
   update(op);
   publish(op);
-  if (fp8) op.run(Rescale{shards.stack(op, fp8.seen), fp8.scales, kPeakKept});
+  if (fp8) op.run(Fp8Rescale{shards.stack(op, fp8.seen), fp8.scales, kPeakKept});
 }
 
 void TrainingState::rehearse(Ops& op) const {
@@ -104,9 +104,9 @@ void TrainingState::rehearse(Ops& op) const {
 
 void TrainingState::calibrate(Ops& op) const {
   clear(op, fp8.seen);
-  op.run(Rescale{fp8.seen, fp8.scales});
+  op.run(Fp8Rescale{fp8.seen, fp8.scales});
   add_gradients(op, 0, {.pass = {.calibrating = true}});
-  op.run(Rescale{shards.stack(op, fp8.seen), fp8.scales});
+  op.run(Fp8Rescale{shards.stack(op, fp8.seen), fp8.scales});
 }
 
 void TrainingState::update(Ops& op) const {
@@ -115,7 +115,8 @@ void TrainingState::update(Ops& op) const {
   op.run(GlobalNorm{own_grads, norm});
   if (!shards.alone()) op.run(GlobalNorm{shards.stack(op, norm), norm});
   shards.join(op, own_losses.flat(), losses.flat(), rank_tokens);
-  op.run(Screen{losses, norm, windows, seen, verdict.slice(1, 2), admitted, settings.outliers});
+  op.run(
+      OutlierCheck{losses, norm, windows, seen, verdict.slice(1, 2), admitted, settings.outliers});
   if (const Span all{0, settings.muon ? shards.matrices().first : v.size()}; all.count > 0) {
     op.run(AdamW{part_of(own_grads, all), admitted, decays, part_of(m, all), v,
                  part_of(master, all), part_of(rounded, all), settings.adamw, &clock});

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "model/gpt2.h"
-#include "train/shards.h"
+#include "model/transformer.h"
+#include "optim/zero_partition.h"
 
 namespace kiln {
 
@@ -43,7 +43,7 @@ struct TrainingState {
   Counts rank_tokens;
   Weights weights;  ///< In the working precision.
   Weights grads;
-  Shards shards;
+  ZeroPartition shards;
   // In the shards' own layout. In an fp32 run there is no `rounded`, and v ends where Muon begins.
   Tensor own_grads, rounded, master, m, v, decays;
   Tensor fp32_vectors;   ///< LayerNorm's parameters, unless the run is in fp32.

@@ -3,12 +3,12 @@
 #include <algorithm>
 
 #include "core/host_tensor.h"
-#include "core/log.h"
-#include "core/pulse.h"
 #include "infer/evaluate.h"
 #include "infer/generate.h"
 #include "infer/hellaswag.h"
-#include "io/utf8.h"
+#include "system/log.h"
+#include "system/progress_counter.h"
+#include "system/utf8.h"
 #include "train/progress.h"
 
 namespace kiln {
@@ -46,15 +46,15 @@ Weights starting_weights(const ModelSource& model, const TrainingRun& run,
     return resumed->snapshot.part(Snapshot::Part::kMaster);
   Weights weights = model.weights(run.step.seed);
   // Fresh ones follow from the shape and the seed.
-  if (run.team.ranks() > 1 && !model.is_fresh()) {
-    run.team.require_same(
+  if (run.group.ranks() > 1 && !model.is_fresh()) {
+    run.group.require_same(
         {{"the starting weights (--model)",
           fmt::format("the checksum {:08x}", crc32_of(bytes_of(elements<float>(weights.flat))))}});
   }
   return weights;
 }
 
-class Trainer final : public Course {
+class Trainer final : public TrainCallbacks {
  public:
   Trainer(const Compute& compute, Engine& engine, const TrainingRun& run,
           const RunDirectory& directory)
@@ -65,7 +65,7 @@ class Trainer final : public Course {
         loader_(run.data, run.step.rows(), run.step.seq, run.step.seed, own_rows(engine.state())),
         throughput_(compute, weights().config, run.step),
         progress_(throughput_, run.schedule.steps) {
-    if (run.team.leads()) {
+    if (run.group.is_root()) {
       metrics_.emplace(directory.path() / kMetricsName);
       samples_.emplace(directory.path() / kSamplesName);
     }
@@ -76,26 +76,24 @@ class Trainer final : public Course {
   }
 
   TrainingSummary train(bool starts_trained) {
-    Timetable timetable{
+    LoopConfig loop{
         run_.schedule, {}, {run_.save_every, run_.retention.every}, 60 * run_.save_minutes};
-    timetable.chores.push_back(
+    loop.tasks.push_back(
         {"validation", run_.val_every, [this](int64_t step) { validate(step); }, starts_trained});
     if (!run_.hellaswag.empty()) {
-      timetable.chores.push_back(
-          {"HellaSwag", run_.val_every, [this](int64_t step) { score(step); }});
+      loop.tasks.push_back({"HellaSwag", run_.val_every, [this](int64_t step) { score(step); }});
     }
     if (run_.sample_tokens > 0) {
-      timetable.chores.push_back(
-          {"sampling", run_.sample_every, [this](int64_t step) { sample(step); }});
+      loop.tasks.push_back({"sampling", run_.sample_every, [this](int64_t step) { sample(step); }});
     }
-    run_course(engine_, *this, timetable, run_.team);
+    train_loop(engine_, *this, loop, run_.group);
     return {line_, milliseconds_.empty() ? std::nullopt : std::optional(median(milliseconds_)),
             memory_in_use(compute_, weights().config, run_.step), sample_};
   }
 
   Tensor rows(int64_t step) override {
     Tensor rows;
-    run_.team.together([&] { rows = loader_.rows(step); });
+    run_.group.all_or_throw([&] { rows = loader_.rows(step); });
     return rows;
   }
 
@@ -116,10 +114,10 @@ class Trainer final : public Course {
                       result.step, reason_for(result.skip), result.loss_z, result.norm_z));
     }
     milliseconds_.push_back(result.milliseconds);
-    if (milliseconds_.size() == 1 && run_.team.leads()) keep_tuning();
+    if (milliseconds_.size() == 1 && run_.group.is_root()) keep_tuning();
   }
 
-  void settle() override {
+  void flush_metrics() override {
     if (std::exchange(line_is_open_, false) && metrics_) metrics_->append(to_line(line_));
     if (const std::optional<StepResult> result = std::exchange(unshown_, std::nullopt)) {
       progress_.show(*result, line_.contains("val_loss") ? std::optional<double>(line_["val_loss"])
@@ -142,7 +140,7 @@ class Trainer final : public Course {
 
   void validate(int64_t step) {
     const double loss = evaluate(engine_.ops(), weights(), run_.validation, run_.step.batch,
-                                 run_.step.seq, run_.team)
+                                 run_.step.seq, run_.group)
                             .loss;
     if (step == 0) log_line(fmt::format("before training | val {:.4f}", loss));
     if (step > 0) line_["val_loss"] = loss;
@@ -150,7 +148,7 @@ class Trainer final : public Course {
 
   void score(int64_t step) {
     const double accuracy =
-        score_hellaswag(engine_.ops(), weights(), run_.hellaswag, run_.team).accuracy();
+        score_hellaswag(engine_.ops(), weights(), run_.hellaswag, run_.group).accuracy();
     line_["hellaswag"] = accuracy;
     log_line(fmt::format("step {} | HellaSwag {:.4f}", step, accuracy));
   }
@@ -186,8 +184,8 @@ class Trainer final : public Course {
 
 OtherWork TrainingRun::other_work(const StepSettings& sizes) const {
   return [this, sizes](Ops& op, const Weights& weights) {
-    std::ignore = evaluate(op, weights, validation, sizes.batch, sizes.seq, team);
-    std::ignore = score_hellaswag(op, weights, hellaswag, team);
+    std::ignore = evaluate(op, weights, validation, sizes.batch, sizes.seq, group);
+    std::ignore = score_hellaswag(op, weights, hellaswag, group);
     if (sample_tokens > 0) sample_of(*this, op, weights);
   };
 }
@@ -198,7 +196,7 @@ TrainingSummary train(const Compute& compute, const ModelSource& model, const Tr
   Engine engine(compute, starting_weights(model, run, directory), run.step,
                 run.other_work(run.step));
   if (resumed) engine.restore(resumed->snapshot);
-  if (run.team.leads()) directory.begin(run.settings);
+  if (run.group.is_root()) directory.begin(run.settings);
   return Trainer(compute, engine, run, directory).train(!model.is_fresh());
 }
 

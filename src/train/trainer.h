@@ -1,9 +1,9 @@
 #pragma once
 
-#include "io/hellaswag.h"
-#include "io/model_source.h"
-#include "train/course.h"
+#include "data/hellaswag.h"
+#include "formats/model_source.h"
 #include "train/run_directory.h"
+#include "train/train_loop.h"
 
 namespace kiln {
 
@@ -21,7 +21,7 @@ struct TrainingRun {
   double save_minutes = 0;
   Retention retention;
   RunSettings settings;
-  dist::Team team;
+  distributed::ProcessGroup group;
 
   /// Validation and sampling, as `step`'s sizes would have them.
   [[nodiscard]] OtherWork other_work(const StepSettings& sizes) const;

@@ -5,8 +5,8 @@
 
 #include <fmt/core.h>
 
-#include "core/environment.h"
 #include "parsers.h"
+#include "system/environment.h"
 
 namespace {
 

@@ -5,21 +5,21 @@
 
 #include "core/host_tensor.h"
 #include "cpu/backend.h"
-#include "io/checkpoint.h"
-#include "io/corpus.h"
-#include "io/hellaswag.h"
-#include "io/hf_model.h"
-#include "io/hf_tokenizer.h"
-#include "io/llmc_model.h"
-#include "io/run_files.h"
-#include "io/token_stream.h"
-#include "io/utf8.h"
-#include "io/words.h"
+#include "data/corpus.h"
+#include "data/hellaswag.h"
+#include "data/token_stream.h"
+#include "formats/checkpoint.h"
+#include "formats/hf_model.h"
+#include "formats/llmc_model.h"
+#include "formats/run_files.h"
 #include "lab/verify.h"
 #include "llmc/checkpoint.h"
 #include "llmc/descriptor.h"
 #include "llmc/options.h"
 #include "report/page.h"
+#include "system/utf8.h"
+#include "tokenizer/hf_tokenizer.h"
+#include "tokenizer/pretokenizer.h"
 
 namespace kiln::test {
 namespace {
@@ -212,7 +212,7 @@ void write_samples(const Path& folder) {
   write_text_samples(folder);
   Tokenizer::read(folder / "old").save(folder);
   const Snapshot snapshot{kTiny, 1, true, [](Snapshot::Part) { return fresh_weights(kTiny, 0); },
-                          std::vector<float>(2 * kScreenWindow)};
+                          std::vector<float>(2 * kOutlierWindow)};
   write_checkpoint({snapshot, "{}"}, Tokenizer(kTiny.vocab), folder / "checkpoint");
   llmc::write_checkpoint(
       snapshot, {llmc::Bookmark{llmc::SampleLoader(small_shards(), 2, true).place()}.packed()}, {},

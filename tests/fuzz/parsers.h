@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "io/file.h"
+#include "system/file.h"
 
 namespace kiln::test {
 

@@ -2,8 +2,8 @@
 
 // Hopper's asynchronous copies (TMA) and the barriers in shared memory that they signal.
 
-#include "cuda/pack.cuh"
-#include "cuda/reduce.cuh"
+#include "cuda/kernels/pack.cuh"
+#include "cuda/kernels/reduce.cuh"
 
 namespace kiln::cuda::hopper {
 

@@ -12,8 +12,8 @@
 // A tile's parts are added in the order of their keys, which a counter for each tile enforces. The
 // first job stores and the diagonal one converts to bf16, so there is no pass before or after.
 
-#include "cuda/bias_grad.cuh"
 #include "cuda/hopper/cast_tile.cuh"
+#include "cuda/kernels/bias_grad.cuh"
 
 namespace kiln::cuda {
 namespace hopper {
@@ -514,7 +514,7 @@ __global__ void __launch_bounds__(4 * kWarpgroup, 1)
   }
 }
 
-bool launch_backward(Launch& launch, const AttentionBackward& op, const Cast& cast) {
+bool launch_backward(Launch& launch, const AttentionBackward& op, const Fp8Tensor& cast) {
   if (!is_hopper(launch) || op.qkv.dtype() != DType::kBF16 || op.dropout ||
       op.y.cols() != op.heads * kHeadSize || !all_aligned(op.dy, op.qkv, op.y, op.dqkv)) {
     return false;

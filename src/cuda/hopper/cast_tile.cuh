@@ -1,7 +1,7 @@
 #pragma once
 
-#include "cuda/cast.cuh"
 #include "cuda/hopper/slab.cuh"
+#include "cuda/kernels/cast.cuh"
 
 namespace kiln::cuda::hopper {
 
@@ -13,10 +13,10 @@ struct CastTiles {
   CUtensorMap by_rows, by_columns;
   CastRef ref;
 
-  static bool can_take(const Cast& cast) {
+  static bool can_take(const Fp8Tensor& cast) {
     return cast.interleaved && rows_are_packed(cast.rows) && rows_are_packed(cast.columns);
   }
-  static CastTiles of(const Cast& cast) {
+  static CastTiles of(const Fp8Tensor& cast) {
     return {tensor_map(cast.rows, kSide), tensor_map(cast.columns, kSide),
             CastRef::of(cast, cast.rows)};
   }

@@ -7,11 +7,11 @@
 
 #include <cooperative_groups.h>
 
-#include "cuda/decode_attention.cuh"
-#include "cuda/decode_matmul.cuh"
-#include "cuda/gelu.cuh"
 #include "cuda/hopper/async.cuh"
 #include "cuda/hopper/mailbox.cuh"
+#include "cuda/kernels/decode_attention.cuh"
+#include "cuda/kernels/decode_matmul.cuh"
+#include "cuda/kernels/gelu.cuh"
 
 namespace kiln::cuda {
 namespace hopper {

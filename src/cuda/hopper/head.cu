@@ -168,8 +168,8 @@ bool head_loss(Launch& launch, const HeadLoss& op) {
   const Tensor exps = call.scratch({rows, op.wte.rows()}, DType::kBF16);
   const Tensor scaled_x = call.scratch(op.x.shape(), DType::kBF16);
   const Tensor unscaled_dx = call.scratch(op.x.shape(), DType::kF32);
-  const Gemm input_grad = gemm_of(LinearInputGrad{exps, op.wte, unscaled_dx});
-  const Gemm weight_grad = gemm_of(LinearWeightGrad{exps, scaled_x, op.dwte, op.accumulate});
+  const Gemm input_grad = gemm_of(MatmulInputGrad{exps, op.wte, unscaled_dx});
+  const Gemm weight_grad = gemm_of(MatmulWeightGrad{exps, scaled_x, op.dwte, op.accumulate});
   Blas& blas = launch.gpu().blas();
   if (!blas.supports(input_grad) || !blas.supports(weight_grad)) return false;
 

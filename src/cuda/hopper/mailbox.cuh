@@ -3,7 +3,7 @@
 // Blocks that run together pass bf16 values through L2. Each value is written once, over a blank
 // that no result has, so a reader needs no flag and no fence: it reads until no blank is left.
 
-#include "cuda/pack.cuh"
+#include "cuda/kernels/pack.cuh"
 
 namespace kiln::cuda::hopper {
 

@@ -74,25 +74,25 @@ BiasEpilogue<WithGelu> bias_epilogue(const Tensor& pre, const Tensor& activated,
           static_cast<const uint32_t*>(bias.data()), static_cast<int>(pre.cols())};
 }
 
-bool linear(Launch& launch, const Linear& op) {
+bool linear(Launch& launch, const Matmul& op) {
   if (!gemm_can_take(launch, op.x, op.weight, op.bias, op.y)) return false;
   gemm<Inner::kAlongRows>(launch, op.x, op.weight, bias_epilogue<false>(op.y, op.y, op.bias));
   return true;
 }
 
-bool linear_input_grad(Launch& launch, const LinearInputGrad& op) {
+bool linear_input_grad(Launch& launch, const MatmulInputGrad& op) {
   if (!gemm_can_take(launch, op.dy, op.weight, op.dx)) return false;
   gemm<Inner::kDownColumns>(launch, op.dy, op.weight, bias_epilogue<false>(op.dx, op.dx, {}));
   return true;
 }
 
-bool linear_gelu(Launch& launch, const LinearGelu& op) {
+bool linear_gelu(Launch& launch, const MatmulGelu& op) {
   if (!gemm_can_take(launch, op.x, op.weight, op.bias, op.pre, op.y)) return false;
   gemm<Inner::kAlongRows>(launch, op.x, op.weight, bias_epilogue<true>(op.pre, op.y, op.bias));
   return true;
 }
 
-bool linear_gelu_backward(Launch& launch, const LinearGeluBackward& op) {
+bool linear_gelu_backward(Launch& launch, const MatmulGeluBackward& op) {
   if (!gemm_can_take(launch, op.dy, op.weight, op.pre, op.dpre)) return false;
   const PartialSums dbias =
       make_partial_sums(launch, gemm_tile_rows(op.dy.rows()), {op.dbias}, op.accumulate);

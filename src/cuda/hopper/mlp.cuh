@@ -2,9 +2,9 @@
 
 // The parts of the MLP's epilogues that bf16 and FP8 share.
 
-#include "cuda/bias_grad.cuh"
-#include "cuda/gelu.cuh"
 #include "cuda/hopper/gemm.cuh"
+#include "cuda/kernels/bias_grad.cuh"
+#include "cuda/kernels/gelu.cuh"
 
 namespace kiln::cuda::hopper {
 

@@ -10,11 +10,11 @@ namespace hopper {
 namespace {
 
 struct ProductScales {
-  const Scale *a, *b;
+  const Fp8Scale *a, *b;
 
   static ProductScales of(const Fp8Product& product) {
-    return {static_cast<const Scale*>(product.a_scale.data()),
-            static_cast<const Scale*>(product.b_scale.data())};
+    return {static_cast<const Fp8Scale*>(product.a_scale.data()),
+            static_cast<const Fp8Scale*>(product.b_scale.data())};
   }
   [[nodiscard]] __device__ float inverse() const { return a->inverse * b->inverse; }
 };
@@ -142,7 +142,7 @@ LinearEpilogue linear_epilogue(const Fp8Product& product, const Tensor& bias, co
 }
 
 /// Fewer tiles than multiprocessors would leave some idle, so those cases go to cuBLASLt.
-bool linear(Launch& launch, const Fp8Linear& op) {
+bool linear(Launch& launch, const Fp8Matmul& op) {
   const int64_t tiles = gemm_tile_rows(op.y.rows()) * ceil_div(op.y.cols(), kGemmCols);
   if (op.accumulate || tiles < launch.multiprocessors() ||
       !can_take(launch, op.product, op.bias, op.y))
@@ -156,7 +156,7 @@ bool linear(Launch& launch, const Fp8Linear& op) {
   return true;
 }
 
-bool linear_gelu(Launch& launch, const Fp8LinearGelu& op) {
+bool linear_gelu(Launch& launch, const Fp8MatmulGelu& op) {
   if (!can_take(launch, op.product, op.bias, op.pre) || !CastTiles::can_take(op.cast)) return false;
   multiply<DType::kE4M3>(
       launch, op.product,
@@ -164,7 +164,7 @@ bool linear_gelu(Launch& launch, const Fp8LinearGelu& op) {
   return true;
 }
 
-bool linear_gelu_backward(Launch& launch, const Fp8LinearGeluBackward& op) {
+bool linear_gelu_backward(Launch& launch, const Fp8MatmulGeluBackward& op) {
   if (!can_take(launch, op.product, op.pre) || !CastTiles::can_take(op.cast)) return false;
   const PartialSums dbias =
       make_partial_sums(launch, gemm_tile_rows(op.pre.rows()), {op.dbias}, op.accumulate);

@@ -1,0 +1,61 @@
+#include <numeric>
+
+#include "cpu/kernels.h"
+#include "cpu/simd.h"
+
+namespace kiln::cpu {
+
+bool encoder(Call& call, const Embedding& op) {
+  if (call.dry()) return true;
+  const auto* tokens = op.tokens.as<int32_t>();
+  const auto* wte = op.wte.as<float>();
+  const auto* wpe = op.wpe.as<float>();
+  const auto* positions = op.positions.as<int32_t>();
+  auto* y = op.y.as<float>();
+  const int64_t rows = op.y.rows();
+  const int64_t seq = op.tokens.cols();
+  const int64_t c = op.y.cols();
+#pragma omp parallel for
+  for (int64_t row = 0; row < rows; ++row) {
+    std::copy_n(wte + tokens[row] * c, c, y + row * c);
+    const int64_t first = positions != nullptr ? positions[row / seq] : 0;
+    add_to(y + row * c, wpe + (first + row % seq) * c, c);
+  }
+  return true;
+}
+
+bool sort_tokens(Call& call, const SortTokens& op) {
+  if (call.dry()) return true;
+  const int64_t count = op.tokens.size();
+  const auto* tokens = op.tokens.as<int32_t>();
+  auto* keys = op.sorted.as<int32_t>();
+  int32_t* places = keys + count;
+  std::iota(places, places + count, 0);
+  std::sort(places, places + count, [&](int32_t a, int32_t b) {
+    return std::pair(tokens[a], a) < std::pair(tokens[b], b);
+  });
+  std::transform(places, places + count, keys, [&](int32_t place) { return tokens[place]; });
+  return true;
+}
+
+bool encoder_backward(Call& call, const EmbeddingBackward& op) {
+  if (call.dry()) return true;
+  const auto* tokens = op.tokens.as<int32_t>();
+  const auto* dy = op.dy.as<float>();
+  auto* dwte = op.dwte.as<float>();
+  auto* dwpe = op.dwpe.as<float>();
+  const int64_t rows = op.dy.rows();
+  const int64_t seq = op.tokens.cols();
+  const int64_t c = op.dy.cols();
+  if (!op.accumulate) std::fill_n(dwpe, op.dwpe.size(), 0.0F);
+  // Threads own columns, so repeated tokens add up in one order.
+  for_pieces(c, kColumnPiece, [&](int64_t first, int64_t count) {
+    for (int64_t row = 0; row < rows; ++row) {
+      add_to(dwte + tokens[row] * c + first, dy + row * c + first, count);
+      add_to(dwpe + row % seq * c + first, dy + row * c + first, count);
+    }
+  });
+  return true;
+}
+
+}  // namespace kiln::cpu

@@ -1,0 +1,199 @@
+// Decoding reads each weight once for a handful of rows, in kernels so short that waiting for the
+// one before takes as long as the work. So a kernel starts at once, copies its weights to shared
+// memory while its predecessors still run, and only then waits for its input.
+
+#include <cuda_pipeline_primitives.h>
+
+#include "cuda/kernels/decode_matmul.cuh"
+#include "cuda/kernels/gelu.cuh"
+
+namespace kiln::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kWarps = kThreads / kWarp;
+constexpr int kW = kPackWidth<bf16>;
+constexpr int kMostRows = 8;
+constexpr int kTileOutputs = 8;  // The n of the tensor cores' 16 × 8 × 16 product.
+constexpr int kMostTiles = kThreads / (kMostRows * kTileOutputs);  // A thread for each result.
+constexpr int kChunk = 32;  // Inputs that a warp takes at a time: four lanes of one pack.
+using P = Bf16Pack;
+
+struct Problem {
+  const bf16 *x, *branch, *weight, *bias;
+  const float *norm_weight, *norm_bias;
+  bf16* sum;
+  GradRef y;
+  int rows, inputs, outputs;
+  int tiles,
+      width;  ///< A block has `tiles` of `width` outputs, which is less than 8 for long rows.
+  bool gelu;
+
+  [[nodiscard]] __host__ __device__ int weight_packs() const { return tiles * width * inputs / kW; }
+  [[nodiscard]] __host__ __device__ int normed_packs() const {
+    return norm_weight != nullptr ? rows * inputs / kW : 0;
+  }
+  [[nodiscard]] __host__ __device__ int results() const { return tiles * rows * kTileOutputs; }
+};
+
+/// Within a warp, lane 4g + t holds pack t of a chunk, for output g and for row g.
+__device__ int lane_group() { return static_cast<int>(threadIdx.x % kWarp / 4); }
+__device__ int lane_pack() { return static_cast<int>(threadIdx.x % 4); }
+
+/// Calls `body(slot, chunk)` for this thread's packs of a tile. Each thread has slots of its own.
+template <class Body>
+__device__ void for_own_packs(const Problem& p, int tile, const Body& body) {
+  const int chunks = p.inputs / kChunk;
+#pragma unroll 4
+  for (auto chunk = static_cast<int>(threadIdx.x / kWarp); chunk < chunks; chunk += kWarps) {
+    body((tile * chunks + chunk) * 4 * p.width + static_cast<int>(threadIdx.x % kWarp), chunk);
+  }
+}
+
+__device__ void start_copying_weights(const Problem& p, int first_output, P* slots) {
+  for (int tile = 0; tile < p.tiles && lane_group() < p.width; ++tile) {
+    const int64_t output = min(first_output + tile * p.width + lane_group(), p.outputs - 1);
+    const bf16* from = p.weight + output * p.inputs + lane_pack() * kW;
+    for_own_packs(p, tile, [&](int slot, int chunk) {
+      __pipeline_memcpy_async(slots + slot, from + chunk * kChunk, sizeof(P));
+    });
+  }
+  __pipeline_commit();
+}
+
+/// Each block normalises the rows for itself, with one pack for each thread.
+__device__ void await_and_normalise(const Problem& p, P* normed) {
+  __shared__ float2 of_warp[kMostRows][kWarps];
+  const int c = static_cast<int>(threadIdx.x) * kW;
+  const bool active = c < p.inputs;
+  const auto weight = NormPack::load(p.norm_weight + (active ? c : 0));
+  const auto bias = NormPack::load(p.norm_bias + (active ? c : 0));
+  const float per_input = 1 / static_cast<float>(p.inputs);
+  await_previous_kernel();
+  for (int row = 0; row < p.rows; ++row) {
+    const int at = row * p.inputs + c;
+    const P skip = active ? P::load(p.x + at) : P{};
+    const P branch = active && p.branch != nullptr ? P::load(p.branch + at) : P{};
+    const P sum = rounded_sum(skip, branch);
+    if (active) normed[at / kW] = sum;
+    if (active && p.sum != nullptr && blockIdx.x == 0) sum.store(p.sum + at);
+    const float2 moments = warp_moments(sum);
+    if (threadIdx.x % kWarp == 0) of_warp[row][threadIdx.x / kWarp] = moments;
+  }
+  __syncthreads();
+  for (int row = 0; active && row < p.rows; ++row) {
+    P& own = normed[(row * p.inputs + c) / kW];
+    own = normalised<kWarps>(own, of_warp[row], per_input, weight, bias);
+  }
+}
+
+/// All threads bring x into L1 at once, where the few lanes that use it then find it.
+__device__ void await_and_fetch(const Problem& p) {
+  constexpr int kSector = 32 / sizeof(bf16);
+  await_previous_kernel();
+  uint32_t seen = 0;
+#pragma unroll 2
+  for (int i = static_cast<int>(threadIdx.x) * kSector; i < p.rows * p.inputs;
+       i += kThreads * kSector) {
+    seen |= *reinterpret_cast<const uint32_t*>(p.x + i);
+  }
+  __syncthreads_or(static_cast<int>(seen));  // A use, so that the loads stay.
+}
+
+template <bool Normed>
+__global__ void __launch_bounds__(kThreads, 5) staged_kernel(Problem p) {
+  release_next_kernel();
+  P* slots = shared_memory<P>();
+  P* normed = slots + p.weight_packs();
+  auto* partial = reinterpret_cast<float*>(normed + p.normed_packs());  // (warps, results)
+  const int first_output = static_cast<int>(blockIdx.x) * p.tiles * p.width;
+  start_copying_weights(p, first_output, slots);
+
+  // Results are numbered by tile, row and output.
+  const auto result = static_cast<int>(threadIdx.x);
+  const int output =
+      first_output + result / (p.rows * kTileOutputs) * p.width + result % kTileOutputs;
+  const bool stores = result < p.results() && result % kTileOutputs < p.width && output < p.outputs;
+  const int64_t place = int64_t{result / kTileOutputs % p.rows} * p.outputs + output;
+  const bf16 bias = stores && p.bias != nullptr ? p.bias[output] : bf16{0.0F};
+  if constexpr (Normed) {
+    await_and_normalise(p, normed);
+    __syncthreads();
+  } else {
+    await_and_fetch(p);
+  }
+
+  __pipeline_wait_prior(0);
+
+  const bool has_row = lane_group() < p.rows;
+  const bool has_output = lane_group() < p.width;
+  const P* input = (Normed ? normed : reinterpret_cast<const P*>(p.x)) +
+                   lane_group() * (p.inputs / kW) + lane_pack();
+  for (int tile = 0; tile < p.tiles; ++tile) {
+    Floats<4> sums{};
+    for_own_packs(p, tile, [&](int slot, int chunk) {
+      const P x = has_row ? input[chunk * (kChunk / kW)] : P{};
+      const P weight = has_output ? slots[slot] : P{};
+#pragma unroll
+      for (int i = 0; i < 4; i += 2)
+        multiply_add(sums, {{x.words[i], 0, x.words[i + 1], 0}}, weight.words[i],
+                     weight.words[i + 1]);
+    });
+    const int at = (tile * p.rows + lane_group()) * kTileOutputs + 2 * lane_pack();
+    if (has_row)
+      Pack<float, 2>::of({sums[0], sums[1]})
+          .store(partial + threadIdx.x / kWarp * p.results() + at);
+  }
+  __syncthreads();
+  if (!stores) return;
+  float y = bias;
+#pragma unroll
+  for (int warp = 0; warp < kWarps; ++warp) y += partial[warp * p.results() + result];
+  p.y.put(place, p.gelu ? gelu<bf16>(y) : y);
+}
+
+bool staged(Launch& launch, const DecodeMatmul& op) {
+  const int64_t inputs = op.x.cols();
+  if (op.x.dtype() != DType::kBF16 || op.x.rows() > kMostRows || inputs % kChunk != 0 ||
+      (op.norm_weight && inputs > kThreads * kW) ||
+      !all_aligned(op.x, op.branch, op.norm_weight, op.norm_bias, op.weight, op.sum)) {
+    return false;
+  }
+  // About a block for each multiprocessor, but small enough that the next kernel's fit beside it.
+  // A block reads all of x, so the long rows of the plain matmuls repay a larger one.
+  const int64_t block_bytes = (op.norm_weight ? 52 : 104) << 10;
+
+  const int64_t most = std::min(ceil_div(op.y.cols(), launch.multiprocessors()),
+                                std::max<int64_t>(block_bytes / (2 * inputs), 1));
+  const int64_t tiles = std::min<int64_t>(ceil_div(most, kTileOutputs), kMostTiles);
+  const int64_t width = std::min<int64_t>(ceil_div(most, tiles), kTileOutputs);
+
+  const auto narrow = [](int64_t value) { return static_cast<int>(value); };
+  const Problem p{op.x.as<bf16>(),
+                  op.branch.as<bf16>(),
+                  op.weight.as<bf16>(),
+                  op.bias.as<bf16>(),
+                  op.norm_weight.as<float>(),
+                  op.norm_bias.as<float>(),
+                  op.sum.as<bf16>(),
+                  GradRef::of(op.y, false),
+                  narrow(op.x.rows()),
+                  narrow(inputs),
+                  narrow(op.y.cols()),
+                  narrow(tiles),
+                  narrow(width),
+                  op.gelu};
+  const int64_t shared_bytes =
+      (p.weight_packs() + p.normed_packs()) * int64_t{sizeof(P)} + kWarps * p.results() * 4;
+  if (shared_bytes > launch.shared_limit()) return false;
+  auto* kernel = op.norm_weight ? staged_kernel<true> : staged_kernel<false>;
+  launch.prefer_shared_memory(kernel);
+  launch(kernel, {ceil_div(p.outputs, tiles * width), kThreads, shared_bytes, Start::kEarly}, p);
+  return true;
+}
+
+}  // namespace
+
+Variants decode_matmul_variants() { return {variant("staged", staged)}; }
+
+}  // namespace kiln::cuda

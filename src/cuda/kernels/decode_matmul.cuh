@@ -1,0 +1,46 @@
+#pragma once
+
+// The arithmetic of a decoding matmul in bf16, on one pack for each thread.
+
+#include "cuda/kernels/pack.cuh"
+#include "cuda/kernels/reduce.cuh"
+
+namespace kiln::cuda {
+
+using NormPack = Pack<float, kPackWidth<bf16>>;
+
+/// Σ x and Σ x² over the warp. The variance comes from these, which saves a barrier and errs far
+/// less than bf16 does.
+__device__ inline float2 warp_moments(const Bf16Pack& x) {
+  float2 moments{};
+#pragma unroll
+  for (int j = 0; j < kPackWidth<bf16>; ++j) moments = {moments.x + x[j], moments.y + x[j] * x[j]};
+  return {warp_reduce<Add>(moments.x), warp_reduce<Add>(moments.y)};
+}
+
+/// LayerNorm, given the moments of each of the row's warps.
+template <int Warps>
+__device__ Bf16Pack normalised(const Bf16Pack& x, const float2* of_warp, float per_channel,
+                               const NormPack& weight, const NormPack& bias) {
+  float2 moments{};
+#pragma unroll
+  for (int i = 0; i < Warps; ++i) moments = {moments.x + of_warp[i].x, moments.y + of_warp[i].y};
+  const float mean = moments.x * per_channel;
+  const float rstd = rsqrtf(fmaxf(moments.y * per_channel - mean * mean, 0) + kNormEpsilon);
+  auto y = x.floats();
+#pragma unroll
+  for (int j = 0; j < kPackWidth<bf16>; ++j) y[j] = (y[j] - mean) * rstd * weight[j] + bias[j];
+  return Bf16Pack::of(y);
+}
+
+/// The tensor cores' 16 × 8 × 16 product. Lane 4g + t holds four of the 16 terms: of a's row g in
+/// words 0 and 2, of its row g + 8 in words 1 and 3, and of b's column g. It gets columns 2t and
+/// 2t + 1 of those two rows. The terms may come in any order, so a pack's words serve as they lie.
+__device__ inline void multiply_add(Floats<4>& sums, const Bf16Pack& a, uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, "
+      "{%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(sums.at[0]), "+f"(sums.at[1]), "+f"(sums.at[2]), "+f"(sums.at[3])
+      : "r"(a.words[0]), "r"(a.words[1]), "r"(a.words[2]), "r"(a.words[3]), "r"(b0), "r"(b1));
+}
+
+}  // namespace kiln::cuda

@@ -1,0 +1,289 @@
+// With g = dy · weight and x̂ the normalised input: dx = rstd · (g − mean(g) − x̂ · mean(g · x̂)).
+// That needs sums along rows, and the parameters' gradients need sums down columns.
+
+#include "cuda/kernels/bias_grad.cuh"
+#include "cuda/kernels/cast.cuh"
+
+namespace kiln::cuda {
+namespace {
+
+template <class T>
+struct Problem {
+  explicit Problem(const LayerNormBackward& op)
+      : dy(op.dy.as<T>()),
+        dskip(op.dskip.as<T>()),
+        x(op.x.as<T>()),
+        weight(op.weight.as<float>()),
+        mean(op.mean.as<float>()),
+        rstd(op.rstd.as<float>()),
+        dx(op.dx.as<T>()),
+        rows(op.x.rows()),
+        channels(static_cast<int>(op.x.cols())) {}
+
+  const T *dy, *dskip, *x;
+  const float *weight, *mean, *rstd;
+  T* dx;
+  int64_t rows;
+  int channels;
+};
+
+constexpr int kSums = 3;  // dweight, dbias and dx_sum.
+constexpr int kRowsAtOnce = 2;
+constexpr int kMaxTeams = 15;  // Each needs a named barrier.
+
+/// A team is enough warps to give each pack of a row a thread.
+struct Team {
+  __device__ explicit Team(unsigned team_threads)
+      : threads(team_threads), index(threadIdx.x / threads), rank(threadIdx.x % threads) {}
+
+  /// Adds up each of the four values over the team. `turn` alternates between calls, so that one
+  /// barrier is enough.
+  __device__ float4 sum(float4 v, unsigned turn) const {
+    __shared__ float4 of_warp[2][kWarp];
+    // The first two exchanges leave each quarter of the warp with one value to add up.
+    const auto fold = [](float low, float high, int distance) {
+      const bool upper = (threadIdx.x & distance) != 0;
+      return (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, distance);
+    };
+    const float own = warp_reduce<Add, 8>(fold(fold(v.x, v.z, 16), fold(v.y, v.w, 16), 8));
+    if (threadIdx.x % 8 == 0) reinterpret_cast<float*>(of_warp[turn])[threadIdx.x / 8] = own;
+    named_barrier(1 + index, threads);
+    v = {};
+#pragma unroll 1
+    for (unsigned warp = index * threads / kWarp; warp < (index + 1) * threads / kWarp; ++warp) {
+      const float4 part = of_warp[turn][warp];
+      v = {v.x + part.x, v.y + part.y, v.z + part.z, v.w + part.w};
+    }
+    return v;
+  }
+
+  unsigned threads, index, rank;
+};
+
+/// Adds the teams' column sums in order, and leaves them as this block's partial row.
+template <int W>
+__device__ void store_block_sums(const PartialSums& sums, const Team& team,
+                                 const Floats<W> (&columns)[kSums], bool active) {
+  auto* of_thread = shared_memory<Floats<W>>();
+#pragma unroll
+  for (int which = 0; which < kSums; ++which) {
+    __syncthreads();
+    of_thread[threadIdx.x] = columns[which];
+    __syncthreads();
+    if (team.index > 0 || !active) continue;
+    Floats<W> sum{};
+    for (unsigned other = team.rank; other < blockDim.x; other += team.threads) {
+      sum += of_thread[other];
+    }
+    Pack<float, W>::of(sum).store(sums.row(blockIdx.x, which) + team.rank * W);
+  }
+}
+
+/// One thread's pack of one row. All zeros stand for a row or a column past the end.
+template <class T>
+struct RowPack {
+  static constexpr int kW = kPackWidth<T>;
+  using P = Pack<T, kW>;
+  P dy{}, x{}, dskip{};
+  float mean = 0, rstd = 0;
+
+  __device__ void load(const Problem<T>& p, int64_t row, int c) {
+    dy = P::load(p.dy + row * p.channels + c);
+    x = P::load(p.x + row * p.channels + c);
+    if (p.dskip != nullptr) dskip = P::load(p.dskip + row * p.channels + c);
+    mean = p.mean[row];
+    rstd = p.rstd[row];
+  }
+
+  /// Adds to the parameters' gradients, and returns this pack's part of Σ g and Σ g · x̂.
+  __device__ float2 add_to(Floats<kW>& dweight, Floats<kW>& dbias, const Floats<kW>& weight) const {
+    float2 sums{};
+#pragma unroll
+    for (int j = 0; j < kW; ++j) {
+      const float dy_x = dy[j] * fmaf(x[j], rstd, -mean * rstd);
+      sums.x += dy[j] * weight[j];
+      sums.y += dy_x * weight[j];
+      dweight[j] += dy_x;
+      dbias[j] += dy[j];
+    }
+    return sums;
+  }
+
+  /// Expanded as a polynomial in x, so that x̂ need not stay in registers across the barrier.
+  [[nodiscard]] __device__ Floats<kW> dx(const Floats<kW>& weight, float g_mean,
+                                         float gx_mean) const {
+    const float slope = -rstd * gx_mean;
+    const float offset = -g_mean - mean * slope;
+    Floats<kW> result;
+#pragma unroll
+    for (int j = 0; j < kW; ++j) {
+      result[j] = fmaf(fmaf(dy[j], weight[j], fmaf(x[j], slope, offset)), rstd, dskip[j]);
+    }
+    return result;
+  }
+};
+
+/// One pass over memory. A thread keeps its columns from row to row, so their sums stay in its
+/// registers, and few of those however wide the model is.
+template <class T, int MaxThreads, bool Casts = false>
+__global__ void __launch_bounds__(MaxThreads, 1)
+    one_pass_kernel(Problem<T> p, PartialSums sums, unsigned team_threads, CastRef cast) {
+  constexpr int kW = kPackWidth<T>;
+  using P = Pack<T, kW>;
+  await_previous_kernel();
+  const Team team(team_threads);
+  const int64_t teams = blockDim.x / team_threads;
+  const int c = static_cast<int>(team.rank) * kW;
+  const bool active = c < p.channels;
+  const Floats<kW> weight = active ? Pack<float, kW>::load(p.weight + c).floats() : Floats<kW>{};
+  const float per_channel = 1 / static_cast<float>(p.channels);
+  Floats<kW> columns[kSums]{};
+  const auto store = [&](int64_t row, const RowPack<T>& pack, float g_sum, float gx_sum) {
+    const Floats<kW> dx = pack.dx(weight, g_sum * per_channel, gx_sum * per_channel);
+    columns[2] += dx;
+    P::of(dx).store(p.dx + row * p.channels + c);
+    if constexpr (Casts) P::of(dx).store(shared_memory<T>() + row % kStagedRows * p.channels + c);
+  };
+
+  static_assert(kRowsAtOnce == 2);
+  unsigned turn = 0;
+  const auto take_rows = [&](int64_t row) {
+    const bool has_second = active && row + 1 < p.rows;
+    RowPack<T> first;
+    RowPack<T> second;
+    if (active) first.load(p, row, c);
+    if (has_second) second.load(p, row + 1, c);
+
+    const float2 a = first.add_to(columns[0], columns[1], weight);
+    const float2 b = second.add_to(columns[0], columns[1], weight);
+    const float4 totals = team.sum({a.x, a.y, b.x, b.y}, turn);
+
+    if (active) store(row, first, totals.x, totals.y);
+    if (has_second) store(row + 1, second, totals.z, totals.w);
+    turn ^= 1U;
+  };
+  if constexpr (Casts) {
+    float largest = 0;
+    for (int64_t first = int64_t{blockIdx.x} * kStagedRows; first < p.rows;
+         first += int64_t{gridDim.x} * kStagedRows) {
+      for (int64_t row = first + team.index * kRowsAtOnce; row < min(first + kStagedRows, p.rows);
+           row += teams * kRowsAtOnce)
+        take_rows(row);
+      largest = fmaxf(largest, cast_staged<DType::kE5M2>(cast, shared_memory<T>(), first));
+      __syncthreads();
+    }
+    cast.report(largest);
+  } else {
+    const int64_t stride = gridDim.x * teams * kRowsAtOnce;
+    for (int64_t row = (blockIdx.x * teams + team.index) * kRowsAtOnce; row < p.rows;
+         row += stride) {
+      // Without dskip, too few bytes would be in flight to keep memory busy.
+      if (p.dskip == nullptr && active && row + stride + 1 < p.rows) {
+        const int64_t next = (row + stride) * p.channels + kRowsAtOnce * c;
+        bring_to_l2(p.dy + next);
+        bring_to_l2(p.x + next);
+        bring_to_l2(p.mean + row + stride);
+        bring_to_l2(p.rstd + row + stride);
+      }
+      take_rows(row);
+    }
+  }
+  store_block_sums(sums, team, columns, active);
+}
+
+bool launch_one_pass(Launch& launch, const LayerNormBackward& op, const Fp8Tensor& cast) {
+  const int64_t team_threads = round_up(op.x.cols() * size_of(op.x.dtype()) / 16, kWarp);
+  if (!rows_are_packed(op.x, op.dy, op.dskip, op.weight, op.dx) || team_threads > 1024)
+    return false;
+  // 640 threads can have 96 registers each, and so many fill a multiprocessor.
+  constexpr int kRoomy = 640;
+  const int64_t teams = std::clamp<int64_t>(launch.block_size(256) / team_threads, 1, kMaxTeams);
+  const auto threads = static_cast<int>(teams * team_threads);
+  const int64_t shared_bytes =
+      std::max(threads * (64 / size_of(op.x.dtype())), cast ? kStagedRows * op.x.cols() * 2 : 0);
+  if (cast && (threads > kRoomy || shared_bytes + 1024 > launch.shared_limit())) return false;
+  const int64_t blocks = std::min(int64_t{launch.multiprocessors()} * std::max(1, kRoomy / threads),
+                                  ceil_div(op.x.rows(), cast ? kStagedRows : teams * kRowsAtOnce));
+  const PartialSums sums =
+      make_partial_sums(launch, blocks, {op.dweight, op.dbias, op.dx_sum}, op.accumulate);
+  dispatch(op.x.dtype(), [&]<class T>(T) {
+    auto* kernel = threads <= kRoomy ? one_pass_kernel<T, kRoomy> : one_pass_kernel<T, 1024>;
+    if (cast) kernel = one_pass_kernel<T, kRoomy, std::is_same_v<T, bf16>>;
+    launch(kernel, {blocks, threads, shared_bytes, Start::kEarly}, Problem<T>(op), sums,
+           static_cast<unsigned>(team_threads), CastRef::of(cast, op.x));
+  });
+  finish_column_sums(launch, sums);
+  return true;
+}
+
+bool one_pass(Launch& launch, const LayerNormBackward& op) {
+  return launch_one_pass(launch, op, {});
+}
+
+bool staged(Launch& launch, const Fp8LayerNormBackward& op) {
+  return fits_patches(op.plain.x, op.cast) && launch_one_pass(launch, op.plain, op.cast);
+}
+
+/// A warp for each row.
+template <class T>
+__global__ void __launch_bounds__(1024) rows_kernel(Problem<T> p) {
+  const int64_t row = thread_index() / kWarp;
+  if (row >= p.rows) return;
+  const int64_t base = row * p.channels;
+  const auto lane = static_cast<int>(threadIdx.x % kWarp);
+  const float rstd = p.rstd[row];
+  const float mean = p.mean[row];
+  const auto g = [&](int c) { return static_cast<float>(p.dy[base + c]) * p.weight[c]; };
+  const auto normalised = [&](int c) { return (static_cast<float>(p.x[base + c]) - mean) * rstd; };
+  float g_sum = 0;
+  float gx_sum = 0;
+  for (int c = lane; c < p.channels; c += kWarp) {
+    g_sum += g(c);
+    gx_sum += g(c) * normalised(c);
+  }
+  const float g_mean = warp_reduce<Add>(g_sum) / static_cast<float>(p.channels);
+  const float gx_mean = warp_reduce<Add>(gx_sum) / static_cast<float>(p.channels);
+  for (int c = lane; c < p.channels; c += kWarp) {
+    const float dskip = p.dskip != nullptr ? static_cast<float>(p.dskip[base + c]) : 0;
+    p.dx[base + c] = dskip + rstd * (g(c) - g_mean - normalised(c) * gx_mean);
+  }
+}
+
+/// A thread for each column of each partial row.
+template <class T>
+__global__ void __launch_bounds__(1024) columns_kernel(Problem<T> p, PartialSums sums) {
+  const int64_t part = thread_index() / p.channels;
+  const int64_t c = thread_index() % p.channels;
+  if (part >= sums.count) return;
+  float columns[kSums]{};
+  for (int64_t row = part; row < p.rows; row += sums.count) {
+    const int64_t at = row * p.channels + c;
+    const float dy = p.dy[at];
+    columns[0] += dy * (static_cast<float>(p.x[at]) - p.mean[row]) * p.rstd[row];
+    columns[1] += dy;
+    columns[2] += static_cast<float>(p.dx[at]);
+  }
+  for (int which = 0; which < kSums; ++which) sums.row(part, which)[c] = columns[which];
+}
+
+/// Rows, then columns, one element at a time. Any width works.
+bool simple(Launch& launch, const LayerNormBackward& op) {
+  const int threads = launch.block_size(256);
+  const PartialSums sums = make_partial_sums(launch, std::min<int64_t>(op.x.rows(), 256),
+                                             {op.dweight, op.dbias, op.dx_sum}, op.accumulate);
+  dispatch(op.x.dtype(), [&]<class T>(T) {
+    launch(rows_kernel<T>, {ceil_div(op.x.rows() * kWarp, threads), threads}, Problem<T>(op));
+    launch(columns_kernel<T>, {ceil_div(sums.count * sums.cols, threads), threads}, Problem<T>(op),
+           sums);
+  });
+  finish_column_sums(launch, sums);
+  return true;
+}
+
+}  // namespace
+
+Variants layernorm_backward_variants() {
+  return {variant("one_pass", one_pass), variant("simple", simple), variant("staged", staged)};
+}
+
+}  // namespace kiln::cuda

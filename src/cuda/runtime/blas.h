@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cublasLt.h>
+
+#include <map>
+
+#include "cuda/backend.h"
+#include "cuda/runtime/runtime.h"
+#include "cuda/runtime/tuning.h"
+#include "ops/gemm.h"
+#include "ops/variant.h"
+
+namespace kiln::cuda {
+
+/// What cuBLASLt does to a product before it stores it, besides adding the Gemm's bias.
+struct Epilogue {
+  enum Kind : uint8_t {
+    kNone,
+    kGelu,          ///< Stores the value in `pre`, and its GELU in the output.
+    kGeluBackward,  ///< Multiplies by gelu′(pre).
+  };
+  Kind kind = kNone;
+  Tensor pre{};
+};
+
+/// cuBLASLt, with descriptors made once for each shape.
+class Blas {
+ public:
+  Blas(const std::string& device_name, const Options& options);
+  Blas(const Blas&) = delete;
+  Blas& operator=(const Blas&) = delete;
+  ~Blas();
+
+  /// Returns false if cuBLASLt has no algorithm for it. An op with several products gives them all
+  /// one `workspace`.
+  bool multiply(Call& call, const Gemm& gemm, const Epilogue& epilogue = {}, Tensor workspace = {});
+  [[nodiscard]] static Tensor take_workspace(Call& call);
+  [[nodiscard]] bool supports(const Gemm& gemm) { return plan_for(gemm, {}) != nullptr; }
+
+  /// Shapes that `work` multiplies get their fastest candidate. Others use cuBLASLt's first.
+  void tune(const std::function<void()>& work);
+  [[nodiscard]] const Tuning& tuning() const { return tuning_; }
+
+ private:
+  struct Plan;
+  Plan* plan_for(const Gemm& gemm, const Epilogue& epilogue);
+
+  Owned<cublasLtHandle_t, cublasLtDestroy> handle_;
+  std::map<std::string, std::unique_ptr<Plan>> plans_;
+  Tuning tuning_;
+  bool tuning_now_ = false;
+};
+
+}  // namespace kiln::cuda

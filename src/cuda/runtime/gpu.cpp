@@ -1,0 +1,181 @@
+#include "cuda/runtime/gpu.h"
+
+#include <nvtx3/nvToolsExt.h>
+
+#include "core/check.h"
+#include "cuda/kernels.h"
+#include "cuda/runtime/graph.h"
+#include "system/log.h"
+
+namespace kiln::cuda {
+namespace {
+
+/// Dense peaks in TFLOP/s from NVIDIA's data sheets: bf16 with fp32 sums, and plain fp32.
+struct Card {
+  std::string_view name;
+  double bf16, fp32;
+};
+/// The first whose name is part of the device's is taken.
+constexpr std::array<Card, 9> kCards{{{"H100 PCIe", 756, 51},
+                                      {"H100 NVL", 835, 60},
+                                      {"H200 NVL", 835, 60},
+                                      {"H100 80GB HBM3", 989, 67},
+                                      {"H200", 989, 67},
+                                      {"A100", 312, 19.5},
+                                      {"L40S", 362, 91.6},
+                                      {"GeForce RTX 4090", 165.2, 82.6},
+                                      {"GeForce RTX 3090", 71, 35.6}}};
+
+DeviceInfo info_of(const cudaDeviceProp& properties) {
+  DeviceInfo info{static_cast<const char*>(properties.name), true, {}, {}, properties.l2CacheSize};
+  info.has_fp8 = 10 * properties.major + properties.minor >= 89;
+  for (const Card& card : kCards) {
+    if (info.name.find(card.name) == std::string::npos) continue;
+    info.peak_bf16_flops = card.bf16 * 1e12;
+    info.peak_fp32_flops = card.fp32 * 1e12;
+    break;
+  }
+  return info;
+}
+
+cudaDeviceProp current_properties() {
+  int device = 0;
+  check(cudaGetDevice(&device), "finding the GPU");
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, device), "reading the GPU's properties");
+  return properties;
+}
+
+/// Runs `call` as if no graph were being recorded. Allocation is safe then: it queues nothing.
+template <class Call>
+cudaError_t despite_capture(const Call& call) {
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  const cudaError_t status = call();
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  return status;
+}
+
+class StreamEvent final : public Event {
+ public:
+  explicit StreamEvent(const Gpu& gpu) : gpu_(gpu), event_(cuda::make_event()) {}
+
+  void record(Stream which) override {
+    check(cudaEventRecord(event_.get(), gpu_.stream(which)), "recording an event");
+  }
+  void wait_event(Stream which) override {
+    check(cudaStreamWaitEvent(gpu_.stream(which), event_.get()), "ordering streams");
+  }
+  void wait() override { check(cudaEventSynchronize(event_.get()), "running kernels"); }
+  [[nodiscard]] double milliseconds_since(const Event& earlier) const override {
+    float elapsed = 0;
+    check(cudaEventElapsedTime(&elapsed, dynamic_cast<const StreamEvent&>(earlier).event_.get(),
+                               event_.get()),
+          "reading a timer");
+    return elapsed;
+  }
+
+ private:
+  const Gpu& gpu_;
+  OwnedEvent event_;
+};
+
+}  // namespace
+
+std::optional<std::string> why_unavailable() {
+  int count = 0;
+  if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
+    cudaGetLastError();
+    int driver_version = 0;
+    cudaDriverGetVersion(&driver_version);
+    return driver_version == 0 ? "no NVIDIA driver is installed" : cudaGetErrorString(status);
+  }
+  const cudaDeviceProp properties = current_properties();
+  if (properties.major < 8) {
+    return fmt::format("{} has compute capability {}.{}, and kiln needs 8.0",
+                       info_of(properties).name, properties.major, properties.minor);
+  }
+  return std::nullopt;
+}
+
+std::unique_ptr<Backend> make_backend(const Options& options) {
+  if (const auto reason = why_unavailable()) reject("no usable GPU: {}", *reason);
+  return std::make_unique<Gpu>(options);
+}
+
+Gpu::Gpu(const Options& options)
+    : options_(options),
+      properties_(current_properties()),
+      info_(info_of(properties_)),
+      blas_(info_.name, options) {
+  int lowest = 0;
+  int highest = 0;
+  check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "reading stream priorities");
+  for (const Stream which : {Stream::kMain, Stream::kSide, Stream::kExchange}) {
+    cudaStream_t stream = nullptr;
+    check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking,
+                                       which == Stream::kSide ? lowest : highest),
+          "creating a stream");
+    streams_.at(static_cast<std::size_t>(which)).reset(stream);
+  }
+}
+
+MemoryInfo Gpu::memory() const {
+  std::size_t free = 0;
+  std::size_t total = 0;
+  check(cudaMemGetInfo(&free, &total), "reading free memory");
+  return {static_cast<int64_t>(free), static_cast<int64_t>(total)};
+}
+
+const std::vector<Variant>& Gpu::variants() const {
+  static const std::vector<Variant> all = [] {
+    std::vector<Variant> list;
+    for (const auto& of_file : kVariantLists) {
+      for (Variant& variant : of_file()) list.push_back(std::move(variant));
+    }
+    return with_unfused(std::move(list));
+  }();
+  return all;
+}
+
+Tensor Gpu::allocate(const Shape& shape, DType dtype) {
+  const int64_t bytes = shape.size() * size_of(dtype);
+  void* data = nullptr;
+  check(despite_capture([&] { return cudaMalloc(&data, bytes); }),
+        "allocating " + format_bytes(bytes));
+  return {data, shape, dtype, {data, [](void* owned) {
+                                 despite_capture([&] { return cudaFree(owned); });
+                               }}};
+}
+
+Tensor Gpu::allocate_staging(const Shape& shape, DType dtype) {
+  void* data = nullptr;
+  check(cudaMallocHost(&data, shape.size() * size_of(dtype)), "allocating pinned memory");
+  return {data, shape, dtype, {data, cudaFreeHost}};
+}
+
+void Gpu::copy(const Tensor& from, const Tensor& to) {
+  check_copy(from, to);
+  check(cudaMemcpyAsync(to.data(), from.data(), from.bytes(), cudaMemcpyDefault,
+                        stream(Stream::kMain)),
+        "copying");
+}
+
+void Gpu::fill_bytes(const Tensor& tensor, uint8_t value) {
+  check(cudaMemsetAsync(tensor.data(), value, tensor.bytes(), stream(Stream::kMain)), "filling");
+}
+
+void Gpu::synchronize() {
+  check(cudaStreamSynchronize(stream(Stream::kMain)), "waiting for the GPU");
+}
+
+std::unique_ptr<Event> Gpu::make_event() { return std::make_unique<StreamEvent>(*this); }
+
+Replay Gpu::record(const std::function<void()>& work) {
+  return record_graph(stream(Stream::kMain), work);
+}
+
+void Gpu::begin_range(std::string_view name) { nvtxRangePushA(std::string(name).c_str()); }
+void Gpu::end_range() { nvtxRangePop(); }
+
+}  // namespace kiln::cuda

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "cuda/runtime/runtime.h"
+#include "ops/backend.h"
+
+namespace kiln::cuda {
+
+/// Captures what `work` queues on `stream`. Each replay first refreshes the kernels that went
+/// through `launch_node`. If the capture fails, it throws and the stream stays usable.
+[[nodiscard]] Replay record_graph(cudaStream_t stream, const std::function<void()>& work);
+
+[[nodiscard]] bool is_recording(cudaStream_t stream);
+
+/// Lets `fill` build a graph, and appends that to what the stream is recording.
+void record_child_graph(cudaStream_t stream, const std::function<void(cudaGraph_t)>& fill);
+
+}  // namespace kiln::cuda

@@ -1,0 +1,214 @@
+#include "cuda/runtime/nccl.h"
+
+#include <dlfcn.h>
+#include <nccl.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "core/check.h"
+#include "cuda/runtime/runtime.h"
+#include "distributed/heartbeat.h"
+#include "distributed/host_communicator.h"
+#include "system/environment.h"
+
+namespace kiln::cuda {
+namespace {
+
+/// NCCL is over 200 MB, so only a run on several GPUs loads it.
+class Nccl {
+  // Ahead of the functions, which are looked up in it.
+  void* library_ = open();
+
+  static void* open() {
+    for (const char* name : {"libnccl.so.2", KILN_NCCL_FOLDER "/libnccl.so.2"}) {
+      if (void* library = dlopen(name, RTLD_NOW)) return library;
+    }
+    reject("several GPUs need NCCL: {}", dlerror());
+  }
+
+  template <class Function>
+  Function* find(const char* name) const {
+    void* address = dlsym(library_, name);
+    if (address == nullptr) reject("libnccl.so.2 has no {}; use a newer NCCL", name);
+    return reinterpret_cast<Function*>(address);
+  }
+
+ public:
+  decltype(&ncclGetErrorString) error_string =
+      find<decltype(ncclGetErrorString)>("ncclGetErrorString");
+  decltype(&ncclGetLastError) last_error = find<decltype(ncclGetLastError)>("ncclGetLastError");
+  decltype(&ncclGetUniqueId) unique_id = find<decltype(ncclGetUniqueId)>("ncclGetUniqueId");
+  decltype(&ncclCommInitRank) init_rank = find<decltype(ncclCommInitRank)>("ncclCommInitRank");
+  decltype(&ncclCommDestroy) destroy = find<decltype(ncclCommDestroy)>("ncclCommDestroy");
+  decltype(&ncclGroupStart) group_start = find<decltype(ncclGroupStart)>("ncclGroupStart");
+  decltype(&ncclGroupEnd) group_end = find<decltype(ncclGroupEnd)>("ncclGroupEnd");
+  decltype(&ncclReduceScatter) reduce_scatter =
+      find<decltype(ncclReduceScatter)>("ncclReduceScatter");
+  decltype(&ncclAllGather) all_gather = find<decltype(ncclAllGather)>("ncclAllGather");
+  decltype(&ncclReduce) reduce = find<decltype(ncclReduce)>("ncclReduce");
+  decltype(&ncclBroadcast) broadcast = find<decltype(ncclBroadcast)>("ncclBroadcast");
+};
+
+const Nccl& nccl() {
+  static const Nccl loaded;
+  return loaded;
+}
+
+void check_nccl(ncclResult_t status, std::string_view doing) {
+  if (status == ncclSuccess) return;
+  fail("NCCL, {}: {}. {}", doing, nccl().error_string(status), nccl().last_error(nullptr));
+}
+
+ncclDataType_t type_of(const Tensor& tensor) {
+  if (tensor.dtype() == DType::kF32) return ncclFloat32;
+  if (tensor.dtype() == DType::kBF16) return ncclBfloat16;
+  fail("ranks exchange fp32 and bf16, not {}", to_string(tensor.dtype()));
+}
+
+bool are_equal(const Counts& counts) {
+  return std::count(counts.begin(), counts.end(), counts[0]) == std::ssize(counts);
+}
+
+/// NCCL refuses this too, but only says "invalid usage". It takes ranks with different NCCL_HOSTID
+/// for different machines, which lets tests share a card.
+void reject_shared_gpus(const distributed::ProcessGroup& group) {
+  int device = 0;
+  check(cudaGetDevice(&device), "finding the GPU");
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, device), "reading the GPU's properties");
+  const std::vector<std::string> gpus =
+      group.share(std::string(bytes_of(std::span(properties.uuid.bytes))) +
+                  environment("NCCL_HOSTID").value_or(""));
+  for (auto gpu = gpus.begin(); gpu != gpus.end(); ++gpu) {
+    if (const auto same = std::find(gpus.begin(), gpu, *gpu); same != gpu) {
+      reject("ranks {} and {} have the same GPU; start no more on a machine than it has GPUs",
+             same - gpus.begin(), gpu - gpus.begin());
+    }
+  }
+}
+
+class NcclCommunicator final : public distributed::TeamCommunicator {
+ public:
+  NcclCommunicator(std::shared_ptr<Backend> backend, const distributed::ProcessGroup& group)
+      : TeamCommunicator(group), backend_(std::move(backend)) {
+    ncclUniqueId id{};
+    group.all_or_throw([&] {
+      const Nccl& library = nccl();
+      if (group.is_root()) check_nccl(library.unique_id(&id), "starting");
+    });
+    id = group.gather(id)[0];
+    destroy_ = nccl().destroy;
+    check_nccl(nccl().init_rank(&comm_, ranks(), id, rank()), "joining the GPUs");
+    connect();
+  }
+  NcclCommunicator(const NcclCommunicator&) = delete;
+  NcclCommunicator& operator=(const NcclCommunicator&) = delete;
+
+  ~NcclCommunicator() override {
+    // This waits for the other ranks. After an error they may never come, and the process is about
+    // to end anyway.
+    if (std::uncaught_exceptions() == 0) destroy_(comm_);
+  }
+
+  void reduce_scatter(const Tensor& whole, const Tensor& own, const Counts& counts,
+                      Stream which) override {
+    check_parts(whole, own, counts);
+    if (whole.size() == 0) return;
+    const ncclDataType_t type = type_of(whole);
+    if (are_equal(counts)) {
+      check_nccl(nccl().reduce_scatter(whole.data(), own.data(), counts[0], type, ncclSum, comm_,
+                                       stream(which)),
+                 "summing");
+      return;
+    }
+    for_each_part(whole, counts, "summing", [&](int owner, void* part) {
+      // Only the owner's target is written.
+      return nccl().reduce(part, owner == rank() ? own.data() : part, counts[owner], type, ncclSum,
+                           owner, comm_, stream(which));
+    });
+  }
+
+  void all_gather(const Tensor& own, const Tensor& whole, const Counts& counts,
+                  Stream which) override {
+    check_parts(whole, own, counts);
+    if (whole.size() == 0) return;
+    const ncclDataType_t type = type_of(whole);
+    if (are_equal(counts)) {
+      check_nccl(nccl().all_gather(own.data(), whole.data(), counts[0], type, comm_, stream(which)),
+                 "gathering");
+      return;
+    }
+    for_each_part(whole, counts, "gathering", [&](int owner, void* part) {
+      // Only the owner's source is read.
+      return nccl().broadcast(owner == rank() ? own.data() : part, part, counts[owner], type, owner,
+                              comm_, stream(which));
+    });
+  }
+
+ private:
+  [[nodiscard]] cudaStream_t stream(Stream which) const {
+    return static_cast<cudaStream_t>(backend_->native_stream(which));
+  }
+
+  /// One group, with a call for each part that is not empty.
+  template <class Queue>
+  static void for_each_part(const Tensor& whole, const Counts& counts, std::string_view doing,
+                            const Queue& queue) {
+    check_nccl(nccl().group_start(), doing);
+    ncclResult_t status = ncclSuccess;
+    auto* part = static_cast<std::byte*>(whole.data());
+    for (int owner = 0; owner < std::ssize(counts) && status == ncclSuccess; ++owner) {
+      if (counts[owner] > 0) status = queue(owner, part);
+      part += counts[owner] * size_of(whole.dtype());
+    }
+    const ncclResult_t launched = nccl().group_end();
+    check_nccl(status != ncclSuccess ? status : launched, doing);
+  }
+
+  /// NCCL connects an algorithm at its first use, and picks it by the size. That should happen here
+  /// and not while a graph is recorded, and so should the loading of its kernels.
+  void connect() {
+    constexpr int64_t kLargest = 4 << 20;
+    for (const int64_t size : {int64_t{1} << 10, kLargest}) {
+      for (const DType dtype : {DType::kBF16, DType::kF32}) {
+        Counts counts(ranks(), round_up(ceil_div(size, ranks()), 64));
+        exchange_zeros(counts, dtype);
+        counts[0] *= 2;
+        exchange_zeros(counts, dtype);
+      }
+    }
+  }
+
+  void exchange_zeros(const Counts& counts, DType dtype) {
+    const Tensor whole =
+        backend_->allocate({std::accumulate(counts.begin(), counts.end(), int64_t{0})}, dtype);
+    const Tensor own = backend_->allocate({counts[rank()]}, dtype);
+    backend_->fill_bytes(whole, 0);
+    reduce_scatter(whole, own, counts, Stream::kMain);
+    all_gather(own, whole, counts, Stream::kMain);
+    backend_->synchronize();
+  }
+
+  /// Any wait for the GPU may now be one for another rank.
+  distributed::Waiting waiting_;
+  std::shared_ptr<Backend> backend_;
+  ncclComm_t comm_ = nullptr;
+  decltype(&ncclCommDestroy) destroy_ = nullptr;
+};
+
+}  // namespace
+
+std::shared_ptr<Communicator> make_communicator(const std::shared_ptr<Backend>& backend,
+                                                const distributed::ProcessGroup& group) {
+  reject_shared_gpus(group);
+  return std::make_shared<NcclCommunicator>(backend, group);
+}
+
+void choose_gpu(int local_rank) {
+  int count = 0;
+  check(cudaGetDeviceCount(&count), "counting GPUs");
+  check(cudaSetDevice(local_rank % count), "choosing a GPU");
+}
+
+}  // namespace kiln::cuda

@@ -1,0 +1,151 @@
+#include "data/hellaswag.h"
+
+#include <algorithm>
+
+#include "core/parse.h"
+#include "data/text.h"
+#include "system/json.h"
+
+namespace kiln {
+namespace {
+
+constexpr int32_t kMagic = 20240522;
+constexpr int32_t kQuestionMark = 65535;
+
+void fit_to_model(Question& question, const Config& config, const std::string& place) {
+  const auto check = [&](const std::vector<int32_t>& ids) {
+    if (ids.empty()) reject("{}: its context or one of its endings is empty", place);
+    if (const int32_t id = *std::max_element(ids.begin(), ids.end()); id >= config.vocab) {
+      reject("{}: it has the id {}, and the model's vocabulary ends at {}", place, id,
+             config.vocab - 1);
+    }
+  };
+  check(question.context);
+  int64_t longest = 0;
+  for (const std::vector<int32_t>& ending : question.endings) {
+    check(ending);
+    longest = std::max(longest, std::ssize(ending));
+  }
+  if (longest > config.context)
+    reject("{}: an ending has {} tokens, and the model's context is {}", place, longest,
+           config.context);
+  // An ending's last token is only ever a target.
+  const int64_t excess = std::ssize(question.context) + longest - 1 - config.context;
+  if (excess > 0)
+    question.context.erase(question.context.begin(), question.context.begin() + excess);
+}
+
+/// The uint16 words of llm.c's file.
+class Words {
+ public:
+  explicit Words(const MappedFile& file) : file_(file) {}
+
+  int32_t next() { return *take(1); }
+  std::vector<int32_t> next_list() {
+    const int32_t count = next();
+    if (count == 0) return {};
+    const uint16_t* ids = take(count);
+    return {ids, ids + count};
+  }
+  [[nodiscard]] int64_t offset() const { return offset_; }
+
+ private:
+  const uint16_t* take(int64_t count) {
+    const Tensor bytes = file_.view(offset_, {2 * count}, DType::kU8);
+    offset_ += 2 * count;
+    return static_cast<const uint16_t*>(bytes.data());
+  }
+
+  const MappedFile& file_;
+  int64_t offset_ = LlmcHeader::kBytes;
+};
+
+std::vector<Question> read_tokenized(const MappedFile& file, const Config& config) {
+  const LlmcHeader header = LlmcHeader::read(file, kMagic, "llm.c's HellaSwag file");
+  if (header.version() != 1) reject("{} has version {}; expected 1", file.name(), header.version());
+  std::vector<Question> questions;
+  Words words(file);
+  for (int64_t index = 0; index < header.words[2]; ++index) {
+    const std::string place = fmt::format("{}, example {}", file.name(), index);
+    const auto expect = [&](std::string_view what, int64_t found, int64_t wanted) {
+      if (found != wanted)
+        reject("{} is damaged: its {} is {}, expected {}", place, what, found, wanted);
+    };
+    const int64_t start = words.offset();
+    expect("first word", words.next(), kQuestionMark);
+    const int32_t bytes = words.next();
+    expect("index", words.next(), index);
+    Question& question = questions.emplace_back();
+    question.label = words.next();
+    if (question.label >= Question::kEndings)
+      reject("{}: its label is {}, expected 0 to 3", place, question.label);
+    expect("count of endings", words.next(), Question::kEndings);
+    question.context = words.next_list();
+    for (std::vector<int32_t>& ending : question.endings) ending = words.next_list();
+    expect("size", bytes, words.offset() - start);
+    fit_to_model(question, config, place);
+  }
+  return questions;
+}
+
+Question question_from(const ParsedJson& json, BpeEncoder& encoder, const std::string& place) {
+  Question question;
+  encoder.encode(json.at("ctx").get_ref<const std::string&>(), question.context);
+  const ParsedJson& endings = json.at("endings");
+  if (endings.size() != Question::kEndings)
+    reject("{}: it has {} endings, expected {}", place, endings.size(), Question::kEndings);
+  for (std::size_t i = 0; i < endings.size(); ++i)
+    encoder.encode(fmt::format(" {}", endings.at(i).get<std::string>()), question.endings.at(i));
+  // The authors' files have a number here, and the hub's copy a string.
+  ParsedJson label = json.at("label");
+  if (const auto number = parse_exactly<int>(label.is_string() ? label.get<std::string>() : ""))
+    label = *number;
+  question.label = whole_number(label, 0, Question::kEndings - 1, place, "label");
+  return question;
+}
+
+std::vector<Question> read_json_lines(const Path& path, const Tokenizer& tokenizer,
+                                      const Config& config) {
+  BpeEncoder encoder = tokenizer.encoder(false, input_name(path));
+  std::vector<Question> questions;
+  TextReader reader(path, {TextFormat::kJsonLines});
+  while (std::optional<TextPiece> piece = reader.next()) {
+    piece->clean();
+    piece->for_each_line([&](std::string_view line, const std::string& place) {
+      questions.push_back(read_json_object(line, place, [&](const ParsedJson& json) {
+        return question_from(json, encoder, place);
+      }));
+      fit_to_model(questions.back(), config, place);
+    });
+  }
+  return questions;
+}
+
+}  // namespace
+
+bool is_tokenized_hellaswag(const Path& path) {
+  return path.extension() == ".bin" ||
+         (std::filesystem::is_regular_file(path) && magic_of(MappedFile(path)) == kMagic);
+}
+
+std::vector<Question> read_hellaswag(const Path& path, const Tokenizer& tokenizer,
+                                     const Config& config) {
+  std::vector<Question> questions = is_tokenized_hellaswag(path)
+                                        ? read_tokenized(MappedFile(path), config)
+                                        : read_json_lines(path, tokenizer, config);
+  if (questions.empty()) reject("{} has no examples", input_name(path));
+  return questions;
+}
+
+std::string identity_of(const std::vector<Question>& questions) {
+  uint32_t checksum = 0;
+  for (const Question& question : questions) {
+    checksum = crc32_of(bytes_of_value(question.label), checksum);
+    checksum = crc32_of(bytes_of(std::span(question.context)), checksum);
+    for (const std::vector<int32_t>& ending : question.endings)
+      checksum = crc32_of(bytes_of(std::span(ending)), checksum);
+  }
+  return fmt::format("{} questions with the checksum {:08x}", questions.size(), checksum);
+}
+
+}  // namespace kiln

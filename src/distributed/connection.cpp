@@ -1,0 +1,84 @@
+#include "distributed/connection.h"
+
+#include <sys/socket.h>
+
+#include <cerrno>
+
+namespace kiln::distributed {
+namespace {
+
+/// The last two bytes are the protocol's version.
+constexpr std::array<char, 6> kMagic{'k', 'i', 'l', 'n', 0, 1};
+
+struct Header {
+  std::array<char, 6> magic = kMagic;
+  Message::Kind kind{};
+  uint8_t status = 0;
+  uint32_t bytes = 0;
+};
+
+bool may_try_again() { return errno == EAGAIN || errno == EINTR; }
+
+}  // namespace
+
+void Connection::send(const Message& message) {
+  if (is_closed()) return;
+  const Header header{kMagic, message.kind, message.status,
+                      static_cast<uint32_t>(message.body.size())};
+  out_.append(bytes_of_value(header)).append(message.body);
+  flush();
+}
+
+void Connection::flush() {
+  while (sent_ < out_.size()) {
+    const ssize_t count = ::send(socket_.get(), &out_[sent_], out_.size() - sent_, MSG_NOSIGNAL);
+    if (count < 0 && may_try_again()) return;
+    if (count < 0) break;  // Reading will find the link closed, after the peer's last words.
+    sent_ += count;
+  }
+  out_.clear();
+  sent_ = 0;
+}
+
+bool Connection::pump() {
+  if (is_closed()) return false;
+  flush();
+  std::array<char, 1 << 16> block;  // Not zeroed: most reads are of a few bytes.
+  const ssize_t count = recv(socket_.get(), block.data(), block.size(), 0);
+  if (count > 0) {
+    in_.append(block.data(), count);
+  } else if (count == 0 || !may_try_again()) {
+    socket_ = Descriptor(-1);
+  }
+  return count > 0;
+}
+
+std::optional<Message> Connection::take(uint32_t most_bytes) {
+  Header header;
+  if (in_.size() < sizeof header) return std::nullopt;
+  std::memcpy(static_cast<void*>(&header), in_.data(), sizeof header);
+  if (header.magic != kMagic || header.bytes > most_bytes) {
+    socket_ = Descriptor(-1);
+    return std::nullopt;
+  }
+  if (in_.size() < sizeof header + header.bytes) return std::nullopt;
+  Message message{header.kind, header.status, in_.substr(sizeof header, header.bytes)};
+  in_.erase(0, sizeof header + header.bytes);
+  return message;
+}
+
+std::optional<Message> Connection::await(Clock::time_point deadline) {
+  while (true) {
+    if (std::optional<Message> message = take()) return message;
+    if (is_closed() || Clock::now() >= deadline) return std::nullopt;
+    pollfd wanted = events();
+    wait_for({&wanted, 1}, deadline);
+    pump();
+  }
+}
+
+pollfd Connection::events() const {
+  return {socket_.get(), static_cast<int16_t>(has_unsent() ? POLLIN | POLLOUT : POLLIN), 0};
+}
+
+}  // namespace kiln::distributed

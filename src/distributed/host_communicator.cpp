@@ -1,0 +1,124 @@
+#include "distributed/host_communicator.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "core/check.h"
+#include "core/host_tensor.h"
+#include "distributed/control_plane.h"
+
+namespace kiln::distributed {
+namespace {
+
+/// All goes to rank 0 and back, so its link carries as many copies as there are ranks.
+class Star final : public Transport {
+ public:
+  explicit Star(const ProcessGroup& group) : channel_(group.channel()), rank_(group.rank()) {}
+
+  void reduce_scatter(const float* whole, float* own, const std::vector<int>& counts) override {
+    const std::size_t size = std::accumulate(counts.begin(), counts.end(), 0);
+    const auto add_and_split = [&](const std::vector<std::string>& messages) {
+      std::vector<float> sums(size);
+      std::vector<float> terms(size);
+      for (const std::string& message : messages) {
+        message.copy(reinterpret_cast<char*>(terms.data()), size * sizeof(float));
+        std::transform(sums.begin(), sums.end(), terms.begin(), sums.begin(), std::plus());
+      }
+      std::vector<std::string> parts;
+      std::span<float> rest = sums;
+      for (const int count : counts) {
+        parts.emplace_back(bytes_of(rest.first(count)));
+        rest = rest.subspan(count);
+      }
+      return parts;
+    };
+    channel_->exchange(std::string(bytes_of(std::span(whole, size))), add_and_split)
+        .copy(reinterpret_cast<char*>(own), counts[rank_] * sizeof(float));
+  }
+
+  void all_gather(const char* own, char* whole, const std::vector<int>& counts) override {
+    const auto join = [](const std::vector<std::string>& parts) {
+      return std::vector(parts.size(), std::accumulate(parts.begin(), parts.end(), std::string()));
+    };
+    channel_->exchange(std::string(own, own + counts[rank_]), join)
+        .copy(whole, std::accumulate(counts.begin(), counts.end(), 0));
+  }
+
+ private:
+  ControlPlane* channel_;
+  int rank_;
+};
+
+class HostCommunicator final : public TeamCommunicator {
+ public:
+  explicit HostCommunicator(const ProcessGroup& group)
+      : TeamCommunicator(group),
+        star_(group),
+        transport_(group.mpi() != nullptr ? static_cast<Transport*>(group.mpi()) : &star_) {}
+
+  void reduce_scatter(const Tensor& whole, const Tensor& own, const Counts& counts,
+                      Stream /*stream*/) override {
+    check_parts(whole, own, counts);
+    const Tensor terms = with_dtype(whole, DType::kF32);
+    const Tensor sums = own.size() > 0 ? with_dtype(own, DType::kF32) : Tensor();
+    in_pieces(counts, 1, [&](int64_t first, int64_t own_first, const std::vector<int>& parts) {
+      transport_->reduce_scatter(terms.as<float>() + first, sums.as<float>() + own_first, parts);
+    });
+    if (own.size() > 0 && sums.data() != own.data()) convert_on_host(sums, own);
+  }
+
+  void all_gather(const Tensor& own, const Tensor& whole, const Counts& counts,
+                  Stream /*stream*/) override {
+    check_parts(whole, own, counts);
+    in_pieces(counts, size_of(whole.dtype()),
+              [&](int64_t first, int64_t own_first, const std::vector<int>& parts) {
+                transport_->all_gather(static_cast<const char*>(own.data()) + own_first,
+                                       static_cast<char*>(whole.data()) + first, parts);
+              });
+  }
+
+ private:
+  /// Calls `move` with where each piece starts in the whole and in this rank's part, and with what
+  /// each rank has of it, all in units of which an element has `width`. Pieces keep MPI's counts
+  /// within an int, and rank 0's buffers small.
+  template <class Move>
+  void in_pieces(const Counts& counts, int64_t width, const Move& move) const {
+    constexpr int64_t kPiece = 1 << 20;
+    const int64_t size = std::accumulate(counts.begin(), counts.end(), int64_t{0});
+    int64_t own_first = 0;
+    for (int64_t first = 0; first < size; first += kPiece) {
+      const auto within = [&](int64_t at) { return std::clamp(at, first, first + kPiece); };
+      std::vector<int> parts;
+      int64_t start = 0;
+      for (const int64_t count : counts) {
+        parts.push_back(static_cast<int>(width * (within(start + count) - within(start))));
+        start += count;
+      }
+      const Waiting waiting;
+      move(width * first, own_first, parts);
+      own_first += parts[rank()];
+    }
+  }
+
+  Star star_;
+  Transport* transport_;
+};
+
+}  // namespace
+
+void TeamCommunicator::check_parts(const Tensor& whole, const Tensor& own,
+                                   const Counts& counts) const {
+  if (std::ssize(counts) != ranks() ||
+      whole.size() != std::accumulate(counts.begin(), counts.end(), int64_t{0}) ||
+      own.size() != counts[rank()] || (own.size() > 0 && own.dtype() != whole.dtype())) {
+    fail("rank {} of {} cannot exchange {} {} as its part of {} {}", rank(), ranks(),
+         to_string(own.dtype()), to_string(own.shape()), to_string(whole.dtype()),
+         to_string(whole.shape()));
+  }
+}
+
+std::shared_ptr<Communicator> make_host_communicator(const ProcessGroup& group) {
+  return std::make_shared<HostCommunicator>(group);
+}
+
+}  // namespace kiln::distributed

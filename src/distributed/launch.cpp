@@ -1,0 +1,100 @@
+#include "distributed/launch.h"
+
+#include "core/check.h"
+#include "core/parse.h"
+#include "system/environment.h"
+
+namespace kiln::distributed {
+namespace {
+
+constexpr int kUsualPort = 29500;  // PyTorch's, which firewalls are likely to know.
+
+std::optional<int> number_in(const char* name, int low, int high) {
+  const std::optional<std::string> text = environment(name);
+  if (!text) return std::nullopt;
+  const std::optional<int> number = parse_exactly<int>(*text);
+  if (!number || *number < low || *number > high)
+    reject("{}={}: expected a whole number from {} to {}", name, *text, low, high);
+  return number;
+}
+
+Launch placed_by(const char* rank_name, const char* size_name) {
+  const std::optional<int> ranks = number_in(size_name, 1, kMostRanks);
+  if (!ranks) reject("{} is set, but {} is not", rank_name, size_name);
+  if (*ranks == 1 && !environment(rank_name)) return {};
+  const std::optional<int> rank = number_in(rank_name, 0, *ranks - 1);
+  if (!rank) reject("{} is set, but {} is not", size_name, rank_name);
+  return {.rank = *rank, .ranks = *ranks, .host = environment("MASTER_ADDR").value_or("")};
+}
+
+Launch by_hand() {
+  Launch launch = placed_by("RANK", "WORLD_SIZE");
+  if (launch.ranks == 1) return launch;
+  if (launch.host.empty())
+    reject("WORLD_SIZE is {}, but MASTER_ADDR, rank 0's machine, is not set", launch.ranks);
+  launch.port = master_port(kUsualPort);
+  launch.local_rank = number_in("LOCAL_RANK", 0, kMostRanks);
+  return launch;
+}
+
+Launch by_mpirun(const char* rank_name, const char* size_name) {
+  Launch launch = placed_by(rank_name, size_name);
+  launch.way = Launch::Way::kMpi;
+  launch.port = master_port(kUsualPort);
+  launch.shares_output = true;
+  return launch;
+}
+
+/// "gpu[03-05,9]-ib,other" starts with gpu03-ib.
+std::string first_host(std::string_view list) {
+  std::string host;
+  bool in_brackets = false;
+  bool past_first = false;
+  for (const char c : list) {
+    if (c == '[' || c == ']') {
+      in_brackets = c == '[';
+      past_first = false;
+    } else if (in_brackets && (c == ',' || c == '-')) {
+      past_first = true;
+    } else if (c == ',') {
+      break;
+    } else if (!past_first) {
+      host += c;
+    }
+  }
+  return host;
+}
+
+Launch by_srun() {
+  Launch launch = placed_by("SLURM_PROCID", "SLURM_STEP_NUM_TASKS");
+  if (launch.ranks == 1) return launch;
+  if (launch.host.empty())
+    launch.host = first_host(environment("SLURM_STEP_NODELIST").value_or(""));
+  if (launch.host.empty())
+    reject("srun started {} ranks, but neither SLURM_STEP_NODELIST nor MASTER_ADDR is set",
+           launch.ranks);
+  // Jobs and steps that share a machine need ports of their own, below those that Linux hands out.
+  const int64_t job = number_in("SLURM_JOB_ID", 0, INT32_MAX).value_or(0);
+  const int64_t step = number_in("SLURM_STEP_ID", 0, INT32_MAX).value_or(0);
+  launch.port = master_port(20000 + static_cast<int>((job + 997 * step) % 9000));
+  launch.shares_output = true;
+  return launch;
+}
+
+}  // namespace
+
+Launch launch_from_environment() {
+  if (environment("RANK") || environment("WORLD_SIZE")) return by_hand();
+  // An mpirun inside a Slurm job starts its daemons with srun, whose variables then count those.
+  if (environment("OMPI_COMM_WORLD_SIZE"))
+    return by_mpirun("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE");
+  if (environment("MPI_LOCALNRANKS")) return by_mpirun("PMI_RANK", "PMI_SIZE");
+  // SLURM_NTASKS would not do: a batch script has it too, and is one process.
+  if (environment("SLURM_STEP_NUM_TASKS")) return by_srun();
+  if (environment("PMI_SIZE")) return by_mpirun("PMI_RANK", "PMI_SIZE");
+  return {};
+}
+
+int master_port(int usual) { return number_in("MASTER_PORT", 1, UINT16_MAX).value_or(usual); }
+
+}  // namespace kiln::distributed

@@ -1,0 +1,197 @@
+#include "formats/checkpoint.h"
+
+#include <ranges>
+#include <set>
+
+#include "core/parse.h"
+#include "data/paths.h"
+#include "formats/hf_model.h"
+#include "system/json.h"
+#include "system/log.h"
+
+namespace kiln {
+namespace {
+
+namespace fs = std::filesystem;
+using Part = Snapshot::Part;
+
+constexpr int kFormatVersion = 1;
+constexpr std::string_view kStepPrefix = "step_";
+constexpr const char* kStateName = "training_state.json";
+constexpr const char* kOptimizerName = "optimizer.safetensors";
+
+std::string prefix_of(Part part) {
+  constexpr std::array kPrefixes{"", "m.", "v.", "rounded."};
+  return kPrefixes.at(static_cast<std::size_t>(part));
+}
+
+void write_folder(const Path& folder, const std::function<void(const Path&)>& fill) {
+  reject_if_taken(folder);
+  Path whole = fs::weakly_canonical(fs::absolute(folder));
+  if (!whole.has_filename()) whole = whole.parent_path();
+  const Path partial = partial_name(whole);
+  try {
+    fill(partial);
+    fs::rename(partial, whole);
+  } catch (...) {
+    std::error_code ignored;
+    fs::remove_all(partial, ignored);
+    throw;
+  }
+  sync_to_disk(whole.parent_path());
+}
+
+void write_model_files(const Weights& weights, const Tokenizer& tokenizer, const Path& folder) {
+  const bool in_vocab = tokenizer.end_of_text() < weights.config.vocab;
+  write_hf_model(weights, in_vocab ? std::optional(tokenizer.end_of_text()) : std::nullopt, folder);
+  tokenizer.save(folder);
+}
+
+void write_optimizer(const Snapshot& snapshot, const Path& path) {
+  const Weights layout = Weights::layout_of(snapshot.config);
+  std::optional<Weights> held;
+  std::vector<LazyTensor> tensors;
+  for (const Part part : snapshot.parts()) {
+    for (std::size_t i = 0; part != Part::kMaster && i < layout.parameters.size(); ++i) {
+      const auto make = [&, part, i] {
+        if (i == 0) held.reset();
+        if (!held) held = snapshot.part(part);
+        return held->parameters[i].tensor;
+      };
+      tensors.push_back({prefix_of(part) + layout.parameters[i].name,
+                         layout.parameters[i].tensor.shape(), make,
+                         part == Part::kRounded ? DType::kBF16 : DType::kF32});
+    }
+  }
+  write_safetensors(tensors, path);
+}
+
+/// "CRC-32 SIZE NAME"
+std::string checksum_line(const Path& path) {
+  constexpr std::size_t kPiece = 4 << 20;
+  const MappedFile file(path);
+  uint32_t sum = 0;
+  for (std::size_t first = 0; first < file.text().size(); first += kPiece) {
+    sum = crc32_of(file.text().substr(first, kPiece), sum);
+    file.release_pages();
+  }
+  return fmt::format("{:08x} {} {}", sum, file.size(), path.filename().string());
+}
+
+void write_checksums(const Path& folder) {
+  std::string lines;
+  for (const Path& path : std::set<Path>(fs::directory_iterator(folder), {}))
+    lines += checksum_line(path) + "\n";
+  write_file(folder / kChecksumsName, lines);
+}
+
+Snapshot snapshot_from(const ParsedJson& state, const Path& folder) {
+  const std::string source = folder / kStateName;
+  if (state.at("version") != kFormatVersion) {
+    reject("{} has version {}, and this kiln reads {}; use a newer kiln", source,
+           excerpt(state.at("version")), kFormatVersion);
+  }
+  const Config config = read_hf_config(folder);
+  check_hf_model(folder);
+  const SafetensorsReader optimizer({folder / kOptimizerName});
+  const auto part = [=](Part which) {
+    if (which == Part::kMaster) return read_hf_model(folder);
+    Weights weights = host_weights(config);
+    for (const Parameter& parameter : weights.parameters)
+      optimizer.read(prefix_of(which) + parameter.name, parameter.tensor);
+    return weights;
+  };
+  Snapshot snapshot{
+      config,
+      whole_number(state.at("step"), 1, int64_t{1} << 40, source, "step"),
+      optimizer.contains(prefix_of(Part::kRounded) + "wte.weight"),
+      part,
+      state.at("windows").get<std::vector<float>>(),
+      static_cast<int32_t>(whole_number(state.at("seen"), 0, 2 * kOutlierWindow, source, "seen"))};
+  if (snapshot.windows.size() != 2 * kOutlierWindow) {
+    reject("{}: windows has {} values, expected {}", source, snapshot.windows.size(),
+           2 * kOutlierWindow);
+  }
+  snapshot.peaks = state.value("fp8_peaks", std::vector<float>());
+  if (!snapshot.peaks.empty() && std::ssize(snapshot.peaks) != scale_count(config)) {
+    reject("{}: fp8_peaks has {} values, expected {}", source, snapshot.peaks.size(),
+           scale_count(config));
+  }
+  return snapshot;
+}
+
+}  // namespace
+
+void write_model_folder(const Weights& weights, const Tokenizer& tokenizer, const Path& folder) {
+  write_folder(folder,
+               [&](const Path& partial) { write_model_files(weights, tokenizer, partial); });
+}
+
+void write_checkpoint(const Checkpoint& checkpoint, const Tokenizer& tokenizer,
+                      const Path& folder) {
+  const Snapshot& snapshot = checkpoint.snapshot;
+  write_folder(folder, [&](const Path& partial) {
+    write_model_files(snapshot.part(Part::kMaster), tokenizer, partial);
+    write_optimizer(snapshot, partial / kOptimizerName);
+    write_file(partial / kStateName, to_line({{"format", "kiln-checkpoint"},
+                                              {"version", kFormatVersion},
+                                              {"step", snapshot.steps},
+                                              {"notes", Json::parse(checkpoint.notes)},
+                                              {"seen", snapshot.seen},
+                                              {"windows", snapshot.windows},
+                                              {"fp8_peaks", snapshot.peaks}}) +
+                                         "\n");
+    write_checksums(partial);
+  });
+}
+
+Checkpoint read_checkpoint(const Path& folder) {
+  const MappedFile file(folder / kStateName);
+  return read_json_object(file.text(), file.name(), [&](const ParsedJson& state) {
+    return Checkpoint{snapshot_from(state, folder), state.at("notes").dump()};
+  });
+}
+
+std::optional<std::string> damage_in(const Path& folder, Need need) {
+  if (need == Need::kModel && !fs::exists(folder / kChecksumsName)) return std::nullopt;
+  const std::set<std::string> of_training{kStateName, kOptimizerName};
+  std::set<std::string> unlisted{kHfConfigName, kHfWeightsName, kStateName, kOptimizerName};
+  try {
+    const MappedFile list(folder / kChecksumsName);
+    for (std::string_view rest = list.text(); !rest.empty();) {
+      const std::string_view line = take_line(rest);
+      const std::string name = Path(line.substr(line.rfind(' ') + 1)).filename();
+      unlisted.erase(name);
+      if (need == Need::kModel && of_training.contains(name)) continue;
+      if (const std::string found = checksum_line(folder / name); found != line) {
+        return fmt::format("expected the checksum and size '{}', found '{}'", escaped(line), found);
+      }
+    }
+  } catch (const InputError& error) {
+    return error.what();
+  }
+  if (unlisted.empty()) return std::nullopt;
+  return fmt::format("{} does not list {}", kChecksumsName, *unlisted.begin());
+}
+
+Path checkpoint_path(const Path& run, int64_t steps) {
+  return run / fmt::format("{}{:08}", kStepPrefix, steps);
+}
+
+std::map<int64_t, Path> checkpoints_in(const Path& run) {
+  return numbered_entries(run, kStepPrefix);
+}
+
+std::optional<Path> newest_whole_checkpoint(const Path& run, Need need) {
+  const std::map<int64_t, Path> all = checkpoints_in(run);
+  for (const auto& [step, folder] : std::views::reverse(all)) {
+    const std::optional<std::string> damage = damage_in(folder, need);
+    if (!damage) return folder;
+    log_line(fmt::format("kiln: warning: passing over {}, which is damaged: {}", folder.string(),
+                         *damage));
+  }
+  if (!all.empty()) reject("{}: all of its checkpoints are damaged", run.string());
+  return std::nullopt;
+}
+
+}  // namespace kiln

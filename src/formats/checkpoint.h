@@ -1,0 +1,39 @@
+#pragma once
+
+#include <map>
+#include <optional>
+
+#include "model/snapshot.h"
+#include "tokenizer/tokenizer.h"
+
+namespace kiln {
+
+inline constexpr const char* kChecksumsName = "checksums.txt";
+
+/// Writes a model and its tokenizer as a Hugging Face folder, which must not exist or be empty.
+/// The folder takes its name only when it is whole and on the disk.
+void write_model_folder(const Weights& weights, const Tokenizer& tokenizer, const Path& folder);
+
+struct Checkpoint {
+  Snapshot snapshot;
+  std::string notes;  ///< The trainer's own, as a JSON object.
+};
+
+/// Writes such a folder with the training state and checksums beside the model.
+void write_checkpoint(const Checkpoint& checkpoint, const Tokenizer& tokenizer, const Path& folder);
+/// Reads the tensors only when the snapshot is asked for them.
+[[nodiscard]] Checkpoint read_checkpoint(const Path& folder);
+
+enum class Need : uint8_t { kModel, kTrainingState };
+/// What is wrong with the files that serve this need, by their checksums. A model needs no
+/// checksums.
+[[nodiscard]] std::optional<std::string> damage_in(const Path& folder, Need need);
+
+/// Where a run keeps its checkpoint after `steps` steps.
+[[nodiscard]] Path checkpoint_path(const Path& run, int64_t steps);
+/// By step.
+[[nodiscard]] std::map<int64_t, Path> checkpoints_in(const Path& run);
+/// Warns of each damaged one that it passes over, and rejects a run that has only such.
+[[nodiscard]] std::optional<Path> newest_whole_checkpoint(const Path& run, Need need);
+
+}  // namespace kiln

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "system/http.h"
+#include "tokenizer/tokenizer.h"
+
+namespace kiln {
+
+/// By HF_HUB_OFFLINE.
+[[nodiscard]] bool hub_is_offline();
+
+/// A model on the Hugging Face hub, through the cache that Hugging Face's own clients use. What the
+/// cache has is used without asking the hub.
+class HubRepo {
+ public:
+  /// One short try suits a file that the work can do without.
+  enum class Effort : uint8_t { kPatient, kOneTry };
+
+  /// OWNER/NAME, and OpenAI's short names such as gpt2-medium. Nothing for any other text.
+  [[nodiscard]] static std::optional<HubRepo> named(const std::string& spec,
+                                                    Effort effort = Effort::kPatient);
+
+  /// The file's place in the cache. Nothing if the model has no such file.
+  [[nodiscard]] std::optional<Path> find(const std::string& name) const;
+  [[nodiscard]] Path get(const std::string& name) const;
+  /// The first of these alternatives that is cached, or else the first that the model has.
+  [[nodiscard]] std::optional<Path> find_any(const std::vector<std::string>& names) const;
+  [[nodiscard]] std::optional<Tokenizer> tokenizer() const;
+
+ private:
+  /// What the hub says of a file before it sends it.
+  struct Listing {
+    std::string commit, etag;
+    int64_t bytes;
+  };
+
+  HubRepo(std::string id, Effort effort);
+
+  [[nodiscard]] std::optional<std::string> cached_commit() const;
+  [[nodiscard]] std::optional<Path> cached(const std::string& name) const;
+  [[nodiscard]] HttpRequest request_for(const std::string& name, const std::string& revision) const;
+  [[nodiscard]] HttpResponse with_retries(const std::string& name,
+                                          const std::function<HttpResponse()>& attempt) const;
+  [[nodiscard]] std::optional<Listing> look_up(const std::string& name) const;
+  void download(const std::string& name, const Listing& listing, const Path& blob) const;
+
+  std::string id_;
+  Effort effort_;
+  Path folder_;
+};
+
+}  // namespace kiln

@@ -1,0 +1,83 @@
+#include "formats/model_source.h"
+
+#include "core/check.h"
+#include "core/host_tensor.h"
+#include "formats/checkpoint.h"
+#include "formats/hf_model.h"
+#include "formats/llmc_model.h"
+
+namespace kiln {
+
+ModelSource::ModelSource(std::string spec) : spec_(std::move(spec)) {
+  std::error_code ignored;
+  if (std::filesystem::is_directory(spec_, ignored)) {
+    open_folder();
+  } else if (std::filesystem::exists(spec_, ignored)) {
+    path_ = spec_;
+    config_ = read_llmc_config(MappedFile(path_));
+  } else if (const std::optional<Config> config = parse_config(spec_, kGpt2Vocab)) {
+    config_ = *config;
+  } else if (const std::optional<HubRepo> hub = HubRepo::named(spec_)) {
+    hub_ = hub;
+    path_ = hub->get(kHfConfigName).parent_path();
+    config_ = read_hf_config(path_);
+  } else {
+    reject(
+        "--model {}: no such file or folder, and not a preset ({}), a hub id such as "
+        "openai-community/gpt2, or a shape such as "
+        "layers=2,heads=2,channels=64,context=64",
+        spec_, preset_names());
+  }
+}
+
+void ModelSource::open_folder() {
+  if (is_hf_folder(spec_)) {
+    path_ = spec_;
+    if (const auto damage = damage_in(path_, Need::kModel)) {
+      reject("--model {} is damaged: {}. If you changed it on purpose, delete its checksums.txt",
+             spec_, *damage);
+    }
+  } else {
+    const std::optional<Path> newest = newest_whole_checkpoint(spec_, Need::kModel);
+    if (!newest) reject("--model {}: the folder has no config.json and no checkpoint", spec_);
+    path_ = *newest;
+  }
+  config_ = read_hf_config(path_);
+  check_hf_model(path_);
+}
+
+void ModelSource::set_default_vocab(int64_t vocab) {
+  if (is_fresh()) config_ = parse_config(spec_, vocab).value_or(config_);
+}
+
+void ModelSource::download_weights(const HubRepo& hub) const {
+  const std::optional<Path> found = hub.find_any({kHfWeightsName, kHfIndexName});
+  if (!found)
+    reject("--model {}: found neither {} nor {} for it; kiln reads only safetensors", spec_,
+           kHfWeightsName, kHfIndexName);
+  if (found->filename() != kHfIndexName) return;
+  for (const std::string& name : files_in_index(*found)) std::ignore = hub.get(name);
+}
+
+Weights ModelSource::weights(uint64_t seed) const {
+  if (is_fresh()) return fresh_weights(config_, seed);
+  if (hub_) download_weights(*hub_);
+  Weights weights = std::filesystem::is_directory(path_) ? read_hf_model(path_)
+                                                         : read_llmc_model(MappedFile(path_));
+  check_finite(weights, path_);
+  return weights;
+}
+
+std::optional<Tokenizer> ModelSource::tokenizer() const {
+  if (hub_) return hub_->tokenizer();
+  return std::filesystem::is_directory(path_) ? Tokenizer::saved_in(path_) : std::nullopt;
+}
+
+void check_finite(const Weights& weights, const std::string& source) {
+  for (const Parameter& parameter : weights.parameters) {
+    if (!is_all_finite(parameter.tensor))
+      reject("{} is damaged: {} has values that are not finite", source, parameter.name);
+  }
+}
+
+}  // namespace kiln

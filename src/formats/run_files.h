@@ -1,0 +1,41 @@
+#pragma once
+
+// The files of a run directory, beside its checkpoints.
+
+#include <functional>
+#include <map>
+#include <vector>
+
+#include "system/file.h"
+#include "system/json.h"
+
+namespace kiln {
+
+inline constexpr const char* kRunName = "run.json";
+inline constexpr const char* kMetricsName = "metrics.jsonl";
+inline constexpr const char* kSamplesName = "samples.jsonl";
+inline constexpr const char* kTuningName = "tuning.txt";
+
+/// How a run was set up.
+struct RunSettings {
+  /// By name, with defaults filled in.
+  std::map<std::string, std::vector<std::string>> flags;
+  /// What the flags came to: the model's shape, the data's size and checksum, the device.
+  std::map<std::string, std::string> facts;
+
+  [[nodiscard]] Json to_json() const { return {{"flags", flags}, {"facts", facts}}; }
+  static RunSettings from_json(const ParsedJson& json);
+};
+
+void write_run_settings(const RunSettings& settings, const Path& run);
+[[nodiscard]] RunSettings read_run_settings(const Path& run);
+/// Rejects a run of a version that this kiln does not know. A run.json that is merely damaged
+/// passes, since each checkpoint has the settings too.
+void check_run_version(const Path& run);
+
+/// Calls `body` with each line of a log, if there is one, parsed and as text. Each has a higher
+/// `step` than the one before. Lines that are cut short or damaged are passed over.
+void for_each_logged_step(const Path& log,
+                          const std::function<void(const ParsedJson&, std::string_view)>& body);
+
+}  // namespace kiln

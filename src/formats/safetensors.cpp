@@ -1,0 +1,147 @@
+#include "formats/safetensors.h"
+
+#include <fmt/format.h>
+
+#include "core/host_tensor.h"
+#include "system/json.h"
+
+namespace kiln {
+namespace {
+
+constexpr int64_t kLengthBytes = 8;
+
+std::vector<int64_t> extents_of(const Shape& shape) {
+  std::vector<int64_t> extents(shape.rank());
+  for (int axis = 0; axis < shape.rank(); ++axis) extents[axis] = shape[axis];
+  return extents;
+}
+
+float from_fp16(uint16_t bits) {
+  // Moved into an fp32's fields, the value is too small by the difference of the exponents' biases.
+  const uint32_t magnitude = (bits & 0x7fffU) << 13U;
+  const bool finite = (bits & 0x7c00U) != 0x7c00U;
+  const float value =
+      finite ? same_bits<float>(magnitude) * 0x1p112F : same_bits<float>(magnitude | 0x7f800000U);
+  return (bits & 0x8000U) != 0 ? -value : value;
+}
+
+int64_t width_of(const std::string& stored, DType wanted) {
+  if (wanted == DType::kI32) return stored == "I32" ? 4 : 0;
+  if (stored == "F16" || stored == "BF16") return 2;
+  return stored == "F32" ? 4 : 0;
+}
+
+/// Early writers did not pad the header, so `from` may have any alignment.
+void widen(const char* from, int64_t count, bool is_fp16, float* to) {
+#pragma omp parallel for if (count > 65536)
+  for (int64_t i = 0; i < count; ++i) {
+    uint16_t bits = 0;
+    std::memcpy(&bits, from + 2 * i, 2);
+    to[i] = is_fp16 ? from_fp16(bits) : from_bf16(bits);
+  }
+}
+
+}  // namespace
+
+SafetensorsReader::SafetensorsReader(const std::vector<Path>& paths)
+    : source_(paths.size() == 1 ? paths[0] : paths.at(0).parent_path()) {
+  for (const Path& path : paths) add_file(MappedFile(path));
+}
+
+void SafetensorsReader::add_file(const MappedFile& file) {
+  constexpr int64_t kLongestHeader = 100'000'000;  // The format's own limit.
+  int64_t length = -1;
+  if (file.size() >= kLengthBytes) std::memcpy(&length, file.text().data(), kLengthBytes);
+  if (length < 2 || length > std::min(kLongestHeader, file.size() - kLengthBytes)) {
+    reject("{} is not a whole safetensors file: {}", file.name(), file.opening());
+  }
+  const int64_t body = kLengthBytes + length;
+  read_json_object(
+      file.text().substr(kLengthBytes, length), file.name(), [&](const ParsedJson& json) {
+        for (const auto& [name, value] : json.items()) {
+          if (name == "__metadata__") continue;
+          const auto count = [&, field = name](const ParsedJson& number) {
+            return whole_number(number, 0, INT64_MAX, file.name(), "a size of " + field);
+          };
+          const int64_t begin = count(value.at("data_offsets").at(0));
+          const int64_t end = count(value.at("data_offsets").at(1));
+          if (end < begin || end > file.size() - body) {
+            reject("{} is cut short or damaged: {} lies at bytes {} to {} of {}", file.name(), name,
+                   begin, end, file.size() - body);
+          }
+          std::vector<int64_t> extents;
+          for (const ParsedJson& extent : value.at("shape")) extents.push_back(count(extent));
+          entries_.emplace(name, Entry{file, value.at("dtype").get<std::string>(), extents,
+                                       body + begin, end - begin});
+        }
+      });
+}
+
+const SafetensorsReader::Entry& SafetensorsReader::entry(const std::string& name) const {
+  const auto found = entries_.find(name);
+  if (found == entries_.end()) reject("{} has no tensor {}", source_, name);
+  return found->second;
+}
+
+Shape SafetensorsReader::shape_of(const std::string& name) const {
+  const std::vector<int64_t>& extents = entry(name).extents;
+  if (extents.size() == 1) return {extents[0]};
+  if (extents.size() == 2) return {extents[0], extents[1]};
+  reject("{}: {} has {} axes, expected 1 or 2", source_, name, extents.size());
+}
+
+void SafetensorsReader::check(const std::string& name, const Shape& shape, DType dtype) const {
+  const Entry& found = entry(name);
+  const int64_t width = width_of(found.dtype, dtype);
+  if (width == 0) {
+    reject("{}: {} is {}, expected {}", found.file.name(), name, found.dtype,
+           dtype == DType::kI32 ? "I32" : "F32, F16 or BF16");
+  }
+  if (found.extents != extents_of(shape) || found.bytes != shape.size() * width) {
+    reject("{}: {} is ({}) in {} bytes, expected {} in {}", found.file.name(), name,
+           fmt::join(found.extents, ", "), found.bytes, to_string(shape), shape.size() * width);
+  }
+}
+
+void SafetensorsReader::read(const std::string& name, const Tensor& into) const {
+  constexpr int64_t kPiece = 1 << 20;  // No more of the file than this is in memory at a time.
+  check(name, into.shape(), into.dtype());
+  const Entry& found = entry(name);
+  const int64_t width = found.bytes / into.size();
+  for (int64_t first = 0; first < into.size(); first += kPiece) {
+    const int64_t count = std::min(kPiece, into.size() - first);
+    const char* from =
+        found.file.view(found.offset + first * width, {count * width}, DType::kU8).as<char>();
+    if (width == 2) {
+      widen(from, count, found.dtype == "F16", into.as<float>() + first);
+    } else {
+      std::memcpy(into.as<float>() + first, from, count * width);
+    }
+    found.file.release_pages();
+  }
+}
+
+void write_safetensors(const std::vector<LazyTensor>& tensors, const Path& path) {
+  Json header{{"__metadata__", {{"format", "pt"}}}};
+  int64_t offset = 0;
+  for (const LazyTensor& tensor : tensors) {
+    const int64_t end = offset + tensor.shape.size() * size_of(tensor.dtype);
+    header[tensor.name] = {{"dtype", tensor.dtype == DType::kBF16 ? "BF16" : "F32"},
+                           {"shape", extents_of(tensor.shape)},
+                           {"data_offsets", {offset, end}}};
+    offset = end;
+  }
+  std::string text = header.dump();
+  text.resize(round_up(std::ssize(text), kLengthBytes), ' ');
+  const auto length = same_bits<std::array<char, kLengthBytes>>(std::ssize(text));
+
+  FileWriter writer(path);
+  writer.write({length.data(), length.size()});
+  writer.write(text);
+  for (const LazyTensor& tensor : tensors) {
+    writer.write(with_dtype(tensor.make().reshape(tensor.shape), tensor.dtype));
+  }
+  writer.commit();
+}
+
+}  // namespace kiln

@@ -1,0 +1,75 @@
+#include "system/json.h"
+
+#include "system/utf8.h"
+
+namespace kiln {
+namespace {
+
+constexpr int kDeepest = 200;
+constexpr std::size_t kLongestExcerpt = 200;
+
+/// The library copies, compares and prints by recursion, so deep nesting would overflow the stack.
+bool nests_too_deeply(std::string_view text) {
+  int depth = 0;
+  bool in_string = false;
+  for (std::size_t at = 0; at < text.size() && depth >= 0 && depth <= kDeepest; ++at) {
+    const char c = text[at];
+    if (c == '\\') ++at;
+    if (c == '"') in_string = !in_string;
+    if (!in_string && (c == '[' || c == '{')) ++depth;
+    if (!in_string && (c == ']' || c == '}')) --depth;
+  }
+  return depth > kDeepest;
+}
+
+std::string shortened(std::string_view text) {
+  return repaired_utf8(text.substr(0, kLongestExcerpt)) +
+         (text.size() > kLongestExcerpt ? "…" : "");
+}
+
+}  // namespace
+
+ParsedJson parse_json_object(std::string_view text, const std::string& source) {
+  if (nests_too_deeply(text)) reject("{}: its JSON nests more than {} deep", source, kDeepest);
+  try {
+    ParsedJson json = ParsedJson::parse(text);
+    if (!json.is_object()) reject("{}: expected a JSON object, found {}", source, json.type_name());
+    return json;
+  } catch (const ParsedJson::exception& error) {
+    reject_json(source, error);
+  }
+}
+
+void reject_json(const std::string& source, const ParsedJson::exception& error) {
+  // The message opens with the library's own code for it, in brackets.
+  const std::string_view message = error.what();
+  std::string text = shortened(message.substr(message.find(' ') + 1));
+  // In JSON Lines the source names the line, and the library's count would contradict it.
+  constexpr std::string_view kFirstLine = "line 1, ";
+  if (const std::size_t at = text.find(kFirstLine); at != std::string::npos)
+    text.erase(at, kFirstLine.size());
+  reject("{}: {}", source, text);
+}
+
+std::int64_t whole_number(const ParsedJson& value, std::int64_t low, std::int64_t high,
+                          const std::string& source, std::string_view field) {
+  const bool fits = value.is_number_unsigned() ? value.get<std::uint64_t>() <= INT64_MAX
+                                               : value.is_number_integer();
+  if (!fits || value.get<std::int64_t>() < low || value.get<std::int64_t>() > high) {
+    reject("{}: {} is {}, expected a whole number from {} to {}", source, field, excerpt(value),
+           low, high);
+  }
+  return value.get<std::int64_t>();
+}
+
+std::string to_line(const Json& json) {
+  return json.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+std::string to_lines(const Json& json) {
+  return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+}
+
+std::string excerpt(const ParsedJson& json) { return shortened(json.dump()); }
+
+}  // namespace kiln

@@ -1,0 +1,34 @@
+#include "system/status_line.h"
+
+#include "system/log.h"
+#include "system/progress_counter.h"
+
+namespace kiln {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using namespace std::chrono_literals;
+
+}  // namespace
+
+StatusLine::StatusLine() : due_(Clock::now() + (stderr_is_terminal() ? 100ms : 1s)) {}
+
+StatusLine::~StatusLine() {
+  if (stderr_is_terminal()) log_transient("");
+}
+
+void StatusLine::update(const std::string& text) {
+  note_progress();
+  if (Clock::now() < due_) return;
+  start_interval();
+  (stderr_is_terminal() ? log_transient : log_line)(text);
+}
+
+void StatusLine::keep(const std::string& text) {
+  start_interval();
+  log_line(text);
+}
+
+void StatusLine::start_interval() { due_ = Clock::now() + (stderr_is_terminal() ? 100ms : 5s); }
+
+}  // namespace kiln
