@@ -40,8 +40,7 @@ set_target_properties(kiln PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PRO
 target_compile_features(kiln PUBLIC cxx_std_20)
 target_include_directories(kiln PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_link_libraries(kiln PRIVATE kiln_internal kiln_warnings PkgConfig::OpenBLAS CURL::libcurl
-                      ZLIB::ZLIB PkgConfig::Zstd ${CMAKE_DL_LIBS})
+target_link_libraries(kiln PRIVATE kiln_internal kiln_warnings ${kiln_libraries})
 # Without errno and traps to preserve, loops with sqrt and comparisons vectorise. No value changes.
 target_compile_options(kiln PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-fno-math-errno;-fno-trapping-math;-ffp-contract=fast>")
 if(KILN_HAS_CUDA)

@@ -7,6 +7,11 @@ find_package(CLI11 REQUIRED)
 find_package(CURL REQUIRED)
 find_package(ZLIB REQUIRED)
 pkg_check_modules(Zstd REQUIRED IMPORTED_TARGET libzstd)
+pkg_check_modules(Pcre2 REQUIRED IMPORTED_TARGET libpcre2-8)
+pkg_check_modules(Utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
+# What the library links with, apart from CUDA's libraries.
+set(kiln_libraries PkgConfig::OpenBLAS CURL::libcurl ZLIB::ZLIB PkgConfig::Zstd PkgConfig::Pcre2
+                   PkgConfig::Utf8proc ${CMAKE_DL_LIBS})
 
 # Reports a missing optional part, which is an error if its option was set to ON.
 function(kiln_missing option name reason cost)
