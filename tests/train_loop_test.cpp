@@ -3,12 +3,12 @@
 #include "train/train_loop.h"
 
 #include <cmath>
+#include <csignal>
 #include <future>
 
 #include "formats/checkpoint.h"
 #include "lab/verify.h"
 #include "support.h"
-#include "train/stop_signals.h"
 
 namespace kiln::test {
 namespace {
@@ -18,7 +18,7 @@ using testing::ElementsAre;
 constexpr Config kTiny{.layers = 1, .heads = 1, .channels = 64, .context = 16, .vocab = 50};
 constexpr int64_t kOutlierStep = 140;
 
-/// Rows of two tokens, but for one step's of any.
+/// Rows use only two token ids, except at `kOutlierStep`, where they use all and the loss jumps.
 class TestCallbacks : public TrainCallbacks {
  public:
   Tensor rows(int64_t step) override {
@@ -107,7 +107,7 @@ TEST_P(TrainLoop, TrainingGoesOnWhileACheckpointIsWritten) {
   train_loop(engine, callbacks, {loop(5).schedule, {}, {3}, 0, false});
 }
 
-TEST_P(TrainLoop, SavingComesFirstAndAFailedChoreEndsNothing) {
+TEST_P(TrainLoop, SavingComesFirstAndAFailedTaskEndsNothing) {
   Engine engine(compute(), noisy_weights(kTiny), settings());
   TestCallbacks callbacks;
   std::vector<std::string> events;
@@ -115,22 +115,42 @@ TEST_P(TrainLoop, SavingComesFirstAndAFailedChoreEndsNothing) {
     events.push_back("save " + std::to_string(snapshot.steps));
   };
   const auto failing = [&](int64_t step) {
-    events.push_back("chore " + std::to_string(step));
+    events.push_back("task " + std::to_string(step));
     throw InputError("planted");
   };
-  train_loop(engine, callbacks, {loop(5).schedule, {{"a chore", 2, failing, true}}});
-  EXPECT_THAT(events, ElementsAre("chore 0", "chore 2", "chore 4", "save 5", "chore 5"));
+  train_loop(engine, callbacks, {loop(5).schedule, {{"a task", 2, failing, true}}});
+  EXPECT_THAT(events, ElementsAre("task 0", "task 2", "task 4", "save 5", "task 5"));
 }
 
 TEST_P(TrainLoop, ASignalSavesAllThatWasReported) {
   Engine engine(compute(), noisy_weights(kTiny), settings());
   TestCallbacks callbacks;
   int64_t saved = 0;
-  callbacks.on_step = [](int64_t step) { raise(step == 3 ? SIGTERM : 0); };
+  int signal = 0;
+  callbacks.on_step = [&](int64_t step) { signal = step == 3 ? SIGTERM : 0; };
   callbacks.write = [&](const Snapshot& snapshot) { saved = snapshot.steps; };
-  EXPECT_THROW(train_loop(engine, callbacks, loop(100)), Interrupted);
+  // The loop remembers a request that is made only once.
+  const StopCheck should_stop = [&] { return std::exchange(signal, 0); };
+  EXPECT_THAT([&] { train_loop(engine, callbacks, loop(100), {}, should_stop); },
+              testing::Throws<Interrupted>(testing::Field(&Interrupted::signal, SIGTERM)));
   EXPECT_EQ(saved, callbacks.results.size());
   EXPECT_THAT(saved, testing::AnyOf(3, 4));  // A GPU had the next one queued.
+}
+
+TEST_P(TrainLoop, BadDataIsUnreadAndTheStepsBeforeItAreSaved) {
+  struct BadAtStep3 : TestCallbacks {
+    Tensor rows(int64_t step) override {
+      if (++position > 3) throw InputError("planted");
+      return TestCallbacks::rows(step);
+    }
+    void unread_rows() override { --position; }
+    int64_t position = 0;
+  } callbacks;
+  std::vector<int64_t> saved;
+  callbacks.write = [&](const Snapshot& snapshot) { saved = {snapshot.steps, callbacks.position}; };
+  Engine engine(compute(), noisy_weights(kTiny), settings());
+  expect_rejected([&] { train_loop(engine, callbacks, loop(100)); }, {"planted"});
+  EXPECT_THAT(saved, ElementsAre(3, 3));
 }
 
 TEST_P(TrainLoop, StepsThatAreNotFiniteEndTheRunUnsaved) {

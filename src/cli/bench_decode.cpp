@@ -1,11 +1,11 @@
 #include "cli/flags.h"
 #include "core/host_tensor.h"
+#include "core/statistics.h"
 #include "infer/generate.h"
 #include "infer/loaded_model.h"
 #include "lab/cost.h"
 #include "lab/verify.h"
 #include "system/json.h"
-#include "train/trainer.h"
 
 namespace kiln::cli {
 namespace {

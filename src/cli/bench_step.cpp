@@ -10,7 +10,7 @@ namespace kiln::cli {
 namespace {
 
 struct BenchStepFlags {
-  StepFlags step;
+  TrainSettings step;
   ComputeFlags compute;
   int64_t warmup = 5;
   int64_t steps = 30;
@@ -53,14 +53,14 @@ int run_bench_step(const BenchStepFlags& flags) {
   const Tokenizer tokenizer =
       flags.step.text.tokenizer_for(model, use_for(files, TokenizerUse::kIds));
   const Config& config = model.config();
-  const StepSettings asked = flags.step.settings(config);
+  std::ignore = resolve_seq(flags.step.seq, config);  // A bad --seq fails before data is read.
   const TokenStream data =
       files.empty()
           ? TokenStream(lab::random_tokens({(1 << 22) + 1}, config.vocab, Random(0, Purpose::kLab)),
                         config.vocab)
-          : TokenStream(files, tokenizer, config.vocab, flags.step.text.options());
+          : TokenStream(files, tokenizer, config.vocab, flags.step.text.reading);
   const Compute compute = flags.compute.open();
-  const StepSettings step = flags.step.fit(compute, config, asked, [&](const StepSettings& s) {
+  const StepSettings step = fit_step(flags.step, config, compute, [&](const StepSettings& s) {
     return training_bytes(compute, config, s);
   });
   const lab::StepBench bench{step, data, flags.warmup, flags.steps};
@@ -102,7 +102,7 @@ void add_bench_step(Command& bench) {
   const auto flags = std::make_shared<BenchStepFlags>();
   Command command = bench.add("step", "Time whole training steps, on --data or on random tokens",
                               [flags] { return run_bench_step(*flags); });
-  flags->step.declare(command);
+  declare_step(command, flags->step);
   command.number("--warmup", flags->warmup, kCount, "Steps that are not timed");
   command.number("--steps", flags->steps, kPositive, "Steps to take the median of");
   command.toggle("--profile", flags->profile, "Also print each op's time beside its floor");

@@ -1,35 +1,10 @@
 #include "cli/command.h"
 
 #include <CLI/CLI.hpp>
-#include <cmath>
 
 #include "core/check.h"
-#include "core/parse.h"
 
 namespace kiln::cli {
-namespace {
-
-template <class T>
-CLI::Option* add_number(CLI::App& app, const std::string& name, Bounds<T> bounds,
-                        const std::string& help, const std::function<void(T)>& store) {
-  return app
-      .add_option_function<std::string>(
-          name, [=](const std::string& text) { store(parse_number(name, text, bounds)); }, help)
-      ->type_name(std::is_integral_v<T> ? "INT" : "NUMBER");
-}
-
-}  // namespace
-
-template <class T>
-T parse_number(const std::string& flag, const std::string& text, Bounds<T> bounds) {
-  const std::optional<T> value = parse_exactly<T>(text);
-  if (!value || std::isnan(*value) || *value < bounds.low || *value > bounds.high) {
-    reject("{} {}: expected {} from {} to {}", flag, text,
-           std::is_integral_v<T> ? "a whole number" : "a number", bounds.low, bounds.high);
-  }
-  return *value;
-}
-template int64_t parse_number(const std::string&, const std::string&, Bounds<int64_t>);
 
 Command Command::add(const std::string& name, const std::string& help, std::function<int()> run) {
   CLI::App& command = *app_->add_subcommand(name, help);
@@ -48,12 +23,12 @@ void Command::toggle(const std::string& name, bool& value, const std::string& he
 }
 
 void Command::text(const std::string& name, std::string& value, const std::string& help) {
-  app_->add_option(name, value, help)->capture_default_str();
+  declare(Setting::text(name, value), help);
 }
 
 void Command::texts(const std::string& name, std::vector<std::string>& values,
                     const std::string& help) {
-  app_->add_option(name, values, help)->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
+  declare(Setting::texts(name, values), help);
 }
 
 void Command::choice(const std::string& name, std::string& value,
@@ -63,9 +38,7 @@ void Command::choice(const std::string& name, std::string& value,
 
 template <Number T>
 void Command::number(const std::string& name, T& value, Bounds<T> bounds, const std::string& help) {
-  add_number<T>(*app_, name, bounds, help, [&value](T parsed) {
-    value = parsed;
-  })->default_str(fmt::format("{}", value));
+  declare(Setting::number(name, value, bounds), help);
 }
 template void Command::number(const std::string&, int64_t&, Bounds<int64_t>, const std::string&);
 template void Command::number(const std::string&, float&, Bounds<float>, const std::string&);
@@ -74,34 +47,48 @@ template void Command::number(const std::string&, double&, Bounds<double>, const
 template <class T>
 void Command::number(const std::string& name, std::optional<T>& value, Bounds<T> bounds,
                      const std::string& help) {
-  add_number<T>(*app_, name, bounds, help, [&value](T parsed) { value = parsed; });
+  declare(Setting::number(name, value, bounds), help);
 }
 template void Command::number(const std::string&, std::optional<int64_t>&, Bounds<int64_t>,
                               const std::string&);
 template void Command::number(const std::string&, std::optional<double>&, Bounds<double>,
                               const std::string&);
 
-FlagValues Command::values() const {
-  FlagValues values;
-  for (const CLI::Option* option : app_->get_options()) {
-    const std::vector<std::string>& given = option->results();
-    const bool takes_all = option->get_multi_option_policy() == CLI::MultiOptionPolicy::TakeAll;
-    if (!given.empty()) {
-      values[option->get_name()] = {takes_all ? given.begin() : given.end() - 1, given.end()};
-    } else if (!option->get_default_str().empty()) {
-      values[option->get_name()] = {option->get_default_str()};
-    }
+void Command::declare(const Setting& setting, const std::string& help) {
+  using Type = Setting::Type;
+  if (setting.type == Type::kToggle) {
+    toggle(setting.name, *setting.enabled, help);
+    return;
   }
-  return values;
+  if (setting.type == Type::kTexts) {
+    app_->add_option_function<Setting::Values>(setting.name, setting.set, help)
+        ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
+    return;
+  }
+  CLI::Option* option = app_->add_option_function<std::string>(
+      setting.name, [set = setting.set](const std::string& text) { set({text}); }, help);
+  if (setting.type == Type::kChoice) option->check(CLI::IsMember(setting.choices));
+  if (setting.type == Type::kInteger) option->type_name("INT");
+  if (setting.type == Type::kReal) option->type_name("NUMBER");
+  if (const Setting::Values initial = setting.get(); !initial.empty())
+    option->default_str(initial[0]);
 }
 
-void Command::fall_back_on(const FlagValues& values) {
-  for (const auto& [name, texts] : values) {
-    CLI::Option* option = app_->get_option_no_throw(name);
-    if (option == nullptr || option->count() > 0) continue;
-    for (const std::string& text : texts) option->add_result(text);
-    option->run_callback();
+void Command::settings(const SettingsTable& table, const std::vector<FlagHelp>& flags) {
+  for (const auto& [name, help] : flags) {
+    const Setting* setting = find_setting(table, name);
+    if (setting == nullptr) fail("the flag {} has no row in the table of settings", name);
+    declare(*setting, help);
   }
+}
+
+std::set<std::string> Command::given(const SettingsTable& table) const {
+  std::set<std::string> names;
+  for (const Setting& setting : table) {
+    const CLI::Option* option = app_->get_option_no_throw(setting.name);
+    if (option != nullptr && option->count() > 0) names.insert(setting.name);
+  }
+  return names;
 }
 
 void Command::require(const std::string& name) { app_->get_option(name)->required(); }

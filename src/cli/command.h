@@ -1,14 +1,14 @@
 #pragma once
 
 #include <functional>
-#include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
-#include <type_traits>
 #include <vector>
 
 #include "core/numeric.h"
+#include "train/setting.h"
 
 namespace CLI {  // NOLINT(readability-identifier-naming): CLI11's own name.
 class App;
@@ -16,20 +16,9 @@ class App;
 
 namespace kiln::cli {
 
-template <class T>
-concept Number = std::is_arithmetic_v<T>;
-
-/// The bounds of a number, both included.
-template <class T>
-struct Bounds {
-  T low, high;
+struct FlagHelp {
+  std::string name, help;
 };
-inline constexpr Bounds<int64_t> kPositive{1, int64_t{1} << 40};
-inline constexpr Bounds<int64_t> kCount{0, int64_t{1} << 40};
-/// For the sides of a tensor, so that no product of a few overflows.
-inline constexpr Bounds<int64_t> kExtent{1, int64_t{1} << 20};
-
-using FlagValues = std::map<std::string, std::vector<std::string>>;
 
 /// Declares a command and its flags. Only command.cpp sees CLI11, which is slow to compile.
 class Command {
@@ -53,22 +42,20 @@ class Command {
   void number(const std::string& name, std::optional<T>& value, Bounds<T> bounds,
               const std::string& help);
 
-  /// Each flag's values as they were given, or else its default if it has one.
-  [[nodiscard]] FlagValues values() const;
+  /// Declares a flag for each of the named rows of the table, in this order.
+  void settings(const SettingsTable& table, const std::vector<FlagHelp>& flags);
 
-  /// Gives these values to the flags that the command line left out.
-  void fall_back_on(const FlagValues& values);
+  /// Returns the names of the table's settings that the command line has set.
+  [[nodiscard]] std::set<std::string> given(const SettingsTable& table) const;
 
   void require(const std::string& name);
   void exclude_each_other(const std::vector<std::string>& names);
 
  private:
+  void declare(const Setting& setting, const std::string& help);
+
   CLI::App* app_;
 };
-
-/// Reads a whole decimal number within bounds, or rejects it under the flag's name.
-template <class T>
-[[nodiscard]] T parse_number(const std::string& flag, const std::string& text, Bounds<T> bounds);
 
 /// Parses the command line and runs the command. Returns the exit status.
 [[nodiscard]] int run_program(int argc, const char* const* argv,

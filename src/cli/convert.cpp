@@ -8,7 +8,7 @@ namespace {
 
 struct ConvertFlags {
   std::string model, to, out;
-  TextFlags text;
+  TextSettings text;
   int64_t seed = 0;
 };
 
@@ -16,7 +16,7 @@ int run_convert(const ConvertFlags& flags) {
   reject_if_taken(flags.out);
   ModelSource source(flags.model);
   const Tokenizer tokenizer = flags.text.tokenizer_for(
-      source, flags.to == "hf" ? TokenizerUse::kSpelling : TokenizerUse::kIds);
+      source, flags.to == "hf" ? TokenizerUse::kDecoding : TokenizerUse::kIds);
   const Weights weights = source.weights(flags.seed);
   if (flags.to == "hf") {
     write_model_folder(weights, tokenizer, flags.out);
@@ -35,7 +35,7 @@ void add_convert(Command& program) {
   command.text("--model", flags->model, kModelHelp);
   command.choice("--to", flags->to, {"hf", "llmc-fp32", "llmc-bf16"}, "The format");
   command.text("--out", flags->out, "A new folder for hf, or else a new file");
-  flags->text.declare_tokenizer(command);
+  declare_tokenizer(command, flags->text);
   command.number("--seed", flags->seed, {0, INT64_MAX}, "For a preset's or a shape's weights");
   for (const char* name : {"--model", "--to", "--out"}) command.require(name);
 }

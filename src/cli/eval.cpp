@@ -13,7 +13,7 @@ namespace {
 struct EvalFlags {
   std::string model, hellaswag;
   std::vector<std::string> data;
-  TextFlags text;
+  TextSettings text;
   int64_t batch = 4;
   std::optional<int64_t> seq;
   ComputeFlags compute;
@@ -24,7 +24,7 @@ std::string measure_loss(const EvalFlags& flags) {
   ModelSource model(flags.model);
   const Tokenizer tokenizer = flags.text.tokenizer_for(model, use_for(files, TokenizerUse::kIds));
   const int64_t seq = resolve_seq(flags.seq, model.config());
-  const TokenStream stream(files, tokenizer, model.config().vocab, flags.text.options());
+  const TokenStream stream(files, tokenizer, model.config().vocab, flags.text.reading);
   if (stream.size() < 2)
     reject("--data {} has {} tokens; expected at least 2", flags.data[0], stream.size());
   const Evaluation result =
@@ -75,7 +75,7 @@ void add_eval(Command& program) {
   command.texts("--data", flags->data, kDataHelp);
   command.text("--hellaswag", flags->hellaswag, "HellaSwag's JSON Lines, or llm.c's file of it");
   command.exclude_each_other({"--data", "--hellaswag"});
-  flags->text.declare(command);
+  declare_text(command, flags->text);
   command.number("--batch", flags->batch, kExtent, "Windows of --data at a time");
   command.number("--seq", flags->seq, kExtent,
                  "Tokens in a window. Default: the model's context, up to 1024");

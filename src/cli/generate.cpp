@@ -14,7 +14,7 @@ namespace {
 struct GenerateFlags {
   std::string model, prompt, prompt_file;
   std::vector<std::string> prompt_ids;
-  TextFlags text;
+  TextSettings text;
   int64_t max_tokens = 128;
   int64_t samples = 1;
   Sampling sampling{0.8F};
@@ -100,7 +100,7 @@ int run_generate(const GenerateFlags& flags) {
   const std::string text = prompt_text(flags);
   ModelSource model(flags.model);
   const Tokenizer tokenizer = flags.text.tokenizer_for(
-      model, text.empty() ? TokenizerUse::kSpelling : TokenizerUse::kEncoding);
+      model, text.empty() ? TokenizerUse::kDecoding : TokenizerUse::kEncoding);
   const Config& config = model.config();
   const std::vector<int32_t> prompt = prompt_tokens(flags, text, tokenizer, config);
   const GenerationSettings settings{
@@ -148,7 +148,7 @@ void add_generate(Command& program) {
   command.text("--prompt-file", flags->prompt_file, "A file with the prompt; - is standard input");
   command.texts("--prompt-ids", flags->prompt_ids, "The prompt as token ids");
   command.exclude_each_other({"--prompt", "--prompt-file", "--prompt-ids"});
-  flags->text.declare_tokenizer(command);
+  declare_tokenizer(command, flags->text);
   command.toggle("--special-tokens", flags->text.reading.special_tokens,
                  "Read <|endoftext|> in the prompt as that token");
   command.number("--max-tokens", flags->max_tokens, {1, 1 << 24}, "New tokens for each sample");

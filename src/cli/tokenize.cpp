@@ -11,7 +11,7 @@ namespace {
 struct TokenizeFlags {
   std::vector<std::string> paths;
   std::string out;
-  TextFlags text{"gpt2", "auto", {}};
+  TextSettings text{"gpt2"};
   int64_t shard_tokens = 100'000'000;
   bool json = false;
 };
@@ -27,7 +27,7 @@ int run_tokenize(const TokenizeFlags& flags) {
   const auto start = std::chrono::steady_clock::now();
   ShardWriter writer(flags.out, tokenizer.vocab(), flags.shard_tokens);
   int64_t count = 0;
-  encode_files(files, tokenizer, flags.text.options(),
+  encode_files(files, tokenizer, flags.text.reading,
                [&](std::span<const int32_t> tokens, const std::string&) {
                  writer.write(tokens);
                  count += std::ssize(tokens);
@@ -59,7 +59,7 @@ void add_tokenize(Command& program) {
                "A new FILE.bin. Several shards become FILE_000000.bin and so on");
   command.require("PATH");
   command.require("--out");
-  flags->text.declare(command);
+  declare_text(command, flags->text);
   command.number("--shard-tokens", flags->shard_tokens, {1, INT32_MAX}, "The most in one shard");
   command.toggle("--json", flags->json, "Print the result as JSON");
 }

@@ -16,11 +16,11 @@ inline constexpr const char* kMetricsName = "metrics.jsonl";
 inline constexpr const char* kSamplesName = "samples.jsonl";
 inline constexpr const char* kTuningName = "tuning.txt";
 
-/// How a run was set up.
+/// How a run was set up, in the form that run.json and each checkpoint store.
 struct RunSettings {
-  /// By name, with defaults filled in.
+  /// The values of each flag, by its name, with the defaults filled in.
   std::map<std::string, std::vector<std::string>> flags;
-  /// What the flags came to: the model's shape, the data's size and checksum, the device.
+  /// What the flags resolved to: the model's shape, the data's size and checksum, the device.
   std::map<std::string, std::string> facts;
 
   [[nodiscard]] Json to_json() const { return {{"flags", flags}, {"facts", facts}}; }

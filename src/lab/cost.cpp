@@ -3,9 +3,9 @@
 #include <set>
 
 #include "core/host_tensor.h"
+#include "core/statistics.h"
 #include "lab/cases.h"
 #include "ops/gemm.h"
-#include "train/trainer.h"
 
 namespace kiln::lab {
 namespace {

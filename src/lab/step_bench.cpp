@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <map>
 
+#include "core/statistics.h"
 #include "train/trainer.h"
 
 namespace kiln::lab {

@@ -13,7 +13,6 @@
 #include "system/progress_counter.h"
 #include "train/fit.h"
 #include "train/progress.h"
-#include "train/train_loop.h"
 
 namespace kiln::llmc {
 namespace {
@@ -24,7 +23,8 @@ double validation_loss(const Inputs& inputs, Ops& op, const Weights& weights) {
   const int64_t sample = options.batch * options.seq;
   const int64_t round = sample * group.ranks();
   double total = 0;
-  if (inputs.val_shards.front().size() <= round) {  // Too short to deal out, so all of it counts.
+  if (inputs.val_shards.front().size() <= round) {
+    // The data is too short to give each rank a batch, so all of it is evaluated.
     for (const TokenStream& shard : inputs.val_shards) {
       total += evaluate(op, weights, shard, options.batch, options.seq, group).loss *
                static_cast<double>(shard.size() - 1);
@@ -59,13 +59,14 @@ std::string sample_text(const Inputs& inputs, Ops& op, const Weights& weights) {
   const Tokenizer& tokenizer = inputs.tokenizer;
   const std::array prompt{
       std::min(tokenizer.end_of_text(), static_cast<int32_t>(inputs.config.vocab - 1))};
-  Xorshift coins{1337};  // They are asked for in order.
+  // `generate` asks for its random numbers in order, so they are the ones that llm.c would draw.
+  Xorshift random{1337};
   const Generation generation = generate(op, weights, prompt,
                                          {count,
                                           inputs.options.seq,
                                           inputs.config.vocab,
                                           {},
-                                          [&](int64_t, int64_t) { return coins.uniform(); }},
+                                          [&](int64_t, int64_t) { return random.uniform(); }},
                                          [](int64_t, auto) { note_progress(); });
   if (op.options().dry) return "";
   std::string text;
@@ -84,11 +85,13 @@ StepSettings fitted_settings(const Compute& compute, const Inputs& inputs, const
                         .micro_batches = options.tokens_per_step / (options.batch * options.seq)};
   settings.adamw.weight_decay = static_cast<float>(options.weight_decay);
   settings.outliers = {static_cast<float>(options.loss_z), static_cast<float>(options.norm_z)};
-  // Without master weights, a state file must hold all that the next step's passes read.
+  // A state file without master weights has only the rounded ones. For a run to resume exactly from
+  // it, LayerNorm must use those too.
   settings.fp32_norms = options.master_weights != 0;
   check_step_size(settings.batch, settings.seq, settings.tokens(), {"-b", "-t", "-d"});
   check_parameters_fit(compute, inputs.config);
-  // Recomputing changes no bit, so the least that fits serves for both -r 1 and -r 2.
+  // Recomputation does not change the results, so -r 1 and -r 2 both take the lowest level that
+  // fits.
   int64_t needed = 0;
   for (const Recompute level :
        {Recompute::kNone, Recompute::kNorms, Recompute::kMlp, Recompute::kBlock}) {
@@ -122,7 +125,7 @@ class LlmcCallbacks final : public TrainCallbacks {
                                 inputs.config.channels);
   }
 
-  void train() {
+  void train(const StopCheck& should_stop) {
     const Decay decay = decay_named(options_.schedule).value_or(Decay::kCosine);
     LoopConfig loop{{decay, options_.learning_rate, options_.final_fraction,
                      decay == Decay::kConstant ? 0 : options_.warmup, inputs_.steps}};
@@ -136,7 +139,7 @@ class LlmcCallbacks final : public TrainCallbacks {
           {"HellaSwag", options_.val_every, [this](int64_t step) { score(step); }});
     if (options_.sample_every > 0)
       loop.tasks.push_back({"sampling", options_.sample_every, [this](int64_t) { sample(); }});
-    train_loop(engine_, *this, loop, group_);
+    train_loop(engine_, *this, loop, group_, should_stop);
     print(fmt::format(
         "total average iteration time: {:f} ms",
         timed_steps_ > 0 ? total_milliseconds_ / static_cast<double>(timed_steps_) : 0));
@@ -148,14 +151,12 @@ class LlmcCallbacks final : public TrainCallbacks {
       const int64_t count = rows_.shape()[1] / group_.ranks();
       return rows_.matrix().slice(half * rows_.shape()[1] + group_.rank() * count, count);
     };
-    try {
-      group_.all_or_throw([&] { loader_.next(own(0), own(1)); });
-    } catch (const InputError&) {
-      loader_.take_back();  // For the checkpoint that follows.
-      throw;
-    }
+    loader_.next(own(0), own(1));
     return rows_;
   }
+
+  /// A checkpoint stores the loader's position, which must not be ahead of the steps taken.
+  void unread_rows() override { loader_.take_back(); }
 
   void report(const StepResult& result) override {
     if (result.skip == Skip::kLossOutlier)
@@ -191,7 +192,7 @@ class LlmcCallbacks final : public TrainCallbacks {
 
  private:
   [[nodiscard]] const Weights& weights() const { return engine_.state().weights; }
-  /// A reader that has gone away must not end the run before it is saved.
+  /// Ignores write errors, so that a closed pipe does not end the run before it is saved.
   void print(const std::string& line) const {
     if (!group_.is_root()) return;
     std::fwrite((line + "\n").data(), 1, line.size() + 1, stdout);
@@ -228,8 +229,9 @@ class LlmcCallbacks final : public TrainCallbacks {
     return average_rate_ / (1 - std::pow(kDecay, ++timed_steps_));
   }
 
-  /// llm.c draws once for each of a rank's micro-batches, and once for each of its 16 tensors in an
-  /// update.
+  /// Keeps llm.c's random state for rounding, which its state files store, where llm.c would have
+  /// it. llm.c draws once for each of a rank's micro-batches, and once for each of its 16 tensors
+  /// in an update.
   void advance_rounding(bool updated) {
     constexpr int kTensors = 16;
     const int64_t own = engine_.state().settings.micro_batches / group_.ranks();
@@ -254,26 +256,41 @@ class LlmcCallbacks final : public TrainCallbacks {
   double average_rate_ = 0;
 };
 
-}  // namespace
-
-void train(const Compute& compute, Inputs& inputs, const std::function<std::string()>& gpu_load) {
+SampleLoader open_loader(const Inputs& inputs) {
   const Options& options = inputs.options;
   SampleLoader loader(inputs.train_shards, options.batch * options.seq, options.overfit == 0,
                       inputs.group.rank(), inputs.group.ranks());
   if (inputs.resumed) loader.go_to(inputs.resumed->bookmark.loader, inputs.resumed->source);
+  return loader;
+}
+
+Engine make_engine(const Compute& compute, Inputs& inputs) {
   const OtherWork other = [&](Ops& op, const Weights& weights) {
     if (!inputs.val_shards.empty()) validation_loss(inputs, op, weights);
     std::ignore = score_hellaswag(op, weights, inputs.hellaswag, inputs.group);
-    if (options.sample_every > 0) sample_text(inputs, op, weights);
+    if (inputs.options.sample_every > 0) sample_text(inputs, op, weights);
   };
   const StepSettings settings = fitted_settings(compute, inputs, other);
-  Engine engine(compute, inputs.starting_weights(compute.dtype), settings, other);
-  if (inputs.resumed) engine.restore(inputs.resumed->snapshot);
+  return {compute, inputs.starting_weights(compute.dtype), settings, other};
+}
+
+}  // namespace
+
+Trainer::Trainer(const Compute& compute, Inputs& inputs)
+    : compute_(compute),
+      inputs_(inputs),
+      loader_(open_loader(inputs)),
+      engine_(make_engine(compute, inputs)) {
+  if (inputs.resumed) engine_.restore(inputs.resumed->snapshot);
+  const StepSettings& settings = engine_.state().settings;
   log_line(fmt::format("{} on {}{} in {}: steps {} to {}, of {} × {} × {} tokens",
                        to_string(inputs.config), ranks_of(compute), compute.backend->info().name,
-                       to_string(compute.dtype), engine.steps_done(), inputs.steps,
+                       to_string(compute.dtype), engine_.steps_done(), inputs.steps,
                        settings.micro_batches, settings.batch, settings.seq));
-  LlmcCallbacks(compute, engine, inputs, std::move(loader), gpu_load).train();
+}
+
+void Trainer::train(const std::function<std::string()>& gpu_load, const StopCheck& should_stop) {
+  LlmcCallbacks(compute_, engine_, inputs_, std::move(loader_), gpu_load).train(should_stop);
 }
 
 }  // namespace kiln::llmc

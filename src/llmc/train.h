@@ -1,12 +1,25 @@
 #pragma once
 
 #include "llmc/inputs.h"
-#include "ops/plan.h"
+#include "llmc/loader.h"
+#include "train/train_loop.h"
 
 namespace kiln::llmc {
 
-/// Trains with kiln's engine on llm.c's data order, and with its output and files. `gpu_load` gives
-/// the text for -lg.
-void train(const Compute& compute, Inputs& inputs, const std::function<std::string()>& gpu_load);
+/// Trains with kiln's engine, but in llm.c's data order and with its output and files.
+class Trainer {
+ public:
+  /// Loads the checkpoint, or else the model, onto the device.
+  Trainer(const Compute& compute, Inputs& inputs);
+
+  /// Takes the remaining steps. Call it once. `gpu_load` gives the text that -lg prints.
+  void train(const std::function<std::string()>& gpu_load, const StopCheck& should_stop);
+
+ private:
+  const Compute& compute_;
+  Inputs& inputs_;
+  SampleLoader loader_;
+  Engine engine_;
+};
 
 }  // namespace kiln::llmc

@@ -6,6 +6,7 @@
 
 #include "formats/hf_model.h"
 #include "system/log.h"
+#include "train/settings.h"
 
 namespace kiln {
 namespace {
@@ -20,7 +21,8 @@ void keep_steps_before(int64_t end, const Path& log) {
   writer.commit();
 }
 
-/// Its step will be saved again, and its owner may yet want it.
+/// Renames a damaged checkpoint, so that its step can be saved again. It is not deleted, because
+/// the user may want to recover something from it.
 void set_aside(const Path& damaged) {
   Path aside = damaged.string() + ".damaged";
   for (int copy = 2; fs::exists(aside); ++copy)
@@ -79,25 +81,26 @@ std::string RunDirectory::checkpoint_identity() const {
                      crc32_of(MappedFile(resumed_->folder / kChecksumsName).text()));
 }
 
-std::optional<Json> RunDirectory::settled_line() const {
-  std::optional<Json> settled;
+std::optional<Json> RunDirectory::validated_line() const {
+  std::optional<Json> validated;
   for_each_logged_step(path_ / kMetricsName, [&](const ParsedJson& json, std::string_view line) {
     if (resumed_ && json["step"] == resumed_->snapshot.steps && json.contains("val_loss"))
-      settled = Json::parse(line);
+      validated = Json::parse(line);
   });
-  return settled;
+  return validated;
 }
 
 void RunDirectory::check_continues(const RunSettings& settings) const {
   if (!resumed_) return;
-  const RunSettings& before = resumed_->settings;
+  const RunSettings before{normalized(resumed_->settings.flags), resumed_->settings.facts};
   const auto require_same = [&](const auto& then, const auto& now, const std::string& name) {
     if (value_in(then, name) == value_in(now, name)) return;
     reject("cannot resume {}: its {} was {}, and is now {}", path_.string(), name,
            value_in(then, name), value_in(now, name));
   };
   for (const char* fact : {"model shape", "data"}) require_same(before.facts, settings.facts, fact);
-  // With these, a step would get other rows, or the saved moments would be the wrong ones.
+  // If one of these changed, a step would get other rows, or the saved optimizer state would not
+  // fit.
   for (const char* flag : {"--seq", "--tokens-per-step", "--seed", "--optimizer"})
     require_same(before.flags, settings.flags, flag);
   for (const auto& [flag, values] : settings.flags) {
@@ -136,7 +139,8 @@ void RunDirectory::save(const Snapshot& snapshot, const Json& line, const Tokeni
     if (retention.last == 0 || newer++ < retention.last ||
         (retention.every > 0 && step % retention.every == 0))
       continue;
-    // Under its own name, half of it would look like damage.
+    // It is renamed first, so that a removal that is cut short does not look like a damaged
+    // checkpoint.
     fs::rename(folder, partial_name(folder));
     fs::remove_all(partial_name(folder));
   }

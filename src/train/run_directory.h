@@ -8,10 +8,10 @@
 
 namespace kiln {
 
-/// Which checkpoints stay.
+/// Says which checkpoints are kept.
 struct Retention {
-  int64_t last = 3;   ///< 0 keeps all.
-  int64_t every = 0;  ///< Milestones: the multiples of this, unless it is 0.
+  int64_t last = 0;   ///< The number of recent ones, or 0 to keep all.
+  int64_t every = 0;  ///< Those at multiples of this step are kept too, unless it is 0.
 };
 
 /// A run's folder. Nothing that it holds changes before `begin`.
@@ -22,7 +22,7 @@ class RunDirectory {
     Path folder;
     Snapshot snapshot;
     RunSettings settings;
-    Json line;  ///< Of its step, for metrics.jsonl, without what the chores add.
+    Json line;  ///< Its step's line for metrics.jsonl, without the results of validation.
   };
 
   enum class Access : uint8_t {
@@ -30,19 +30,20 @@ class RunDirectory {
     kRead,  ///< For the other ranks, which only need the checkpoint.
   };
 
-  /// A writer rejects a folder that holds a run, unless `resume`.
+  /// With write access, it rejects a folder that already holds a run, unless `resume` is set.
   RunDirectory(Path path, bool resume, Access access = Access::kWrite);
 
   [[nodiscard]] const Path& path() const { return path_; }
   [[nodiscard]] const std::optional<Resumed>& resumed() const { return resumed_; }
-  /// The resumed checkpoint's name and a checksum of its contents, or "none".
+  /// Returns the resumed checkpoint's name and a checksum of its contents, or "none".
   [[nodiscard]] std::string checkpoint_identity() const;
-  /// The line in metrics.jsonl of the resumed step, if that got so far as to be validated.
-  [[nodiscard]] std::optional<Json> settled_line() const;
+  /// Returns the resumed step's line in metrics.jsonl, if it has a validation loss.
+  [[nodiscard]] std::optional<Json> validated_line() const;
 
-  /// Rejects settings that would not continue the resumed run, and tells of other changes.
+  /// Rejects settings that would not continue the resumed run, and logs the other changes.
   void check_continues(const RunSettings& settings) const;
-  /// Makes the folder, or takes it back to before the line of the resumed step.
+  /// Creates and locks the folder, and writes run.json. For a resumed run, it also drops the log
+  /// lines from the resumed step on, since training writes those again.
   void begin(const RunSettings& settings);
   /// Writes a checkpoint, and then removes those that are no longer kept.
   void save(const Snapshot& snapshot, const Json& line, const Tokenizer& tokenizer,

@@ -6,7 +6,6 @@
 #include "core/check.h"
 #include "distributed/heartbeat.h"
 #include "system/log.h"
-#include "train/stop_signals.h"
 
 namespace kiln {
 namespace {
@@ -15,24 +14,29 @@ using Clock = std::chrono::steady_clock;
 
 constexpr int kMostSkippedInARow = 5;
 
-/// What may pause the steps, which only some ranks know of.
+/// Reasons to pause training that arise on one rank, and that all ranks must act on together.
 struct ControlFlags {
   int signal = 0;
   bool is_time_to_save = false;
-  bool write_has_ended = false;
+  bool write_has_ended = false;  ///< A checkpoint's background write has ended, perhaps in failure.
+  bool read_failed = false;      ///< The next step's rows could not be read.
 
-  explicit operator bool() const { return signal != 0 || is_time_to_save || write_has_ended; }
+  [[nodiscard]] bool wants_pause() const {
+    return signal != 0 || is_time_to_save || write_has_ended;
+  }
 };
 
-/// Each decision here follows from the steps' results or from `confer`, so all ranks take the same.
-class Runner {
+/// Each decision here follows from the steps' results or from `sync_flags`. Those are the same on
+/// all ranks, so all ranks take the same path.
+class TrainLoop {
  public:
-  Runner(Engine& engine, TrainCallbacks& callbacks, const LoopConfig& loop,
-         const distributed::ProcessGroup& group)
+  TrainLoop(Engine& engine, TrainCallbacks& callbacks, const LoopConfig& loop,
+            const distributed::ProcessGroup& group, const StopCheck& should_stop)
       : engine_(engine),
         callbacks_(callbacks),
         loop_(loop),
         group_(group),
+        should_stop_(should_stop),
         saved_step_(engine.steps_done()) {}
 
   void run() {
@@ -63,13 +67,47 @@ class Runner {
            Clock::now() - saved_at_ > std::chrono::duration<double>(loop_.save_seconds);
   }
 
-  /// Any rank's signal counts, but only rank 0's clock.
-  [[nodiscard]] ControlFlags sync_flags() const {
-    const std::vector<ControlFlags> all =
-        group_.gather(ControlFlags{StopSignals::received(), is_time_to_save(), saver_.has_ended()});
-    ControlFlags agreed = all[0];
-    for (const ControlFlags& news : all) agreed.signal = std::max(agreed.signal, news.signal);
-    return agreed;
+  /// Only rank 0 writes checkpoints, so only its clock counts.
+  ControlFlags own_flags() {
+    if (signal_ == 0 && should_stop_) signal_ = should_stop_();
+    return {signal_, group_.is_root() && is_time_to_save(), saver_.has_ended()};
+  }
+
+  /// Combines the flags of all ranks, in one round trip between their hosts.
+  [[nodiscard]] ControlFlags sync_flags(const ControlFlags& own) const {
+    ControlFlags all;
+    for (const ControlFlags& flags : group_.gather(own)) {
+      all.signal = std::max(all.signal, flags.signal);
+      all.is_time_to_save |= flags.is_time_to_save;
+      all.write_has_ended |= flags.write_has_ended;
+      all.read_failed |= flags.read_failed;
+    }
+    return all;
+  }
+  ControlFlags sync_flags() { return sync_flags(own_flags()); }
+
+  /// Returns the next step's rows, or nothing if some rank wants a pause. If any rank fails to read
+  /// its rows, all throw. Each rank reads first, so that one round trip answers both questions.
+  std::optional<Tensor> next_rows() {
+    ControlFlags own = own_flags();
+    Tensor rows;
+    std::exception_ptr failure;
+    try {
+      if (!own.wants_pause()) rows = callbacks_.rows(step());
+    } catch (const std::exception&) {
+      failure = std::current_exception();
+      own.read_failed = true;
+    }
+    const ControlFlags all = sync_flags(own);
+    if (!all.wants_pause() && !all.read_failed) return rows;
+    if (!own.wants_pause()) callbacks_.unread_rows();
+    // A pause comes first. If the loop goes on after it, the read is tried again.
+    if (!all.wants_pause()) {
+      group_.all_or_throw([&] {
+        if (failure) std::rethrow_exception(failure);
+      });
+    }
+    return std::nullopt;
   }
 
   [[nodiscard]] int64_t next_pause() const {
@@ -88,30 +126,32 @@ class Runner {
       save(false);
       std::rethrow_exception(bad_data);
     }
-    const ControlFlags news = sync_flags();
-    if (news.write_has_ended) finish_writing();
+    const ControlFlags flags = sync_flags();
+    if (flags.write_has_ended) finish_writing();
     const std::vector<int64_t>& intervals = loop_.save_every;
     const bool due =
         step() == pause && std::any_of(intervals.begin(), intervals.end(),
                                        [this](int64_t every) { return is_due(every); });
-    if (due || news.is_time_to_save || (is_finished() && loop_.save_at_end)) save(!is_finished());
+    if (due || flags.is_time_to_save || (is_finished() && loop_.save_at_end)) save(!is_finished());
     if (step() == pause) run_tasks();
   }
 
-  /// Until `pause` or until there is news. Returns the error if a step's rows could not be read.
+  /// Trains until step `pause`, or until some rank wants a pause. If bad data ended it instead,
+  /// this returns the error.
   std::exception_ptr take_steps(int64_t pause) {
     std::optional<distributed::Stepping> stepping;
     if (is_warm_) stepping.emplace();
     Tensor rows;
     std::exception_ptr bad_data;
     const auto stop_or_read = [&] {
-      if (sync_flags()) return true;
       try {
-        rows = callbacks_.rows(step());
+        const std::optional<Tensor> next = next_rows();
+        if (next) rows = *next;
+        return !next;
       } catch (const InputError&) {
         bad_data = std::current_exception();
+        return true;
       }
-      return bad_data != nullptr;
     };
     const auto report = [&](const StepResult& result) {
       if (!std::exchange(is_warm_, true)) stepping.emplace();
@@ -139,7 +179,8 @@ class Runner {
   /// Returns whether this step has a checkpoint, or will have.
   bool save(bool in_background) {
     const SnapshotWriter write = callbacks_.writer();
-    // A checkpoint of nothing but steps that were not finite could only push out a better one.
+    // If every step since the last checkpoint was skipped as not finite, a new one has learned
+    // nothing, and could push an older one out of those that are kept.
     const bool worth_it = write && step() > saved_step_ &&
                           (step() - skipped_in_a_row_ > saved_step_ || !in_background);
     if (worth_it) take_checkpoint(write, in_background);
@@ -176,24 +217,27 @@ class Runner {
     callbacks_.flush_metrics();
   }
 
-  StopSignals signals_;
   Engine& engine_;
   TrainCallbacks& callbacks_;
   const LoopConfig& loop_;
   const distributed::ProcessGroup& group_;
+  const StopCheck& should_stop_;
+  int signal_ = 0;  ///< The first request to stop that this rank got.
   Saver saver_;
   int64_t saved_step_;
-  int64_t considered_step_ = saved_step_;  ///< The last that a checkpoint was due at.
+  int64_t considered_step_ = saved_step_;  ///< The last step at which a checkpoint was due.
   Clock::time_point saved_at_ = Clock::now();
   int skipped_in_a_row_ = 0;
-  bool is_warm_ = false;  ///< The first step also tunes the matmuls and records the graph.
+  /// The first step also tunes the matmuls and records the graph, so it may take much longer before
+  /// it counts as a hang.
+  bool is_warm_ = false;
 };
 
 }  // namespace
 
 void train_loop(Engine& engine, TrainCallbacks& callbacks, const LoopConfig& loop,
-                const distributed::ProcessGroup& group) {
-  Runner(engine, callbacks, loop, group).run();
+                const distributed::ProcessGroup& group, const StopCheck& should_stop) {
+  TrainLoop(engine, callbacks, loop, group, should_stop).run();
 }
 
 }  // namespace kiln

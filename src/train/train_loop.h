@@ -3,17 +3,18 @@
 #include <string>
 
 #include "distributed/process_group.h"
+#include "kiln/error.h"
 #include "train/engine.h"
 #include "train/saver.h"
 
 namespace kiln {
 
-/// Work between steps, such as validation. It runs after the checkpoint of its step has been taken,
-/// and if it fails, the run goes on. All ranks run it, and it must fail on all or on none before
-/// its last call to the team.
+/// Work between steps, such as validation. It runs after the checkpoint of its step has been taken.
+/// If it throws, the loop warns and goes on. Every rank runs it, so a task that fails on one rank
+/// alone must not skip a collective that the others are waiting in.
 struct PeriodicTask {
   std::string name;
-  int64_t every = 0;  ///< 0 means only after the last step, when all chores run.
+  int64_t every = 0;  ///< Steps between runs, or 0. Every task also runs after the last step.
   std::function<void(int64_t steps)> run;
   bool before_first_step = false;
 };
@@ -21,31 +22,46 @@ struct PeriodicTask {
 struct LoopConfig {
   Schedule schedule;
   std::vector<PeriodicTask> tasks{};
-  std::vector<int64_t> save_every{};  ///< Saves at the multiples of each of these but 0.
-  double save_seconds = 0;            ///< Also after so long without a checkpoint; 0 for never.
+  std::vector<int64_t> save_every{};  ///< Saves at the multiples of each of these, other than 0.
+  double save_seconds = 0;  ///< Also saves after this long without a checkpoint; 0 for never.
   bool save_at_end = true;
 };
 
-/// Where a run's data comes from and where its results go. kiln's own runs and llm.c's differ in
-/// this.
+/// Says where a run's data comes from and where its results go. `kiln train` and the llm.c mode
+/// each have their own.
 class TrainCallbacks {
  public:
   virtual ~TrainCallbacks() = default;
 
-  /// As Loader::rows. Steps are asked for in order, once each. It must fail on all ranks or on
-  /// none.
+  /// Returns a step's rows, as Loader::rows does. It must not call the process group: the loop
+  /// passes a failure on to the other ranks. Steps are asked for in order.
   [[nodiscard]] virtual Tensor rows(int64_t step) = 0;
+  /// Undoes the latest call of `rows`, because it failed on some rank or another rank paused the
+  /// loop. That step may be asked for again. Only a loader that keeps a position needs this.
+  virtual void unread_rows() {}
   virtual void report(const StepResult& result) = 0;
-  /// The step's chores are done.
+  /// Called when the latest step's periodic tasks are done, so that its metrics are complete.
   virtual void flush_metrics() {}
-  /// Training stands still during this call, but not while the result runs. Empty if there is
-  /// nowhere to save. All ranks are asked, and only rank 0's result runs.
+  /// Returns the function that writes this step's checkpoint, or an empty one if there is nowhere
+  /// to save. Every rank is asked, but only rank 0's function is called. That may happen on another
+  /// thread while training goes on, so it must hold a copy of anything that changes.
   [[nodiscard]] virtual SnapshotWriter writer() = 0;
 };
 
-/// Trains to the end of the schedule, from wherever the engine stands. A stop signal or bad data
-/// ends it early with an exception, after a checkpoint and on all ranks.
+/// The loop calls this before each step and each periodic task. It returns 0 to go on, or else the
+/// number of the signal that asks the run to stop, such as SIGTERM.
+using StopCheck = std::function<int()>;
+
+/// The run was asked to stop, and did so in good order.
+class Interrupted : public Error {
+ public:
+  Interrupted(int number, const std::string& message) : Error(message), signal(number) {}
+  int signal;  ///< What the `StopCheck` returned.
+};
+
+/// Trains from the engine's current step to the end of the schedule. If any rank is asked to stop
+/// or reads bad data, all ranks save a checkpoint and throw `Interrupted` or `InputError`.
 void train_loop(Engine& engine, TrainCallbacks& callbacks, const LoopConfig& loop,
-                const distributed::ProcessGroup& group = {});
+                const distributed::ProcessGroup& group = {}, const StopCheck& should_stop = {});
 
 }  // namespace kiln

@@ -1,33 +1,14 @@
 #include "train/trainer.h"
 
-#include <algorithm>
-
 #include "core/host_tensor.h"
+#include "core/statistics.h"
 #include "infer/evaluate.h"
-#include "infer/generate.h"
 #include "infer/hellaswag.h"
 #include "system/log.h"
-#include "system/progress_counter.h"
-#include "system/utf8.h"
 #include "train/progress.h"
 
 namespace kiln {
 namespace {
-
-std::string sample_of(const TrainingRun& run, Ops& op, const Weights& weights) {
-  // The validation text's opening is a prompt that the model knows how to go on from.
-  constexpr int64_t kPromptTokens = 8;
-  constexpr Sampling kSampling{0.7F};
-  std::vector<int32_t> prompt(std::min(kPromptTokens, run.validation.size()));
-  run.validation.read(0, prompt);
-  const Generation generation = generate(
-      op, weights, prompt,
-      {run.sample_tokens, run.step.seq, std::min(run.tokenizer.vocab(), weights.config.vocab),
-       kSampling, seeded_draws(run.step.seed)},
-      [](int64_t, auto) { note_progress(); });
-  if (op.options().dry) return {};
-  return repaired_utf8(run.tokenizer.decode(prompt) + run.tokenizer.decode(generation.samples[0]));
-}
 
 std::string_view reason_for(Skip skip) {
   constexpr std::array<std::string_view, 4> kReasons{"", "not finite", "loss outlier",
@@ -40,62 +21,72 @@ Span own_rows(const TrainingState& state) {
   return {state.own_batches.first * batch, state.own_batches.count * batch};
 }
 
-Weights starting_weights(const ModelSource& model, const TrainingRun& run,
-                         const RunDirectory& directory) {
-  if (const auto& resumed = directory.resumed())
+Weights starting_weights(const RunPlan& plan) {
+  if (const auto& resumed = plan.directory.resumed())
     return resumed->snapshot.part(Snapshot::Part::kMaster);
-  Weights weights = model.weights(run.step.seed);
-  // Fresh ones follow from the shape and the seed.
-  if (run.group.ranks() > 1 && !model.is_fresh()) {
-    run.group.require_same(
+  Weights weights = plan.model.weights(plan.step.seed);
+  // Fresh weights follow from the shape and the seed, which the ranks have compared already.
+  if (plan.group.ranks() > 1 && !plan.model.is_fresh()) {
+    plan.group.require_same(
         {{"the starting weights (--model)",
           fmt::format("the checksum {:08x}", crc32_of(bytes_of(elements<float>(weights.flat))))}});
   }
   return weights;
 }
 
-class Trainer final : public TrainCallbacks {
+void log_overview(const RunPlan& plan) {
+  const Config& config = plan.model.config();
+  log_line(fmt::format(
+      "{:.4g}M parameters ({}) on {}, using {}\n{} steps of {} × {} × {} tokens, over {} tokens of "
+      "data",
+      static_cast<double>(config.parameter_count()) / 1e6, to_string(config),
+      plan.stored.facts.at("device"), format_bytes(plan.device_bytes(plan.step)),
+      plan.schedule.steps, plan.step.micro_batches, plan.step.batch, plan.step.seq,
+      plan.data.train.size()));
+  if (const auto& resumed = plan.directory.resumed())
+    log_line(fmt::format("Resuming from {}", resumed->folder.string()));
+}
+
+/// Feeds the loop from the plan's data, and writes its results to the run directory.
+class RunCallbacks final : public TrainCallbacks {
  public:
-  Trainer(const Compute& compute, Engine& engine, const TrainingRun& run,
-          const RunDirectory& directory)
-      : compute_(compute),
+  RunCallbacks(const RunPlan& plan, Engine& engine)
+      : plan_(plan),
         engine_(engine),
-        run_(run),
-        directory_(directory),
-        loader_(run.data, run.step.rows(), run.step.seq, run.step.seed, own_rows(engine.state())),
-        throughput_(compute, weights().config, run.step),
-        progress_(throughput_, run.schedule.steps) {
-    if (run.group.is_root()) {
-      metrics_.emplace(directory.path() / kMetricsName);
-      samples_.emplace(directory.path() / kSamplesName);
+        loader_(plan.data.train, plan.step.rows(), plan.step.seq, plan.step.seed,
+                own_rows(engine.state())),
+        throughput_(plan.compute, weights().config, plan.step),
+        progress_(throughput_, plan.schedule.steps) {
+    if (plan.group.is_root()) {
+      metrics_.emplace(plan.directory.path() / kMetricsName);
+      samples_.emplace(plan.directory.path() / kSamplesName);
     }
-    if (const auto& resumed = directory.resumed()) {
+    if (const auto& resumed = plan.directory.resumed()) {
       line_ = resumed->line;
-      line_is_open_ = true;
+      line_is_unwritten_ = true;
     }
   }
 
-  TrainingSummary train(bool starts_trained) {
+  TrainingSummary train(const StopCheck& should_stop) {
+    const TrainSettings& settings = plan_.settings;
     LoopConfig loop{
-        run_.schedule, {}, {run_.save_every, run_.retention.every}, 60 * run_.save_minutes};
-    loop.tasks.push_back(
-        {"validation", run_.val_every, [this](int64_t step) { validate(step); }, starts_trained});
-    if (!run_.hellaswag.empty()) {
-      loop.tasks.push_back({"HellaSwag", run_.val_every, [this](int64_t step) { score(step); }});
+        plan_.schedule, {}, {settings.save_every, settings.keep_every}, 60 * settings.save_minutes};
+    loop.tasks.push_back({"validation", plan_.val_every, [this](int64_t step) { validate(step); },
+                          !plan_.model.is_fresh()});
+    if (!plan_.data.hellaswag.empty()) {
+      loop.tasks.push_back({"HellaSwag", plan_.val_every, [this](int64_t step) { score(step); }});
     }
-    if (run_.sample_tokens > 0) {
-      loop.tasks.push_back({"sampling", run_.sample_every, [this](int64_t step) { sample(step); }});
+    if (plan_.sample_tokens > 0) {
+      loop.tasks.push_back(
+          {"sampling", settings.sample_every, [this](int64_t step) { sample(step); }});
     }
-    train_loop(engine_, *this, loop, run_.group);
-    return {line_, milliseconds_.empty() ? std::nullopt : std::optional(median(milliseconds_)),
-            memory_in_use(compute_, weights().config, run_.step), sample_};
+    train_loop(engine_, *this, loop, plan_.group, should_stop);
+    return {line_, checkpoint_path(plan_.directory.path(), engine_.steps_done()),
+            milliseconds_.empty() ? std::nullopt : std::optional(median(milliseconds_)),
+            memory_in_use(plan_.compute, weights().config, plan_.step), sample_};
   }
 
-  Tensor rows(int64_t step) override {
-    Tensor rows;
-    run_.group.all_or_throw([&] { rows = loader_.rows(step); });
-    return rows;
-  }
+  Tensor rows(int64_t step) override { return loader_.rows(step); }
 
   void report(const StepResult& result) override {
     line_ = {{"step", result.step},
@@ -104,7 +95,7 @@ class Trainer final : public TrainCallbacks {
              {"lr", result.learning_rate},
              {"ms", result.milliseconds},
              {"tokens_per_s", throughput_.tokens_per_second(result.milliseconds)}};
-    line_is_open_ = true;
+    line_is_unwritten_ = true;
     unshown_ = result;
     if (result.skip != Skip::kNo) line_["skipped"] = reason_for(result.skip);
     if (result.skip == Skip::kLossOutlier || result.skip == Skip::kNormOutlier) {
@@ -114,11 +105,11 @@ class Trainer final : public TrainCallbacks {
                       result.step, reason_for(result.skip), result.loss_z, result.norm_z));
     }
     milliseconds_.push_back(result.milliseconds);
-    if (milliseconds_.size() == 1 && run_.group.is_root()) keep_tuning();
+    if (milliseconds_.size() == 1 && plan_.group.is_root()) save_tuning();
   }
 
   void flush_metrics() override {
-    if (std::exchange(line_is_open_, false) && metrics_) metrics_->append(to_line(line_));
+    if (std::exchange(line_is_unwritten_, false) && metrics_) metrics_->append(to_line(line_));
     if (const std::optional<StepResult> result = std::exchange(unshown_, std::nullopt)) {
       progress_.show(*result, line_.contains("val_loss") ? std::optional<double>(line_["val_loss"])
                                                          : std::nullopt);
@@ -126,12 +117,14 @@ class Trainer final : public TrainCallbacks {
   }
 
   SnapshotWriter writer() override {
+    // A resumed run repeats the periodic tasks of its first step, so their results are not saved.
     Json line = line_;
-    for (const char* of_a_chore : {"val_loss", "hellaswag"}) {
-      if (line.contains(of_a_chore)) line.erase(of_a_chore);
+    for (const char* key : {"val_loss", "hellaswag"}) {
+      if (line.contains(key)) line.erase(key);
     }
-    return [&run = run_, &directory = directory_, line](const Snapshot& snapshot) {
-      directory.save(snapshot, line, run.tokenizer, run.retention);
+    return [&plan = plan_, line](const Snapshot& snapshot) {
+      plan.directory.save(snapshot, line, plan.data.tokenizer,
+                          {plan.settings.keep, plan.settings.keep_every});
     };
   }
 
@@ -139,8 +132,8 @@ class Trainer final : public TrainCallbacks {
   [[nodiscard]] const Weights& weights() const { return engine_.state().weights; }
 
   void validate(int64_t step) {
-    const double loss = evaluate(engine_.ops(), weights(), run_.validation, run_.step.batch,
-                                 run_.step.seq, run_.group)
+    const double loss = evaluate(engine_.ops(), weights(), plan_.data.validation, plan_.step.batch,
+                                 plan_.step.seq, plan_.group)
                             .loss;
     if (step == 0) log_line(fmt::format("before training | val {:.4f}", loss));
     if (step > 0) line_["val_loss"] = loss;
@@ -148,33 +141,31 @@ class Trainer final : public TrainCallbacks {
 
   void score(int64_t step) {
     const double accuracy =
-        score_hellaswag(engine_.ops(), weights(), run_.hellaswag, run_.group).accuracy();
+        score_hellaswag(engine_.ops(), weights(), plan_.data.hellaswag, plan_.group).accuracy();
     line_["hellaswag"] = accuracy;
     log_line(fmt::format("step {} | HellaSwag {:.4f}", step, accuracy));
   }
 
   void sample(int64_t step) {
     if (!samples_) return;
-    sample_ = sample_of(run_, engine_.ops(), weights());
+    sample_ = plan_.sample(engine_.ops(), weights());
     samples_->append(to_line({{"step", step}, {"text", sample_}}));
-    if (step < run_.schedule.steps) log_line(fmt::format("step {} | sample:\n{}", step, sample_));
+    if (step < plan_.schedule.steps) log_line(fmt::format("step {} | sample:\n{}", step, sample_));
   }
 
-  void keep_tuning() const {
-    const std::string text = compute_.backend->tuning();
-    if (!text.empty()) write_file(directory_.path() / kTuningName, text);
+  void save_tuning() const {
+    const std::string text = plan_.compute.backend->tuning();
+    if (!text.empty()) write_file(plan_.directory.path() / kTuningName, text);
   }
 
-  const Compute& compute_;
+  const RunPlan& plan_;
   Engine& engine_;
-  const TrainingRun& run_;
-  const RunDirectory& directory_;
   Loader loader_;
   Throughput throughput_;
   Progress progress_;
-  std::optional<LogFile> metrics_, samples_;  ///< Rank 0's.
-  Json line_;  ///< The latest step's, which stays open for what its chores add.
-  bool line_is_open_ = false;
+  std::optional<LogFile> metrics_, samples_;  ///< Only rank 0 opens these.
+  Json line_;  ///< The latest step's metrics. Periodic tasks add to it before it is written.
+  bool line_is_unwritten_ = false;
   std::optional<StepResult> unshown_;
   std::vector<double> milliseconds_;
   std::string sample_;
@@ -182,27 +173,27 @@ class Trainer final : public TrainCallbacks {
 
 }  // namespace
 
-OtherWork TrainingRun::other_work(const StepSettings& sizes) const {
-  return [this, sizes](Ops& op, const Weights& weights) {
-    std::ignore = evaluate(op, weights, validation, sizes.batch, sizes.seq, group);
-    std::ignore = score_hellaswag(op, weights, hellaswag, group);
-    if (sample_tokens > 0) sample_of(*this, op, weights);
-  };
-}
-
-TrainingSummary train(const Compute& compute, const ModelSource& model, const TrainingRun& run,
-                      RunDirectory& directory) {
-  const auto& resumed = directory.resumed();
-  Engine engine(compute, starting_weights(model, run, directory), run.step,
-                run.other_work(run.step));
+Trainer::Trainer(RunPlan& plan) : plan_(plan) {
+  const auto& resumed = plan.directory.resumed();
+  const int64_t done = resumed ? resumed->snapshot.steps : 0;
+  // A run that stopped between its last checkpoint and its last validation is not finished yet.
+  const std::optional<Json> line =
+      done >= plan.schedule.steps ? plan.directory.validated_line() : std::nullopt;
+  if (plan.group.gather(line.has_value())[0]) {
+    log_line(fmt::format("The run in {} is already finished, at step {}",
+                         plan.directory.path().string(), done));
+    finished_ = {line.value_or(Json()), checkpoint_path(plan.directory.path(), done)};
+    return;
+  }
+  log_overview(plan);
+  Engine& engine =
+      engine_.emplace(plan.compute, starting_weights(plan), plan.step, plan.other_work(plan.step));
   if (resumed) engine.restore(resumed->snapshot);
-  if (run.group.is_root()) directory.begin(run.settings);
-  return Trainer(compute, engine, run, directory).train(!model.is_fresh());
+  if (plan.group.is_root()) plan.directory.begin(plan.stored);
 }
 
-double median(std::vector<double> values) {
-  std::sort(values.begin(), values.end());
-  return (values.at((values.size() - 1) / 2) + values.at(values.size() / 2)) / 2;
+TrainingSummary Trainer::train(const StopCheck& should_stop) {
+  return engine_ ? RunCallbacks(plan_, *engine_).train(should_stop) : finished_;
 }
 
 int64_t memory_in_use(const Compute& compute, const Config& config, const StepSettings& settings) {

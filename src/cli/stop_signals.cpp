@@ -1,8 +1,8 @@
-#include "train/stop_signals.h"
+#include "cli/stop_signals.h"
 
 #include <atomic>
 
-namespace kiln {
+namespace kiln::cli {
 namespace {
 
 std::atomic<int> first_signal;
@@ -18,7 +18,8 @@ StopSignals::StopSignals() {
   first_signal = 0;
   for (const int number : {SIGINT, SIGTERM, SIGHUP, SIGPIPE}) {
     sigaction(number, nullptr, &before_[number]);
-    if (number == SIGHUP && before_[number].sa_handler == SIG_IGN) continue;  // As under nohup.
+    // Under nohup, SIGHUP is ignored, and it must stay so.
+    if (number == SIGHUP && before_[number].sa_handler == SIG_IGN) continue;
     struct sigaction action{};
     action.sa_handler = note_signal;
     action.sa_flags = SA_RESTART | (number == SIGINT ? static_cast<int>(SA_RESETHAND) : 0);
@@ -32,4 +33,4 @@ StopSignals::~StopSignals() {
 
 int StopSignals::received() { return first_signal; }
 
-}  // namespace kiln
+}  // namespace kiln::cli

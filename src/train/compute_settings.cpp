@@ -1,0 +1,45 @@
+#include "train/compute_settings.h"
+
+#include "core/check.h"
+#include "cpu/backend.h"
+#include "cuda/backend.h"
+#include "cuda/runtime/nccl.h"
+#include "distributed/host_communicator.h"
+
+namespace kiln {
+
+Compute ComputeSettings::open(DType automatic) const {
+  const bool gpu =
+      device == DeviceChoice::kCuda || (device == DeviceChoice::kAuto && !cuda::why_unavailable());
+  const bool fp8 = precision == PrecisionChoice::kFp8;
+  const char* needed = fp8 ? "a GPU of compute capability 8.9 or more, such as an H100" : "a GPU";
+  if (!gpu && (fp8 || precision == PrecisionChoice::kBf16)) {
+    reject("--precision {} needs {}; the CPU computes in fp32 ({})", fp8 ? "fp8" : "bf16", needed,
+           device == DeviceChoice::kCpu ? "--device is cpu" : cuda::why_unavailable().value_or(""));
+  }
+  Compute compute;
+  compute.backend =
+      gpu ? cuda::make_backend({!no_cudnn, tuning, tuning_is_optional}) : cpu::make_backend();
+  if (gpu && precision != PrecisionChoice::kFp32)
+    compute.dtype = precision == PrecisionChoice::kAuto ? automatic : DType::kBF16;
+  if (const DeviceInfo& info = compute.backend->info(); fp8 && !info.has_fp8)
+    reject("--precision fp8 needs {}, and {} has no FP8; use bf16", needed, info.name);
+  compute.fp8 = fp8;
+  compute.options.kernels = parse_kernel_choices(kernels, compute.backend->variants());
+  compute.options.side_stream = !one_stream;
+  return compute;
+}
+
+Compute ComputeSettings::open(const distributed::ProcessGroup& group) const {
+  if (group.ranks() == 1) return open();
+  if (device != DeviceChoice::kCpu && !cuda::why_unavailable())
+    cuda::choose_gpu(group.local_rank());
+  Compute compute = open();
+  const bool gpu = compute.backend->info().is_gpu;
+  group.require_same({{"the device", gpu ? "a GPU" : "the CPU"}});
+  compute.communicator = gpu ? cuda::make_communicator(compute.backend, group)
+                             : distributed::make_host_communicator(group);
+  return compute;
+}
+
+}  // namespace kiln

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "train/engine.h"
+#include "train/run_data.h"
+
+namespace kiln {
+
+/// Says how this process finds the other ranks: by starting `settings.gpus` of them, or else from
+/// the environment that a launcher has set.
+[[nodiscard]] distributed::Launch launch_for(const TrainSettings& settings);
+
+/// A run that is ready to train. Making one checks the settings, merges them with those of the run
+/// that is resumed, opens the data and the device, and works out each default. It loads no weights
+/// and changes nothing in the run directory.
+struct RunPlan {
+  /// All ranks of the group must call it.
+  explicit RunPlan(const TrainSettings& requested, distributed::ProcessGroup process_group = {});
+
+  /// Returns the validation and sampling that run between steps of this size, for a dry run.
+  [[nodiscard]] OtherWork other_work(const StepSettings& sizes) const;
+  /// Returns the device memory that the run needs with steps of this size.
+  [[nodiscard]] int64_t device_bytes(const StepSettings& sizes) const;
+  /// Continues the opening of the validation text. A dry run returns no text.
+  [[nodiscard]] std::string sample(Ops& op, const Weights& weights) const;
+
+  distributed::ProcessGroup group;
+  RunDirectory directory;
+  TrainSettings settings;  ///< As they are stored, with the defaults that were worked out.
+  ModelSource model;
+  RunData data;
+  Compute compute;
+  StepSettings step;
+  Schedule schedule;
+  int64_t val_every = 0;
+  int64_t sample_tokens = 0;
+  RunSettings stored;  ///< What goes into run.json and each checkpoint.
+};
+
+}  // namespace kiln

@@ -1,0 +1,91 @@
+#pragma once
+
+// A `Setting` ties one member of a settings struct to its name and its valid values. The command
+// line, a run's stored settings and the range checks all go through it, so they cannot disagree.
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <vector>
+
+namespace kiln {
+
+template <class T>
+concept Number = std::is_arithmetic_v<T>;
+
+/// The range of a number. Both ends are included.
+template <class T>
+struct Bounds {
+  T low, high;
+};
+inline constexpr Bounds<int64_t> kPositive{1, int64_t{1} << 40};
+inline constexpr Bounds<int64_t> kCount{0, int64_t{1} << 40};
+/// The range of a tensor's dimension. It is small enough that a product of a few cannot overflow.
+inline constexpr Bounds<int64_t> kExtent{1, int64_t{1} << 20};
+
+/// Parses a decimal number within bounds, or rejects it under the flag's name. T is int64_t, float
+/// or double.
+template <class T>
+[[nodiscard]] T parse_number(const std::string& flag, const std::string& text, Bounds<T> bounds);
+
+/// One row of a table of settings. It refers to the member, which must outlive it and its copies.
+struct Setting {
+  enum class Type : uint8_t { kToggle, kText, kTexts, kChoice, kInteger, kReal };
+
+  /// Says whether a run stores the setting, and whether all ranks must have the same value.
+  enum class Scope : uint8_t {
+    kRun,      ///< It is stored, and the ranks compare it.
+    kPath,     ///< It is stored. Paths differ between machines, so ranks compare the contents.
+    kProcess,  ///< It applies to one start of the program, and is neither stored nor compared.
+  };
+
+  using Values = std::vector<std::string>;
+
+  static Setting toggle(const std::string& name, bool& member);
+  static Setting text(const std::string& name, std::string& member);
+  static Setting texts(const std::string& name, std::vector<std::string>& member);
+  template <Number T>
+  static Setting number(const std::string& name, T& member, Bounds<T> bounds);
+  template <class T>
+  static Setting number(const std::string& name, std::optional<T>& member, Bounds<T> bounds);
+  /// A whole number, or the word `auto`, which empties the member.
+  static Setting number_or_auto(const std::string& name, std::optional<int64_t>& member,
+                                Bounds<int64_t> bounds);
+  /// `names` has the name of each of the enum's values, in their order.
+  template <class Enum>
+  static Setting choice(const std::string& name, Enum& member,
+                        std::span<const std::string_view> names) {
+    return choice_by_index(
+        name, names, [&member] { return static_cast<std::size_t>(member); },
+        [&member](std::size_t index) { member = static_cast<Enum>(index); });
+  }
+
+  [[nodiscard]] Setting with_scope(Scope other) const;
+
+  std::string name;  ///< The flag, such as "--steps". A run stores the value under this name too.
+  Type type = Type::kText;
+  /// Returns the member's value as text, or nothing for an empty list or an unset optional.
+  std::function<Values()> get;
+  /// Parses text into the member, or rejects it. Unless the member is a list, the last value
+  /// counts.
+  std::function<void(const Values&)> set;
+  Values choices{};         ///< The valid names, for a choice.
+  bool* enabled = nullptr;  ///< The member itself, for a toggle.
+  Scope scope = Scope::kRun;
+
+ private:
+  static Setting choice_by_index(const std::string& name, std::span<const std::string_view> names,
+                                 const std::function<std::size_t()>& get_index,
+                                 const std::function<void(std::size_t)>& set_index);
+};
+
+using SettingsTable = std::vector<Setting>;
+
+/// Returns the row with this name, or null if there is none.
+[[nodiscard]] const Setting* find_setting(const SettingsTable& table, std::string_view name);
+
+}  // namespace kiln

@@ -1,0 +1,163 @@
+#include "train/settings.h"
+
+#include <fmt/format.h>
+
+#include "core/check.h"
+#include "train/fit.h"
+
+namespace kiln {
+namespace {
+
+using Scope = Setting::Scope;
+
+constexpr std::array<std::string_view, 3> kDeviceNames{"auto", "cpu", "cuda"};
+constexpr std::array<std::string_view, 4> kPrecisionNames{"auto", "fp32", "bf16", "fp8"};
+constexpr std::array<std::string_view, 3> kFormatNames{"auto", "text", "jsonl"};
+constexpr std::array<std::string_view, 2> kOptimizerNames{"adamw", "muon"};
+
+constexpr Bounds<float> kMomentum{0, 0.99999F};
+constexpr Bounds<float> kLimit{0, 1e9F};
+
+/// Returns the names of the settings that the user has set, to a new value or explicitly.
+std::set<std::string> chosen_names(TrainSettings& settings) {
+  TrainSettings defaults;
+  const SettingsTable default_rows = table_of(defaults);
+  const SettingsTable rows = table_of(settings);
+  std::set<std::string> names = settings.given;
+  for (std::size_t i = 0; i < rows.size(); ++i) {
+    if (rows[i].get() != default_rows[i].get()) names.insert(rows[i].name);
+  }
+  return names;
+}
+
+}  // namespace
+
+SettingsTable table_of(ComputeSettings& settings) {
+  return {
+      Setting::choice("--device", settings.device, kDeviceNames),
+      Setting::choice("--precision", settings.precision, kPrecisionNames),
+      Setting::texts("--kernel", settings.kernels),
+      Setting::text("--tuning", settings.tuning).with_scope(Scope::kProcess),
+      Setting::toggle("--no-cudnn", settings.no_cudnn),
+      Setting::toggle("--one-stream", settings.one_stream),
+  };
+}
+
+SettingsTable table_of(TextSettings& settings) {
+  return {
+      Setting::text("--tokenizer", settings.tokenizer).with_scope(Scope::kPath),
+      Setting::choice("--format", settings.reading.format, kFormatNames),
+      Setting::text("--text-field", settings.reading.field),
+      Setting::toggle("--raw", settings.reading.raw),
+      Setting::toggle("--special-tokens", settings.reading.special_tokens),
+  };
+}
+
+SettingsTable table_of(TrainSettings& settings) {
+  SettingsTable table{
+      Setting::text("--model", settings.model).with_scope(Scope::kPath),
+      Setting::texts("--data", settings.data).with_scope(Scope::kPath),
+      Setting::texts("--val", settings.val).with_scope(Scope::kPath),
+      Setting::text("--hellaswag", settings.hellaswag).with_scope(Scope::kPath),
+
+      Setting::number_or_auto("--batch", settings.batch, kExtent),
+      Setting::number("--seq", settings.seq, kExtent),
+      Setting::number("--tokens-per-step", settings.tokens_per_step, kPositive),
+      Setting::number("--dropout", settings.dropout, {0, 0.99F}),
+      Setting::choice("--recompute", settings.recompute, kRecomputeNames),
+      Setting::number("--seed", settings.seed, {0, INT64_MAX}),
+      Setting::toggle("--no-graph", settings.no_graph),
+
+      Setting::choice("--optimizer", settings.optimizer, kOptimizerNames),
+      Setting::number("--weight-decay", settings.weight_decay, {0, 10}),
+      Setting::number("--beta1", settings.beta1, kMomentum),
+      Setting::number("--beta2", settings.beta2, kMomentum),
+      Setting::number("--clip", settings.clip, kLimit),
+      Setting::number("--muon-momentum", settings.muon_momentum, kMomentum),
+      Setting::number("--muon-lr-factor", settings.muon_lr_factor, {0, 1e6}),
+      Setting::number("--skip-loss-z", settings.skip_loss_z, kLimit),
+      Setting::number("--skip-norm-z", settings.skip_norm_z, kLimit),
+
+      Setting::number("--steps", settings.steps, kPositive),
+      Setting::number("--warmup", settings.warmup, kCount),
+      Setting::number("--lr", settings.lr, {0, 1e30}),
+      Setting::choice("--schedule", settings.schedule, kDecayNames),
+      Setting::number("--final-lr-fraction", settings.final_lr_fraction, {0, 1}),
+
+      Setting::number("--val-every", settings.val_every, kCount),
+      Setting::number("--val-tokens", settings.val_tokens, kPositive),
+      Setting::number("--sample-every", settings.sample_every, kCount),
+      Setting::number("--sample-tokens", settings.sample_tokens, {0, 1 << 20}),
+
+      Setting::text("--out", settings.out).with_scope(Scope::kProcess),
+      Setting::toggle("--resume", settings.resume).with_scope(Scope::kProcess),
+      Setting::number("--save-every", settings.save_every, kCount),
+      Setting::number("--save-minutes", settings.save_minutes, {0, 1e6}),
+      Setting::number("--keep", settings.keep, kCount),
+      Setting::number("--keep-every", settings.keep_every, kCount),
+
+      Setting::number("--gpus", settings.gpus, {1, 256}).with_scope(Scope::kProcess),
+      Setting::number("--rank-timeout", settings.rank_timeout, {1, 1e6})
+          .with_scope(Scope::kProcess),
+  };
+  for (const SettingsTable& part : {table_of(settings.text), table_of(settings.compute)})
+    table.insert(table.end(), part.begin(), part.end());
+  return table;
+}
+
+void validate(TrainSettings settings) {
+  const SettingsTable table = table_of(settings);
+  // Parsing a value's own text applies the checks that its flag has.
+  for (const Setting& setting : table) setting.set(setting.get());
+  for (const std::string& name : settings.given) {
+    if (find_setting(table, name) == nullptr) reject("there is no setting named {}", name);
+  }
+  if (settings.resume && settings.out.empty()) reject("--resume needs --out, the run's directory");
+}
+
+StoredFlags to_stored(TrainSettings settings) {
+  const std::set<std::string> chosen = chosen_names(settings);
+  StoredFlags stored;
+  for (const Setting& setting : table_of(settings)) {
+    const Setting::Values values = setting.get();
+    if (setting.scope == Scope::kProcess || values.empty()) continue;
+    const bool is_blank =
+        setting.type == Setting::Type::kToggle ? !*setting.enabled : values[0].empty();
+    if (!is_blank || chosen.contains(setting.name)) stored[setting.name] = values;
+  }
+  return stored;
+}
+
+TrainSettings merged_with(TrainSettings settings, const StoredFlags& stored) {
+  const std::set<std::string> chosen = chosen_names(settings);
+  for (const Setting& setting : table_of(settings)) {
+    const auto found = stored.find(setting.name);
+    if (found == stored.end() || chosen.contains(setting.name)) continue;
+    setting.set(found->second);
+    settings.given.insert(setting.name);
+  }
+  return settings;
+}
+
+StoredFlags normalized(StoredFlags stored) {
+  TrainSettings scratch;
+  for (const Setting& setting : table_of(scratch)) {
+    const auto found = stored.find(setting.name);
+    if (found == stored.end()) continue;
+    setting.set(found->second);
+    found->second = setting.get();
+  }
+  return stored;
+}
+
+void require_same_settings(TrainSettings settings, const distributed::ProcessGroup& group) {
+  const SettingsTable table = table_of(settings);
+  distributed::ProcessGroup::Metadata common;
+  for (const auto& [name, values] : to_stored(settings)) {
+    if (find_setting(table, name)->scope == Scope::kRun)
+      common.emplace_back(name, fmt::format("{}", fmt::join(values, " ")));
+  }
+  group.require_same(common);
+}
+
+}  // namespace kiln

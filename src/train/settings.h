@@ -1,0 +1,98 @@
+#pragma once
+
+// To add a setting, add its member here, its row to the table in settings.cpp, and its flag in
+// src/cli. Checking its range, storing it and restoring it on a resume all follow from the row.
+
+#include <map>
+#include <set>
+
+#include "optim/schedule.h"
+#include "train/compute_settings.h"
+#include "train/setting.h"
+#include "train/step.h"
+#include "train/text_settings.h"
+
+namespace kiln {
+
+/// `kMuon` is Muon for the blocks' matrices, and AdamW for the other parameters.
+enum class OptimizerChoice : uint8_t { kAdamW, kMuon };
+
+/// All that a user can ask of a training run. The members are named after the flags of `kiln
+/// train`, which docs/training.md describes. An optional that is left empty gets a default that
+/// depends on the model, the data or the device; `RunPlan` fills those in.
+struct TrainSettings {
+  // The model and the data.
+  std::string model = "d12";
+  std::vector<std::string> data, val;
+  std::string hellaswag;
+  TextSettings text;
+
+  // One step.
+  std::optional<int64_t> batch = 4;  ///< Rows in a micro-batch. Empty takes the most that fit.
+  std::optional<int64_t> seq, tokens_per_step;
+  float dropout = 0;
+  Recompute recompute = Recompute::kNone;
+  int64_t seed = 0;
+  bool no_graph = false;
+
+  // The optimizer.
+  OptimizerChoice optimizer = OptimizerChoice::kAdamW;
+  float weight_decay = AdamWSettings().weight_decay;
+  float beta1 = AdamWSettings().beta1;
+  float beta2 = AdamWSettings().beta2;
+  float clip = AdamWSettings().clip;
+  float muon_momentum = MuonSettings().momentum;
+  std::optional<double> muon_lr_factor;
+  float skip_loss_z = 0;
+  float skip_norm_z = 0;
+
+  // The learning rate's schedule.
+  std::optional<int64_t> steps, warmup;
+  std::optional<double> lr;
+  Decay schedule = Decay::kCosine;
+  double final_lr_fraction = 0.1;
+
+  // Validation and samples. An interval of 0 steps means only at the end.
+  std::optional<int64_t> val_every, val_tokens, sample_tokens;
+  int64_t sample_every = 0;
+
+  // The run directory and its checkpoints.
+  std::string out;
+  bool resume = false;
+  int64_t save_every = 0;
+  double save_minutes = 15;
+  int64_t keep = 3;
+  int64_t keep_every = 0;
+
+  // The devices.
+  ComputeSettings compute;
+  std::optional<int64_t> gpus;
+  double rank_timeout = distributed::kDefaultTimeout;
+
+  /// When a run resumes, a member that differs from its default overrides the stored value. To
+  /// override one with the default itself, put its name here, such as "--dropout".
+  std::set<std::string> given;
+};
+
+/// Each returns a row for every member that has a flag. The rows refer to `settings`.
+[[nodiscard]] SettingsTable table_of(ComputeSettings& settings);
+[[nodiscard]] SettingsTable table_of(TextSettings& settings);
+[[nodiscard]] SettingsTable table_of(TrainSettings& settings);
+
+/// Rejects a value that is out of range, with the message that its flag would get.
+void validate(TrainSettings settings);
+
+/// Settings as run.json and checkpoints store them: a list of strings under each flag's name.
+using StoredFlags = std::map<std::string, Setting::Values>;
+
+/// Leaves out the settings that are not set, and those that apply only to this process.
+[[nodiscard]] StoredFlags to_stored(TrainSettings settings);
+/// Gives the stored values to the settings that the user left alone. See `TrainSettings::given`.
+[[nodiscard]] TrainSettings merged_with(TrainSettings settings, const StoredFlags& stored);
+/// Writes each value as `to_stored` would, so that 0.10 and 0.1 compare as equal.
+[[nodiscard]] StoredFlags normalized(StoredFlags stored);
+
+/// Rejects settings that differ between the ranks, other than paths. All ranks must call it.
+void require_same_settings(TrainSettings settings, const distributed::ProcessGroup& group);
+
+}  // namespace kiln

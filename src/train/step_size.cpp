@@ -1,0 +1,51 @@
+#include "train/step_size.h"
+
+#include <algorithm>
+
+#include "core/check.h"
+
+namespace kiln {
+
+int64_t resolve_seq(std::optional<int64_t> seq, const Config& config, int64_t usual) {
+  if (seq && *seq > config.context) {
+    reject("--seq {}: the model's context is {} tokens", *seq, config.context);
+  }
+  return seq.value_or(std::min(config.context, usual));
+}
+
+StepSettings step_settings(const TrainSettings& settings, const Config& config) {
+  StepSettings step{.seq = resolve_seq(settings.seq, config),
+                    .dropout = settings.dropout,
+                    .recompute = settings.recompute,
+                    .adamw = {.beta1 = settings.beta1,
+                              .beta2 = settings.beta2,
+                              .weight_decay = settings.weight_decay,
+                              .clip = settings.clip},
+                    .outliers = {settings.skip_loss_z, settings.skip_norm_z},
+                    .seed = static_cast<uint64_t>(settings.seed),
+                    .graph = !settings.no_graph};
+  if (settings.optimizer == OptimizerChoice::kMuon) {
+    step.muon = {.momentum = settings.muon_momentum,
+                 .rate_factor = static_cast<float>(settings.muon_lr_factor.value_or(1))};
+  }
+  return step;
+}
+
+StepSettings fit_step(const TrainSettings& settings, const Config& config, const Compute& compute,
+                      const BytesFor& bytes_for, const distributed::ProcessGroup& group) {
+  const StepSettings unsized = step_settings(settings, config);
+  check_parameters_fit(compute, config);
+  const Backend& backend = *compute.backend;
+  const auto fit_to = [&](std::optional<int64_t> batch) {
+    return fit_batch(unsized, {batch, settings.tokens_per_step, group.ranks()}, bytes_for,
+                     usable_by_rank(backend, group), [&](int64_t needed) {
+                       return describe_rank_shortfall(backend, group, needed);
+                     });
+  };
+  StepSettings own = fit_to(settings.batch);
+  const std::vector<int64_t> batches = group.gather(own.batch);
+  const int64_t least = *std::min_element(batches.begin(), batches.end());
+  return least == own.batch ? own : fit_to(least);
+}
+
+}  // namespace kiln

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "data/token_stream.h"
+#include "formats/model_source.h"
+
+namespace kiln {
+
+/// What the caller needs of a tokenizer. GPT-2's is downloaded only if that calls for it.
+enum class TokenizerUse : uint8_t {
+  kIds,       ///< Only the size of its vocabulary and its end-of-text id are needed.
+  kDecoding,  ///< Turning ids into text is wanted, but printing the ids will do.
+  kEncoding,  ///< Text must be turned into ids.
+};
+
+/// Returns `kEncoding` if any of the files is text, and `otherwise` if all are token shards.
+[[nodiscard]] TokenizerUse use_for(const std::vector<Path>& files, TokenizerUse otherwise);
+
+/// How text becomes tokens.
+struct TextSettings {
+  /// It is gpt2, bytes, a hub id, or a tokenizer's file or folder. If empty, the model decides.
+  std::string tokenizer{};
+  TextOptions reading{};
+
+  /// Loads the tokenizer that `tokenizer` names, which must not be empty.
+  [[nodiscard]] Tokenizer named_tokenizer(TokenizerUse use) const;
+  /// Loads the named tokenizer, or else the one that suits the model. If the model is a shape with
+  /// no vocabulary, it takes the tokenizer's.
+  [[nodiscard]] Tokenizer tokenizer_for(ModelSource& model, TokenizerUse use) const;
+};
+
+}  // namespace kiln
