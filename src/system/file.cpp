@@ -9,10 +9,12 @@
 
 #include <bit>
 #include <cerrno>
+#include <csignal>
 #include <system_error>
 #include <utility>
 
 #include "core/check.h"
+#include "core/parse.h"
 #include "system/progress_counter.h"
 
 namespace kiln {
@@ -22,10 +24,32 @@ static_assert(std::endian::native == std::endian::little, "all formats are littl
 
 constexpr std::string_view kPartialSuffix = ".kiln-partial";
 
+FileStatus converted(const struct stat& status) {
+  const auto nanoseconds = [](const timespec& time) {
+    // Unsigned arithmetic wraps for dates centuries away, which keeps them distinct enough.
+    return static_cast<int64_t>(static_cast<uint64_t>(time.tv_sec) * 1'000'000'000 + time.tv_nsec);
+  };
+  return {{status.st_dev, status.st_ino},
+          status.st_size,
+          nanoseconds(status.st_mtim),
+          nanoseconds(status.st_ctim),
+          S_ISREG(status.st_mode)};
+}
+
 }  // namespace
 
 Descriptor::~Descriptor() {
   if (*this) close(number_);
+}
+
+std::optional<FileStatus> status_of(const Path& path) {
+  struct stat status{};
+  return stat(path.c_str(), &status) == 0 ? std::optional(converted(status)) : std::nullopt;
+}
+
+std::optional<FileStatus> status_of(int descriptor) {
+  struct stat status{};
+  return fstat(descriptor, &status) == 0 ? std::optional(converted(status)) : std::nullopt;
 }
 
 MappedFile::MappedFile(Path path) : path_(std::move(path)) {
@@ -40,7 +64,8 @@ MappedFile::MappedFile(Path path) : path_(std::move(path)) {
   const auto size = static_cast<std::size_t>(status.st_size);
   void* data = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.get(), 0);
   if (data == MAP_FAILED) reject("cannot map {}: {}", name(), last_error());
-  // The rest of the last page can be read too. Under AddressSanitizer, that is a fault.
+  // The system lets the rest of the last page be read. Poisoning it makes AddressSanitizer report
+  // a read past the end of the file.
   void* end = static_cast<char*>(data) + size;
   const auto slack = static_cast<std::size_t>(round_up(status.st_size, getpagesize())) - size;
   ASAN_POISON_MEMORY_REGION(end, slack);
@@ -139,6 +164,20 @@ Path partial_name(const Path& path) {
 }
 
 bool is_partial_name(const Path& path) { return path.extension() == kPartialSuffix; }
+
+void remove_abandoned(const Path& folder, std::string_view prefix) {
+  std::error_code ignored;
+  for (const Path& path :
+       std::filesystem::directory_iterator(folder.empty() ? "." : folder, ignored)) {
+    if (!is_partial_name(path) || !path.filename().string().starts_with(prefix)) continue;
+    // The name ends in .PID.kiln-partial. In a container, a restarted job may get its old PID
+    // again.
+    const std::string number = path.stem().extension();
+    const pid_t writer = parse_exactly<pid_t>(number.substr(number.empty() ? 0 : 1)).value_or(0);
+    if (writer == getpid() || (writer > 0 && kill(writer, 0) != 0 && errno == ESRCH))
+      std::filesystem::remove_all(path, ignored);
+  }
+}
 
 bool is_taken(const Path& path) {
   namespace fs = std::filesystem;

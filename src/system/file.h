@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <utility>
@@ -15,7 +16,7 @@ namespace kiln {
 
 using Path = std::filesystem::path;
 
-/// Owns a file descriptor. It is false if opening failed.
+/// Owns a file descriptor, and closes it. It converts to false if opening failed.
 class Descriptor {
  public:
   explicit Descriptor(int number) : number_(number) {}
@@ -33,6 +34,28 @@ class Descriptor {
   int number_;
 };
 
+/// Tells files apart, whatever names or links lead to them.
+struct FileId {
+  uint64_t device = 0;
+  uint64_t inode = 0;
+
+  auto operator<=>(const FileId&) const = default;
+};
+
+/// What the file system says of a file at one moment.
+struct FileStatus {
+  FileId id;
+  int64_t size = 0;
+  int64_t modified =
+      0;  ///< When its bytes last changed, in nanoseconds. Programs can set this time.
+  int64_t changed = 0;  ///< When anything about it last changed, which programs cannot set.
+  bool is_regular = false;
+};
+
+/// Follows links. Returns nothing if there is no such file.
+[[nodiscard]] std::optional<FileStatus> status_of(const Path& path);
+[[nodiscard]] std::optional<FileStatus> status_of(int descriptor);
+
 /// A whole file, mapped read-only. Copies share the mapping.
 class MappedFile {
  public:
@@ -41,9 +64,10 @@ class MappedFile {
   [[nodiscard]] std::string name() const { return path_.string(); }
   [[nodiscard]] int64_t size() const { return bytes_.size(); }
   [[nodiscard]] std::string_view text() const;
-  /// Part of the file, which keeps the mapping alive. It must not be written to.
+  /// Returns part of the file as a tensor, which keeps the mapping alive and must not be written
+  /// to.
   [[nodiscard]] Tensor view(int64_t offset, const Shape& shape, DType dtype) const;
-  /// What the file starts with, for a message about a file of the wrong kind.
+  /// Describes what the file starts with, for a message about a file of the wrong kind.
   [[nodiscard]] std::string opening() const;
   /// Gives back the memory of the pages that have been read. They can be read again.
   void release_pages() const;
@@ -53,7 +77,8 @@ class MappedFile {
   Tensor bytes_;
 };
 
-/// Writes under a temporary name, and takes the real one only when all is on the disk.
+/// Writes a file under a temporary name, and renames it on `commit`, when all of it is on the disk.
+/// Without a commit, the destructor removes it.
 class FileWriter {
  public:
   explicit FileWriter(Path path);
@@ -63,9 +88,9 @@ class FileWriter {
 
   void write(std::string_view bytes);
   void write(const Tensor& host);
-  /// Goes back to write over the start.
+  /// Goes back to the start of the file, to overwrite its header.
   void rewind();
-  /// Puts all on the disk, still under the temporary name.
+  /// Syncs the file to the disk and closes it, still under the temporary name.
   void close();
   void commit() { commit_as(path_); }
   void commit_as(const Path& path);
@@ -81,21 +106,24 @@ class FileWriter {
 void write_file(const Path& path, std::string_view bytes);
 /// Creates the folder and its parents, or says why it cannot.
 void make_folder(const Path& path);
-/// Puts a file, or the names in a folder, on the disk.
+/// Calls fsync on a file, or on a folder so that the names in it survive a power cut.
 void sync_to_disk(const Path& path);
 /// The name that a file or a folder has while it is being written or removed.
 [[nodiscard]] Path partial_name(const Path& path);
 [[nodiscard]] bool is_partial_name(const Path& path);
+/// Removes what killed processes left half written in a folder, if its name starts with `prefix`.
+void remove_abandoned(const Path& folder, std::string_view prefix);
 
 /// Whether anything but an empty folder has this name.
 [[nodiscard]] bool is_taken(const Path& path);
 void reject_if_taken(const Path& path);
 
-/// What errno says.
+/// Returns the message for errno.
 [[nodiscard]] std::string last_error();
-/// With \xNN for what is not printable ASCII.
+/// Returns the bytes with \xNN in place of each that is not printable ASCII.
 [[nodiscard]] std::string escaped(std::string_view bytes);
-/// Continues the checksum `before`.
+/// Returns the CRC-32 of the bytes, continuing from `before`, the CRC-32 of those that precede
+/// them.
 [[nodiscard]] uint32_t crc32_of(std::string_view bytes, uint32_t before = 0);
 
 template <class T, std::size_t Extent>

@@ -1,25 +1,37 @@
 #include "system/json.h"
 
+#include "system/log.h"
 #include "system/utf8.h"
 
 namespace kiln {
 namespace {
 
+// The largest tokenizer.json files have some 40 MB and two million values.
+constexpr std::size_t kLongestText = 256 << 20;
+constexpr int64_t kMostValues = 1 << 24;
 constexpr int kDeepest = 200;
 constexpr std::size_t kLongestExcerpt = 200;
 
-/// The library copies, compares and prints by recursion, so deep nesting would overflow the stack.
-bool nests_too_deeply(std::string_view text) {
-  int depth = 0;
-  bool in_string = false;
-  for (std::size_t at = 0; at < text.size() && depth >= 0 && depth <= kDeepest; ++at) {
-    const char c = text[at];
-    if (c == '\\') ++at;
-    if (c == '"') in_string = !in_string;
-    if (!in_string && (c == '[' || c == '{')) ++depth;
-    if (!in_string && (c == ']' || c == '}')) --depth;
+/// The library takes up to about a hundred bytes for each value. It also copies, compares and
+/// prints by recursion, so deep nesting would overflow the stack.
+void check_limits(std::string_view text, const std::string& source) {
+  if (text.size() > kLongestText) {
+    reject("{}: it has {}, and the limit for JSON is {}", source, format_bytes(std::ssize(text)),
+           format_bytes(kLongestText));
   }
-  return depth > kDeepest;
+  JsonScanner scanner;
+  int depth = 0;
+  int64_t values = 0;
+  for (const char c : text) {
+    if (!scanner.is_syntax(c)) continue;
+    const bool opens = c == '[' || c == '{';
+    if (opens && ++depth > kDeepest)
+      reject("{}: its JSON nests more than {} deep", source, kDeepest);
+    if ((opens || c == ',') && ++values > kMostValues)
+      reject("{}: its JSON has more than {} values, which is the limit", source, kMostValues);
+    // The parser stops at these faults, so the rest of the text does not matter.
+    if (c == '\0' || ((c == ']' || c == '}') && --depth < 0)) return;
+  }
 }
 
 std::string shortened(std::string_view text) {
@@ -30,7 +42,7 @@ std::string shortened(std::string_view text) {
 }  // namespace
 
 ParsedJson parse_json_object(std::string_view text, const std::string& source) {
-  if (nests_too_deeply(text)) reject("{}: its JSON nests more than {} deep", source, kDeepest);
+  check_limits(text, source);
   try {
     ParsedJson json = ParsedJson::parse(text);
     if (!json.is_object()) reject("{}: expected a JSON object, found {}", source, json.type_name());

@@ -8,12 +8,29 @@
 
 namespace kiln {
 
-/// For writing: it keeps keys in the order that they were given.
+/// The type for writing JSON. It keeps keys in the order that they were given.
 using Json = nlohmann::ordered_json;
-/// For reading: an ordered object would take quadratic time to parse.
+/// The type for reading JSON. An ordered object would take quadratic time to parse.
 using ParsedJson = nlohmann::json;
 
-/// Rejects text that is not one JSON object, under the name `source`.
+/// Follows JSON text a byte at a time, to tell its syntax from the contents of its strings.
+class JsonScanner {
+ public:
+  /// Takes the next byte. Returns false if it belongs to a string, whose quotation marks count too.
+  bool is_syntax(char byte) {
+    const bool is_mark = byte == '"' && !is_escaped_;
+    is_escaped_ = in_string_ && !is_escaped_ && byte == '\\';
+    in_string_ = in_string_ != is_mark;
+    return !in_string_ && !is_mark;
+  }
+
+ private:
+  bool in_string_ = false;
+  bool is_escaped_ = false;
+};
+
+/// Parses one JSON object, or rejects the text under the name `source`. Text that is too large or
+/// too deeply nested is rejected before any of it is parsed.
 [[nodiscard]] ParsedJson parse_json_object(std::string_view text, const std::string& source);
 [[noreturn]] void reject_json(const std::string& source, const ParsedJson::exception& error);
 
@@ -29,17 +46,17 @@ auto read_json_object(std::string_view text, const std::string& source, const Re
   }
 }
 
-/// A field that is a whole number from `low` to `high`. The library's own conversions would round
-/// and wrap.
+/// Returns a value that is a whole number from `low` to `high`, and rejects any other. The
+/// library's own conversions would silently round it or wrap it around.
 [[nodiscard]] std::int64_t whole_number(const ParsedJson& value, std::int64_t low,
                                         std::int64_t high, const std::string& source,
                                         std::string_view field);
 
-/// One line. Bytes that are not UTF-8 become U+FFFD.
+/// Formats JSON on one line. Bytes that are not UTF-8 become U+FFFD.
 [[nodiscard]] std::string to_line(const Json& json);
-/// The same on indented lines, with a closing newline.
+/// Formats JSON on indented lines, with a closing newline.
 [[nodiscard]] std::string to_lines(const Json& json);
-/// Short enough for a message.
+/// Formats the start of a value, for an error message.
 [[nodiscard]] std::string excerpt(const ParsedJson& json);
 
 }  // namespace kiln
