@@ -51,16 +51,32 @@ def kiln(tmp_path_factory):
     return Kiln(tmp_path_factory.mktemp("empty_cache"))
 
 
-@pytest.fixture(scope="session")
-def gpt2(kiln):
-    """The folder of OpenAI's 124M model, which kiln itself puts in the standard cache."""
-    done = kiln.run("generate", "--model", GPT2, "--max-tokens", 1, env={}, status=None)
-    if done.returncode != 0 and any(word in done.stderr for word in ("download", "no file or")):
-        pytest.skip(f"{GPT2} is not to be had: {done.stderr.splitlines()[-1]}")
-    assert done.returncode == 0, done.stderr
-    from huggingface_hub import try_to_load_from_cache
+def skip_unless_required(variable, reason):
+    """Skips a test that lacks something, or fails it where `variable` says that it must run."""
+    (pytest.fail if variable in os.environ else pytest.skip)(reason)
 
-    return Path(try_to_load_from_cache(GPT2, "model.safetensors")).parent
+
+@pytest.fixture(scope="session")
+def download(kiln):
+    """Has kiln put a model of the hub in the standard cache, and returns its folder."""
+
+    def folder_of(model):
+        done = kiln.run("generate", "--model", model, "--max-tokens", 1, env={}, status=None)
+        offline = ("cannot download", "HF_HUB_OFFLINE is set")
+        if done.returncode != 0 and any(phrase in done.stderr for phrase in offline):
+            skip_unless_required("KILN_REQUIRE_DOWNLOADS", done.stderr.splitlines()[-1])
+        assert done.returncode == 0, done.stderr
+        from huggingface_hub import try_to_load_from_cache
+
+        return Path(try_to_load_from_cache(model, "config.json")).parent
+
+    return folder_of
+
+
+@pytest.fixture(scope="session")
+def gpt2(download):
+    """The folder of OpenAI's 124M model."""
+    return download(GPT2)
 
 
 @pytest.fixture(scope="session")
@@ -69,7 +85,7 @@ def gpu(kiln):
     flags = ["--model", tiny, "--device", "cuda", "--precision", "fp32"]
     message = kiln.run("verify", *flags, status=None).stderr
     if "no usable GPU" in message:
-        (pytest.fail if "KILN_REQUIRE_GPU" in os.environ else pytest.skip)(message.strip())
+        skip_unless_required("KILN_REQUIRE_GPU", message.strip())
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -1,10 +1,10 @@
-"""Transformers' GPT-2, and llm.c's file layouts written from their description."""
+"""Transformers' models as the reference, and llm.c's file layouts from their description."""
 
 import copy
 
 import torch
 from files import header
-from transformers import GPT2Config, GPT2LMHeadModel
+from transformers import AutoModelForCausalLM, GPT2Config
 
 STEPS = 10
 # With the usual 1e-8, Adam's first step is the gradient's sign. A small tensor's error then only
@@ -14,10 +14,8 @@ EPSILON = 1e-4
 LLMC_KINDS = ["ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj"]
 
 
-def make_model(layers, heads, channels, context, vocab):
-    """GPT-2's initialisation, with noise so that no bias is 0 and no scale is 1."""
-    torch.manual_seed(0)
-    config = GPT2Config(
+def gpt2_config(layers, heads, channels, context, vocab):
+    return GPT2Config(
         n_layer=layers,
         n_head=heads,
         n_embd=channels,
@@ -29,22 +27,42 @@ def make_model(layers, heads, channels, context, vocab):
         bos_token_id=0,
         eos_token_id=0,
     )
-    model = GPT2LMHeadModel(config)
+
+
+def random_model(config, seed=0):
+    """The architecture's own initialisation, with noise so that no bias is 0 and no scale is 1."""
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += 0.04 * torch.randn_like(parameter)
     return model
 
 
+def make_model(layers, heads, channels, context, vocab):
+    """A random GPT-2."""
+    return random_model(gpt2_config(layers, heads, channels, context, vocab))
+
+
 def parameters_of(model):
-    return dict(model.transformer.named_parameters())
+    """By their names in the hub's files, where GPT-2's have no prefix. A tied head is left out."""
+    return {name.removeprefix("transformer."): p for name, p in model.named_parameters()}
+
+
+def block_matrices_of(model):
+    """The parameters that Muon trains: all matrices but the embeddings and the head."""
+    tables = [module for module in model.modules() if isinstance(module, torch.nn.Embedding)]
+    outside = {module.weight for module in (*tables, model.get_output_embeddings())}
+    return {
+        name: p for name, p in parameters_of(model).items() if p.dim() == 2 and p not in outside
+    }
 
 
 def run(model, tokens, targets, dtype, device="cpu", muon=False):
     """What kiln_probe writes, in float64, fp32, or fp32 with bf16 autocast."""
     model = copy.deepcopy(model).to(device, torch.float64 if dtype == torch.float64 else None)
     named = parameters_of(model)
-    by_muon = {name: p for name, p in named.items() if muon and p.dim() == 2 and name[0] == "h"}
+    by_muon = block_matrices_of(model) if muon else {}
     by_adamw = [p for name, p in named.items() if name not in by_muon]
     groups = [
         {"params": [p for p in by_adamw if p.dim() == 2], "weight_decay": 0.1},

@@ -1,85 +1,136 @@
-"""kiln against Transformers' GPT-2: logits, losses, all gradients, and ten optimizer steps."""
+"""kiln against Transformers: logits, losses, all gradients, and ten optimizer steps."""
 
+import math
+import os
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import oracle
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import PretrainedConfig
 
-# layers, heads, channels, context, vocab; then B and T.
-SHAPES = {
-    "aligned": ((3, 3, 192, 256, 1000), 4, 256),
-    "odd": ((2, 4, 60, 41, 331), 8, 37),
-    "one_token": ((2, 2, 128, 8, 331), 256, 1),
+
+class Case(NamedTuple):
+    config: PretrainedConfig  # Of any causal language model that both sides know.
+    batch: int
+    seq: int
+
+
+CASES = {
+    "gpt2-aligned": Case(oracle.gpt2_config(3, 3, 192, 256, 1000), batch=4, seq=256),
+    "gpt2-odd": Case(oracle.gpt2_config(2, 4, 60, 41, 331), batch=8, seq=37),
+    "gpt2-one_token": Case(oracle.gpt2_config(2, 2, 128, 8, 331), batch=256, seq=1),
 }
+MUON_CASES = ["gpt2-odd"]
+# In bf16, a few elements make most of a short vector's error after ten steps, so one draw's ratio
+# is mostly luck. Draws are pooled until a vector of the model's width has this many elements.
+POOLED_ELEMENTS = 2048
 
 
-class Problem:
-    def __init__(self, shape, folder):
-        sizes, batch, seq = shape
-        self.folder = folder
-        self.model = oracle.make_model(*sizes)
-        self.model.save_pretrained(folder / "model")
-        ids = torch.randint(self.model.config.vocab_size, (oracle.STEPS * batch, seq + 1))
+class Draw:
+    """A random model and its batches, with the results in float64."""
+
+    def __init__(self, case, folder, seed=0, device="cpu"):
+        self.folder = folder / str(seed)
+        self.model = oracle.random_model(case.config, seed)
+        self.model.save_pretrained(self.folder / "model")
+        ids = torch.randint(case.config.vocab_size, (oracle.STEPS * case.batch, case.seq + 1))
         self.tokens, self.targets = ids[:, :-1].contiguous(), ids[:, 1:].contiguous()
         rows = {"tokens": self.tokens.int(), "targets": self.targets.int()}
-        save_file(rows, folder / "rows.safetensors")
-        self.exact = self.in_torch(torch.float64)
+        save_file(rows, self.folder / "rows.safetensors")
+        self.exact = self.in_torch(torch.float64, device)
 
     def in_torch(self, dtype, device="cpu", muon=False):
         return oracle.run(self.model, self.tokens, self.targets, dtype, device, muon)
 
-    def in_kiln(self, kiln, path, precision, optimizer="adamw"):
+    def in_kiln(self, kiln, path, precision, optimizer="adamw", epsilon=oracle.EPSILON):
         out = self.folder / f"{path}-{precision}.safetensors"
         files = [self.folder / "model", self.folder / "rows.safetensors"]
-        how = [path, precision, optimizer, str(oracle.EPSILON)]
+        how = [path, precision, optimizer, str(epsilon)]
         subprocess.run([kiln.probe, *files, *how, out], check=True, timeout=300)
         return load_file(out)
 
     def errors(self, results):
+        """Each tensor's distance from its value in float64."""
         assert results.keys() == self.exact.keys()
         return {name: (results[name].double() - e).norm().item() for name, e in self.exact.items()}
 
-    def assert_within(self, factor, ours, theirs):
-        """Each tensor's error against float64 is at most `factor` times PyTorch's."""
-        ours, theirs = self.errors(ours), self.errors(theirs)
-        ratios = {name: ours[name] / theirs[name] for name in ours}
-        print("largest ratio:", max(ratios.items(), key=lambda item: item[1]))
-        assert not {name: ratio for name, ratio in ratios.items() if not ratio <= factor}
+
+def pooled_errors(draws, results_of, workers=1):
+    """Each tensor's error, as if its draws were joined into one long tensor."""
+    with ThreadPoolExecutor(workers) as pool:
+        errors = list(pool.map(lambda draw: draw.errors(results_of(draw)), draws))
+    return {name: math.hypot(*(of_draw[name] for of_draw in errors)) for name in errors[0]}
 
 
-@pytest.fixture(scope="module", params=SHAPES)
-def problem(request, tmp_path_factory):
-    return Problem(SHAPES[request.param], tmp_path_factory.mktemp(request.param))
+def beyond(factor, ours, theirs):
+    """The tensors whose error is NaN, or more than `factor` times PyTorch's, with their ratios."""
+    ratios = {name: ours[name] / theirs[name] for name in ours}
+    print("largest ratio:", max(ratios.items(), key=lambda item: item[1]))
+    return {name: ratio for name, ratio in ratios.items() if not ratio <= factor}
 
 
-def test_fp32(kiln, problem, device):
+@pytest.mark.parametrize("name", CASES)
+def test_fp32(kiln, name, device, tmp_path):
     # Both round to the same format, and differ in the order of their sums. Adding n terms in a
     # row errs by about √n roundoffs, and PyTorch's cascades by about √log n. With n up to 1024
     # that is a factor of 10. One TF32 matmul would show as a factor of thousands.
-    ours = problem.in_kiln(kiln, "cpu" if device == "cpu" else "cudnn", "fp32")
-    problem.assert_within(10, ours, problem.in_torch(torch.float32))
+    draw = Draw(CASES[name], tmp_path, device=device)
+    ours = draw.errors(draw.in_kiln(kiln, "cpu" if device == "cpu" else "cudnn", "fp32"))
+    assert not beyond(10, ours, draw.errors(draw.in_torch(torch.float32)))
+
+
+@pytest.fixture(scope="module", params=CASES)
+def draws_on_gpu(request, gpu, tmp_path_factory):
+    """The draws of one case, and the pooled errors of PyTorch's bf16 autocast on them."""
+    case, folder = CASES[request.param], tmp_path_factory.mktemp(request.param)
+    seeds = range(math.ceil(POOLED_ELEMENTS / case.config.hidden_size))
+    draws = [Draw(case, folder, seed, "cuda") for seed in seeds]
+    return draws, pooled_errors(draws, lambda draw: draw.in_torch(torch.bfloat16, "cuda"))
 
 
 @pytest.mark.gpu
-@pytest.mark.usefixtures("gpu")
 @pytest.mark.parametrize("path", ["cudnn", "no-cudnn"])
-def test_bf16_errs_at_most_twice_as_much_as_autocast(kiln, problem, path):
-    ours = problem.in_kiln(kiln, path, "bf16")
-    problem.assert_within(2, ours, problem.in_torch(torch.bfloat16, "cuda"))
+def test_bf16_errs_at_most_twice_as_much_as_autocast(kiln, draws_on_gpu, path):
+    draws, theirs = draws_on_gpu
+    # Most of a probe's time goes into starting CUDA on the host, so several run at once.
+    workers = min(8, len(os.sched_getaffinity(0)))
+    ours = pooled_errors(draws, lambda draw: draw.in_kiln(kiln, path, "bf16"), workers)
+    assert not beyond(2, ours, theirs)
 
 
-def test_muon_moves_the_weights_as_pytorchs_does(kiln, device, tmp_path):
-    problem = Problem(SHAPES["odd"], tmp_path)
+@pytest.mark.heavy
+def test_the_bf16_limit_catches_a_fault_in_one_of_the_draws(kiln, tmp_path):
+    """This checks the check where there is no GPU, with Adam's epsilon doubled as the fault."""
+    draws = [Draw(CASES["gpt2-odd"], tmp_path, seed) for seed in range(3)]
+    theirs = pooled_errors(draws, lambda draw: draw.in_torch(torch.bfloat16))
+
+    def failures_with_a_fault_in(faulty):
+        def results_of(draw):
+            epsilon = oracle.EPSILON * (2 if draw is faulty else 1)
+            return draw.in_kiln(kiln, "cpu", "fp32", epsilon=epsilon)
+
+        return beyond(2, pooled_errors(draws, results_of), theirs)
+
+    assert not failures_with_a_fault_in(None)
+    assert any(name.startswith("trained.") for name in failures_with_a_fault_in(draws[1]))
+
+
+@pytest.mark.parametrize("name", MUON_CASES)
+def test_muon_moves_the_weights_as_pytorchs_does(kiln, name, device, tmp_path):
+    draw = Draw(CASES[name], tmp_path)
     how = ("cpu", "fp32") if device == "cpu" else ("cudnn", "bf16")
-    ours = problem.in_kiln(kiln, *how, "muon")
-    theirs = problem.in_torch(torch.float32, muon=True)
+    ours = draw.in_kiln(kiln, *how, "muon")
+    theirs = draw.in_torch(torch.float32, muon=True)
     # PyTorch orthogonalises in bf16, with 17 roundings, and so does kiln on a GPU.
     tolerance = 17 * 2**-8 * (1 if device == "cpu" else 2)
-    for name, start in oracle.parameters_of(problem.model).items():
-        if start.dim() == 2 and name.startswith("h."):
-            wanted = theirs[f"trained.{name}"]
-            moved = (wanted - start).norm()
-            assert (ours[f"trained.{name}"] - wanted).norm() < tolerance * moved, name
-            assert (problem.exact[f"trained.{name}"] - wanted).norm() > tolerance * moved, name
+    matrices = oracle.block_matrices_of(draw.model)
+    assert matrices
+    for matrix, start in matrices.items():
+        key = f"trained.{matrix}"
+        moved = (theirs[key] - start).norm()
+        assert (ours[key] - theirs[key]).norm() < tolerance * moved, matrix
+        assert (draw.exact[key] - theirs[key]).norm() > tolerance * moved, matrix

@@ -1,5 +1,6 @@
 """Whatever happens to the process or the disk, the run goes on to the same bits."""
 
+import itertools
 import json
 import random
 import resource
@@ -17,25 +18,35 @@ STEPS = 200
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
 
+def text_with_an_outlier():
+    """Four words in a random order, and in their midst three rows' worth of other characters.
+
+    A pass over it takes 50 steps. So whatever the order of the rows, the last 50 steps meet the
+    outlier, and the model has met it too seldom to have learned it.
+    """
+    rng = random.Random(0)
+    words = " ".join(rng.choices(["clay", "glaze", "fire", "kiln"], k=700))
+    outlier = bytes(rng.sample(range(ord("!"), ord("a")), 3 * 16)).decode()
+    return (words[:1600] + outlier + words[1600:])[: 50 * 64 + 1]
+
+
 class Run:
     """One run, with all that a checkpoint must carry in play."""
 
     def __init__(self, kiln, folder, device, *settings):
         self.settings = settings
         self.kiln, self.device, self.data = kiln, device, folder / "data.txt"
-        rng = random.Random(0)
-        self.data.write_text(" ".join(rng.choices(["clay", "glaze", "fire", "kiln"], k=600)))
+        self.data.write_text(text_with_an_outlier())
         self.whole = folder / "whole"
-        started = time.monotonic()
         kiln.run(*self.command(self.whole), "--keep", 0)
-        self.seconds = time.monotonic() - started
         self.expected = self.outcome(self.whole)
 
     def command(self, out, *more):
         flags = ["--model", MODEL, "--data", self.data, "--out", out, "--device", self.device]
         flags += ["--steps", STEPS, "--batch", 2, "--tokens-per-step", 64, "--dropout", 0.1]
-        flags += ["--lr", 0.02, "--schedule", "constant"]  # It levels off, and then has outliers.
-        flags += ["--skip-norm-z", 0.3, "--save-every", 7, "--val-every", 14, "--keep", 2]
+        flags += ["--lr", 0.01, "--schedule", "constant", "--skip-loss-z", 2, "--skip-norm-z", 1]
+        flags += ["--val", self.data, "--val-tokens", 64, "--val-every", 14]
+        flags += ["--save-every", 7, "--keep", 2]
         flags += self.settings
         return ["train", *flags, "--sample-every", 49, "--sample-tokens", 8, "--resume", *more]
 
@@ -72,18 +83,26 @@ def test_a_resumed_run_is_the_whole_one_bit_for_bit(kiln, tmp_path, device):
     run = Run(kiln, tmp_path, device)
     lines = run.expected[0]
     assert [line["step"] for line in lines] == list(range(1, STEPS + 1))
-    assert any("skipped" in line for line in lines[147:])
+    # The outlier check looks back 128 steps, so it skips this one only if its history was restored.
+    assert "loss outlier" in {line.get("skipped") for line in lines[147:]}
     assert "step_00000147" in run.finish(run.stopped_at(147, tmp_path / "a"))
     kiln.run("train", "--resume", "--out", run.stopped_at(98, tmp_path / "b"))
     assert run.outcome(tmp_path / "b") == run.expected
 
 
-def test_muon_and_fp8_resume_bit_for_bit(kiln, tmp_path, device):
-    precision = "fp8" if device == "cuda" else "fp32"
-    run = Run(kiln, tmp_path, device, "--optimizer", "muon", "--precision", precision)
+def test_muon_resumes_bit_for_bit(kiln, tmp_path, device):
+    run = Run(kiln, tmp_path, device, "--optimizer", "muon")
     out = run.stopped_at(147, tmp_path / "run")
     assert "--optimizer" in kiln.run(*run.command(out, "--optimizer", "adamw"), status=2).stderr
     assert "step_00000147" in run.finish(out)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("gpu")
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_fp8_resumes_bit_for_bit(kiln, tmp_path, optimizer):
+    run = Run(kiln, tmp_path, "cuda", "--optimizer", optimizer, "--precision", "fp8")
+    assert "step_00000147" in run.finish(run.stopped_at(147, tmp_path / "run"))
 
 
 def test_fp8_without_the_hardware_says_what_it_needs(kiln, run, tmp_path):
@@ -91,26 +110,48 @@ def test_fp8_without_the_hardware_says_what_it_needs(kiln, run, tmp_path):
     assert "compute capability 8.9" in done.stderr
 
 
+@pytest.fixture(scope="module")
+def kill_at():
+    """Makes a command prefix that sends SIGKILL at the main thread's nth such system call."""
+    strace = ["strace", "--output=/dev/null"]
+    if not shutil.which("strace") or subprocess.run([*strace, "true"]).returncode != 0:
+        pytest.skip("strace is missing, or may not trace here")
+
+    def prefix(call, nth, path=None):
+        only = [f"--trace-path={path}"] if path else []
+        return [*strace, *only, f"--inject=/^{call}:signal=KILL:when={nth}"]
+
+    return prefix
+
+
 @pytest.mark.heavy
-def test_kill_9_at_100_seeded_moments(kiln, run, tmp_path):
-    rng = random.Random(0)
-    out, kills, steps_found = tmp_path / "run", 0, set()
-    while kills < 100:
-        with kiln.start(*run.command(out)) as process:
-            if rng.random() < 0.9:
-                process.stderr.readline()  # It is about to write.
-            time.sleep(rng.uniform(0, run.seconds / 8))
-            process.kill()
-            assert process.wait() in (0, -signal.SIGKILL), process.stderr.read()
-            assert "damaged" not in process.stderr.read()
-        kills += process.returncode != 0
-        steps_found |= {path.name for path in out.glob("step_????????")}
-        if process.returncode == 0:
-            assert run.outcome(out) == run.expected
-            shutil.rmtree(out)
-    assert len(steps_found) > 10
-    run.finish(out)
+def test_kill_9_at_every_third_step(kiln, run, tmp_path, kill_at):
+    """Checkpoints are written in the background every 7 steps, so some kills cut one short."""
+    out = tmp_path / "run"
+    for step in range(2, STEPS, 3):
+        # A resumed run logs its checkpoint's step again, and each line is one write.
+        first = max((int(path.name[5:]) for path in out.glob("step_????????")), default=1)
+        before = kill_at("write", step - first + 1, out / "metrics.jsonl")
+        done = kiln.run(*run.command(out), before=before, status=-signal.SIGKILL)
+        assert "damaged" not in done.stderr
+        assert [line["step"] for line in metrics_of(out)] == list(range(1, step))
+    assert "Resuming from" in run.finish(out)
     assert not list(out.glob("*partial"))
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("call", ["fsync", "rename", "unlink"])
+def test_kill_9_at_each_change_to_the_disk(kiln, run, tmp_path, kill_at, call):
+    """The main thread reopens the run, saves the last checkpoint and removes the oldest."""
+    for nth in itertools.count(1):
+        out = run.stopped_at(196, tmp_path / str(nth))
+        done = kiln.run(*run.command(out), before=kill_at(call, nth), status=None)
+        if done.returncode == 0:
+            break
+        assert done.returncode == -signal.SIGKILL, done.stderr
+        assert "damaged" not in run.finish(out)
+        assert not list(out.glob("*partial"))
+    assert nth > len(list((out / f"step_{STEPS:08}").iterdir()))
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
