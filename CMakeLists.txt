@@ -8,6 +8,7 @@ set(KILN_MPI AUTO CACHE STRING "Start under mpirun: ON, OFF or AUTO")
 option(KILN_TESTS "Build the tests" OFF)
 option(KILN_FUZZ "Build the fuzzer too, which needs Clang" OFF)
 option(KILN_WERROR "Treat warnings in kiln's source as errors" OFF)
+option(KILN_UNITY "Compile files in groups, which is quicker from scratch and needs Python" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -20,6 +21,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
 include(GNUInstallDirs)
 include(cmake/dependencies.cmake)
+include(cmake/unity.cmake)
 
 # What all of kiln's own code is compiled with.
 add_library(kiln_internal INTERFACE)
@@ -48,6 +50,7 @@ if(KILN_HAS_CUDA)
 else()
   target_sources(kiln PRIVATE src/cuda/absent.cpp src/cuda/runtime/nccl_absent.cpp)
 endif()
+kiln_unity_build(kiln)
 
 # A module that the library loads from its own folder, so that kiln starts quickly, and without MPI.
 if(KILN_HAS_MPI)
@@ -62,6 +65,7 @@ add_executable(kiln_cli ${sources})
 set_target_properties(kiln_cli PROPERTIES OUTPUT_NAME kiln)
 target_compile_definitions(kiln_cli PRIVATE KILN_VERSION="${PROJECT_VERSION}")
 target_link_libraries(kiln_cli PRIVATE kiln kiln_internal kiln_warnings CLI11::CLI11)
+kiln_unity_build(kiln_cli)
 
 # Under llm.c's name, the program takes llm.c's flags.
 file(CREATE_LINK kiln ${PROJECT_BINARY_DIR}/train_gpt2cu SYMBOLIC)

@@ -8,7 +8,10 @@ venv="$cache/venv"
 export CMAKE_BUILD_PARALLEL_LEVEL="${CMAKE_BUILD_PARALLEL_LEVEL:-$(($(nproc) < 16 ? $(nproc) : 16))}"
 [[ -d /usr/local/cuda/bin ]] && PATH="$PATH:/usr/local/cuda/bin"
 
-test_packages=(git time libgtest-dev libgmock-dev python3 python3-venv)
+# With huge pages, compilers spend less time on page faults and TLB misses.
+compiler_tunables=glibc.malloc.hugetlb=1
+
+test_packages=(git strace time libgtest-dev libgmock-dev python3 python3-venv)
 
 heading() { printf '\n== %s\n' "$*" >&2; }
 has_nvcc() { command -v nvcc >/dev/null; }
@@ -41,10 +44,13 @@ venv_pip() {
   "$venv/bin/python" -m pip --quiet --disable-pip-version-check "$@"
 }
 
+# The build folder of a CMake preset.
+folder_of() { [[ $1 == default || $1 == test ]] && echo build || echo "build-$1"; }
+
 # Configures and builds a CMake preset. Further arguments go to the configure step.
 build() {
   local preset="$1"
   heading "Building the $preset preset"
   cmake --preset "$@" | { grep '^-- kiln:' || true; }
-  cmake --build "$([[ $preset == sanitize ]] && echo build-sanitize || echo build)"
+  GLIBC_TUNABLES="$compiler_tunables" cmake --build "$(folder_of "$preset")"
 }

@@ -19,6 +19,7 @@ if(KILN_HAS_CUDA)
   target_link_libraries(kiln_tests PRIVATE foreign_kernel)
   target_compile_definitions(kiln_tests PRIVATE KILN_HAS_CUDNN=$<BOOL:${KILN_HAS_CUDNN}>)
 endif()
+kiln_unity_build(kiln_tests)
 
 if(KILN_FUZZ)
   add_executable(kiln_fuzz fuzz/fuzzer.cpp fuzz/parsers.cpp)
