@@ -33,17 +33,18 @@ void Connection::flush() {
   while (sent_ < out_.size()) {
     const ssize_t count = ::send(socket_.get(), &out_[sent_], out_.size() - sent_, MSG_NOSIGNAL);
     if (count < 0 && may_try_again()) return;
-    if (count < 0) break;  // Reading will find the link closed, after the peer's last words.
+    // A later read finds the socket closed, once it has taken what the peer sent last.
+    if (count < 0) break;
     sent_ += count;
   }
   out_.clear();
   sent_ = 0;
 }
 
-bool Connection::pump() {
+bool Connection::transfer() {
   if (is_closed()) return false;
   flush();
-  std::array<char, 1 << 16> block;  // Not zeroed: most reads are of a few bytes.
+  std::array<char, 1 << 16> block;  // It is not zeroed, since most reads take few bytes.
   const ssize_t count = recv(socket_.get(), block.data(), block.size(), 0);
   if (count > 0) {
     in_.append(block.data(), count);
@@ -73,7 +74,7 @@ std::optional<Message> Connection::await(Clock::time_point deadline) {
     if (is_closed() || Clock::now() >= deadline) return std::nullopt;
     pollfd wanted = events();
     wait_for({&wanted, 1}, deadline);
-    pump();
+    transfer();
   }
 }
 

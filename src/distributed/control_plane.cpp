@@ -15,26 +15,26 @@ namespace {
 
 using Kind = Message::Kind;
 
-constexpr double kBeatSeconds = 0.1;
-/// Most errors strike all ranks alike. This gives rank 0 time to meet the same one and report it as
-/// its own.
+constexpr double kHeartbeatSeconds = 0.1;
+/// Most errors happen on all ranks alike. After another rank reports one, rank 0 gets this long to
+/// run into it too, and to report it without a rank's number.
 constexpr double kFailureGraceSeconds = 0.5;
 
 }  // namespace
 
-ControlPlane::ControlPlane(const Launch& launch, Rendezvous meeting)
+ControlPlane::ControlPlane(const Launch& launch, Rendezvous joined)
     : launch_(launch),
-      rank_(meeting.rank),
-      children_(std::move(meeting.children)),
+      rank_(joined.rank),
+      children_(std::move(joined.children)),
       wake_(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)),
       hangs_(launch.ranks, launch.timeout) {
   if (!wake_) fail("cannot watch the other ranks: {}", last_error());
-  for (Connection& link : meeting.links)
-    peers_.push_back({rank_ == 0 ? static_cast<int>(peers_.size()) + 1 : 0, std::move(link)});
-  watcher_ = std::thread([this] { watch(); });
+  for (Connection& connection : joined.connections)
+    peers_.push_back({rank_ == 0 ? static_cast<int>(peers_.size()) + 1 : 0, std::move(connection)});
+  watchdog_ = std::thread([this] { run_watchdog(); });
 }
 
-ControlPlane::~ControlPlane() { stop_watching(); }
+ControlPlane::~ControlPlane() { stop_watchdog(); }
 
 std::string ControlPlane::exchange(std::string message, const Combine& combine) {
   const Waiting waiting;
@@ -46,7 +46,7 @@ std::string ControlPlane::exchange(std::string message, const Combine& combine) 
     send(peers_[0], {Kind::kData, 0, std::move(message)});
   }
   for (Peer& peer : peers_) {
-    news_.wait(lock, [&] { return !peer.inbox.empty(); });
+    message_arrived_.wait(lock, [&] { return !peer.inbox.empty(); });
     messages.push_back(std::move(peer.inbox.front()));
     peer.inbox.pop_front();
   }
@@ -61,12 +61,12 @@ std::string ControlPlane::exchange(std::string message, const Combine& combine) 
 void ControlPlane::leave() {
   exchange("", [](const std::vector<std::string>& messages) { return messages; });
   if (rank_ > 0) {
-    watcher_.join();  // Rank 0's last message ends it.
+    watchdog_.join();  // The watchdog returns when rank 0's final message arrives.
     peers_.clear();
     return;
   }
-  stop_watching();
-  dismiss_ranks({Kind::kEnd});
+  stop_watchdog();
+  shut_down_ranks({Kind::kEnd});
 }
 
 void ControlPlane::abort(int status, const std::string& reason) {
@@ -74,46 +74,48 @@ void ControlPlane::abort(int status, const std::string& reason) {
   std::unique_lock lock(mutex_);
   if (rank_ == 0) end_process(end, true);
   send(peers_[0], end);
-  while (true) news_.wait(lock);  // For the watcher, which gets rank 0's answer or misses it.
+  // The watchdog ends the process, when rank 0 answers or when it times out.
+  while (true) message_arrived_.wait(lock);
 }
 
-void ControlPlane::watch() {
+void ControlPlane::run_watchdog() {
   std::unique_lock lock(mutex_);
   Clock::time_point last = Clock::now();
-  Clock::time_point next_beat = last;
+  Clock::time_point next_heartbeat = last;
   std::vector<pollfd> sockets(peers_.size(), pollfd{});
   while (true) {
-    // A job that was suspended as a whole finds that much time has passed, by no rank's fault.
+    // The elapsed time is capped, so that a job that was suspended as a whole does not take the gap
+    // for a silent rank.
     const Clock::time_point now = Clock::now();
     const double seconds = std::min(std::chrono::duration<double>(now - last).count(), 0.5);
     last = now;
     for (std::size_t i = 0; i < peers_.size(); ++i)
-      hear(peers_[i], sockets[i].revents != 0, seconds);
+      receive_from(peers_[i], sockets[i].revents != 0, seconds);
     if (is_over_) return;
-    keep_time(seconds);
-    if (now >= next_beat) {
-      const Heartbeat vitals = Heartbeat::of_this_process();
-      hangs_.note(rank_, vitals);
+    check_timeouts(seconds);
+    if (now >= next_heartbeat) {
+      const Heartbeat heartbeat = Heartbeat::of_this_process();
+      hangs_.note(rank_, heartbeat);
       for (Peer& peer : peers_)
-        peer.link.send({Kind::kBeat, 0, std::string(bytes_of_value(vitals))});
-      next_beat = in_seconds(kBeatSeconds);
+        peer.connection.send({Kind::kHeartbeat, 0, std::string(bytes_of_value(heartbeat))});
+      next_heartbeat = in_seconds(kHeartbeatSeconds);
     }
     sockets.clear();
-    for (const Peer& peer : peers_) sockets.push_back(peer.link.events());
+    for (const Peer& peer : peers_) sockets.push_back(peer.connection.events());
     sockets.push_back({wake_.get(), POLLIN, 0});
     lock.unlock();
-    wait_for(sockets, next_beat);
+    wait_for(sockets, next_heartbeat);
     if (eventfd_t count = 0; sockets.back().revents != 0) eventfd_read(wake_.get(), &count);
     lock.lock();
   }
 }
 
-void ControlPlane::hear(Peer& peer, bool is_ready, double seconds) {
-  peer.silent_seconds = is_ready && peer.link.pump() ? 0 : peer.silent_seconds + seconds;
-  while (std::optional<Message> message = peer.link.take()) handle(peer, std::move(*message));
-  if (is_over_ || (!peer.link.is_closed() && peer.silent_seconds < launch_.timeout)) return;
+void ControlPlane::receive_from(Peer& peer, bool is_ready, double seconds) {
+  peer.silent_seconds = is_ready && peer.connection.transfer() ? 0 : peer.silent_seconds + seconds;
+  while (std::optional<Message> message = peer.connection.take()) handle(peer, std::move(*message));
+  if (is_over_ || (!peer.connection.is_closed() && peer.silent_seconds < launch_.timeout)) return;
   end_process({Kind::kEnd, kFailed,
-               peer.link.is_closed()
+               peer.connection.is_closed()
                    ? fmt::format("rank {} has died, or its connection broke", peer.rank)
                    : fmt::format("rank {} has been silent for {} s", peer.rank, launch_.timeout)},
               true);
@@ -122,11 +124,11 @@ void ControlPlane::hear(Peer& peer, bool is_ready, double seconds) {
 void ControlPlane::handle(Peer& peer, Message message) {
   if (message.kind == Kind::kData) {
     peer.inbox.push_back(std::move(message.body));
-    news_.notify_one();
-  } else if (message.kind == Kind::kBeat && message.body.size() == sizeof(Heartbeat)) {
-    Heartbeat vitals;
-    std::memcpy(static_cast<void*>(&vitals), message.body.data(), sizeof vitals);
-    hangs_.note(peer.rank, vitals);
+    message_arrived_.notify_one();
+  } else if (message.kind == Kind::kHeartbeat && message.body.size() == sizeof(Heartbeat)) {
+    Heartbeat heartbeat;
+    std::memcpy(static_cast<void*>(&heartbeat), message.body.data(), sizeof heartbeat);
+    hangs_.note(peer.rank, heartbeat);
   } else if (message.kind == Kind::kEnd && rank_ > 0) {
     if (message.status != 0) end_process(message, !launch_.shares_output);
     is_over_ = true;
@@ -136,7 +138,7 @@ void ControlPlane::handle(Peer& peer, Message message) {
   }
 }
 
-void ControlPlane::keep_time(double seconds) {
+void ControlPlane::check_timeouts(double seconds) {
   if (rank_ > 0) return;
   if (failure_) {
     seconds_since_failure_ += seconds;
@@ -147,39 +149,40 @@ void ControlPlane::keep_time(double seconds) {
 }
 
 void ControlPlane::send(Peer& peer, const Message& message) {
-  peer.link.send(message);
-  if (peer.link.has_unsent()) wake_watcher();
+  peer.connection.send(message);
+  if (peer.connection.has_unsent()) wake_watchdog();
 }
 
-void ControlPlane::wake_watcher() const { eventfd_write(wake_.get(), 1); }
+void ControlPlane::wake_watchdog() const { eventfd_write(wake_.get(), 1); }
 
-void ControlPlane::stop_watching() {
-  if (!watcher_.joinable()) return;
+void ControlPlane::stop_watchdog() {
+  if (!watchdog_.joinable()) return;
   {
     const std::scoped_lock lock(mutex_);
     is_over_ = true;
   }
-  wake_watcher();
-  watcher_.join();
+  wake_watchdog();
+  watchdog_.join();
 }
 
-void ControlPlane::dismiss_ranks(const Message& end) {
-  for (Peer& peer : peers_) peer.link.send(end);
+void ControlPlane::shut_down_ranks(const Message& end) {
+  for (Peer& peer : peers_) peer.connection.send(end);
   // Closing a socket before the peer has could make it miss that message.
   const Clock::time_point deadline = in_seconds(0.5);
   for (Peer& peer : peers_) {
-    while (peer.link.await(deadline)) continue;
+    while (peer.connection.await(deadline)) continue;
   }
   for (const pid_t child : children_) kill(child, SIGKILL);
   for (const pid_t child : children_) waitpid(child, nullptr, 0);
 }
 
 void ControlPlane::end_process(const Message& end, bool tell_user) {
-  alarm(2);  // In case stderr is what hangs.
-  // Before the others are told, since a launcher may kill all ranks when the first one exits.
+  alarm(2);  // If writing to stderr blocks, the alarm ends the process.
+  // The error is printed before the other ranks are told to exit, since a launcher may kill all
+  // ranks as soon as one has exited.
   if (tell_user) log_error(end.body);
   alarm(0);
-  if (rank_ == 0) dismiss_ranks(end);
+  if (rank_ == 0) shut_down_ranks(end);
   _exit(end.status);
 }
 

@@ -11,19 +11,20 @@
 
 namespace kiln::distributed {
 
-/// The links between rank 0 and the other ranks, and a thread that watches them. When any rank
-/// fails, dies or hangs, that thread says why and ends the process: the main one may be inside a
-/// collective that will never return.
+/// The connections between rank 0 and the other ranks, and a watchdog thread that monitors them.
+/// When any rank fails, dies or hangs, the watchdog prints why and ends the process, because the
+/// main thread may be inside a collective that will never return.
 class ControlPlane {
  public:
-  ControlPlane(const Launch& launch, Rendezvous meeting);
+  ControlPlane(const Launch& launch, Rendezvous joined);
   ControlPlane(const ControlPlane&) = delete;
   ControlPlane& operator=(const ControlPlane&) = delete;
   ~ControlPlane();
 
-  /// From all ranks' messages, the reply to each.
+  /// Takes each rank's message, and returns each rank's reply.
   using Combine = std::function<std::vector<std::string>(const std::vector<std::string>&)>;
-  /// All ranks call it, and rank 0 runs `combine`.
+  /// Sends a message to rank 0, which runs `combine`, and returns this rank's reply. All ranks must
+  /// call it.
   std::string exchange(std::string message, const Combine& combine);
 
   /// Waits for all ranks, and stops watching them.
@@ -34,33 +35,33 @@ class ControlPlane {
  private:
   struct Peer {
     int rank;
-    Connection link;
+    Connection connection;
     std::deque<std::string> inbox{};
     double silent_seconds = 0;
   };
 
-  void watch();
-  void hear(Peer& peer, bool is_ready, double seconds);
+  void run_watchdog();
+  void receive_from(Peer& peer, bool is_ready, double seconds);
   void handle(Peer& peer, Message message);
-  void keep_time(double seconds);
+  void check_timeouts(double seconds);
   void send(Peer& peer, const Message& message);
-  void wake_watcher() const;
-  void stop_watching();
-  void dismiss_ranks(const Message& end);
+  void wake_watchdog() const;
+  void stop_watchdog();
+  void shut_down_ranks(const Message& end);
   [[noreturn]] void end_process(const Message& end, bool tell_user);
 
   Launch launch_;
   int rank_;
   std::vector<pid_t> children_;
-  Descriptor wake_;  ///< An eventfd.
+  Descriptor wake_;  ///< An eventfd that interrupts the watchdog's poll.
   std::mutex mutex_;
-  std::condition_variable news_;
+  std::condition_variable message_arrived_;
   std::vector<Peer> peers_;
   HangDetector hangs_;
-  std::optional<Message> failure_;  ///< The first that another rank reported.
+  std::optional<Message> failure_;  ///< The first error that another rank reported.
   double seconds_since_failure_ = 0;
   bool is_over_ = false;
-  std::thread watcher_;
+  std::thread watchdog_;
 };
 
 }  // namespace kiln::distributed

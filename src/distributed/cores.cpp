@@ -12,7 +12,7 @@
 namespace kiln::distributed {
 namespace {
 
-/// None, if the system does not say.
+/// Returns the cores that the process may run on, or an empty set if the system does not say.
 cpu_set_t cores_of(pid_t process) {
   cpu_set_t cores{};
   sched_getaffinity(process, sizeof cores, &cores);

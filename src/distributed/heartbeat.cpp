@@ -39,9 +39,9 @@ Heartbeat Heartbeat::of_this_process() {
   return {progress_count(), waits_begun, open_waits, open_steppings};
 }
 
-void HangDetector::note(int rank, const Heartbeat& vitals) {
-  if (vitals.progress != latest_.at(rank).progress) stalled_seconds_ = 0;
-  latest_.at(rank) = vitals;
+void HangDetector::note(int rank, const Heartbeat& heartbeat) {
+  if (heartbeat.progress != latest_.at(rank).progress) stalled_seconds_ = 0;
+  latest_.at(rank) = heartbeat;
 }
 
 std::optional<std::string> HangDetector::after(double seconds) {
@@ -49,7 +49,8 @@ std::optional<std::string> HangDetector::after(double seconds) {
   if (all([](const Heartbeat& v) { return v.waiting == 0; })) return std::nullopt;
   stalled_seconds_ += seconds;
   const double limit =
-      timeout_ * (all([](const Heartbeat& v) { return v.stepping > 0; }) ? 1 : kPatience);
+      timeout_ *
+      (all([](const Heartbeat& v) { return v.stepping > 0; }) ? 1 : kTimeoutFactorBetweenSteps);
   if (stalled_seconds_ < limit) return std::nullopt;
   std::vector<int> late;
   for (int rank = 0; rank < std::ssize(latest_); ++rank) {
@@ -57,7 +58,7 @@ std::optional<std::string> HangDetector::after(double seconds) {
       late.push_back(rank);
   }
   return fmt::format("the run hangs: no rank has made progress for {} s{}", limit,
-                     late.empty() ? "" : ", and the others wait for " + named(late));
+                     late.empty() ? "" : ", and the others wait for " + format_ranks(late));
 }
 
 }  // namespace kiln::distributed

@@ -1,7 +1,8 @@
 #pragma once
 
-// Tells a rank that hangs from one that is slow. A heartbeat cannot: its thread lives on while the
-// main one is stuck.
+// Tells a rank that hangs from one that is only slow. The arrival of heartbeats is not enough for
+// that, since their thread goes on while the main thread is stuck. So each carries counters of the
+// main thread's progress.
 
 #include <optional>
 #include <string>
@@ -11,7 +12,7 @@
 
 namespace kiln::distributed {
 
-/// While one lives, this rank may be waiting for the others.
+/// Marks a scope in which this rank may be waiting for the others, such as a collective.
 class Waiting {
  public:
   Waiting();
@@ -20,7 +21,7 @@ class Waiting {
   ~Waiting();
 };
 
-/// While one lives, this rank takes training steps, and has no excuse for a long pause.
+/// Marks a scope in which this rank takes training steps, so that no long pause is expected.
 class Stepping {
  public:
   Stepping();
@@ -31,24 +32,25 @@ class Stepping {
 
 /// What a rank tells rank 0 with each heartbeat.
 struct Heartbeat {
-  int64_t progress = 0;  ///< Grows while it gets work done.
-  int64_t waits = 0;     ///< Begun so far. All ranks have the same ones, so the fewest are late.
-  int32_t waiting = 0;
-  int32_t stepping = 0;
+  int64_t progress = 0;  ///< Grows whenever the rank gets work done.
+  /// Collectives this rank has started. The rank with the lowest count is holding up the rest.
+  int64_t waits = 0;
+  int32_t waiting = 0;   ///< Its open `Waiting` scopes.
+  int32_t stepping = 0;  ///< Its open `Stepping` scopes.
 
   [[nodiscard]] static Heartbeat of_this_process();
 };
 
-/// Ranks hang when one of them waits and none makes progress.
+/// A run hangs if some rank is waiting, and no rank makes progress for the length of the timeout.
 class HangDetector {
  public:
-  /// A rank that starts, saves or does a chore gets so many times the timeout.
-  static constexpr int kPatience = 10;
+  /// The timeout is multiplied by this while any rank is starting, saving, validating or sampling.
+  static constexpr int kTimeoutFactorBetweenSteps = 10;
 
   HangDetector(int ranks, double timeout) : latest_(ranks), timeout_(timeout) {}
 
-  void note(int rank, const Heartbeat& vitals);
-  /// Lets time pass, and describes the hang if there is one.
+  void note(int rank, const Heartbeat& heartbeat);
+  /// Advances the detector's clock by `seconds`, and describes the hang if there now is one.
   [[nodiscard]] std::optional<std::string> after(double seconds);
 
  private:

@@ -10,10 +10,11 @@
 namespace kiln::distributed {
 namespace {
 
-/// All goes to rank 0 and back, so its link carries as many copies as there are ranks.
-class Star final : public Transport {
+/// Sends everything to rank 0 and back, so rank 0's network carries one copy for each rank.
+class StarTransport final : public Transport {
  public:
-  explicit Star(const ProcessGroup& group) : channel_(group.channel()), rank_(group.rank()) {}
+  explicit StarTransport(const ProcessGroup& group)
+      : control_plane_(group.control_plane()), rank_(group.rank()) {}
 
   void reduce_scatter(const float* whole, float* own, const std::vector<int>& counts) override {
     const std::size_t size = std::accumulate(counts.begin(), counts.end(), 0);
@@ -32,7 +33,7 @@ class Star final : public Transport {
       }
       return parts;
     };
-    channel_->exchange(std::string(bytes_of(std::span(whole, size))), add_and_split)
+    control_plane_->exchange(std::string(bytes_of(std::span(whole, size))), add_and_split)
         .copy(reinterpret_cast<char*>(own), counts[rank_] * sizeof(float));
   }
 
@@ -40,19 +41,19 @@ class Star final : public Transport {
     const auto join = [](const std::vector<std::string>& parts) {
       return std::vector(parts.size(), std::accumulate(parts.begin(), parts.end(), std::string()));
     };
-    channel_->exchange(std::string(own, own + counts[rank_]), join)
+    control_plane_->exchange(std::string(own, own + counts[rank_]), join)
         .copy(whole, std::accumulate(counts.begin(), counts.end(), 0));
   }
 
  private:
-  ControlPlane* channel_;
+  ControlPlane* control_plane_;
   int rank_;
 };
 
-class HostCommunicator final : public TeamCommunicator {
+class HostCommunicator final : public GroupCommunicator {
  public:
   explicit HostCommunicator(const ProcessGroup& group)
-      : TeamCommunicator(group),
+      : GroupCommunicator(group),
         star_(group),
         transport_(group.mpi() != nullptr ? static_cast<Transport*>(group.mpi()) : &star_) {}
 
@@ -61,7 +62,7 @@ class HostCommunicator final : public TeamCommunicator {
     check_parts(whole, own, counts);
     const Tensor terms = with_dtype(whole, DType::kF32);
     const Tensor sums = own.size() > 0 ? with_dtype(own, DType::kF32) : Tensor();
-    in_pieces(counts, 1, [&](int64_t first, int64_t own_first, const std::vector<int>& parts) {
+    in_chunks(counts, 1, [&](int64_t first, int64_t own_first, const std::vector<int>& parts) {
       transport_->reduce_scatter(terms.as<float>() + first, sums.as<float>() + own_first, parts);
     });
     if (own.size() > 0 && sums.data() != own.data()) convert_on_host(sums, own);
@@ -70,7 +71,7 @@ class HostCommunicator final : public TeamCommunicator {
   void all_gather(const Tensor& own, const Tensor& whole, const Counts& counts,
                   Stream /*stream*/) override {
     check_parts(whole, own, counts);
-    in_pieces(counts, size_of(whole.dtype()),
+    in_chunks(counts, size_of(whole.dtype()),
               [&](int64_t first, int64_t own_first, const std::vector<int>& parts) {
                 transport_->all_gather(static_cast<const char*>(own.data()) + own_first,
                                        static_cast<char*>(whole.data()) + first, parts);
@@ -78,16 +79,16 @@ class HostCommunicator final : public TeamCommunicator {
   }
 
  private:
-  /// Calls `move` with where each piece starts in the whole and in this rank's part, and with what
-  /// each rank has of it, all in units of which an element has `width`. Pieces keep MPI's counts
-  /// within an int, and rank 0's buffers small.
+  /// Cuts a collective into chunks, which keeps MPI's counts within an int and rank 0's buffers
+  /// small. For each chunk, `move` gets its offset in the whole tensor, its offset in this rank's
+  /// part, and each rank's share of it. All three are counts of elements, multiplied by `width`.
   template <class Move>
-  void in_pieces(const Counts& counts, int64_t width, const Move& move) const {
-    constexpr int64_t kPiece = 1 << 20;
+  void in_chunks(const Counts& counts, int64_t width, const Move& move) const {
+    constexpr int64_t kChunk = 1 << 20;
     const int64_t size = std::accumulate(counts.begin(), counts.end(), int64_t{0});
     int64_t own_first = 0;
-    for (int64_t first = 0; first < size; first += kPiece) {
-      const auto within = [&](int64_t at) { return std::clamp(at, first, first + kPiece); };
+    for (int64_t first = 0; first < size; first += kChunk) {
+      const auto within = [&](int64_t at) { return std::clamp(at, first, first + kChunk); };
       std::vector<int> parts;
       int64_t start = 0;
       for (const int64_t count : counts) {
@@ -100,14 +101,14 @@ class HostCommunicator final : public TeamCommunicator {
     }
   }
 
-  Star star_;
+  StarTransport star_;
   Transport* transport_;
 };
 
 }  // namespace
 
-void TeamCommunicator::check_parts(const Tensor& whole, const Tensor& own,
-                                   const Counts& counts) const {
+void GroupCommunicator::check_parts(const Tensor& whole, const Tensor& own,
+                                    const Counts& counts) const {
   if (std::ssize(counts) != ranks() ||
       whole.size() != std::accumulate(counts.begin(), counts.end(), int64_t{0}) ||
       own.size() != counts[rank()] || (own.size() > 0 && own.dtype() != whole.dtype())) {

@@ -5,10 +5,11 @@
 
 namespace kiln::distributed {
 
-/// What the communicators for both kinds of device share.
-class TeamCommunicator : public Communicator {
+/// The common base of the CPU's communicator and NCCL's, which takes its ranks from a process
+/// group.
+class GroupCommunicator : public Communicator {
  public:
-  explicit TeamCommunicator(ProcessGroup group) : group_(std::move(group)) {}
+  explicit GroupCommunicator(ProcessGroup group) : group_(std::move(group)) {}
 
   [[nodiscard]] int rank() const final { return group_.rank(); }
   [[nodiscard]] int ranks() const final { return group_.ranks(); }
@@ -21,7 +22,8 @@ class TeamCommunicator : public Communicator {
   ProcessGroup group_;
 };
 
-/// For tensors on the CPU: through MPI if the ranks met by it, and else by way of rank 0.
+/// Makes a communicator for tensors on the CPU. It uses MPI if the rendezvous did, and otherwise
+/// sends everything through rank 0.
 [[nodiscard]] std::shared_ptr<Communicator> make_host_communicator(const ProcessGroup& group);
 
 }  // namespace kiln::distributed

@@ -7,7 +7,8 @@
 namespace kiln::distributed {
 namespace {
 
-constexpr int kUsualPort = 29500;  // PyTorch's, which firewalls are likely to know.
+constexpr int kDefaultPort =
+    29500;  // It is PyTorch's default, so firewalls are likely to allow it.
 
 std::optional<int> number_in(const char* name, int low, int high) {
   const std::optional<std::string> text = environment(name);
@@ -18,7 +19,7 @@ std::optional<int> number_in(const char* name, int low, int high) {
   return number;
 }
 
-Launch placed_by(const char* rank_name, const char* size_name) {
+Launch from_variables(const char* rank_name, const char* size_name) {
   const std::optional<int> ranks = number_in(size_name, 1, kMostRanks);
   if (!ranks) reject("{} is set, but {} is not", rank_name, size_name);
   if (*ranks == 1 && !environment(rank_name)) return {};
@@ -27,25 +28,25 @@ Launch placed_by(const char* rank_name, const char* size_name) {
   return {.rank = *rank, .ranks = *ranks, .host = environment("MASTER_ADDR").value_or("")};
 }
 
-Launch by_hand() {
-  Launch launch = placed_by("RANK", "WORLD_SIZE");
+Launch from_rank_variables() {
+  Launch launch = from_variables("RANK", "WORLD_SIZE");
   if (launch.ranks == 1) return launch;
   if (launch.host.empty())
     reject("WORLD_SIZE is {}, but MASTER_ADDR, rank 0's machine, is not set", launch.ranks);
-  launch.port = master_port(kUsualPort);
+  launch.port = master_port(kDefaultPort);
   launch.local_rank = number_in("LOCAL_RANK", 0, kMostRanks);
   return launch;
 }
 
-Launch by_mpirun(const char* rank_name, const char* size_name) {
-  Launch launch = placed_by(rank_name, size_name);
+Launch from_mpirun(const char* rank_name, const char* size_name) {
+  Launch launch = from_variables(rank_name, size_name);
   launch.way = Launch::Way::kMpi;
-  launch.port = master_port(kUsualPort);
+  launch.port = master_port(kDefaultPort);
   launch.shares_output = true;
   return launch;
 }
 
-/// "gpu[03-05,9]-ib,other" starts with gpu03-ib.
+/// Returns the first host of a Slurm node list. For "gpu[03-05,9]-ib,other", that is gpu03-ib.
 std::string first_host(std::string_view list) {
   std::string host;
   bool in_brackets = false;
@@ -65,15 +66,15 @@ std::string first_host(std::string_view list) {
   return host;
 }
 
-Launch by_srun() {
-  Launch launch = placed_by("SLURM_PROCID", "SLURM_STEP_NUM_TASKS");
+Launch from_srun() {
+  Launch launch = from_variables("SLURM_PROCID", "SLURM_STEP_NUM_TASKS");
   if (launch.ranks == 1) return launch;
   if (launch.host.empty())
     launch.host = first_host(environment("SLURM_STEP_NODELIST").value_or(""));
   if (launch.host.empty())
     reject("srun started {} ranks, but neither SLURM_STEP_NODELIST nor MASTER_ADDR is set",
            launch.ranks);
-  // Jobs and steps that share a machine need ports of their own, below those that Linux hands out.
+  // Jobs and steps that share a machine need ports of their own, below Linux's ephemeral range.
   const int64_t job = number_in("SLURM_JOB_ID", 0, INT32_MAX).value_or(0);
   const int64_t step = number_in("SLURM_STEP_ID", 0, INT32_MAX).value_or(0);
   launch.port = master_port(20000 + static_cast<int>((job + 997 * step) % 9000));
@@ -84,14 +85,15 @@ Launch by_srun() {
 }  // namespace
 
 Launch launch_from_environment() {
-  if (environment("RANK") || environment("WORLD_SIZE")) return by_hand();
-  // An mpirun inside a Slurm job starts its daemons with srun, whose variables then count those.
+  if (environment("RANK") || environment("WORLD_SIZE")) return from_rank_variables();
+  // Inside a Slurm job, mpirun starts its daemons with srun. Slurm's variables then count the
+  // daemons and not the ranks, so MPI's are checked first.
   if (environment("OMPI_COMM_WORLD_SIZE"))
-    return by_mpirun("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE");
-  if (environment("MPI_LOCALNRANKS")) return by_mpirun("PMI_RANK", "PMI_SIZE");
+    return from_mpirun("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE");
+  if (environment("MPI_LOCALNRANKS")) return from_mpirun("PMI_RANK", "PMI_SIZE");
   // SLURM_NTASKS would not do: a batch script has it too, and is one process.
-  if (environment("SLURM_STEP_NUM_TASKS")) return by_srun();
-  if (environment("PMI_SIZE")) return by_mpirun("PMI_RANK", "PMI_SIZE");
+  if (environment("SLURM_STEP_NUM_TASKS")) return from_srun();
+  if (environment("PMI_SIZE")) return from_mpirun("PMI_RANK", "PMI_SIZE");
   return {};
 }
 

@@ -15,25 +15,26 @@ struct Launch {
   enum class Way : uint8_t {
     kAddress,  ///< Rank 0 listens at `host` and `port`.
     kFolder,   ///< Rank 0 leaves its address in `folder`.
-    kMpi,      ///< It sends its address through MPI, or else listens at `host`.
+    kMpi,      ///< Rank 0 sends its address through MPI. Without MPI, it listens at `host`.
     kFork,     ///< This process is rank 0, and starts the rest.
   };
 
   Way way = Way::kAddress;
   int rank = 0;
   int ranks = 1;
-  std::optional<int> local_rank{};  ///< By default, its place among the ranks on its machine.
+  std::optional<int> local_rank{};  ///< The default is its place among its machine's ranks.
   std::string host{};
   int port = 0;
   Path folder{};
-  bool shares_output = false;  ///< All ranks' messages go to one place, so one error is enough.
-  double timeout = kDefaultTimeout;  ///< Seconds; docs/distributed.md says for what.
+  bool shares_output = false;  ///< All ranks write to the same stderr, so only one prints an error.
+  double timeout = kDefaultTimeout;  ///< Seconds until a missing or stuck rank ends the run.
 };
 
-/// From RANK and WORLD_SIZE, mpirun or srun, whichever of them comes first. Without any, one rank.
+/// Reads RANK and WORLD_SIZE, or else the variables of mpirun, or else those of srun. If none is
+/// set, the process is the only rank.
 [[nodiscard]] Launch launch_from_environment();
 
-/// MASTER_PORT, or else `usual`.
+/// Returns MASTER_PORT, or `usual` if that is not set.
 [[nodiscard]] int master_port(int usual);
 
 }  // namespace kiln::distributed

@@ -11,7 +11,7 @@
 namespace kiln::distributed {
 namespace {
 
-/// Each text follows a line with its size.
+/// Joins strings into one message, with each string's size on a line before it.
 std::string packed(const std::vector<std::string>& texts) {
   std::string all;
   for (const std::string& text : texts) all.append(std::to_string(text.size()) + "\n").append(text);
@@ -27,10 +27,10 @@ std::vector<std::string> unpacked(std::string_view all) {
   return texts;
 }
 
-/// In names and values that alternate.
-std::string value_of(const std::string& name, const std::vector<std::string>& facts) {
-  for (std::size_t i = 0; i + 1 < facts.size(); i += 2) {
-    if (facts[i] == name) return facts[i + 1];
+/// Looks a name up in a list of names and values that alternate.
+std::string value_of(const std::string& name, const std::vector<std::string>& metadata) {
+  for (std::size_t i = 0; i + 1 < metadata.size(); i += 2) {
+    if (metadata[i] == name) return metadata[i + 1];
   }
   return "none";
 }
@@ -40,10 +40,10 @@ std::string value_of(const std::string& name, const std::vector<std::string>& fa
 ProcessGroup::ProcessGroup(const Launch& launch) : ranks_(launch.ranks) {
   if (ranks_ == 1) return;
   undo_default_binding();
-  Rendezvous meeting = rendezvous(launch);
-  rank_ = meeting.rank;
-  mpi_ = meeting.mpi;
-  channel_ = std::make_shared<ControlPlane>(launch, std::move(meeting));
+  Rendezvous joined = rendezvous(launch);
+  rank_ = joined.rank;
+  mpi_ = joined.mpi;
+  control_plane_ = std::make_shared<ControlPlane>(launch, std::move(joined));
   if (!is_root()) silence_log();
 
   const std::vector<std::string> machines = share(machine_name());
@@ -57,8 +57,8 @@ ProcessGroup::ProcessGroup(const Launch& launch) : ranks_(launch.ranks) {
 }
 
 std::vector<std::string> ProcessGroup::share(const std::string& message) const {
-  if (!channel_) return {message};
-  return unpacked(channel_->exchange(message, [](const std::vector<std::string>& messages) {
+  if (!control_plane_) return {message};
+  return unpacked(control_plane_->exchange(message, [](const std::vector<std::string>& messages) {
     return std::vector(messages.size(), packed(messages));
   }));
 }
@@ -68,11 +68,12 @@ void ProcessGroup::check_size(const std::string& message, std::size_t bytes) {
 }
 
 void ProcessGroup::all_or_throw(const std::function<void()>& work) const {
-  if (!channel_) {
+  if (!control_plane_) {
     work();
     return;
   }
-  std::string outcome;  // The status, and then the reason.
+  // It stays empty on success. Otherwise it is one byte of exit status, and then the message.
+  std::string outcome;
   try {
     work();
   } catch (const std::exception& error) {
@@ -87,31 +88,31 @@ void ProcessGroup::all_or_throw(const std::function<void()>& work) const {
   }
 }
 
-void ProcessGroup::require_same(const Metadata& facts) const {
+void ProcessGroup::require_same(const Metadata& metadata) const {
   std::vector<std::string> flat;
-  for (const auto& [name, value] : facts) flat.insert(flat.end(), {name, value});
+  for (const auto& [name, value] : metadata) flat.insert(flat.end(), {name, value});
   const std::vector<std::string> all = share(packed(flat));
-  const std::vector<std::string> leaders = unpacked(all[0]);
+  const std::vector<std::string> on_root = unpacked(all[0]);
   for (int rank = 1; rank < ranks_; ++rank) {
-    const std::vector<std::string> theirs = unpacked(all[rank]);
-    for (const std::vector<std::string>* names : {&leaders, &theirs}) {
+    const std::vector<std::string> on_rank = unpacked(all[rank]);
+    for (const std::vector<std::string>* names : {&on_root, &on_rank}) {
       for (std::size_t i = 0; i < names->size(); i += 2) {
         const std::string& name = (*names)[i];
-        if (value_of(name, leaders) == value_of(name, theirs)) continue;
+        if (value_of(name, on_root) == value_of(name, on_rank)) continue;
         reject("the ranks disagree on {}: rank 0 has {}, and rank {} has {}", name,
-               value_of(name, leaders), rank, value_of(name, theirs));
+               value_of(name, on_root), rank, value_of(name, on_rank));
       }
     }
   }
 }
 
 void ProcessGroup::leave() const {
-  if (channel_) channel_->leave();
+  if (control_plane_) control_plane_->leave();
   if (mpi_ != nullptr) mpi_->finalize();
 }
 
 void ProcessGroup::abort(int status, const std::string& reason) const {
-  channel_->abort(status, reason);
+  control_plane_->abort(status, reason);
 }
 
 }  // namespace kiln::distributed

@@ -13,24 +13,25 @@ namespace kiln::distributed {
 class ControlPlane;
 class Mpi;
 
-/// The ranks of a run, as the host sees them. Copies are the same team. All ranks must make the
-/// same calls in the same order, and none of those fails for a lost rank: the process ends instead.
+/// The ranks of a run, with collectives for small values on the host. Copies refer to the same
+/// group. All ranks must make the same calls in the same order. If a rank is lost, no call throws:
+/// the watchdog ends the process instead.
 class ProcessGroup {
  public:
-  /// One process, for which every call returns at once.
+  /// Makes a group of one process, in which every call returns at once.
   ProcessGroup() = default;
-  /// Waits for all ranks, and gives this one its part of the machine's cores. See `meet`.
+  /// Waits for all ranks, and gives this one its part of the machine's cores. See `rendezvous`.
   explicit ProcessGroup(const Launch& launch);
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int ranks() const { return ranks_; }
-  /// Only the leader logs and writes.
+  /// Only the root, rank 0, logs and writes files.
   [[nodiscard]] bool is_root() const { return rank_ == 0; }
   [[nodiscard]] int local_rank() const { return local_rank_; }
-  /// On this machine.
+  /// Returns the number of ranks on this machine.
   [[nodiscard]] int local_ranks() const { return local_ranks_; }
 
-  /// Each rank's message, by rank.
+  /// An all-gather of strings: every rank gets every rank's message, in the order of the ranks.
   [[nodiscard]] std::vector<std::string> share(const std::string& message) const;
 
   template <class T>
@@ -46,7 +47,7 @@ class ProcessGroup {
     return values;
   }
 
-  /// In the order of the ranks, so all get the same bits.
+  /// An all-reduce. It adds in the order of the ranks, so that all get the same bits.
   template <class T>
   [[nodiscard]] T sum(T value) const {
     T total{};
@@ -54,29 +55,32 @@ class ProcessGroup {
     return total;
   }
 
-  /// Runs `work`, which must not use the team. If it throws on any rank, this throws on all.
+  /// Runs `work`, which must not call the process group. If it throws on any rank, this throws on
+  /// all.
   void all_or_throw(const std::function<void()>& work) const;
 
-  /// Names and values.
+  /// Pairs of a name and a value.
   using Metadata = std::vector<std::pair<std::string, std::string>>;
-  /// Rejects the first that differs between ranks, or that some lack.
-  void require_same(const Metadata& facts) const;
+  /// Rejects, on all ranks, the first entry whose value differs between ranks or that some rank
+  /// lacks.
+  void require_same(const Metadata& metadata) const;
 
-  /// Ends a run that went well.
+  /// Waits for all ranks and shuts the group down, at the end of a run that succeeded.
   void leave() const;
-  /// Reports the reason, and ends all ranks' processes with this status. Only for several ranks.
+  /// Reports the reason, and ends all ranks' processes with this status. The group must have
+  /// several ranks.
   [[noreturn]] void abort(int status, const std::string& reason) const;
 
-  /// Null if alone.
-  [[nodiscard]] ControlPlane* channel() const { return channel_.get(); }
-  /// Null unless the ranks met through MPI.
+  /// Returns null in a group of one.
+  [[nodiscard]] ControlPlane* control_plane() const { return control_plane_.get(); }
+  /// Returns null unless the rendezvous went through MPI.
   [[nodiscard]] Mpi* mpi() const { return mpi_; }
 
  private:
   static void check_size(const std::string& message, std::size_t bytes);
 
   int rank_ = 0, ranks_ = 1, local_rank_ = 0, local_ranks_ = 1;
-  std::shared_ptr<ControlPlane> channel_;
+  std::shared_ptr<ControlPlane> control_plane_;
   Mpi* mpi_ = nullptr;
 };
 

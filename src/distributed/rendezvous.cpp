@@ -25,98 +25,105 @@ namespace {
 using Kind = Message::Kind;
 
 /// Where rank 0 listens.
-struct Invitation {
-  uint64_t key = 0;  ///< Tells this run from another that has the same port, or had it.
+struct RootAddress {
+  uint64_t key = 0;  ///< It tells this run from another that uses the same port, or once did.
   int port = 0;
   std::vector<std::string> hosts{};
 
-  static Invitation to(const Descriptor& listener) {
+  static RootAddress of(const Descriptor& listener) {
     std::random_device random;
-    Invitation invitation{uint64_t{random()} << 32U | random(), port_of(listener),
-                          machine_addresses()};
-    invitation.hosts.insert(invitation.hosts.begin(), machine_name());
-    return invitation;
+    RootAddress address{uint64_t{random()} << 32U | random(), port_of(listener),
+                        machine_addresses()};
+    address.hosts.insert(address.hosts.begin(), machine_name());
+    return address;
   }
 
   [[nodiscard]] std::string text() const {
     return fmt::format("{} {} {}\n", key, port, fmt::join(hosts, " "));
   }
 
-  static Invitation read(std::istream&& text) {
-    Invitation invitation;
-    text >> invitation.key >> invitation.port;
-    invitation.hosts.assign(std::istream_iterator<std::string>(text), {});
-    if (!invitation.hosts.empty() && invitation.hosts[0] == machine_name())
-      invitation.hosts.insert(invitation.hosts.begin(), kLoopback);
-    return invitation;
+  static RootAddress read(std::istream&& text) {
+    RootAddress address;
+    text >> address.key >> address.port;
+    address.hosts.assign(std::istream_iterator<std::string>(text), {});
+    if (!address.hosts.empty() && address.hosts[0] == machine_name())
+      address.hosts.insert(address.hosts.begin(), kLoopback);
+    return address;
   }
 };
 
-/// Throws an Error with the reason alone.
-Connection call(const Launch& launch, const Invitation& invitation, const std::string& host) {
-  // An address that leads nowhere must leave time for the others.
+/// Connects to rank 0 at one of its addresses. If that fails, the caller adds the address to the
+/// message of the Error.
+Connection connect_to_root(const Launch& launch, const RootAddress& address,
+                           const std::string& host) {
+  // An address that never answers must leave time to try the others.
   const Clock::time_point deadline = in_seconds(std::min(launch.timeout, 10.0));
-  Connection link(connect_to(host, invitation.port, deadline));
-  link.send(Hello{invitation.key, launch.rank, launch.ranks}.message());
-  const std::optional<Message> answer = link.await(deadline);
+  Connection connection(connect_to(host, address.port, deadline));
+  connection.send(Hello{address.key, launch.rank, launch.ranks}.message());
+  const std::optional<Message> answer = connection.await(deadline);
   if (!answer || answer->kind != Kind::kWelcome)
     fail("what listens there is not this run's rank 0");
-  return link;
+  return connection;
 }
 
-Connection reach_rank_0(const Launch& launch, const std::function<Invitation()>& invited) {
+Connection retry_connecting_to_root(const Launch& launch,
+                                    const std::function<RootAddress()>& find_address) {
   const Clock::time_point deadline = in_seconds(launch.timeout);
-  std::string obstacle = fmt::format("it left no address in {}", launch.folder.string());
+  std::string last_failure = fmt::format("it left no address in {}", launch.folder.string());
   do {
-    const Invitation invitation = invited();
-    for (const std::string& host : invitation.hosts) {
+    const RootAddress address = find_address();
+    for (const std::string& host : address.hosts) {
       try {
-        return call(launch, invitation, host);
+        return connect_to_root(launch, address, host);
       } catch (const Error& error) {
-        obstacle = fmt::format("{}, port {}: {}", host, invitation.port, error.what());
+        last_failure = fmt::format("{}, port {}: {}", host, address.port, error.what());
       }
       if (host == kLoopback) break;  // The rest are other names for this machine.
     }
     std::this_thread::sleep_for(std::chrono::milliseconds(50));
   } while (Clock::now() < deadline);
-  fail("rank {} did not reach rank 0 within {} s: {}", launch.rank, launch.timeout, obstacle);
+  fail("rank {} did not reach rank 0 within {} s: {}", launch.rank, launch.timeout, last_failure);
 }
 
-Rendezvous join(const Launch& launch, const std::function<Invitation()>& invited) {
-  Rendezvous meeting{launch.rank};
-  Connection& link = meeting.links.emplace_back(reach_rank_0(launch, invited));
-  // Rank 0's wait began before this one, and it knows who is missing.
-  const std::optional<Message> verdict = link.await(in_seconds(launch.timeout + 1));
-  if (verdict && verdict->kind == Kind::kStart) return meeting;
-  if (!verdict) fail("rank {} lost rank 0 while it waited for the other ranks", launch.rank);
-  throw_for(verdict->status, verdict->body);
+Rendezvous join(const Launch& launch, const std::function<RootAddress()>& find_address) {
+  Rendezvous joined{launch.rank};
+  Connection& connection =
+      joined.connections.emplace_back(retry_connecting_to_root(launch, find_address));
+  // This waits a little longer than rank 0 does, so that the error comes from rank 0, which knows
+  // the ranks that are missing.
+  const std::optional<Message> reply = connection.await(in_seconds(launch.timeout + 1));
+  if (reply && reply->kind == Kind::kStart) return joined;
+  if (!reply) fail("rank {} lost rank 0 while it waited for the other ranks", launch.rank);
+  throw_for(reply->status, reply->body);
 }
 
 Rendezvous at_address(const Launch& launch) {
   if (launch.rank > 0)
-    return join(launch, [&] { return Invitation{0, launch.port, {launch.host}}; });
+    return join(launch, [&] { return RootAddress{0, launch.port, {launch.host}}; });
   return {0, receive_ranks(launch, listen_as(launch.host, launch.port), 0)};
 }
 
 Rendezvous through_folder(const Launch& launch) {
   const Path path = launch.folder / "kiln_rank_0.txt";
-  // It is read anew for each try, since a killed run may have left its own.
-  if (launch.rank > 0) return join(launch, [&] { return Invitation::read(std::ifstream(path)); });
+  // The file is read again for each try, since at first it may be one that a killed run left
+  // behind.
+  if (launch.rank > 0) return join(launch, [&] { return RootAddress::read(std::ifstream(path)); });
   const Descriptor listener = listen_as(machine_name(), 0);
-  const Invitation invitation = Invitation::to(listener);
+  const RootAddress address = RootAddress::of(listener);
   make_folder(launch.folder);
-  write_file(path, invitation.text());
-  Rendezvous meeting{0, receive_ranks(launch, listener, invitation.key)};
+  write_file(path, address.text());
+  Rendezvous joined{0, receive_ranks(launch, listener, address.key)};
   std::filesystem::remove(path);
-  return meeting;
+  return joined;
 }
 
-/// Null if the module is missing or MPI is, and then dlerror says which.
+/// Returns null if kiln's MPI module or MPI itself is missing. dlerror then says which.
 decltype(&kiln_start_mpi) load_mpi() {
   Dl_info own{};
   dladdr(reinterpret_cast<void*>(&load_mpi), &own);
   const Path path = Path(own.dli_fname).replace_filename("libkiln_mpi.so");
-  void* module = dlopen(path.c_str(), RTLD_NOW | RTLD_GLOBAL);  // MPI's own plug-ins look there.
+  // MPI's plug-ins need its symbols to be global.
+  void* module = dlopen(path.c_str(), RTLD_NOW | RTLD_GLOBAL);
   return module == nullptr
              ? nullptr
              : reinterpret_cast<decltype(&kiln_start_mpi)>(dlsym(module, "kiln_start_mpi"));
@@ -136,18 +143,18 @@ std::vector<std::string> share_through(Mpi& mpi, std::string text) {
 class MpiDeadline {
  public:
   explicit MpiDeadline(double seconds)
-      : watch_(std::async(std::launch::async, [seconds, met = met_.get_future()] {
-          if (met.wait_until(in_seconds(seconds)) == std::future_status::ready) return;
+      : timer_(std::async(std::launch::async, [seconds, finished = finished_.get_future()] {
+          if (finished.wait_until(in_seconds(seconds)) == std::future_status::ready) return;
           log_error(fmt::format("not all ranks started MPI within {} s", seconds));
           _exit(kFailed);
         })) {}
   MpiDeadline(const MpiDeadline&) = delete;
   MpiDeadline& operator=(const MpiDeadline&) = delete;
-  ~MpiDeadline() { met_.set_value(); }
+  ~MpiDeadline() { finished_.set_value(); }
 
  private:
-  std::promise<void> met_;
-  std::future<void> watch_;
+  std::promise<void> finished_;
+  std::future<void> timer_;
 };
 
 Rendezvous through_mpi(const Launch& launch) {
@@ -167,17 +174,17 @@ Rendezvous through_mpi(const Launch& launch) {
   const bool all_here = std::count(machines.begin(), machines.end(), machines[0]) == launch.ranks;
   const Descriptor listener =
       launch.rank == 0 ? listen_as(all_here ? kLoopback : machines[0], 0) : Descriptor(-1);
-  const Invitation invitation = Invitation::read(
-      std::istringstream(share_through(mpi, listener ? Invitation::to(listener).text() : "")[0]));
+  const RootAddress address = RootAddress::read(
+      std::istringstream(share_through(mpi, listener ? RootAddress::of(listener).text() : "")[0]));
   deadline.reset();
-  Rendezvous meeting = listener ? Rendezvous{0, receive_ranks(launch, listener, invitation.key)}
-                                : join(launch, [&]() -> const Invitation& { return invitation; });
-  meeting.mpi = &mpi;
-  return meeting;
+  Rendezvous joined = listener ? Rendezvous{0, receive_ranks(launch, listener, address.key)}
+                               : join(launch, [&]() -> const RootAddress& { return address; });
+  joined.mpi = &mpi;
+  return joined;
 }
 
 Rendezvous by_forking(const Launch& launch) {
-  Rendezvous meeting;
+  Rendezvous joined;
   const pid_t parent = getpid();
   for (int rank = 1; rank < launch.ranks; ++rank) {
     std::array<int, 2> ends{};
@@ -191,13 +198,13 @@ Rendezvous by_forking(const Launch& launch) {
       prctl(PR_SET_PDEATHSIG, SIGKILL);  // Even a rank that is stopped must not outlive rank 0.
       if (getppid() != parent) _exit(kFailed);
       Rendezvous own{rank};
-      own.links.emplace_back(std::move(theirs));
+      own.connections.emplace_back(std::move(theirs));
       return own;
     }
-    meeting.links.emplace_back(std::move(ours));
-    meeting.children.push_back(child);
+    joined.connections.emplace_back(std::move(ours));
+    joined.children.push_back(child);
   }
-  return meeting;
+  return joined;
 }
 
 }  // namespace
@@ -207,7 +214,7 @@ Rendezvous rendezvous(const Launch& launch) {
   return kWays.at(static_cast<std::size_t>(launch.way))(launch);
 }
 
-std::string named(const std::vector<int>& ranks) {
+std::string format_ranks(const std::vector<int>& ranks) {
   return fmt::format("rank{} {}", ranks.size() == 1 ? "" : "s", fmt::join(ranks, ", "));
 }
 

@@ -8,20 +8,20 @@
 
 namespace kiln::distributed {
 
-/// Ranks that have found each other.
+/// What a rank has once all ranks have found each other.
 struct Rendezvous {
   int rank = 0;
-  std::vector<Connection>
-      links{};  ///< Rank 0's go to ranks 1, 2 and so on; any other's one to rank 0.
+  /// Rank 0 has one to each of ranks 1, 2 and so on. Every other rank has just one, to rank 0.
+  std::vector<Connection> connections{};
   std::vector<pid_t> children{};  ///< The ranks that this process started.
-  Mpi* mpi = nullptr;             ///< If they met through it.
+  Mpi* mpi = nullptr;             ///< Null unless the rendezvous went through MPI.
 };
 
 /// Waits for all ranks, for at most the timeout. Launch::Way::kFork returns in each new process
-/// too, so no thread or device may have been started.
+/// too, so the caller must not have started a thread or opened a device.
 [[nodiscard]] Rendezvous rendezvous(const Launch& launch);
 
-/// "rank 2", or "ranks 1, 3".
-[[nodiscard]] std::string named(const std::vector<int>& ranks);
+/// Formats ranks for a message, as "rank 2" or "ranks 1, 3".
+[[nodiscard]] std::string format_ranks(const std::vector<int>& ranks);
 
 }  // namespace kiln::distributed

@@ -12,62 +12,63 @@ namespace {
 
 using Kind = Message::Kind;
 
-class Reception {
+class RendezvousServer {
  public:
-  Reception(const Launch& launch, const Descriptor& listener, uint64_t key)
+  RendezvousServer(const Launch& launch, const Descriptor& listener, uint64_t key)
       : launch_(launch), listener_(listener), key_(key) {}
 
   std::vector<Connection> run() {
     const Clock::time_point deadline = in_seconds(launch_.timeout);
     while (std::ssize(joined_) < launch_.ranks - 1) {
       if (Clock::now() >= deadline) {
-        give_up(kFailed, fmt::format("{} of {} did not turn up within {} s", named(missing()),
-                                     launch_.ranks, launch_.timeout));
+        give_up(kFailed, fmt::format("{} of {} did not turn up within {} s",
+                                     format_ranks(missing()), launch_.ranks, launch_.timeout));
       }
       wait(deadline);
-      // A rank that has gone may be started again.
-      for (auto& [rank, link] : joined_) link.pump();
+      // A rank that has disconnected is forgotten, so that it can be started again.
+      for (auto& [rank, connection] : joined_) connection.transfer();
       std::erase_if(joined_, [](const auto& entry) { return entry.second.is_closed(); });
-      admit_caller();
-      for (Connection& caller : callers_) hear(caller);
-      callers_.remove_if([](const Connection& caller) { return caller.is_closed(); });
+      accept_client();
+      for (Connection& client : clients_) read_hello(client);
+      clients_.remove_if([](const Connection& client) { return client.is_closed(); });
     }
-    std::vector<Connection> links;
-    for (auto& [rank, link] : joined_) links.emplace_back(std::move(link)).send({Kind::kStart});
-    return links;
+    std::vector<Connection> connections;
+    for (auto& [rank, connection] : joined_)
+      connections.emplace_back(std::move(connection)).send({Kind::kStart});
+    return connections;
   }
 
  private:
   void wait(Clock::time_point deadline) const {
     std::vector<pollfd> sockets{{listener_.get(), POLLIN, 0}};
-    for (const Connection& caller : callers_) sockets.push_back(caller.events());
-    for (const auto& [rank, link] : joined_) sockets.push_back(link.events());
+    for (const Connection& client : clients_) sockets.push_back(client.events());
+    for (const auto& [rank, connection] : joined_) sockets.push_back(connection.events());
     wait_for(sockets, deadline);
   }
 
-  void admit_caller() {
-    // Strangers that say nothing must not use up the open files. A rank that is pushed out calls
-    // again.
-    constexpr std::size_t kMostCallers = 128;
-    if (Descriptor socket = accept_from(listener_)) callers_.emplace_back(std::move(socket));
-    if (callers_.size() > kMostCallers) callers_.pop_front();
+  void accept_client() {
+    // Connections that never say hello must not use up the file descriptors, so the oldest is
+    // dropped. If that was a rank, it connects again.
+    constexpr std::size_t kMostClients = 128;
+    if (Descriptor socket = accept_from(listener_)) clients_.emplace_back(std::move(socket));
+    if (clients_.size() > kMostClients) clients_.pop_front();
   }
 
-  void hear(Connection& caller) {
-    caller.pump();
-    const std::optional<Message> message = caller.take(sizeof(Hello));
+  void read_hello(Connection& client) {
+    client.transfer();
+    const std::optional<Message> message = client.take(sizeof(Hello));
     if (!message) return;
-    Connection link = std::exchange(caller, Connection(Descriptor(-1)));
+    Connection connection = std::exchange(client, Connection(Descriptor(-1)));
     if (message->kind != Kind::kHello || message->body.size() != sizeof(Hello)) return;
     Hello hello;
     std::memcpy(static_cast<void*>(&hello), message->body.data(), sizeof hello);
     if (hello.key != key_ || hello.rank < 1 || hello.rank >= hello.ranks) return;
-    link.send({Kind::kWelcome});
+    connection.send({Kind::kWelcome});
     if (hello.ranks == launch_.ranks && !joined_.contains(hello.rank)) {
-      joined_.emplace(hello.rank, std::move(link));
+      joined_.emplace(hello.rank, std::move(connection));
       return;
     }
-    joined_.emplace(0, std::move(link));  // Only to be told.
+    joined_.emplace(0, std::move(connection));  // It is listed only so that it gets the error.
     give_up(kBadInput, hello.ranks == launch_.ranks
                            ? fmt::format("two processes were started as rank {}", hello.rank)
                            : fmt::format("rank {} was started as one of {} ranks, and rank 0 as "
@@ -84,14 +85,14 @@ class Reception {
   }
 
   [[noreturn]] void give_up(uint8_t status, const std::string& reason) {
-    for (auto& [rank, link] : joined_) link.send({Kind::kEnd, status, reason});
+    for (auto& [rank, connection] : joined_) connection.send({Kind::kEnd, status, reason});
     throw_for(status, reason);
   }
 
   const Launch& launch_;
   const Descriptor& listener_;
   uint64_t key_;
-  std::list<Connection> callers_;  ///< Those that have not said who they are.
+  std::list<Connection> clients_;  ///< Connections that have not sent their `Hello` yet.
   std::map<int, Connection> joined_;
 };
 
@@ -99,7 +100,7 @@ class Reception {
 
 std::vector<Connection> receive_ranks(const Launch& launch, const Descriptor& listener,
                                       uint64_t key) {
-  return Reception(launch, listener, key).run();
+  return RendezvousServer(launch, listener, key).run();
 }
 
 }  // namespace kiln::distributed

@@ -5,7 +5,7 @@
 
 namespace kiln::distributed {
 
-/// What a rank says first.
+/// The first message that a rank sends to rank 0.
 struct Hello {
   uint64_t key = 0;
   int32_t rank = 0;
@@ -16,8 +16,9 @@ struct Hello {
   }
 };
 
-/// Rank 0's side of a meeting: returns links to ranks 1, 2 and so on. Callers that are no rank with
-/// this key are dropped. If it throws, it first tells those that have come.
+/// Runs rank 0's side of the rendezvous, and returns connections to ranks 1, 2 and so on. A client
+/// that is not a rank with this key is dropped. Before it throws, it sends the error to the ranks
+/// that have joined.
 [[nodiscard]] std::vector<Connection> receive_ranks(const Launch& launch,
                                                     const Descriptor& listener, uint64_t key);
 

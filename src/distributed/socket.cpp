@@ -50,7 +50,7 @@ Descriptor try_to_listen(const std::string& address, int port) {
   return listens ? std::move(listener) : Descriptor(-1);
 }
 
-/// 0, or else an errno.
+/// Returns 0 once the socket has connected, or else an errno.
 int finish_connecting(const Descriptor& socket, Clock::time_point deadline) {
   pollfd writable{socket.get(), POLLOUT, 0};
   while (writable.revents == 0 && Clock::now() < deadline) wait_for({&writable, 1}, deadline);
@@ -74,7 +74,8 @@ void wait_for(std::span<pollfd> sockets, Clock::time_point deadline) {
 }
 
 Descriptor listen_as(const std::string& host, int port) {
-  // A machine's own name often stands for loopback on that machine alone, so it is not looked up.
+  // A machine often resolves its own name to loopback, where others could not reach it, so the name
+  // is not looked up.
   std::vector<std::string> addresses{"::", "0.0.0.0"};
   if (host == "localhost") addresses = {kLoopback};
   if (in_addr v4{};
@@ -87,7 +88,7 @@ Descriptor listen_as(const std::string& host, int port) {
 }
 
 int port_of(const Descriptor& listener) {
-  sockaddr_in6 address{};  // IPv4's has the port in the same place.
+  sockaddr_in6 address{};  // An IPv4 address has its port at the same offset.
   socklen_t size = sizeof address;
   getsockname(listener.get(), reinterpret_cast<sockaddr*>(&address), &size);
   return ntohs(address.sin6_port);

@@ -4,17 +4,18 @@
 
 namespace kiln::distributed {
 
-/// Moves host memory between all ranks, and returns when it has. `counts` has each rank's part.
+/// Blocking collectives on host memory. `counts` has the size of each rank's part.
 class Transport {
  public:
   virtual ~Transport() = default;
 
-  /// As Communicator's.
+  /// These do what the functions of the same names in `Communicator` do.
   virtual void reduce_scatter(const float* whole, float* own, const std::vector<int>& counts) = 0;
   virtual void all_gather(const char* own, char* whole, const std::vector<int>& counts) = 0;
 };
 
-/// MPI's world. It lives in a module of its own, so that only a run under mpirun loads MPI.
+/// Collectives on MPI_COMM_WORLD. The implementation is in a shared library of its own, so that
+/// only a run under mpirun loads MPI.
 class Mpi : public Transport {
  public:
   [[nodiscard]] virtual int ranks() const = 0;
@@ -24,5 +25,5 @@ class Mpi : public Transport {
 
 }  // namespace kiln::distributed
 
-/// The module's entry, which initialises MPI.
+/// That library's entry point, which initialises MPI.
 extern "C" kiln::distributed::Mpi* kiln_start_mpi();

@@ -7,32 +7,33 @@
 
 namespace kiln::llmc {
 
-/// Where a loader stands, as a state file has it.
+/// A loader's position in the data, as llm.c's state files store it.
 struct LoaderPlace {
-  int64_t shard = 0;   ///< In the order of shards.
-  int64_t sample = 0;  ///< How many have been taken from it.
+  int64_t shard = 0;   ///< An index into `shard_order`, or into the shards if it does not shuffle.
+  int64_t sample = 0;  ///< The number of samples that have been taken from that shard.
   bool shuffles = false;
-  std::vector<int32_t> shard_order{}, sample_order{};  ///< Only if it shuffles.
+  std::vector<int32_t> shard_order{}, sample_order{};  ///< Both are empty unless it shuffles.
   Twister twister{};
 };
 
-/// Deals micro-batches in llm.c's order: whole samples of B·T tokens, one shard after another.
-/// Each rank has its own order, and its own one of each run of samples.
+/// Reads micro-batches in llm.c's order: whole samples of B·T tokens, one shard after another. With
+/// N ranks, rank r owns samples r, r + N, r + 2N and so on of each shard, and shuffles them with a
+/// seed of its own.
 class SampleLoader {
  public:
-  /// Each shard must have more than `sample_tokens` for each rank.
+  /// Each shard must have more than `sample_tokens` × `ranks` tokens.
   SampleLoader(std::vector<TokenStream> shards, int64_t sample_tokens, bool shuffle, int rank = 0,
                int ranks = 1);
 
   /// Fills two int32 tensors of one size with whole samples.
   void next(const Tensor& tokens, const Tensor& targets);
-  /// Goes back to before the latest `next`, whether that returned or met a bad id.
+  /// Undoes the latest `next`, whether that returned or threw because of a bad id.
   void take_back();
   /// Starts a new epoch.
   void rewind();
 
   [[nodiscard]] const LoaderPlace& place() const { return place_; }
-  /// Rejects a place in other data, under the name `source`.
+  /// Moves to a stored position. If it does not fit this data, the error names the file `source`.
   void go_to(LoaderPlace place, const std::string& source);
 
  private:
@@ -45,7 +46,8 @@ class SampleLoader {
   int64_t sample_tokens_;
   int rank_, ranks_;
   LoaderPlace place_;
-  // Within a shard only the count changes, and the orders can be long to copy.
+  // What `take_back` restores. The orders can be long, so the whole position is copied only when a
+  // read crosses into another shard.
   int64_t sample_before_ = 0;
   std::optional<LoaderPlace> place_before_;
 };

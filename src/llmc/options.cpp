@@ -88,7 +88,7 @@ void read_value(const Flag& flag, const std::string& text, std::string& value) {
   value = text;
 }
 
-/// llm.c reads what is no number as 0, which hides typing errors.
+/// Rejects text that is not a number. llm.c reads it as 0, which hides typing errors.
 template <class T>
 void read_value(const Flag& flag, const std::string& text, T& value) {
   const std::optional<double> number = parse_exactly<double>(text);

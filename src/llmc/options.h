@@ -7,7 +7,7 @@
 
 namespace kiln::llmc {
 
-/// llm.c's flags, with its defaults. options.cpp says which is which.
+/// llm.c's flags, with its defaults. The table in options.cpp gives each member's flag.
 struct Options {
   std::string train_data = "dev/data/tinyshakespeare/tiny_shakespeare_train.bin";
   std::string val_data = "dev/data/tinyshakespeare/tiny_shakespeare_val.bin";
@@ -26,17 +26,19 @@ struct Options {
   int64_t gpu_log_every = -1;
   std::string rendezvous = "mpi", server, shared_folder;
   int64_t ranks = 1, rank = 0, gpus_per_node = 8;
-  // For llm.c, these two are a matter of which program was built.
+  // llm.c has no flags for these two: it builds another program for each.
   std::string device = "auto", precision = "auto";
   double rank_timeout = distributed::kDefaultTimeout;
 };
 
 [[nodiscard]] Options parse_options(const std::vector<std::string>& arguments);
-/// By the -p flags. Under -pi mpi the environment says, so srun and RANK work too.
+/// Says how the ranks find each other, from the -p flags. With -pi mpi it reads the environment, so
+/// srun and RANK work too.
 [[nodiscard]] distributed::Launch launch_of(const Options& options);
-/// Fills in -d, or rejects it.
+/// Fills in the default of -d, and rejects a value that does not give each rank whole
+/// micro-batches.
 void settle_step_size(Options& options, int ranks);
-/// The flags that all ranks must have alike, with their values.
+/// Returns the flags that must be the same on all ranks, with their values.
 [[nodiscard]] std::vector<std::pair<std::string, std::string>> common_flags(const Options& options);
 [[nodiscard]] std::string usage();
 

@@ -9,7 +9,7 @@ namespace {
 
 constexpr int64_t kGroup = 16;
 
-/// Box-Muller, in place: uniforms j and j + 8 give normals j and j + 8.
+/// Applies the Box-Muller transform in place, to each pair of uniform values that are 8 apart.
 void to_normal(float* group, float deviation) {
   for (int64_t j = 0; j < kGroup / 2; ++j) {
     const float radius = std::sqrt(-2 * std::log(1 - group[j] + 1e-12F));

@@ -1,6 +1,7 @@
 #pragma once
 
-// llm.c's generators. Its weights, data order and samples follow from their exact draws.
+// llm.c's random number generators. Its weights, data order and samples follow from their exact
+// draws.
 
 #include <array>
 #include <span>
@@ -19,20 +20,20 @@ struct Twister {
 
   uint32_t draw();
   void permute(std::span<int32_t> items);
-  /// As PyTorch's CPU generator fills a tensor. `values` must have at least 16.
+  /// Draws the normal values that PyTorch's CPU generator would. `values` must hold at least 16.
   void fill_normal(std::span<float> values, float deviation);
-  /// For one that was read from a file.
+  /// Says whether a state that was read from a file is one that the generator can be in.
   [[nodiscard]] bool is_valid() const;
 
   uint64_t unused = 0;
-  int32_t left = 1;  ///< A draw that finds 1 here first makes new words.
+  int32_t left = 1;  ///< Draws until `words` is refilled. At 1, the next draw refills it.
   uint32_t next = 0;
   std::array<uint32_t, kWords> words{};
   std::array<uint32_t, 2> twists{0, kTwist};
 };
 static_assert(sizeof(Twister) == 2520);
 
-/// xorshift64*
+/// The xorshift64* generator, which llm.c samples text with.
 struct Xorshift {
   uint64_t state;
 

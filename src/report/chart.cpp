@@ -19,7 +19,7 @@ constexpr double kBottom = kHeight - 42;
 constexpr std::size_t kMostPoints = 400;
 constexpr std::size_t kMostDots = 60;
 
-/// Covers a range with a few round ticks.
+/// Covers a range of values with a few round ticks, and maps it to the pixels from `from` to `to`.
 class Axis {
  public:
   Axis(double low, double high, double least_tick, double from, double to) : from_(from), to_(to) {
@@ -52,7 +52,7 @@ std::string label(double value) {
   return fmt::format("{:.5g}", value);
 }
 
-/// Neighbouring points, as one.
+/// A run of neighbouring points, which is drawn as one.
 struct Bin {
   double step = 0, mean = 0, low = 0, high = 0;
 };

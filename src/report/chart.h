@@ -15,8 +15,8 @@ struct Series {
   std::vector<Point> points;
 };
 
-/// A figure with a line chart in SVG, whose size does not grow with the number of points. Empty if
-/// there are none.
+/// Returns an HTML figure with a line chart in SVG, whose size does not grow with the number of
+/// points. With no points, it returns an empty string.
 [[nodiscard]] std::string chart(const std::string& title, const std::vector<Series>& runs,
                                 bool from_zero);
 

@@ -12,7 +12,8 @@ std::string html_text(std::string_view bytes) {
     if (std::string_view("&<>\"'").find(c) != std::string_view::npos) {
       html += fmt::format("&#{};", int{c});
     } else if (static_cast<unsigned char>(c) < ' ' && c != '\n' && c != '\t') {
-      html += fmt::format("&#{};", 0x2400 + c);  // Its visible symbol.
+      // Unicode has a visible picture for each control character.
+      html += fmt::format("&#{};", 0x2400 + c);
     } else {
       html += c;
     }

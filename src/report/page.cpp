@@ -152,7 +152,8 @@ std::string samples(const std::vector<Run>& runs) {
 }
 
 std::string settings(const std::vector<Run>& runs) {
-  std::set<std::pair<bool, std::string>> names;  // Facts come before flags.
+  // The bool says whether the name is a flag, so that the model, data and device come first.
+  std::set<std::pair<bool, std::string>> names;
   std::string html = R"(<h2>Settings</h2><div class="table"><table><tr><th>)";
   for (std::size_t i = 0; i < runs.size(); ++i) {
     html += "<th>" + tag_of(runs, i);

@@ -6,10 +6,10 @@
 
 namespace kiln::report {
 
-/// One HTML page on these run directories. It has no script, and loads nothing.
+/// Returns one HTML page about these run directories. It has no script, and loads nothing.
 [[nodiscard]] std::string page(const std::vector<Path>& runs);
 
-/// Whether `page` made this file, so that a new one may replace it.
+/// Says whether `page` made this file, so that a new one may replace it.
 [[nodiscard]] bool is_page(const Path& path);
 
 }  // namespace kiln::report

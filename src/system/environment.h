@@ -7,7 +7,7 @@
 
 namespace kiln {
 
-/// An environment variable, unless it is unset or empty.
+/// Returns an environment variable's value, or nothing if it is unset or empty.
 [[nodiscard]] inline std::optional<std::string> environment(const char* name) {
   const char* value = std::getenv(name);
   return value != nullptr && *value != '\0' ? std::optional<std::string>(value) : std::nullopt;

@@ -44,7 +44,7 @@ class Transfer {
 
   HttpResponse get(int64_t from, const std::function<void(std::string_view)>& write) {
     write_ = write;
-    repeated_ = from;
+    bytes_to_skip_ = from;
     set(CURLOPT_FOLLOWLOCATION, 1L);
     set(CURLOPT_MAXREDIRS, 10L);
     if (from > 0) set(CURLOPT_RANGE, fmt::format("{}-", from).c_str());
@@ -87,7 +87,7 @@ class Transfer {
     return size;
   }
 
-  /// An exception must not pass through libcurl.
+  /// An exception must not pass through libcurl, so it is kept for `perform` to throw.
   static std::size_t on_body(const char* data, std::size_t /*one*/, std::size_t size,
                              Transfer* self) {
     constexpr int64_t kWhole = 200;
@@ -95,8 +95,8 @@ class Transfer {
     std::string_view bytes(data, size);
     if (self->status() != kWhole && self->status() != kPart) return size;
     if (self->status() == kWhole) {
-      const int64_t skipped = std::min(self->repeated_, std::ssize(bytes));
-      self->repeated_ -= skipped;
+      const int64_t skipped = std::min(self->bytes_to_skip_, std::ssize(bytes));
+      self->bytes_to_skip_ -= skipped;
       bytes.remove_prefix(skipped);
     }
     try {
@@ -112,7 +112,8 @@ class Transfer {
   std::unique_ptr<CURL, void (*)(CURL*)> curl_{curl_easy_init(), curl_easy_cleanup};
   HttpResponse response_;
   std::function<void(std::string_view)> write_;
-  int64_t repeated_ = 0;  ///< What a server that ignores the range sends again.
+  /// The bytes to drop if the server ignores the range and sends the whole file.
+  int64_t bytes_to_skip_ = 0;
   std::exception_ptr thrown_;
 };
 

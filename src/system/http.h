@@ -11,17 +11,19 @@ namespace kiln {
 
 struct HttpRequest {
   std::string url;
-  std::string token{};  ///< Sent to the URL's own host, and to none that it redirects to.
+  /// A bearer token. It is not sent on when a redirect leads to another host.
+  std::string token{};
   int64_t connect_seconds = 10;
 };
 
 struct HttpResponse {
-  int64_t status = 0;                          ///< 0 if no answer came.
+  int64_t status = 0;                          ///< It is 0 if no answer came.
   std::string error;                           ///< Why the transfer broke off, if it did.
-  std::map<std::string, std::string> headers;  ///< By lower-case name.
+  std::map<std::string, std::string> headers;  ///< The names are in lower case.
   std::string redirect;
 
   [[nodiscard]] bool ok() const { return error.empty() && status >= 200 && status < 300; }
+  /// Says whether the failure may be temporary, so that a retry is worthwhile.
   [[nodiscard]] bool may_pass() const {
     return !error.empty() || status == 408 || status == 429 || status >= 500;
   }
@@ -29,10 +31,11 @@ struct HttpResponse {
   [[nodiscard]] std::string describe() const;
 };
 
-/// Follows no redirect.
+/// Sends a HEAD request. A redirect is reported, and not followed.
 [[nodiscard]] HttpResponse http_head(const HttpRequest& request);
 
-/// Hands `write` the body from byte `from` on, whether or not the server knows of ranges.
+/// Passes the body to `write` in pieces, from byte `from` on, even if the server does not support
+/// range requests.
 [[nodiscard]] HttpResponse http_get(const HttpRequest& request, int64_t from,
                                     const std::function<void(std::string_view)>& write);
 

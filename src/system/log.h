@@ -10,26 +10,26 @@ namespace kiln {
 inline constexpr int kFailed = 1;
 inline constexpr int kBadInput = 2;
 
-/// The status that an exception ends the program with.
+/// Returns the exit status that an exception ends the program with.
 [[nodiscard]] int status_for(const std::exception& error);
-/// The other way, for an error that another process reported.
+/// Throws the exception that has this exit status, for an error that another process reported.
 [[noreturn]] void throw_for(int status, const std::string& reason);
 
 // These write to stderr. They never throw: a closed terminal or a full disk must not end a run.
 
 void log_line(const std::string& text);
-/// For a terminal: a line that the next one replaces.
+/// Writes a line that the next one replaces. It is meant for a terminal.
 void log_transient(const std::string& text);
 [[nodiscard]] bool stderr_is_terminal();
-/// From now on, only errors are written. For all ranks but one.
+/// From now on, only errors are written. Every rank but rank 0 calls it.
 void silence_log();
-/// Why the program ends.
+/// Writes the reason why the program ends, even if the log is silenced.
 void log_error(const std::string& reason);
 
 /// Prints a notice, unless this process has printed the same one already.
 void notice_once(const std::string& text);
 
-/// "1.50 GiB", "320 MiB" and so on.
+/// Formats a size as "1.50 GiB", "320 MiB" and so on.
 [[nodiscard]] std::string format_bytes(std::int64_t bytes);
 
 }  // namespace kiln

@@ -16,7 +16,7 @@ constexpr mode_t kEveryone = 0666;  // The user's umask narrows it.
 
 int open_lock_file(const Path& folder) {
   make_folder(folder);
-  // A file and not the folder itself, since NFS locks only what is open for writing.
+  // The lock is on a file and not on the folder, since NFS locks only what is open for writing.
   return open((folder / ".lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, kEveryone);
 }
 

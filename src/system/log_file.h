@@ -4,10 +4,10 @@
 
 namespace kiln {
 
-/// A file that grows by whole lines, each handed to the system at once.
+/// A file that grows by whole lines, which are not buffered, so that a killed process loses none.
 class LogFile {
  public:
-  /// Keeps what the file has.
+  /// Opens the file for appending, and creates it if need be.
   explicit LogFile(Path path);
 
   void append(const std::string& line) const;
@@ -18,8 +18,8 @@ class LogFile {
   Descriptor file_;
 };
 
-/// Keeps other processes from writing a run into a folder, until this one ends in whatever way. It
-/// makes the folder, and clears away what a killed writer left half done.
+/// Keeps other processes from writing a run into a folder, until it is destroyed or this process
+/// dies. It creates the folder, and removes the partial files that a killed writer left there.
 class FolderLock {
  public:
   explicit FolderLock(const Path& folder);

@@ -5,8 +5,8 @@
 
 namespace kiln {
 
-/// Progress on stderr: one line that is redrawn on a terminal, or else a line now and then. Work
-/// that ends quickly shows nothing.
+/// Shows progress on stderr. On a terminal it redraws one line, and elsewhere it adds a line every
+/// few seconds. Work that ends quickly shows nothing.
 class StatusLine {
  public:
   StatusLine();
@@ -14,9 +14,9 @@ class StatusLine {
   StatusLine& operator=(const StatusLine&) = delete;
   ~StatusLine();
 
-  /// Shows the text if it is time to.
+  /// Shows the text, unless the last update was too recent.
   void update(const std::string& text);
-  /// Shows it now, as a line that stays.
+  /// Shows the text now, as a line that later updates do not replace.
   void keep(const std::string& text);
 
  private:

@@ -34,13 +34,13 @@ Layout layout_of(const Tensor& matrices, int64_t batches) {
                                         matrices.rows() / batches, matrices.cols()),
              "describing a matrix");
   Layout layout(raw);
-  const auto state = [&](cublasLtMatrixLayoutAttribute_t attribute, auto value) {
+  const auto set_attribute = [&](cublasLtMatrixLayoutAttribute_t attribute, auto value) {
     check_blas(cublasLtMatrixLayoutSetAttribute(raw, attribute, &value, sizeof(value)),
                "describing a batch");
   };
   if (batches > 1) {
-    state(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<int32_t>(batches));
-    state(CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, matrices.size() / batches);
+    set_attribute(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<int32_t>(batches));
+    set_attribute(CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, matrices.size() / batches);
   }
   return layout;
 }
@@ -83,7 +83,7 @@ Description describe(const Gemm& gemm, const Epilogue& epilogue) {
   return description;
 }
 
-/// The largest power of two, up to 16, that divides all the addresses.
+/// Returns the largest power of two, up to 16, that divides all the addresses.
 uint32_t common_alignment(const Gemm& gemm, const Epilogue& epilogue) {
   uintptr_t bits = 16;
   for (const Tensor* tensor : {&gemm.a, &gemm.b, &gemm.out, &gemm.bias, &gemm.addend, &gemm.a_scale,
@@ -123,15 +123,16 @@ std::size_t fastest(std::size_t candidates, const std::function<void(std::size_t
   constexpr std::size_t kRounds = 7;
   if (candidates == 1) return 0;
   check(cudaDeviceSynchronize(), "waiting to time matmuls");
-  std::vector<OwnedEvent> marks;
+  std::vector<OwnedEvent> events;
   for (std::size_t turn = 0; turn < kRounds * candidates; ++turn) {
-    // Keeps the GPU busy while the host launches, so that a small matmul is timed and not that.
+    // These fills keep the GPU busy while the host launches the matmul, so that a small matmul's
+    // time does not include the launch.
     for (int fill = 0; fill < 2; ++fill) {
       check(cudaMemsetAsync(workspace.data(), 0, workspace.bytes(), stream), "timing a matmul");
     }
-    check(cudaEventRecord(marks.emplace_back(make_event()).get(), stream), "timing a matmul");
+    check(cudaEventRecord(events.emplace_back(make_event()).get(), stream), "timing a matmul");
     run(turn % candidates);
-    check(cudaEventRecord(marks.emplace_back(make_event()).get(), stream), "timing a matmul");
+    check(cudaEventRecord(events.emplace_back(make_event()).get(), stream), "timing a matmul");
   }
   check(cudaStreamSynchronize(stream), "timing matmuls");
   std::vector<float> medians;
@@ -139,7 +140,7 @@ std::size_t fastest(std::size_t candidates, const std::function<void(std::size_t
     std::array<float, kRounds> times{};
     for (std::size_t round = 0; round < kRounds; ++round) {
       const std::size_t at = 2 * (round * candidates + candidate);
-      check(cudaEventElapsedTime(&times.at(round), marks[at].get(), marks[at + 1].get()),
+      check(cudaEventElapsedTime(&times.at(round), events[at].get(), events[at + 1].get()),
             "timing a matmul");
     }
     std::sort(times.begin(), times.end());
@@ -181,10 +182,10 @@ Blas::Plan* Blas::plan_for(const Gemm& gemm, const Epilogue& epilogue) {
     plan = std::make_unique<Plan>(
         Plan{shape, describe(gemm, epilogue), layout_of(gemm.b, gemm.batches),
              layout_of(gemm.a, gemm.batches), layout_of(gemm.out, gemm.batches)});
-    // The epilogues' and scales' pointers have no alignment preference, and are read 16 bytes at a
-    // time.
+    // cuBLASLt reads the bias, the GELU's input and the scales 16 bytes at a time, and cannot be
+    // told that they are less aligned.
     if (alignment < 16 && (gemm.bias || epilogue.pre || gemm.a_scale)) return nullptr;
-    // After FP8 it reads any bias as bf16.
+    // In an FP8 matmul, cuBLASLt reads any bias as bf16.
     if (gemm.a_scale && gemm.bias && gemm.bias.dtype() != DType::kBF16) return nullptr;
     plan->candidates.resize(kMaxCandidates);
     int found = 0;

@@ -23,7 +23,7 @@ struct Epilogue {
   Tensor pre{};
 };
 
-/// cuBLASLt, with descriptors made once for each shape.
+/// Runs matmuls with cuBLASLt, and caches the descriptors and the algorithm for each shape.
 class Blas {
  public:
   Blas(const std::string& device_name, const Options& options);
@@ -31,13 +31,14 @@ class Blas {
   Blas& operator=(const Blas&) = delete;
   ~Blas();
 
-  /// Returns false if cuBLASLt has no algorithm for it. An op with several products gives them all
-  /// one `workspace`.
+  /// Returns false if cuBLASLt has no algorithm for this matmul. An op with several matmuls can
+  /// pass the same `workspace` to all of them.
   bool multiply(Call& call, const Gemm& gemm, const Epilogue& epilogue = {}, Tensor workspace = {});
   [[nodiscard]] static Tensor take_workspace(Call& call);
   [[nodiscard]] bool supports(const Gemm& gemm) { return plan_for(gemm, {}) != nullptr; }
 
-  /// Shapes that `work` multiplies get their fastest candidate. Others use cuBLASLt's first.
+  /// Runs `work`, and picks the fastest of cuBLASLt's candidate algorithms for each shape that it
+  /// multiplies. A shape that was never tuned uses the first candidate.
   void tune(const std::function<void()>& work);
   [[nodiscard]] const Tuning& tuning() const { return tuning_; }
 

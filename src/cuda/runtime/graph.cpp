@@ -23,7 +23,7 @@ using OwnedGraph = Owned<cudaGraph_t, cudaGraphDestroy>;
 struct LiveNode {
   LiveNode(CUfunction kernel, const std::vector<void*>& rest, std::function<void()> callback)
       : function(kernel), arguments{&id}, refresh(std::move(callback)) {
-    // Far from 0, which the same kernel is likely to get when it is launched directly.
+    // Ids start far from 0, which is what a direct launch of the same kernel is likely to pass.
     static std::atomic<unsigned> next_id{1U << 31U};
     id = next_id++;
     arguments.insert(arguments.end(), rest.begin(), rest.end());
@@ -39,7 +39,7 @@ struct LiveNode {
   CUDA_KERNEL_NODE_PARAMS params{};
 };
 
-/// The launches of the recording that this thread is making, if it is making one.
+/// Returns the launches of the graph that this thread is capturing, or null outside a capture.
 std::list<LiveNode>*& current_recording() {
   thread_local std::list<LiveNode>* nodes = nullptr;
   return nodes;
@@ -58,9 +58,9 @@ std::vector<CUgraphNode> kernel_nodes(CUgraph graph) {
   return nodes;
 }
 
-/// Finds each launch by its function and id. The other arguments cannot tell: two launches may have
-/// the same ones, and the padding in a functor is arbitrary. The walk uses the driver's API, as the
-/// runtime's fails on kernels that another library registered.
+/// Finds each launch's graph node by its function and id. The other arguments cannot identify it:
+/// two launches may have the same ones, and the padding in a functor is arbitrary. The walk uses
+/// the driver's API, as the runtime's fails on kernels that another library registered.
 void find_nodes(CUgraph graph, std::list<LiveNode>& launches) {
   if (launches.empty()) return;
   std::map<CUfunction, std::map<unsigned, LiveNode*>> wanted;
@@ -108,7 +108,7 @@ OwnedGraph capture(cudaStream_t stream, const std::function<void()>& work,
 
 struct Recorded {
   std::list<LiveNode> launches;
-  OwnedGraph graph;  ///< Its nodes name those of the executable graph.
+  OwnedGraph graph;  ///< It is kept because updates to the executable graph refer to its nodes.
   Owned<cudaGraphExec_t, cudaGraphExecDestroy> executable;
 };
 

@@ -5,8 +5,9 @@
 
 namespace kiln::cuda {
 
-/// Captures what `work` queues on `stream`. Each replay first refreshes the kernels that went
-/// through `launch_node`. If the capture fails, it throws and the stream stays usable.
+/// Captures what `work` queues on `stream`. Each replay first updates the arguments of the kernels
+/// that were launched with `launch_node`. If the capture fails, it throws and the stream stays
+/// usable.
 [[nodiscard]] Replay record_graph(cudaStream_t stream, const std::function<void()>& work);
 
 [[nodiscard]] bool is_recording(cudaStream_t stream);

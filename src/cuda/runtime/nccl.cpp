@@ -17,7 +17,7 @@ namespace {
 
 /// NCCL is over 200 MB, so only a run on several GPUs loads it.
 class Nccl {
-  // Ahead of the functions, which are looked up in it.
+  // This member comes first, because the initializers below look their functions up in it.
   void* library_ = open();
 
   static void* open() {
@@ -70,8 +70,8 @@ bool are_equal(const Counts& counts) {
   return std::count(counts.begin(), counts.end(), counts[0]) == std::ssize(counts);
 }
 
-/// NCCL refuses this too, but only says "invalid usage". It takes ranks with different NCCL_HOSTID
-/// for different machines, which lets tests share a card.
+/// Rejects two ranks on one GPU. NCCL refuses that too, but only says "invalid usage". It treats
+/// ranks with different NCCL_HOSTID as different machines, which lets tests share a GPU.
 void reject_shared_gpus(const distributed::ProcessGroup& group) {
   int device = 0;
   check(cudaGetDevice(&device), "finding the GPU");
@@ -88,10 +88,10 @@ void reject_shared_gpus(const distributed::ProcessGroup& group) {
   }
 }
 
-class NcclCommunicator final : public distributed::TeamCommunicator {
+class NcclCommunicator final : public distributed::GroupCommunicator {
  public:
   NcclCommunicator(std::shared_ptr<Backend> backend, const distributed::ProcessGroup& group)
-      : TeamCommunicator(group), backend_(std::move(backend)) {
+      : GroupCommunicator(group), backend_(std::move(backend)) {
     ncclUniqueId id{};
     group.all_or_throw([&] {
       const Nccl& library = nccl();
@@ -100,7 +100,7 @@ class NcclCommunicator final : public distributed::TeamCommunicator {
     id = group.gather(id)[0];
     destroy_ = nccl().destroy;
     check_nccl(nccl().init_rank(&comm_, ranks(), id, rank()), "joining the GPUs");
-    connect();
+    warm_up();
   }
   NcclCommunicator(const NcclCommunicator&) = delete;
   NcclCommunicator& operator=(const NcclCommunicator&) = delete;
@@ -123,7 +123,7 @@ class NcclCommunicator final : public distributed::TeamCommunicator {
       return;
     }
     for_each_part(whole, counts, "summing", [&](int owner, void* part) {
-      // Only the owner's target is written.
+      // NCCL writes the output only on the owner, so the other ranks may pass any pointer.
       return nccl().reduce(part, owner == rank() ? own.data() : part, counts[owner], type, ncclSum,
                            owner, comm_, stream(which));
     });
@@ -140,7 +140,7 @@ class NcclCommunicator final : public distributed::TeamCommunicator {
       return;
     }
     for_each_part(whole, counts, "gathering", [&](int owner, void* part) {
-      // Only the owner's source is read.
+      // NCCL reads the input only on the owner, so the other ranks may pass any pointer.
       return nccl().broadcast(owner == rank() ? own.data() : part, part, counts[owner], type, owner,
                               comm_, stream(which));
     });
@@ -151,7 +151,7 @@ class NcclCommunicator final : public distributed::TeamCommunicator {
     return static_cast<cudaStream_t>(backend_->native_stream(which));
   }
 
-  /// One group, with a call for each part that is not empty.
+  /// Queues one collective for each rank's part that is not empty, all in one NCCL group.
   template <class Queue>
   static void for_each_part(const Tensor& whole, const Counts& counts, std::string_view doing,
                             const Queue& queue) {
@@ -166,9 +166,10 @@ class NcclCommunicator final : public distributed::TeamCommunicator {
     check_nccl(status != ncclSuccess ? status : launched, doing);
   }
 
-  /// NCCL connects an algorithm at its first use, and picks it by the size. That should happen here
-  /// and not while a graph is recorded, and so should the loading of its kernels.
-  void connect() {
+  /// Runs each kind of collective at a small and a large size. NCCL picks an algorithm by the size,
+  /// and makes its connections and loads its kernels at first use, which should not happen during a
+  /// graph capture.
+  void warm_up() {
     constexpr int64_t kLargest = 4 << 20;
     for (const int64_t size : {int64_t{1} << 10, kLargest}) {
       for (const DType dtype : {DType::kBF16, DType::kF32}) {
@@ -190,7 +191,7 @@ class NcclCommunicator final : public distributed::TeamCommunicator {
     backend_->synchronize();
   }
 
-  /// Any wait for the GPU may now be one for another rank.
+  /// While the communicator exists, any wait for the GPU may be a wait for another rank.
   distributed::Waiting waiting_;
   std::shared_ptr<Backend> backend_;
   ncclComm_t comm_ = nullptr;

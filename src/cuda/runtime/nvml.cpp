@@ -25,7 +25,7 @@ class Nvml {
 
   explicit operator bool() const { return device_ != nullptr; }
 
-  /// 0 for what the card does not report.
+  /// Calls one of NVML's getters. Returns 0 for a value that the GPU does not report.
   template <class T = unsigned, class... Selectors>
   [[nodiscard]] T read(const char* function, Selectors... selectors) const {
     T value{};

@@ -19,7 +19,7 @@ void look_up(Function*& function, const char* name) {
 
 void check(cudaError_t status, std::string_view doing) {
   if (status == cudaSuccess) return;
-  cudaGetLastError();  // Or else the next launch would report it again.
+  cudaGetLastError();  // This clears the error, which the next launch would report again.
   fail("CUDA, {}: {}", doing, cudaGetErrorString(status));
 }
 

@@ -19,14 +19,14 @@ constexpr int kFormatVersion = 1;
 
 }  // namespace
 
-Tuning::Tuning(const std::string& platform, const std::string& file, bool if_it_suits)
+Tuning::Tuning(const std::string& platform, const std::string& file, bool file_is_optional)
     : header_(fmt::format("kiln-tuning {} {}", kFormatVersion, platform)) {
   std::string name = header_;
   std::replace_if(name.begin(), name.end(), [](unsigned char c) { return isalnum(c) == 0; }, '-');
   cache_ = user_cache_folder() / "kiln" / (name + ".txt");
   if (!file.empty()) {
     const std::optional<Choices> given = read(file);
-    if (!given && !if_it_suits)
+    if (!given && !file_is_optional)
       reject("--tuning {}: expected a tuning file that starts with '{}'", file, header_);
     known_ = given.value_or(Choices());
   }
