@@ -11,6 +11,7 @@
 #include "system/environment.h"
 #include "system/log.h"
 #include "system/status_line.h"
+#include "tokenizer/hf_folder.h"
 #include "tokenizer/hf_tokenizer.h"
 
 namespace kiln {
@@ -44,6 +45,13 @@ bool is_plain_name(std::string_view text) {
 
 std::string either(const std::string& first, const std::string& second) {
   return first.empty() ? second : first;
+}
+
+/// The note only saves a request, so a cache that cannot be written is no error.
+void note_absence(const Path& note) {
+  std::error_code ignored;
+  fs::create_directories(note.parent_path(), ignored);
+  std::ofstream(note).close();
 }
 
 }  // namespace
@@ -165,8 +173,15 @@ void HubRepo::download(const std::string& name, const Listing& listing, const Pa
 std::optional<Path> HubRepo::find(const std::string& name) const {
   if (!is_plain_name(name)) reject("{}: '{}' is not a plain file name", id_, name);
   if (std::optional<Path> path = cached(name); path || hub_is_offline()) return path;
+  // Hugging Face's clients note in the same way that a commit lacks a file.
+  const std::optional<std::string> commit = cached_commit();
+  const Path absent = folder_ / ".no_exist" / commit.value_or(kBranch) / name;
+  if (commit && fs::exists(absent)) return std::nullopt;
   const std::optional<Listing> listing = look_up(name);
-  if (!listing) return std::nullopt;
+  if (!listing) {
+    if (commit) note_absence(absent);
+    return std::nullopt;
+  }
   const Path blob = folder_ / "blobs" / listing->etag;
   std::error_code error;
   if (std::cmp_not_equal(fs::file_size(blob, error), listing->bytes))
@@ -202,9 +217,19 @@ std::optional<Path> HubRepo::find_any(const std::vector<std::string>& names) con
 }
 
 std::optional<Tokenizer> HubRepo::tokenizer() const {
-  const std::optional<Path> path = find_any({std::string(kTokenizerName), std::string(kVocabName)});
+  const bool was_cached = cached(kTokenizerName) || cached(kVocabName);
+  const std::optional<Path> path = find_any({kTokenizerName, kVocabName});
   if (!path) return std::nullopt;
-  if (path->filename() == kVocabName) std::ignore = get(std::string(kMergesName));
+  if (path->filename() == kVocabName) std::ignore = get(kMergesName);
+  // Another program may have cached the tokenizer alone, and that must serve without the hub.
+  const HubRepo asked(id_, was_cached ? Effort::kOneTry : effort_);
+  try {
+    for (const char* name : kCompanionNames) std::ignore = asked.find(name);
+  } catch (const Error& error) {
+    if (!was_cached) throw;
+    notice_once(fmt::format("{}; the tokenizer's special tokens and chat template may be missing",
+                            error.what()));
+  }
   return Tokenizer::read(*path);
 }
 

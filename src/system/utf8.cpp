@@ -1,5 +1,10 @@
 #include "system/utf8.h"
 
+#include <utf8proc.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
 #include <utility>
 
 namespace kiln {
@@ -7,13 +12,20 @@ namespace {
 
 constexpr char32_t kReplacement = 0xfffd;
 constexpr std::string_view kReplacementBytes = "\xef\xbf\xbd";
+constexpr std::size_t kLongestCharacter = 4;
 
-bool leads_several(unsigned byte) { return byte >= 0xc2 && byte <= 0xf4; }
+/// The first character's length, which is negative if it is not valid.
+std::ptrdiff_t decode(std::string_view text, int32_t& code) {
+  return utf8proc_iterate(reinterpret_cast<const uint8_t*>(text.data()), std::ssize(text), &code);
+}
 
-/// The second byte rules out overlong forms, surrogates and what lies past U+10FFFF.
-bool may_follow(unsigned lead, unsigned second) {
-  return (lead != 0xe0 || second >= 0xa0) && (lead != 0xf0 || second >= 0x90) &&
-         (lead != 0xed || second <= 0x9f) && (lead != 0xf4 || second <= 0x8f);
+/// Whether more bytes could make one character of these. Every range of bytes that UTF-8 allows
+/// after a first byte includes the lowest or the highest continuation byte.
+bool is_unfinished(std::string_view bytes) {
+  if (bytes.size() >= kLongestCharacter) return false;
+  int32_t code = 0;
+  return decode(std::string(bytes) + "\x80\x80\x80", code) > std::ssize(bytes) ||
+         decode(std::string(bytes) + "\xbf\xbf\xbf", code) > std::ssize(bytes);
 }
 
 }  // namespace
@@ -21,32 +33,51 @@ bool may_follow(unsigned lead, unsigned second) {
 bool is_continuation(char byte) { return (static_cast<unsigned char>(byte) & 0xc0U) == 0x80; }
 
 Character first_character(std::string_view text) {
-  const auto byte = [&](std::size_t i) -> unsigned { return static_cast<unsigned char>(text[i]); };
-  const unsigned lead = byte(0);
-  if (lead < 0x80) return {lead, 1, true};
-  if (!leads_several(lead)) return {kReplacement, 1, false};
-  const std::size_t length = 2 + (lead >= 0xe0 ? 1 : 0) + (lead >= 0xf0 ? 1 : 0);
-  char32_t code = lead & (0x7fU >> length);
-  for (std::size_t i = 1; i < length; ++i) {
-    if (i == text.size() || !is_continuation(text[i]) || !may_follow(lead, byte(1)))
-      return {kReplacement, i, false};
-    code = (code << 6U) | (byte(i) & 0x3fU);
+  int32_t code = 0;
+  if (const std::ptrdiff_t length = decode(text, code); length > 0)
+    return {static_cast<char32_t>(code), static_cast<std::size_t>(length), true};
+  std::size_t length = 1;
+  while (length < text.size() && is_unfinished(text.substr(0, length + 1))) ++length;
+  return {kReplacement, length, false};
+}
+
+std::string_view last_character(std::string_view text) {
+  for (std::size_t length = 2; length <= std::min(text.size(), kLongestCharacter); ++length) {
+    const std::string_view end = text.substr(text.size() - length);
+    if (int32_t code = 0; decode(end, code) == std::ssize(end)) return end;
   }
-  return {code, length, true};
+  return text.substr(text.size() - 1);
+}
+
+std::string utf8_of(char32_t code) {
+  std::array<uint8_t, kLongestCharacter> bytes{};
+  const std::ptrdiff_t length = utf8proc_encode_char(static_cast<int32_t>(code), bytes.data());
+  return {bytes.begin(), bytes.begin() + length};
+}
+
+std::size_t ascii_length(std::string_view text) {
+  std::size_t at = 0;
+  for (uint64_t eight = 0; at + sizeof eight <= text.size(); at += sizeof eight) {
+    std::memcpy(&eight, &text[at], sizeof eight);
+    if ((eight & 0x8080808080808080U) != 0) break;
+  }
+  while (at < text.size() && static_cast<unsigned char>(text[at]) < 0x80) ++at;
+  return at;
+}
+
+std::size_t utf8_length(std::string_view text) {
+  std::size_t at = 0;
+  while ((at += ascii_length(text.substr(at))) < text.size()) {
+    int32_t code = 0;
+    const std::ptrdiff_t length = decode(text.substr(at), code);
+    if (length < 0) break;
+    at += static_cast<std::size_t>(length);
+  }
+  return at;
 }
 
 std::size_t text_length(std::string_view text) {
-  std::size_t at = 0;
-  while (at < text.size()) {
-    if (static_cast<signed char>(text[at]) > 0) {
-      ++at;
-      continue;
-    }
-    const Character character = first_character(text.substr(at));
-    if (!character.valid || character.code == 0) break;
-    at += character.length;
-  }
-  return at;
+  return utf8_length(text.substr(0, text.find('\0')));
 }
 
 std::string Utf8Stream::push(std::string_view bytes) {
@@ -54,8 +85,7 @@ std::string Utf8Stream::push(std::string_view bytes) {
   std::string whole;
   for (std::string_view rest = all; !rest.empty();) {
     const Character character = first_character(rest);
-    if (!character.valid && character.length == rest.size() &&
-        leads_several(static_cast<unsigned char>(rest[0]))) {
+    if (!character.valid && is_unfinished(rest)) {
       held_ = rest;
     } else {
       whole += character.valid ? rest.substr(0, character.length) : kReplacementBytes;

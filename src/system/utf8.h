@@ -17,7 +17,14 @@ struct Character {
 /// `text` must not be empty.
 [[nodiscard]] Character first_character(std::string_view text);
 [[nodiscard]] bool is_continuation(char byte);
-/// The length of the longest start of `text` that is valid UTF-8 and has no NUL.
+/// The last character's bytes, or the last byte if it is not UTF-8. `text` must not be empty.
+[[nodiscard]] std::string_view last_character(std::string_view text);
+[[nodiscard]] std::string utf8_of(char32_t code);
+/// The length of the longest start of `text` that is ASCII.
+[[nodiscard]] std::size_t ascii_length(std::string_view text);
+/// The length of the longest start of `text` that is valid UTF-8.
+[[nodiscard]] std::size_t utf8_length(std::string_view text);
+/// The same, but it also stops at a NUL.
 [[nodiscard]] std::size_t text_length(std::string_view text);
 
 /// Turns bytes, as they arrive, into whole characters. What is not UTF-8 becomes U+FFFD.

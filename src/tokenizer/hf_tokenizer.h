@@ -1,19 +1,31 @@
 #pragma once
 
+#include "system/json.h"
 #include "tokenizer/tokenizer.h"
 
 namespace kiln {
 
-inline constexpr std::string_view kTokenizerName = "tokenizer.json";
-inline constexpr std::string_view kVocabName = "vocab.json";
-inline constexpr std::string_view kMergesName = "merges.txt";
+inline constexpr const char* kTokenizerName = "tokenizer.json";
+inline constexpr const char* kVocabName = "vocab.json";
+inline constexpr const char* kMergesName = "merges.txt";
+inline constexpr const char* kEndOfText = "<|endoftext|>";
 
-/// Reads the text of a tokenizer.json. A field that asks for anything but GPT-2's kind of
-/// byte-level BPE is refused by name.
-[[nodiscard]] Vocabulary parse_hf_tokenizer(std::string json, const std::string& source);
+/// What a tokenizer.json says. It does not say which token ends a text.
+struct HfTokenizer {
+  Vocabulary known;
+  std::unordered_map<std::string, int32_t> ids;  ///< By the names that the file gives its tokens.
+  std::vector<bool> added;                       ///< By id.
+};
 
-/// The tokenizer.json that says the same as the two older files.
-[[nodiscard]] std::string joined_tokenizer_json(const MappedFile& vocab, const MappedFile& merges);
+/// A field that changes ids or text, and that kiln does not implement, is refused by name.
+[[nodiscard]] HfTokenizer parse_hf_tokenizer(const ParsedJson& json, const std::string& source);
+
+/// How byte-level files write these bytes, with a visible character for each.
+[[nodiscard]] std::string byte_level_name(std::string_view bytes);
+/// The tokenizer.json of a byte-level BPE with GPT-2's pattern, and no added tokens yet.
+[[nodiscard]] ParsedJson byte_level_json(ParsedJson vocab, ParsedJson merges);
+/// An entry of `added_tokens`.
+[[nodiscard]] ParsedJson added_token_json(const std::string& content, int64_t id, bool special);
 /// A byte-level BPE with no merges.
 [[nodiscard]] std::string bytes_tokenizer_json();
 

@@ -2,8 +2,9 @@
 
 #include <algorithm>
 
+#include "core/check.h"
 #include "model/config.h"
-#include "system/json.h"
+#include "tokenizer/hf_folder.h"
 #include "tokenizer/hf_tokenizer.h"
 
 namespace kiln {
@@ -12,7 +13,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int32_t kLlmcMagic = 20240328;
-constexpr std::string_view kLlmcName = "gpt2_tokenizer.bin";
+constexpr const char* kLlmcName = "gpt2_tokenizer.bin";
 constexpr int32_t kByteValues = 256;
 
 Vocabulary read_llmc_file(const MappedFile& file) {
@@ -50,13 +51,20 @@ std::string llmc_file(const Vocabulary& known) {
 
 Vocabulary read_file(const Path& path) {
   const MappedFile file(path);
-  if (path.filename() == kVocabName) {
-    return parse_hf_tokenizer(
-        joined_tokenizer_json(file, MappedFile(path.parent_path() / kMergesName)),
-        file.name() + " with merges.txt");
-  }
+  if (path.filename() == kTokenizerName || path.filename() == kVocabName)
+    return read_hf_folder(path);
   const bool json = path.extension() == ".json" || file.text().starts_with('{');
-  return json ? parse_hf_tokenizer(std::string(file.text()), file.name()) : read_llmc_file(file);
+  return json ? read_hf_json(std::string(file.text()), file.name()) : read_llmc_file(file);
+}
+
+/// Whether a token is matched before or after normalizing is left out: GPT-2's files disagree on
+/// it, and it only matters with a normalizer, which then shows in the token's text.
+std::vector<AddedToken> all_added(const EncodingRules& rules) {
+  std::vector<AddedToken> all = rules.added.all();
+  all.insert(all.end(), rules.normalized_added.all().begin(), rules.normalized_added.all().end());
+  std::sort(all.begin(), all.end(),
+            [](const AddedToken& a, const AddedToken& b) { return a.id < b.id; });
+  return all;
 }
 
 }  // namespace
@@ -66,9 +74,7 @@ Tokenizer::Tokenizer(Vocabulary known) : known_(std::make_shared<Vocabulary>(std
 Tokenizer::Tokenizer(int64_t vocab)
     : Tokenizer(Vocabulary{vocab, static_cast<int32_t>(vocab - 1)}) {}
 
-Tokenizer Tokenizer::bytes() {
-  return Tokenizer(parse_hf_tokenizer(bytes_tokenizer_json(), "bytes"));
-}
+Tokenizer Tokenizer::bytes() { return Tokenizer(read_hf_json(bytes_tokenizer_json(), "bytes")); }
 
 Tokenizer Tokenizer::read(const Path& path) {
   if (!fs::is_directory(path)) return Tokenizer(read_file(path));
@@ -79,27 +85,56 @@ Tokenizer Tokenizer::read(const Path& path) {
 }
 
 std::optional<Tokenizer> Tokenizer::saved_in(const Path& folder) {
-  for (const std::string_view name : {kTokenizerName, kVocabName, kLlmcName}) {
+  for (const char* name : {kTokenizerName, kVocabName, kLlmcName}) {
     if (fs::exists(folder / name)) return Tokenizer(read_file(folder / name));
   }
   return std::nullopt;
 }
 
 bool Tokenizer::is_bytes() const {
-  const std::optional<Bpe>& bpe = known_->bpe;
-  return bpe && vocab() == kByteValues + 1 && end_of_text() == kByteValues && bpe->merges.empty() &&
-         std::is_sorted(bpe->byte_tokens.begin(), bpe->byte_tokens.end());
+  if (vocab() != kByteValues + 1 || !can_encode() || document_start() != kByteValues) return false;
+  static const Tokenizer plain = bytes();
+  return end_of_text() == kByteValues && known_->rules->bpe == plain.known_->rules->bpe &&
+         known_->rules->normalizer.steps.empty() && known_->rules->pretokenizer.steps.empty();
+}
+
+bool Tokenizer::gives_same_ids(const Tokenizer& other) const {
+  if (vocab() != other.vocab()) return false;
+  if (!has_token_bytes() || !other.has_token_bytes()) return true;
+  if (known_->token_bytes != other.known_->token_bytes) return false;
+  if (!can_encode() || !other.can_encode()) return true;
+  const EncodingRules& mine = *known_->rules;
+  const EncodingRules& theirs = *other.known_->rules;
+  return mine.normalizer == theirs.normalizer && mine.pretokenizer == theirs.pretokenizer &&
+         mine.bpe == theirs.bpe && all_added(mine) == all_added(theirs);
+}
+
+std::optional<int32_t> Tokenizer::document_end() const {
+  return document_start() == end_of_text() ? std::nullopt : std::optional(end_of_text());
+}
+
+Tokenizer Tokenizer::for_trained_model() const {
+  return can_encode() ? Tokenizer(with_start_token_added(*known_)) : *this;
 }
 
 BpeEncoder Tokenizer::encoder(bool special_tokens, const std::string& source) const {
-  const std::optional<Bpe>& bpe = known_->bpe;
-  if (!bpe) {
+  if (!can_encode()) {
     reject(
         "{} is text, and the tokenizer has no rules to encode it by; give --tokenizer gpt2, bytes "
         "or a tokenizer.json",
         source);
   }
-  return {*bpe, special_tokens};
+  return {*known_->rules, special_tokens};
+}
+
+std::vector<int32_t> Tokenizer::encode_prompt(std::string_view text, bool special_tokens) const {
+  std::vector<int32_t> tokens;
+  if (!text.empty()) encoder(special_tokens, "the prompt").encode(text, tokens);
+  if (tokens.empty()) return {document_start()};
+  if (const std::optional<int32_t> prefix = known_->prefix; prefix && tokens[0] != *prefix)
+    tokens.insert(tokens.begin(), *prefix);
+  if (const std::optional<int32_t> suffix = known_->suffix) tokens.push_back(*suffix);
+  return tokens;
 }
 
 std::string Tokenizer::decode(std::span<const int32_t> tokens) const {
@@ -112,16 +147,29 @@ std::string Tokenizer::decode(std::span<const int32_t> tokens) const {
 }
 
 void Tokenizer::save(const Path& folder) const {
-  if (can_encode()) {
-    const std::string& boundary = known_->token_bytes.at(end_of_text());
-    write_file(folder / kTokenizerName, known_->json);
-    write_file(folder / "tokenizer_config.json",
-               to_lines({{"tokenizer_class", "PreTrainedTokenizerFast"},
-                         {"bos_token", boundary},
-                         {"eos_token", boundary}}));
-  } else if (has_token_bytes()) {
-    write_file(folder / kLlmcName, llmc_file(*known_));
+  for (const auto& [name, text] : known_->files) write_file(folder / name, text);
+  if (!can_encode() && has_token_bytes()) write_file(folder / kLlmcName, llmc_file(*known_));
+}
+
+TextDecoder::TextDecoder(Tokenizer tokenizer, bool skip_special_tokens)
+    : tokenizer_(std::move(tokenizer)),
+      skip_special_tokens_(skip_special_tokens),
+      spaces_to_strip_(tokenizer_.known_->stripped_spaces) {}
+
+std::string TextDecoder::push(std::span<const int32_t> tokens) {
+  if (!tokenizer_.has_token_bytes()) return tokenizer_.decode(tokens);
+  const Vocabulary& known = *tokenizer_.known_;
+  std::string text;
+  for (const int32_t token : tokens) {
+    if (token < 0 || token >= known.size) continue;
+    if (skip_special_tokens_ && tokenizer_.can_encode() && known.special[token]) continue;
+    std::string_view bytes = known.token_bytes[token];
+    for (; spaces_to_strip_ > 0 && bytes.starts_with(' '); --spaces_to_strip_)
+      bytes.remove_prefix(1);
+    if (!bytes.empty() || known.strips_first_token_only) spaces_to_strip_ = 0;
+    text += bytes;
   }
+  return stream_.push(text);
 }
 
 }  // namespace kiln

@@ -6,7 +6,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import oracle
 import pytest
+from files import read_shard
 from huggingface_hub import try_to_load_from_cache
+from tokenizer_families import family_json
 
 COMMIT = "c" * 40
 WEIGHTS = "model.safetensors"
@@ -73,15 +75,19 @@ def hub(model, tmp_path):
 
 
 @pytest.fixture
-def fetch(kiln, hub, model, tmp_path):
+def env(hub, tmp_path):
+    place = {"HF_ENDPOINT": hub.url + "/", "HF_HOME": str(tmp_path / "home"), "HF_HUB_CACHE": ""}
+    return place | {"HF_HUB_OFFLINE": "0", "HF_TOKEN": "", "no_proxy": "127.0.0.1"}
+
+
+@pytest.fixture
+def fetch(kiln, env, model, tmp_path):
     """Converts the hub's model, which has to download it, and checks the result."""
 
     def run(status=0, **variables):
         out = tmp_path / "out.bin"
-        env = {"HF_ENDPOINT": hub.url + "/", "HF_HOME": str(tmp_path / "home"), "HF_HUB_CACHE": ""}
-        env |= {"HF_HUB_OFFLINE": "0", "HF_TOKEN": "", "no_proxy": "127.0.0.1"} | variables
         flags = ["--model", "potter/tiny", "--to", "llmc-fp32", "--out", out]
-        done = kiln.run("convert", *flags, env=env, status=status)
+        done = kiln.run("convert", *flags, env=env | variables, status=status)
         if status == 0:
             assert out.read_bytes() == oracle.llmc_model(model, 3)
             out.unlink()
@@ -144,3 +150,40 @@ def test_refusals_and_odd_answers_are_named(fetch, hub, tmp_path):
     hub.commit = COMMIT
     del hub.files[WEIGHTS]
     assert "only safetensors" in fetch(2)
+
+
+@pytest.fixture
+def first_id(kiln, hub, env, tmp_path):
+    """Tokenizes with the hub's tokenizer, whose config makes <think>, id 901, the end token."""
+    hub.files["tokenizer.json"] = family_json("qwen").encode()
+    hub.files["tokenizer_config.json"] = b'{"eos_token": "<think>"}'
+
+    def run(status=0):
+        out = tmp_path / "out.bin"
+        out.unlink(missing_ok=True)
+        flags = ["--tokenizer", "potter/tiny", "--out", out]
+        done = kiln.run("tokenize", __file__, *flags, env=env, status=status)
+        return (read_shard(out)[0] if status == 0 else None), done.stderr
+
+    return run
+
+
+def test_a_tokenizer_brings_its_config_and_asks_once_for_what_is_absent(first_id, hub, tmp_path):
+    assert first_id() == (901, "")
+    cache = tmp_path / "home" / "hub"
+    absent = try_to_load_from_cache("potter/tiny", "added_tokens.json", cache_dir=cache)
+    assert absent is not None
+    assert not isinstance(absent, str)
+    hub.requests.clear()
+    assert first_id() == (901, "")
+    assert not hub.requests
+
+
+def test_a_config_that_cannot_be_had_is_named(first_id, hub):
+    hub.faults, hub.faulty = [403, 503], ("GET", "tokenizer_config.json")
+    assert "cannot download tokenizer_config.json" in first_id(1)[1]
+    # The tokenizer itself is cached by now, and serves alone.
+    id, notices = first_id()
+    assert id == 900
+    assert "may be missing" in notices
+    assert first_id() == (901, "")

@@ -8,38 +8,10 @@ import sys
 import numpy as np
 import pytest
 from files import header, read_shard, write_json_lines, write_shard
+from tokenizer_families import family_json, random_text, write_family
 from tokenizers import Tokenizer
 
 END = 50256
-PIECES = [
-    *["'s", "'t", "'re", "'ve", "'m", "'ll", "'d", "'S", "'", "''", "’s", "the", "Kiln", "naïve"],
-    *[" ", " ", "  ", "\n", "\n\n", "\t", "\r", "\v", "\x1c", "\x85", "\xa0", "\u2003", "\u3000"],
-    *[
-        "0",
-        "1999",
-        "½",
-        "٣",
-        "Ⅷ",
-        "!",
-        "...",
-        "_",
-        "世界",
-        "ক",
-        "e\u0301",
-        "👩‍🔬",
-        "\ufeff",
-        "\u200b",
-    ],
-    *["<|endoftext|>", "<|", "|>", "aaaa", "====", "\x7f"],
-]
-
-
-def random_text(rng, pieces):
-    def piece():
-        code = rng.randrange(1, rng.choice([0x80, 0x800, 0xD800, 0x20000]))
-        return rng.choice(PIECES) if rng.random() < 0.8 or 0xD800 <= code < 0xE000 else chr(code)
-
-    return "".join(piece() for _ in range(pieces))
 
 
 @pytest.fixture
@@ -76,10 +48,22 @@ def test_random_texts_get_the_reference_ids(tokenize, gpt2, reference, tmp_path,
 
 
 @pytest.mark.heavy
-def test_every_code_point_is_in_the_references_class(tokenize, gpt2, reference, tmp_path):
+def test_every_character_is_in_the_references_class(tokenize, gpt2, reference, tmp_path):
+    # A tokenizer that removes unassigned code points shows which characters PCRE2 knows.
+    codes = [code for code in range(sys.maxunicode + 1) if not 0xD800 <= code < 0xE000]
+    path = write_json_lines(tmp_path / "codes.jsonl", [{"text": "".join(map(chr, codes))}])
+    steps = [
+        {"type": "Split", "pattern": {"Regex": r"[\p{Cn}\p{Co}]+"}, "behavior": "Removed"},
+        {"type": "ByteLevel", "add_prefix_space": False},
+    ]
+    sieve = write_family(
+        tmp_path, "gpt2", pre_tokenizer={"type": "Sequence", "pretokenizers": steps}
+    )
+    kept = tokenize(path, "--tokenizer", sieve)[1:]
+    characters = Tokenizer.from_str(family_json("gpt2")).decode(kept)
+    assert len(characters) >= 144_697  # As many as Unicode 14 has.
     # Before 's, a letter or a number leaves the contraction whole, and anything else takes its '.
     # Between two newlines, only a space keeps them in one word with a third.
-    characters = [chr(code) for code in range(sys.maxunicode + 1) if not 0xD800 <= code < 0xE000]
     texts = ["".join(f"{c}'s\n\n{c}" for c in characters[i::500]) for i in range(500)]
     path = write_json_lines(tmp_path / "texts.jsonl", [{"text": text} for text in texts])
     assert tokenize(path, "--tokenizer", gpt2) == documents(reference, texts)
@@ -127,19 +111,11 @@ def test_vocab_and_merges_and_added_tokens(tokenize, reference, tmp_path):
     assert found.count(END + 1) == 2
 
 
-@pytest.mark.parametrize(
-    ("field", "value", "phrase"),
-    [
-        ("normalizer", {"type": "NFC"}, "normalizer is"),
-        ("pre_tokenizer", {"type": "Metaspace"}, "pre_tokenizer.type"),
-        ("pre_tokenizer", {"type": "ByteLevel", "add_prefix_space": True}, "add_prefix_space"),
-    ],
-)
-def test_another_kind_of_tokenizer_is_refused(kiln, gpt2, tmp_path, field, value, phrase):
-    path = tmp_path / "tokenizer.json"
-    path.write_text(json.dumps(json.loads((gpt2 / path.name).read_bytes()) | {field: value}))
-    flags = ["--tokenizer", path, "--out", tmp_path / "out.bin"]
-    assert phrase in kiln.run("tokenize", path, *flags, status=2).stderr
+def test_raw_bytes_that_are_not_utf8_count_as_punctuation(tokenize, gpt2, reference, tmp_path):
+    (tmp_path / "raw.txt").write_bytes(b"caf\xe9's \xe2\x80!\xffa")
+    words = ["caf", "é'", "s", "ĠâĢ!ÿ", "a"]  # In the vocabulary's spelling of bytes.
+    expected = [token.id for word in words for token in reference.model.tokenize(word)]
+    assert tokenize(tmp_path / "raw.txt", "--raw", "--tokenizer", gpt2) == [END, *expected]
 
 
 def zstd(data):
