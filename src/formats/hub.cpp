@@ -20,6 +20,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kBranch = "main";
+constexpr std::size_t kLongestList = 1 << 20;
 
 Path hub_home() { return environment("HF_HOME").value_or(user_cache_folder() / "huggingface"); }
 
@@ -140,7 +141,8 @@ std::optional<HubRepo::Listing> HubRepo::look_up(const std::string& name) const 
                   parse_exactly<int64_t>(
                       either(response.header("x-linked-size"), response.header("content-length")))
                       .value_or(-1)};
-  if (!is_plain_name(listing.etag)) listing.etag = listing.commit + "-" + name;
+  if (!is_plain_name(listing.etag))
+    listing.etag = listing.commit + "-" + Path(name).filename().string();
   if (!is_plain_name(listing.commit) || listing.bytes < 0) {
     fail("cannot download {} of {}: {} does not give its size and commit", name, id_, endpoint());
   }
@@ -171,7 +173,10 @@ void HubRepo::download(const std::string& name, const Listing& listing, const Pa
 }
 
 std::optional<Path> HubRepo::find(const std::string& name) const {
-  if (!is_plain_name(name)) reject("{}: '{}' is not a plain file name", id_, name);
+  const std::string templates = std::string(kMoreChatTemplatesName) + "/";
+  const bool is_nested = name.starts_with(templates);
+  if (!is_plain_name(name.substr(is_nested ? templates.size() : 0)))
+    reject("{}: '{}' is not a plain file name", id_, name);
   if (std::optional<Path> path = cached(name); path || hub_is_offline()) return path;
   // Hugging Face's clients note in the same way that a commit lacks a file.
   const std::optional<std::string> commit = cached_commit();
@@ -189,7 +194,8 @@ std::optional<Path> HubRepo::find(const std::string& name) const {
 
   Path link = folder_ / "snapshots" / listing->commit / name;
   make_folder(link.parent_path());
-  fs::create_symlink(Path("../../blobs") / listing->etag, link, error);
+  fs::create_symlink(Path(is_nested ? "../../../blobs" : "../../blobs") / listing->etag, link,
+                     error);
   if (!fs::exists(link)) {  // A file system with no links, or a link whose blob was deleted.
     fs::remove(link);
     fs::rename(blob, link);
@@ -216,6 +222,37 @@ std::optional<Path> HubRepo::find_any(const std::vector<std::string>& names) con
   return std::nullopt;
 }
 
+void HubRepo::find_more_chat_templates() const {
+  // Transformers writes them only beside the default one.
+  const std::optional<std::string> commit = cached_commit();
+  if (!commit || !cached(kChatTemplateName) || hub_is_offline()) return;
+  const Path complete = folder_ / ".no_exist" / *commit / "further_chat_templates";
+  if (fs::exists(complete)) return;
+  HttpRequest request = request_for("", *commit);
+  request.url =
+      fmt::format("{}/api/models/{}/tree/{}/{}", endpoint(), id_, *commit, kMoreChatTemplatesName);
+  std::string list;
+  const HttpResponse response = with_retries(kMoreChatTemplatesName, [&] {
+    list.clear();
+    return http_get(request, 0, [&](std::string_view bytes) {
+      if (list.append(bytes).size() > kLongestList) fail("{} sends too long a list", request.url);
+    });
+  });
+  if (response.ok()) {
+    read_json_object("{\"files\":" + list + "}", request.url, [&](const ParsedJson& json) {
+      for (const ParsedJson& file : json.at("files")) {
+        if (const auto name = file.at("path").get<std::string>(); name.ends_with(".jinja"))
+          std::ignore = get(name);
+      }
+    });
+  } else if (response.status != 404) {  // A mirror may serve files but no lists.
+    notice_once(fmt::format("cannot list {} of {}: {}; any that it has are left out",
+                            kMoreChatTemplatesName, id_, response.describe()));
+    return;
+  }
+  note_absence(complete);
+}
+
 std::optional<Tokenizer> HubRepo::tokenizer() const {
   const bool was_cached = cached(kTokenizerName) || cached(kVocabName);
   const std::optional<Path> path = find_any({kTokenizerName, kVocabName});
@@ -225,6 +262,7 @@ std::optional<Tokenizer> HubRepo::tokenizer() const {
   const HubRepo asked(id_, was_cached ? Effort::kOneTry : effort_);
   try {
     for (const char* name : kCompanionNames) std::ignore = asked.find(name);
+    asked.find_more_chat_templates();
   } catch (const Error& error) {
     if (!was_cached) throw;
     notice_once(fmt::format("{}; the tokenizer's special tokens and chat template may be missing",

@@ -27,6 +27,7 @@ class HubRepo {
   [[nodiscard]] Path get(const std::string& name) const;
   /// The first of these alternatives that is cached, or else the first that the model has.
   [[nodiscard]] std::optional<Path> find_any(const std::vector<std::string>& names) const;
+  /// Also fetches the configs and chat templates that belong with it.
   [[nodiscard]] std::optional<Tokenizer> tokenizer() const;
 
  private:
@@ -45,6 +46,8 @@ class HubRepo {
                                           const std::function<HttpResponse()>& attempt) const;
   [[nodiscard]] std::optional<Listing> look_up(const std::string& name) const;
   void download(const std::string& name, const Listing& listing, const Path& blob) const;
+  /// Puts the files of additional_chat_templates in the cache.
+  void find_more_chat_templates() const;
 
   std::string id_;
   Effort effort_;

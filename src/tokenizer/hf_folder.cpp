@@ -27,12 +27,13 @@ std::string text_of(const Path& path) {
   return std::string(file.text());
 }
 
-/// Drops a byte-order mark and turns CRLF into LF.
+/// Drops a byte-order mark and turns CRLF and CR into LF, as Python does for Transformers.
 std::string plain_text_of(const Path& path) {
-  static const Regex marks(R"(\A\x{feff}|\r(?=\n))");
+  static const Regex mark(R"(\A\x{feff})");
+  static const Regex line_end(R"(\r\n?)");
   const std::string text = text_of(path);
   if (utf8_length(text) < text.size()) reject("{} is not UTF-8; save it as that", path.string());
-  return replaced(text, marks, "");
+  return replaced(replaced(text, mark, ""), line_end, "\n");
 }
 
 std::string dumped(const ParsedJson& json, int indent) { return json.dump(indent) + "\n"; }
@@ -93,9 +94,11 @@ class FolderReader {
     const std::string merges = plain_text_of(vocab.parent_path() / kMergesName);
     ParsedJson pairs = ParsedJson::array();
     for (std::string_view rest = merges; !rest.empty();) {
-      const std::string_view line = take_line(rest);
+      std::string_view line = take_line(rest);
+      line = line.substr(0, line.find_last_not_of(" \t") + 1);
       if (!line.empty() && !line.starts_with("#version")) pairs.push_back(line);
     }
+    if (pairs.empty()) notice_once(source_ + " has no merges, so each byte is a token");
     json_ = byte_level_json(parse_json_object(text_of(vocab), vocab), std::move(pairs));
     return read(std::nullopt);
   }

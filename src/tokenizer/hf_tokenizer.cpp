@@ -55,7 +55,7 @@ std::optional<char> fallback_byte(std::string_view name) {
 
 /// A field that is missing or null has its default.
 template <class T>
-T field_or(const ParsedJson& object, const char* field, T otherwise) {
+T field_or(const ParsedJson& object, const char* field, const T& otherwise) {
   const auto found = object.find(field);
   return found == object.end() || found->is_null() ? otherwise : found->get<T>();
 }

@@ -31,8 +31,11 @@ std::string in_form(std::string_view text, Normalizer::UnicodeForm form) {
   out.reserve(text.size());
   for (std::size_t ascii = 0; (ascii = ascii_length(text)) < text.size();) {
     const std::size_t begin = ascii == 0 ? 0 : ascii - 1;
-    std::size_t end = ascii;
-    while (end < text.size() && static_cast<unsigned char>(text[end]) >= 0x80) ++end;
+    // U+11A7 joins nothing either, but utf8proc 2.8 drops it after a Hangul syllable.
+    std::size_t end = ascii + 1;
+    while (end < text.size() && static_cast<unsigned char>(text[end]) >= 0x80 &&
+           !text.substr(end).starts_with("\u11a7"))
+      ++end;
     out += text.substr(0, begin);
     append_normalized(text.substr(begin, end - begin), form, out);
     text.remove_prefix(end);

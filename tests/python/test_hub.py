@@ -1,8 +1,10 @@
 """Downloads, against a hub on loopback that fails on request."""
 
 import hashlib
+import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import oracle
 import pytest
@@ -187,3 +189,16 @@ def test_a_config_that_cannot_be_had_is_named(first_id, hub):
     assert id == 900
     assert "may be missing" in notices
     assert first_id() == (901, "")
+
+
+def test_further_chat_templates_are_listed_once_and_cached(first_id, hub, tmp_path):
+    name = "additional_chat_templates/tools.jinja"
+    hub.files |= {"chat_template.jinja": b"a", "tools.jinja": b"b"}
+    hub.files["additional_chat_templates"] = json.dumps([{"path": name}]).encode()
+    assert first_id() == (901, "")
+    cached = try_to_load_from_cache("potter/tiny", name, cache_dir=tmp_path / "home" / "hub")
+    assert Path(cached).is_symlink()
+    assert Path(cached).read_bytes() == b"b"
+    hub.requests.clear()
+    first_id()
+    assert not hub.requests

@@ -104,6 +104,9 @@ def test_vocab_and_merges_and_added_tokens(tokenize, reference, tmp_path):
     for name in ("old", "old/vocab.json"):
         found = tokenize(tmp_path / "text.txt", "--tokenizer", tmp_path / name)
         assert found == documents(reference, ["." + text])
+    merges = tmp_path / "old" / "merges.txt"
+    merges.write_bytes(b"\xef\xbb\xbf" + merges.read_bytes().replace(b"\n", b" \r \r\n"))
+    assert tokenize(tmp_path / "text.txt", "--tokenizer", tmp_path / "old") == found
     reference.add_tokens(["[PAD]", "glaze"])
     reference.save(str(tmp_path / "added.json"))
     found = tokenize(tmp_path / "text.txt", "--tokenizer", tmp_path / "added.json")

@@ -122,7 +122,7 @@ def test_normalizers(compare, name, way):
     tokenizer = family(name)
     arguments = [Regex(" {2,}"), " "] if way == "Replace" else []
     tokenizer.normalizer = getattr(normalizers, way)(*arguments)
-    compare(tokenizer, some_texts(100))
+    compare(tokenizer, ["가\u11a7\u11a7\u11a8", *some_texts(100)])
 
 
 @pytest.mark.heavy
