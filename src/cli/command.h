@@ -65,6 +65,7 @@ void add_train(Command& program);
 void add_eval(Command& program);
 void add_generate(Command& program);
 void add_tokenize(Command& program);
+void add_train_tokenizer(Command& program);
 void add_convert(Command& program);
 void add_report(Command& program);
 /// llm.c's flags have rules of their own, so this only lists the command in the help.

@@ -14,6 +14,7 @@ void declare_commands(kiln::cli::Command& program) {
   add_eval(program);
   add_generate(program);
   add_tokenize(program);
+  add_train_tokenizer(program);
   add_convert(program);
   add_report(program);
   add_llmc(program);
