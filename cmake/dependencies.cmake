@@ -7,11 +7,17 @@ find_package(CLI11 REQUIRED)
 find_package(CURL REQUIRED)
 find_package(ZLIB REQUIRED)
 pkg_check_modules(Zstd REQUIRED IMPORTED_TARGET libzstd)
+find_package(LibArchive REQUIRED)
+find_path(CSV_INCLUDE_DIR csv.h REQUIRED)
+find_library(CSV_LIBRARY csv REQUIRED)
+add_library(kiln_libcsv INTERFACE IMPORTED)
+target_include_directories(kiln_libcsv INTERFACE ${CSV_INCLUDE_DIR})
+target_link_libraries(kiln_libcsv INTERFACE ${CSV_LIBRARY})
 pkg_check_modules(Pcre2 REQUIRED IMPORTED_TARGET libpcre2-8)
 pkg_check_modules(Utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
 # What the library links with, apart from CUDA's libraries.
 set(kiln_libraries PkgConfig::OpenBLAS CURL::libcurl ZLIB::ZLIB PkgConfig::Zstd PkgConfig::Pcre2
-                   PkgConfig::Utf8proc ${CMAKE_DL_LIBS})
+                   PkgConfig::Utf8proc LibArchive::LibArchive kiln_libcsv ${CMAKE_DL_LIBS})
 
 # Reports a missing optional part, which is an error if its option was set to ON.
 function(kiln_missing option name reason cost)
@@ -35,6 +41,24 @@ endif()
 if(NOT KILN_HAS_MPI)
   kiln_missing(KILN_MPI MPI "no MPI was found"
                "mpirun needs MASTER_ADDR, and CPU ranks exchange everything through rank 0")
+endif()
+
+set(KILN_ARROW AUTO CACHE STRING "Read Parquet and Arrow files: ON, OFF or AUTO")
+set(KILN_HAS_ARROW OFF)
+if(KILN_ARROW)
+  # scripts/setup unpacks Arrow's C++ libraries from the pyarrow wheel into the user's cache. There
+  # they have only their versioned names.
+  set(arrow_homes $ENV{XDG_CACHE_HOME}/kiln/arrow/pyarrow $ENV{HOME}/.cache/kiln/arrow/pyarrow)
+  find_path(ARROW_INCLUDE_DIR parquet/arrow/reader.h HINTS ${arrow_homes} PATH_SUFFIXES include)
+  find_library(ARROW_LIBRARY NAMES libarrow.so.2700 arrow HINTS ${arrow_homes})
+  find_library(PARQUET_LIBRARY NAMES libparquet.so.2700 parquet HINTS ${arrow_homes})
+  if(ARROW_INCLUDE_DIR AND ARROW_LIBRARY AND PARQUET_LIBRARY)
+    set(KILN_HAS_ARROW ON)
+    message(STATUS "kiln: Arrow is on")
+  endif()
+endif()
+if(NOT KILN_HAS_ARROW)
+  kiln_missing(KILN_ARROW Arrow "Apache Arrow was not found" "Parquet and Arrow files are refused")
 endif()
 
 set(KILN_HAS_CUDA OFF)

@@ -13,6 +13,7 @@ if(KILN_HAS_MPI)
   set_target_properties(kiln_mpi PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
   install(TARGETS kiln_mpi LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
 endif()
+include(${CMAKE_CURRENT_LIST_DIR}/arrow.cmake)
 install(DIRECTORY include/kiln TYPE INCLUDE)
 # The library is shared and its headers need only the standard library, so users find nothing else.
 install(EXPORT kiln NAMESPACE kiln:: FILE kilnConfig.cmake DESTINATION ${package_dir})

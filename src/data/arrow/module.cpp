@@ -1,0 +1,274 @@
+// The only file that sees Apache Arrow's headers.
+
+#include "data/arrow/module.h"
+
+#include <arrow/array.h>
+#include <arrow/extension_type.h>
+#include <arrow/io/file.h>
+#include <arrow/ipc/reader.h>
+#include <parquet/arrow/reader.h>
+
+#include <algorithm>
+
+namespace kiln {
+namespace {
+
+using nlohmann::json;
+
+void check(const arrow::Status& status) {
+  if (!status.ok()) throw std::runtime_error(status.message());
+}
+
+template <class T>
+T checked(arrow::Result<T> result) {
+  check(result.status());
+  return result.MoveValueUnsafe();
+}
+
+json value_at(const arrow::Array& array, int64_t index);
+
+template <class Array>
+json number_at(const arrow::Array& array, int64_t index) {
+  return static_cast<const Array&>(array).Value(index);
+}
+
+template <class Array>
+json string_at(const arrow::Array& array, int64_t index) {
+  return std::string(static_cast<const Array&>(array).GetView(index));
+}
+
+// NOLINTBEGIN(misc-no-recursion): Arrow limits how deeply a schema nests.
+template <class Array>
+json list_at(const arrow::Array& array, int64_t index) {
+  const auto& lists = static_cast<const Array&>(array);
+  json list = json::array();
+  for (int64_t i = 0; i < lists.value_length(index); ++i)
+    list.push_back(value_at(*lists.values(), lists.value_offset(index) + i));
+  return list;
+}
+
+json struct_at(const arrow::Array& array, int64_t index) {
+  const auto& structs = static_cast<const arrow::StructArray&>(array);
+  json object = json::object();
+  for (int field = 0; field < structs.num_fields(); ++field)
+    object[structs.type()->field(field)->name()] = value_at(*structs.field(field), index);
+  return object;
+}
+
+json value_at(const arrow::Array& array, int64_t index) {
+  if (array.IsNull(index)) return nullptr;
+  switch (array.type_id()) {
+    case arrow::Type::BOOL:
+      return number_at<arrow::BooleanArray>(array, index);
+    case arrow::Type::INT8:
+      return number_at<arrow::Int8Array>(array, index);
+    case arrow::Type::INT16:
+      return number_at<arrow::Int16Array>(array, index);
+    case arrow::Type::INT32:
+      return number_at<arrow::Int32Array>(array, index);
+    case arrow::Type::INT64:
+      return number_at<arrow::Int64Array>(array, index);
+    case arrow::Type::UINT8:
+      return number_at<arrow::UInt8Array>(array, index);
+    case arrow::Type::UINT16:
+      return number_at<arrow::UInt16Array>(array, index);
+    case arrow::Type::UINT32:
+      return number_at<arrow::UInt32Array>(array, index);
+    case arrow::Type::UINT64:
+      return number_at<arrow::UInt64Array>(array, index);
+    case arrow::Type::FLOAT:
+      return number_at<arrow::FloatArray>(array, index);
+    case arrow::Type::DOUBLE:
+      return number_at<arrow::DoubleArray>(array, index);
+    case arrow::Type::STRING:
+    case arrow::Type::BINARY:
+      return string_at<arrow::BinaryArray>(array, index);
+    case arrow::Type::LARGE_STRING:
+    case arrow::Type::LARGE_BINARY:
+      return string_at<arrow::LargeBinaryArray>(array, index);
+    case arrow::Type::STRING_VIEW:
+    case arrow::Type::BINARY_VIEW:
+      return string_at<arrow::BinaryViewArray>(array, index);
+    case arrow::Type::LIST:
+    case arrow::Type::MAP:
+      return list_at<arrow::ListArray>(array, index);
+    case arrow::Type::LARGE_LIST:
+      return list_at<arrow::LargeListArray>(array, index);
+    case arrow::Type::FIXED_SIZE_LIST:
+      return list_at<arrow::FixedSizeListArray>(array, index);
+    case arrow::Type::STRUCT:
+      return struct_at(array, index);
+    case arrow::Type::DICTIONARY: {
+      const auto& indices = static_cast<const arrow::DictionaryArray&>(array);
+      return value_at(*indices.dictionary(), indices.GetValueIndex(index));
+    }
+    case arrow::Type::EXTENSION:
+      return value_at(*static_cast<const arrow::ExtensionArray&>(array).storage(), index);
+    default:
+      // A date, say, may stand beside the text in a struct. If it is asked for, this names it.
+      return {{"unsupported type", array.type()->ToString()}};
+  }
+}
+// NOLINTEND(misc-no-recursion)
+
+/// Hands out the rows of record batches, of which it holds one.
+class BatchedTable : public Table {
+ public:
+  json next_row() final {
+    while (!batch_ || row_ == batch_->num_rows()) {
+      batch_.reset();
+      batch_ = next_batch();
+      if (!batch_) return nullptr;
+      row_ = 0;
+    }
+    json row = json::object();
+    for (int column = 0; column < batch_->num_columns(); ++column)
+      row[batch_->column_name(column)] = value_at(*batch_->column(column), row_);
+    ++row_;
+    return row;
+  }
+
+ protected:
+  /// Null at the end.
+  virtual std::shared_ptr<arrow::RecordBatch> next_batch() = 0;
+
+ private:
+  std::shared_ptr<arrow::RecordBatch> batch_;
+  int64_t row_ = 0;
+};
+
+class ParquetTable final : public BatchedTable {
+ public:
+  explicit ParquetTable(const std::shared_ptr<arrow::io::ReadableFile>& file)
+      : file_bytes_(checked(file->GetSize())) {
+    // By default a whole row group is fetched at once, and a file may be one row group.
+    parquet::ReaderProperties pages(arrow::system_memory_pool());
+    pages.enable_buffered_stream();
+    pages.set_page_checksum_verification(true);
+    parquet::ArrowReaderProperties batches;
+    batches.set_pre_buffer(false);
+    reader_ = checked(parquet::arrow::FileReader::Make(
+        arrow::system_memory_pool(), parquet::ParquetFileReader::Open(file, pages), batches));
+    metadata_ = reader_->parquet_reader()->metadata();
+  }
+
+  [[nodiscard]] std::vector<std::string> columns() const override {
+    std::shared_ptr<arrow::Schema> schema;
+    check(reader_->GetSchema(&schema));
+    return schema->field_names();
+  }
+
+  void select(const std::vector<int>& columns) override {
+    // Parquet numbers the leaves of nested columns.
+    const parquet::SchemaDescriptor& schema = *metadata_->schema();
+    for (int leaf = 0; leaf < schema.num_columns(); ++leaf) {
+      const int column = schema.group_node()->FieldIndex(*schema.GetColumnRoot(leaf));
+      if (std::binary_search(columns.begin(), columns.end(), column)) leaves_.push_back(leaf);
+    }
+  }
+
+  [[nodiscard]] int64_t bytes_read() const override {
+    const auto all = static_cast<double>(std::max({metadata_->num_rows(), rows_read_, int64_t{1}}));
+    return static_cast<int64_t>(static_cast<double>(rows_read_) / all *
+                                static_cast<double>(file_bytes_));
+  }
+
+ protected:
+  std::shared_ptr<arrow::RecordBatch> next_batch() override {
+    constexpr int64_t kBatchBytes = 4 << 20;
+    constexpr int64_t kMostRows = 256;
+    while (true) {
+      if (auto batch = batches_ ? checked(batches_->Next()) : nullptr) {
+        check(batch->Validate());
+        rows_read_ += batch->num_rows();
+        return batch;
+      }
+      if (groups_begun_ == metadata_->num_row_groups()) break;
+      const auto group = metadata_->RowGroup(groups_begun_);
+      const int64_t row_bytes = group->total_byte_size() / std::max<int64_t>(group->num_rows(), 1);
+      reader_->set_batch_size(
+          std::clamp<int64_t>(kBatchBytes / std::max<int64_t>(row_bytes, 1), 1, kMostRows));
+      batches_ = checked(reader_->GetRecordBatchReader({groups_begun_++}, leaves_));
+    }
+    if (rows_read_ == metadata_->num_rows()) return nullptr;
+    throw std::runtime_error("it has " + std::to_string(rows_read_) +
+                             " rows, and its footer counts " +
+                             std::to_string(metadata_->num_rows()));
+  }
+
+ private:
+  int64_t file_bytes_;
+  std::unique_ptr<parquet::arrow::FileReader> reader_;
+  std::shared_ptr<parquet::FileMetaData> metadata_;
+  std::unique_ptr<arrow::RecordBatchReader> batches_;
+  std::vector<int> leaves_;
+  int groups_begun_ = 0;
+  int64_t rows_read_ = 0;
+};
+
+/// Arrow's own two formats: the stream, which Hugging Face's `datasets` saves, and the file, which
+/// is also called Feather.
+class IpcTable final : public BatchedTable {
+ public:
+  IpcTable(std::shared_ptr<arrow::io::ReadableFile> file, bool is_stream)
+      : file_(std::move(file)), file_bytes_(checked(file_->GetSize())), is_stream_(is_stream) {
+    open({});
+  }
+
+  [[nodiscard]] std::vector<std::string> columns() const override {
+    return (is_stream_ ? stream_->schema() : indexed_->schema())->field_names();
+  }
+  void select(const std::vector<int>& columns) override { open(columns); }
+
+  [[nodiscard]] int64_t bytes_read() const override {
+    if (is_stream_) return checked(file_->Tell());
+    return file_bytes_ / std::max(indexed_->num_record_batches(), 1) * batches_read_;
+  }
+
+ protected:
+  std::shared_ptr<arrow::RecordBatch> next_batch() override {
+    std::shared_ptr<arrow::RecordBatch> batch;
+    if (is_stream_) {
+      batch = checked(stream_->Next());
+    } else if (batches_read_ < indexed_->num_record_batches()) {
+      batch = checked(indexed_->ReadRecordBatch(batches_read_++));
+    }
+    // The offsets in these formats are used as they are stored, so a damaged one must be caught.
+    if (batch) check(batch->ValidateFull());
+    if (!batch && is_stream_ && bytes_read() != file_bytes_)
+      throw std::runtime_error("more bytes follow the end of its stream");
+    return batch;
+  }
+
+ private:
+  /// No columns means all of them.
+  void open(const std::vector<int>& columns) {
+    auto options = arrow::ipc::IpcReadOptions::Defaults();
+    options.memory_pool = arrow::system_memory_pool();
+    options.use_threads = false;
+    options.included_fields = columns;
+    check(file_->Seek(0));
+    if (is_stream_) {
+      stream_ = checked(arrow::ipc::RecordBatchStreamReader::Open(file_, options));
+    } else {
+      indexed_ = checked(arrow::ipc::RecordBatchFileReader::Open(file_, options));
+    }
+  }
+
+  std::shared_ptr<arrow::io::ReadableFile> file_;
+  int64_t file_bytes_;
+  bool is_stream_;
+  std::shared_ptr<arrow::RecordBatchReader> stream_;
+  std::shared_ptr<arrow::ipc::RecordBatchFileReader> indexed_;
+  int batches_read_ = 0;
+};
+
+}  // namespace
+}  // namespace kiln
+
+kiln::Table* kiln_open_table(const char* path, kiln::TableKind kind) {
+  using namespace kiln;
+  auto file = checked(arrow::io::ReadableFile::Open(path, arrow::system_memory_pool()));
+  if (kind == TableKind::kParquet) return new ParquetTable(file);
+  return new IpcTable(std::move(file), kind == TableKind::kArrowStream);
+}
