@@ -1,5 +1,10 @@
+#include <fstream>
+#include <numeric>
+#include <set>
+
+#include "data/holdout.h"
+#include "data/loader.h"
 #include "data/paths.h"
-#include "data/token_stream.h"
 #include "formats/checkpoint.h"
 #include "formats/llmc_model.h"
 #include "formats/model_source.h"
@@ -11,6 +16,12 @@ namespace {
 using namespace std::string_literals;
 using testing::ElementsAre;
 
+std::vector<int32_t> ids_of(const TokenStream& stream) {
+  std::vector<int32_t> ids(stream.size());
+  stream.read(0, ids);
+  return ids;
+}
+
 class Files : public testing::Test {
  protected:
   static std::string shard(const std::vector<uint16_t>& ids, int32_t version = 1) {
@@ -20,10 +31,7 @@ class Files : public testing::Test {
   }
 
   static std::vector<int32_t> tokens_of(const std::vector<Path>& files) {
-    const TokenStream stream(files, Tokenizer::bytes(), 1000);
-    std::vector<int32_t> tokens(stream.size());
-    stream.read(0, tokens);
-    return tokens;
+    return ids_of(TokenStream(files, Tokenizer::bytes(), 1000));
   }
   [[nodiscard]] std::vector<int32_t> tokens_of(const std::string& name,
                                                const std::string& bytes) const {
@@ -81,6 +89,66 @@ TEST_F(Files, PathsExpandInSortedOrderWithoutHiddenFiles) {
   EXPECT_THAT(expand_paths({folder_ / "d/*.txt", folder_ / "[x].txt"}, ""),
               ElementsAre(folder_ / "d/a.txt", folder_ / "d/b.txt", folder_ / "[x].txt"));
   expect_rejected([&] { std::ignore = expand_paths({"no/such*"}, "--data"); }, {"--data no/such*"});
+}
+
+TEST_F(Files, AShardMayBeTouchedOrReplacedButNotOverwritten) {
+  const auto read_after = [&](const std::function<void(const Path&)>& change) {
+    const Path path = folder_.write("a.bin", shard({1, 2, 3}));
+    const TokenStream stream({path}, Tokenizer::bytes(), 1000);
+    change(path);
+    std::filesystem::last_write_time(path, {});
+    std::vector<int32_t> tokens(3);
+    stream.read(0, tokens);
+    return tokens;
+  };
+  EXPECT_THAT(read_after([](const Path&) {}), ElementsAre(1, 2, 3));
+  EXPECT_THAT(read_after([](const Path& path) { write_file(path, shard({4})); }),
+              ElementsAre(1, 2, 3));
+  for (const std::string& bytes : {shard({4, 5, 6}), ""s}) {
+    expect_rejected([&] { read_after([&](const Path& path) { std::ofstream(path) << bytes; }); },
+                    {"a.bin was overwritten"});
+  }
+}
+
+/// The ids from `first` on, so that each token tells where it came from.
+TokenStream counting_from(int32_t first, int64_t size) {
+  const Tensor ids = host_tensor({size}, DType::kI32);
+  std::iota(ids.as<int32_t>(), ids.as<int32_t>() + size, first);
+  return {ids, 10000};
+}
+
+TEST(Mixture, KeepsEachStreamAtItsShareAndGoesThroughItsEpochs) {
+  constexpr int64_t kSeq = 4;
+  constexpr std::array kShares{0.5, 0.0, 0.2, 0.3};
+  constexpr std::array kWindows{7, 9, 11, 5};
+  std::vector<WeightedStream> streams(kShares.size());
+  for (int i = 0; i < std::ssize(streams); ++i)
+    streams[i] = {counting_from(1000 * i, kWindows.at(i) * kSeq + 1), 30 * kShares.at(i)};
+  Loader loader(streams, 1, kSeq, 0);
+  std::array<std::vector<int32_t>, kShares.size()> starts;
+  for (int step = 0; step < 200; ++step) {
+    const int32_t start = *loader.rows(step).as<int32_t>();
+    starts.at(start / 1000).push_back(start);
+    // Each of the two roundings down, for the first stream and the second, is off by less than 1.
+    for (std::size_t i = 0; i < kShares.size(); ++i)
+      ASSERT_NEAR(starts.at(i).size(), kShares.at(i) * (step + 1), 2) << "step " << step;
+  }
+  EXPECT_TRUE(starts[1].empty());
+  for (const int i : {0, 2, 3}) {
+    const auto second_epoch = starts.at(i).begin() + kWindows.at(i);
+    EXPECT_EQ(std::set(starts.at(i).begin(), second_epoch).size(), kWindows.at(i));
+    EXPECT_TRUE(std::is_permutation(starts.at(i).begin(), second_epoch, second_epoch));
+    EXPECT_FALSE(std::equal(starts.at(i).begin(), second_epoch, second_epoch));
+  }
+}
+
+TEST(Holdout, TakesTheEndOfEachPartAndTrainsOnAllTheRest) {
+  const TokenStream files = TokenStream::join(
+      {counting_from(0, 4), counting_from(10, 4), counting_from(20, 2), counting_from(30, 2)});
+  const Holdout split = hold_out(parts_of(files, 3), 6);
+  EXPECT_THAT(ids_of(split.train), ElementsAre(0, 1, 10, 11, 20, 21));
+  EXPECT_THAT(ids_of(openings_of(split.held_out, 99)), ElementsAre(2, 3, 12, 13, 30, 31));
+  EXPECT_THAT(ids_of(openings_of(split.held_out, 3)), ElementsAre(2, 12, 30));
 }
 
 TEST_F(Files, ModelsComeBackWhole) {

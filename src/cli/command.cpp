@@ -1,10 +1,33 @@
 #include "cli/command.h"
 
 #include <CLI/CLI.hpp>
+#include <filesystem>
 
 #include "core/check.h"
 
 namespace kiln::cli {
+namespace {
+
+/// CLI11 takes "[a,b]" for a list, and gives "{}" and "%%" meanings of its own. If a file has such
+/// a name, a NUL after it keeps it whole. No argument can end in a NUL otherwise.
+std::string protected_if_a_path(std::string argument) {
+  const std::string value =
+      argument.starts_with("--") ? argument.substr(argument.find('=') + 1) : argument;
+  std::error_code ignored;
+  if ((value.starts_with('[') || value == "{}" || value == "%%") &&
+      std::filesystem::exists(value, ignored))
+    argument += '\0';
+  return argument;
+}
+
+void set_unprotected(const Setting& setting, Setting::Values values) {
+  for (std::string& value : values) {
+    if (value.ends_with('\0')) value.pop_back();
+  }
+  setting.set(values);
+}
+
+}  // namespace
 
 Command Command::add(const std::string& name, const std::string& help, std::function<int()> run) {
   CLI::App& command = *app_->add_subcommand(name, help);
@@ -60,13 +83,16 @@ void Command::declare(const Setting& setting, const std::string& help) {
     toggle(setting.name, *setting.enabled, help);
     return;
   }
-  if (setting.type == Type::kTexts) {
-    app_->add_option_function<Setting::Values>(setting.name, setting.set, help)
-        ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
+  if (setting.type == Type::kTexts || setting.type == Type::kRepeated ||
+      setting.type == Type::kReals) {
+    const auto set = [setting](const Setting::Values& values) { set_unprotected(setting, values); };
+    app_->add_option_function<Setting::Values>(setting.name, set, help)
+        ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)
+        ->allow_extra_args(setting.type != Type::kRepeated);
     return;
   }
   CLI::Option* option = app_->add_option_function<std::string>(
-      setting.name, [set = setting.set](const std::string& text) { set({text}); }, help);
+      setting.name, [setting](const std::string& text) { set_unprotected(setting, {text}); }, help);
   if (setting.type == Type::kChoice) option->check(CLI::IsMember(setting.choices));
   if (setting.type == Type::kInteger) option->type_name("INT");
   if (setting.type == Type::kReal) option->type_name("NUMBER");
@@ -107,7 +133,9 @@ int run_program(int argc, const char* const* argv, const std::function<void(Comm
   Command program(app);
   declare(program);
   try {
-    app.parse(argc, argv);
+    std::vector<std::string> last_first;  // CLI11 takes them in this order.
+    for (int i = argc - 1; i > 0; --i) last_first.push_back(protected_if_a_path(argv[i]));
+    app.parse(last_first);
   } catch (const CLI::RuntimeError& status) {
     return status.get_exit_code();
   } catch (const CLI::Success& help) {

@@ -10,14 +10,25 @@ void declare_tokenizer(Command& command, TextSettings& settings) {
   command.settings(table_of(settings), {{"--tokenizer", help}});
 }
 
-void declare_text(Command& command, TextSettings& settings) {
+void declare_reading(Command& command, TextSettings& settings) {
   declare_tokenizer(command, settings);
   command.settings(
       table_of(settings),
       {{"--format", "Of text files. auto goes by the name, and then by the first line"},
-       {"--text-field", "The field of each JSON line that has the text"},
+       {"--text-field",
+        "The field or column with the text; given again, they are joined. Default: text"},
+       {"--skip-bad-records", "Count and leave out bad records, instead of stopping at one"},
+       {"--literal-quotes", "In CSV and TSV, quotation marks do not enclose cells"},
        {"--raw", "Keep plain text's bytes: any encoding, CRLF and byte-order marks"},
        {"--special-tokens", "Read <|endoftext|> in the text as that token"}});
+}
+
+void declare_text(Command& command, TextSettings& settings) {
+  declare_reading(command, settings);
+  command.settings(
+      table_of(settings),
+      {{"--bin-dtype", "Of the ids in a .bin with no header. Default: uint16, if they seem so"},
+       {"--text-memory", "MiB. Text whose tokens need more is cached on disk"}});
 }
 
 }  // namespace kiln::cli

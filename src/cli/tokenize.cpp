@@ -1,8 +1,13 @@
 #include <chrono>
+#include <mutex>
+#include <thread>
 
+#include "cli/stop_signals.h"
 #include "cli/text_flags.h"
 #include "data/corpus.h"
+#include "data/input.h"
 #include "data/paths.h"
+#include "data/shard_tokenizer.h"
 #include "system/json.h"
 
 namespace kiln::cli {
@@ -16,6 +21,30 @@ struct TokenizeFlags {
   bool json = false;
 };
 
+/// While this object lives, a signal removes the unfinished shards before it ends the process. That
+/// takes a thread, since the main one may be waiting for a pipe.
+class CleanupOnSignal {
+ public:
+  explicit CleanupOnSignal(const Path& out)
+      : watcher_([this, out](const std::stop_token& stop) {
+          while (!stop.stop_requested() && StopSignals::received() == 0)
+            std::this_thread::sleep_for(std::chrono::milliseconds(5));
+          if (StopSignals::received() == 0) return;
+          const std::scoped_lock lock(writing_);
+          remove_abandoned(out.parent_path(), out.stem().string());
+          std::signal(StopSignals::received(), SIG_DFL);
+          std::raise(StopSignals::received());
+        }) {}
+
+  /// Holds the cleanup back while shards are being created or renamed.
+  [[nodiscard]] std::unique_lock<std::mutex> lock() { return std::unique_lock(writing_); }
+
+ private:
+  StopSignals signals_;
+  std::mutex writing_;
+  std::jthread watcher_;
+};
+
 int run_tokenize(const TokenizeFlags& flags) {
   const std::vector<Path> files = expand_paths(flags.paths, "tokenize");
   for (const Path& path : files) {
@@ -25,14 +54,19 @@ int run_tokenize(const TokenizeFlags& flags) {
   reject_if_taken(flags.out);
   const Tokenizer tokenizer = flags.text.named_tokenizer(TokenizerUse::kEncoding);
   const auto start = std::chrono::steady_clock::now();
-  ShardWriter writer(flags.out, tokenizer.vocab(), flags.shard_tokens);
+  const TokenizerMark mark = mark_of(tokenizer, flags.text.tokenizer);
+  CleanupOnSignal cleanup(flags.out);
+  ShardWriter writer(flags.out, mark, flags.shard_tokens);
   int64_t count = 0;
   encode_files(files, tokenizer, flags.text.reading,
-               [&](std::span<const int32_t> tokens, const std::string&) {
+               [&](std::span<const int32_t> tokens, std::size_t) {
+                 const auto lock = cleanup.lock();
                  writer.write(tokens);
                  count += std::ssize(tokens);
+                 return true;
                });
   if (count == 0) reject("{} has no text", input_name(flags.paths[0]));
+  const auto lock = cleanup.lock();
   const std::vector<Path> shards = writer.commit();
   const double seconds =
       std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
@@ -53,13 +87,14 @@ void add_tokenize(Command& program) {
   const auto flags = std::make_shared<TokenizeFlags>();
   Command command = program.add("tokenize", "Turn text into llm.c's token shards",
                                 [flags] { return run_tokenize(*flags); });
-  command.texts("PATH", flags->paths,
-                "Text and JSON Lines, as files, folders or globs; - is standard input");
+  command.texts(
+      "PATH", flags->paths,
+      "Text, JSON, CSV, Parquet and Arrow, as files, folders or globs; - is standard input");
   command.text("--out", flags->out,
                "A new FILE.bin. Several shards become FILE_000000.bin and so on");
   command.require("PATH");
   command.require("--out");
-  declare_text(command, flags->text);
+  declare_reading(command, flags->text);
   command.number("--shard-tokens", flags->shard_tokens, {1, INT32_MAX}, "The most in one shard");
   command.toggle("--json", flags->json, "Print the result as JSON");
 }

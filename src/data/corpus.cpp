@@ -4,127 +4,159 @@
 
 #include <future>
 
-#include "system/json.h"
+#include "data/documents.h"
 #include "system/log.h"
 #include "system/status_line.h"
+#include "system/utf8.h"
 
 namespace kiln {
 namespace {
 
+/// One thread's work on one chunk.
 struct Job {
-  TextPiece piece;
+  Chunk chunk;
   std::vector<int32_t> tokens{};
+  int64_t spelled_out = 0;  ///< How often the text has the name of the end-of-text token.
   std::exception_ptr error{};
 };
 
-/// The files' pieces, in batches.
-class Batches {
- public:
-  Batches(const std::vector<Path>& files, const TextOptions& options, bool only_at_spaces)
-      : files_(files), options_(options), only_at_spaces_(only_at_spaces) {}
-
-  /// Empty at the end. A fault in reading comes as a last job, after the faults that precede it.
-  std::vector<Job> next(std::size_t bytes) {
-    constexpr std::size_t kJobOverhead = 1024;
-    std::vector<Job> jobs;
-    try {
-      for (std::size_t taken = 0; taken < bytes && (reader_ || opened_ < files_.size());) {
-        if (!reader_)
-          reader_ = std::make_unique<TextReader>(files_[opened_++], options_, only_at_spaces_);
-        if (std::optional<TextPiece> piece = reader_->next()) {
-          taken += piece->bytes.size() + kJobOverhead;
-          jobs.push_back({std::move(*piece)});
-        } else {
-          closed_bytes_ += std::exchange(reader_, nullptr)->stored_bytes_read();
-        }
-      }
-    } catch (...) {
-      jobs.push_back({{}, {}, std::current_exception()});
+/// Empty at the end. An error in reading becomes the last job, so that errors come in file order.
+std::vector<Job> read_jobs(DocumentReader& reader, std::size_t bytes) {
+  constexpr std::size_t kJobOverhead = 1024;
+  std::vector<Job> jobs;
+  try {
+    for (std::size_t taken = 0; taken < bytes;) {
+      std::optional<Chunk> chunk = reader.next();
+      if (!chunk) break;
+      taken += chunk->bytes() + kJobOverhead;
+      jobs.push_back({std::move(*chunk)});
     }
-    return jobs;
+  } catch (...) {
+    jobs.emplace_back().error = std::current_exception();
   }
-
-  [[nodiscard]] int64_t stored_bytes_read() const {
-    return closed_bytes_ + (reader_ ? reader_->stored_bytes_read() : 0);
-  }
-
- private:
-  const std::vector<Path>& files_;
-  const TextOptions& options_;
-  bool only_at_spaces_;
-  std::size_t opened_ = 0;
-  std::unique_ptr<TextReader> reader_;
-  int64_t closed_bytes_ = 0;
-};
-
-void encode_job(Job& job, BpeEncoder& encoder, int32_t end_of_text, const TextOptions& options) {
-  TextPiece& piece = job.piece;
-  if (piece.is_json || !options.raw) piece.clean();
-  if (!piece.is_json) {
-    if (piece.is_first) job.tokens.push_back(end_of_text);
-    encoder.encode(piece.bytes, job.tokens);
-    return;
-  }
-  piece.for_each_line([&](std::string_view line, const std::string& place) {
-    const ParsedJson json = parse_json_object(line, place);
-    const auto field = json.find(options.field);
-    if (field == json.end() || !field->is_string()) {
-      reject("{}: expected a string in \"{}\", which --text-field can change; found {}", place,
-             options.field, excerpt(json));
-    }
-    const auto& text = field->get_ref<const std::string&>();
-    if (!text.empty()) job.tokens.push_back(end_of_text);
-    encoder.encode(text, job.tokens);
-  });
+  return jobs;
 }
 
-/// Nothing if a pipe is among them.
-std::optional<int64_t> total_size(const std::vector<Path>& files) {
+int64_t count_in(std::string_view text, std::string_view wanted) {
+  int64_t count = 0;
+  for (std::size_t at = text.find(wanted); at != std::string_view::npos;
+       at = text.find(wanted, at + wanted.size()))
+    ++count;
+  return count;
+}
+
+/// Encodes jobs. Each thread has its own.
+class JobEncoder {
+ public:
+  JobEncoder(const Tokenizer& tokenizer, const TextOptions& options, const std::string& source)
+      : options_(&options),
+        encoder_(tokenizer.encoder(options.special_tokens, source)),
+        start_(options.has_old_rules() ? tokenizer.end_of_text() : tokenizer.document_start()),
+        end_(options.has_old_rules() ? std::nullopt : tokenizer.document_end()),
+        end_of_text_name_(tokenizer.decode(std::array{tokenizer.end_of_text()})),
+        copies_bytes_(tokenizer.is_bytes() && !options.special_tokens) {}
+
+  void encode(Job& job) {
+    job.chunk.extract(*options_, [&](const Passage& passage) {
+      const std::string_view text = passage.text;
+      if (!copies_bytes_ && !options_->has_old_rules()) check_word_lengths(text, passage.place);
+      if (!options_->special_tokens && end_of_text_name_.size() > 2)
+        job.spelled_out += count_in(text, end_of_text_name_);
+      if (passage.starts) job.tokens.push_back(start_);
+      if (copies_bytes_) {
+        const auto* bytes = reinterpret_cast<const uint8_t*>(text.data());
+        job.tokens.insert(job.tokens.end(), bytes, bytes + text.size());
+      } else {
+        encoder_.encode(text, job.tokens, !passage.starts);
+      }
+      if (passage.ends && end_) job.tokens.push_back(*end_);
+    });
+  }
+
+  [[nodiscard]] std::size_t last_cut(std::string_view text, std::size_t from) const {
+    if (!copies_bytes_) return encoder_.last_cut(text, from);
+    // Bytes have no words, so any place will do that splits neither a character nor a CRLF.
+    constexpr std::size_t kLongestCharacter = 4;
+    std::size_t cut = text.size() - 1;
+    while (text.size() - cut < kLongestCharacter && is_continuation(text[cut])) --cut;
+    return text[cut] == '\n' && text[cut - 1] == '\r' ? cut - 1 : cut;
+  }
+
+  [[nodiscard]] const std::string& end_of_text_name() const { return end_of_text_name_; }
+
+ private:
+  const TextOptions* options_;
+  BpeEncoder encoder_;
+  int32_t start_;
+  std::optional<int32_t> end_;
+  std::string end_of_text_name_;
+  bool copies_bytes_;
+};
+
+/// " of 3.00 GiB", or nothing if a pipe is among the files.
+std::string of_total_size(const std::vector<Path>& files) {
   int64_t total = 0;
   for (const Path& path : files) {
-    std::error_code error;
-    const auto size = static_cast<int64_t>(std::filesystem::file_size(path, error));
-    if (error) return std::nullopt;
-    total += size;
+    const std::optional<FileStatus> status = path == kStdin ? std::nullopt : status_of(path);
+    if (!status || !status->is_regular) return "";
+    total += status->size;
   }
-  return total;
+  return " of " + format_bytes(total);
+}
+
+void encode_all(std::vector<Job>& jobs, std::vector<JobEncoder>& encoders) {
+#pragma omp parallel for schedule(dynamic)
+  for (Job& job : jobs) {
+    try {
+      if (!job.error) encoders[omp_get_thread_num()].encode(job);
+    } catch (...) {
+      job.error = std::current_exception();
+    }
+  }
 }
 
 }  // namespace
 
-void encode_files(const std::vector<Path>& files, const Tokenizer& tokenizer,
-                  const TextOptions& options, const TokenSink& sink) {
-  if (files.empty()) return;
+std::vector<std::string> encode_files(const std::vector<Path>& files, const Tokenizer& tokenizer,
+                                      const TextOptions& options, const TokenSink& sink) {
+  if (files.empty()) return {};
   constexpr std::size_t kBytesPerThread = 2 << 20;
-  std::vector<BpeEncoder> encoders(omp_get_max_threads(),
-                                   tokenizer.encoder(options.special_tokens, input_name(files[0])));
+  const JobEncoder model(tokenizer, options, input_name(files[0]));
+  std::vector<JobEncoder> encoders(omp_get_max_threads(), model);
   const std::size_t batch_bytes = encoders.size() * kBytesPerThread;
-  const std::optional<int64_t> total = total_size(files);
-  Batches batches(files, options, encoders[0].matches_added_tokens());
+  const std::string of_total = of_total_size(files);
+  Notices notices;
+  DocumentReader reader(
+      files, options,
+      [&](std::string_view text, std::size_t from) { return model.last_cut(text, from); }, notices);
   StatusLine status;
   int64_t tokens = 0;
-  for (std::vector<Job> jobs = batches.next(batch_bytes); !jobs.empty();) {
-    const int64_t read = batches.stored_bytes_read();
+  int64_t spelled_out = 0;
+  for (std::vector<Job> jobs = read_jobs(reader, batch_bytes); !jobs.empty();) {
+    const int64_t read = reader.stored_bytes_read();
     auto reading = std::async(jobs.back().error ? std::launch::deferred : std::launch::async,
-                              [&] { return batches.next(batch_bytes); });
-#pragma omp parallel for schedule(dynamic)
-    for (Job& job : jobs) {
-      try {
-        if (!job.error)
-          encode_job(job, encoders[omp_get_thread_num()], tokenizer.end_of_text(), options);
-      } catch (...) {
-        job.error = std::current_exception();
-      }
-    }
+                              [&] { return read_jobs(reader, batch_bytes); });
+    encode_all(jobs, encoders);
     for (const Job& job : jobs) {
       if (job.error) std::rethrow_exception(job.error);
-      if (!job.tokens.empty()) sink(job.tokens, job.piece.source);
+      reader.account_for(job.chunk);
+      if (!job.tokens.empty() && !sink(job.tokens, job.chunk.file())) return {};
       tokens += std::ssize(job.tokens);
+      spelled_out += job.spelled_out;
     }
-    status.update(fmt::format("tokenizing: {}{} read, {} tokens", format_bytes(read),
-                              total ? " of " + format_bytes(*total) : "", tokens));
+    status.update(
+        fmt::format("tokenizing: {}{} read, {} tokens", format_bytes(read), of_total, tokens));
     jobs = reading.get();
   }
+  notices.print_totals();
+  reader.finish();
+  if (spelled_out > 0) {
+    notices.print(
+        fmt::format("the text has {} {} time(s), which is encoded as plain characters; if it "
+                    "marks the end of a document, give --special-tokens",
+                    model.end_of_text_name(), spelled_out));
+  }
+  return notices.printed();
 }
 
 }  // namespace kiln

@@ -1,20 +1,22 @@
 #pragma once
 
+#include <functional>
 #include <span>
 #include <vector>
 
-#include "data/text.h"
+#include "data/options.h"
 #include "tokenizer/tokenizer.h"
 
 namespace kiln {
 
-/// Gets tokens in order, a piece at a time, with the name of their file.
-using TokenSink = std::function<void(std::span<const int32_t>, const std::string&)>;
+/// Gets the tokens in order, a piece at a time, with the index of their file. It returns false to
+/// stop the encoding.
+using TokenSink = std::function<bool(std::span<const int32_t> tokens, std::size_t file)>;
 
-/// Encodes text and JSON Lines on all threads, in memory that does not grow with the input. Each
-/// file, or each JSON line, is a document, with end-of-text before it. Empty ones are left out. If
-/// it takes long, progress goes to stderr.
-void encode_files(const std::vector<Path>& files, const Tokenizer& tokenizer,
-                  const TextOptions& options, const TokenSink& sink);
+/// Encodes text and records on all threads, in memory that does not grow with the input. Each plain
+/// file and each record is a document, between the tokenizer's `document_start` and `document_end`.
+/// Empty ones are left out. Notices and progress go to stderr, and the notices are returned too.
+std::vector<std::string> encode_files(const std::vector<Path>& files, const Tokenizer& tokenizer,
+                                      const TextOptions& options, const TokenSink& sink);
 
 }  // namespace kiln

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/parse.h"
-#include "data/text.h"
+#include "data/records.h"
 #include "system/json.h"
 
 namespace kiln {
@@ -29,13 +29,14 @@ void fit_to_model(Question& question, const Config& config, const std::string& p
   if (longest > config.context)
     reject("{}: an ending has {} tokens, and the model's context is {}", place, longest,
            config.context);
-  // An ending's last token is only ever a target.
+  // A context that is too long loses its start. An ending's last token is only a target and never
+  // an input, so it takes no place.
   const int64_t excess = std::ssize(question.context) + longest - 1 - config.context;
   if (excess > 0)
     question.context.erase(question.context.begin(), question.context.begin() + excess);
 }
 
-/// The uint16 words of llm.c's file.
+/// Reads the uint16 words of llm.c's HellaSwag file in order.
 class Words {
  public:
   explicit Words(const MappedFile& file) : file_(file) {}
@@ -104,17 +105,20 @@ Question question_from(const ParsedJson& json, BpeEncoder& encoder, const std::s
   return question;
 }
 
-std::vector<Question> read_json_lines(const Path& path, const Tokenizer& tokenizer,
-                                      const Config& config) {
+std::vector<Question> read_records(const Path& path, const Tokenizer& tokenizer,
+                                   const Config& config) {
   BpeEncoder encoder = tokenizer.encoder(false, input_name(path));
   std::vector<Question> questions;
-  TextReader reader(path, {TextFormat::kJsonLines});
-  while (std::optional<TextPiece> piece = reader.next()) {
-    piece->clean();
-    piece->for_each_line([&](std::string_view line, const std::string& place) {
-      questions.push_back(read_json_object(line, place, [&](const ParsedJson& json) {
-        return question_from(json, encoder, place);
-      }));
+  Notices notices;
+  const DataFile file =
+      open_data_file(path, {TextFormat::kJson}, {"ctx", "endings", "label"}, notices);
+  while (const std::optional<RecordBatch> batch = file.records->next()) {
+    batch->for_each([&](const ParsedJson& record, const std::string& place) {
+      try {
+        questions.push_back(question_from(record, encoder, place));
+      } catch (const ParsedJson::exception& error) {
+        reject_json(place, error);
+      }
       fit_to_model(questions.back(), config, place);
     });
   }
@@ -132,7 +136,7 @@ std::vector<Question> read_hellaswag(const Path& path, const Tokenizer& tokenize
                                      const Config& config) {
   std::vector<Question> questions = is_tokenized_hellaswag(path)
                                         ? read_tokenized(MappedFile(path), config)
-                                        : read_json_lines(path, tokenizer, config);
+                                        : read_records(path, tokenizer, config);
   if (questions.empty()) reject("{} has no examples", input_name(path));
   return questions;
 }

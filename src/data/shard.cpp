@@ -1,9 +1,10 @@
 #include "data/shard.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "core/check.h"
-#include "data/input.h"
+#include "data/file_kind.h"
 
 namespace kiln {
 namespace {
@@ -15,7 +16,54 @@ struct Kind {
 constexpr Kind kNarrow{20240520, 1, 2};
 constexpr Kind kWide{20240801, 7, 4};
 
-/// Two letters make a valid id, so a saved error page would pass for tokens. In real tokens,
+/// The tokenizer's mark, as it lies in the second half of the header.
+struct StoredMark {
+  static constexpr int64_t kOffset = 512;
+  static constexpr std::array kMagic{'k', 'i', 'l', 'n'};
+  static constexpr int32_t kVersion = 1;
+
+  std::array<char, 4> magic = kMagic;
+  int32_t version = kVersion;
+  int32_t vocab = 0;
+  uint32_t checksum = 0;
+  std::array<char, 256> name{};  ///< Padded with zeros.
+};
+
+/// Ids in a mapped file. If another program overwrote the file, a read would get the new ids or end
+/// in SIGBUS, so each read first checks for that. Deleting or replacing the file does no harm.
+class MappedShard final : public TensorStore {
+ public:
+  MappedShard(const MappedFile& file, int64_t offset, int64_t id_bytes)
+      : TensorStore(file.view(offset, {file.size() - offset}, DType::kU8), id_bytes),
+        file_(file),
+        path_(file.name()),
+        opened_(status_of(path_).value_or(FileStatus())),
+        checksum_(checksum_of_ends()) {}
+
+  void read(int64_t first, std::span<int32_t> out) const override {
+    const std::optional<FileStatus> now = status_of(path_);
+    // A new time alone proves nothing: people touch files to keep them from being purged.
+    if (now && now->id == opened_.id &&
+        (now->size < file_.size() ||
+         (now->modified != opened_.modified && checksum_of_ends() != checksum_)))
+      reject("{} was overwritten while it was in use", file_.name());
+    TensorStore::read(first, out);
+  }
+
+ private:
+  [[nodiscard]] uint32_t checksum_of_ends() const {
+    const std::string_view bytes = file_.text();
+    const std::size_t count = std::min<std::size_t>(bytes.size(), 4096);
+    return crc32_of(bytes.substr(bytes.size() - count), crc32_of(bytes.substr(0, count)));
+  }
+
+  MappedFile file_;
+  Path path_;
+  FileStatus opened_;
+  uint32_t checksum_;
+};
+
+/// Any two letters make a valid id, so a saved error page would pass for tokens. In real tokens,
 /// control characters turn up within a few bytes.
 bool reads_as_text(std::string_view opening) {
   return std::none_of(opening.begin(), opening.end(),
@@ -23,42 +71,84 @@ bool reads_as_text(std::string_view opening) {
 }
 
 /// gzip's magic is also the id 35615, so only a file that does unpack counts as packed.
-bool is_packed(const MappedFile& file) {
+bool is_packed(const MappedFile& file, DataRules rules) {
   constexpr int64_t kEnoughBytes = 1 << 20;
-  if (!looks_packed(file.text())) return false;
   try {
-    const std::unique_ptr<Input> input = open_input(file.name(), false);
-    while (input->stored_bytes_read() < kEnoughBytes && !input->next().empty()) continue;
+    const std::shared_ptr<Input> input = decompressed(open_stored(file.name()), rules);
+    if (!input->origin()->is_packed) return false;
+    for (int64_t count = 0; count < kEnoughBytes && !input->peek().empty();) {
+      count += std::ssize(input->peek());
+      input->skip(input->peek().size());
+    }
     return true;
   } catch (const InputError&) {
     return false;
   }
 }
 
-StoredTokens read_headerless(const MappedFile& file) {
-  const int32_t magic = magic_of(file);
-  const bool other_llmc_file = magic > 20240000 && magic < 20260000;  // Its magics are dates.
-  if (other_llmc_file || file.size() % 2 != 0 || reads_as_text(file.text().substr(0, 4096)) ||
-      is_packed(file) || file.text().starts_with("PK\x03\x04")) {
-    reject("{} is not a token shard (magic {} or {}) nor bare uint16 ids: {}", file.name(),
-           kNarrow.magic, kWide.magic,
-           other_llmc_file ? fmt::format("it has the magic {}", magic) : file.opening());
+/// Whether the ids seem to be twice as wide as `Id`. Read as `Id`, every second value is then the
+/// upper half of an id, which is 0, or up to 3 for a vocabulary of 262,144.
+template <class Id>
+bool has_wider_ids(const MappedFile& file) {
+  const int64_t pairs = std::min<int64_t>(file.size() / (2 * sizeof(Id)), 1 << 16);
+  if (pairs < 8 || file.size() % (2 * sizeof(Id)) != 0) return false;
+  const auto* halves = reinterpret_cast<const Id*>(file.text().data());
+  Id lower = 0;
+  Id upper = 0;
+  for (int64_t i = 0; i < pairs; ++i) {
+    lower = std::max(lower, halves[2 * i]);
+    upper = std::max(upper, halves[2 * i + 1]);
   }
-  return {file.view(0, {file.size()}, DType::kU8), 2};
+  return (upper == 0 && lower > 0) || (upper < 4 && lower >= 256);
+}
+
+std::shared_ptr<const TokenStore> read_headerless(const MappedFile& file,
+                                                  const TextOptions& options) {
+  const int64_t id_bytes = options.bare_id_type == BareIdType::kUint32 ? 4 : 2;
+  const std::string_view advice = options.has_old_rules() ? "" : advice_for(file.text());
+  // Most magics are so short that ids may happen to spell them. These two are not.
+  if (!advice.empty() &&
+      (file.text().starts_with("\x93NUMPY") || file.text().starts_with("version ")))
+    reject("{} is not a token shard: {}", file.name(), advice);
+  if (is_other_llmc_file(file) || file.size() % id_bytes != 0 ||
+      reads_as_text(file.text().substr(0, 4096)) || is_packed(file, options.rules) ||
+      file.text().starts_with("PK\x03\x04")) {
+    reject("{} is not a token shard (magic {} or {}) nor bare uint{} ids: {}", file.name(),
+           kNarrow.magic, kWide.magic, 8 * id_bytes,
+           is_other_llmc_file(file) ? fmt::format("it has the magic {}", magic_of(file))
+                                    : file.opening());
+  }
+  if (options.bare_id_type != BareIdType::kUint16 && !options.has_old_rules()) {
+    if (has_wider_ids<uint32_t>(file))
+      reject("{} seems to hold int64 ids; save them as uint32, and give --bin-dtype uint32",
+             file.name());
+    if (id_bytes == 2 && has_wider_ids<uint16_t>(file)) {
+      reject("{} seems to hold int32 ids; give --bin-dtype uint32, or uint16 if it does not",
+             file.name());
+    }
+  }
+  return std::make_shared<MappedShard>(file, 0, id_bytes);
+}
+
+bool has_shard_magic(const MappedFile& file) {
+  return magic_of(file) == kNarrow.magic || magic_of(file) == kWide.magic;
 }
 
 }  // namespace
 
 bool is_shard(const Path& path) {
   if (path == kStdin || !std::filesystem::is_regular_file(path)) return false;
-  if (path.extension() == ".bin") return true;
-  const int32_t magic = magic_of(MappedFile(path));
-  return magic == kNarrow.magic || magic == kWide.magic;
+  return path.extension() == ".bin" || has_shard_magic(MappedFile(path));
 }
 
-StoredTokens read_shard(const MappedFile& file) {
+bool is_other_llmc_file(const MappedFile& file) {
+  // llm.c's magics are dates.
+  return magic_of(file) > 20240000 && magic_of(file) < 20260000 && !has_shard_magic(file);
+}
+
+std::shared_ptr<const TokenStore> read_shard(const MappedFile& file, const TextOptions& options) {
+  if (!has_shard_magic(file)) return read_headerless(file, options);
   const Kind& kind = magic_of(file) == kWide.magic ? kWide : kNarrow;
-  if (magic_of(file) != kind.magic) return read_headerless(file);
   const LlmcHeader header = LlmcHeader::read(file, kind.magic, "a token shard");
   if (header.version() != kind.version) {
     reject("{} is a shard of version {}; expected {}", file.name(), header.version(), kind.version);
@@ -69,13 +159,30 @@ StoredTokens read_shard(const MappedFile& file) {
     reject("{}: its header counts {} tokens, so expected {} bytes and at least one token; found {}",
            file.name(), count, expected, file.size());
   }
-  return {file.view(LlmcHeader::kBytes, {count, kind.width}, DType::kU8), kind.width};
+  return std::make_shared<MappedShard>(file, LlmcHeader::kBytes, kind.width);
 }
 
-ShardWriter::ShardWriter(Path path, int64_t vocab, int64_t tokens_per_shard)
-    : path_(std::move(path)), wide_(vocab > 1 << 16), tokens_per_shard_(tokens_per_shard) {
+std::optional<TokenizerMark> tokenizer_mark_of(const MappedFile& file) {
+  if (!has_shard_magic(file) || file.size() < LlmcHeader::kBytes) return std::nullopt;
+  StoredMark stored;
+  std::memcpy(static_cast<void*>(&stored), file.text().substr(StoredMark::kOffset).data(),
+              sizeof(stored));
+  if (stored.magic != StoredMark::kMagic) return std::nullopt;
+  if (stored.version != StoredMark::kVersion) {
+    reject("{} names its tokenizer in version {}, and this kiln reads {}; use a newer kiln",
+           file.name(), stored.version, StoredMark::kVersion);
+  }
+  if (stored.vocab < 1)
+    reject("{} is damaged: its tokenizer has {} tokens", file.name(), stored.vocab);
+  auto* const end = std::find(stored.name.begin(), stored.name.end(), '\0');
+  return TokenizerMark{stored.vocab, stored.checksum, escaped({stored.name.begin(), end})};
+}
+
+ShardWriter::ShardWriter(Path path, TokenizerMark mark, int64_t tokens_per_shard)
+    : path_(std::move(path)), mark_(std::move(mark)), tokens_per_shard_(tokens_per_shard) {
   reject_if_taken(path_);
   if (path_.has_parent_path()) make_folder(path_.parent_path());
+  remove_abandoned(path_.parent_path(), path_.stem().string());
   start_shard();
 }
 
@@ -93,7 +200,7 @@ void ShardWriter::start_shard() {
 }
 
 void ShardWriter::close_shard() {
-  const Kind& kind = wide_ ? kWide : kNarrow;
+  const Kind& kind = id_bytes_for(mark_.vocab) == kWide.width ? kWide : kNarrow;
   shards_.back()->rewind();
   shards_.back()->write(
       LlmcHeader{{kind.magic, kind.version, static_cast<int32_t>(in_shard_)}}.bytes());
@@ -108,7 +215,7 @@ void ShardWriter::write(std::span<const int32_t> tokens) {
     }
     const std::span<const int32_t> part =
         tokens.first(std::min(std::ssize(tokens), tokens_per_shard_ - in_shard_));
-    if (wide_) {
+    if (id_bytes_for(mark_.vocab) == kWide.width) {
       shards_.back()->write(bytes_of(part));
     } else {
       const std::vector<uint16_t> narrow(part.begin(), part.end());

@@ -1,30 +1,37 @@
 #pragma once
 
-#include <span>
 #include <vector>
 
-#include "system/file.h"
+#include "data/options.h"
+#include "data/token_store.h"
 
 namespace kiln {
 
-/// Ids as they are stored.
-struct StoredTokens {
-  Tensor bytes;
-  int64_t width = 1;  ///< Of an id: 1, 2 or 4 bytes.
-
-  [[nodiscard]] int64_t size() const { return bytes.bytes() / width; }
+/// What a shard's header says of the tokenizer that made it. llm.c ignores that part of the header.
+struct TokenizerMark {
+  int64_t vocab = 0;
+  uint32_t checksum = 0;  ///< Of the text of each id.
+  std::string name{};     ///< As it was given to --tokenizer. It serves only in messages.
 };
 
 /// Whether the file is to be read as tokens rather than as text.
 [[nodiscard]] bool is_shard(const Path& path);
-/// Maps one of llm.c's shards, of uint16 or uint32, or nanoGPT's bare uint16.
-[[nodiscard]] StoredTokens read_shard(const MappedFile& file);
+/// Whether it is one of llm.c's files other than a shard, such as a model.
+[[nodiscard]] bool is_other_llmc_file(const MappedFile& file);
+
+/// Reads one of llm.c's shards, or bare ids as nanoGPT writes them. The file stays mapped. If it is
+/// overwritten meanwhile, reading from the store rejects it.
+[[nodiscard]] std::shared_ptr<const TokenStore> read_shard(const MappedFile& file,
+                                                           const TextOptions& options = {});
+/// Nothing for a shard that does not say.
+[[nodiscard]] std::optional<TokenizerMark> tokenizer_mark_of(const MappedFile& file);
 
 /// Writes llm.c's shards. One shard takes the name `path`; several take STEM_000000.bin and so on.
 /// None takes its name until all are whole.
 class ShardWriter {
  public:
-  ShardWriter(Path path, int64_t vocab, int64_t tokens_per_shard);
+  /// It also removes the unfinished shards that an earlier, killed writer left under these names.
+  ShardWriter(Path path, TokenizerMark mark, int64_t tokens_per_shard);
 
   void write(std::span<const int32_t> tokens);
   std::vector<Path> commit();
@@ -35,7 +42,7 @@ class ShardWriter {
   void close_shard();
 
   Path path_;
-  bool wide_;
+  TokenizerMark mark_;
   int64_t tokens_per_shard_;
   int64_t in_shard_ = 0;
   std::vector<std::unique_ptr<FileWriter>> shards_;

@@ -7,57 +7,48 @@
 
 namespace kiln {
 
-enum class TextFormat : uint8_t { kAuto, kPlain, kJsonLines };
+/// Returns the last place in `text`, from `from` on, where it can be cut without changing any
+/// token, or 0 if there is none.
+using CutFinder = std::function<std::size_t(std::string_view text, std::size_t from)>;
 
-struct TextOptions {
-  TextFormat format = TextFormat::kAuto;
-  std::string field = "text";   ///< Of each JSON line.
-  bool raw = false;             ///< Take plain text's bytes as they are, unchecked.
-  bool special_tokens = false;  ///< Read `<|endoftext|>` as that token.
-};
+/// Rejects text that is not UTF-8 or has a NUL, naming its line. `advice` ends the message.
+void check_text(std::string_view text, const std::string& source, int64_t first_line,
+                std::string_view advice = {});
 
-/// Whole words of a plain text, or whole lines of JSON Lines.
+/// Rejects text with a word too long to encode, since that takes about 18 bytes of memory for each
+/// of its bytes. Returns the place up to which the words are known to be short enough.
+std::size_t check_word_lengths(std::string_view text, std::string_view place);
+
+/// A stretch of a plain text.
 struct TextPiece {
   std::string bytes;
   std::string source;
   int64_t first_line = 1;
   bool is_first = true;
-  bool is_json = false;
+  bool is_last = true;
 
   /// Rejects anything but UTF-8 with its line, and turns CRLF into LF.
   void clean();
-  /// Calls `body` with each line that is not blank, and with "file, line N". Each must be in
-  /// braces.
-  void for_each_line(const std::function<void(std::string_view, const std::string&)>& body) const;
 };
 
-/// Cuts a file into pieces that can be worked on apart, and holds only about one at a time.
+/// Cuts a plain text into pieces that can be encoded apart, and holds about one at a time.
 class TextReader {
  public:
-  /// With `only_at_spaces`, no run of visible characters is cut.
-  TextReader(const Path& path, const TextOptions& options, bool only_at_spaces = true);
+  /// Cuts only before white space.
+  TextReader(const Path& path, const TextOptions& options);
+  /// Unless the options say `raw`, the input must have passed through `as_utf8`.
+  TextReader(std::shared_ptr<Input> input, const TextOptions& options, CutFinder find_cut);
 
   /// Nothing at the end.
   [[nodiscard]] std::optional<TextPiece> next();
-  [[nodiscard]] int64_t stored_bytes_read() const { return input_->stored_bytes_read(); }
 
  private:
-  bool read_more();
-  [[nodiscard]] bool opens_as_json_lines(const std::string& field);
-  [[nodiscard]] std::size_t last_cut(std::size_t from) const;
-
+  std::shared_ptr<Input> input_;
   bool raw_;
-  bool only_at_spaces_;
-  std::unique_ptr<Input> input_;
-  bool ended_ = false;
-  TextPiece unread_;
+  bool limits_words_;
+  CutFinder find_cut_;
+  int64_t line_ = 1;
+  bool is_first_ = true;
 };
-
-/// The file's own mapped bytes, if it is plain text that cleaning would not change. Otherwise
-/// empty.
-[[nodiscard]] Tensor map_if_clean(const Path& path, const TextOptions& options);
-
-/// Whether a file in a folder of data is neither text nor tokens: a picture, say.
-[[nodiscard]] bool is_foreign(const Path& path);
 
 }  // namespace kiln

@@ -1,20 +1,22 @@
 #include "data/token_stream.h"
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
 #include "core/check.h"
-#include "core/host_tensor.h"
-#include "data/corpus.h"
+#include "data/input.h"
+#include "data/shard_tokenizer.h"
+#include "data/token_cache.h"
 
 namespace kiln {
 namespace {
 
 constexpr int64_t kStretch = 1 << 14;
 
-template <class Id>
-void widen(const Tensor& bytes, int64_t first, std::span<int32_t> out) {
-  std::copy_n(static_cast<const Id*>(bytes.data()) + first, out.size(), out.begin());
+void check_range(int64_t first, int64_t count, int64_t size) {
+  if (first < 0 || count < 0 || first + count > size)
+    fail("tokens {} to {} lie outside a stream of {}", first, first + count, size);
 }
 
 }  // namespace
@@ -22,62 +24,71 @@ void widen(const Tensor& bytes, int64_t first, std::span<int32_t> out) {
 TokenStream::TokenStream(const std::vector<Path>& files, const Tokenizer& tokenizer, int64_t vocab,
                          const TextOptions& options)
     : vocab_(vocab) {
-  // Texts wait for those that follow them, so that many small ones keep all threads busy.
+  // Shards are opened first, since their faults show at once and encoding may take long.
+  std::vector<Path> shards;
   std::vector<Path> texts;
-  const auto encode_waiting = [&] {
-    encode_files(texts, tokenizer, options,
-                 [&](std::span<const int32_t> tokens, const std::string& source) {
-                   append_copy(tokens, tokenizer.vocab(), source);
-                 });
-    texts.clear();
-  };
-  // A process can hold only so many mappings.
-  const bool may_map = tokenizer.is_bytes() && !options.special_tokens && files.size() <= 1024;
+  std::vector<std::shared_ptr<const TokenStore>> stores;
   for (const Path& path : files) {
-    if (is_shard(path)) {
-      encode_waiting();
-      append(read_shard(MappedFile(path)), path);
-    } else if (const Tensor text = may_map ? map_if_clean(path, options) : Tensor()) {
-      encode_waiting();
-      append_copy(std::array{tokenizer.end_of_text()}, tokenizer.vocab(), path);
-      append({text}, path);
+    stores.push_back(is_shard(path) ? read_shard(MappedFile(path), options) : nullptr);
+    (stores.back() ? shards : texts).push_back(path);
+  }
+  check_tokenizer_of(shards, tokenizer);
+  const EncodedText text =
+      texts.empty() ? EncodedText() : encode_or_reuse(texts, tokenizer, options);
+  auto count = text.counts.begin();
+  int64_t start_in_text = 0;
+  for (std::size_t i = 0; i < files.size(); ++i) {
+    if (stores[i]) {
+      append({stores[i], 0, stores[i]->size(), files[i]});
     } else {
-      texts.push_back(path);
+      append({text.tokens, start_in_text, *count, input_name(files[i])});
+      start_in_text += *count++;
     }
   }
-  encode_waiting();
   check_opening(kCheckedAtOnce);
 }
 
 TokenStream::TokenStream(const MappedFile& shard, int64_t vocab) : vocab_(vocab) {
-  append(read_shard(shard), shard.name());
+  const std::shared_ptr<const TokenStore> store = read_shard(shard);
+  append({store, 0, store->size(), shard.name()});
 }
 
 TokenStream::TokenStream(const Tensor& tokens, int64_t vocab) : vocab_(vocab) {
-  append({tokens, size_of(DType::kI32)}, "tokens");
+  append({std::make_shared<TensorStore>(tokens, sizeof(int32_t)), 0, tokens.size(), "tokens"});
 }
 
-void TokenStream::append(const StoredTokens& ids, const std::string& source) {
-  const bool continues = !segments_.empty() && segments_.back().source == source;
-  segments_.push_back(
-      {size_, ids, source,
-       continues ? segments_.back().start_in_source + segments_.back().ids.size() : 0});
-  size_ += ids.size();
+void TokenStream::append(Segment segment) {
+  segment.start = std::exchange(size_, size_ + segment.size);
+  segments_.push_back(std::move(segment));
 }
 
-void TokenStream::append_copy(std::span<const int32_t> tokens, int64_t vocab,
-                              const std::string& source) {
-  const int64_t width = vocab > 1 << 16 ? 4 : 2;
-  const Tensor copy = host_tensor({std::ssize(tokens), width}, DType::kU8);
-  if (width == 2) std::copy(tokens.begin(), tokens.end(), static_cast<uint16_t*>(copy.data()));
-  if (width == 4) std::copy(tokens.begin(), tokens.end(), static_cast<int32_t*>(copy.data()));
-  append({copy, width}, source);
+TokenStream TokenStream::join(const std::vector<TokenStream>& streams) {
+  TokenStream joined;
+  for (const TokenStream& stream : streams) {
+    joined.vocab_ = std::max(joined.vocab_, stream.vocab_);
+    for (const Segment& segment : stream.segments_) joined.append(segment);
+  }
+  return joined;
+}
+
+std::vector<int64_t> TokenStream::file_sizes() const {
+  std::vector<int64_t> sizes(segments_.size());
+  std::transform(segments_.begin(), segments_.end(), sizes.begin(), std::mem_fn(&Segment::size));
+  return sizes;
 }
 
 TokenStream TokenStream::slice(int64_t first, int64_t count) const {
-  TokenStream part = *this;
-  part.first_ += first;
-  part.size_ = count;
+  check_range(first, count, size_);
+  TokenStream part;
+  part.vocab_ = vocab_;
+  while (part.size_ < count) {
+    Segment segment = segment_at(first + part.size_);
+    const int64_t skipped = first + part.size_ - segment.start;
+    segment.start_in_store += skipped;
+    segment.start_in_source += skipped;
+    segment.size = std::min(segment.size - skipped, count - part.size_);
+    part.append(std::move(segment));
+  }
   return part;
 }
 
@@ -88,18 +99,13 @@ const TokenStream::Segment& TokenStream::segment_at(int64_t place) const {
 }
 
 void TokenStream::read_unchecked(int64_t first, std::span<int32_t> out) const {
-  if (first < 0 || first + std::ssize(out) > size_) {
-    fail("tokens {} to {} lie outside a stream of {}", first, first + std::ssize(out), size_);
-  }
-  for (int64_t at = first_ + first; !out.empty();) {
-    const Segment& segment = segment_at(at);
-    const StoredTokens& ids = segment.ids;
-    const int64_t offset = at - segment.start;
-    const std::span<int32_t> part = out.first(std::min(std::ssize(out), ids.size() - offset));
-    if (ids.width == 1) widen<uint8_t>(ids.bytes, offset, part);
-    if (ids.width == 2) widen<uint16_t>(ids.bytes, offset, part);
-    if (ids.width == 4) widen<int32_t>(ids.bytes, offset, part);
-    at += std::ssize(part);
+  check_range(first, std::ssize(out), size_);
+  while (!out.empty()) {
+    const Segment& segment = segment_at(first);
+    const int64_t offset = first - segment.start;
+    const std::span<int32_t> part = out.first(std::min(std::ssize(out), segment.size - offset));
+    segment.store->read(segment.start_in_store + offset, part);
+    first += std::ssize(part);
     out = out.subspan(part.size());
   }
 }
@@ -111,7 +117,7 @@ void TokenStream::read(int64_t first, std::span<int32_t> out) const {
   if (std::cmp_less(largest, vocab_)) return;
   const auto bad =
       std::find_if(out.begin(), out.end(), [&](int32_t id) { return id < 0 || id >= vocab_; });
-  const int64_t place = first_ + first + (bad - out.begin());
+  const int64_t place = first + (bad - out.begin());
   const Segment& segment = segment_at(place);
   reject("{}: token {} has the id {}, and the model's vocabulary ends at {}", segment.source,
          segment.start_in_source + place - segment.start, static_cast<uint32_t>(*bad), vocab_ - 1);

@@ -1,6 +1,9 @@
 #include "formats/run_files.h"
 
+#include <algorithm>
+
 #include "core/parse.h"
+#include "system/utf8.h"
 
 namespace kiln {
 namespace {
@@ -14,12 +17,52 @@ void check_version(const ParsedJson& json, const MappedFile& file) {
   }
 }
 
+/// JSON's strings are Unicode, and a path is any bytes. This gives the bytes of each flag that has
+/// a value which is not UTF-8.
+Json bytes_of_flags(const RunSettings& settings) {
+  Json json = Json::object();
+  for (const auto& [flag, values] : settings.flags) {
+    const auto is_utf8 = [](const std::string& value) {
+      return text_length(value) == value.size();
+    };
+    if (std::all_of(values.begin(), values.end(), is_utf8)) continue;
+    for (const std::string& value : values)
+      json[flag].push_back(std::vector<uint8_t>(value.begin(), value.end()));
+  }
+  return json;
+}
+
 }  // namespace
+
+Json RunSettings::to_json() const {
+  Json json{{"flags", flags}, {"facts", facts}, {"data_rules", static_cast<int>(data_rules)}};
+  if (Json bytes = bytes_of_flags(*this); !bytes.empty()) json["flag_bytes"] = std::move(bytes);
+  return json;
+}
 
 RunSettings RunSettings::from_json(const ParsedJson& json) {
   RunSettings settings;
   json.at("flags").get_to(settings.flags);
   json.at("facts").get_to(settings.facts);
+  const ParsedJson exact = json.value("flag_bytes", ParsedJson::object());
+  for (const auto& [flag, values] : exact.items()) {
+    settings.flags[flag].clear();
+    for (const ParsedJson& value : values) {
+      std::string& text = settings.flags[flag].emplace_back();
+      for (const ParsedJson& byte : value)
+        text +=
+            static_cast<char>(whole_number(byte, 1, UINT8_MAX, "the run", "a byte in flag_bytes"));
+    }
+  }
+  const int64_t rules =
+      whole_number(json.value("data_rules", ParsedJson(1)), 1, INT32_MAX, "the run", "data_rules");
+  if (rules > static_cast<int>(DataRules::kLatest)) {
+    reject(
+        "the run reads its data by the rules of version {}, and this kiln knows them up to {}; use "
+        "a newer kiln",
+        rules, static_cast<int>(DataRules::kLatest));
+  }
+  settings.data_rules = static_cast<DataRules>(rules);
   return settings;
 }
 
@@ -39,7 +82,12 @@ RunSettings read_run_settings(const Path& run) {
 
 void check_run_version(const Path& run) {
   const MappedFile file(run / kRunName);
-  const ParsedJson json = ParsedJson::parse(file.text(), nullptr, false);
+  ParsedJson json;
+  try {
+    json = parse_json_object(file.text(), file.name());
+  } catch (const InputError&) {
+    return;
+  }
   if (json.contains("version")) check_version(json, file);
 }
 

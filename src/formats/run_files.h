@@ -6,6 +6,7 @@
 #include <map>
 #include <vector>
 
+#include "data/options.h"
 #include "system/file.h"
 #include "system/json.h"
 
@@ -22,8 +23,10 @@ struct RunSettings {
   std::map<std::string, std::vector<std::string>> flags;
   /// What the flags resolved to: the model's shape, the data's size and checksum, the device.
   std::map<std::string, std::string> facts;
+  /// The rules by which the run reads its data. Files that do not say mean version 1.
+  DataRules data_rules = DataRules::kLatest;
 
-  [[nodiscard]] Json to_json() const { return {{"flags", flags}, {"facts", facts}}; }
+  [[nodiscard]] Json to_json() const;
   static RunSettings from_json(const ParsedJson& json);
 };
 

@@ -1,8 +1,13 @@
 #include "train/run_data.h"
 
-#include <algorithm>
+#include <fmt/format.h>
 
+#include <algorithm>
+#include <numeric>
+
+#include "data/holdout.h"
 #include "data/paths.h"
+#include "train/run_sources.h"
 #include "train/step_size.h"
 
 namespace kiln {
@@ -12,20 +17,21 @@ std::string identity_of(const TokenStream& stream) {
   return fmt::format("{} tokens with the checksum {:08x}", stream.size(), stream.fingerprint());
 }
 
-/// A resumed run keeps the tokenizer in its checkpoint. Token shards for a fresh model with GPT-2's
-/// vocabulary are taken to hold GPT-2's tokens, even if the validation data is text.
+/// A resumed run keeps the tokenizer in its checkpoint. Shards that name no tokenizer, for a fresh
+/// model with GPT-2's vocabulary, are taken to hold GPT-2's tokens, even if the validation data is
+/// text.
 Tokenizer choose_tokenizer(TextSettings text, ModelSource& model,
                            const std::optional<RunDirectory::Resumed>& resumed, bool data_is_shards,
-                           TokenizerUse use) {
+                           const TokenizerNeed& need) {
   if (resumed && text.tokenizer.empty()) {
     const std::optional<Tokenizer> saved = Tokenizer::saved_in(resumed->folder);
     model.set_default_vocab(resumed->snapshot.config.vocab);
-    if (saved && (saved->can_encode() || use != TokenizerUse::kEncoding)) return *saved;
+    if (saved && (saved->can_encode() || need.use != TokenizerUse::kEncoding)) return *saved;
   }
-  if (text.tokenizer.empty() && data_is_shards && model.is_fresh() &&
+  if (text.tokenizer.empty() && data_is_shards && need.marked_shard.empty() && model.is_fresh() &&
       model.config().vocab == kGpt2Vocab)
     text.tokenizer = "gpt2";
-  return text.tokenizer_for(model, use);
+  return text.tokenizer_for(model, need);
 }
 
 /// Shortens the rows for a small data set. A few notes would otherwise fill only a row or two, and
@@ -37,50 +43,134 @@ int64_t seq_for_fine_tuning(int64_t seq, int64_t tokens) {
   return seq;
 }
 
-/// Without validation files, the last 5% of the data is held out, up to 2²⁰ tokens.
+/// Without validation files, 5% of a source is held out, up to 2²⁰ tokens. Two tokens make one
+/// prediction.
 int64_t held_out_tokens(int64_t tokens) { return std::clamp<int64_t>(tokens / 20, 2, 1 << 20); }
+
+void require_a_row(const std::string& name, int64_t tokens, int64_t held_out, int64_t seq) {
+  if (tokens - held_out > seq) return;
+  reject("--data {} has {} tokens; one row of --seq {} needs {}, and {} more are held out", name,
+         tokens, seq, seq + 1, held_out);
+}
+
+/// Cuts a source into parts, each of which can give about a row of the `tokens` to validate on.
+std::vector<TokenStream> parts_for_validation(const TokenStream& stream, int64_t tokens,
+                                              int64_t seq, DataRules rules) {
+  constexpr int64_t kMostParts = 16;
+  return parts_of(
+      stream, rules == DataRules::kVersion1 ? 1 : std::clamp<int64_t>(tokens / seq, 1, kMostParts));
+}
+
+/// Takes each source's tokens from the stream of all their files.
+std::vector<TokenStream> streams_of(const std::vector<DataSource>& sources,
+                                    const TokenStream& all) {
+  const std::vector<int64_t> sizes = all.file_sizes();
+  std::vector<TokenStream> streams;
+  auto size = sizes.begin();
+  int64_t start = 0;
+  for (const DataSource& source : sources) {
+    const int64_t count = std::accumulate(size, size + std::ssize(source.files), int64_t{0});
+    streams.push_back(all.slice(start, count));
+    size += std::ssize(source.files);
+    start += count;
+  }
+  return streams;
+}
+
+/// Fills in the training data, and the validation sources unless there is a --val.
+void split_data(const TokenStream& all, const std::vector<DataSource>& sources,
+                const TrainSettings& settings, DataRules rules, RunData& data) {
+  const bool is_weighted = !settings.weights.empty();
+  const std::vector<TokenStream> streams = streams_of(sources, all);
+  std::vector<TokenStream> trained;
+  std::vector<std::string> shares;
+  for (std::size_t i = 0; i < sources.size(); ++i) {
+    const int64_t size = streams[i].size();
+    const int64_t count = settings.val.empty() && size > 2 ? held_out_tokens(size) : 0;
+    const Holdout split = hold_out(parts_for_validation(streams[i], count, data.seq, rules), count);
+    const double weight = is_weighted ? settings.weights[i] : static_cast<double>(size);
+    if (count > 0) data.validation_sources.push_back({sources[i].name, split.held_out, weight});
+    if (weight == 0) continue;
+    trained.push_back(split.train);
+    if (!is_weighted) continue;
+    require_a_row(sources[i].name, size, count, data.seq);
+    data.mixture.push_back({split.train, weight});
+    shares.push_back(fmt::format("{} for {}", weight, split.train.size()));
+  }
+  data.train = TokenStream::join(trained);
+  data.identity = identity_of(data.train);
+  if (is_weighted) {
+    data.identity += fmt::format(", with --weights of {} of them", fmt::join(shares, " and "));
+  } else {
+    require_a_row(settings.data[0], all.size(), all.size() - data.train.size(), data.seq);
+    data.mixture = {{data.train}};
+  }
+}
+
+void add_validation(const TokenStream& all, const std::vector<DataSource>& sources, DataRules rules,
+                    RunData& data) {
+  const std::vector<TokenStream> streams = streams_of(sources, all);
+  for (std::size_t i = 0; i < sources.size(); ++i) {
+    const int64_t size = streams[i].size();
+    if (size < 2) continue;
+    data.validation_sources.push_back({sources[i].name,
+                                       parts_for_validation(streams[i], size, data.seq, rules),
+                                       static_cast<double>(size)});
+  }
+  if (!data.validation_sources.empty()) return;
+  if (sources.empty()) reject("--data has too few tokens to hold any out; give --val");
+  reject("--val {} has {} tokens; expected at least 2", sources[0].name, streams[0].size());
+}
+
+void check_weights(const TrainSettings& settings, DataRules rules) {
+  const std::vector<double>& weights = settings.weights;
+  if (weights.empty()) return;
+  if (rules == DataRules::kVersion1)
+    reject("--weights: the run that is resumed began without them");
+  if (weights.size() != settings.data.size()) {
+    reject(
+        "--weights has {} value(s), and --data has {}; give one for each, and put globs in quotes",
+        weights.size(), settings.data.size());
+  }
+  if (*std::max_element(weights.begin(), weights.end()) == 0) reject("--weights are all 0");
+}
 
 }  // namespace
 
 RunData open_run_data(const TrainSettings& settings, ModelSource& model,
                       const std::optional<RunDirectory::Resumed>& resumed) {
-  const std::vector<Path> files = expand_paths(settings.data, "--data");
-  const std::vector<Path> val_files = expand_paths(settings.val, "--val");
-  const bool data_is_shards = use_for(files, TokenizerUse::kIds) == TokenizerUse::kIds;
+  TextOptions reading = settings.text.reading;
+  if (resumed) reading.rules = resumed->settings.data_rules;
+  check_weights(settings, reading.rules);
+  const RunSources sources = find_sources(settings, reading.rules);
+  const std::vector<Path> files = files_of(sources.data);
+  const std::vector<Path> val_files = files_of(sources.val);
+  const bool data_is_shards = std::all_of(files.begin(), files.end(), is_shard);
   const bool has_text_questions =
       !settings.hellaswag.empty() && !is_tokenized_hellaswag(settings.hellaswag);
-  const TokenizerUse use = has_text_questions || !data_is_shards
-                               ? TokenizerUse::kEncoding
-                               : use_for(val_files, TokenizerUse::kIds);
+  TokenizerNeed need = use_for(flattened({files, val_files}),
+                               has_text_questions ? TokenizerUse::kEncoding : TokenizerUse::kIds);
   RunData data;
-  data.tokenizer = choose_tokenizer(settings.text, model, resumed, data_is_shards, use);
+  data.tokenizer = choose_tokenizer(settings.text, model, resumed, data_is_shards, need);
   const auto open = [&](const std::vector<Path>& paths) {
-    return TokenStream(paths, data.tokenizer, model.config().vocab, settings.text.reading);
+    return TokenStream(paths, data.tokenizer, model.config().vocab, reading);
   };
 
   const TokenStream all = open(files);
   data.seq = resolve_seq(settings.seq, model.config());
   if (!settings.seq && !model.is_fresh()) data.seq = seq_for_fine_tuning(data.seq, all.size());
-  const int64_t held_out = val_files.empty() ? held_out_tokens(all.size()) : 0;
-  const int64_t kept = all.size() - held_out;
-  if (kept <= data.seq) {
-    reject("--data {} has {} tokens; one row of --seq {} needs {}, and {} more are held out",
-           settings.data[0], all.size(), data.seq, data.seq + 1, held_out);
-  }
-  data.train = all.slice(0, kept);
-  data.validation = val_files.empty() ? all.slice(kept, held_out) : open(val_files);
-  if (data.validation.size() < 2)
-    reject("--val {} has {} tokens; expected at least 2", settings.val[0], data.validation.size());
+  split_data(all, sources.data, settings, reading.rules, data);
+  add_validation(open(val_files), sources.val, reading.rules, data);
+  limit_validation(data, INT64_MAX);
   if (!settings.hellaswag.empty())
     data.hellaswag = read_hellaswag(settings.hellaswag, data.tokenizer, model.config());
 
   // Only samples and checkpoints need the tokens' text, so a download waits until the data is known
   // to be good.
-  if (use == TokenizerUse::kIds) {
-    data.tokenizer =
-        choose_tokenizer(settings.text, model, resumed, data_is_shards, TokenizerUse::kDecoding);
+  if (need.use == TokenizerUse::kIds) {
+    need.use = TokenizerUse::kDecoding;
+    data.tokenizer = choose_tokenizer(settings.text, model, resumed, data_is_shards, need);
   }
-  data.identity = identity_of(data.train);
   return data;
 }
 
@@ -93,8 +183,21 @@ void require_same_data(const RunData& data, const distributed::ProcessGroup& gro
 }
 
 int64_t limit_validation(RunData& data, int64_t targets) {
-  data.validation = data.validation.slice(0, std::min(data.validation.size(), targets + 1));
-  return data.validation.size() - 1;
+  std::vector<ValidationSource>& sources = data.validation_sources;
+  // The smallest source chooses first, so that what it cannot use goes to the others.
+  std::vector<std::pair<int64_t, std::size_t>> by_size(sources.size());
+  for (std::size_t i = 0; i < sources.size(); ++i) by_size[i] = {total_size(sources[i].parts), i};
+  std::sort(by_size.begin(), by_size.end());
+  std::vector<TokenStream> chosen(sources.size());
+  int64_t waiting = std::ssize(sources);
+  int64_t scored = 0;
+  for (const auto& [size, i] : by_size) {
+    const int64_t share = std::clamp<int64_t>((targets - scored) / waiting--, 1, size - 1);
+    chosen[i] = sources[i].tokens = openings_of(sources[i].parts, share + 1);
+    scored += share;
+  }
+  data.validation = TokenStream::join(chosen);
+  return scored;
 }
 
 }  // namespace kiln

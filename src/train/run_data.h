@@ -3,17 +3,30 @@
 // Opens a run's data, splits off the validation set, and identifies both by their tokens.
 
 #include "data/hellaswag.h"
+#include "data/loader.h"
 #include "train/run_directory.h"
 #include "train/settings.h"
 
 namespace kiln {
 
+/// The validation data from one value of --data or --val.
+struct ValidationSource {
+  std::string name;
+  std::vector<TokenStream> parts;  ///< All that is set aside, from different places in the source.
+  double weight = 0;               ///< In the overall loss. Only the ratios between them matter.
+  TokenStream tokens{};            ///< What is scored, once `limit_validation` has chosen it.
+};
+
 struct RunData {
   Tokenizer tokenizer;
-  TokenStream train, validation;
+  TokenStream train, validation;  ///< Each has all sources, end to end.
+  /// What the rows are drawn from: each source with its share of --weights, or else just `train`.
+  std::vector<WeightedStream> mixture;
+  std::vector<ValidationSource> validation_sources;
   std::vector<Question> hellaswag;
   int64_t seq = 0;  ///< Tokens in a row. Its default depends on how much data there is.
-  /// The size and checksum of `train`. A run stores it, and refuses to resume if it has changed.
+  /// The size and checksum of `train`, and the weights. A run stores this, and refuses to resume
+  /// if it has changed.
   std::string identity;
 };
 
@@ -25,7 +38,8 @@ struct RunData {
 /// Rejects data that differs between the ranks. All ranks must call it.
 void require_same_data(const RunData& data, const distributed::ProcessGroup& group);
 
-/// Shortens the validation set to at most `targets` scored tokens. Returns how many are left.
+/// Shortens the validation set to at most `targets` scored tokens, which the sources share equally
+/// as far as they can. Returns how many are left.
 int64_t limit_validation(RunData& data, int64_t targets);
 
 }  // namespace kiln

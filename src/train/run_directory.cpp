@@ -117,7 +117,8 @@ void RunDirectory::begin(const RunSettings& settings) {
     reject_if_in_use(resumed_.has_value());
   }
   settings_ = settings;
-  write_run_settings(settings, path_);
+  if (resumed_) settings_.data_rules = resumed_->settings.data_rules;
+  write_run_settings(settings_, path_);
   const int64_t start = resumed_ ? resumed_->snapshot.steps : 0;
   for (const auto& [step, folder] : checkpoints_in(path_)) {
     if (step > start) set_aside(folder);

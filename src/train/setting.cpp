@@ -87,6 +87,26 @@ Setting Setting::number(const std::string& name, std::optional<T>& member, Bound
 template Setting Setting::number(const std::string&, std::optional<int64_t>&, Bounds<int64_t>);
 template Setting Setting::number(const std::string&, std::optional<double>&, Bounds<double>);
 
+Setting Setting::repeated(const std::string& name, std::vector<std::string>& member) {
+  Setting setting = texts(name, member);
+  setting.type = Type::kRepeated;
+  return setting;
+}
+
+Setting Setting::numbers(const std::string& name, std::vector<double>& member,
+                         Bounds<double> bounds) {
+  const auto format = [&member] {
+    Values values;
+    for (const double number : member) values.push_back(fmt::to_string(number));
+    return values;
+  };
+  const auto parse = [&member, name, bounds](const Values& values) {
+    member.clear();
+    for (const std::string& text : values) member.push_back(parse_number(name, text, bounds));
+  };
+  return {name, Type::kReals, format, parse};
+}
+
 Setting Setting::number_or_auto(const std::string& name, std::optional<int64_t>& member,
                                 Bounds<int64_t> bounds) {
   return {

@@ -34,7 +34,7 @@ template <class T>
 
 /// One row of a table of settings. It refers to the member, which must outlive it and its copies.
 struct Setting {
-  enum class Type : uint8_t { kToggle, kText, kTexts, kChoice, kInteger, kReal };
+  enum class Type : uint8_t { kToggle, kText, kTexts, kRepeated, kChoice, kInteger, kReal, kReals };
 
   /// Says whether a run stores the setting, and whether all ranks must have the same value.
   enum class Scope : uint8_t {
@@ -48,6 +48,10 @@ struct Setting {
   static Setting toggle(const std::string& name, bool& member);
   static Setting text(const std::string& name, std::string& member);
   static Setting texts(const std::string& name, std::vector<std::string>& member);
+  /// A list whose flag takes one value each time that it is given.
+  static Setting repeated(const std::string& name, std::vector<std::string>& member);
+  static Setting numbers(const std::string& name, std::vector<double>& member,
+                         Bounds<double> bounds);
   template <Number T>
   static Setting number(const std::string& name, T& member, Bounds<T> bounds);
   template <class T>

@@ -12,7 +12,8 @@ using Scope = Setting::Scope;
 
 constexpr std::array<std::string_view, 3> kDeviceNames{"auto", "cpu", "cuda"};
 constexpr std::array<std::string_view, 4> kPrecisionNames{"auto", "fp32", "bf16", "fp8"};
-constexpr std::array<std::string_view, 3> kFormatNames{"auto", "text", "jsonl"};
+constexpr std::array<std::string_view, 5> kFormatNames{"auto", "text", "jsonl", "csv", "tsv"};
+constexpr std::array<std::string_view, 3> kBareIdNames{"auto", "uint16", "uint32"};
 constexpr std::array<std::string_view, 2> kOptimizerNames{"adamw", "muon"};
 
 constexpr Bounds<float> kMomentum{0, 0.99999F};
@@ -28,6 +29,15 @@ std::set<std::string> chosen_names(TrainSettings& settings) {
     if (rows[i].get() != default_rows[i].get()) names.insert(rows[i].name);
   }
   return names;
+}
+
+/// Leaves `auto` out of the stored settings, so that a run from before this flag shows no change.
+Setting bare_id_setting(BareIdType& member) {
+  Setting setting = Setting::choice("--bin-dtype", member, kBareIdNames);
+  setting.get = [&member, name_of = setting.get] {
+    return member == BareIdType::kAuto ? Setting::Values() : name_of();
+  };
+  return setting;
 }
 
 }  // namespace
@@ -47,7 +57,12 @@ SettingsTable table_of(TextSettings& settings) {
   return {
       Setting::text("--tokenizer", settings.tokenizer).with_scope(Scope::kPath),
       Setting::choice("--format", settings.reading.format, kFormatNames),
-      Setting::text("--text-field", settings.reading.field),
+      Setting::repeated("--text-field", settings.reading.fields),
+      Setting::toggle("--skip-bad-records", settings.reading.skip_bad_records),
+      Setting::toggle("--literal-quotes", settings.reading.literal_quotes),
+      bare_id_setting(settings.reading.bare_id_type),
+      Setting::number("--text-memory", settings.reading.memory_mib, {0, 1 << 30})
+          .with_scope(Scope::kProcess),
       Setting::toggle("--raw", settings.reading.raw),
       Setting::toggle("--special-tokens", settings.reading.special_tokens),
   };

@@ -24,6 +24,7 @@ struct TrainSettings {
   // The model and the data.
   std::string model = "d12";
   std::vector<std::string> data, val;
+  std::vector<double> weights;  ///< One for each of `data`. If empty, all rows are equally likely.
   std::string hellaswag;
   TextSettings text;
 

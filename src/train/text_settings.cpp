@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/check.h"
+#include "data/shard_tokenizer.h"
 #include "system/log.h"
 
 namespace kiln {
@@ -35,6 +36,11 @@ Tokenizer gpt2(TokenizerUse use) {
                                    : gpt2_if_available("going on with ids alone").value_or(ids);
 }
 
+/// Some models count the padding in their vocabulary.
+bool has_gpt2_vocab(const ModelSource& model) {
+  return model.config().vocab == kGpt2Vocab || model.config().vocab == round_up(kGpt2Vocab, 128);
+}
+
 Tokenizer suited_to(ModelSource& model, TokenizerUse use) {
   if (model.is_fresh() && use == TokenizerUse::kEncoding) {
     Tokenizer bytes = Tokenizer::bytes();
@@ -45,17 +51,40 @@ Tokenizer suited_to(ModelSource& model, TokenizerUse use) {
   const int64_t vocab = model.config().vocab;
   const std::optional<Tokenizer> own = use == TokenizerUse::kIds ? std::nullopt : model.tokenizer();
   if (own && (own->can_encode() || use != TokenizerUse::kEncoding)) return *own;
-  // Some models count the padding in their vocabulary.
-  if (vocab == kGpt2Vocab || vocab == round_up(kGpt2Vocab, 128)) return gpt2(use);
+  if (has_gpt2_vocab(model)) return gpt2(use);
   // llm.c's model files hold no tokenizer, so a model of bytes is known only by its vocabulary.
   if (Tokenizer bytes = Tokenizer::bytes(); vocab == bytes.vocab()) return bytes;
   return Tokenizer(vocab);
 }
 
+/// Nothing if the model brings a tokenizer, or stands for GPT-2's by its vocabulary.
+std::optional<Tokenizer> from_shard(const Path& shard, const ModelSource& model) {
+  if (!model.is_fresh() && (has_gpt2_vocab(model) || model.tokenizer())) return std::nullopt;
+  const TokenizerMark mark = tokenizer_mark_of(MappedFile(shard)).value_or(TokenizerMark());
+  std::optional<Tokenizer> saved = tokenizer_beside(shard, mark);
+  if (saved) return saved;
+  // GPT-2's is checked against the mark when the shard is opened.
+  if (mark.vocab == kGpt2Vocab) return gpt2(TokenizerUse::kDecoding);
+  reject(
+      "{} was made with the tokenizer {} ({} tokens), whose copy in .kiln-tokenizers is no longer "
+      "beside it; give it with --tokenizer",
+      shard.string(), mark.name, mark.vocab);
+}
+
 }  // namespace
 
-TokenizerUse use_for(const std::vector<Path>& files, TokenizerUse otherwise) {
-  return std::all_of(files.begin(), files.end(), is_shard) ? otherwise : TokenizerUse::kEncoding;
+TokenizerNeed use_for(const std::vector<Path>& files, TokenizerUse otherwise) {
+  TokenizerNeed need(otherwise);
+  for (const Path& file : files) {
+    if (!is_shard(file)) {
+      need.use = TokenizerUse::kEncoding;
+    } else if (need.marked_shard.empty() && tokenizer_mark_of(MappedFile(file))) {
+      need.marked_shard = file;
+    }
+  }
+  // A shard's mark can only be checked against the tokens' text.
+  if (!need.marked_shard.empty()) need.use = std::max(need.use, TokenizerUse::kDecoding);
+  return need;
 }
 
 Tokenizer TextSettings::named_tokenizer(TokenizerUse use) const {
@@ -65,11 +94,16 @@ Tokenizer TextSettings::named_tokenizer(TokenizerUse use) const {
                                             : from_hub(tokenizer, HubRepo::Effort::kPatient);
 }
 
-Tokenizer TextSettings::tokenizer_for(ModelSource& model, TokenizerUse use) const {
-  if (tokenizer.empty()) return suited_to(model, use);
-  Tokenizer named = named_tokenizer(use);
-  model.set_default_vocab(named.vocab());
-  return named;
+Tokenizer TextSettings::tokenizer_for(ModelSource& model, const TokenizerNeed& need) const {
+  std::optional<Tokenizer> chosen;
+  if (!tokenizer.empty()) {
+    chosen = named_tokenizer(need.use);
+  } else if (!need.marked_shard.empty()) {
+    chosen = from_shard(need.marked_shard, model);
+  }
+  if (!chosen) return suited_to(model, need.use);
+  model.set_default_vocab(chosen->vocab());
+  return *chosen;
 }
 
 }  // namespace kiln

@@ -12,8 +12,16 @@ enum class TokenizerUse : uint8_t {
   kEncoding,  ///< Text must be turned into ids.
 };
 
-/// Returns `kEncoding` if any of the files is text, and `otherwise` if all are token shards.
-[[nodiscard]] TokenizerUse use_for(const std::vector<Path>& files, TokenizerUse otherwise);
+/// The use, and what the data says about the tokenizer.
+struct TokenizerNeed {
+  TokenizerNeed(TokenizerUse wanted) : use(wanted) {}
+
+  TokenizerUse use;
+  Path marked_shard;  ///< The first shard that names its tokenizer, if there is one.
+};
+
+/// The use is `kEncoding` if any of the files is text, and `otherwise` if all are token shards.
+[[nodiscard]] TokenizerNeed use_for(const std::vector<Path>& files, TokenizerUse otherwise);
 
 /// How text becomes tokens.
 struct TextSettings {
@@ -23,9 +31,9 @@ struct TextSettings {
 
   /// Loads the tokenizer that `tokenizer` names, which must not be empty.
   [[nodiscard]] Tokenizer named_tokenizer(TokenizerUse use) const;
-  /// Loads the named tokenizer, or else the one that suits the model. If the model is a shape with
-  /// no vocabulary, it takes the tokenizer's.
-  [[nodiscard]] Tokenizer tokenizer_for(ModelSource& model, TokenizerUse use) const;
+  /// Loads the named tokenizer, or else the model's own, or else the one that made the shards, or
+  /// else one that suits the vocabulary. A shape with no vocabulary takes the tokenizer's.
+  [[nodiscard]] Tokenizer tokenizer_for(ModelSource& model, const TokenizerNeed& need) const;
 };
 
 }  // namespace kiln

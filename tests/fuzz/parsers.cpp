@@ -5,8 +5,10 @@
 
 #include "core/host_tensor.h"
 #include "cpu/backend.h"
-#include "data/corpus.h"
 #include "data/hellaswag.h"
+#include "data/paths.h"
+#include "data/records.h"
+#include "data/shard_tokenizer.h"
 #include "data/token_stream.h"
 #include "formats/checkpoint.h"
 #include "formats/hf_model.h"
@@ -78,6 +80,22 @@ void read_data(const Path& file) {
   std::ignore = TokenStream({file}, tokenizer, 1000).fingerprint();
 }
 
+/// Goes on past bad records, so that the readers' ways of finding the next one are tried too.
+void read_records(const Path& file) {
+  Notices notices;
+  const DataFile data = open_data_file(file, {}, {"text"}, notices);
+  while (const auto batch = data.records ? data.records->next() : std::nullopt)
+    batch->for_each([](const ParsedJson&, const std::string&) {}, [](const InputError&) {});
+}
+
+/// The file holds a glob for the two files in the folder `old` beside it.
+void expand_glob(const Path& file) {
+  const std::string pattern = text_of(file).substr(0, 100);
+  // With a dot, it might climb out of that folder.
+  if (pattern.find_first_of(".\0"s) == std::string::npos)
+    std::ignore = expand_paths({file.parent_path().string() + "/old/" + pattern}, "");
+}
+
 void read_questions(const Path& file) {
   static const Tokenizer tokenizer = Tokenizer::bytes();
   std::ignore = read_hellaswag(file, tokenizer, {1, 1, 1, 8, 257});
@@ -109,6 +127,7 @@ std::string llmc_file(std::initializer_list<int32_t> words, const std::string& b
 }
 
 void write_text_samples(const Path& folder) {
+  const std::string checksum(bytes_of_value(mark_of(Tokenizer::bytes(), "").checksum));
   const std::map<std::string, std::string> files{
       {"bytes", std::string(kText)},
       {"text.txt", std::string(kText)},
@@ -116,6 +135,19 @@ void write_text_samples(const Path& folder) {
       {"text.gz", "\x1f\x8b\x08\0\0\0\0\0\0\x03\xcb\xc8\x04\0\xac\x2a\x93\xd8\x02\0\0\0"s},
       {"text.zst", "\x28\xb5\x2f\xfd\x20\x02\x11\0\0hi"s},
       {"lines", "{\"text\": \"a\\n\\u00e9\", \"id\": [1]}\n\n{\"text\": \"b\"}\n"},
+      {"array", R"( [{"id": NaN, "text": "a\"]"}, {"text": "b", "more": [{}]}] )"},
+      {"spread.json", "{\n \"text\": \"a\"\n}\n{\n \"text\": null\n}\n"},
+      {"table.csv", "Title;\r\n\r\nid;Text\r\n1;\"a\r\n\"\"b\"\"\"\r\n2;5\" disk\r\n"},
+      {"text.bz2",
+       "\102\132\150\071\061\101\131\046\123\131\232\211\264\042\000\000\000\001\000\000\140"
+       "\040\000\041\000\202\261\167\044\123\205\011\011\250\233\102\040"s},
+      {"table.zip",
+       "\120\113\003\004\024\000\000\000\000\000\000\000\041\000\110\266\203\324\006\000\000"
+       "\000\006\000\000\000\005\000\000\000\141\056\143\163\166\164\145\170\164\012\142\120"
+       "\113\001\002"s},
+      {"marked.bin", llmc_file({20240520, 1, 1}, "\1\0"s)
+                         .replace(512, 21, "kiln\1\0\0\0\1\1\0\0"s + checksum + "bytes")},
+      {"glob", "**/[m-v]*n"},
       {"shard.bin", llmc_file({20240520, 1, 2}, "\1\0\2\0"s)},
       {"wide.bin", llmc_file({20240801, 7, 1}, "\1\0\0\0"s)},
       {"bare.bin", "\1\0\2\0"s},
@@ -163,7 +195,13 @@ const std::vector<Parser>& all_parsers() {
       {"gzip", "text.gz", read_data},
       {"zstd", "text.zst", read_data},
       {"json_lines", "lines", read_data},
+      {"json_spread", "spread.json", read_records},
+      {"csv", "table.csv", read_records},
+      {"bzip2", "text.bz2", read_data},
+      {"zip", "table.zip", read_data},
+      {"glob", "glob", expand_glob},
       {"shard", "shard.bin", read_data},
+      {"marked_shard", "marked.bin", read_data},
       {"wide_shard", "wide.bin", read_data},
       {"bare_shard", "bare.bin", read_data},
       {"llmc_tokenizer", "tokenizer.bin", use_tokenizer},
@@ -218,7 +256,8 @@ void write_samples(const Path& folder) {
       snapshot, {llmc::Bookmark{llmc::SampleLoader(small_shards(), 2, true).place()}.packed()}, {},
       folder);
   lab::write_activations(on_cpu(), fresh_weights(kTiny, 0), 1, 2, 0, folder / "activations.bin");
-  write_run_settings({{{"--lr", {"1"}}}, {{"device", "CPU"}}}, folder / "run");
+  write_run_settings({{{"--lr", {"1"}}, {"--data", {"\xff"}}}, {{"device", "CPU"}}},
+                     folder / "run");
 }
 
 }  // namespace kiln::test

@@ -1,0 +1,76 @@
+#include "train/run_sources.h"
+
+#include <algorithm>
+
+#include "core/check.h"
+#include "data/paths.h"
+#include "system/log.h"
+
+namespace kiln {
+namespace {
+
+std::vector<DataSource> expand(const std::vector<std::string>& patterns, std::string_view flag,
+                               DataRules rules, const Path& run) {
+  const std::vector<std::vector<Path>> lists = expand_each(patterns, flag, rules, run);
+  std::vector<DataSource> sources(lists.size());
+  for (std::size_t i = 0; i < lists.size(); ++i) sources[i] = {patterns[i], lists[i]};
+  return sources;
+}
+
+/// Takes the files of `others` out of the sources, with a notice, unless that would leave none.
+/// Returns whether the two are apart now.
+bool remove_from(std::vector<DataSource>& sources, std::string_view flag,
+                 const std::vector<Path>& others, std::string_view other_flag) {
+  std::set<FileId> ids;
+  for (const Path& file : others) {
+    if (const std::optional<FileStatus> status = status_of(file)) ids.insert(status->id);
+  }
+  const auto is_other = [&](const Path& file) {
+    const std::optional<FileStatus> status = status_of(file);
+    return status && ids.contains(status->id);
+  };
+  const std::vector<Path> files = files_of(sources);
+  const auto count = std::count_if(files.begin(), files.end(), is_other);
+  if (count == 0 || count == std::ssize(files)) return count == 0;
+  notice_once(fmt::format("left out of {} what {} names too: {} file(s), such as {}", flag,
+                          other_flag, count,
+                          std::find_if(files.begin(), files.end(), is_other)->string()));
+  for (DataSource& source : sources) std::erase_if(source.files, is_other);
+  return true;
+}
+
+/// Drops empty sources, and joins the rest if there are more than `most`.
+void simplify(std::vector<DataSource>& sources, std::size_t most) {
+  std::erase_if(sources, [](const DataSource& source) { return source.files.empty(); });
+  if (sources.size() > most) sources = {{sources[0].name, files_of(sources)}};
+}
+
+}  // namespace
+
+RunSources find_sources(const TrainSettings& settings, DataRules rules) {
+  RunSources sources{expand(settings.data, "--data", rules, settings.out),
+                     expand(settings.val, "--val", rules, settings.out)};
+  if (rules == DataRules::kVersion1) {
+    simplify(sources.data, 1);
+    simplify(sources.val, 1);
+    return sources;
+  }
+  if (!settings.hellaswag.empty())
+    remove_from(sources.data, "--data", {settings.hellaswag}, "--hellaswag");
+  if (!remove_from(sources.data, "--data", files_of(sources.val), "--val") &&
+      !remove_from(sources.val, "--val", files_of(sources.data), "--data"))
+    notice_once("--val names the same files as --data, so the validation loss is on trained text");
+  constexpr std::size_t kMostSources = 16;
+  if (settings.weights.empty()) simplify(sources.data, kMostSources);
+  simplify(sources.val, kMostSources);
+  return sources;
+}
+
+std::vector<Path> files_of(const std::vector<DataSource>& sources) {
+  std::vector<Path> files;
+  for (const DataSource& source : sources)
+    files.insert(files.end(), source.files.begin(), source.files.end());
+  return files;
+}
+
+}  // namespace kiln

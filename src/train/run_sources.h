@@ -1,0 +1,25 @@
+#pragma once
+
+// Finds the files of a run's sources. A source is one value of --data or of --val.
+
+#include "train/settings.h"
+
+namespace kiln {
+
+struct DataSource {
+  std::string name;
+  std::vector<Path> files;
+};
+
+struct RunSources {
+  std::vector<DataSource> data, val;
+};
+
+/// No file is in both lists, unless there is nothing else. With --weights, `data` has one source
+/// for each weight. Otherwise a flag with very many values, as from the shell's own glob, is one
+/// source.
+[[nodiscard]] RunSources find_sources(const TrainSettings& settings, DataRules rules);
+
+[[nodiscard]] std::vector<Path> files_of(const std::vector<DataSource>& sources);
+
+}  // namespace kiln

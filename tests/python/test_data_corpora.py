@@ -1,0 +1,104 @@
+"""Shards and their tokenizer, the cache for large text, mixing, and the validation set."""
+
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from documents import TINY, write
+from files import metrics_of
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+PROSE = "".join(f"The kiln is at {degrees} degrees. " for degrees in range(200))
+CODE = "".join(f"x[{index}]={index * index};\n" for index in range(300))
+
+
+def losses_of(run):
+    return [(line["loss"], line.get("val_loss")) for line in metrics_of(run)]
+
+
+def test_a_stored_shard_still_names_its_tokenizer(kiln, tmp_path):
+    flags = ["--data", FIXTURES / "marked_v1.bin", "--seq", 4, "--steps", 1]
+    assert "vocab=257" in kiln.run("train", *TINY, *flags, "--out", tmp_path).stderr
+
+
+def test_bare_ids_of_another_width(kiln, tmp_path):
+    ids = np.random.default_rng(0).integers(300, size=100)
+    for kind in ("uint16", "int32", "int64"):
+        ids.astype(kind).tofile(tmp_path / f"{kind}.bin")
+    model = ["--model", "layers=1,heads=1,channels=8,context=8,vocab=300", "--device", "cpu"]
+    flags = ["eval", *model, "--data"]
+    expected = kiln.json(*flags, tmp_path / "uint16.bin")
+    assert kiln.json(*flags, tmp_path / "int32.bin", "--bin-dtype", "uint32") == expected
+    assert (
+        "int32 ids; give --bin-dtype" in kiln.run(*flags, tmp_path / "int32.bin", status=2).stderr
+    )
+    for dtype in ("auto", "uint32"):
+        refused = kiln.run(*flags, tmp_path / "int64.bin", "--bin-dtype", dtype, status=2)
+        assert "int64 ids" in refused.stderr
+
+
+def test_cached_text_trains_alike_and_is_reused_until_it_changes(kiln, tmp_path):
+    write(tmp_path, {"d/a.txt": PROSE, "d/b.txt": CODE + "<|endoftext|>"})
+    cache = tmp_path / "cache"
+
+    def train(out, *flags, **options):
+        env = kiln.env | {"XDG_CACHE_HOME": str(cache)}
+        flags = ["train", *TINY, "--schedule", "constant", "--out", out, *flags]
+        return kiln.run(*flags, cwd=tmp_path, env=env, **options).stderr
+
+    train("memory", "--data", "d", "--steps", 4, "--val-every", 2)
+    assert not cache.exists()
+    cached = ["--data", "d", "--text-memory", 0, "--val-every", 2]
+    assert "too many for memory" in train("cached", *cached, "--steps", 2)
+    (shard,) = cache.rglob("*.bin")
+    written = shard.stat().st_mtime_ns
+    notices = train("cached", "--resume", "--steps", 4)
+    assert "Using the tokens that are cached" in notices
+    assert "--special-tokens" in notices
+    assert shard.stat().st_mtime_ns == written
+    assert losses_of(tmp_path / "cached") == losses_of(tmp_path / "memory")
+
+    shard.write_bytes(shard.read_bytes()[:-2])
+    assert "too many for memory" in train("damaged", *cached, "--steps", 4)
+    assert losses_of(tmp_path / "damaged") == losses_of(tmp_path / "memory")
+    write(tmp_path, {"d/a.txt": PROSE.upper()})
+    assert "its data was" in train("cached", "--resume", *cached, status=2)
+    with (tmp_path / "d/a.txt").open() as pipe:
+        train("piped", "--data", "-", "--text-memory", 0, "--steps", 1, stdin=pipe)
+    assert list(cache.rglob("*.bin")) == [shard]
+
+
+@pytest.mark.heavy
+def test_a_run_outlives_a_change_of_its_text(kiln, tmp_path):
+    path = write(tmp_path, {"a.txt": PROSE * 3})
+    flags = ["train", *TINY, "--data", path, "--schedule", "constant", "--warmup", 0]
+    metrics = tmp_path / "changed/metrics.jsonl"
+
+    def logged_steps():
+        return metrics.read_text().count("\n") if metrics.exists() else 0
+
+    with kiln.start(*flags, "--steps", 10**6, "--out", metrics.parent) as process:
+        for content in (CODE, PROSE * 3):
+            until = logged_steps() + 10
+            while logged_steps() < until and process.poll() is None:
+                time.sleep(0.005)
+            path.write_text(content)
+        process.send_signal(signal.SIGINT)
+        process.communicate()
+    assert process.returncode == 128 + signal.SIGINT
+    changed = [line["loss"] for line in metrics_of(metrics.parent)]
+    kiln.run(*flags, "--steps", len(changed), "--out", tmp_path / "kept")
+    assert changed == [line["loss"] for line in metrics_of(tmp_path / "kept")]
+
+
+def test_a_folder_is_validated_on_all_over(kiln, tmp_path):
+    # With a rate of 0 the model stays as it is, so eval can score what should have been held out.
+    write(tmp_path, {"d/a.txt": PROSE[:1999], "d/b.txt": CODE[:1999]})
+    ids = [*PROSE[1899:1999].encode(), *CODE[1899:1999].encode()]
+    np.array(ids, np.uint16).tofile(tmp_path / "ends.bin")
+    flags = ["--data", "d", "--steps", 1, "--lr", 0, "--out", "run"]
+    found = kiln.json("train", *TINY, *flags, cwd=tmp_path)["val_loss"]
+    flags = ["--model", "run", "--data", "ends.bin", "--device", "cpu"]
+    assert found == kiln.json("eval", *flags, cwd=tmp_path)["loss"]
