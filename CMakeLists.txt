@@ -33,7 +33,7 @@ target_compile_options(kiln_warnings INTERFACE
   "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra;$<$<BOOL:${KILN_WERROR}>:-Werror=all-warnings>>")
 
 set(folders api core cpu data distributed formats infer lab lab/cases llmc model ops optim report
-            system tokenizer train)
+            system tokenizer tokenizer/jinja train)
 list(TRANSFORM folders REPLACE ".+" "src/\\0/*.cpp")
 file(GLOB sources CONFIGURE_DEPENDS ${folders})
 add_library(kiln SHARED ${sources})

@@ -2,6 +2,9 @@ find_package(GTest REQUIRED)
 
 add_executable(kiln_probe probe.cpp)
 target_link_libraries(kiln_probe PRIVATE kiln kiln_internal)
+add_executable(kiln_chat_probe chat_probe.cpp)
+target_link_libraries(kiln_chat_probe PRIVATE kiln kiln_internal)
+target_compile_options(kiln_chat_probe PRIVATE -O0)
 
 file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
 list(FILTER sources EXCLUDE REGEX "/(graph|tuning)_test\\.cpp$")  # These need CUDA's headers.

@@ -51,6 +51,7 @@ class Tokenizer {
   /// The one in a model's folder, if there is one.
   static std::optional<Tokenizer> saved_in(const Path& folder);
 
+  [[nodiscard]] const Vocabulary& vocabulary() const { return *known_; }
   [[nodiscard]] int64_t vocab() const { return known_->size; }
   [[nodiscard]] bool is_bytes() const;
   [[nodiscard]] bool has_token_bytes() const { return !known_->token_bytes.empty(); }

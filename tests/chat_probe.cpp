@@ -1,0 +1,88 @@
+// Renders templates and chats, for the tests that compare them with Jinja2 and Transformers.
+//
+//   kiln_chat_probe REQUESTS.json
+//
+// The file has a list of requests, and a list of answers is printed. A request has a "source" and
+// its "variables"; or a "tokenizer", "chats", and optionally a "template" file and a folder to
+// "save" to. An answer, or a chat's, may be an "error".
+
+#include <cstdio>
+
+#include "core/check.h"
+#include "tokenizer/chat_renderer.h"
+#include "tokenizer/chat_template.h"
+#include "tokenizer/jinja/format.h"
+#include "tokenizer/jinja/interpreter.h"
+#include "tokenizer/jinja/parse_json.h"
+
+namespace kiln {
+namespace {
+
+using jinja::Value;
+
+template <class T>
+Value list_of(const std::vector<T>& numbers) {
+  std::vector<Value> items;
+  items.reserve(numbers.size());
+  for (const T number : numbers) items.push_back(Value::integer(number));
+  return Value::list(items);
+}
+
+/// An object with the fields that `fill` sets, and the error if it throws one.
+template <class Fill>
+Value answer_by(const Fill& fill) {
+  Value answer = Value::dict({}, {});
+  try {
+    fill([&](const char* key, const Value& value) { answer.assign(Value(key), value); });
+  } catch (const InputError& error) {
+    answer.assign(Value("error"), Value(error.what()));
+  }
+  return answer;
+}
+
+Value answer_to_chat(const Value& chat, const ChatRenderer& renderer, ChatTemplate& encoder) {
+  return answer_by([&](const auto& set) {
+    const std::vector<Message> messages = read_messages(chat["messages"]);
+    const Value tools = read_tools(chat["tools"]);
+    set("text", renderer.render(messages, tools, false));
+    set("prompt", list_of(encoder.prompt({messages.begin(), messages.end() - 1}, tools)));
+    set("ids", list_of(encoder.example(messages, tools, TrainOn::kAll).ids));
+    set("scored", list_of(encoder.example(messages, tools, TrainOn::kAssistant).scored));
+  });
+}
+
+Value answer_to(const Value& request) {
+  return answer_by([&](const auto& set) {
+    if (!request["source"].is_null()) {
+      set("text", jinja::render(jinja::parse(request["source"].bytes()), request["variables"], {}));
+      return;
+    }
+    std::optional<Path> file;
+    if (!request["template"].is_null()) file = request["template"].bytes();
+    const Tokenizer tokenizer = for_chat(Tokenizer::read(request["tokenizer"].bytes()), file);
+    if (!request["save"].is_null()) tokenizer.save(request["save"].bytes());
+    const ChatRenderer renderer(tokenizer, {}, "2025-03-09");
+    ChatTemplate encoder(tokenizer, {}, "2025-03-09");
+    std::vector<Value> chats = request["chats"].items();
+    for (Value& chat : chats) chat = answer_to_chat(chat, renderer, encoder);
+    set("chats", Value::list(chats));
+    set("end_of_turn", Value::integer(encoder.end_of_turn()));
+    set("stop_tokens", list_of(tokenizer.stop_tokens()));
+  });
+}
+
+}  // namespace
+}  // namespace kiln
+
+int main(int argc, char** argv) {
+  try {
+    const kiln::MappedFile file(std::vector<std::string>(argv, argv + argc).at(1));
+    std::vector<kiln::Value> answers = kiln::jinja::parse_json(file.text()).items();
+    for (kiln::Value& request : answers) request = kiln::answer_to(request);
+    std::puts(kiln::jinja::to_json(kiln::Value::list(answers)).bytes.c_str());
+    return 0;
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "kiln_chat_probe: %s\n", error.what());
+    return 1;
+  }
+}
