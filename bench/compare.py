@@ -1,4 +1,4 @@
-"""Times kiln's training step beside PyTorch's and llm.c's, one after the other, with the ratios."""
+"""Times kiln's training step beside PyTorch's, Transformers' or llm.c's, with the ratios."""
 
 import argparse
 import json
@@ -48,10 +48,12 @@ def time_kiln(args: argparse.Namespace, folder: Path, precision: str) -> Timing:
 
 
 def time_torch(args: argparse.Namespace) -> list[Timing]:
-    command: list[object] = [sys.executable, HERE / "torch_step.py"]
-    timings = [time_step("PyTorch, compiled", command, args)]
+    name = "Transformers" if args.model.endswith(".json") else "PyTorch"
+    script = "transformers_step.py" if name == "Transformers" else "torch_step.py"
+    command: list[object] = [sys.executable, HERE / script]
+    timings = [time_step(f"{name}, compiled", command, args)]
     if args.device == "cpu":  # There, compiling does not always help.
-        timings.append(time_step("PyTorch, eager", [*command, "--eager"], args))
+        timings.append(time_step(f"{name}, eager", [*command, "--eager"], args))
     return timings
 
 
@@ -75,9 +77,9 @@ def time_llmc(args: argparse.Namespace, folder: Path) -> list[Timing]:
 
 
 def print_table(kiln: Timing, peers: list[Timing]) -> None:
-    print(f"{'':20}{'ms':>10}{'GiB':>8}{'kiln: speed':>13}{'memory':>8}")
+    print(f"{'':24}{'ms':>10}{'GiB':>8}{'kiln: speed':>13}{'memory':>8}")
     for timing in (kiln, *peers):
-        line = f"{timing.program:20}{timing.milliseconds:10.2f}"
+        line = f"{timing.program:24}{timing.milliseconds:10.2f}"
         line += f"{timing.memory_bytes / 1024 / MIB:8.2f}" if timing.memory_bytes else " " * 8
         if timing is not kiln:
             line += f"{timing.milliseconds / kiln.milliseconds:12.2f}×"
@@ -96,7 +98,7 @@ def main() -> None:
         "--fp8", action="store_true", help="time kiln in FP8 too; its peers stay in bf16"
     )
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda")
-    parser.add_argument("--model", default="d12")
+    parser.add_argument("--model", default="d12", help="a preset, or a config in bench/models")
     parser.add_argument("--batch", type=int, default=64)
     parser.add_argument("--seq", type=int, default=1024)
     parser.add_argument("--warmup", type=int, default=5)

@@ -1,21 +1,13 @@
 """Times GPT-2's training step in PyTorch at its best, and prints the result as JSON."""
 
-import argparse
-import json
-import statistics
-import time
-from pathlib import Path
-
-import numpy as np
 import torch
+from peer_step import step_parser, time_steps
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 PRESETS = {"d6": (6, 6, 384), "d12": (12, 12, 768), "d24": (24, 16, 1024), "d48": (48, 25, 1600)}
 PADDED_VOCAB = 50304
 CONTEXT = 1024
-SHARD_HEADER_BYTES = 1024
 # Up to here a step is short enough that CUDA graphs pay.
 GRAPHED_TOKENS = 4096
 
@@ -59,47 +51,16 @@ class Gpt2(nn.Module):
         return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=PRESETS, required=True)
-    parser.add_argument("--data", type=Path, required=True, help="an llm.c token shard")
-    parser.add_argument("--device", choices=["cpu", "cuda"], required=True)
-    parser.add_argument("--eager", action="store_true", help="do not compile")
-    for name in ("--batch", "--seq", "--warmup", "--steps"):
-        parser.add_argument(name, type=int, required=True)
-    return parser.parse_args()
-
-
 def main() -> None:
-    args = parse_arguments()
+    parser = step_parser(__doc__)
+    parser.add_argument("--model", choices=PRESETS, required=True)
+    args = parser.parse_args()
     gpu = args.device == "cuda"
-    size = args.batch * args.seq
-    ids = np.fromfile(args.data, dtype=np.uint16, offset=SHARD_HEADER_BYTES).astype(np.int64)
-    data = torch.from_numpy(ids).to(args.device)
     with torch.device(args.device):
         model = Gpt2(*PRESETS[args.model])
-    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, betas=(0.9, 0.95), fused=True)
-    mode = "reduce-overhead" if gpu and size <= GRAPHED_TOKENS else None
+    mode = "reduce-overhead" if gpu and args.batch * args.seq <= GRAPHED_TOKENS else None
     forward = torch.compile(model, mode=mode, disable=args.eager)
-    attention = SDPBackend.CUDNN_ATTENTION if gpu else SDPBackend.FLASH_ATTENTION
-
-    milliseconds = []
-    for step in range(args.warmup + args.steps):
-        start = time.perf_counter()
-        window = data[step * size % (len(data) - size) :][: size + 1]
-        with torch.autocast(args.device, torch.bfloat16, enabled=gpu), sdpa_kernel(attention):
-            loss = forward(window[:-1].view(args.batch, -1), window[1:].view(args.batch, -1))
-        loss.backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        if gpu:
-            torch.cuda.synchronize()
-        milliseconds.append(1000 * (time.perf_counter() - start))
-
-    free, total = torch.cuda.mem_get_info() if gpu else (0, 0)
-    median = statistics.median(milliseconds[args.warmup :])
-    print(json.dumps({"ms": median, "memory_bytes": total - free}))
+    time_steps(model, torch.autocast(args.device, torch.bfloat16, enabled=gpu)(forward), args)
 
 
 if __name__ == "__main__":

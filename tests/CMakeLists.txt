@@ -5,6 +5,9 @@ target_link_libraries(kiln_probe PRIVATE kiln kiln_internal)
 add_executable(kiln_chat_probe chat_probe.cpp)
 target_link_libraries(kiln_chat_probe PRIVATE kiln kiln_internal)
 target_compile_options(kiln_chat_probe PRIVATE -O0)
+add_executable(kiln_tokenizer_probe tokenizer_probe.cpp)
+target_link_libraries(kiln_tokenizer_probe PRIVATE kiln kiln_internal)
+target_compile_options(kiln_tokenizer_probe PRIVATE -O0)
 
 file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
 list(FILTER sources EXCLUDE REGEX "/(graph|tuning)_test\\.cpp$")  # These need CUDA's headers.

@@ -3,8 +3,12 @@
 #include <cmath>
 #include <numeric>
 
+#include "data/loader.h"
 #include "infer/evaluate.h"
 #include "lab/verify.h"
+#include "lab/whole_pass.h"
+#include "ops/attention.h"
+#include "ops/cross_entropy.h"
 #include "support.h"
 
 namespace kiln::test {
@@ -26,14 +30,15 @@ Outcome train(const Compute& compute, const StepSettings& settings, int64_t step
   Engine engine(compute, noisy_weights(config), settings);
   Outcome outcome;
   engine.run(
-      steps, [&](int64_t step) { return loader.rows(step); }, {.peak = rate, .steps = steps},
+      steps, [&](int64_t step) { return Batch::of_rows(loader.rows(step)); },
+      {.peak = rate, .steps = steps},
       [&](const StepResult& result) {
         outcome.losses.push_back(result.loss);
         outcome.norms.push_back(result.grad_norm);
       });
-  outcome.master = engine.snapshot().part(Snapshot::Part::kMaster).flat;
-  outcome.rounded = compute.backend->download(engine.state().weights.flat);
-  outcome.grads = compute.backend->download(engine.state().grads.flat);
+  outcome.master = flattened(engine.snapshot().weights());
+  outcome.rounded = compute.backend->download(engine.state().weights.buffers.trainable.flat);
+  outcome.grads = compute.backend->download(engine.state().optimizer.grads());
   return outcome;
 }
 
@@ -58,24 +63,24 @@ TEST_P(Training, OneSeedGivesTheSameBitsAndAnotherDoesNot) {
 
 TEST_P(Training, ReplayEqualsEagerOverFiftyStepsWithDropoutAndAccumulation) {
   if (!GetParam().gpu) GTEST_SKIP() << "the CPU has no graphs";
-  for (const float dropout : {0.1F, 0.0F}) {
+  for (const auto& [config, dropout] : {std::pair{kSmall, 0.0F}, {kSmall, 0.1F}, {kQwen3, 0.1F}}) {
     StepSettings settings{.batch = 2, .seq = 64, .micro_batches = 3, .dropout = dropout};
-    const Outcome replayed = train(compute(), settings, 50);
+    const Outcome replayed = train(compute(), settings, 50, config);
     settings.graph = false;
-    expect_same_bits(replayed, train(compute(), settings, 50));
+    expect_same_bits(replayed, train(compute(), settings, 50, config));
   }
 }
 
-TEST_P(Training, RecomputingAndTheSideLaneChangeNoBit) {
-  for (const float dropout : {0.0F, 0.1F}) {
+TEST_P(Training, RecomputingAndTheSideStreamChangeNoBit) {
+  for (const auto& [config, dropout] : {std::pair{kSmall, 0.0F}, {kSmall, 0.1F}, {kQwen3, 0.1F}}) {
     StepSettings settings{.batch = 2, .seq = 64, .micro_batches = 3, .dropout = dropout};
-    const Outcome plain = train(compute(), settings, 2);
+    const Outcome plain = train(compute(), settings, 2, config);
     Compute one_stream = compute();
     one_stream.options.side_stream = false;
-    expect_same_bits(plain, train(one_stream, settings, 2));
+    expect_same_bits(plain, train(one_stream, settings, 2, config));
     for (const Recompute level : {Recompute::kNorms, Recompute::kMlp, Recompute::kBlock}) {
       settings.recompute = level;
-      expect_same_bits(plain, train(compute(), settings, 2));
+      expect_same_bits(plain, train(compute(), settings, 2, config));
     }
   }
 }
@@ -111,12 +116,13 @@ TEST_P(Training, MicroBatchesAddUpToTheWholeBatch) {
 
 TEST_P(Training, MasksDifferBetweenStepsAndMicroBatches) {
   const StepSettings settings{.batch = 2, .seq = 64, .micro_batches = 2, .dropout = 0.1F};
-  const Tensor rows = host_tensor({2, 4, 64}, DType::kI32);  // All rows alike, and a rate of 0.
+  const Batch rows =
+      Batch::of_rows(host_tensor({2, 4, 64}, DType::kI32));  // All rows alike, and a rate of 0.
   Engine engine(compute(), noisy_weights(kSmall), settings);
   std::set<float> losses;
   for (int64_t step = 1; step <= 3; ++step) {
     engine.run(
-        step, [&](int64_t) -> const Tensor& { return rows; }, {.steps = 3},
+        step, [&](int64_t) -> const Batch& { return rows; }, {.steps = 3},
         [](const StepResult&) {});
     const Tensor found = compute().backend->download(engine.state().losses);
     for (int64_t row = 0; row < 4; ++row) {
@@ -131,13 +137,11 @@ TEST_P(Training, EachSiteHasItsOwnMask) {
   struct Sites final : Observer {
     void observe(const Op& op, std::string_view /*variant*/,
                  const std::function<void()>& run) override {
-      std::visit(
-          [&](const auto& typed) {
-            if constexpr (requires { typed.dropout; }) {
-              if (typed.dropout) ++uses[typed.dropout.mask().random.bits(0)];
-            }
-          },
-          op);
+      DropoutSite site;
+      if (const auto* typed = op.get_if<Dropout>()) site = typed->dropout;
+      if (const auto* typed = op.get_if<Attention>()) site = typed->dropout;
+      if (const auto* typed = op.get_if<AttentionBackward>()) site = typed->dropout;
+      if (site) ++uses[site.mask().random.bits(0)];
       run();
     }
     std::map<uint64_t, int> uses;
@@ -153,27 +157,24 @@ TEST_P(Training, EachSiteHasItsOwnMask) {
 }
 
 TEST_P(Training, AGradientThatIsNotFiniteNeverReachesTheWeights) {
-  const Weights weights = noisy_weights(kSmall);
-  weights.lnf.bias.as<float>()[0] = INFINITY;
+  const HostWeights weights = noisy_weights(kSmall);
+  weights["final_norm.bias"].as<float>()[0] = INFINITY;
   Engine engine(compute(), weights, {.batch = 2, .seq = 64});
   Loader loader(random_stream(kSmall), 2, 64, 0);
   engine.run(
-      2, [&](int64_t step) { return loader.rows(step); }, {.peak = 1, .steps = 2},
+      2, [&](int64_t step) { return Batch::of_rows(loader.rows(step)); }, {.peak = 1, .steps = 2},
       [](const StepResult& result) { EXPECT_FALSE(std::isfinite(result.grad_norm)); });
-  EXPECT_TRUE(same_bytes(engine.snapshot().part(Snapshot::Part::kMaster).flat, weights.flat));
+  EXPECT_TRUE(same_bytes(flattened(engine.snapshot().weights()), flattened(weights)));
 }
 
 TEST_P(Training, OddShapesKeepTheirPaddingAtZero) {
-  for (const int64_t seq : {1, 37}) {
-    const Outcome outcome = train(compute(), {.batch = 3, .seq = seq, .dropout = 0.1F}, 3, kOdd);
-    const Weights weights(kOdd, outcome.master);
-    for (const Parameter& parameter : weights.parameters) {
-      EXPECT_TRUE(std::isfinite(parameter.tensor.as<float>()[0]));
-      std::fill_n(parameter.tensor.as<float>(), parameter.tensor.size(), 0.0F);
-    }
-    EXPECT_THAT(std::vector<float>(elements<float>(weights.flat).begin(),
-                                   elements<float>(weights.flat).end()),
-                testing::Each(0.0F));
+  for (const auto& [config, seq] : {std::pair{kOdd, 1}, {kOdd, 37}, {kOddQwen2, 37}}) {
+    const Outcome outcome = train(compute(), {.batch = 3, .seq = seq, .dropout = 0.1F}, 3, config);
+    EXPECT_TRUE(is_all_finite(outcome.master));
+    const std::span<float> flat = elements<float>(outcome.rounded);
+    for (const Parameter& parameter : ParameterTable(config).parameters)
+      std::ranges::fill(flat.subspan(parameter.offset, parameter.shape.size()), 0.0F);
+    EXPECT_EQ(std::ranges::count(flat, 0.0F), std::ssize(flat));
   }
 }
 
@@ -189,60 +190,29 @@ class Fp8AndMuon : public TargetTest {
 };
 
 TEST_P(Fp8AndMuon, ReplayingAndRecomputingChangeNoBit) {
-  for (const float dropout : {0.0F, 0.1F}) {
+  for (const auto& [config, dropout] : {std::pair{kSmall, 0.0F}, {kSmall, 0.1F}, {kQwen3, 0.1F}}) {
     StepSettings settings{
         .batch = 2, .seq = 64, .micro_batches = 2, .dropout = dropout, .muon = MuonSettings{}};
-    const Outcome replayed = train(in_fp8(), settings, 3);
+    const Outcome replayed = train(in_fp8(), settings, 3, config);
     settings.graph = false;
     for (const Recompute level :
          {Recompute::kNone, Recompute::kNorms, Recompute::kMlp, Recompute::kBlock}) {
       settings.recompute = level;
-      expect_same_bits(replayed, train(in_fp8(), settings, 3));
-    }
-  }
-}
-
-TEST_P(Fp8AndMuon, TheFirstGradientIsRightWhateverTheModelsScale) {
-  for (const auto& [config, seq] : {std::pair{kSmall, 64}, {kOdd, 37}}) {
-    // GPT-2 has channels that are hundreds of times the rest. These are beyond E4M3 unless scaled.
-    const Weights weights = noisy_weights(config);
-    for (const Block& block : weights.blocks) {
-      for (float& value : elements<float>(block.ln2.weight)) value *= 1024;
-      for (float& value : elements<float>(block.up.weight)) value /= 1024;
-    }
-    const auto gradient = [&, seq = seq](const Compute& on) {
-      Loader loader(random_stream(weights.config), 3, seq, 0);
-      Engine engine(on, weights, {.batch = 3, .seq = seq});
-      engine.run(
-          1, [&](int64_t step) { return loader.rows(step); }, {.steps = 1},
-          [](const StepResult&) {});
-      return Weights(weights.config, on.backend->download(engine.state().grads.flat));
-    };
-    const Weights found = gradient(in_fp8());
-    const Weights wanted = gradient(compute());
-    // A rounding errs by 2⁻⁴/√3 in E4M3 and twice that in E5M2, at most. Each of a block's four
-    // matmuls has two of the first kind forward, and one of each backward.
-    const double tolerance = 0x1p-4 * std::sqrt(config.layers * 4 * (3 + 4) / 3);
-    for (std::size_t i = 0; i < found.parameters.size(); ++i) {
-      if (!found.parameters[i].is_linear_weight()) continue;
-      const double error =
-          lab::compare_to_scale(found.parameters[i].tensor, wanted.parameters[i].tensor, 1).rmse;
-      EXPECT_LT(error, tolerance) << found.parameters[i].name;
-      EXPECT_GT(error, 0x1p-7) << found.parameters[i].name << " was not computed in FP8";
+      expect_same_bits(replayed, train(in_fp8(), settings, 3, config));
     }
   }
 }
 
 TEST_P(Fp8AndMuon, AGradientThatIsNotFiniteReachesNeitherWeightsNorScales) {
-  const Weights weights = noisy_weights(kSmall);
-  weights.lnf.bias.as<float>()[0] = INFINITY;
+  const HostWeights weights = noisy_weights(kSmall);
+  weights["final_norm.bias"].as<float>()[0] = INFINITY;
   Engine engine(in_fp8(), weights, {.batch = 2, .seq = 64, .muon = MuonSettings{}});
   Loader loader(random_stream(kSmall), 2, 64, 0);
   engine.run(
-      2, [&](int64_t step) { return loader.rows(step); }, {.peak = 1, .steps = 2},
+      2, [&](int64_t step) { return Batch::of_rows(loader.rows(step)); }, {.peak = 1, .steps = 2},
       [](const StepResult& result) { EXPECT_FALSE(std::isfinite(result.grad_norm)); });
-  EXPECT_TRUE(same_bytes(engine.snapshot().part(Snapshot::Part::kMaster).flat, weights.flat));
-  const Tensor scales = compute().backend->download(engine.state().fp8.scales);
+  EXPECT_TRUE(same_bytes(flattened(engine.snapshot().weights()), flattened(weights)));
+  const Tensor scales = compute().backend->download(engine.state().weights.buffers.fp8.scales);
   for (const float value : elements<float>(scales)) ASSERT_TRUE(std::isfinite(value));
 }
 
@@ -262,41 +232,39 @@ INSTANTIATE_TEST_SUITE_P(On, Fp8AndMuon, testing::Values(kCpu, kGpuBf16),
 class Fp32Training : public TargetTest {};
 
 TEST_P(Fp32Training, GradientWithDropoutMatchesFiniteDifferences) {
-  const Compute on = compute();
-  Ops op(*on.backend, *on.backend);
-  const Weights host = noisy_weights(kOdd);
-  const Weights grads = upload_weights(op, host_weights(kOdd), DType::kF32);
-  const Batch batch = allocate_batch(op, 3, 37);
-  on.backend->upload(lab::random_tokens({3, 37}, kOdd.vocab, Random(1, Purpose::kLab)),
-                     batch.tokens);
-  on.backend->upload(lab::random_tokens({3, 37}, kOdd.vocab, Random(2, Purpose::kLab)),
-                     batch.targets);
-  const StepClock clock{.seed = 9};
-  const auto loss_at = [&](const Weights& weights) {
-    compute_gradients(op, upload_weights(op, weights, DType::kF32), grads, batch,
-                      {{.dropout = 0.3F, .clock = &clock}});
-    const Tensor losses = on.backend->download(batch.losses);
-    return std::accumulate(losses.as<float>(), losses.as<float>() + losses.size(), 0.0);
-  };
-  loss_at(host);
-  const Weights gradient(kOdd, on.backend->download(grads.flat));
-  // Along a tensor's own gradient, the slope is that gradient's norm.
-  for (std::size_t i = 0; i < host.parameters.size(); ++i) {
-    const std::span<float> g = elements<float>(gradient.parameters[i].tensor);
-    const double norm = std::sqrt(std::inner_product(g.begin(), g.end(), g.begin(), 0.0));
-    constexpr double kStep = 4e-3;
-    const auto loss_along = [&](double step) {
-      const Weights moved = noisy_weights(kOdd);
-      auto* w = moved.parameters[i].tensor.as<float>();
-      for (const float slope : g) *w++ += static_cast<float>(step * slope / norm);
-      return loss_at(moved);
+  Executor executor(*compute().backend, *compute().backend);
+  // The second has no biases on its residual branches, whose masks must apply all the same.
+  for (const Config& config : {kOdd, kOddQwen2}) {
+    const Batch batch = upload_batch(executor, random_batch(config, 3, 37), config);
+    const StepClock clock{.seed = 9};
+    const auto run = [&](const HostWeights& host) {
+      const Weights weights = load_weights(executor, host, DType::kF32, {.trains = all_trainable});
+      const Tensor on_device = executor.allocate({3, 37}, DType::kF32);
+      compute_gradients(executor, weights, batch, on_device, {{.dropout = 0.3F, .clock = &clock}});
+      const Tensor losses = executor.backend().download(on_device);
+      return std::pair(std::accumulate(losses.as<float>(), losses.as<float>() + 111, 0.0) / 111,
+                       weights);
     };
-    // Rounding: √111 losses of about 6 · 2⁻²⁴ over the step. Truncation: step² / (a weight's
-    // 0.05)².
-    const double tolerance =
-        4 * std::sqrt(111) * 6 * 0x1p-24 / kStep + norm * std::pow(kStep / 0.05, 2);
-    EXPECT_NEAR((loss_along(kStep) - loss_along(-kStep)) / (2 * kStep), norm, tolerance)
-        << host.parameters[i].name;
+    const HostWeights start = noisy_weights(config);
+    const HostWeights gradient = lab::download_gradients(executor.backend(), run(start).second);
+    // Along a tensor's own gradient, the slope is that gradient's norm.
+    for (const Parameter& parameter : gradient.parameters()) {
+      const std::span<float> g = elements<float>(gradient[parameter]);
+      const double norm = std::sqrt(std::inner_product(g.begin(), g.end(), g.begin(), 0.0));
+      constexpr double kStep = 4e-3;
+      const auto loss_along = [&](double step) {
+        const HostWeights moved = WeightSource(start);
+        auto* w = moved[parameter].as<float>();
+        for (const float slope : g) *w++ += static_cast<float>(step * slope / norm);
+        return run(moved).first;
+      };
+      // Rounding costs the mean of 111 errors of about 6 · 2⁻²⁴, over the step. Truncation costs
+      // step² over the square of a weight's size, which is 0.05.
+      const double tolerance =
+          4 * 6 * 0x1p-24 / std::sqrt(111) / kStep + norm * std::pow(kStep / 0.05, 2);
+      EXPECT_NEAR((loss_along(kStep) - loss_along(-kStep)) / (2 * kStep), norm, tolerance)
+          << parameter.name();
+    }
   }
 }
 
@@ -304,68 +272,67 @@ INSTANTIATE_TEST_SUITE_P(On, Fp32Training, testing::Values(kCpu, kGpuFp32),
                          testing::PrintToStringParamName());
 
 using LargeBatch = GpuTest;
+constexpr Config kWideVocab{
+    .layers = 1, .heads = 1, .channels = 64, .context = 1024, .vocab = 50257};
 
 TEST_F(LargeBatch, LogitsPastTwoToThe31GiveTheLossOfSmallBatches) {
-  constexpr Config kWideVocab{
-      .layers = 1, .heads = 1, .channels = 64, .context = 1024, .vocab = 50257};
   constexpr int64_t kTokens = int64_t{64} * 1024;
   const Compute on = compute_for(kGpuBf16);
-  Ops op(*on.backend, *on.backend);
-  const Weights weights = upload_weights(op, noisy_weights(kWideVocab), on.dtype);
+  Executor executor(*on.backend, *on.backend);
+  const Weights weights =
+      load_weights(executor, noisy_weights(kWideVocab), on.dtype, {.trains = all_trainable});
   const Tensor ids = lab::random_tokens({kTokens + 1}, kWideVocab.vocab, Random(1, Purpose::kLab));
   const TokenStream stream(ids, kWideVocab.vocab);
-  const double in_small_batches = evaluate(op, weights, stream, 4, 1024).loss;
+  const double in_small_batches = evaluate(executor, weights, stream, 4, 1024).loss;
   // Each loss carries a few bf16 roundings of its logit, and the mean of 65536 shrinks them.
   const double tolerance = 4 * 0x1p-8 / std::sqrt(kTokens);
-  EXPECT_NEAR(evaluate(op, weights, stream, 64, 1024).loss, in_small_batches, tolerance);
+  EXPECT_NEAR(evaluate(executor, weights, stream, 64, 1024).loss, in_small_batches, tolerance);
 
-  const Batch batch = allocate_batch(op, 64, 1024);
-  on.backend->upload(ids.slice(0, kTokens), batch.tokens);
-  on.backend->upload(ids.slice(1, kTokens), batch.targets);
+  const Batch batch = upload_batch(
+      executor, {ids.slice(0, kTokens).reshape({64, 1024}), ids.slice(1, kTokens)}, kWideVocab);
+  const Tensor on_device = executor.allocate({64, 1024}, DType::kF32);
   const auto mean_loss = [&] {
-    const Tensor losses = on.backend->download(batch.losses);
-    on.backend->fill_bytes(batch.losses, 0xff);
+    const Tensor losses = on.backend->download(on_device);
+    on.backend->fill_bytes(on_device, 0xff);
     return std::accumulate(losses.as<float>(), losses.as<float>() + kTokens, 0.0) / kTokens;
   };
-  compute_gradients(op, weights, allocate_flat(op, kWideVocab, on.dtype), batch, {});
+  compute_gradients(executor, weights, batch, on_device);
   EXPECT_NEAR(mean_loss(), in_small_batches, tolerance);
 
   // The head works in chunks, so the kernels' own 64-bit indexing needs the logits whole.
-  const Tensor logits = logits_of(op, weights, hidden_states(op, weights, batch.tokens));
+  const Tensor logits = logits_of(executor, weights, hidden_states(executor, weights, batch));
   ASSERT_GT(logits.size(), int64_t{1} << 31);
-  op.run(CrossEntropy{logits, batch.targets, batch.losses, kWideVocab.vocab, 1});
+  executor.run(
+      CrossEntropy{logits, batch.targets, batch.loss_weights, on_device, kWideVocab.vocab});
   EXPECT_NEAR(mean_loss(), in_small_batches, tolerance);
 }
 
 TEST_F(LargeBatch, ChunksOfTheHeadAddUpToItsWholeGradient) {
   constexpr int64_t kRows = 3 * 8192 - 100;
-  const Compute on = compute_for(kGpuBf16);
-  Ops op(*on.backend, *on.backend);
-  const auto random = [&](const Shape& shape, float deviation) {
-    const Tensor host = host_tensor(shape);
-    fill_normal(host.as<float>(), host.size(), deviation, Random(shape[0], Purpose::kLab));
-    Tensor tensor = op.allocate(shape, on.dtype);
-    on.backend->upload(host, tensor);
-    return tensor;
-  };
-  const Tensor x = random({kRows, 64}, 1);
-  const Tensor wte = random({50304, 64}, 0.125F);
-  const Batch batch = allocate_batch(op, 1, kRows);
-  on.backend->upload(lab::random_tokens({kRows}, 50257, Random(1, Purpose::kLab)), batch.targets);
   ASSERT_LT(head_chunk_rows(kRows, 50304), kRows / 2);
-  const Tensor dwte = op.allocate(wte.shape(), on.dtype);
-  const Tensor dx = op.head_loss_backward(x, {wte, 50257}, batch.targets, batch.losses, 1, dwte);
+  const Compute on = compute_for(kGpuBf16);
+  Executor executor(*on.backend, *on.backend);
+  const Weights weights =
+      load_weights(executor, noisy_weights(kWideVocab), on.dtype, {.trains = all_trainable});
+  const Batch batch = upload_batch(executor, random_batch(kWideVocab, 1, kRows), kWideVocab);
+  const Tensor host = host_tensor({kRows, 64});
+  fill_normal(host.as<float>(), host.size(), 1, Random(0, Purpose::kLab));
+  const Tensor x = executor.allocate(host.shape(), on.dtype);
+  executor.upload(host, x);
+  const Tensor losses = executor.allocate({kRows}, DType::kF32);
+  const Tensor dx = cross_entropy_backward(executor, weights, batch, x, losses, {});
 
-  const HeadLoss whole{x,
-                       wte,
-                       batch.targets,
-                       batch.losses,
-                       op.allocate(x.shape(), on.dtype),
-                       op.allocate(wte.shape(), on.dtype),
-                       50257,
-                       1};
+  const HeadLoss whole{.x = x,
+                       .weight = weights.head.value,
+                       .targets = batch.targets,
+                       .loss_weights = batch.loss_weights,
+                       .losses = losses,
+                       .dx = executor.allocate(x.shape(), on.dtype),
+                       .dweight = executor.allocate(weights.head.value.shape(), on.dtype),
+                       .vocab = kWideVocab.vocab};
   Executor(*on.backend, *on.backend, {{{"head", {"unfused"}}}}).run(whole);
-  for (const auto& [found, wanted] : {std::pair{dx, whole.dx}, {dwte, whole.dwte}}) {
+  for (const auto& [found, wanted] :
+       {std::pair{dx, whole.dx}, {weights.head.grad, whole.dweight}}) {
     EXPECT_TRUE(lab::compare_to_scale(on.backend->download(found), on.backend->download(wanted),
                                       lab::tolerance_for(whole, "dx"))
                     .passed);

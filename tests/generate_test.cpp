@@ -17,37 +17,37 @@ class Generating : public TargetTest {
                         const GenerationSettings& settings, const TokenListener& listener = {}) {
     const Compute on = compute();
     const Tensor prompt = lab::random_tokens({prompt_size}, config.vocab, Random(1, Purpose::kLab));
-    const auto work = [&](Ops& op) {
-      return generate(op, upload_weights(op, noisy_weights(config), on.dtype),
+    const auto work = [&](Executor& executor) {
+      return generate(executor, load_weights(executor, noisy_weights(config), on.dtype),
                       elements<int32_t>(prompt), settings, listener);
     };
     Workspace workspace(on, plan_bytes(on, work));
-    return work(workspace.ops());
+    return work(workspace.executor());
   }
 };
 
 TEST_P(Generating, DecodingGivesTheLogitsOfTheWholePassAtOddShapesToo) {
-  for (const Config& config : {kSmall, kOdd}) {
+  for (const Config& config : {kSmall, kOdd, kQwen3, kOddQwen2}) {
     const Compute on = compute();
-    Ops op(*on.backend, *on.backend);
-    const Weights weights = upload_weights(op, noisy_weights(config), on.dtype);
+    Executor executor(*on.backend, *on.backend);
+    const Weights weights = load_weights(executor, noisy_weights(config), on.dtype);
     const auto on_device = [&](const Tensor& host) {
-      Tensor device = op.allocate(host.shape(), host.dtype());
+      Tensor device = executor.allocate(host.shape(), host.dtype());
       on.backend->upload(host, device);
       return device;
     };
     const Tensor tokens =
         on_device(lab::random_tokens({1, 37}, config.vocab, Random(1, Purpose::kLab)));
     const Tensor wanted =
-        on.backend->download(logits_of(op, weights, hidden_states(op, weights, tokens))).matrix();
-    KvCache cache;
-    for (int64_t layer = 0; layer < config.layers; ++layer)
-      cache.push_back(op.allocate({1, 37, 2 * config.channels}, on.dtype));
-    prefill(op, weights, tokens.flat().slice(0, 30).reshape({1, 30}), cache);
+        on.backend
+            ->download(logits_of(executor, weights, hidden_states(executor, weights, {tokens})))
+            .matrix();
+    const KvCache cache(executor, weights, 1, 37);
+    prefill(executor, weights, tokens.flat().slice(0, 30).reshape({1, 30}), cache);
     for (int32_t t = 30; t < 37; ++t) {
       const Tensor position = on_device({&t, {1}, DType::kI32});
       const Tensor found = on.backend->download(
-          decode(op, weights, tokens.flat().slice(t, 1).reshape({1, 1}), position, cache));
+          decode(executor, weights, tokens.flat().slice(t, 1).reshape({1, 1}), position, cache));
       // Each side rounds about 20 times on the way, in sums of up to 512.
       const double roundoff = on.dtype == DType::kBF16 ? 0x1p-8 : 0x1p-24 * std::sqrt(512);
       EXPECT_TRUE(
@@ -59,12 +59,12 @@ TEST_P(Generating, DecodingGivesTheLogitsOfTheWholePassAtOddShapesToo) {
 
 TEST_P(Generating, ReplayEqualsEagerPastTheWindow) {
   if (!GetParam().gpu) GTEST_SKIP() << "the CPU has no graphs";
-  for (const int64_t samples : {1, 3}) {
+  for (const auto& [config, samples] : {std::pair{kSmall, 1}, {kSmall, 3}, {kQwen3, 3}}) {
     GenerationSettings settings{
         .max_tokens = 300, .window = 128, .vocab = kSmall.vocab, .samples = samples};
-    const Generation replayed = run(kSmall, 20, settings);
+    const Generation replayed = run(config, 20, settings);
     settings.graph = false;
-    EXPECT_EQ(run(kSmall, 20, settings).samples, replayed.samples);
+    EXPECT_EQ(run(config, 20, settings).samples, replayed.samples);
     EXPECT_EQ(std::ranges::count(replayed.samples, replayed.samples[0]), 1);
   }
 }
@@ -72,7 +72,7 @@ TEST_P(Generating, ReplayEqualsEagerPastTheWindow) {
 TEST_P(Generating, EachSampleEndsAtItsOwnStopAndIsStreamedWhole) {
   GenerationSettings settings{.max_tokens = 90, .window = 41, .vocab = 20, .samples = 10};
   const Generation endless = run(kOdd, 1, settings);
-  settings.stop = 7;
+  settings.stop = {7, 11};
   std::vector<std::vector<int32_t>> streamed(settings.samples);
   const Generation stopped =
       run(kOdd, 1, settings, [&](int64_t sample, std::span<const int32_t> tokens) {
@@ -82,7 +82,8 @@ TEST_P(Generating, EachSampleEndsAtItsOwnStopAndIsStreamedWhole) {
   for (int64_t sample = 0; sample < settings.samples; ++sample) {
     const std::vector<int32_t>& all = endless.samples[sample];
     EXPECT_THAT(all, testing::AllOf(testing::SizeIs(90), testing::Each(testing::Lt(20))));
-    const auto stop = std::find(all.begin(), all.end() - 1, 7);
+    const auto stop =
+        std::find_first_of(all.begin(), all.end() - 1, settings.stop.begin(), settings.stop.end());
     EXPECT_EQ(stopped.samples[sample], std::vector(all.begin(), stop + 1));
   }
 }

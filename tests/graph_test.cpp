@@ -5,6 +5,7 @@
 #include "kiln/graphed_layer.h"
 #include "lab/block_layer.h"
 #include "lab/verify.h"
+#include "ops/convert.h"
 #include "support.h"
 
 namespace kiln::test {
@@ -64,7 +65,9 @@ TEST_F(NodeLauncher, WorksBesideCudnnAndCublasltNodes) {
     std::vector<std::string> variants;
   } seen;
   Device device = gpu();
-  Ops op(DeviceAccess::backend(device), DeviceAccess::memory(device), {.observer = &seen});
+  Executor executor(DeviceAccess::backend(device), DeviceAccess::memory(device),
+                    {.observer = &seen});
+  Ops op(executor, {});
   const Tensor x = random(device, {2, 64, 128}, 1, DType::kBF16);
   const Tensor weight = random(device, {3 * 128, 128}, 2, DType::kBF16);
   const Tensor attended = zeros(device, x.shape());
@@ -73,7 +76,8 @@ TEST_F(NodeLauncher, WorksBesideCudnnAndCublasltNodes) {
   uint64_t draws = 0;
   const auto work = [&] {
     MatmulInput input = x;
-    op.run(Convert{op.attention(op.linear(input, {weight, {}}), 2, 0).y.plain, attended});
+    const Tensor qkv = op.linear(input, {.weight = {weight}});
+    executor.run(Convert{op.attention(qkv, {2, 2, 64}, {}, {}, 0).y.plain, attended});
     device.zero(y);
     foreign::add_noise(device, attended, y, seed, &draws);
   };
@@ -235,7 +239,7 @@ TEST_F(Graphed, WrapsAGpt2Block) {
   lab::BlockLayer wrapped(device, kSmall, DType::kBF16);
   GraphedLayer graphed(wrapped, {});
   EXPECT_EQ(run(graphed), run(eager));
-  EXPECT_EQ(read(device, wrapped.grads().flat), read(device, eager.grads().flat));
+  EXPECT_EQ(read(device, wrapped.grads()), read(device, eager.grads()));
   EXPECT_EQ(graphed.counts().replayed, 3);
 }
 

@@ -43,7 +43,7 @@ class Files : public testing::Test {
     expect_rejected([&] { std::ignore = tokens_of(name, bytes); }, {name, phrase});
   }
   static void expect_bad_model(const Path& path, const std::string& phrase) {
-    expect_rejected([&] { std::ignore = ModelSource(path).weights(0); }, {path.string(), phrase});
+    expect_rejected([&] { flattened(ModelSource(path).weights(0)); }, {path.string(), phrase});
   }
 
   TempFolder folder_;
@@ -152,18 +152,19 @@ TEST(Holdout, TakesTheEndOfEachPartAndTrainsOnAllTheRest) {
 }
 
 TEST_F(Files, ModelsComeBackWhole) {
-  const Weights weights = noisy_weights(kOdd);
+  const HostWeights weights = noisy_weights(kOdd);
   write_llmc_model(weights, DType::kF32, folder_ / "fp32.bin");
   write_llmc_model(weights, DType::kBF16, folder_ / "bf16.bin");
   write_model_folder(weights, Tokenizer::bytes(), checkpoint_path(folder_ / "run", 100));
   write_model_folder(fresh_weights(kOdd, 0), Tokenizer::bytes(),
                      checkpoint_path(folder_ / "run", 20));
-  EXPECT_TRUE(same_bytes(ModelSource(folder_ / "fp32.bin").weights(0).flat, weights.flat));
-  EXPECT_TRUE(same_bytes(ModelSource(folder_ / "bf16.bin").weights(0).flat,
-                         with_dtype(with_dtype(weights.flat, DType::kBF16), DType::kF32)));
+  EXPECT_TRUE(
+      same_bytes(flattened(ModelSource(folder_ / "fp32.bin").weights(0)), flattened(weights)));
+  EXPECT_TRUE(same_bytes(flattened(ModelSource(folder_ / "bf16.bin").weights(0)),
+                         with_dtype(with_dtype(flattened(weights), DType::kBF16), DType::kF32)));
   const ModelSource run(folder_ / "run");
   EXPECT_EQ(run.config(), kOdd);
-  EXPECT_TRUE(same_bytes(run.weights(0).flat, weights.flat));
+  EXPECT_TRUE(same_bytes(flattened(run.weights(0)), flattened(weights)));
   EXPECT_TRUE(run.tokenizer().value_or(Tokenizer()).is_bytes());
 }
 

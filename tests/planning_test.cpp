@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "cpu/simd.h"
+#include "data/loader.h"
 #include "support.h"
 #include "train/fit.h"
 
@@ -68,15 +69,16 @@ TEST(Config, PresetsHaveTheKnownSizes) {
 }
 
 TEST(FreshWeights, FollowGpt2) {
-  for (const Parameter& parameter : fresh_weights(kSmall, 0).parameters) {
-    const std::span<float> w = elements<float>(parameter.tensor);
+  const HostWeights weights = fresh_weights(kSmall, 0);
+  for (const Parameter& parameter : weights.parameters()) {
+    const std::span<float> w = elements<float>(weights[parameter]);
     const auto count = static_cast<double>(w.size());
     const double rms = std::sqrt(std::inner_product(w.begin(), w.end(), w.begin(), 0.0) / count);
-    double expected = parameter.name.ends_with("c_proj.weight") ? 0.01 : 0.02;
-    if (parameter.name.find("ln_") != std::string::npos) expected = 1;
-    if (parameter.name.ends_with("bias")) expected = 0;
+    double expected = parameter.part == "proj" || parameter.part == "down" ? 0.01 : 0.02;
+    if (parameter.part.find("norm") != std::string::npos) expected = 1;
+    if (parameter.name().ends_with("bias")) expected = 0;
     EXPECT_NEAR(rms, expected, expected == 1 ? 0 : 5 * expected / std::sqrt(2 * count))
-        << parameter.name;
+        << parameter.name();
   }
 }
 

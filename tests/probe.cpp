@@ -27,7 +27,7 @@ LazyTensor named(std::string name, const Tensor& tensor) {
 }
 
 void probe(const std::vector<std::string>& args) {
-  const Weights weights = ModelSource(args.at(1)).weights(0);
+  const WeightSource weights = ModelSource(args.at(1)).weights(0);
   const SafetensorsReader file({args.at(2)});
   const Tensor tokens = host_tensor(file.shape_of("tokens"), DType::kI32);
   const Tensor targets = host_tensor(tokens.shape(), DType::kI32);
@@ -39,7 +39,7 @@ void probe(const std::vector<std::string>& args) {
       args.at(4) == "bf16" ? DType::kBF16 : DType::kF32};
 
   const lab::WholePass pass =
-      lab::run_whole_pass(compute, weights, tokens.slice(0, batch), targets.slice(0, batch));
+      lab::run_whole_pass(compute, weights, {tokens.slice(0, batch), targets.slice(0, batch)});
   std::vector<LazyTensor> results = hf_tensors(pass.grads, "grad.");
   results.push_back(named("logits", pass.logits));
   results.push_back(named("losses", pass.losses));
@@ -49,19 +49,15 @@ void probe(const std::vector<std::string>& args) {
   if (args.at(5) == "muon") settings.muon = {.rate_factor = 1};
   Engine engine(compute, weights, settings);
   const Tensor step_losses = host_tensor(tokens.shape());
-  const Tensor rows = host_tensor({2 * batch, tokens.cols()}, DType::kI32);
   for (int64_t step = 0; step < kSteps; ++step) {
-    convert_on_host(tokens.slice(step * batch, batch), rows.slice(0, batch));
-    convert_on_host(targets.slice(step * batch, batch), rows.slice(batch, batch));
     engine.run(
-        step + 1, [&](int64_t) -> const Tensor& { return rows; }, kSchedule,
-        [](const StepResult&) {});
+        step + 1, [&](int64_t) { return Batch{tokens, targets}.slice(step * batch, batch); },
+        kSchedule, [](const StepResult&) {});
     convert_on_host(compute.backend->download(engine.state().losses),
                     step_losses.slice(step * batch, batch));
   }
   results.push_back(named("step_losses", step_losses));
-  for (LazyTensor& tensor :
-       hf_tensors(engine.snapshot().part(Snapshot::Part::kMaster), "trained.")) {
+  for (LazyTensor& tensor : hf_tensors(engine.snapshot().weights(), "trained.")) {
     results.push_back(std::move(tensor));
   }
   write_safetensors(results, args.at(7));

@@ -4,6 +4,7 @@
 
 #include "cpu/backend.h"
 #include "cuda/backend.h"
+#include "lab/verify.h"
 
 namespace kiln::test {
 
@@ -39,15 +40,30 @@ Path TempFolder::write(const std::string& name, std::string_view bytes) const {
   return path_ / name;
 }
 
-Weights noisy_weights(const Config& config) {
-  Weights weights = fresh_weights(config, 1);
-  for (const Parameter& parameter : weights.parameters) {
-    const Tensor noise = host_tensor(parameter.tensor.shape());
+HostWeights noisy_weights(const Config& config) {
+  HostWeights weights = fresh_weights(config, 1);
+  for (const Parameter& parameter : weights.parameters()) {
+    const Tensor noise = host_tensor(parameter.shape);
     fill_normal(noise.as<float>(), noise.size(), 0.05F, Random(2, Purpose::kLab, parameter.offset));
     for (int64_t i = 0; i < noise.size(); ++i)
-      parameter.tensor.as<float>()[i] += noise.as<float>()[i];
+      weights[parameter].as<float>()[i] += noise.as<float>()[i];
   }
   return weights;
+}
+
+Tensor flattened(const WeightSource& weights) {
+  Tensor all = host_tensor({weights.config.parameter_count()});
+  int64_t first = 0;
+  for (const Parameter& parameter : ParameterTable(weights.config).parameters) {
+    convert_on_host(weights.read(parameter), all.slice(first, parameter.shape.size()));
+    first += parameter.shape.size();
+  }
+  return all;
+}
+
+Batch random_batch(const Config& config, int64_t rows, int64_t seq, uint64_t seed) {
+  return Batch::of_rows(
+      lab::random_tokens({2, rows, seq}, config.vocab, Random(seed, Purpose::kLab)));
 }
 
 bool same_bytes(const Tensor& a, const Tensor& b) {

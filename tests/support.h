@@ -5,6 +5,7 @@
 
 #include "core/host_tensor.h"
 #include "kiln/error.h"
+#include "model/batch.h"
 #include "model/weights.h"
 #include "ops/plan.h"
 #include "system/file.h"
@@ -68,8 +69,41 @@ inline constexpr Config kSmall{
     .layers = 2, .heads = 2, .channels = 128, .context = 128, .vocab = 331};
 inline constexpr Config kOdd{.layers = 2, .heads = 4, .channels = 60, .context = 41, .vocab = 331};
 
+/// Grouped queries, heads wider than their share of the channels, QK-norm, and a head of its own.
+inline constexpr Config kQwen3{.layers = 2,
+                               .heads = 4,
+                               .channels = 128,
+                               .context = 128,
+                               .vocab = 331,
+                               .arch = Architecture::kQwen3,
+                               .kv_heads = 2,
+                               .head_size = 64,
+                               .tied = false};
+/// Odd sizes, biases on q, k and v only, YaRN, and a window in the second layer.
+inline constexpr Config kOddQwen2{.layers = 2,
+                                  .heads = 6,
+                                  .channels = 60,
+                                  .context = 41,
+                                  .vocab = 331,
+                                  .arch = Architecture::kQwen2,
+                                  .kv_heads = 2,
+                                  .mlp = 70,
+                                  .window = 9,
+                                  .first_window_layer = 1,
+                                  .rope = {.scaling = RopeScaling::kYarn,
+                                           .factor = 4,
+                                           .original_context = 10,
+                                           .fast_turns = 32,
+                                           .attention_factor = 1.125}};
+
 /// Fresh weights with noise on every parameter, so that no bias is 0 and no scale is 1.
-Weights noisy_weights(const Config& config);
+HostWeights noisy_weights(const Config& config);
+
+/// All parameters one after the other, in fp32.
+Tensor flattened(const WeightSource& weights);
+
+/// Random tokens and targets on the host.
+Batch random_batch(const Config& config, int64_t rows, int64_t seq, uint64_t seed = 1);
 
 bool same_bytes(const Tensor& a, const Tensor& b);
 

@@ -54,11 +54,10 @@ TEST_P(TrainLoop, AnOutlierChangesNothingAndIsNamed) {
     Engine engine(compute(), noisy_weights(kTiny), settings(limits));
     TestCallbacks callbacks;
     train_loop(engine, callbacks, loop(kOutlierStep));
-    const Weights before = engine.snapshot().part(Snapshot::Part::kMaster);
+    const Tensor before = flattened(engine.snapshot().weights());
     train_loop(engine, callbacks, loop(kOutlierStep + 1));
     EXPECT_EQ(callbacks.results.back().skip, skip);
-    EXPECT_EQ(same_bytes(engine.snapshot().part(Snapshot::Part::kMaster).flat, before.flat),
-              skip != Skip::kNo);
+    EXPECT_EQ(same_bytes(flattened(engine.snapshot().weights()), before), skip != Skip::kNo);
     EXPECT_TRUE(std::isnan(callbacks.results[kOutlierWindow - 1].loss_z));
     EXPECT_TRUE(std::isfinite(callbacks.results[kOutlierWindow].loss_z));
   }
@@ -76,7 +75,7 @@ TEST_P(TrainLoop, ACheckpointGoesOnBitForBitWithItsOutlierWindows) {
   train_loop(whole, first, saving);
 
   const Snapshot snapshot = read_checkpoint(checkpoint_path(folder / "", 135)).snapshot;
-  Engine resumed(compute(), snapshot.part(Snapshot::Part::kMaster), settings({6, 0}));
+  Engine resumed(compute(), snapshot.weights(), settings({6, 0}));
   resumed.restore(snapshot);
   TestCallbacks second;
   train_loop(resumed, second, loop(150));
@@ -87,7 +86,8 @@ TEST_P(TrainLoop, ACheckpointGoesOnBitForBitWithItsOutlierWindows) {
     EXPECT_EQ(result.skip == Skip::kLossOutlier, result.step == kOutlierStep + 1);
   }
   for (const Snapshot::Part part : snapshot.parts()) {
-    EXPECT_TRUE(same_bytes(resumed.snapshot().part(part).flat, whole.snapshot().part(part).flat));
+    EXPECT_TRUE(same_bytes(flattened(resumed.snapshot().weights(part)),
+                           flattened(whole.snapshot().weights(part))));
   }
 }
 
@@ -97,12 +97,12 @@ TEST_P(TrainLoop, TrainingGoesOnWhileACheckpointIsWritten) {
   std::promise<void> went_on;
   Tensor at_the_pause;
   callbacks.on_step = [&](int64_t step) {
-    if (step == 3) at_the_pause = engine.snapshot().part(Snapshot::Part::kMaster).flat;
+    if (step == 3) at_the_pause = flattened(engine.snapshot().weights());
     if (step == 5) went_on.set_value();
   };
   callbacks.write = [&](const Snapshot& snapshot) {
     ASSERT_EQ(went_on.get_future().wait_for(std::chrono::minutes(1)), std::future_status::ready);
-    EXPECT_TRUE(same_bytes(snapshot.part(Snapshot::Part::kMaster).flat, at_the_pause));
+    EXPECT_TRUE(same_bytes(flattened(snapshot.weights()), at_the_pause));
   };
   train_loop(engine, callbacks, {loop(5).schedule, {}, {3}, 0, false});
 }
@@ -154,21 +154,21 @@ TEST_P(TrainLoop, BadDataIsUnreadAndTheStepsBeforeItAreSaved) {
 }
 
 TEST_P(TrainLoop, StepsThatAreNotFiniteEndTheRunUnsaved) {
-  const Weights weights = noisy_weights(kTiny);
-  weights.lnf.bias.as<float>()[0] = INFINITY;
+  const HostWeights weights = noisy_weights(kTiny);
+  weights["final_norm.bias"].as<float>()[0] = INFINITY;
   Engine engine(compute(), weights, settings());
   TestCallbacks callbacks;
   callbacks.write = [](const Snapshot&) { ADD_FAILURE() << "it saved"; };
   EXPECT_THAT([&] { train_loop(engine, callbacks, {loop(100).schedule, {}, {1}}); },
               testing::ThrowsMessage<Error>(testing::HasSubstr("5 steps in a row")));
-  const auto write = [](const Snapshot& snapshot) { snapshot.part(Snapshot::Part::kMaster); };
+  const auto write = [](const Snapshot& snapshot) { flattened(snapshot.weights()); };
   EXPECT_THAT([&] { Saver().save(engine.snapshot(), write, false); },
               testing::ThrowsMessage<Error>(testing::HasSubstr("not finite")));
 }
 
 TEST_P(TrainLoop, SavingByTheClockNeverStallsARunThatIsNotFinite) {
-  const Weights weights = noisy_weights(kTiny);
-  weights.lnf.bias.as<float>()[0] = NAN;
+  const HostWeights weights = noisy_weights(kTiny);
+  weights["final_norm.bias"].as<float>()[0] = NAN;
   Engine engine(compute(), weights, settings());
   TestCallbacks callbacks;
   train_loop(engine, callbacks, {loop(4).schedule, {}, {}, 1e-12});

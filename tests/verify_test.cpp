@@ -21,8 +21,8 @@ class Faulty final : public Backend {
  public:
   Faulty(std::shared_ptr<Backend> real, Fault fault) : real_(std::move(real)), fault_(fault) {
     for (Variant variant : real_->variants()) {
-      if (variant.use != Use::kUnfused) {
-        variant.run = [this, run = variant.run](Call& call, const Op& op) {
+      if (variant.tier != Tier::kUnfused) {
+        variant.kernel = [this, run = variant.kernel](Call& call, const Op& op) {
           return plant(call, op, run);
         };
       }
@@ -51,8 +51,8 @@ class Faulty final : public Backend {
     Executor executor(*real_, *real_);
     Call call(executor, Stream::kMain, outer.dry(), 0);
     if (!run(call, op)) return false;
-    if (outer.dry() || name_of(op) != fault_.op || calls_++ != fault_.call) return true;
-    for (const Operand& operand : operands_of(op)) {
+    if (outer.dry() || op.name() != fault_.op || calls_++ != fault_.call) return true;
+    for (const Operand& operand : op.operands()) {
       if (operand.name != fault_.output) continue;
       const Tensor host = download(*operand.tensor);
       if (is_real(host.dtype())) {
@@ -88,7 +88,12 @@ std::vector<std::string> failures(const lab::Findings& findings) {
 class Verify : public TargetTest {};
 
 TEST_P(Verify, PassesAgainstTheCpu) {
-  for (const auto& [config, seq] : {std::pair{kSmall, 128}, {kSmall, 37}, {kOdd, 37}, {kOdd, 1}}) {
+  for (const auto& [config, seq] : {std::pair{kSmall, 128},
+                                    {kSmall, 37},
+                                    {kOdd, 37},
+                                    {kOdd, 1},
+                                    {kQwen3, 64},
+                                    {kOddQwen2, 37}}) {
     const lab::Findings findings =
         lab::verify_against_cpu(compute(), noisy_weights(config), 3, seq, 0);
     EXPECT_GT(findings.size(), 2 * 18);
@@ -114,7 +119,7 @@ TEST_P(Verify, ReportsAFaultInEachKindOfKernelAndNoOther) {
                                                              {"attention_backward", "dqkv"},
                                                              {"classifier", "logits"},
                                                              {"head", "dx"}};
-  const Weights weights = noisy_weights(kSmall);
+  const HostWeights weights = noisy_weights(kSmall);
   std::set<std::string> planted;
   for (const lab::Finding& first : lab::verify_against_cpu(compute(), weights, 2, 64, 0)) {
     if (!planted.insert(first.kernel).second) continue;
@@ -137,7 +142,7 @@ class ActivationsFile : public TargetTest {
 
   TempFolder folder_;
   Path path_ = folder_ / "activations.bin";
-  Weights weights_ = noisy_weights(kSmall);
+  HostWeights weights_ = noisy_weights(kSmall);
 };
 
 TEST_P(ActivationsFile, ChecksEveryRecordInBothLayouts) {

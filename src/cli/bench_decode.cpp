@@ -30,18 +30,20 @@ int run_bench_decode(const BenchDecodeFlags& flags) {
   GenerationSettings settings{flags.tokens, config.context, config.vocab, flags.sampling};
   settings.samples = flags.batch;
   settings.graph = !flags.no_graph;
-  const double rate = with_loaded_model(compute, model, [&](Ops& op, const Weights& weights) {
-    std::vector<double> rates;
-    for (int64_t i = 0; i < flags.repeats; ++i) {
-      const Generation generation = generate(op, weights, elements<int32_t>(prompt), settings);
-      if (op.options().dry) return 0.0;
-      rates.push_back(generation.tokens_per_second());
-    }
-    return median(rates);
-  });
-  // A step must read all weights but the position embedding.
-  const auto bytes = static_cast<double>(
-      (config.parameter_count() - config.context * config.channels) * size_of(compute.dtype));
+  const double rate =
+      with_loaded_model(compute, model, [&](Executor& executor, const Weights& weights) {
+        std::vector<double> rates;
+        for (int64_t i = 0; i < flags.repeats; ++i) {
+          const Generation generation =
+              generate(executor, weights, elements<int32_t>(prompt), settings);
+          if (executor.dry()) return 0.0;
+          rates.push_back(generation.tokens_per_second());
+        }
+        return median(rates);
+      });
+  // A step must read all weights but the tables that it only looks a row up in.
+  const auto bytes = static_cast<double>((config.parameter_count() - config.lookup_count()) *
+                                         size_of(compute.dtype));
   const double limit =
       static_cast<double>(flags.batch) * lab::measure_copy_rate(*compute.backend) / bytes;
   const std::string& device = compute.backend->info().name;

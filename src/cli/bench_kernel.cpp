@@ -117,6 +117,8 @@ int run_bench_kernel(const BenchKernelFlags& flags) {
   lab::CaseShape shape = flags.shape;
   shape.heads = flags.heads.value_or(shape.channels % 64 == 0 ? shape.channels / 64 : 1);
   Config{shape.layers, shape.heads, shape.channels, shape.seq, shape.vocab}.validate("the shape");
+  if (shape.kv_heads > 0 && shape.heads % shape.kv_heads != 0)
+    reject("--kv-heads {} does not divide {} heads", shape.kv_heads, shape.heads);
   const std::vector<Path> files = expand_paths(flags.data, "--data");
   const TokenStream text(files, Tokenizer::bytes(), shape.vocab);
   if (!files.empty() && text.size() == 0) reject("--data has no tokens");
@@ -150,6 +152,9 @@ void add_bench_kernel(Command& bench) {
   command.number("--seq", flags->shape.seq, kExtent, "T");
   command.number("--channels", flags->shape.channels, kExtent, "C");
   command.number("--heads", flags->heads, kExtent, "Default: C / 64");
+  command.number("--kv-heads", flags->shape.kv_heads, {0, 1024}, "0 for one for each head");
+  command.number("--head-size", flags->shape.head_size, {0, 65536}, "0 for C / heads");
+  command.number("--mlp", flags->shape.mlp, {0, 1 << 20}, "The MLP's width; 0 for 4 C");
   command.number("--vocab", flags->shape.vocab, kExtent, "V");
   command.number("--layers", flags->shape.layers, kExtent, "Sizes the optimizer's kernels");
   command.texts("--data", flags->data, "Real tokens for the encoder's kernels");

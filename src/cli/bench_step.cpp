@@ -59,12 +59,13 @@ int run_bench_step(const BenchStepFlags& flags) {
           ? TokenStream(lab::random_tokens({(1 << 22) + 1}, config.vocab, Random(0, Purpose::kLab)),
                         config.vocab)
           : TokenStream(files, tokenizer, config.vocab, flags.step.text.reading);
+  model.fetch();
   const Compute compute = flags.compute.open();
   const StepSettings step = fit_step(flags.step, config, compute, [&](const StepSettings& s) {
     return training_bytes(compute, config, s);
   });
   const lab::StepBench bench{step, data, flags.warmup, flags.steps};
-  const Weights weights = model.weights(step.seed);
+  const WeightSource weights = model.weights(step.seed);
 
   const lab::StepTiming timing = lab::time_steps(compute, weights, bench);
   const lab::Ceilings ceilings = flags.profile ? lab::measure_ceilings(compute) : lab::Ceilings();

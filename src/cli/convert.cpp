@@ -17,7 +17,7 @@ int run_convert(const ConvertFlags& flags) {
   ModelSource source(flags.model);
   const Tokenizer tokenizer = flags.text.tokenizer_for(
       source, flags.to == "hf" ? TokenizerUse::kDecoding : TokenizerUse::kIds);
-  const Weights weights = source.weights(flags.seed);
+  const WeightSource weights = source.weights(flags.seed);
   if (flags.to == "hf") {
     write_model_folder(weights, tokenizer, flags.out);
   } else {

@@ -27,9 +27,9 @@ std::string measure_loss(const EvalFlags& flags) {
   const TokenStream stream(files, tokenizer, model.config().vocab, flags.text.reading);
   if (stream.size() < 2)
     reject("--data {} has {} tokens; expected at least 2", flags.data[0], stream.size());
-  const Evaluation result =
-      with_loaded_model(flags.compute.open(), model, [&](Ops& op, const Weights& weights) {
-        return evaluate(op, weights, stream, flags.batch, seq);
+  const Evaluation result = with_loaded_model(
+      flags.compute.open(), model, [&](Executor& executor, const Weights& weights) {
+        return evaluate(executor, weights, stream, flags.batch, seq);
       });
   if (!std::isfinite(result.loss)) fail("the loss is {}: {} overflows", result.loss, flags.model);
   const double perplexity = std::exp(result.loss);
@@ -46,9 +46,10 @@ std::string measure_hellaswag(const EvalFlags& flags) {
       is_tokenized_hellaswag(flags.hellaswag) ? TokenizerUse::kIds : TokenizerUse::kEncoding);
   const std::vector<Question> questions =
       read_hellaswag(flags.hellaswag, tokenizer, model.config());
-  const Score score = with_loaded_model(
-      flags.compute.open(), model,
-      [&](Ops& op, const Weights& weights) { return score_hellaswag(op, weights, questions); });
+  const Score score = with_loaded_model(flags.compute.open(), model,
+                                        [&](Executor& executor, const Weights& weights) {
+                                          return score_hellaswag(executor, weights, questions);
+                                        });
   if (flags.compute.json)
     return to_line({{"accuracy", score.accuracy()},
                     {"correct", score.correct},

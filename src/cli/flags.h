@@ -4,13 +4,14 @@
 
 #include "cli/command.h"
 #include "cli/text_flags.h"
+#include "ops/sample.h"
 #include "train/step_size.h"
 
 namespace kiln::cli {
 
 inline constexpr const char* kModelHelp =
-    "A preset (d12), a shape (layers=2,heads=2,channels=64,context=64), an llm.c .bin, a Hugging "
-    "Face folder or id (openai-community/gpt2), or a run directory";
+    "A Hugging Face folder or id (HuggingFaceTB/SmolLM2-135M), a run directory, a config.json, a "
+    "preset (d12), a shape (layers=2,heads=2,channels=64,context=64) or an llm.c .bin";
 
 inline constexpr const char* kNoGraphHelp = "Launch each kernel instead of replaying a CUDA graph";
 

@@ -6,7 +6,6 @@
 #include "infer/loaded_model.h"
 #include "system/json.h"
 #include "system/log.h"
-#include "system/utf8.h"
 
 namespace kiln::cli {
 namespace {
@@ -39,13 +38,13 @@ std::string prompt_text(const GenerateFlags& flags) {
 std::vector<int32_t> prompt_tokens(const GenerateFlags& flags, const std::string& text,
                                    const Tokenizer& tokenizer, const Config& config) {
   std::vector<int32_t> prompt;
-  if (!text.empty())
-    tokenizer.encoder(flags.text.reading.special_tokens, "the prompt").encode(text, prompt);
+  if (flags.prompt_ids.empty())
+    prompt = tokenizer.encode_prompt(text, flags.text.reading.special_tokens);
   for (const std::string& id : flags.prompt_ids) {
     prompt.push_back(
         static_cast<int32_t>(parse_number<int64_t>("--prompt-ids", id, {0, config.vocab - 1})));
   }
-  if (prompt.empty()) prompt.push_back(tokenizer.end_of_text());
+
   if (const int32_t id = *std::max_element(prompt.begin(), prompt.end()); id >= config.vocab) {
     reject(
         "the prompt has the id {}, and the model's vocabulary ends at {}; is --tokenizer the "
@@ -63,32 +62,42 @@ std::vector<int32_t> prompt_tokens(const GenerateFlags& flags, const std::string
   return prompt;
 }
 
-/// Spells tokens as whole characters, without the one that ends a sample.
-class Speller {
+/// Decodes what follows a prompt, without the token that ends a sample.
+class Continuation {
  public:
-  Speller(Tokenizer tokenizer, std::optional<int32_t> stop)
-      : tokenizer_(std::move(tokenizer)), stop_(stop) {}
+  Continuation(const Tokenizer& tokenizer, std::span<const int32_t> prompt,
+               std::vector<int32_t> stop)
+      : after_prompt_(past(tokenizer, prompt)), decoder_(after_prompt_), stop_(std::move(stop)) {}
 
-  std::string push(std::span<const int32_t> tokens) {
-    return stream_.push(
-        tokenizer_.decode(tokens.first(tokens.size() - (tokens.back() == stop_ ? 1 : 0))));
-  }
-  std::string finish() { return stream_.finish(); }
-  std::string whole(std::span<const int32_t> tokens) {
-    const std::string text = push(tokens);
-    return text + finish();
+  std::string push(std::span<const int32_t> tokens) { return decoder_.push(without_stop(tokens)); }
+  std::string finish() { return decoder_.finish(); }
+  /// The text of a complete sample, whatever has been pushed.
+  [[nodiscard]] std::string whole(std::span<const int32_t> tokens) const {
+    TextDecoder decoder = after_prompt_;
+    const std::string text = decoder.push(without_stop(tokens));
+    return text + decoder.finish();
   }
 
  private:
-  Tokenizer tokenizer_;
-  std::optional<int32_t> stop_;
-  Utf8Stream stream_;
+  /// A decoder takes the space off the start of a text, so it must see the prompt go by.
+  static TextDecoder past(const Tokenizer& tokenizer, std::span<const int32_t> prompt) {
+    TextDecoder decoder(tokenizer);
+    std::ignore = decoder.push(prompt);
+    std::ignore = decoder.finish();
+    return decoder;
+  }
+  [[nodiscard]] std::span<const int32_t> without_stop(std::span<const int32_t> tokens) const {
+    return tokens.first(tokens.size() - (std::ranges::count(stop_, tokens.back()) > 0 ? 1 : 0));
+  }
+
+  TextDecoder after_prompt_, decoder_;
+  std::vector<int32_t> stop_;
 };
 
-void print_json(const Generation& generation, Speller& speller) {
+void print_json(const Generation& generation, const Continuation& continuation) {
   Json samples = Json::array();
   for (const std::vector<int32_t>& tokens : generation.samples)
-    samples.push_back({{"text", speller.whole(tokens)}, {"tokens", tokens}});
+    samples.push_back({{"text", continuation.whole(tokens)}, {"tokens", tokens}});
   Json result = samples[0];
   result.update(Json{{"tokens_per_s", generation.tokens_per_second()},
                      {"prefill_ms", 1000 * generation.prefill_seconds},
@@ -110,29 +119,29 @@ int run_generate(const GenerateFlags& flags) {
       flags.sampling,
       seeded_draws(flags.seed),
       flags.samples,
-      flags.no_stop ? std::nullopt : std::optional(tokenizer.end_of_text()),
+      flags.no_stop ? std::vector<int32_t>() : tokenizer.stop_tokens(),
       !flags.no_cache,
       !flags.no_graph};
-  Speller speller(tokenizer, settings.stop);
+  Continuation first(tokenizer, prompt, settings.stop);
   const std::string opening = flags.prompt_ids.empty() ? text : tokenizer.decode(prompt);
   // The first sample is streamed, and the others follow it whole.
   std::string unprinted = opening;
   const auto stream = [&](int64_t sample, std::span<const int32_t> tokens) {
     if (flags.compute.json || sample > 0) return;
-    fmt::print("{}{}", std::exchange(unprinted, {}), speller.push(tokens));
+    fmt::print("{}{}", std::exchange(unprinted, {}), first.push(tokens));
     std::fflush(stdout);
   };
-  const Generation generation =
-      with_loaded_model(flags.compute.open(), model, [&](Ops& op, const Weights& weights) {
-        return generate(op, weights, prompt, settings, stream);
+  const Generation generation = with_loaded_model(
+      flags.compute.open(), model, [&](Executor& executor, const Weights& weights) {
+        return generate(executor, weights, prompt, settings, stream);
       });
   if (flags.compute.json) {
-    print_json(generation, speller);
+    print_json(generation, first);
     return 0;
   }
-  fmt::print("{}\n", speller.finish());
+  fmt::print("{}\n", first.finish());
   for (std::size_t i = 1; i < generation.samples.size(); ++i)
-    fmt::print("---\n{}{}\n", opening, speller.whole(generation.samples[i]));
+    fmt::print("---\n{}{}\n", opening, first.whole(generation.samples[i]));
   return 0;
 }
 
@@ -155,7 +164,7 @@ void add_generate(Command& program) {
   command.number("--samples", flags->samples, {1, 4096}, "How many, made side by side");
   declare_sampling(command, flags->sampling);
   command.number("--seed", flags->seed, {0, INT64_MAX}, "One seed gives one text");
-  command.toggle("--no-stop", flags->no_stop, "Go on after end-of-text");
+  command.toggle("--no-stop", flags->no_stop, "Go on after a stop token");
   command.toggle("--no-cache", flags->no_cache, "Run the whole window for each token, as a check");
   command.toggle("--no-graph", flags->no_graph, kNoGraphHelp);
   flags->compute.declare(command);

@@ -72,7 +72,7 @@ int run_verify(const VerifyFlags& flags) {
   // The files hold fp32 results, and their limits are for fp32.
   const bool with_file = !(flags.activations + flags.debug_state + flags.write).empty();
   const Compute compute = flags.compute.open(with_file ? DType::kF32 : DType::kBF16);
-  const Weights weights = source.weights(flags.seed);
+  const WeightSource weights = source.weights(flags.seed);
 
   if (!flags.write.empty()) {
     lab::write_activations(compute, weights, flags.batch, seq, flags.seed, flags.write);

@@ -46,6 +46,20 @@ void map_on_host(const Tensor& from, const Tensor& to, const Function& function)
   for (int64_t i = 0; i < count; ++i) out[i] = function(in[i]);
 }
 
+template <class Bits>
+bool any_has_bits(const Tensor& tensor, Bits bits) {
+  const auto* bytes = static_cast<const char*>(tensor.data());
+  const int64_t count = tensor.size();
+  uint32_t any = 0;
+#pragma omp parallel for reduction(| : any) if (count > 65536)
+  for (int64_t i = 0; i < count; ++i) {
+    Bits value = 0;
+    std::memcpy(&value, bytes + i * sizeof(Bits), sizeof(Bits));
+    any |= (value & bits) == bits ? 1U : 0U;
+  }
+  return any != 0;
+}
+
 }  // namespace
 
 Tensor host_tensor(const Shape& shape, DType dtype) {
@@ -83,14 +97,9 @@ Tensor with_dtype(const Tensor& tensor, DType dtype) {
 }
 
 bool is_all_finite(const Tensor& tensor) {
-  constexpr uint32_t kExponent = 0x7f800000U;
-  const auto* values = tensor.as<float>();
-  const int64_t count = tensor.size();
-  uint32_t any = 0;
-#pragma omp parallel for reduction(| : any) if (count > 65536)
-  for (int64_t i = 0; i < count; ++i)
-    any |= (same_bits<uint32_t>(values[i]) & kExponent) == kExponent ? 1U : 0U;
-  return any == 0;
+  // A value is not finite if all bits of its exponent are set.
+  return tensor.dtype() == DType::kBF16 ? !any_has_bits<uint16_t>(tensor, 0x7f80U)
+                                        : !any_has_bits<uint32_t>(tensor, 0x7f800000U);
 }
 
 int64_t free_host_memory() {

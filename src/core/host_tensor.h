@@ -19,7 +19,7 @@ void convert_on_host(const Tensor& from, const Tensor& to);
 /// A host tensor in `dtype`: `tensor` itself if it is already, or else a converted copy.
 [[nodiscard]] Tensor with_dtype(const Tensor& tensor, DType dtype);
 
-/// For an fp32 host tensor.
+/// For a host tensor in fp32 or bf16.
 [[nodiscard]] bool is_all_finite(const Tensor& tensor);
 
 /// What the kernel says can be had without swapping, within this process's control group.

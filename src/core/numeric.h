@@ -62,10 +62,6 @@ KILN_HOST_DEVICE inline uint16_t to_bf16_stochastic(float value, uint16_t noise)
   return static_cast<uint16_t>((same_bits<uint32_t>(value) + noise) >> 16U);
 }
 
-// gelu(x) = x/2 · (1 + tanh(x · (kGeluLinear + kGeluCubic · x²)))
-inline constexpr float kGeluLinear = 0.7978845608028654F;  // √(2/π)
-inline constexpr float kGeluCubic = 0.044715F * kGeluLinear;
-inline constexpr float kNormEpsilon = 1e-5F;
 inline constexpr float kLog2E = std::numbers::log2e_v<float>;
 
 }  // namespace kiln

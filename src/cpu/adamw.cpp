@@ -1,6 +1,6 @@
-#include "cpu/kernels.h"
+#include "ops/adamw.h"
 #include "cpu/simd.h"
-#include "ops/adamw_rule.h"
+#include "ops/variant.h"
 
 namespace kiln::cpu {
 namespace {
@@ -26,8 +26,6 @@ KILN_SIMD void update_piece(const AdamW& op, AdamWRule rule, int64_t first, int6
   }
 }
 
-}  // namespace
-
 bool adamw(Call& call, const AdamW& op) {
   if (call.dry() || !std::isfinite(*op.norm.as<float>())) return true;
   const AdamWRule rule = AdamWRule::at(op.settings, *op.clock);
@@ -36,4 +34,9 @@ bool adamw(Call& call, const AdamW& op) {
   return true;
 }
 
+const Registration<Variant> kVariants([] {
+  return in_tier(Tier::kCpu, {variant("cpu", adamw, {"rounded", "settings", "clock"})});
+});
+
+}  // namespace
 }  // namespace kiln::cpu

@@ -9,7 +9,6 @@
 #include "core/check.h"
 #include "core/host_tensor.h"
 #include "cpu/blas.h"
-#include "cpu/kernels.h"
 
 namespace kiln::cpu {
 namespace {
@@ -43,35 +42,7 @@ class CpuBackend final : public Backend {
   }
 
   [[nodiscard]] const std::vector<Variant>& variants() const override {
-    static const std::vector<Variant> all = with_unfused({
-        variant("cpu", encoder),
-        variant("cpu", sort_tokens),
-        variant("cpu", encoder_backward),
-        variant("cpu", layernorm),
-        variant("cpu", layernorm_backward),
-        variant("cpu", linear),
-        variant("cpu", linear_input_grad),
-        variant("cpu", linear_weight_grad),
-        variant("cpu", bias_grad),
-        variant("cpu", gelu),
-        variant("cpu", gelu_backward),
-        variant("cpu", attention),
-        variant("cpu", attention_backward),
-        variant("cpu", classifier),
-        variant("cpu", dropout),
-        variant("cpu", convert),
-        variant("cpu", global_norm),
-        variant("cpu", adamw),
-        variant("cpu", muon),
-        variant("cpu", quantize),
-        variant("cpu", fp8_linear),
-        variant("cpu", rescale),
-        variant("cpu", screen),
-        variant("cpu", decode_linear),
-        variant("cpu", fill_cache),
-        variant("cpu", decode_attention),
-        variant("cpu", sample),
-    });
+    static const std::vector<Variant> all = registered_variants({Tier::kCpu, Tier::kUnfused});
     return all;
   }
 

@@ -1,7 +1,8 @@
 #include <cmath>
 
-#include "cpu/kernels.h"
 #include "cpu/simd.h"
+#include "ops/decode.h"
+#include "ops/variant.h"
 
 namespace kiln::cpu {
 namespace {
@@ -26,38 +27,46 @@ KILN_SIMD void attend(const Head& head, float* scores, float* y) {
   }
 }
 
-}  // namespace
-
 bool fill_cache(Call& call, const FillCache& op) {
   if (call.dry()) return true;
-  const int64_t c = op.qkv.cols() / 3;
+  const int64_t width = op.cache.cols();
   const int64_t seq = op.qkv.shape()[1];
   for_pieces(op.cache.shape()[0] * seq, 1, [&](int64_t token, int64_t) {
     const int64_t place = token / seq * op.cache.shape()[1] + token % seq;
-    std::copy_n(op.qkv.as<float>() + token % op.qkv.rows() * 3 * c + c, 2 * c,
-                op.cache.as<float>() + place * 2 * c);
+    std::copy_n(op.qkv.as<float>() + (token % op.qkv.rows() + 1) * op.qkv.cols() - width, width,
+                op.cache.as<float>() + place * width);
   });
   return true;
 }
 
 bool decode_attention(Call& call, const DecodeAttention& op) {
+  const AttentionShape& s = op.shape;
   const int64_t capacity = op.cache.shape()[1];
-  const Tensor scores = call.scratch({op.y.rows() * op.heads, capacity});
+  const Tensor scores = call.scratch({op.y.rows() * s.heads, capacity});
   if (call.dry()) return true;
-  const int64_t c = op.y.cols();
-  const int64_t size = c / op.heads;
+  const auto* positions = op.positions.as<int32_t>();
+  const auto qkv_of = [&](int64_t row) { return op.qkv.as<float>() + row * s.qkv_width(); };
+  const auto cached = [&](int64_t row, int64_t t) {
+    return op.cache.as<float>() + (row * capacity + t) * op.cache.cols();
+  };
+  for (int64_t row = 0; row < op.y.rows(); ++row)
+    std::copy_n(qkv_of(row) + s.query_width(), op.cache.cols(), cached(row, positions[row]));
   for_pieces(scores.rows(), 1, [&](int64_t index, int64_t) {
-    const int64_t row = index / op.heads;
-    const int64_t first = index % op.heads * size;
-    const int64_t position = op.positions.as<int32_t>()[row];
-    const float* qkv = op.qkv.as<float>() + row * 3 * c + first;
-    float* cache = op.cache.as<float>() + row * capacity * 2 * c + first;
-    std::copy_n(qkv + c, size, cache + position * 2 * c);
-    std::copy_n(qkv + 2 * c, size, cache + position * 2 * c + c);
-    attend({qkv, cache, position + 1, c, size}, scores.as<float>() + index * capacity,
-           op.y.as<float>() + row * c + first);
+    const int64_t row = index / s.heads;
+    const int64_t head = index % s.heads;
+    const int64_t first = s.first_key(positions[row]);
+    attend({qkv_of(row) + s.query_column(head), cached(row, first) + head / s.group() * s.head_size,
+            positions[row] + 1 - first, s.kv_width(), s.head_size},
+           scores.as<float>() + index * capacity, op.y.as<float>() + index * s.head_size);
   });
   return true;
 }
 
+const Registration<Variant> kVariants([] {
+  return in_tier(Tier::kCpu,
+                 {variant("cpu", fill_cache),
+                  variant("cpu", decode_attention, {"heads", "kv_heads", "head_size", "window"})});
+});
+
+}  // namespace
 }  // namespace kiln::cpu

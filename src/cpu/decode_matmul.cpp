@@ -1,7 +1,9 @@
 #include <array>
 
-#include "cpu/kernels.h"
+#include "cpu/gelu.h"
 #include "cpu/simd.h"
+#include "ops/decode.h"
+#include "ops/variant.h"
 
 namespace kiln::cpu {
 namespace {
@@ -27,17 +29,15 @@ KILN_SIMD std::array<float, kOutputsAtOnce> four_dots(const float* x, const floa
   return {a, b, c, d};
 }
 
-}  // namespace
-
-bool decode_linear(Call& call, const DecodeMatmul& op) {
+bool decode_matmul(Call& call, const DecodeMatmul& op) {
   const int64_t rows = op.x.rows();
   const int64_t inputs = op.x.cols();
   const int64_t outputs = op.y.cols();
-  if (op.norm_weight || rows > kMostRows || outputs % kOutputsAtOnce != 0) return false;
+  if (rows > kMostRows || outputs % kOutputsAtOnce != 0) return false;
   if (call.dry()) return true;
   const auto* x = op.x.as<float>();
-  const auto* weight = op.weight.as<float>();
-  const auto* bias = op.bias.as<float>();
+  const auto* weight = op.layer.weight.as<float>();
+  const auto* bias = op.layer.bias.as<float>();
   auto* y = op.y.as<float>();
   for_pieces(outputs, kOutputsAtOnce, [&](int64_t first, int64_t) {
     for (int64_t row = 0; row < rows; ++row) {
@@ -48,7 +48,13 @@ bool decode_linear(Call& call, const DecodeMatmul& op) {
       }
     }
   });
-  return !op.gelu || gelu(call, {op.y, op.y});
+  if (op.layer.gelu) apply_gelu({op.y, op.y});
+  return true;
 }
 
+const Registration<Variant> kVariants([] {
+  return in_tier(Tier::kCpu, {variant("cpu", decode_matmul, {"bias", "gelu"})});
+});
+
+}  // namespace
 }  // namespace kiln::cpu

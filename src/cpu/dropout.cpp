@@ -1,5 +1,6 @@
-#include "cpu/kernels.h"
+#include "ops/dropout.h"
 #include "cpu/simd.h"
+#include "ops/variant.h"
 
 namespace kiln::cpu {
 namespace {
@@ -10,8 +11,6 @@ KILN_SIMD void mask_piece(const float* x, float* y, DropoutMask mask, int64_t fi
   for (int64_t i = first; i < first + count; ++i) y[i] = x[i] * mask.factor(i);
 }
 
-}  // namespace
-
 bool dropout(Call& call, const Dropout& op) {
   if (call.dry()) return true;
   const DropoutMask mask = op.dropout.mask();
@@ -21,4 +20,9 @@ bool dropout(Call& call, const Dropout& op) {
   return true;
 }
 
+const Registration<Variant> kVariants([] {
+  return in_tier(Tier::kCpu, {variant("cpu", dropout, {"dropout"})});
+});
+
+}  // namespace
 }  // namespace kiln::cpu

@@ -1,11 +1,13 @@
 #include <numeric>
 
-#include "cpu/kernels.h"
 #include "cpu/simd.h"
+#include "ops/embedding.h"
+#include "ops/variant.h"
 
 namespace kiln::cpu {
+namespace {
 
-bool encoder(Call& call, const Embedding& op) {
+bool embedding(Call& call, const Embedding& op) {
   if (call.dry()) return true;
   const auto* tokens = op.tokens.as<int32_t>();
   const auto* wte = op.wte.as<float>();
@@ -18,8 +20,8 @@ bool encoder(Call& call, const Embedding& op) {
 #pragma omp parallel for
   for (int64_t row = 0; row < rows; ++row) {
     std::copy_n(wte + tokens[row] * c, c, y + row * c);
-    const int64_t first = positions != nullptr ? positions[row / seq] : 0;
-    add_to(y + row * c, wpe + (first + row % seq) * c, c);
+    const int64_t position = positions != nullptr ? positions[row] : row % seq;
+    if (wpe != nullptr) add_to(y + row * c, wpe + position * c, c);
   }
   return true;
 }
@@ -38,7 +40,7 @@ bool sort_tokens(Call& call, const SortTokens& op) {
   return true;
 }
 
-bool encoder_backward(Call& call, const EmbeddingBackward& op) {
+bool embedding_backward(Call& call, const EmbeddingBackward& op) {
   if (call.dry()) return true;
   const auto* tokens = op.tokens.as<int32_t>();
   const auto* dy = op.dy.as<float>();
@@ -51,11 +53,19 @@ bool encoder_backward(Call& call, const EmbeddingBackward& op) {
   // Threads own columns, so repeated tokens add up in one order.
   for_pieces(c, kColumnPiece, [&](int64_t first, int64_t count) {
     for (int64_t row = 0; row < rows; ++row) {
-      add_to(dwte + tokens[row] * c + first, dy + row * c + first, count);
-      add_to(dwpe + row % seq * c + first, dy + row * c + first, count);
+      if (dwte != nullptr) add_to(dwte + tokens[row] * c + first, dy + row * c + first, count);
+      if (dwpe != nullptr) add_to(dwpe + row % seq * c + first, dy + row * c + first, count);
     }
   });
   return true;
 }
 
+const Registration<Variant> kVariants([] {
+  return in_tier(
+      Tier::kCpu,
+      {variant("cpu", embedding, {"positions", "no wpe"}), variant("cpu", sort_tokens, {"vocab"}),
+       variant("cpu", embedding_backward, {"no dwte", "no dwpe", "accumulate"})});
+});
+
+}  // namespace
 }  // namespace kiln::cpu

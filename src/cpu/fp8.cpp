@@ -1,10 +1,10 @@
 // FP8 by conversion, which gives the ops their meaning and no speed. Where the lab has widened an
 // operand to fp32, it is not rounded.
 
+#include "ops/fp8.h"
 #include "core/host_tensor.h"
 #include "cpu/blas.h"
-#include "cpu/kernels.h"
-#include "ops/scale_rule.h"
+#include "ops/variant.h"
 
 namespace kiln::cpu {
 namespace {
@@ -13,18 +13,16 @@ const Fp8Scale& scale_in(const Tensor& tensor) {
   return *static_cast<const Fp8Scale*>(tensor.data());
 }
 
-}  // namespace
-
-bool quantize(Call& call, const Fp8Cast& op) {
+bool fp8_cast(Call& call, const Fp8Cast& op) {
   const Tensor scaled = call.scratch(op.x.shape());
   if (call.dry()) return true;
   const Fp8Tensor& cast = op.cast;
   const float factor = scale_in(cast.scale).factor;
   const auto* x = op.x.as<float>();
   auto* values = scaled.as<float>();
-  float& seen = *cast.seen.as<float>();
+  float& amax = *cast.amax.as<float>();
   for (int64_t i = 0; i < scaled.size(); ++i) {
-    seen = std::max(seen, std::abs(x[i]));
+    amax = std::max(amax, std::abs(x[i]));
     values[i] = x[i] * factor;
   }
   if (cast.rows) convert_on_host(scaled, cast.rows);
@@ -41,7 +39,7 @@ bool quantize(Call& call, const Fp8Cast& op) {
   return true;
 }
 
-bool fp8_linear(Call& call, const Fp8Matmul& op) {
+bool fp8_matmul(Call& call, const Fp8Matmul& op) {
   Gemm gemm = gemm_of(op);
   gemm.a = call.scratch(gemm.a.shape());
   gemm.b = call.scratch(gemm.b.shape());
@@ -59,4 +57,11 @@ bool rescale(Call& call, const Fp8Rescale& op) {
   return true;
 }
 
+const Registration<Variant> kVariants([] {
+  return in_tier(Tier::kCpu, {variant("cpu", fp8_cast, {"no rows", "no columns", "in order"}),
+                              variant("cpu", fp8_matmul, {"bias", "accumulate"}),
+                              variant("cpu", rescale, {"keep"})});
+});
+
+}  // namespace
 }  // namespace kiln::cpu

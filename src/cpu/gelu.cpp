@@ -1,5 +1,6 @@
-#include "cpu/kernels.h"
+#include "cpu/gelu.h"
 #include "cpu/simd.h"
+#include "ops/variant.h"
 
 namespace kiln::cpu {
 namespace {
@@ -22,13 +23,8 @@ KILN_SIMD void backward(const float* dy, const float* x, float* dx, int64_t coun
   }
 }
 
-}  // namespace
-
 bool gelu(Call& call, const Gelu& op) {
-  if (call.dry()) return true;
-  for_pieces(op.x.size(), kPiece, [&](int64_t first, int64_t count) {
-    forward(op.x.as<float>() + first, op.y.as<float>() + first, count);
-  });
+  if (!call.dry()) apply_gelu(op);
   return true;
 }
 
@@ -38,6 +34,18 @@ bool gelu_backward(Call& call, const GeluBackward& op) {
     backward(op.dy.as<float>() + first, op.x.as<float>() + first, op.dx.as<float>() + first, count);
   });
   return true;
+}
+
+const Registration<Variant> kVariants([] {
+  return in_tier(Tier::kCpu, {variant("cpu", gelu), variant("cpu", gelu_backward)});
+});
+
+}  // namespace
+
+void apply_gelu(const Gelu& op) {
+  for_pieces(op.x.size(), kPiece, [&](int64_t first, int64_t count) {
+    forward(op.x.as<float>() + first, op.y.as<float>() + first, count);
+  });
 }
 
 }  // namespace kiln::cpu

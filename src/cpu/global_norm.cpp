@@ -1,10 +1,12 @@
 #include <cmath>
 #include <numeric>
 
-#include "cpu/kernels.h"
 #include "cpu/simd.h"
+#include "ops/global_norm.h"
+#include "ops/variant.h"
 
 namespace kiln::cpu {
+namespace {
 
 bool global_norm(Call& call, const GlobalNorm& op) {
   const Tensor partials = call.scratch({ceil_div(op.x.size(), kPiece)});
@@ -19,4 +21,9 @@ bool global_norm(Call& call, const GlobalNorm& op) {
   return true;
 }
 
+const Registration<Variant> kVariants([] {
+  return in_tier(Tier::kCpu, {variant("cpu", global_norm)});
+});
+
+}  // namespace
 }  // namespace kiln::cpu

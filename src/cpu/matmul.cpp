@@ -1,8 +1,8 @@
 #include <omp.h>
 
 #include "cpu/blas.h"
-#include "cpu/kernels.h"
 #include "cpu/simd.h"
+#include "ops/variant.h"
 
 namespace kiln::cpu {
 namespace {
@@ -37,23 +37,22 @@ void multiply_one(const Gemm& gemm, int64_t batch) {
   });
 }
 
-bool run_gemm(const Call& call, const Gemm& gemm) {
-  if (!call.dry()) multiply(gemm);
+template <class TypedOp>
+bool matmul(Call& call, const TypedOp& op) {
+  if (!call.dry()) multiply(gemm_of(op));
   return true;
 }
+
+const Registration<Variant> kVariants([] {
+  return in_tier(Tier::kCpu,
+                 {variant("cpu", matmul<Matmul>, {"bias"}), variant("cpu", matmul<MatmulInputGrad>),
+                  variant("cpu", matmul<MatmulWeightGrad>, {"accumulate"})});
+});
 
 }  // namespace
 
 void multiply(const Gemm& gemm) {
   for (int64_t batch = 0; batch < gemm.batches; ++batch) multiply_one(gemm, batch);
-}
-
-bool linear(Call& call, const Matmul& op) { return run_gemm(call, gemm_of(op)); }
-bool linear_input_grad(Call& call, const MatmulInputGrad& op) {
-  return run_gemm(call, gemm_of(op));
-}
-bool linear_weight_grad(Call& call, const MatmulWeightGrad& op) {
-  return run_gemm(call, gemm_of(op));
 }
 
 }  // namespace kiln::cpu

@@ -1,7 +1,7 @@
+#include "ops/muon.h"
 #include "cpu/blas.h"
-#include "cpu/kernels.h"
 #include "cpu/simd.h"
-#include "ops/muon_rule.h"
+#include "ops/variant.h"
 
 namespace kiln::cpu {
 namespace {
@@ -26,8 +26,6 @@ void normalise(const Tensor& matrix) {
   const float norm = std::max(static_cast<float>(std::sqrt(squares)), MuonRule::kSmallestNorm);
   for (int64_t i = 0; i < matrix.size(); ++i) x[i] /= norm;
 }
-
-}  // namespace
 
 bool muon(Call& call, const Muon& op) {
   const bool applies = !call.dry() && std::isfinite(*op.norm.as<float>());
@@ -54,4 +52,11 @@ bool muon(Call& call, const Muon& op) {
   return true;
 }
 
+const Registration<Variant> kVariants([] {
+  return in_tier(
+      Tier::kCpu,
+      {variant("cpu", muon, {"rounded", "offset", "rows", "cols", "settings", "shared", "clock"})});
+});
+
+}  // namespace
 }  // namespace kiln::cpu

@@ -1,18 +1,24 @@
 #include <numeric>
 
-#include "cpu/kernels.h"
-#include "ops/screen_rule.h"
+#include "ops/outlier_check.h"
+#include "ops/variant.h"
 
 namespace kiln::cpu {
+namespace {
 
-bool screen(Call& call, const OutlierCheck& op) {
+bool outlier_check(Call& call, const OutlierCheck& op) {
   if (call.dry()) return true;
   const auto* losses = op.losses.as<float>();
-  const double mean = std::accumulate(losses, losses + op.losses.size(), 0.0) /
-                      static_cast<double>(op.losses.size());
+  const double loss =
+      std::inner_product(losses, losses + op.losses.size(), op.loss_weights.as<float>(), 0.0);
   const OutlierRule rule = OutlierRule::of(op);
-  rule.apply(static_cast<float>(mean), *op.norm.as<float>(), rule.windows);
+  rule.apply(static_cast<float>(loss), *op.norm.as<float>(), rule.windows);
   return true;
 }
 
+const Registration<Variant> kVariants([] {
+  return in_tier(Tier::kCpu, {variant("cpu", outlier_check, {"limits"})});
+});
+
+}  // namespace
 }  // namespace kiln::cpu

@@ -3,8 +3,9 @@
 #include <functional>
 #include <span>
 
-#include "cpu/kernels.h"
 #include "cpu/simd.h"
+#include "ops/sample.h"
+#include "ops/variant.h"
 
 namespace kiln::cpu {
 namespace {
@@ -68,8 +69,6 @@ class Distribution {
   float floor_ = -FLT_MAX;  ///< The least logit that the filters keep.
 };
 
-}  // namespace
-
 bool sample(Call& call, const Sample& op) {
   const Tensor sorted = call.scratch({op.logits.rows(), op.vocab});
   if (call.dry()) return true;
@@ -85,4 +84,9 @@ bool sample(Call& call, const Sample& op) {
   return true;
 }
 
+const Registration<Variant> kVariants([] {
+  return in_tier(Tier::kCpu, {variant("cpu", sample, {"vocab", "temperature", "top_k", "top_p"})});
+});
+
+}  // namespace
 }  // namespace kiln::cpu

@@ -12,7 +12,7 @@ struct Options {
   /// Matmul choices to follow, from an earlier run. Empty uses those in the user's cache.
   std::string tuning_file{};
   /// Pass over a file that is missing, or is for another card or library, instead of rejecting it.
-  bool tuning_if_it_suits = false;
+  bool tuning_is_optional = false;
 };
 
 /// Nothing if a usable GPU is there.

@@ -96,7 +96,8 @@ Question question_from(const ParsedJson& json, BpeEncoder& encoder, const std::s
   if (endings.size() != Question::kEndings)
     reject("{}: it has {} endings, expected {}", place, endings.size(), Question::kEndings);
   for (std::size_t i = 0; i < endings.size(); ++i)
-    encoder.encode(fmt::format(" {}", endings.at(i).get<std::string>()), question.endings.at(i));
+    encoder.encode(fmt::format(" {}", endings.at(i).get<std::string>()), question.endings.at(i),
+                   true);
   // The authors' files have a number here, and the hub's copy a string.
   ParsedJson label = json.at("label");
   if (const auto number = parse_exactly<int>(label.is_string() ? label.get<std::string>() : ""))

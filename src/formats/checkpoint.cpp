@@ -6,6 +6,9 @@
 #include "core/parse.h"
 #include "data/paths.h"
 #include "formats/hf_model.h"
+#include "formats/hf_names.h"
+#include "model/weights.h"
+#include "ops/outlier_check.h"
 #include "system/json.h"
 #include "system/log.h"
 
@@ -20,9 +23,10 @@ constexpr std::string_view kStepPrefix = "step_";
 constexpr const char* kStateName = "training_state.json";
 constexpr const char* kOptimizerName = "optimizer.safetensors";
 
-std::string prefix_of(Part part) {
+/// A tensor's name in the optimizer's file.
+std::string key_of(Part part, const Parameter& parameter, Architecture arch) {
   constexpr std::array kPrefixes{"", "m.", "v.", "rounded."};
-  return kPrefixes.at(static_cast<std::size_t>(part));
+  return kPrefixes.at(static_cast<std::size_t>(part)) + hf_name(parameter, arch).name;
 }
 
 void write_folder(const Path& folder, const std::function<void(const Path&)>& fill) {
@@ -41,25 +45,22 @@ void write_folder(const Path& folder, const std::function<void(const Path&)>& fi
   sync_to_disk(whole.parent_path());
 }
 
-void write_model_files(const Weights& weights, const Tokenizer& tokenizer, const Path& folder) {
-  const bool in_vocab = tokenizer.end_of_text() < weights.config.vocab;
-  write_hf_model(weights, in_vocab ? std::optional(tokenizer.end_of_text()) : std::nullopt, folder);
+void write_model_files(const WeightSource& weights, const Tokenizer& tokenizer,
+                       const Path& folder) {
+  write_hf_model(
+      weights,
+      {tokenizer.bos_token().value_or(tokenizer.document_start()), tokenizer.end_of_text()},
+      folder);
   tokenizer.save(folder);
 }
 
 void write_optimizer(const Snapshot& snapshot, const Path& path) {
-  const Weights layout = Weights::layout_of(snapshot.config);
-  std::optional<Weights> held;
   std::vector<LazyTensor> tensors;
   for (const Part part : snapshot.parts()) {
-    for (std::size_t i = 0; part != Part::kMaster && i < layout.parameters.size(); ++i) {
-      const auto make = [&, part, i] {
-        if (i == 0) held.reset();
-        if (!held) held = snapshot.part(part);
-        return held->parameters[i].tensor;
-      };
-      tensors.push_back({prefix_of(part) + layout.parameters[i].name,
-                         layout.parameters[i].tensor.shape(), make,
+    for (const Parameter& parameter : snapshot.table.parameters) {
+      if (part == Part::kMaster || !parameter.trainable) continue;
+      tensors.push_back({key_of(part, parameter, snapshot.config().arch), parameter.shape,
+                         [&, part] { return snapshot.read(part, parameter); },
                          part == Part::kRounded ? DType::kBF16 : DType::kF32});
     }
   }
@@ -85,44 +86,70 @@ void write_checksums(const Path& folder) {
   write_file(folder / kChecksumsName, lines);
 }
 
+/// The stored amax histories, in the order of the table's modules. None if some module has none.
+std::vector<float> amax_history_from(const ParsedJson& state, const ParameterTable& table,
+                                     const std::string& source) {
+  const auto stored = state.value("fp8_peaks", std::vector<float>());
+  auto names = state.value("fp8_modules", std::vector<std::string>());
+  // A file with no names has these six for each of GPT-2's blocks.
+  for (int64_t layer = 0; !state.contains("fp8_modules") && layer < table.config.layers; ++layer) {
+    for (const char* module : {"norm1", "qkv", "proj", "norm2", "up", "down"})
+      names.push_back(module_name(layer, module));
+  }
+  if (stored.empty()) return {};
+  if (stored.size() != names.size() * Fp8State::kSites)
+    reject("{}: fp8_peaks has {} values, expected {}", source, stored.size(),
+           names.size() * Fp8State::kSites);
+  std::vector<float> history;
+  for (const std::string& name : table.fp8_modules()) {
+    const auto found = std::ranges::find(names, name);
+    if (found == names.end()) return {};
+    std::copy_n(stored.begin() + (found - names.begin()) * Fp8State::kSites, Fp8State::kSites,
+                std::back_inserter(history));
+  }
+  return history;
+}
+
 Snapshot snapshot_from(const ParsedJson& state, const Path& folder) {
   const std::string source = folder / kStateName;
   if (state.at("version") != kFormatVersion) {
     reject("{} has version {}, and this kiln reads {}; use a newer kiln", source,
            excerpt(state.at("version")), kFormatVersion);
   }
-  const Config config = read_hf_config(folder);
-  check_hf_model(folder);
-  const SafetensorsReader optimizer({folder / kOptimizerName});
-  const auto part = [=](Part which) {
-    if (which == Part::kMaster) return read_hf_model(folder);
-    Weights weights = host_weights(config);
-    for (const Parameter& parameter : weights.parameters)
-      optimizer.read(prefix_of(which) + parameter.name, parameter.tensor);
-    return weights;
-  };
+  const WeightSource model = open_hf_model(folder);
+  const Architecture arch = model.config.arch;
+  const auto optimizer = std::make_shared<SafetensorsReader>(std::vector{folder / kOptimizerName});
+  const ParameterTable table(model.config);
   Snapshot snapshot{
-      config,
-      whole_number(state.at("step"), 1, int64_t{1} << 40, source, "step"),
-      optimizer.contains(prefix_of(Part::kRounded) + "wte.weight"),
-      part,
-      state.at("windows").get<std::vector<float>>(),
-      static_cast<int32_t>(whole_number(state.at("seen"), 0, 2 * kOutlierWindow, source, "seen"))};
+      .table = table,
+      .steps = whole_number(state.at("step"), 1, int64_t{1} << 40, source, "step"),
+      .has_rounded =
+          std::ranges::any_of(table.parameters,
+                              [&](const Parameter& parameter) {
+                                return optimizer->contains(key_of(Part::kRounded, parameter, arch));
+                              }),
+      .read =
+          [=](Part part, const Parameter& parameter) {
+            return part == Part::kMaster
+                       ? model.read(parameter)
+                       : optimizer->read(key_of(part, parameter, arch), parameter.shape);
+          },
+      .hf_config = model.hf_config,
+      .windows = state.at("windows").get<std::vector<float>>(),
+      .window_count = static_cast<int32_t>(
+          whole_number(state.at("seen"), 0, 2 * kOutlierWindow, source, "seen")),
+      .amax_history = amax_history_from(state, table, source)};
   if (snapshot.windows.size() != 2 * kOutlierWindow) {
     reject("{}: windows has {} values, expected {}", source, snapshot.windows.size(),
            2 * kOutlierWindow);
-  }
-  snapshot.peaks = state.value("fp8_peaks", std::vector<float>());
-  if (!snapshot.peaks.empty() && std::ssize(snapshot.peaks) != scale_count(config)) {
-    reject("{}: fp8_peaks has {} values, expected {}", source, snapshot.peaks.size(),
-           scale_count(config));
   }
   return snapshot;
 }
 
 }  // namespace
 
-void write_model_folder(const Weights& weights, const Tokenizer& tokenizer, const Path& folder) {
+void write_model_folder(const WeightSource& weights, const Tokenizer& tokenizer,
+                        const Path& folder) {
   write_folder(folder,
                [&](const Path& partial) { write_model_files(weights, tokenizer, partial); });
 }
@@ -131,16 +158,20 @@ void write_checkpoint(const Checkpoint& checkpoint, const Tokenizer& tokenizer,
                       const Path& folder) {
   const Snapshot& snapshot = checkpoint.snapshot;
   write_folder(folder, [&](const Path& partial) {
-    write_model_files(snapshot.part(Part::kMaster), tokenizer, partial);
+    write_model_files(snapshot.weights(), tokenizer, partial);
     write_optimizer(snapshot, partial / kOptimizerName);
-    write_file(partial / kStateName, to_line({{"format", "kiln-checkpoint"},
-                                              {"version", kFormatVersion},
-                                              {"step", snapshot.steps},
-                                              {"notes", Json::parse(checkpoint.notes)},
-                                              {"seen", snapshot.seen},
-                                              {"windows", snapshot.windows},
-                                              {"fp8_peaks", snapshot.peaks}}) +
-                                         "\n");
+    write_file(
+        partial / kStateName,
+        to_line({{"format", "kiln-checkpoint"},
+                 {"version", kFormatVersion},
+                 {"step", snapshot.steps},
+                 {"notes", Json::parse(checkpoint.notes)},
+                 {"seen", snapshot.window_count},
+                 {"windows", snapshot.windows},
+                 {"fp8_peaks", snapshot.amax_history},
+                 {"fp8_modules", snapshot.amax_history.empty() ? std::vector<std::string>()
+                                                               : snapshot.table.fp8_modules()}}) +
+            "\n");
     write_checksums(partial);
   });
 }

@@ -12,7 +12,8 @@ inline constexpr const char* kChecksumsName = "checksums.txt";
 
 /// Writes a model and its tokenizer as a Hugging Face folder, which must not exist or be empty.
 /// The folder takes its name only when it is whole and on the disk.
-void write_model_folder(const Weights& weights, const Tokenizer& tokenizer, const Path& folder);
+void write_model_folder(const WeightSource& weights, const Tokenizer& tokenizer,
+                        const Path& folder);
 
 struct Checkpoint {
   Snapshot snapshot;

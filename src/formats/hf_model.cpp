@@ -3,55 +3,17 @@
 #include <set>
 
 #include "core/host_tensor.h"
-#include "system/json.h"
+#include "core/parse.h"
+#include "formats/hf_names.h"
+#include "system/log.h"
 
 namespace kiln {
 namespace {
 
-constexpr std::string_view kPrefix = "transformer.";
+constexpr const char* kHeadName = "lm_head.weight";
 
-/// The fields that fix the arithmetic, at the only values that kiln computes.
-Json fixed_fields() {
-  return {{"model_type", "gpt2"},
-          {"activation_function", "gelu_new"},
-          {"layer_norm_epsilon", 1e-5},
-          {"scale_attn_weights", true},
-          {"scale_attn_by_inverse_layer_idx", false},
-          {"add_cross_attention", false},
-          {"tie_word_embeddings", true}};
-}
-
-/// Hugging Face stores a linear layer's weight as (inputs, outputs).
-Shape hf_shape(const Parameter& parameter) {
-  const Tensor& tensor = parameter.tensor;
-  return parameter.is_linear_weight() ? Shape{tensor.cols(), tensor.rows()} : tensor.shape();
-}
-
-Config config_from(const ParsedJson& json, const std::string& source) {
-  const ParsedJson fixed = fixed_fields();
-  for (const auto& [field, value] : fixed.items()) {
-    if (!json.contains(field) || json[field] == value) continue;
-    // Other names for the same formula.
-    if (field == "activation_function" &&
-        (json[field] == "gelu_pytorch_tanh" || json[field] == "gelu_fast"))
-      continue;
-    reject("{}: {} is {}, and kiln computes only {}", source, field, excerpt(json[field]),
-           excerpt(value));
-  }
-  if (const ParsedJson pruned = json.value("pruned_heads", ParsedJson()); !pruned.empty()) {
-    reject("{}: pruned_heads is {}, and kiln computes all heads", source, excerpt(pruned));
-  }
-  const auto size = [&](const char* field) {
-    return whole_number(json.value(field, ParsedJson()), 1, INT32_MAX, source, field);
-  };
-  const Config config{size("n_layer"), size("n_head"), size("n_embd"), size("n_positions"),
-                      size("vocab_size")};
-  config.validate(source);
-  if (const ParsedJson inner = json.value("n_inner", ParsedJson());
-      !inner.is_null() && inner != 4 * config.channels) {
-    reject("{}: n_inner is {}, and kiln computes only 4 × n_embd", source, excerpt(inner));
-  }
-  return config;
+Shape stored_shape(const Parameter& parameter, const HfName& name) {
+  return name.transposed ? Shape{parameter.shape[1], parameter.shape[0]} : parameter.shape;
 }
 
 std::vector<Path> weight_files(const Path& folder) {
@@ -69,52 +31,74 @@ std::vector<Path> weight_files(const Path& folder) {
 /// A folder's tensors, each checked against its config.
 class StoredModel {
  public:
-  explicit StoredModel(const Path& folder)
-      : config_(read_hf_config(folder)), reader_(weight_files(folder)) {
-    for (const Parameter& parameter : Weights::layout_of(config_).parameters)
-      reader_.check(name_of(parameter), hf_shape(parameter));
-    if (const std::string extra = fmt::format("{}h.{}.ln_1.weight", prefix(), config_.layers);
-        reader_.contains(extra)) {
-      reject("{}: it has the tensor {}, but n_layer is {}", folder.string(), extra, config_.layers);
+  StoredModel(const Path& folder, const Config& config)
+      : folder_(folder), config_(config), reader_(weight_files(folder)) {
+    for (const std::string& name : reader_.names()) {
+      if (const auto [other, is_new] = unused_.emplace(unwrapped_name(name), name); !is_new)
+        reject("{}: {} and {} name the same tensor", folder_, other->second, name);
     }
+    if (config_.tied) check_tying();
+    for (const Parameter& parameter : ParameterTable(config_).parameters) {
+      const HfName name = hf_name(parameter, config_.arch);
+      const auto found = unused_.extract(name.name);
+      reader_.check(stored_names_.emplace_back(found ? found.mapped() : name.prefix + name.name),
+                    stored_shape(parameter, name));
+    }
+    check_the_rest();
   }
 
-  [[nodiscard]] Weights read() const {
-    Weights weights = host_weights(config_);
-    for (const Parameter& parameter : weights.parameters) {
-      const Tensor stored =
-          parameter.is_linear_weight() ? host_tensor(hf_shape(parameter)) : parameter.tensor;
-      reader_.read(name_of(parameter), stored);
-      if (parameter.is_linear_weight()) convert_on_host(transposed(stored), parameter.tensor);
-    }
-    return weights;
+  [[nodiscard]] const Config& config() const { return config_; }
+
+  [[nodiscard]] Tensor read(const Parameter& parameter) const {
+    const HfName name = hf_name(parameter, config_.arch);
+    const Tensor stored =
+        reader_.read(stored_names_.at(parameter.index), stored_shape(parameter, name));
+    return name.transposed ? transposed(with_dtype(stored, DType::kF32)) : stored;
   }
 
  private:
-  [[nodiscard]] std::string prefix() const {
-    return std::string(reader_.contains("wpe.weight") ? "" : kPrefix);
-  }
-  [[nodiscard]] std::string name_of(const Parameter& parameter) const {
-    // Of two tied tensors, a writer keeps one, and some keep the head.
-    const std::string name = prefix() + parameter.name;
-    return parameter.offset == 0 && !reader_.contains(name) && reader_.contains("lm_head.weight")
-               ? "lm_head.weight"
-               : name;
+  void check_tying() {
+    const auto head = unused_.find(kHeadName);
+    if (head == unused_.end()) return;
+    // Of two tied tensors, a writer may keep one, and some keep the head.
+    const Parameter embedding = ParameterTable(config_).parameters.front();
+    const auto [stored, was_missing] =
+        unused_.emplace(hf_name(embedding, config_.arch).name, head->second);
+    if (was_missing || reader_.are_equal(stored->second, head->second, embedding.shape)) return;
+    notice_once(
+        fmt::format("{}: its config ties the head to the embedding, but {} differs and is used",
+                    folder_, head->second));
+    config_.tied = false;
   }
 
+  /// Outside the blocks there may be other heads, which Transformers passes over too.
+  void check_the_rest() const {
+    const std::string_view blocks = hf_blocks_name(config_.arch);
+    for (const auto& [name, stored] : unused_) {
+      const bool is_buffer = name.ends_with(".attn.bias") || name.ends_with(".masked_bias") ||
+                             name.ends_with(".inv_freq");
+      if (!name.starts_with(blocks) || is_buffer) continue;
+      const std::string_view number =
+          std::string_view(name).substr(0, name.find('.', blocks.size())).substr(blocks.size());
+      if (parse_exactly<int64_t>(number).value_or(0) >= config_.layers) {
+        reject("{}: it has the tensor {}, but {} is {}", folder_, stored,
+               config_.arch == Architecture::kGpt2 ? "n_layer" : "num_hidden_layers",
+               config_.layers);
+      }
+      reject("{}: it has the tensor {}, which a model of its config does not use", folder_, stored);
+    }
+  }
+
+  std::string folder_;
   Config config_;
   SafetensorsReader reader_;
+  std::map<std::string, std::string> unused_;  ///< Stored names, by their unwrapped ones.
+  std::vector<std::string> stored_names_;      ///< By the parameters' indices.
 };
 
 }  // namespace
 
 bool is_hf_folder(const Path& folder) { return std::filesystem::exists(folder / kHfConfigName); }
-
-Config read_hf_config(const Path& folder) {
-  const MappedFile file(folder / kHfConfigName);
-  return read_json_object(file.text(), file.name(),
-                          [&](const ParsedJson& json) { return config_from(json, file.name()); });
-}
 
 std::vector<std::string> files_in_index(const Path& index) {
   const MappedFile file(index);
@@ -130,39 +114,39 @@ std::vector<std::string> files_in_index(const Path& index) {
   return {names.begin(), names.end()};
 }
 
-void check_hf_model(const Path& folder) { std::ignore = StoredModel(folder); }
+WeightSource open_hf_model(const Path& folder) {
+  const HfConfig file = read_hf_config(folder / kHfConfigName);
+  const auto model = std::make_shared<StoredModel>(folder, file.config);
+  return {model->config(), [model](const Parameter& parameter) { return model->read(parameter); },
+          file.text};
+}
 
-Weights read_hf_model(const Path& folder) { return StoredModel(folder).read(); }
-
-std::vector<LazyTensor> hf_tensors(const Weights& weights, const std::string& prefix) {
+std::vector<LazyTensor> hf_tensors(const WeightSource& weights,
+                                   const std::optional<std::string>& prefix) {
   std::vector<LazyTensor> tensors;
-  tensors.reserve(weights.parameters.size());
-  for (const Parameter& parameter : weights.parameters) {
-    tensors.push_back({prefix + parameter.name, hf_shape(parameter),
-                       [tensor = parameter.tensor, transpose = parameter.is_linear_weight()] {
-                         return transpose ? transposed(tensor) : tensor;
+  const auto read = std::make_shared<ParameterReader>(weights.read);
+  for (const Parameter& parameter : ParameterTable(weights.config).parameters) {
+    const HfName name = hf_name(parameter, weights.config.arch);
+    tensors.push_back({prefix.value_or(name.prefix) + name.name, stored_shape(parameter, name),
+                       [read, parameter, transpose = name.transposed] {
+                         const Tensor tensor = (*read)(parameter);
+                         return transpose ? transposed(with_dtype(tensor, DType::kF32)) : tensor;
                        }});
   }
   return tensors;
 }
 
-void write_hf_model(const Weights& weights, std::optional<int32_t> end_of_text,
-                    const Path& folder) {
-  const Config& config = weights.config;
-  const Json boundary = end_of_text ? Json(*end_of_text) : Json();
-  Json json = fixed_fields();
-  json.update(Json{{"architectures", Json::array({"GPT2LMHeadModel"})},
-                   {"n_layer", config.layers},
-                   {"n_head", config.heads},
-                   {"n_embd", config.channels},
-                   {"n_positions", config.context},
-                   {"n_ctx", config.context},
-                   {"vocab_size", config.vocab},
-                   {"bos_token_id", boundary},
-                   {"eos_token_id", boundary}});
+void write_hf_model(const WeightSource& weights, const BoundaryTokens& tokens, const Path& folder) {
+  const auto if_in_vocab = [&](std::optional<int32_t> id) {
+    return id && *id < weights.config.vocab ? Json(*id) : Json();
+  };
+  Json json = hf_config_json(weights.config, weights.hf_config);
+  json.update(
+      Json{{"bos_token_id", if_in_vocab(tokens.bos)}, {"eos_token_id", if_in_vocab(tokens.eos)}});
   make_folder(folder);
-  write_safetensors(hf_tensors(weights, std::string(kPrefix)), folder / kHfWeightsName);
-  write_file(folder / kHfConfigName, to_lines(json));
+  write_safetensors(hf_tensors(weights), folder / kHfWeightsName);
+  // With sorted keys, a config that is read and written again has the same bytes.
+  write_file(folder / kHfConfigName, to_lines(Json(ParsedJson(json))));
 }
 
 }  // namespace kiln

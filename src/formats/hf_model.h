@@ -2,29 +2,35 @@
 
 #include <optional>
 
+#include "formats/hf_config.h"
 #include "formats/safetensors.h"
-#include "model/weights.h"
+#include "model/weight_source.h"
 
 namespace kiln {
 
-inline constexpr const char* kHfConfigName = "config.json";
 inline constexpr const char* kHfWeightsName = "model.safetensors";
 inline constexpr const char* kHfIndexName = "model.safetensors.index.json";
 
 [[nodiscard]] bool is_hf_folder(const Path& folder);
 
-/// Reads config.json. A field that asks for arithmetic that kiln does not do is refused by name.
-[[nodiscard]] Config read_hf_config(const Path& folder);
 /// The names of the files that an index spreads the weights over.
 [[nodiscard]] std::vector<std::string> files_in_index(const Path& index);
-/// Checks that the folder has each tensor of its config, whole, and reads none.
-void check_hf_model(const Path& folder);
-[[nodiscard]] Weights read_hf_model(const Path& folder);
 
-/// The parameters of host weights under Hugging Face's names and in its layout, after `prefix`.
-[[nodiscard]] std::vector<LazyTensor> hf_tensors(const Weights& weights, const std::string& prefix);
+/// Checks that the folder has each tensor of its config, whole. They are read when they are asked
+/// for. A head that is stored and differs from the embedding is used, whatever the config says.
+[[nodiscard]] WeightSource open_hf_model(const Path& folder);
+
+/// The parameters under Hugging Face's names and in its layout. With a `prefix`, that takes the
+/// place of the model's own.
+[[nodiscard]] std::vector<LazyTensor> hf_tensors(const WeightSource& weights,
+                                                 const std::optional<std::string>& prefix = {});
+
+/// What config.json calls bos_token_id and eos_token_id.
+struct BoundaryTokens {
+  std::optional<int32_t> bos{}, eos{};
+};
 
 /// Writes config.json and model.safetensors, in fp32.
-void write_hf_model(const Weights& weights, std::optional<int32_t> end_of_text, const Path& folder);
+void write_hf_model(const WeightSource& weights, const BoundaryTokens& tokens, const Path& folder);
 
 }  // namespace kiln

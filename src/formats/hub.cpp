@@ -104,12 +104,12 @@ HttpResponse HubRepo::with_retries(const std::string& name,
                                    const std::function<HttpResponse()>& attempt) const {
   const int retries = effort_ == Effort::kPatient ? 4 : 0;
   HttpResponse response = attempt();
-  for (int retry = 0; retry < retries && response.may_pass(); ++retry) {
+  for (int retry = 0; retry < retries && response.is_retryable(); ++retry) {
     log_line(fmt::format("kiln: {} of {}: {}; trying again", name, id_, response.describe()));
     std::this_thread::sleep_for(std::chrono::milliseconds(200 << retry));
     response = attempt();
   }
-  if (response.may_pass())
+  if (response.is_retryable())
     fail("cannot download {} of {} from {}: {}", name, id_, endpoint(), response.describe());
   return response;
 }

@@ -1,5 +1,8 @@
 #include "formats/llmc_model.h"
 
+#include <algorithm>
+#include <map>
+
 #include "core/check.h"
 #include "core/host_tensor.h"
 
@@ -11,13 +14,13 @@ constexpr int32_t kUnpaddedVersion = 1;
 constexpr int32_t kFp32Version = 3;
 constexpr int32_t kBf16Version = 5;
 
-struct Layout {
+struct StoredModel {
   Config config;
   int64_t stored_vocab;
   Tensor body;
 };
 
-Layout read_layout(const MappedFile& file) {
+StoredModel read_header(const MappedFile& file) {
   const LlmcHeader header = LlmcHeader::read(file, kMagic, "an llm.c model");
   const int32_t version = header.version();
   if (version != kUnpaddedVersion && version != kFp32Version && version != kBf16Version) {
@@ -44,58 +47,71 @@ Layout read_layout(const MappedFile& file) {
 
 }  // namespace
 
-std::vector<Parameter> in_llmc_order(const Weights& weights) {
-  constexpr int64_t kEmbeddings = 2;
-  constexpr int64_t kPerBlock = 12;
-  std::vector<Parameter> ordered = weights.parameters;
-  const int64_t layers = weights.config.layers;
-  for (int64_t kind = 0; kind < kPerBlock; ++kind) {
-    for (int64_t layer = 0; layer < layers; ++layer) {
-      ordered[kEmbeddings + kind * layers + layer] =
-          weights.parameters[kEmbeddings + layer * kPerBlock + kind];
-    }
+std::vector<LlmcPlace> llmc_layout(const Config& config, int64_t stored_vocab) {
+  if (!config.is_plain_gpt2())
+    reject("llm.c's files hold only plain GPT-2, and not {}", to_string(config));
+  std::vector<Parameter> ordered = ParameterTable(config).parameters;
+  // A kind of parameter takes the place in the table of its first layer's.
+  std::map<std::pair<std::string, Role>, int64_t> first_of_kind;
+  for (const Parameter& parameter : ordered)
+    first_of_kind.emplace(std::pair(parameter.part, parameter.role), parameter.index);
+  std::ranges::sort(ordered, {}, [&](const Parameter& parameter) {
+    return std::pair(first_of_kind.at({parameter.part, parameter.role}), parameter.layer);
+  });
+  std::vector<LlmcPlace> places;
+  Span span;
+  for (const Parameter& parameter : ordered) {
+    span = {span.end(), places.empty() ? stored_vocab * config.channels : parameter.shape.size()};
+    places.push_back({parameter, span});
   }
-  return ordered;
-}
-
-std::vector<Tensor> padded_in_llmc_order(const Weights& weights) {
-  std::vector<Tensor> tensors;
-  for (const Parameter& parameter : in_llmc_order(weights))
-    tensors.push_back((parameter.offset == 0 ? weights.wte : parameter.tensor).flat());
-  return tensors;
+  return places;
 }
 
 int64_t llmc_element_count(const Config& config, int64_t stored_vocab) {
   return config.parameter_count() + (stored_vocab - config.vocab) * config.channels;
 }
 
-Weights weights_from_llmc_layout(const Tensor& flat, const Config& config, int64_t stored_vocab) {
-  Weights weights = host_weights(config);
-  int64_t offset = 0;
-  for (const Parameter& parameter : in_llmc_order(weights)) {
-    convert_on_host(flat.slice(offset, parameter.tensor.size()), parameter.tensor);
-    offset += parameter.offset == 0 ? stored_vocab * config.channels : parameter.tensor.size();
-  }
-  return weights;
+WeightSource weights_from_llmc_layout(const Tensor& flat, const Config& config,
+                                      int64_t stored_vocab) {
+  std::map<int64_t, int64_t> offsets;
+  for (const auto& [parameter, span] : llmc_layout(config, stored_vocab))
+    offsets[parameter.index] = span.first;
+  return {config, [flat, offsets](const Parameter& parameter) {
+            Tensor copy = host_tensor(parameter.shape, flat.dtype());
+            convert_on_host(flat.slice(offsets.at(parameter.index), copy.size()), copy);
+            return copy;
+          }};
 }
 
-Config read_llmc_config(const MappedFile& file) { return read_layout(file).config; }
-
-Weights read_llmc_model(const MappedFile& file) {
-  const Layout layout = read_layout(file);
-  return weights_from_llmc_layout(layout.body, layout.config, layout.stored_vocab);
+Tensor padded_for_llmc(const Tensor& tensor, const LlmcPlace& place, DType dtype) {
+  if (tensor.size() == place.span.count) return with_dtype(tensor, dtype).flat();
+  Tensor padded = host_tensor({place.span.count}, dtype);
+  convert_on_host(tensor, padded.slice(0, tensor.size()));
+  return padded;
 }
 
-void write_llmc_model(const Weights& weights, DType dtype, const Path& path) {
+WeightSource open_llmc_model(const MappedFile& file) {
+  const StoredModel stored = read_header(file);
+  WeightSource source = weights_from_llmc_layout(stored.body, stored.config, stored.stored_vocab);
+  source.read = [file, read = source.read](const Parameter& parameter) {
+    Tensor tensor = read(parameter);
+    file.release_pages();
+    return tensor;
+  };
+  return source;
+}
+
+void write_llmc_model(const WeightSource& weights, DType dtype, const Path& path) {
   const Config& c = weights.config;
+  const std::vector<LlmcPlace> places = llmc_layout(c, c.padded_vocab());
   const auto word = [](int64_t value) { return static_cast<int32_t>(value); };
   const LlmcHeader header{{kMagic, dtype == DType::kBF16 ? kBf16Version : kFp32Version,
                            word(c.context), word(c.vocab), word(c.layers), word(c.heads),
                            word(c.channels), word(c.padded_vocab())}};
   FileWriter writer(path);
   writer.write(header.bytes());
-  for (const Tensor& tensor : padded_in_llmc_order(weights))
-    writer.write(with_dtype(tensor, dtype));
+  for (const LlmcPlace& place : places)
+    writer.write(padded_for_llmc(weights.read(place.parameter), place, dtype));
   writer.commit();
 }
 

@@ -4,6 +4,7 @@
 #include "core/host_tensor.h"
 #include "formats/checkpoint.h"
 #include "formats/hf_model.h"
+#include "formats/hf_names.h"
 #include "formats/llmc_model.h"
 
 namespace kiln {
@@ -13,14 +14,13 @@ ModelSource::ModelSource(std::string spec) : spec_(std::move(spec)) {
   if (std::filesystem::is_directory(spec_, ignored)) {
     open_folder();
   } else if (std::filesystem::exists(spec_, ignored)) {
-    path_ = spec_;
-    config_ = read_llmc_config(MappedFile(path_));
+    open_file();
   } else if (const std::optional<Config> config = parse_config(spec_, kGpt2Vocab)) {
     config_ = *config;
   } else if (const std::optional<HubRepo> hub = HubRepo::named(spec_)) {
     hub_ = hub;
     path_ = hub->get(kHfConfigName).parent_path();
-    config_ = read_hf_config(path_);
+    config_ = read_hf_config(path_ / kHfConfigName).config;
   } else {
     reject(
         "--model {}: no such file or folder, and not a preset ({}), a hub id such as "
@@ -42,30 +42,49 @@ void ModelSource::open_folder() {
     if (!newest) reject("--model {}: the folder has no config.json and no checkpoint", spec_);
     path_ = *newest;
   }
-  config_ = read_hf_config(path_);
-  check_hf_model(path_);
+  stored_ = open_hf_model(path_);
+  config_ = stored_.config;
+}
+
+void ModelSource::open_file() {
+  if (Path(spec_).extension() == ".json") {
+    const HfConfig file = read_hf_config(spec_);
+    stored_ = {file.config, {}, file.text};
+  } else {
+    path_ = spec_;
+    stored_ = open_llmc_model(MappedFile(path_));
+  }
+  config_ = stored_.config;
 }
 
 void ModelSource::set_default_vocab(int64_t vocab) {
-  if (is_fresh()) config_ = parse_config(spec_, vocab).value_or(config_);
+  if (is_fresh() && stored_.hf_config.empty())
+    config_ = parse_config(spec_, vocab).value_or(config_);
 }
 
-void ModelSource::download_weights(const HubRepo& hub) const {
+void ModelSource::grow_vocab(int64_t vocab) { config_.vocab = std::max(config_.vocab, vocab); }
+
+WeightSource ModelSource::downloaded(const HubRepo& hub) const {
   const std::optional<Path> found = hub.find_any({kHfWeightsName, kHfIndexName});
   if (!found)
     reject("--model {}: found neither {} nor {} for it; kiln reads only safetensors", spec_,
            kHfWeightsName, kHfIndexName);
-  if (found->filename() != kHfIndexName) return;
-  for (const std::string& name : files_in_index(*found)) std::ignore = hub.get(name);
+  if (found->filename() == kHfIndexName) {
+    for (const std::string& name : files_in_index(*found)) std::ignore = hub.get(name);
+  }
+  return open_hf_model(path_);
 }
 
-Weights ModelSource::weights(uint64_t seed) const {
-  if (is_fresh()) return fresh_weights(config_, seed);
-  if (hub_) download_weights(*hub_);
-  Weights weights = std::filesystem::is_directory(path_) ? read_hf_model(path_)
-                                                         : read_llmc_model(MappedFile(path_));
-  check_finite(weights, path_);
-  return weights;
+void ModelSource::fetch() {
+  if (!hub_ || stored_.read) return;
+  stored_ = downloaded(*hub_);
+  config_.tied = stored_.config.tied;
+}
+
+WeightSource ModelSource::weights(uint64_t seed) const {
+  if (is_fresh()) return {config_, fresh_weights(config_, seed).read, stored_.hf_config};
+  const WeightSource stored = hub_ && !stored_.read ? downloaded(*hub_) : stored_;
+  return with_vocab(checked_finite(stored, path_), config_.vocab);
 }
 
 std::optional<Tokenizer> ModelSource::tokenizer() const {
@@ -73,11 +92,16 @@ std::optional<Tokenizer> ModelSource::tokenizer() const {
   return std::filesystem::is_directory(path_) ? Tokenizer::saved_in(path_) : std::nullopt;
 }
 
-void check_finite(const Weights& weights, const std::string& source) {
-  for (const Parameter& parameter : weights.parameters) {
-    if (!is_all_finite(parameter.tensor))
-      reject("{} is damaged: {} has values that are not finite", source, parameter.name);
-  }
+WeightSource checked_finite(WeightSource weights, const std::string& source) {
+  weights.read = [read = weights.read, arch = weights.config.arch,
+                  source](const Parameter& parameter) {
+    Tensor tensor = read(parameter);
+    if (!is_all_finite(tensor))
+      reject("{} is damaged: {} has values that are not finite", source,
+             hf_name(parameter, arch).name);
+    return tensor;
+  };
+  return weights;
 }
 
 }  // namespace kiln

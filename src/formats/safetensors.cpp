@@ -9,6 +9,7 @@ namespace kiln {
 namespace {
 
 constexpr int64_t kLengthBytes = 8;
+constexpr int64_t kPiece = 1 << 20;  // No more elements of a file are in memory at a time.
 
 std::vector<int64_t> extents_of(const Shape& shape) {
   std::vector<int64_t> extents(shape.rank());
@@ -27,6 +28,7 @@ float from_fp16(uint16_t bits) {
 
 int64_t width_of(const std::string& stored, DType wanted) {
   if (wanted == DType::kI32) return stored == "I32" ? 4 : 0;
+  if (wanted == DType::kBF16) return stored == "BF16" ? 2 : 0;
   if (stored == "F16" || stored == "BF16") return 2;
   return stored == "F32" ? 4 : 0;
 }
@@ -83,6 +85,13 @@ const SafetensorsReader::Entry& SafetensorsReader::entry(const std::string& name
   return found->second;
 }
 
+std::vector<std::string> SafetensorsReader::names() const {
+  std::vector<std::string> all;
+  all.reserve(entries_.size());
+  for (const auto& [name, found] : entries_) all.push_back(name);
+  return all;
+}
+
 Shape SafetensorsReader::shape_of(const std::string& name) const {
   const std::vector<int64_t>& extents = entry(name).extents;
   if (extents.size() == 1) return {extents[0]};
@@ -103,22 +112,47 @@ void SafetensorsReader::check(const std::string& name, const Shape& shape, DType
   }
 }
 
+void SafetensorsReader::read_part(const Entry& entry, int64_t width, int64_t first,
+                                  const Tensor& into) {
+  const char* from =
+      entry.file.view(entry.offset + first * width, {into.size() * width}, DType::kU8).as<char>();
+  if (width < size_of(into.dtype())) {
+    widen(from, into.size(), entry.dtype == "F16", into.as<float>());
+  } else {
+    std::memcpy(into.data(), from, into.bytes());
+  }
+  entry.file.release_pages();
+}
+
 void SafetensorsReader::read(const std::string& name, const Tensor& into) const {
-  constexpr int64_t kPiece = 1 << 20;  // No more of the file than this is in memory at a time.
   check(name, into.shape(), into.dtype());
   const Entry& found = entry(name);
-  const int64_t width = found.bytes / into.size();
   for (int64_t first = 0; first < into.size(); first += kPiece) {
-    const int64_t count = std::min(kPiece, into.size() - first);
-    const char* from =
-        found.file.view(found.offset + first * width, {count * width}, DType::kU8).as<char>();
-    if (width == 2) {
-      widen(from, count, found.dtype == "F16", into.as<float>() + first);
-    } else {
-      std::memcpy(into.as<float>() + first, from, count * width);
-    }
-    found.file.release_pages();
+    read_part(found, found.bytes / into.size(), first,
+              into.flat().slice(first, std::min(kPiece, into.size() - first)));
   }
+}
+
+Tensor SafetensorsReader::read(const std::string& name, const Shape& shape) const {
+  Tensor tensor = host_tensor(shape, entry(name).dtype == "BF16" ? DType::kBF16 : DType::kF32);
+  read(name, tensor);
+  return tensor;
+}
+
+bool SafetensorsReader::are_equal(const std::string& one, const std::string& other,
+                                  const Shape& shape) const {
+  check(one, shape);
+  check(other, shape);
+  for (int64_t first = 0; first < shape.size(); first += kPiece) {
+    const auto piece_of = [&](const Entry& found) {
+      Tensor piece = host_tensor({std::min(kPiece, shape.size() - first)});
+      read_part(found, found.bytes / shape.size(), first, piece);
+      return piece;
+    };
+    const Tensor a = piece_of(entry(one));
+    if (std::memcmp(a.data(), piece_of(entry(other)).data(), a.bytes()) != 0) return false;
+  }
+  return true;
 }
 
 void write_safetensors(const std::vector<LazyTensor>& tensors, const Path& path) {

@@ -16,11 +16,17 @@ class SafetensorsReader {
   explicit SafetensorsReader(const std::vector<Path>& paths);
 
   [[nodiscard]] bool contains(const std::string& name) const { return entries_.contains(name); }
+  [[nodiscard]] std::vector<std::string> names() const;
   [[nodiscard]] Shape shape_of(const std::string& name) const;
   /// Rejects a tensor that is missing, or that `read` could not put in this shape and dtype.
   void check(const std::string& name, const Shape& shape, DType dtype = DType::kF32) const;
-  /// Fills a host tensor: int32 from I32, or fp32 from F32, F16 or BF16.
+  /// Fills a host tensor: int32 from I32, bf16 from BF16, or fp32 from F32, F16 or BF16.
   void read(const std::string& name, const Tensor& into) const;
+  /// A new host tensor: in bf16 if it is stored so, and otherwise in fp32.
+  [[nodiscard]] Tensor read(const std::string& name, const Shape& shape) const;
+  /// Whether two tensors of this shape have the same values.
+  [[nodiscard]] bool are_equal(const std::string& one, const std::string& other,
+                               const Shape& shape) const;
 
  private:
   struct Entry {
@@ -31,6 +37,9 @@ class SafetensorsReader {
   };
   void add_file(const MappedFile& file);
   [[nodiscard]] const Entry& entry(const std::string& name) const;
+
+  /// Fills `into` from element `first` on.
+  static void read_part(const Entry& entry, int64_t width, int64_t first, const Tensor& into);
 
   std::string source_;
   std::map<std::string, Entry> entries_;

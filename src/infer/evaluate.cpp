@@ -5,22 +5,22 @@
 
 #include "core/check.h"
 #include "core/host_tensor.h"
+#include "ops/cross_entropy.h"
 #include "system/status_line.h"
 
 namespace kiln {
 namespace {
 
 /// Over each token after the first.
-double summed_loss(Ops& op, const Weights& weights, const TokenStream& stream, int64_t batch,
-                   int64_t seq) {
+double summed_loss(Executor& executor, const Weights& weights, const TokenStream& stream,
+                   int64_t batch, int64_t seq) {
   const int64_t scored = stream.size() - 1;
-  const Batch device = allocate_batch(op, std::min(batch, ceil_div(scored, seq)), seq);
-  if (op.options().dry) {
-    compute_losses(op, weights, device);
+  const Tensor tokens = host_tensor({std::min(batch, ceil_div(scored, seq)), seq}, DType::kI32);
+  const Tensor targets = host_tensor(tokens.shape(), DType::kI32);
+  if (executor.dry()) {
+    std::ignore = losses_of(executor, weights, {tokens, targets});
     return 0;
   }
-  const Tensor tokens = host_tensor(device.tokens.shape(), DType::kI32);
-  const Tensor targets = host_tensor(device.tokens.shape(), DType::kI32);
   double total = 0;
   StatusLine status;
   for (int64_t first = 0; first < scored; first += tokens.size()) {
@@ -29,7 +29,7 @@ double summed_loss(Ops& op, const Weights& weights, const TokenStream& stream, i
     std::fill_n(targets.as<int32_t>(), targets.size(), kNoTarget);
     stream.read(first, elements<int32_t>(tokens).first(count));
     stream.read(first + 1, elements<int32_t>(targets).first(count));
-    const Tensor losses = losses_of(op, weights, device, tokens, targets);
+    const Tensor losses = losses_of(executor, weights, {tokens, targets});
     total = std::accumulate(losses.as<float>(), losses.as<float>() + count, total);
     if (first + count < scored)
       status.update(fmt::format("evaluating: {} of {} tokens", first + count, scored));
@@ -39,16 +39,14 @@ double summed_loss(Ops& op, const Weights& weights, const TokenStream& stream, i
 
 }  // namespace
 
-Tensor losses_of(Ops& op, const Weights& weights, const Batch& device, const Tensor& tokens,
-                 const Tensor& targets) {
-  op.backend().upload(tokens, device.tokens);
-  op.backend().upload(targets, device.targets);
-  compute_losses(op, weights, device);
-  return op.backend().download(device.losses);
+Tensor losses_of(Executor& executor, const Weights& weights, const Batch& host) {
+  const Tensor losses =
+      compute_losses(executor, weights, upload_batch(executor, host, weights.config()));
+  return executor.dry() ? Tensor() : executor.backend().download(losses);
 }
 
-Evaluation evaluate(Ops& op, const Weights& weights, const TokenStream& stream, int64_t batch,
-                    int64_t seq, const distributed::ProcessGroup& group) {
+Evaluation evaluate(Executor& executor, const Weights& weights, const TokenStream& stream,
+                    int64_t batch, int64_t seq, const distributed::ProcessGroup& group) {
   const int64_t scored = stream.size() - 1;
   if (scored < 1) reject("evaluation needs at least 2 tokens, found {}", stream.size());
   double total = 0;
@@ -57,9 +55,9 @@ Evaluation evaluate(Ops& op, const Weights& weights, const TokenStream& stream, 
     if (windows.count == 0) return;
     const int64_t first = windows.first * seq;
     const int64_t count = std::min(windows.count * seq, scored - first);
-    total = summed_loss(op, weights, stream.slice(first, count + 1), batch, seq);
+    total = summed_loss(executor, weights, stream.slice(first, count + 1), batch, seq);
   };
-  if (op.options().dry) {
+  if (executor.dry()) {
     score_own_windows();
     return {};
   }

@@ -18,10 +18,10 @@ double seconds_since(Clock::time_point start) {
 /// runs a burst of steps with no word from the host.
 class Generator {
  public:
-  Generator(Ops& op, const Weights& weights, std::span<const int32_t> prompt,
+  Generator(Executor& executor, const Weights& weights, std::span<const int32_t> prompt,
             const GenerationSettings& settings)
-      : op_(op),
-        backend_(op.backend()),
+      : executor_(executor),
+        backend_(executor.backend()),
         weights_(weights),
         settings_(settings),
         rows_(settings.samples, {prompt.begin(), prompt.end()}),
@@ -29,14 +29,11 @@ class Generator {
         held_(std::min(std::ssize(prompt), settings.window)),
         capacity_(std::min(settings.window, held_ + settings.max_tokens - 1)),
         burst_(backend_.info().is_gpu && settings.cache ? 32 : 1),
-        tokens_(op.allocate({settings.samples, 1}, DType::kI32)),
-        positions_(op.allocate({settings.samples}, DType::kI32)),
-        draws_(op.allocate({settings.samples, burst_}, DType::kF32)),
-        history_(op.allocate(draws_.shape(), DType::kI32)) {
-    for (int64_t layer = 0; settings.cache && layer < weights.config.layers; ++layer) {
-      cache_.push_back(op.allocate({settings.samples, capacity_, 2 * weights.config.channels},
-                                   weights.wte.dtype()));
-    }
+        tokens_(executor.allocate({settings.samples, 1}, DType::kI32)),
+        positions_(executor.allocate({settings.samples}, DType::kI32)),
+        draws_(executor.allocate({settings.samples, burst_}, DType::kF32)),
+        history_(executor.allocate(draws_.shape(), DType::kI32)) {
+    if (settings.cache) cache_ = {executor, weights, settings.samples, capacity_};
   }
 
   void plan() {
@@ -72,12 +69,12 @@ class Generator {
 
  private:
   [[nodiscard]] int64_t half_window() const { return ceil_div(capacity_, 2); }
-  [[nodiscard]] bool dry() const { return op_.options().dry; }
+  [[nodiscard]] bool dry() const { return executor_.dry(); }
 
   /// The first `count` tokens of the window, for the first `rows` rows, on the device. Zeros pad
   /// them to `width`, which is harmless since attention is causal.
   [[nodiscard]] Tensor upload_window(int64_t rows, int64_t count, int64_t width) const {
-    Tensor device = op_.allocate({rows, width}, DType::kI32);
+    Tensor device = executor_.allocate({rows, width}, DType::kI32);
     if (dry()) return device;
     const Tensor host = host_tensor(device.shape(), DType::kI32);
     for (int64_t row = 0; row < rows; ++row)
@@ -92,7 +89,7 @@ class Generator {
       // On a GPU, each new width costs a plan of cuDNN's.
       const int64_t width =
           std::min(capacity_, round_up(held_ - 1, backend_.info().is_gpu ? 64 : 1));
-      prefill(op_, weights_, upload_window(rows, held_ - 1, width), cache_);
+      prefill(executor_, weights_, upload_window(rows, held_ - 1, width), cache_);
     }
     if (dry()) return;
     const Tensor host = host_tensor(positions_.shape(), DType::kI32);
@@ -105,18 +102,19 @@ class Generator {
 
   [[nodiscard]] Tensor logits_without_cache() const {
     const Tensor hidden =
-        hidden_states(op_, weights_, upload_window(settings_.samples, held_, capacity_)).matrix();
-    const Tensor last = op_.allocate({settings_.samples, hidden.cols()}, hidden.dtype());
-    for (int64_t row = 0; row < settings_.samples && !dry(); ++row) {
-      backend_.copy(hidden.slice(row * capacity_ + held_ - 1, 1), last.slice(row, 1));
+        hidden_states(executor_, weights_, {upload_window(settings_.samples, held_, capacity_)})
+            .matrix();
+    const Tensor last = executor_.allocate({settings_.samples, hidden.cols()}, hidden.dtype());
+    for (int64_t row = 0; row < settings_.samples; ++row) {
+      executor_.copy(hidden.slice(row * capacity_ + held_ - 1, 1), last.slice(row, 1));
     }
-    return logits_of(op_, weights_, last);
+    return logits_of(executor_, weights_, last);
   }
 
   void step() const {
-    const Tensor logits = settings_.cache ? decode(op_, weights_, tokens_, positions_, cache_)
+    const Tensor logits = settings_.cache ? decode(executor_, weights_, tokens_, positions_, cache_)
                                           : logits_without_cache();
-    op_.run(
+    executor_.run(
         Sample{logits, draws_, positions_, tokens_, history_, settings_.vocab, settings_.sampling});
   }
 
@@ -152,8 +150,7 @@ class Generator {
   void hand_over(int64_t sample, int64_t count, Generation& result, const TokenListener& listener) {
     if (ended_[sample]) return;
     std::span<const int32_t> fresh = std::span(rows_[sample]).last(count);
-    if (const auto stop = std::find(fresh.begin(), fresh.end(), settings_.stop);
-        stop != fresh.end()) {
+    if (const auto stop = std::ranges::find_first_of(fresh, settings_.stop); stop != fresh.end()) {
       fresh = {fresh.begin(), stop + 1};
       ended_[sample] = true;
     }
@@ -161,7 +158,7 @@ class Generator {
     if (listener) listener(sample, fresh);
   }
 
-  Ops& op_;
+  Executor& executor_;
   Backend& backend_;
   const Weights& weights_;
   const GenerationSettings& settings_;
@@ -188,10 +185,10 @@ double Generation::tokens_per_second() const {
   return static_cast<double>(tokens) / seconds;
 }
 
-Generation generate(Ops& op, const Weights& weights, std::span<const int32_t> prompt,
+Generation generate(Executor& executor, const Weights& weights, std::span<const int32_t> prompt,
                     const GenerationSettings& settings, const TokenListener& listener) {
-  Generator generator(op, weights, prompt, settings);
-  if (!op.options().dry) return generator.run(listener);
+  Generator generator(executor, weights, prompt, settings);
+  if (!executor.dry()) return generator.run(listener);
   generator.plan();
   return {};
 }

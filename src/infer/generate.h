@@ -1,10 +1,11 @@
 #pragma once
 
 #include <functional>
-#include <optional>
+
 #include <span>
 
 #include "model/transformer.h"
+#include "ops/sample.h"
 
 namespace kiln {
 
@@ -21,8 +22,8 @@ struct GenerationSettings {
   Sampling sampling{};
   Draws draws = seeded_draws(0);
   int64_t samples = 1;
-  std::optional<int32_t> stop{};  ///< A sample ends with this token.
-  bool cache = true;              ///< Or else each token takes a pass over the whole window.
+  std::vector<int32_t> stop{};  ///< A sample ends with any of these tokens.
+  bool cache = true;            ///< Or else each token takes a pass over the whole window.
   bool graph = true;
 };
 
@@ -38,7 +39,8 @@ struct Generation {
 using TokenListener = std::function<void(int64_t sample, std::span<const int32_t>)>;
 
 /// Continues the prompt, which must not be empty. A dry run only takes the memory.
-[[nodiscard]] Generation generate(Ops& op, const Weights& weights, std::span<const int32_t> prompt,
+[[nodiscard]] Generation generate(Executor& executor, const Weights& weights,
+                                  std::span<const int32_t> prompt,
                                   const GenerationSettings& settings,
                                   const TokenListener& listener = {});
 

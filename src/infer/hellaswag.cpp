@@ -10,6 +10,7 @@
 #include "core/check.h"
 #include "core/host_tensor.h"
 #include "infer/evaluate.h"
+#include "ops/cross_entropy.h"
 #include "system/status_line.h"
 
 namespace kiln {
@@ -62,13 +63,13 @@ int64_t count_correct(Questions questions, const Tensor& losses) {
   return correct;
 }
 
-int64_t correct_in_own_batches(Ops& op, const Weights& weights,
+int64_t correct_in_own_batches(Executor& executor, const Weights& weights,
                                const std::vector<Question>& questions,
                                const distributed::ProcessGroup& group) {
-  const bool gpu = op.backend().info().is_gpu;
+  const bool gpu = executor.backend().info().is_gpu;
   std::map<int64_t, std::vector<const Question*>> by_length;
   for (const Question& question : questions)
-    by_length[padded_length(question, weights.config, gpu)].push_back(&question);
+    by_length[padded_length(question, weights.config(), gpu)].push_back(&question);
 
   int64_t correct = 0;
   int64_t dealt = 0;
@@ -77,20 +78,19 @@ int64_t correct_in_own_batches(Ops& op, const Weights& weights,
   for (const auto& [length, alike] : by_length) {
     const int64_t at_once =
         std::clamp<int64_t>((gpu ? 4096 : 512) / (kEndings * length), 1, std::ssize(alike));
-    const Batch device = allocate_batch(op, at_once * kEndings, length);
-    if (op.options().dry) {
-      compute_losses(op, weights, device);
+    const Tensor tokens = host_tensor({at_once * kEndings, length}, DType::kI32);
+    const Tensor targets = host_tensor(tokens.shape(), DType::kI32);
+    if (executor.dry()) {
+      std::ignore = losses_of(executor, weights, {tokens, targets});
       continue;
     }
-    const Tensor tokens = host_tensor(device.tokens.shape(), DType::kI32);
-    const Tensor targets = host_tensor(tokens.shape(), DType::kI32);
     for (int64_t first = 0; first < std::ssize(alike); first += at_once) {
       const Questions batch =
           Questions(alike).subspan(first, std::min(at_once, std::ssize(alike) - first));
       dealt += std::ssize(batch);
       if (turn++ % group.ranks() != group.rank()) continue;
       lay_out(batch, tokens, targets);
-      correct += count_correct(batch, losses_of(op, weights, device, tokens, targets));
+      correct += count_correct(batch, losses_of(executor, weights, {tokens, targets}));
       status.update(fmt::format("HellaSwag: {} of {}", dealt, questions.size()));
     }
   }
@@ -99,11 +99,13 @@ int64_t correct_in_own_batches(Ops& op, const Weights& weights,
 
 }  // namespace
 
-Score score_hellaswag(Ops& op, const Weights& weights, const std::vector<Question>& questions,
+Score score_hellaswag(Executor& executor, const Weights& weights,
+                      const std::vector<Question>& questions,
                       const distributed::ProcessGroup& group) {
-  if (op.options().dry) return {correct_in_own_batches(op, weights, questions, group)};
+  if (executor.dry()) return {correct_in_own_batches(executor, weights, questions, group)};
   int64_t correct = 0;
-  group.all_or_throw([&] { correct = correct_in_own_batches(op, weights, questions, group); });
+  group.all_or_throw(
+      [&] { correct = correct_in_own_batches(executor, weights, questions, group); });
   return {group.sum(correct), std::ssize(questions)};
 }
 

@@ -17,8 +17,8 @@ struct Score {
 
 /// The model's answer is the ending of the lowest mean loss, and the first of those that tie.
 /// Another batch size could round a near tie the other way, so the questions alone decide the
-/// batches, and the team's ranks take them in turn. A dry run only takes the memory.
-[[nodiscard]] Score score_hellaswag(Ops& op, const Weights& weights,
+/// batches, and the group's ranks take them in turn. A dry run only takes the memory.
+[[nodiscard]] Score score_hellaswag(Executor& executor, const Weights& weights,
                                     const std::vector<Question>& questions,
                                     const distributed::ProcessGroup& group = {});
 

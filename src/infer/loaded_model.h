@@ -1,21 +1,23 @@
 #pragma once
 
 #include "formats/model_source.h"
+#include "model/weights.h"
 #include "ops/plan.h"
 
 namespace kiln {
 
-/// Plans the memory for the model's weights and for `work(ops, weights)` by a dry run of it, and
-/// then runs it in earnest.
+/// Plans the memory for the model's weights and for `work(executor, weights)` by a dry run of it,
+/// and then runs it in earnest.
 template <class Work>
 auto with_loaded_model(const Compute& compute, const ModelSource& model, const Work& work) {
-  Workspace workspace(
-      compute, plan_bytes(compute, [&](Ops& op) {
-        std::ignore =
-            work(op, upload_weights(op, Weights::layout_of(model.config()), compute.dtype));
-      }));
-  const Weights weights = upload_weights(workspace.ops(), model.weights(0), compute.dtype);
-  return work(workspace.ops(), weights);
+  const WeightSource source = model.weights(0);
+  const auto load_and_work = [&](Executor& executor) {
+    return work(executor, load_weights(executor, source, compute.dtype));
+  };
+  Workspace workspace(compute, plan_bytes(compute, [&](Executor& executor) {
+                        std::ignore = load_and_work(executor);
+                      }));
+  return load_and_work(workspace.executor());
 }
 
 }  // namespace kiln

@@ -4,6 +4,10 @@
 #include "core/host_tensor.h"
 #include "lab/verify.h"
 #include "model/transformer.h"
+#include "ops/attention.h"
+#include "ops/embedding.h"
+#include "ops/gelu.h"
+#include "ops/matmul.h"
 
 namespace kiln::lab {
 namespace {
@@ -24,18 +28,20 @@ struct Output {
 };
 
 std::vector<Output> outputs_of(const Op& any) {
-  if (const auto* op = std::get_if<Embedding>(&any)) return {{"encoder", op->y}};
-  if (const auto* op = std::get_if<Matmul>(&any)) return {{"matmul", op->y}};
-  if (const auto* op = std::get_if<Attention>(&any)) return {{"attention", op->y}};
-  if (const auto* op = std::get_if<Gelu>(&any)) return {{"gelu", op->y}};
-  if (const auto* op = std::get_if<MatmulGelu>(&any)) {
+  if (const auto* op = any.get_if<Embedding>()) return {{"encoder", op->y}};
+  if (const auto* op = any.get_if<Matmul>()) return {{"matmul", op->y}};
+  if (const auto* op = any.get_if<Attention>()) return {{"attention", op->y}};
+  if (const auto* op = any.get_if<Gelu>()) return {{"gelu", op->y}};
+  if (const auto* op = any.get_if<MatmulGelu>()) {
     return {{"matmul", op->pre}, {"gelu", op->y, Gelu{op->pre, op->y}}};
   }
-  const auto& op = std::get<LayerNorm>(any);
+  if (any.name() != LayerNorm::kName)
+    fail("a kernel verification file has no record for {}", any.name());
+  const auto& op = any.get<LayerNorm>();
   if (!op.branch) return {{"layernorm", op.y}};
-  return {
-      {"residual", op.sum},
-      {"layernorm", op.y, LayerNorm{op.sum, {}, op.weight, op.bias, {}, op.y, op.mean, op.rstd}}};
+  return {{"residual", op.sum},
+          {"layernorm", op.y,
+           LayerNorm{op.sum, {}, op.weight, op.bias, {}, op.y, op.mean, op.rstd, op.epsilon}}};
 }
 
 class Checker final : public Observer {
@@ -92,24 +98,29 @@ class Recorder final : public Observer {
   FileWriter& writer_;
 };
 
-void run_forward(Compute compute, Observer& observer, const Weights& host, const Tensor& tokens) {
+void check_model(const Config& config) {
+  if (!config.is_plain_gpt2())
+    reject("a kernel verification file is for plain GPT-2, and not {}", to_string(config));
+}
+
+void run_forward(Compute compute, Observer& observer, const WeightSource& host,
+                 const Tensor& tokens) {
   compute.options.observer = &observer;
-  const auto pass = [&](Ops& op) {
-    const Weights weights = upload_weights(op, host, compute.dtype);
-    const Tensor on_device = op.allocate(tokens.shape(), DType::kI32);
-    if (!op.options().dry) {
-      op.backend().upload(tokens, on_device);
-    }
-    std::ignore = hidden_states(op, weights, on_device);
+  const auto pass = [&](Executor& executor) {
+    const Weights weights = load_weights(executor, host, compute.dtype);
+    const Tensor on_device = executor.allocate(tokens.shape(), DType::kI32);
+    executor.upload(tokens, on_device);
+    std::ignore = hidden_states(executor, weights, {on_device});
   };
   Workspace workspace(compute, plan_bytes(compute, pass));
-  pass(workspace.ops());
+  pass(workspace.executor());
 }
 
 }  // namespace
 
-Findings verify_activations(const Compute& compute, const Weights& host, const Path& path) {
+Findings verify_activations(const Compute& compute, const WeightSource& host, const Path& path) {
   const Config& config = host.config;
+  check_model(config);
   const MappedFile file(path);
   const LlmcHeader header = LlmcHeader::read(file, kMagic, "a kernel verification file");
   if (header.version() != kVersion) {
@@ -133,8 +144,9 @@ Findings verify_activations(const Compute& compute, const Weights& host, const P
   return checker.findings();
 }
 
-void write_activations(const Compute& compute, const Weights& host, int64_t batch, int64_t seq,
+void write_activations(const Compute& compute, const WeightSource& host, int64_t batch, int64_t seq,
                        uint64_t seed, const Path& path) {
+  check_model(host.config);
   const Tensor tokens = random_tokens({batch, seq}, host.config.vocab, Random(seed, Purpose::kLab));
   FileWriter writer(path);
   writer.write(

@@ -8,6 +8,8 @@
 namespace kiln::lab {
 namespace {
 
+constexpr Pass kPass{.training = true, .accumulate = true};
+
 template <Layer L>
 double milliseconds_per_call(Device& device, L& layer, const Tensors& inputs, int64_t calls) {
   const auto run = [&](int64_t count) {
@@ -29,25 +31,24 @@ double milliseconds_per_call(Device& device, L& layer, const Tensors& inputs, in
 }  // namespace
 
 BlockLayer::BlockLayer(Device& device, const Config& config, DType dtype)
-    : ops_(DeviceAccess::backend(device), DeviceAccess::memory(device)),
-      weights_(upload_weights(ops_, fresh_weights(config, 0), dtype)),
-      grads_(allocate_flat(ops_, config, DType::kF32)) {
-  device.zero(grads_.flat);
-  ops_.begin({.training = true, .accumulate = true});
-}
+    : executor_(DeviceAccess::backend(device), DeviceAccess::memory(device)),
+      weights_(load_weights(executor_, fresh_weights(config, 0), dtype,
+                            {.trains = all_trainable, .grad_dtype = DType::kF32})) {}
 
 Tensors BlockLayer::forward(Device& /*device*/, const Tensors& inputs, Saved& saved) {
-  const Residual r = block_forward(ops_, weights_.blocks[0], {0, weights_.config.heads},
-                                   {inputs.at(0), inputs.at(1)}, saved.block);
+  Ops op(executor_, kPass);
+  const Residual r =
+      block_forward(op, weights_.blocks[0], {}, {}, {inputs.at(0), inputs.at(1)}, saved.block);
   return {r.skip, r.branch.plain};
 }
 
 Tensors BlockLayer::backward(Device& /*device*/, const Tensors& output_grads, Saved& saved) {
-  const Block& grad = grads_.blocks[0];
-  ops_.run_on_side_stream(BiasGrad{output_grads.at(1), grad.down.bias, true});
-  const Residual d = block_backward(ops_, weights_.blocks[0], grad, {0, weights_.config.heads},
-                                    {output_grads.at(0), output_grads.at(1)}, saved.block, {});
-  ops_.join();
+  Ops op(executor_, kPass);
+  const Block& block = weights_.blocks[0];
+  const Residual d = block_backward(
+      op, block, {}, {output_grads.at(0), op.output_grad(output_grads.at(1), block.down)},
+      saved.block, {});
+  executor_.join();
   return {d.skip, d.branch.plain};
 }
 

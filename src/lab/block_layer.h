@@ -6,7 +6,7 @@
 
 namespace kiln::lab {
 
-/// One GPT-2 block as a Layer. It takes and gives the residual stream and its pending branch.
+/// One block as a Layer. It takes and gives the residual stream and its pending branch.
 class BlockLayer {
  public:
   struct Saved {
@@ -19,11 +19,11 @@ class BlockLayer {
   Tensors forward(Device& device, const Tensors& inputs, Saved& saved);
   Tensors backward(Device& device, const Tensors& output_grads, Saved& saved);
 
-  [[nodiscard]] const Weights& grads() const { return grads_; }
+  [[nodiscard]] const Tensor& grads() const { return weights_.buffers.grads; }
 
  private:
-  Ops ops_;
-  Weights weights_, grads_;
+  Executor executor_;
+  Weights weights_;
 };
 
 struct BlockTiming {

@@ -15,18 +15,24 @@ struct CaseShape {
   DType dtype = DType::kF32;
   DType grad_dtype = DType::kF32;
   bool accumulate = false;
+  // Left at 0, these three are GPT-2's.
+  int64_t kv_heads = 0;
+  int64_t head_size = 0;
+  int64_t mlp = 0;
   const TokenStream* text = nullptr;  ///< Real tokens. Without them, ids follow Zipf's law.
 };
 
 /// An op at one of the sizes that the model runs it, on random inputs.
 struct Case {
   std::string_view op;
-  std::string_view kernel;  ///< The op's name, or "residual".
-  std::string_view label;   ///< Tells a kernel's cases apart.
+  std::string_view
+      kernel;  ///< The op's name, or "residual" or "rmsnorm" for those forms of "layernorm".
+  std::string_view label;  ///< Tells a kernel's cases apart.
   /// Allocates through the executor, and runs any forward op whose results the case needs.
   std::function<Op(Executor&, const CaseShape&)> make;
 };
 
+/// Those that the files in lab/cases register, by kernel name.
 [[nodiscard]] const std::vector<Case>& all_cases();
 
 /// The cases of one kernel, or all for an empty name. An unknown name gets a list of the known

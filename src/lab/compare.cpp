@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
-#include <map>
 
 #include "core/check.h"
 #include "core/fp8.h"
+#include "ops/fp8.h"
 
 namespace kiln::lab {
 namespace {
@@ -13,13 +13,13 @@ namespace {
 constexpr double kBf16Roundoff = 0x1p-8;
 constexpr double kFp32Roundoff = 0x1p-24;
 
-struct Verdict {
+struct ElementError {
   double error;
   double squared;  ///< What counts towards the RMSE.
   bool mismatch;
 };
 
-/// `judge_row(expected row)` returns a function from (|a − e|, |e|) to a Verdict.
+/// `judge_row(expected row)` returns a function from (|a − e|, |e|) to a ElementError.
 template <class JudgeRow>
 Comparison compare(const Tensor& actual, const Tensor& expected, const JudgeRow& judge_row) {
   if (actual.size() != expected.size()) {
@@ -43,55 +43,13 @@ Comparison compare(const Tensor& actual, const Tensor& expected, const JudgeRow&
         ++mismatches;
         continue;
       }
-      const Verdict verdict = judge(std::abs(double{a[i]} - e[i]), std::abs(double{e[i]}));
-      mismatches += verdict.mismatch ? 1 : 0;
-      largest = std::max(largest, verdict.error);
-      squares += verdict.squared;
+      const ElementError element = judge(std::abs(double{a[i]} - e[i]), std::abs(double{e[i]}));
+      mismatches += element.mismatch ? 1 : 0;
+      largest = std::max(largest, element.error);
+      squares += element.squared;
     }
   }
   return {mismatches, largest, std::sqrt(squares / static_cast<double>(count)), mismatches == 0};
-}
-
-/// How often a kernel may round to the working precision on the way to an output, before the
-/// rounding that stores it.
-int inner_roundings(const Op& op, std::string_view output) {
-  static const std::map<std::pair<std::string_view, std::string_view>, int> counts{
-      {{EmbeddingBackward::kName, "dwte"}, 1},  // A run's owner stores before the carries come.
-      {{LayerNormBackward::kName, "dx_sum"}, 1},
-      {{MatmulGelu::kName, "y"}, 1},
-      {{MatmulGeluBackward::kName, "dpre"}, 1},
-      {{MatmulGeluBackward::kName, "dbias"}, 2},
-      {{Attention::kName, "y"}, 1},             // P.
-      {{AttentionBackward::kName, "dqkv"}, 2},  // P, then dS.
-      {{AttentionBackward::kName, "dbias"}, 3},
-      {{HeadLoss::kName, "losses"}, 1},  // The logits, then their gradient, then the scaled x.
-      {{HeadLoss::kName, "dx"}, 3},
-      {{HeadLoss::kName, "dwte"}, 3},
-      {{Fp8MatmulGelu::kName, "cast"}, 2},
-      {{Fp8MatmulGeluBackward::kName, "cast"}, 2},
-      {{Fp8MatmulGeluBackward::kName, "dbias"}, 2},
-      {{Fp8LayerNorm::kName, "cast"}, 2},
-      {{Fp8LayerNorm::kName, "mean"}, 1},
-      {{Fp8LayerNorm::kName, "rstd"}, 1},
-      {{Fp8LayerNormBackward::kName, "cast"}, 1},
-      {{Fp8LayerNormBackward::kName, "dx_sum"}, 1},
-      {{Fp8AttentionBackward::kName, "cast"}, 3},
-      {{Fp8AttentionBackward::kName, "dbias"}, 3},
-      {{Muon::kName, "master"}, 17},  // The direction twice, and three products in each of 5 steps.
-      {{Muon::kName, "rounded"}, 18},
-      {{AdamW::kName, "rounded"}, 1}};  // Stochastic rounding may go to the farther neighbour.
-  if (output == "rows" || output == "columns" || output == "seen") output = "cast";
-  // The sum is rounded before it is normalised.
-  if (const auto* norm = std::get_if<LayerNorm>(&op))
-    return norm->branch && output != "sum" ? 1 : 0;
-  if (const auto* linear = std::get_if<DecodeMatmul>(&op); linear != nullptr && output == "y") {
-    return (linear->branch ? 1 : 0) + (linear->norm_weight ? 1 : 0) + (linear->gelu ? 1 : 0);
-  }
-  // A block rounds ten times. So many roundings add up as a random walk.
-  if (const auto* model = std::get_if<DecodeModel>(&op))
-    return static_cast<int>(std::ceil(std::sqrt(10 * model->blocks.size() + 1)));
-  const auto found = counts.find({name_of(op), output});
-  return found == counts.end() ? 0 : found->second;
 }
 
 /// The tensor cores cut each term of an FP8 sum to 14 bits, for as long as the sum stays in them.
@@ -123,7 +81,7 @@ Comparison compare_as_recorded(const Tensor& actual, const Tensor& expected) {
   Comparison result = compare(actual, expected, [](const float*, const float*) {
     return [](double difference, double magnitude) {
       const double error = difference / std::max(1.0, magnitude);
-      return Verdict{error, error * error, error > 0.05};
+      return ElementError{error, error * error, error > 0.05};
     };
   });
   result.passed = result.passed && result.rmse <= 0.001;
@@ -134,7 +92,7 @@ Comparison compare_within(const Tensor& actual, const Tensor& expected, double a
                           double relative) {
   return compare(actual, expected, [&](const float*, const float*) {
     return [&](double error, double magnitude) {
-      return Verdict{error, error * error, error > absolute + relative * magnitude};
+      return ElementError{error, error * error, error > absolute + relative * magnitude};
     };
   });
 }
@@ -145,8 +103,8 @@ Comparison compare_to_scale(const Tensor& actual, const Tensor& expected, double
     double scale = rms;
     for (; row != end; ++row) scale = std::max(scale, std::abs(double{*row}));
     return [=](double difference, double /*magnitude*/) {
-      return Verdict{difference / scale, difference * difference / (rms * rms),
-                     difference > 2 * tolerance * scale};
+      return ElementError{difference / scale, difference * difference / (rms * rms),
+                          difference > 2 * tolerance * scale};
     };
   });
   result.passed = result.passed && result.rmse <= tolerance;
@@ -158,7 +116,7 @@ double tolerance_for(Op op, std::string_view output) {
   bool stores_bf16 = false;
   int64_t longest = 1;
   double from_fp8 = 0;
-  for (const Operand& operand : operands_of(op)) {
+  for (const Operand& operand : op.operands()) {
     const Tensor& tensor = *operand.tensor;
     const bool bf16 = tensor.dtype() == DType::kBF16;
     works_in_bf16 = works_in_bf16 || bf16;
@@ -172,7 +130,7 @@ double tolerance_for(Op op, std::string_view output) {
   // An fp32 sum of n terms errs by about √n roundoffs. No thread adds more than 65536 in a row.
   // Up to four sums follow each other in an op, and the reference errs as much again.
   const double summation = 8 * kFp32Roundoff * std::sqrt(std::clamp<int64_t>(longest, 16, 65536));
-  const int roundings = (works_in_bf16 ? inner_roundings(op, output) : 0) + (stores_bf16 ? 1 : 0);
+  const int roundings = (works_in_bf16 ? op.roundings(output) : 0) + (stores_bf16 ? 1 : 0);
   return summation + roundings * kBf16Roundoff + from_fp8;
 }
 

@@ -5,44 +5,10 @@
 #include "core/host_tensor.h"
 #include "core/statistics.h"
 #include "lab/cases.h"
-#include "ops/gemm.h"
+#include "ops/embedding.h"
 
 namespace kiln::lab {
 namespace {
-
-double product(const Tensor& a, int64_t factor) {
-  return 2 * static_cast<double>(a.size()) * static_cast<double>(factor);
-}
-
-double flops_of(const Fp8Product& factors) { return product(factors.a, factors.b.rows()); }
-
-double flops_of(const AttentionBackward& op) { return 2.5 * product(op.y, op.y.shape()[1]); }
-
-double flops_of(const Op& any) {
-  if (const auto* op = std::get_if<Matmul>(&any)) return product(op->y, op->x.cols());
-  if (const auto* op = std::get_if<DecodeMatmul>(&any)) return product(op->y, op->x.cols());
-  if (const auto* op = std::get_if<DecodeModel>(&any))
-    return product(op->x, 12 * op->x.cols() * std::ssize(op->blocks) + op->wte.rows());
-  if (const auto* op = std::get_if<MatmulGelu>(&any)) return product(op->y, op->x.cols());
-  if (const auto* op = std::get_if<MatmulInputGrad>(&any)) return product(op->dx, op->dy.cols());
-  if (const auto* op = std::get_if<MatmulGeluBackward>(&any))
-    return product(op->dpre, op->dy.cols());
-  if (const auto* op = std::get_if<MatmulWeightGrad>(&any)) return product(op->x, op->dy.cols());
-  if (const auto* op = std::get_if<HeadLoss>(&any)) return 3 * product(op->x, op->wte.rows());
-  if (const auto* op = std::get_if<Fp8Matmul>(&any)) return flops_of(op->product);
-  if (const auto* op = std::get_if<Fp8MatmulGelu>(&any)) return flops_of(op->product);
-  if (const auto* op = std::get_if<Fp8MatmulGeluBackward>(&any)) return flops_of(op->product);
-  if (const auto* op = std::get_if<Fp8AttentionBackward>(&any)) return flops_of(op->plain);
-  if (const auto* op = std::get_if<Muon>(&any)) {
-    const int64_t side = std::min(op->rows, op->cols);
-    return 2.0 * 5 *
-           static_cast<double>(op->master.rows() * side * (2 * op->rows * op->cols + side * side));
-  }
-  // Attention has two matmuls forward and five backward, and the causal mask halves each.
-  if (const auto* op = std::get_if<Attention>(&any)) return product(op->y, op->y.shape()[1]);
-  if (const auto* op = std::get_if<AttentionBackward>(&any)) return flops_of(*op);
-  return 0;
-}
 
 /// Narrows an embedding to as many rows as there are distinct tokens.
 void keep_used_rows(Backend& backend, const Tensor& tokens, Tensor& embedding) {
@@ -54,20 +20,15 @@ void keep_used_rows(Backend& backend, const Tensor& tokens, Tensor& embedding) {
 }  // namespace
 
 Cost cost_of(Backend& backend, Op op) {
-  if (auto* encoder = std::get_if<Embedding>(&op))
-    keep_used_rows(backend, encoder->tokens, encoder->wte);
-  if (auto* backward = std::get_if<EmbeddingBackward>(&op)) {
-    keep_used_rows(backend, backward->tokens, backward->dwte);
-    backward->sorted = {};  // A means of one variant, and no input of the problem.
+  if (auto* embedding = op.get_if<Embedding>())
+    keep_used_rows(backend, embedding->tokens, embedding->wte);
+  if (auto* backward = op.get_if<EmbeddingBackward>()) {
+    if (backward->dwte) keep_used_rows(backend, backward->tokens, backward->dwte);
+    backward->sorted = {};  // Only one variant needs this, so it is no input of the problem.
   }
-  const auto* classifier = std::get_if<CrossEntropy>(&op);
-  // These update a tensor in name, but in the main only read it or only write it.
-  const bool one_way =
-      (classifier != nullptr && classifier->scale == 0) || std::holds_alternative<FillCache>(op) ||
-      std::holds_alternative<DecodeAttention>(op) || std::holds_alternative<DecodeModel>(op);
-  Cost cost{0, flops_of(op)};
-  for (const Operand& operand : operands_of(op)) {
-    const int passes = operand.access == Access::kUpdate && !one_way ? 2 : 1;
+  Cost cost{0, op.flops()};
+  for (const Operand& operand : op.operands()) {
+    const int passes = operand.access == Access::kUpdate ? 2 : 1;
     cost.in_fp8 = cost.in_fp8 || operand.name == "a_scale";
     cost.bytes += static_cast<double>(passes * operand.tensor->bytes());
   }
@@ -118,7 +79,7 @@ Ceilings measure_ceilings(const Compute& compute) {
   const auto rate_of = [&](const Case& which) {
     const Op square = which.make(executor, shape);
     timed.run(square);
-    return 1000 * flops_of(square) /
+    return 1000 * square.flops() /
            median_milliseconds(backend, backend.record([&] { timed.run(square); }));
   };
   const double rate = rate_of(cases_named("matmul").at(1));

@@ -5,6 +5,7 @@
 
 #include "core/check.h"
 #include "core/host_tensor.h"
+#include "formats/hf_names.h"
 #include "formats/llmc_model.h"
 #include "lab/verify.h"
 #include "lab/whole_pass.h"
@@ -44,28 +45,29 @@ Tensor mean_of(const Tensor& values) {
   return mean;
 }
 
-void compare_gradients(const Weights& actual, const Weights& expected, const Limits& limits,
-                       Findings& findings) {
-  const std::vector<Parameter> found = in_llmc_order(actual);
-  const std::vector<Parameter> wanted = in_llmc_order(expected);
-  std::size_t next = 0;
-  for (const double limit : limits.gradients) {
-    const bool layered = found[next].name.starts_with("h.");
-    for (int64_t layer = 0; layer < (layered ? actual.config.layers : 1); ++layer, ++next) {
-      const std::string& name = found[next].name;
-      // A fixed limit alone would pass anything for a tensor whose gradients are all small.
-      const double absolute = std::min(limit, limits.rms_multiple * rms_of(wanted[next].tensor));
-      findings.push_back(
-          {layered ? layer : -1, "gradient of " + name.substr(layered ? name.find('.', 2) + 1 : 0),
-           "", compare_within(found[next].tensor, wanted[next].tensor, absolute, kGradientShare)});
-    }
+void compare_gradients(const HostWeights& actual, const WeightSource& expected,
+                       const Limits& limits, Findings& findings) {
+  std::size_t kind = 0;
+  for (const auto& [parameter, span] : llmc_layout(expected.config, expected.config.vocab)) {
+    if (span.first > 0 && parameter.layer <= 0) ++kind;
+    const Tensor wanted = expected.read(parameter);
+    // A fixed limit alone would pass anything for a tensor whose gradients are all small.
+    const double absolute =
+        std::min(limits.gradients.at(kind), limits.rms_multiple * rms_of(wanted));
+    Parameter in_any_layer = parameter;
+    in_any_layer.layer = kNoLayer;
+    findings.push_back({parameter.layer,
+                        "gradient of " + hf_name(in_any_layer, Architecture::kGpt2).name, "",
+                        compare_within(actual[parameter], wanted, absolute, kGradientShare)});
   }
 }
 
 }  // namespace
 
-Findings verify_debug_state(const Compute& compute, const Weights& host, const Path& path) {
+Findings verify_debug_state(const Compute& compute, const WeightSource& host, const Path& path) {
   const Config& config = host.config;
+  if (!config.is_plain_gpt2())
+    reject("llm.c's debug state is for plain GPT-2, and not {}", to_string(config));
   const MappedFile file(path);
   const LlmcHeader header = LlmcHeader::read(file, kMagic, "an llm.c debug state");
   if (header.version() != 1 && header.version() != 2) {
@@ -84,9 +86,9 @@ Findings verify_debug_state(const Compute& compute, const Weights& host, const P
         file.name(), shape[0], shape[1], to_string(config), expected, file.size());
   }
 
-  const WholePass pass =
-      run_whole_pass(compute, host, tokens_in(file, LlmcHeader::kBytes, shape, config),
-                     tokens_in(file, targets_at, shape, config));
+  const WholePass pass = run_whole_pass(compute, host,
+                                        {tokens_in(file, LlmcHeader::kBytes, shape, config),
+                                         tokens_in(file, targets_at, shape, config)});
   const Tensor logits = file.view(logits_at, pass.logits.shape(), DType::kF32);
   const Limits limits = limits_for(compute.dtype);
   Findings findings{

@@ -8,7 +8,7 @@ namespace kiln::lab {
 namespace {
 
 Compute with_choice(Compute compute, const Op& op, const KernelTiming& choice) {
-  compute.options.kernels[std::string(name_of(op))] = {choice.variant, choice.block_size};
+  compute.options.kernels[std::string(op.name())] = {choice.variant, choice.block_size};
   return compute;
 }
 
@@ -17,7 +17,7 @@ std::vector<KernelTiming> candidates_for(Backend& backend, const Op& op,
   std::vector<KernelTiming> candidates;
   const std::vector<std::string>& wanted = settings.variants;
   for (const Variant& variant : backend.variants()) {
-    if (variant.op != name_of(op)) continue;
+    if (variant.op != op.name()) continue;
     if (!wanted.empty() && std::count(wanted.begin(), wanted.end(), variant.name) == 0) continue;
     const Fit fit = probe(backend, variant, op);
     if (!fit.accepts) continue;
@@ -44,15 +44,15 @@ void check_all(const Compute& compute, const Op& op, std::vector<KernelTiming>& 
 
 /// Runs each of `copies` in turn, so that none finds its inputs in the cache.
 double time_one(const Compute& compute, const std::vector<Op>& copies) {
-  const auto work = [&](Ops& op) {
+  const auto work = [&](Executor& executor) {
     for (const Op& copy : copies) {
-      op.run(copy);
-      op.join();
+      executor.run(copy);
+      executor.join();
     }
   };
   Workspace workspace(compute, std::max<int64_t>(plan_bytes(compute, work), 1));
-  compute.backend->tune([&] { work(workspace.ops()); });
-  const Replay replay = compute.backend->record([&] { work(workspace.ops()); });
+  compute.backend->tune([&] { work(workspace.executor()); });
+  const Replay replay = compute.backend->record([&] { work(workspace.executor()); });
   return median_milliseconds(*compute.backend, replay) / static_cast<double>(copies.size());
 }
 

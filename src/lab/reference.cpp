@@ -21,8 +21,8 @@ Comparison compare_exactly(const Tensor& actual, const Tensor& expected) {
 
 template <class Body>
 void for_each_output(Op& op, Op& host, const Body& body) {
-  const Operands on_device = operands_of(op);
-  const Operands on_host = operands_of(host);
+  const Operands on_device = op.operands();
+  const Operands on_host = host.operands();
   for (std::size_t i = 0; i < on_device.size(); ++i) {
     if (on_device[i].access != Access::kRead) body(on_device[i], *on_host[i].tensor);
   }
@@ -31,7 +31,7 @@ void for_each_output(Op& op, Op& host, const Body& body) {
 }  // namespace
 
 Op host_copy(Backend& backend, Op op) {
-  for (const Operand& operand : operands_of(op)) {
+  for (const Operand& operand : op.operands()) {
     Tensor& tensor = *operand.tensor;
     tensor =
         operand.access != Access::kWrite
@@ -61,12 +61,12 @@ Comparison compare_outputs(Backend& backend, Op op, Op expected) {
 
 void upload_outputs(Backend& backend, Op op, Op host, bool only_updated) {
   for_each_output(op, host, [&](const Operand& output, const Tensor& value) {
-    if (!only_updated || output.access == Access::kUpdate) backend.upload(value, *output.tensor);
+    if (!only_updated || output.access != Access::kWrite) backend.upload(value, *output.tensor);
   });
 }
 
 void poison_outputs(Backend& backend, Op op) {
-  for (const Operand& operand : operands_of(op)) {
+  for (const Operand& operand : op.operands()) {
     if (operand.access == Access::kWrite) backend.fill_bytes(*operand.tensor, 0xff);
   }
 }

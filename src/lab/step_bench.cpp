@@ -6,6 +6,9 @@
 #include <map>
 
 #include "core/statistics.h"
+#include "data/loader.h"
+#include "ops/matmul.h"
+
 #include "train/trainer.h"
 
 namespace kiln::lab {
@@ -14,14 +17,13 @@ namespace {
 /// Matmuls of different sizes get a line each.
 std::string label_of(const Op& any) {
   Tensor weight;
-  if (const auto* op = std::get_if<Matmul>(&any)) weight = op->weight;
-  if (const auto* op = std::get_if<MatmulInputGrad>(&any)) weight = op->weight;
-  if (const auto* op = std::get_if<MatmulWeightGrad>(&any)) weight = op->dweight;
-  if (const auto* op = std::get_if<Fp8Cast>(&any)) weight = op->x;
-  if (const auto* op = std::get_if<Fp8Matmul>(&any))
-    return fmt::format("{} {}x{}x{}", name_of(any), op->y.rows(), op->y.cols(),
-                       op->product.a.cols());
-  return std::string(name_of(any)) +
+  if (const auto* op = any.get_if<Matmul>()) weight = op->weight;
+  if (const auto* op = any.get_if<MatmulInputGrad>()) weight = op->weight;
+  if (const auto* op = any.get_if<MatmulWeightGrad>()) weight = op->dweight;
+  if (const auto* op = any.get_if<Fp8Cast>()) weight = op->x;
+  if (const auto* op = any.get_if<Fp8Matmul>())
+    return fmt::format("{} {}x{}x{}", any.name(), op->y.rows(), op->y.cols(), op->product.a.cols());
+  return std::string(any.name()) +
          (weight ? fmt::format(" {}x{}", weight.rows(), weight.cols()) : "");
 }
 
@@ -80,7 +82,7 @@ class Profiler final : public Observer {
 
 class Stepper {
  public:
-  Stepper(const Compute& compute, const Weights& host, const StepBench& bench)
+  Stepper(const Compute& compute, const WeightSource& host, const StepBench& bench)
       : loader_(bench.data, bench.step.rows(), bench.step.seq, bench.step.seed),
         engine_(compute, host, bench.step) {}
 
@@ -88,8 +90,9 @@ class Stepper {
     constexpr Schedule kSchedule{.decay = Decay::kConstant, .peak = 3e-4};
     std::vector<StepResult> results;
     engine_.run(
-        engine_.steps_done() + steps, [this](int64_t step) { return loader_.rows(step); },
-        kSchedule, [&](const StepResult& result) { results.push_back(result); });
+        engine_.steps_done() + steps,
+        [this](int64_t step) { return Batch::of_rows(loader_.rows(step)); }, kSchedule,
+        [&](const StepResult& result) { results.push_back(result); });
     return results;
   }
 
@@ -100,7 +103,7 @@ class Stepper {
 
 }  // namespace
 
-StepTiming time_steps(const Compute& compute, const Weights& host, const StepBench& bench) {
+StepTiming time_steps(const Compute& compute, const WeightSource& host, const StepBench& bench) {
   Stepper stepper(compute, host, bench);
   const std::vector<StepResult> results = stepper.run(bench.warmup + bench.steps);
   std::vector<double> times;
@@ -110,7 +113,7 @@ StepTiming time_steps(const Compute& compute, const Weights& host, const StepBen
   return {median(times), results.back().loss, memory_in_use(compute, host.config, bench.step)};
 }
 
-std::vector<OpProfile> profile_steps(Compute compute, const Weights& host, StepBench bench,
+std::vector<OpProfile> profile_steps(Compute compute, const WeightSource& host, StepBench bench,
                                      const Ceilings& ceilings) {
   Profiler profiler(*compute.backend, ceilings);
   compute.options.observer = &profiler;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "data/token_stream.h"
 #include "lab/cost.h"
 #include "train/engine.h"
 
@@ -19,7 +20,7 @@ struct StepTiming {
 };
 
 /// Times whole training steps, with the loader running.
-[[nodiscard]] StepTiming time_steps(const Compute& compute, const Weights& host,
+[[nodiscard]] StepTiming time_steps(const Compute& compute, const WeightSource& host,
                                     const StepBench& bench);
 
 /// One step's share of a kernel.
@@ -31,7 +32,7 @@ struct OpProfile {
 };
 
 /// Times each op of the steps, run eagerly on one stream. The slowest comes first.
-[[nodiscard]] std::vector<OpProfile> profile_steps(Compute compute, const Weights& host,
+[[nodiscard]] std::vector<OpProfile> profile_steps(Compute compute, const WeightSource& host,
                                                    StepBench bench, const Ceilings& ceilings);
 
 }  // namespace kiln::lab

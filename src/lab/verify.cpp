@@ -22,7 +22,7 @@ class AgainstCpu final : public Observer {
     }
     const Op expected = expected_by_cpu(backend_, op);
     run();
-    findings_.push_back({layer_, std::string(name_of(op)), std::string(variant),
+    findings_.push_back({layer_, std::string(op.name()), std::string(variant),
                          compare_outputs(backend_, op, expected)});
     upload_outputs(backend_, op, expected);
   }
@@ -36,40 +36,27 @@ class AgainstCpu final : public Observer {
 
 }  // namespace
 
-Findings verify_against_cpu(Compute compute, const Weights& host, int64_t batch, int64_t seq,
+Findings verify_against_cpu(Compute compute, const WeightSource& host, int64_t batch, int64_t seq,
                             uint64_t seed) {
   Findings findings;
   AgainstCpu observer(*compute.backend, findings);
   compute.options.observer = &observer;
-  const auto pass = [&](Ops& op) {
-    Weights weights = upload_weights(op, host, compute.dtype);
-    Weights grads = allocate_flat(op, host.config, compute.dtype);
-    const Batch data = allocate_batch(op, batch, seq);
-    if (!op.options().dry) {
-      const Random random(seed, Purpose::kLab);
-      const int64_t vocab = host.config.vocab;
-
-      op.backend().upload(random_tokens({batch, seq}, vocab, random.fork(0)), data.tokens);
-      op.backend().upload(random_tokens({batch, seq}, vocab, random.fork(1)), data.targets);
-    }
-    const float scale = 1 / static_cast<float>(batch * seq);
-    if (compute.fp8) {
-      // Until the scales are known, casts underflow, and there is nothing to compare.
-      observer.pause(true);
-      const Scales fp8 = allocate_scales(op, host.config);
-      weights.use_scales(fp8);
-      grads.use_scales(fp8);
-      for (const Tensor& state : {fp8.seen, fp8.scales}) {
-        if (!op.options().dry) op.backend().fill_bytes(state, 0);
-      }
-      op.run(Fp8Rescale{fp8.seen, fp8.scales});
-      compute_gradients(op, weights, grads, data, {{.calibrating = true}, scale});
-      observer.pause(false);
-    }
-    compute_gradients(op, weights, grads, data, {{}, scale});
+  const Random random(seed, Purpose::kLab);
+  const Batch rows{random_tokens({batch, seq}, host.config.vocab, random.fork(0)),
+                   random_tokens({batch, seq}, host.config.vocab, random.fork(1))};
+  const auto pass = [&](Executor& executor) {
+    const Weights weights =
+        load_weights(executor, host, compute.dtype, {.trains = all_trainable, .fp8 = compute.fp8});
+    const Batch data = upload_batch(executor, rows, host.config);
+    const Tensor losses = executor.allocate({batch, seq}, DType::kF32);
+    // Until the scales are known, casts underflow, and there is nothing to compare.
+    observer.pause(true);
+    if (compute.fp8) calibrate_fp8(executor, weights, data, losses);
+    observer.pause(false);
+    compute_gradients(executor, weights, data, losses);
   };
   Workspace workspace(compute, plan_bytes(compute, pass));
-  pass(workspace.ops());
+  pass(workspace.executor());
   return findings;
 }
 

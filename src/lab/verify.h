@@ -1,7 +1,8 @@
 #pragma once
 
+#include "core/random.h"
 #include "lab/compare.h"
-#include "model/weights.h"
+#include "model/weight_source.h"
 #include "ops/plan.h"
 #include "system/file.h"
 
@@ -19,18 +20,18 @@ using Findings = std::vector<Finding>;
 // real one, so that an error never spreads and only the faulty kernel fails.
 
 /// The forward and backward passes on random tokens, against the CPU back end.
-[[nodiscard]] Findings verify_against_cpu(Compute compute, const Weights& host, int64_t batch,
+[[nodiscard]] Findings verify_against_cpu(Compute compute, const WeightSource& host, int64_t batch,
                                           int64_t seq, uint64_t seed);
 
 /// The forward pass, against a kernel verification file in either layout.
-[[nodiscard]] Findings verify_activations(const Compute& compute, const Weights& host,
+[[nodiscard]] Findings verify_activations(const Compute& compute, const WeightSource& host,
                                           const Path& path);
 /// Writes such a file for random tokens, in the padded layout.
-void write_activations(const Compute& compute, const Weights& host, int64_t batch, int64_t seq,
+void write_activations(const Compute& compute, const WeightSource& host, int64_t batch, int64_t seq,
                        uint64_t seed, const Path& path);
 
 /// Logits, loss and gradients against llm.c's debug state, with the limits of llm.c's tests.
-[[nodiscard]] Findings verify_debug_state(const Compute& compute, const Weights& host,
+[[nodiscard]] Findings verify_debug_state(const Compute& compute, const WeightSource& host,
                                           const Path& path);
 
 /// A host tensor of uniform ids.

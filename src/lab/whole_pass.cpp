@@ -18,27 +18,29 @@ Tensor first_columns(const Tensor& matrix, int64_t cols) {
 
 }  // namespace
 
-WholePass run_whole_pass(const Compute& compute, const Weights& host, const Tensor& tokens,
-                         const Tensor& targets) {
+WholePass run_whole_pass(const Compute& compute, const WeightSource& host, const Batch& rows,
+                         const TrainableFilter& trains) {
   Backend& backend = *compute.backend;
-  const auto pass = [&](Ops& op) {
-    const Weights weights = upload_weights(op, host, compute.dtype);
-    const Weights grads = allocate_flat(op, host.config, compute.dtype);
-    const Batch batch = allocate_batch(op, tokens.rows(), tokens.cols());
-    if (!op.options().dry) {
-      backend.upload(tokens, batch.tokens);
-      backend.upload(targets, batch.targets);
-      backend.fill_bytes(grads.flat, 0);
-    }
-    compute_gradients(op, weights, grads, batch, {{}, 1 / static_cast<float>(tokens.size())});
-    return WholePass{logits_of(op, weights, hidden_states(op, weights, batch.tokens)), batch.losses,
-                     grads};
+  const auto pass = [&](Executor& executor) {
+    const Weights weights = load_weights(executor, host, compute.dtype, {.trains = trains});
+    const Batch batch = upload_batch(executor, rows, host.config);
+    const Tensor losses = executor.allocate(batch.tokens.shape(), DType::kF32);
+    compute_gradients(executor, weights, batch, losses);
+    return std::tuple(logits_of(executor, weights, hidden_states(executor, weights, batch)), losses,
+                      weights);
   };
   Workspace workspace(compute, plan_bytes(compute, pass));
-  const WholePass on_device = pass(workspace.ops());
-  return {first_columns(backend.download(on_device.logits), host.config.vocab),
-          backend.download(on_device.losses),
-          {host.config, backend.download(on_device.grads.flat)}};
+  const auto [logits, losses, weights] = pass(workspace.executor());
+  return {first_columns(backend.download(logits), host.config.vocab), backend.download(losses),
+          download_gradients(backend, weights)};
+}
+
+HostWeights download_gradients(Backend& backend, const Weights& weights) {
+  return WeightSource{weights.config(), [&](const Parameter& parameter) {
+                        const Tensor grad =
+                            weights[weights.table.parameters.at(parameter.index)].grad;
+                        return grad ? backend.download(grad) : host_tensor(parameter.shape);
+                      }};
 }
 
 }  // namespace kiln::lab

@@ -47,20 +47,20 @@ Tensor slice_for(const Tensor& tensor, int64_t rank, int64_t ranks) {
 }
 
 /// From the slices of each rank, or from one whole copy.
-Weights joined(const std::vector<Tensor>& slices, const Config& config) {
-  Weights weights = host_weights(config);
-  int64_t offset = 0;
-  for (const Tensor& tensor : padded_in_llmc_order(weights)) {
-    const int64_t count = tensor.size() / std::ssize(slices);
-    for (int64_t rank = 0; rank < std::ssize(slices); ++rank)
-      convert_on_host(slices[rank].slice(offset, count),
-                      slice_for(tensor, rank, std::ssize(slices)));
-    offset += count;
-  }
-  // kiln counts on zeros in the padding.
-  const Tensor padding = weights.wte.slice(config.vocab, config.padded_vocab() - config.vocab);
-  std::fill_n(padding.as<float>(), padding.size(), 0.0F);
-  return weights;
+WeightSource joined(const std::vector<Tensor>& slices, const Config& config) {
+  std::map<int64_t, Span> spans;
+  for (const auto& [parameter, span] : llmc_layout(config, config.padded_vocab()))
+    spans[parameter.index] = span;
+  return {config, [slices, spans](const Parameter& parameter) {
+            const Span span = spans.at(parameter.index);
+            const int64_t ranks = std::ssize(slices);
+            const Tensor padded = host_tensor({span.count});
+            for (int64_t rank = 0; rank < ranks; ++rank) {
+              convert_on_host(slices[rank].slice(span.first / ranks, span.count / ranks),
+                              slice_for(padded, rank, ranks));
+            }
+            return padded.slice(0, parameter.shape.size()).reshape(parameter.shape);
+          }};
 }
 
 /// Takes the body of a state file apart, in order.
@@ -197,7 +197,10 @@ void write_checkpoint(const Snapshot& snapshot, const std::vector<std::string>& 
   }
   for (const Part part : {Part::kExpAvg, Part::kExpAvgSq, Part::kMaster}) {
     if (part == Part::kMaster && !layout.with_master) continue;
-    for (const Tensor& tensor : padded_in_llmc_order(snapshot.part(part))) {
+    for (const LlmcPlace& place :
+         llmc_layout(snapshot.config(), snapshot.config().padded_vocab())) {
+      const Tensor tensor =
+          padded_for_llmc(snapshot.read(part, place.parameter), place, DType::kF32);
       for (int32_t rank = 0; rank < ranks; ++rank)
         states[rank].write(layout.is_split ? slice_for(tensor, rank, ranks) : tensor);
     }
@@ -208,7 +211,7 @@ void write_checkpoint(const Snapshot& snapshot, const std::vector<std::string>& 
   }
   std::filesystem::remove(
       done_path(folder, snapshot.steps));  // Of a damaged one that is being replaced.
-  write_llmc_model(snapshot.part(snapshot.has_rounded ? Part::kRounded : Part::kMaster),
+  write_llmc_model(snapshot.weights(snapshot.has_rounded ? Part::kRounded : Part::kMaster),
                    snapshot.has_rounded ? DType::kBF16 : DType::kF32,
                    model_path(folder, snapshot.steps));
   for (FileWriter& state : states) state.commit();
@@ -222,10 +225,12 @@ void remove_checkpoint(const Path& folder, int64_t step, int ranks) {
 
 SavedRun read_checkpoint(const Path& folder, int64_t step, int rank, int ranks) {
   const MappedFile model_file(model_path(folder, step));
-  const Config config = read_llmc_config(model_file);
+  const WeightSource model = checked_finite(open_llmc_model(model_file), model_file.name());
+  const Config& config = model.config;
+  const ParameterTable table(config);
   std::vector files{MappedFile(state_path(folder, step, 0))};
   const Header first = read_header(files[0]);
-  if (first.ranks != ranks) return {{config, first.step}, {}, files[0].name(), first.ranks};
+  if (first.ranks != ranks) return {{table, first.step}, {}, files[0].name(), first.ranks};
 
   const bool is_split = holds_slices(files[0], config, ranks);
   const int64_t count = llmc_element_count(config, config.padded_vocab()) / (is_split ? ranks : 1);
@@ -250,16 +255,18 @@ SavedRun read_checkpoint(const Path& folder, int64_t step, int rank, int ranks) 
       slices[part].push_back(tensor);
     }
   }
-  const auto part = [=](Part which) {
-    Weights weights =
-        slices.contains(which) ? joined(slices.at(which), config) : read_llmc_model(model_file);
+  std::map<Part, WeightSource> sources;
+  for (const auto& [part, of_ranks] : slices) sources[part] = joined(of_ranks, config);
+  const auto read = [=](Part part, const Parameter& parameter) {
+    Tensor tensor = (sources.contains(part) ? sources.at(part) : model).read(parameter);
     for (const MappedFile& file : files) file.release_pages();
-    model_file.release_pages();
-    return weights;
+    return tensor;
   };
   const uint32_t checksum = ranks > 1 ? crc32_of(model_file.text()) : 0;
-  check_finite(part(Part::kRounded), model_file.name());
-  return {{config, first.step, true, part}, bookmark, files[rank].name(), ranks, checksum};
+  // Reading the model rejects values that are not finite, while an older checkpoint can still
+  // serve.
+  for (const Parameter& parameter : table.parameters) std::ignore = model.read(parameter);
+  return {{table, first.step, true, read}, bookmark, files[rank].name(), ranks, checksum};
 }
 
 bool has_checkpoint(const Path& folder) { return !numbered_entries(folder, kDonePrefix).empty(); }

@@ -37,16 +37,19 @@ Config config_of(const std::string& descriptor) {
   reject("-e {}: expected a .bin file, or one of {}{}", descriptor, preset_names(), sizes);
 }
 
-Weights initial_weights(const Config& config) {
-  Weights weights = host_weights(config);
-  Twister twister;
-  for (const Parameter& parameter : weights.parameters) {
-    const std::span<float> values = elements<float>(parameter.tensor);
-    if (parameter.role == Role::kNormScale) std::fill(values.begin(), values.end(), 1.0F);
-    if (const float deviation = initial_deviation(parameter.role, config); deviation > 0)
-      twister.fill_normal(values, deviation);
-  }
-  return weights;
+WeightSource initial_weights(const Config& config) {
+  struct Progress {
+    Twister twister;
+    int64_t next = 0;
+  };
+  return {config, [config, progress = std::make_shared<Progress>()](const Parameter& parameter) {
+            if (parameter.index != progress->next++)
+              fail("llm.c's {} was drawn out of turn", parameter.name());
+            Tensor values = constant_start(parameter);
+            if (const float deviation = initial_deviation(parameter.role, config); deviation > 0)
+              progress->twister.fill_normal(elements<float>(values), deviation);
+            return values;
+          }};
 }
 
 }  // namespace kiln::llmc

@@ -38,12 +38,12 @@ std::string identity_of(const std::vector<TokenStream>& shards) {
 Inputs::Inputs(Options flags, distributed::ProcessGroup ranks)
     : options(std::move(flags)), group(std::move(ranks)) {
   group.require_same(common_flags(options));
-  settle_step_size(options, group.ranks());
+  resolve_step_size(options, group.ranks());
   if (!options.out.empty() && fs::exists(options.out)) look_in_folder();
   if (resumed) {
-    config = resumed->snapshot.config;
+    config = resumed->snapshot.config();
   } else {
-    config = names_file(options.model) ? read_llmc_config(MappedFile(options.model))
+    config = names_file(options.model) ? open_llmc_model(MappedFile(options.model)).config
                                        : config_of(options.model);
   }
   if (options.seq > config.context)
@@ -125,11 +125,13 @@ std::vector<TokenStream> Inputs::open_shards(const std::string& pattern, const c
   return shards;
 }
 
-Weights Inputs::starting_weights(DType dtype) const {
-  if (resumed) return resumed->snapshot.part(Snapshot::Part::kMaster);
-  Weights weights =
+WeightSource Inputs::starting_weights(DType dtype) const {
+  if (resumed) return resumed->snapshot.weights();
+  WeightSource weights =
       names_file(options.model) ? ModelSource(options.model).weights(0) : initial_weights(config);
-  convert_on_host(with_dtype(weights.flat, dtype), weights.flat);
+  weights.read = [read = weights.read, dtype](const Parameter& parameter) {
+    return with_dtype(read(parameter), dtype);
+  };
   return weights;
 }
 

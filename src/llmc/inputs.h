@@ -14,8 +14,8 @@ class Inputs {
  public:
   Inputs(Options flags, distributed::ProcessGroup ranks);
 
-  /// In fp32. A run in bf16 starts from weights that are rounded already, as llm.c's does.
-  [[nodiscard]] Weights starting_weights(DType dtype) const;
+  /// A run in bf16 starts from weights that are rounded already, as llm.c's does.
+  [[nodiscard]] WeightSource starting_weights(DType dtype) const;
   /// Null if there is no -o, and on all ranks but the first.
   [[nodiscard]] std::unique_ptr<LogFile> open_log();
 

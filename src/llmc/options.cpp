@@ -143,7 +143,7 @@ distributed::Launch launch_of(const Options& options) {
   return launch;
 }
 
-void settle_step_size(Options& options, int ranks) {
+void resolve_step_size(Options& options, int ranks) {
   const int64_t round = options.batch * options.seq * ranks;
   if (options.tokens_per_step == -1) options.tokens_per_step = round;
   if (options.tokens_per_step == 0 || options.tokens_per_step % round != 0) {

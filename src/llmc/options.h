@@ -37,7 +37,7 @@ struct Options {
 [[nodiscard]] distributed::Launch launch_of(const Options& options);
 /// Fills in the default of -d, and rejects a value that does not give each rank whole
 /// micro-batches.
-void settle_step_size(Options& options, int ranks);
+void resolve_step_size(Options& options, int ranks);
 /// Returns the flags that must be the same on all ranks, with their values.
 [[nodiscard]] std::vector<std::pair<std::string, std::string>> common_flags(const Options& options);
 [[nodiscard]] std::string usage();

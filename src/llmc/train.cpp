@@ -17,7 +17,7 @@
 namespace kiln::llmc {
 namespace {
 
-double validation_loss(const Inputs& inputs, Ops& op, const Weights& weights) {
+double validation_loss(const Inputs& inputs, Executor& executor, const Weights& weights) {
   const Options& options = inputs.options;
   const distributed::ProcessGroup& group = inputs.group;
   const int64_t sample = options.batch * options.seq;
@@ -26,26 +26,26 @@ double validation_loss(const Inputs& inputs, Ops& op, const Weights& weights) {
   if (inputs.val_shards.front().size() <= round) {
     // The data is too short to give each rank a batch, so all of it is evaluated.
     for (const TokenStream& shard : inputs.val_shards) {
-      total += evaluate(op, weights, shard, options.batch, options.seq, group).loss *
+      total += evaluate(executor, weights, shard, options.batch, options.seq, group).loss *
                static_cast<double>(shard.size() - 1);
     }
     return total /
            static_cast<double>(total_tokens(inputs.val_shards) - std::ssize(inputs.val_shards));
   }
-  if (op.options().dry) {
-    compute_losses(op, weights, allocate_batch(op, options.batch, options.seq));
+  const Tensor tokens = host_tensor({options.batch, options.seq}, DType::kI32);
+  const Tensor targets = host_tensor(tokens.shape(), DType::kI32);
+  if (executor.dry()) {
+    std::ignore = losses_of(executor, weights, {tokens, targets});
     return 0;
   }
   const int64_t batches =
       options.val_batches > 0 ? options.val_batches : total_tokens(inputs.val_shards) / round;
   group.all_or_throw([&] {
-    const Batch device = allocate_batch(op, options.batch, options.seq);
     SampleLoader loader(inputs.val_shards, sample, false, group.rank(), group.ranks());
-    const Tensor tokens = host_tensor({sample}, DType::kI32);
-    const Tensor targets = host_tensor({sample}, DType::kI32);
+
     for (int64_t batch = 0; batch < batches; ++batch) {
       loader.next(tokens, targets);
-      const Tensor losses = losses_of(op, weights, device, tokens, targets);
+      const Tensor losses = losses_of(executor, weights, {tokens, targets});
       total = std::accumulate(losses.as<float>(), losses.as<float>() + sample, total);
       note_progress();
     }
@@ -53,7 +53,7 @@ double validation_loss(const Inputs& inputs, Ops& op, const Weights& weights) {
   return group.sum(total) / static_cast<double>(batches * round);
 }
 
-std::string sample_text(const Inputs& inputs, Ops& op, const Weights& weights) {
+std::string sample_text(const Inputs& inputs, Executor& executor, const Weights& weights) {
   const int64_t count = inputs.options.sample_length - 1;
   if (count < 1) return "";
   const Tokenizer& tokenizer = inputs.tokenizer;
@@ -61,14 +61,14 @@ std::string sample_text(const Inputs& inputs, Ops& op, const Weights& weights) {
       std::min(tokenizer.end_of_text(), static_cast<int32_t>(inputs.config.vocab - 1))};
   // `generate` asks for its random numbers in order, so they are the ones that llm.c would draw.
   Xorshift random{1337};
-  const Generation generation = generate(op, weights, prompt,
+  const Generation generation = generate(executor, weights, prompt,
                                          {count,
                                           inputs.options.seq,
                                           inputs.config.vocab,
                                           {},
                                           [&](int64_t, int64_t) { return random.uniform(); }},
                                          [](int64_t, auto) { note_progress(); });
-  if (op.options().dry) return "";
+  if (executor.dry()) return "";
   std::string text;
   for (const int32_t token : generation.samples[0]) {
     const std::string bytes = tokenizer.decode({&token, 1});
@@ -203,20 +203,21 @@ class LlmcCallbacks final : public TrainCallbacks {
   }
 
   void validate(int64_t step) const {
-    const double loss = validation_loss(inputs_, engine_.ops(), weights());
+    const double loss = validation_loss(inputs_, engine_.executor(), weights());
     print(fmt::format("val loss {:f}", loss));
     log(fmt::format("s:{} tel:{:.4f}", step, loss));
   }
 
   void score(int64_t step) const {
-    const Score score = score_hellaswag(engine_.ops(), weights(), inputs_.hellaswag, group_);
+    const Score score = score_hellaswag(engine_.executor(), weights(), inputs_.hellaswag, group_);
     print(fmt::format("HellaSwag: {}/{} = {:f}", score.correct, score.questions, score.accuracy()));
     log(fmt::format("s:{} eval:{:.4f}", step, score.accuracy()));
   }
 
   void sample() const {
     if (!group_.is_root()) return;
-    print(fmt::format("generating:\n---\n{}\n---", sample_text(inputs_, engine_.ops(), weights())));
+    print(fmt::format("generating:\n---\n{}\n---",
+                      sample_text(inputs_, engine_.executor(), weights())));
   }
 
   /// A moving average, which leaves out the first step.
@@ -265,10 +266,10 @@ SampleLoader open_loader(const Inputs& inputs) {
 }
 
 Engine make_engine(const Compute& compute, Inputs& inputs) {
-  const OtherWork other = [&](Ops& op, const Weights& weights) {
-    if (!inputs.val_shards.empty()) validation_loss(inputs, op, weights);
-    std::ignore = score_hellaswag(op, weights, inputs.hellaswag, inputs.group);
-    if (inputs.options.sample_every > 0) sample_text(inputs, op, weights);
+  const OtherWork other = [&](Executor& executor, const Weights& weights) {
+    if (!inputs.val_shards.empty()) validation_loss(inputs, executor, weights);
+    std::ignore = score_hellaswag(executor, weights, inputs.hellaswag, inputs.group);
+    if (inputs.options.sample_every > 0) sample_text(inputs, executor, weights);
   };
   const StepSettings settings = fitted_settings(compute, inputs, other);
   return {compute, inputs.starting_weights(compute.dtype), settings, other};

@@ -1,36 +1,48 @@
 #pragma once
 
-#include <functional>
-
-#include "model/weights.h"
+#include "model/weight_source.h"
 
 namespace kiln {
 
 /// All that training carries from one step to the next, as the host sees it.
 struct Snapshot {
   enum class Part : uint8_t {
-    kMaster,
-    kExpAvg,    ///< AdamW's m, or Muon's.
-    kExpAvgSq,  ///< AdamW's v, and 0 for Muon's matrices.
+    kMaster,    ///< The weights themselves. This is the only part that a frozen parameter has.
+    kExpAvg,    ///< AdamW's first moment, or Muon's momentum.
+    kExpAvgSq,  ///< AdamW's second moment, and 0 for Muon's matrices.
     kRounded,   ///< The bf16 working weights, which stochastic rounding made.
   };
 
-  Config config;
+  ParameterTable table;
   int64_t steps = 0;
   bool has_rounded = false;
-  /// Fetches one part, so that a reader or a writer need hold only one at a time. The rounded one
-  /// may come in bf16, and the rest are fp32.
-  std::function<Weights(Part)> part{};
-  /// Screen's rings and its count. Empty rings start anew.
+  /// Fetches one tensor at a time, as a ParameterReader does.
+  std::function<Tensor(Part, const Parameter&)> read{};
+  std::string hf_config{};  ///< As in WeightSource.
+  /// Recent losses and gradient norms, for the outlier check. If empty, the check restarts.
   std::vector<float> windows{};
-  int32_t seen = 0;
-  /// The peak of each FP8 scale. With none, a run in FP8 measures them before its first step.
-  std::vector<float> peaks{};
+  int32_t window_count = 0;  ///< See OutlierCheck's `count`.
+  /// For each site of each of the table's FP8 modules. If empty, a run in FP8 measures these before
+  /// its first step.
+  std::vector<float> amax_history{};
 
+  [[nodiscard]] const Config& config() const { return table.config; }
   [[nodiscard]] std::vector<Part> parts() const {
     std::vector<Part> all{Part::kMaster, Part::kExpAvg, Part::kExpAvgSq};
     if (has_rounded) all.push_back(Part::kRounded);
     return all;
+  }
+  [[nodiscard]] static bool has(Part part, const Parameter& parameter) {
+    return part == Part::kMaster || parameter.trainable;
+  }
+  /// One part of all parameters. It finds them by index, so the reader's table need not agree on
+  /// which ones train.
+  [[nodiscard]] WeightSource weights(Part part = Part::kMaster) const {
+    return {config(),
+            [own = table.parameters, fetch = read, part](const Parameter& parameter) {
+              return fetch(part, own.at(parameter.index));
+            },
+            hf_config};
   }
 };
 

@@ -2,92 +2,185 @@
 
 #include <utility>
 
+#include "ops/convert.h"
+#include "ops/cross_entropy.h"
+#include "ops/decode.h"
+#include "ops/embedding.h"
+
 namespace kiln {
 namespace {
 
 constexpr int64_t kEmbeddingSite = 0;
-constexpr int64_t kNoLayer = -1;
 
-/// Calls `keep` with what each block saved.
-template <class Keep>
-Normed forward(Ops& op, const Weights& w, const Tensor& tokens, const Keep& keep) {
-  Residual r{op.dropout(op.encoder(tokens, w.wte, w.wpe), kEmbeddingSite)};
-  for (int64_t layer = 0; layer < w.config.layers; ++layer) {
-    op.enter_layer(layer);
+/// From the embedding x to the final norm. `keep` is given what each block saved.
+Normed run_blocks(Ops& op, const Weights& w, const Batch& batch, const KvCache& cache, Tensor x,
+                  const std::function<void(const Saved&)>& keep = {}) {
+  Residual r{std::move(x)};
+  for (const Block& block : w.blocks) {
+    op.executor().enter_layer(block.layer);
     Saved saved;
-    r = block_forward(op, w.blocks[layer], {layer, w.config.heads}, std::move(r), saved);
-    keep(saved);
+    r = block_forward(op, block, batch, cache.of(block), std::move(r), saved);
+    if (keep) keep(saved);
   }
-  op.enter_layer(kNoLayer);
-  return op.add_norm(r, w.lnf);
+  op.executor().enter_layer(kNoLayer);
+  return op.add_norm(r, w.final_norm);
+}
+
+/// Runs on the side stream, so the result is ready after `join`.
+Tensor sorted(Executor& executor, const Tensor& ids, int64_t end) {
+  Tensor result = executor.allocate({2, ids.size()}, DType::kI32);
+  executor.run_on_side_stream(SortTokens{ids, result, end});
+  return result;
+}
+
+void embedding_backward(Executor& executor, const Weights& w, const Batch& batch,
+                        const Activations& saved, const Tensor& dy, bool accumulate) {
+  // A table that is indexed by ids is only added to. If it is tied, the head has just overwritten
+  // it.
+  if (!accumulate && !w.config().tied) executor.fill_bytes(w.wte.grad, 0);
+  if (saved.sorted_positions) {
+    if (!accumulate) executor.fill_bytes(w.wpe.grad, 0);
+    executor.run(EmbeddingBackward{batch.positions, saved.sorted_positions, dy, w.wpe.grad, {}});
+  }
+  const Tensor dwpe = saved.sorted_positions ? Tensor() : w.wpe.grad;
+  if (w.wte.grad || dwpe)
+    executor.run(
+        EmbeddingBackward{batch.tokens, saved.sorted_tokens, dy, w.wte.grad, dwpe, accumulate});
 }
 
 }  // namespace
 
-Batch allocate_batch(const Executor& executor, int64_t rows, int64_t seq) {
-  return {executor.allocate({rows, seq}, DType::kI32), executor.allocate({rows, seq}, DType::kI32),
-          executor.allocate({rows, seq}, DType::kF32)};
-}
-
-Tensor hidden_states(Ops& op, const Weights& w, const Tensor& tokens) {
-  op.begin({});
-  return forward(op, w, tokens, [](const Saved&) {}).y.plain;
-}
-
-Tensor logits_of(Ops& op, const Weights& w, const Tensor& hidden) {
-  return op.logits(hidden, w.wte);
-}
-
-void compute_losses(Ops& op, const Weights& w, const Batch& batch) {
-  op.head_loss(hidden_states(op, w, batch.tokens), {w.wte, w.config.vocab}, batch.targets,
-               batch.losses);
-}
-
-void prefill(Ops& op, const Weights& w, const Tensor& tokens, const KvCache& cache) {
-  op.begin({});
-  auto layer = cache.begin();
-  forward(op, w, tokens, [&](const Saved& s) { op.run(FillCache{s.qkv, *layer++}); });
-}
-
-Tensor decode(Ops& op, const Weights& w, const Tensor& tokens, const Tensor& positions,
-              const KvCache& cache) {
-  const Tensor x = op.encoder(tokens, w.wte, w.wpe, positions);
-  Tensor logits = op.allocate(x.shape().with(-1, w.wte.rows()), DType::kF32);
-  op.run(DecodeModel{x, positions, w.blocks, cache, w.lnf, w.wte, logits, w.config.heads});
-  return logits;
-}
-
-void compute_gradients(Ops& op, const Weights& w, const Weights& grad, const Batch& batch,
-                       const GradientSettings& settings) {
-  const Config& config = w.config;
-  Pass pass = settings.pass;
+Activations forward(Executor& executor, const Weights& w, const Batch& batch, Pass pass,
+                    Recompute level) {
   pass.training = true;
-  op.begin(pass);
-  const Tensor sorted = op.sort_tokens(batch.tokens, config.vocab);
-  std::vector<Saved> saved;
-  Normed last = forward(op, w, batch.tokens,
-                        [&](const Saved& s) { forget(saved.emplace_back(s), settings.recompute); });
+  Ops op(executor, pass);
+  Activations saved;
+  if (w.wte.grad || w.wpe.grad)
+    saved.sorted_tokens = sorted(executor, batch.tokens, w.config().vocab);
+  if (w.wpe.grad && batch.positions)
+    saved.sorted_positions = sorted(executor, batch.positions, w.config().context);
+  Tensor x = op.dropout(op.embedding(batch, w), kEmbeddingSite);
+  saved.last = run_blocks(op, w, batch, {}, std::move(x), [&](const Saved& s) {
+    drop_activations(saved.blocks.emplace_back(s), level);
+  });
+  return saved;
+}
 
-  // The residual branch that enters a layer is the MLP of the layer before.
-  const auto branch_into = [&](int64_t layer) -> Ops::Branch {
-    if (layer == 0) return {};
-    return {grad.blocks[layer - 1].down, BlockPlace{layer - 1, config.heads}.down_site()};
-  };
-  Residual d{{},
-             op.head_loss_backward(last.y.plain, {w.wte, config.vocab}, batch.targets, batch.losses,
-                                   settings.loss_scale, grad.wte)};
-  d = op.add_norm_backward(d, std::exchange(last, {}), w.lnf, grad.lnf, branch_into(config.layers));
-  for (int64_t layer = config.layers - 1; layer >= 0; --layer) {
-    op.enter_layer(layer);
-    const BlockPlace at{layer, config.heads};
-    recall(op, w.blocks[layer], at, saved[layer]);
-    d = block_backward(op, w.blocks[layer], grad.blocks[layer], at, std::move(d),
-                       std::move(saved[layer]), branch_into(layer));
-    if (settings.after_block) settings.after_block(layer);
+Tensor cross_entropy_backward(Executor& executor, const Weights& w, const Batch& batch,
+                              const Tensor& hidden, const Tensor& losses, const Pass& pass) {
+  const int64_t chunk = head_chunk_rows(hidden.rows(), w.head.value.rows());
+  Tensor dx = executor.allocate(hidden.shape(), hidden.dtype());
+  // Chunks add up in fp32, so that a bf16 gradient is rounded once however many there are.
+  const Tensor& grad = w.head.grad;
+  const bool widen =
+      grad && chunk < hidden.rows() && grad.dtype() != DType::kF32 && !pass.accumulate;
+  const Tensor total = widen ? executor.allocate(grad.shape(), DType::kF32) : grad;
+  for (int64_t first = 0; first < hidden.rows(); first += chunk) {
+    const int64_t count = std::min(chunk, hidden.rows() - first);
+    executor.run(HeadLoss{.x = hidden.matrix().slice(first, count),
+                          .weight = w.head.value,
+                          .targets = batch.targets.flat().slice(first, count),
+                          .loss_weights = batch.loss_weights.flat().slice(first, count),
+                          .losses = losses.flat().slice(first, count),
+                          .dx = dx.matrix().slice(first, count),
+                          .dweight = total,
+                          .vocab = w.config().vocab,
+                          .accumulate = pass.accumulate || first > 0});
   }
-  op.enter_layer(kNoLayer);
-  op.join();
-  op.encoder_backward(op.dropout(d.skip, kEmbeddingSite), batch.tokens, sorted, grad.wte, grad.wpe);
+  if (widen) executor.run(Convert{total, grad});
+  return dx;
+}
+
+void backward(Executor& executor, const Weights& w, const Batch& batch, Pass pass,
+              Activations saved, Tensor dhidden, const RegionListener& on_complete) {
+  pass.training = true;
+  Ops op(executor, pass);
+  if (on_complete) on_complete(Layout::kHead);
+  Residual d{{}, std::move(dhidden)};
+  d = op.add_norm_backward(d, std::exchange(saved.last, {}), w.final_norm,
+                           last_branch_of(w.blocks.back()));
+  for (int64_t layer = w.config().layers - 1; layer >= 0; --layer) {
+    executor.enter_layer(layer);
+    recompute(op, w.blocks[layer], batch, saved.blocks[layer]);
+    d = block_backward(op, w.blocks[layer], batch, std::move(d), std::move(saved.blocks[layer]),
+                       layer > 0 ? last_branch_of(w.blocks[layer - 1]) : BranchSource());
+    if (on_complete) on_complete(Layout::kFirstBlock + layer);
+  }
+  executor.enter_layer(kNoLayer);
+  executor.join();
+  embedding_backward(executor, w, batch, saved, op.dropout(d.skip, kEmbeddingSite),
+                     pass.accumulate);
+}
+
+void compute_gradients(Executor& executor, const Weights& w, const Batch& batch,
+                       const Tensor& losses, const GradientSettings& settings) {
+  Activations saved = forward(executor, w, batch, settings.pass, settings.recompute);
+  Tensor dhidden =
+      cross_entropy_backward(executor, w, batch, saved.hidden(), losses, settings.pass);
+  backward(executor, w, batch, settings.pass, std::move(saved), std::move(dhidden),
+           settings.on_complete);
+}
+
+void calibrate_fp8(Executor& executor, const Weights& w, const Batch& batch, const Tensor& losses,
+                   GradientSettings settings) {
+  const Fp8State& fp8 = w.buffers.fp8;
+  executor.fill_bytes(fp8.amax, 0);
+  executor.run(Fp8Rescale{fp8.amax, fp8.scales});
+  settings.pass.calibrating = true;
+  compute_gradients(executor, w, batch, losses, settings);
+}
+
+Tensor hidden_states(Executor& executor, const Weights& w, const Batch& batch) {
+  Ops op(executor, {});
+  return run_blocks(op, w, batch, {}, op.embedding(batch, w)).y.plain;
+}
+
+Tensor logits_of(Executor& executor, const Weights& w, const Tensor& hidden) {
+  return Ops(executor, {}).logits(hidden, w.head.value);
+}
+
+Tensor compute_losses(Executor& executor, const Weights& w, const Batch& batch) {
+  Tensor losses = executor.allocate(batch.tokens.shape(), DType::kF32);
+  const Tensor hidden = hidden_states(executor, w, batch).matrix();
+  // Each fp32 logit counts twice, so that evaluating takes no more memory than training.
+  const int64_t chunk = head_chunk_rows(hidden.rows(), 2 * w.head.value.rows());
+  for (int64_t first = 0; first < hidden.rows(); first += chunk) {
+    const int64_t count = std::min(chunk, hidden.rows() - first);
+    executor.run(CrossEntropy{.logits = logits_of(executor, w, hidden.slice(first, count)),
+                              .targets = batch.targets.flat().slice(first, count),
+                              .losses = losses.flat().slice(first, count),
+                              .vocab = w.config().vocab});
+  }
+  return losses;
+}
+
+void prefill(Executor& executor, const Weights& w, const Tensor& tokens, const KvCache& cache) {
+  Ops op(executor, {});
+  const Batch batch{tokens};
+  run_blocks(op, w, batch, cache, op.embedding(batch, w));
+}
+
+Tensor decode(Executor& executor, const Weights& w, const Tensor& tokens, const Tensor& positions,
+              const KvCache& cache) {
+  constexpr Pass kDecoding{.decoding = true};
+  const Batch batch{.tokens = tokens, .positions = positions};
+  Ops op(executor, kDecoding);
+  const Tensor x = op.embedding(batch, w);
+  const auto logits_by = [&](Ops& ops) {
+    return ops.logits(run_blocks(ops, w, batch, cache, x).y, w.head.value);
+  };
+
+  // A kernel that runs the whole model learns its stages from a trace of the blocks.
+  Arena no_memory;
+  Executor tracer(executor.backend(), no_memory, {.dry = true});
+  std::vector<Op> trace;
+  Ops tracing(tracer, kDecoding, &trace);
+  const Shape shape = logits_by(tracing).shape();
+  std::vector<DecodeStage> stages = stages_of(trace);
+  if (stages.empty()) return logits_by(op);
+  Tensor logits = executor.allocate(shape, DType::kF32);
+  executor.run(DecodeModel{x, positions, logits, std::move(stages)});
+  return logits;
 }
 
 }  // namespace kiln

@@ -1,46 +1,72 @@
 #pragma once
 
 #include "model/block.h"
+#include "model/kv_cache.h"
 
 namespace kiln {
 
-/// Device tensors, all (B, T): int32 tokens and targets, and the fp32 losses that a pass fills.
-struct Batch {
-  Tensor tokens, targets, losses;
+/// What a training pass keeps between `forward` and `backward`.
+struct Activations {
+  std::vector<Saved> blocks;
+  Normed last;
+  Tensor sorted_tokens, sorted_positions;  ///< For the embeddings' gradients.
+
+  /// The final norm's output, (B, T, C), which an objective takes.
+  [[nodiscard]] const Tensor& hidden() const { return last.y.plain; }
 };
 
-[[nodiscard]] Batch allocate_batch(const Executor& executor, int64_t rows, int64_t seq);
+/// Called with the number of a region of the Layout, once the ops that fill its gradients are
+/// queued. The embeddings and the vectors are left out, since they are complete only at the end.
+using RegionListener = std::function<void(int64_t region)>;
 
-/// The final LayerNorm's output, (B, T, C), with no dropout.
-[[nodiscard]] Tensor hidden_states(Ops& op, const Weights& w, const Tensor& tokens);
+// Training is three calls, so that another objective can take the place of the second.
+
+[[nodiscard]] Activations forward(Executor& executor, const Weights& w, const Batch& batch,
+                                  Pass pass, Recompute level);
+
+/// Fills `losses` (B, T) with each token's cross-entropy. Of the objective Σ loss_weights · losses,
+/// it fills the head's gradient, and returns that of the hidden states. An objective must overwrite
+/// the head's gradient unless the pass accumulates, since a tied embedding's is added to it.
+[[nodiscard]] Tensor cross_entropy_backward(Executor& executor, const Weights& w,
+                                            const Batch& batch, const Tensor& hidden,
+                                            const Tensor& losses, const Pass& pass);
+
+/// Fills the gradients of all other trainable parameters.
+void backward(Executor& executor, const Weights& w, const Batch& batch, Pass pass,
+              Activations saved, Tensor dhidden, const RegionListener& on_complete = {});
+
+struct GradientSettings {
+  Pass pass{};
+  Recompute recompute = Recompute::kNone;
+  RegionListener on_complete{};
+};
+
+/// The three in a row.
+void compute_gradients(Executor& executor, const Weights& w, const Batch& batch,
+                       const Tensor& losses, const GradientSettings& settings = {});
+
+/// The same, while it finds FP8's scales from nothing: each op that casts first measures its
+/// result.
+void calibrate_fp8(Executor& executor, const Weights& w, const Batch& batch, const Tensor& losses,
+                   GradientSettings settings = {});
+
+// The rest keep nothing for a backward pass, and have no dropout.
+
+/// The final norm's output, (B, T, C).
+[[nodiscard]] Tensor hidden_states(Executor& executor, const Weights& w, const Batch& batch);
 
 /// fp32 logits for rows of hidden states. Columns from `vocab` on are padding.
-[[nodiscard]] Tensor logits_of(Ops& op, const Weights& w, const Tensor& hidden);
+[[nodiscard]] Tensor logits_of(Executor& executor, const Weights& w, const Tensor& hidden);
 
-/// Fills the batch's losses, with no dropout.
-void compute_losses(Ops& op, const Weights& w, const Batch& batch);
-
-/// Each layer's keys and values, (rows, capacity, 2C).
-using KvCache = std::vector<Tensor>;
+/// Each token's cross-entropy, (B, T) in fp32.
+[[nodiscard]] Tensor compute_losses(Executor& executor, const Weights& w, const Batch& batch);
 
 /// Fills the start of the cache from (rows, T) tokens, or from (1, T) that all rows share.
-void prefill(Ops& op, const Weights& w, const Tensor& tokens, const KvCache& cache);
+void prefill(Executor& executor, const Weights& w, const Tensor& tokens, const KvCache& cache);
 
 /// Adds one token to each row of the cache, and returns the logits of the next. `tokens` is
 /// (rows, 1), and `positions` says where they stand.
-[[nodiscard]] Tensor decode(Ops& op, const Weights& w, const Tensor& tokens,
+[[nodiscard]] Tensor decode(Executor& executor, const Weights& w, const Tensor& tokens,
                             const Tensor& positions, const KvCache& cache);
-
-struct GradientSettings {
-  Pass pass;
-  float loss_scale = 1;
-  Recompute recompute = Recompute::kNone;
-  /// Called once the ops that fill the gradients of a block's matrices are queued.
-  std::function<void(int64_t layer)> after_block{};
-};
-
-/// Fills the batch's losses, and `grad` with the gradient of loss_scale · Σ losses.
-void compute_gradients(Ops& op, const Weights& w, const Weights& grad, const Batch& batch,
-                       const GradientSettings& settings);
 
 }  // namespace kiln

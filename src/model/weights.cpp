@@ -1,142 +1,149 @@
 #include "model/weights.h"
 
-#include <fmt/core.h>
+#include <map>
 
-#include <algorithm>
-#include <array>
-#include <cmath>
-
-#include "core/host_tensor.h"
+#include "core/check.h"
+#include "ops/fp8.h"
 
 namespace kiln {
 namespace {
 
-constexpr std::array kLayersOfBlock{&Block::ln1, &Block::qkv, &Block::proj,
-                                    &Block::ln2, &Block::up,  &Block::down};
+Tensor allocate_any(const Executor& executor, int64_t count, DType dtype) {
+  return count > 0 ? executor.allocate({count}, dtype) : Tensor();
+}
 
-int64_t padded(int64_t elements) { return round_up(elements, kParameterGranule); }
+/// Views of `shape` that start where the parameter does.
+Param param_at(const Weights& weights, const Parameter& parameter, const Shape& shape) {
+  const auto view = [&](const Tensor& flat, int64_t first) {
+    return flat ? flat.slice(first, shape.size()).reshape(shape) : Tensor();
+  };
+  const Storage& storage = parameter.trainable ? weights.buffers.trainable : weights.buffers.frozen;
+  const int64_t in_vectors = parameter.offset - weights.table.layout_of(parameter).vectors().first;
+  return {parameter.is_of_norm() && storage.fp32_vectors ? view(storage.fp32_vectors, in_vectors)
+                                                         : view(storage.flat, parameter.offset),
+          parameter.trainable ? view(weights.buffers.grads, parameter.offset) : Tensor()};
+}
+
+/// Hands out the table's modules by name, each once.
+class Modules {
+ public:
+  explicit Modules(const Weights& weights) : config_(weights.config()) {
+    for (const Parameter& parameter : weights.table.parameters) {
+      Linear& module = unused_[module_name(parameter.layer, parameter.module)];
+      Param& whole = parameter.is_bias() ? module.bias : module.weight;
+      // A further part lengthens the view that starts at the module's first.
+      const int64_t rows_before = whole.value ? whole.value.shape()[0] : 0;
+      Parameter start = parameter;
+      start.offset -= whole.value.size();
+      whole =
+          param_at(weights, start, parameter.shape.with(0, rows_before + parameter.stored_rows));
+    }
+    if (!weights.buffers.fp8) return;
+    int64_t next = 0;
+    for (const std::string& name : weights.table.fp8_modules())
+      unused_[name].fp8 = weights.buffers.fp8.slice(Fp8State::kSites * next++, Fp8State::kSites);
+  }
+
+  /// Empty if the model has no such module.
+  Linear linear(int64_t layer, std::string_view module) {
+    const auto found = unused_.extract(module_name(layer, module));
+    return found ? found.mapped() : Linear();
+  }
+
+  Norm norm(int64_t layer, std::string_view module) {
+    const Linear found = linear(layer, module);
+    return {found.weight, found.bias, found.fp8, static_cast<float>(config_.norm_epsilon),
+            config_.rms_norm()};
+  }
+
+  void check_all_used() const {
+    if (!unused_.empty()) fail("the model makes no use of {}", unused_.begin()->first);
+  }
+
+ private:
+  const Config& config_;
+  std::map<std::string, Linear> unused_;
+};
 
 }  // namespace
 
-Weights::Weights(const Config& model_config, const Tensor& buffer, const Tensor& fp32_vectors)
-    : config(model_config) {
-  const int64_t c = config.channels;
-  // A block has six vectors of C, and the biases of qkv and up. The final LayerNorm has two.
-  const int64_t of_block = 6 * padded(c) + padded(3 * c) + padded(4 * c);
-  Span embeddings;
-  vectors.first = padded(config.padded_vocab() * c) + padded(config.context * c);
-  matrices.first = vectors.first + config.layers * of_block + 2 * padded(c);
+Storage Storage::allocate(const Executor& executor, const Layout& layout, DType dtype) {
+  return {allocate_any(executor, layout.size(), dtype),
+          allocate_any(executor, dtype == DType::kF32 ? 0 : layout.vectors().count, DType::kF32)};
+}
 
-  const auto place = [&](std::string name, const Shape& shape, Role role) {
-    Span& by_rank = shape.rank() == 1 ? vectors : matrices;
-    Span& part = role == Role::kEmbedding ? embeddings : by_rank;
-    Tensor tensor = buffer.slice(part.end(), shape.size()).reshape(shape);
-    parameters.push_back({std::move(name), tensor, role, part.end()});
-    part.count += padded(shape.size());
-    return tensor;
-  };
-  const auto place_in_fp32 = [&](std::string name, Role role) {
-    const int64_t at = vectors.count;
-    const Tensor tensor = place(std::move(name), {c}, role);
-    return fp32_vectors ? fp32_vectors.slice(at, c) : tensor;
-  };
-  const auto norm = [&](const std::string& name) {
-    return Affine{place_in_fp32(name + ".weight", Role::kNormScale),
-                  place_in_fp32(name + ".bias", Role::kBias)};
-  };
-  const auto linear = [&](const std::string& name, int64_t outputs, int64_t inputs, Role role) {
-    return Affine{place(name + ".weight", {outputs, inputs}, role),
-                  place(name + ".bias", {outputs}, Role::kBias)};
-  };
-
-  wte = place("wte.weight", {config.padded_vocab(), c}, Role::kEmbedding);
-  parameters.back().tensor = wte.slice(0, config.vocab);
-  wpe = place("wpe.weight", {config.context, c}, Role::kEmbedding);
-  for (int64_t layer = 0; layer < config.layers; ++layer) {
-    const std::string h = fmt::format("h.{}.", layer);
-    blocks.push_back({.ln1 = norm(h + "ln_1"),
-                      .qkv = linear(h + "attn.c_attn", 3 * c, c, Role::kMatrix),
-                      .proj = linear(h + "attn.c_proj", c, c, Role::kResidualMatrix),
-                      .ln2 = norm(h + "ln_2"),
-                      .up = linear(h + "mlp.c_fc", 4 * c, c, Role::kMatrix),
-                      .down = linear(h + "mlp.c_proj", c, 4 * c, Role::kResidualMatrix)});
+Weights::Buffers Weights::Buffers::allocate(const Executor& executor, const ParameterTable& table,
+                                            DType dtype, bool in_fp8) {
+  const Config& config = table.config;
+  Buffers buffers{.frozen = Storage::allocate(executor, table.frozen, dtype),
+                  .frequencies = allocate_any(executor, config.rotary() ? config.head_size / 2 : 0,
+                                              DType::kF32)};
+  if (in_fp8) {
+    const int64_t count = std::ssize(table.fp8_modules()) * Fp8State::kSites;
+    buffers.fp8 = {executor.allocate({count, kScaleFloats}, DType::kF32),
+                   executor.allocate({count}, DType::kF32)};
   }
-  lnf = norm("ln_f");
-  flat = buffer.slice(0, matrices.end());
+  return buffers;
 }
 
-Weights Weights::layout_of(const Config& config) {
-  return {config, Arena().allocate({int64_t{1} << 56}, DType::kU8)};
-}
-
-int64_t Weights::flat_size(const Config& config) { return layout_of(config).flat.size(); }
-
-void Weights::use_scales(const Scales& all) {
-  int64_t next = 0;
-  for (Block& block : blocks) {
-    for (const auto layer : kLayersOfBlock)
-      (block.*layer).fp8 = all.slice(Affine::kSites * next++, Affine::kSites);
+Weights::Weights(ParameterTable parameter_table, Buffers memory)
+    : table(std::move(parameter_table)), buffers(std::move(memory)) {
+  const Config& c = table.config;
+  Modules modules(*this);
+  wte = modules.linear(kNoLayer, "wte").weight;
+  wpe = modules.linear(kNoLayer, "wpe").weight;
+  head = c.tied ? wte : modules.linear(kNoLayer, "head").weight;
+  for (int64_t layer = 0; layer < c.layers; ++layer) {
+    blocks.push_back({.layer = layer,
+                      .norm1 = modules.norm(layer, "norm1"),
+                      .q_norm = modules.norm(layer, "q_norm"),
+                      .k_norm = modules.norm(layer, "k_norm"),
+                      .norm2 = modules.norm(layer, "norm2"),
+                      .qkv = modules.linear(layer, "qkv"),
+                      .proj = modules.linear(layer, "proj"),
+                      .up = modules.linear(layer, "up"),
+                      .down = modules.linear(layer, "down"),
+                      .attention = {c.heads, c.kv_heads, c.head_size,
+                                    layer >= c.first_window_layer ? c.window : 0},
+                      .rotary = {buffers.frequencies, static_cast<float>(c.rope.attention_factor)},
+                      .gated = c.gated_mlp()});
   }
+  final_norm = modules.norm(kNoLayer, "final_norm");
+  modules.check_all_used();
 }
 
-int64_t scale_count(const Config& config) {
-  return config.layers * std::ssize(kLayersOfBlock) * Affine::kSites;
+Param Weights::operator[](const Parameter& parameter) const {
+  return param_at(*this, parameter, parameter.shape);
 }
 
-Scales allocate_scales(const Executor& executor, const Config& config) {
-  return {executor.allocate({scale_count(config), kScaleFloats}, DType::kF32),
-          executor.allocate({scale_count(config)}, DType::kF32)};
+void Weights::clear(const Executor& executor) const {
+  for (const Tensor& tensor :
+       {buffers.trainable.flat, buffers.trainable.fp32_vectors, buffers.frozen.flat,
+        buffers.frozen.fp32_vectors, buffers.grads, buffers.fp8.scales, buffers.fp8.amax})
+    executor.fill_bytes(tensor, 0);
+  if (!buffers.frequencies) return;
+  std::vector<float> values = rope_frequencies(config().rope, config().head_size);
+  executor.upload({values.data(), buffers.frequencies.shape(), DType::kF32}, buffers.frequencies);
 }
 
-Weights allocate_flat(const Executor& executor, const Config& config, DType dtype) {
-  return {config, executor.allocate({Weights::flat_size(config)}, dtype)};
+void Weights::upload(const Executor& executor, const Parameter& parameter,
+                     const Tensor& host) const {
+  executor.upload(host, (*this)[parameter].value);
 }
 
-Weights upload_weights(const Executor& executor, const Weights& host, DType dtype) {
-  const Tensor flat = executor.allocate(host.flat.shape(), dtype);
-  const Tensor vectors =
-      dtype == DType::kF32 ? Tensor() : executor.allocate({host.vectors.count}, DType::kF32);
-  if (!executor.options().dry) {
-    executor.backend().upload(host.flat, flat);
-    if (vectors)
-      executor.backend().upload(host.flat.slice(host.vectors.first, host.vectors.count), vectors);
-  }
-  return {host.config, flat, vectors};
-}
-
-Weights host_weights(const Config& config) {
-  return {config, host_tensor({Weights::flat_size(config)})};
-}
-
-float initial_deviation(Role role, const Config& config) {
-  constexpr float kDeviation = 0.02F;
-  if (role == Role::kNormScale || role == Role::kBias) return 0;
-  // 2L branches add into the residual stream, so each starts smaller by √(2L).
-  return role == Role::kResidualMatrix
-             ? kDeviation * (1 / std::sqrt(2 * static_cast<float>(config.layers)))
-             : kDeviation;
-}
-
-Weights fresh_weights(const Config& config, uint64_t seed) {
-  Weights weights = host_weights(config);
-  uint64_t site = 0;
-  for (const Parameter& parameter : weights.parameters) {
-    auto* values = parameter.tensor.as<float>();
-    const Random random(seed, Purpose::kInit, 0, site++);
-    if (parameter.role == Role::kNormScale) std::fill_n(values, parameter.tensor.size(), 1.0F);
-    if (const float deviation = initial_deviation(parameter.role, config); deviation > 0)
-      fill_normal(values, parameter.tensor.size(), deviation, random);
-  }
+Weights load_weights(const Executor& executor, const WeightSource& source, DType dtype,
+                     const LoadOptions& options) {
+  const ParameterTable table(source.config, options.trains);
+  Weights::Buffers buffers = Weights::Buffers::allocate(executor, table, dtype, options.fp8);
+  buffers.trainable = Storage::allocate(executor, table.trainable, dtype);
+  buffers.grads =
+      allocate_any(executor, table.trainable.size(), options.grad_dtype.value_or(dtype));
+  Weights weights(table, buffers);
+  if (executor.dry()) return weights;
+  weights.clear(executor);
+  for (const Parameter& parameter : table.parameters)
+    weights.upload(executor, parameter, source.read(parameter));
   return weights;
-}
-
-Tensor decay_flags(const Weights& weights) {
-  Tensor flags = host_tensor({weights.flat.size() / kParameterGranule}, DType::kU8);
-  for (const Parameter& parameter : weights.parameters) {
-    std::fill_n(flags.as<uint8_t>() + parameter.offset / kParameterGranule,
-                ceil_div(parameter.tensor.size(), kParameterGranule), parameter.decays() ? 1 : 0);
-  }
-  return flags;
 }
 
 }  // namespace kiln

@@ -1,74 +1,110 @@
 #pragma once
 
-#include <string>
-#include <vector>
+#include <optional>
 
-#include "model/config.h"
-#include "ops/ops.h"
+#include "model/weight_source.h"
+#include "ops/attention_shape.h"
+#include "ops/executor.h"
 
 namespace kiln {
 
-enum class Role : uint8_t {
-  kEmbedding,
-  kMatrix,
-  kResidualMatrix,  ///< Writes into the residual stream.
-  kNormScale,
-  kBias,
+/// A parameter on the device. A frozen one has no gradient, and one that the model lacks no value.
+struct Param {
+  Tensor value{}, grad{};
 };
 
-struct Parameter {
-  std::string name;  ///< Hugging Face's, without the prefix.
-  Tensor tensor;     ///< Without padding. Matrices are (outputs, inputs).
-  Role role;
-  int64_t offset;  ///< In the flat buffer, in elements.
+/// FP8's state for some tensors: an Fp8Scale for each, and its largest magnitude in this step.
+struct Fp8State {
+  /// The tensors that a module may cast. The output is the norm's, or the following activation's.
+  enum Site : uint8_t { kInput, kWeight, kOutput, kOutputGrad, kSites };
 
-  [[nodiscard]] bool is_linear_weight() const {
-    return role == Role::kMatrix || role == Role::kResidualMatrix;
+  Tensor scales{}, amax{};
+
+  explicit operator bool() const { return static_cast<bool>(scales); }
+  [[nodiscard]] Fp8State slice(int64_t first, int64_t count) const {
+    return {scales.slice(first, count), amax.slice(first, count)};
   }
-  [[nodiscard]] bool decays() const { return role == Role::kEmbedding || is_linear_weight(); }
 };
 
-/// Named views of one flat buffer. Gradients and optimizer state share the layout: the embeddings,
-/// then all vectors, then the blocks' matrices by layer. The gaps between parameters hold zeros.
+struct Linear {
+  Param weight{}, bias{};
+  Fp8State fp8{};  ///< By Site. Only a layer that trains in FP8 has it.
+};
+
+struct Norm {
+  Param weight{}, bias{};
+  Fp8State fp8{};
+  float epsilon = 0;
+  bool rms = false;
+};
+
+/// Rotary positions, if there are frequencies.
+struct Rotary {
+  Tensor frequencies{};
+  float factor = 1;
+};
+
+/// One block's parameters and settings.
+struct Block {
+  int64_t layer = 0;
+  Norm norm1, q_norm, k_norm, norm2;
+  Linear qkv, proj, up, down;
+  AttentionShape attention;
+  Rotary rotary;
+  bool gated = false;  ///< `up` gives gates and values for SwiGLU. Otherwise GELU follows it.
+};
+
+/// The memory behind one Layout, in the working precision.
+struct Storage {
+  Tensor flat{};
+  /// The norms work in fp32 whatever the working precision. A scale near 1 has few bits left in
+  /// bf16, and its error is the same for every token, so it does not average out. So unless `flat`
+  /// is in fp32, they take their parameters from this copy of its vectors.
+  Tensor fp32_vectors{};
+
+  [[nodiscard]] static Storage allocate(const Executor& executor, const Layout& layout,
+                                        DType dtype);
+};
+
+/// A model on the device, as views of its buffers.
 struct Weights {
-  /// LayerNorm's parameters are used in fp32 whatever the working precision. A scale near 1 has few
-  /// bits left in bf16, and its error is the same for every token, so it does not average out. So
-  /// the blocks take them from `fp32_vectors`, a copy of that part of the buffer, if it is given.
-  Weights(const Config& model_config, const Tensor& buffer, const Tensor& fp32_vectors = {});
+  struct Buffers {
+    Storage trainable{}, frozen{};
+    Tensor grads{};  ///< Laid out like the trainable parameters.
+    Fp8State fp8{};  ///< Empty unless the blocks train in FP8.
+    Tensor frequencies{};
 
-  /// Names, shapes and offsets, with no memory behind them.
-  [[nodiscard]] static Weights layout_of(const Config& config);
-  /// The elements of the flat buffer.
-  [[nodiscard]] static int64_t flat_size(const Config& config);
+    /// Allocates all but the trainable parameters and their gradients.
+    [[nodiscard]] static Buffers allocate(const Executor& executor, const ParameterTable& table,
+                                          DType dtype, bool in_fp8);
+  };
 
-  /// Has the blocks train in FP8, with what `allocate_scales` gave.
-  void use_scales(const Scales& all);
+  Weights(ParameterTable parameter_table, Buffers memory);
 
-  Config config;
-  Tensor flat;
-  Span vectors, matrices;  ///< In the flat buffer.
-  Tensor wte, wpe;
+  [[nodiscard]] const Config& config() const { return table.config; }
+  /// A parameter as the model uses it, without its padding.
+  [[nodiscard]] Param operator[](const Parameter& parameter) const;
+
+  /// Zeroes all buffers, and fills in what is not a parameter.
+  void clear(const Executor& executor) const;
+  void upload(const Executor& executor, const Parameter& parameter, const Tensor& host) const;
+
+  ParameterTable table;
+  Buffers buffers;
+  Param wte, wpe;
+  Param head;  ///< The same as `wte` if they are tied.
   std::vector<Block> blocks;
-  Affine lnf;
-  std::vector<Parameter> parameters;
+  Norm final_norm;
 };
 
-/// How many scales training in FP8 keeps.
-[[nodiscard]] int64_t scale_count(const Config& config);
-/// Uninitialised.
-[[nodiscard]] Scales allocate_scales(const Executor& executor, const Config& config);
+struct LoadOptions {
+  TrainableFilter trains = all_frozen;  ///< These parameters get gradients.
+  std::optional<DType> grad_dtype{};    ///< The default is the working precision.
+  bool fp8 = false;
+};
 
-/// An uninitialised flat buffer on the executor's device, as for gradients.
-[[nodiscard]] Weights allocate_flat(const Executor& executor, const Config& config, DType dtype);
-/// A copy of host weights, for running the model. A dry run only takes the memory.
-[[nodiscard]] Weights upload_weights(const Executor& executor, const Weights& host, DType dtype);
-/// Zeroed fp32 weights on the host.
-[[nodiscard]] Weights host_weights(const Config& config);
-/// Of the normal values that GPT-2 starts a parameter with; 0 for one that starts constant.
-[[nodiscard]] float initial_deviation(Role role, const Config& config);
-/// GPT-2's initialisation, in fp32 on the host.
-[[nodiscard]] Weights fresh_weights(const Config& config, uint64_t seed);
-/// A host tensor with one byte for each granule of the flat buffer: 1 where weight decay applies.
-[[nodiscard]] Tensor decay_flags(const Weights& weights);
+/// Brings a model to the device, one tensor at a time. A dry run only takes the memory.
+[[nodiscard]] Weights load_weights(const Executor& executor, const WeightSource& source,
+                                   DType dtype, const LoadOptions& options = {});
 
 }  // namespace kiln

@@ -11,16 +11,16 @@
 
 namespace kiln {
 
-/// A mark in a lane's queue.
+/// A point in a stream's queue, as a CUDA event is.
 class Event {
  public:
   virtual ~Event() = default;
   virtual void record(Stream stream) = 0;
-  /// Work queued on `lane` from now on starts only after the mark is reached.
+  /// Work queued on `stream` from now on starts only after the event is reached.
   virtual void wait_event(Stream stream) = 0;
-  /// Blocks the host until the mark is reached.
+  /// Blocks the host until the event is reached.
   virtual void wait() = 0;
-  /// Both marks must have been reached.
+  /// Both events must have been reached.
   [[nodiscard]] virtual double milliseconds_since(const Event& earlier) const = 0;
 };
 
@@ -42,7 +42,7 @@ struct MemoryInfo {
 };
 
 /// A device: its memory, its queues and the kernels that it has for each op. Calls queue work on
-/// the main lane and may return before it is done. Each allocation is the device's own.
+/// the main stream and may return before it is done. Each allocation is the device's own.
 class Backend : public Allocator {
  public:
   [[nodiscard]] virtual const DeviceInfo& info() const = 0;
@@ -61,18 +61,19 @@ class Backend : public Allocator {
   /// Records what `work` queues, without running it. A device with no graphs returns `work`.
   [[nodiscard]] virtual Replay record(const std::function<void()>& work) { return work; }
 
-  /// Runs `work` and picks the fastest algorithm for each shape in it. Its results are garbage.
-  virtual void tune(const std::function<void()>& /*work*/) {}
+  /// Runs `work`, and meanwhile picks the fastest algorithm for each shape in it, if there is a
+  /// choice. Timing an op repeats it, so a sum that it accumulates into is left wrong.
+  virtual void tune(const std::function<void()>& work) { work(); }
   /// The picks that `tune` made, as the text of a tuning file; empty if it made none.
   [[nodiscard]] virtual std::string tuning() const { return {}; }
 
-  /// The lane's CUDA stream, or null.
+  /// The stream's CUDA stream, or null.
   [[nodiscard]] virtual void* native_stream(Stream /*stream*/) const { return nullptr; }
   /// Names the ops for a profiler.
   virtual void begin_range(std::string_view /*name*/) {}
   virtual void end_range() {}
 
-  /// Copies a host tensor to the device, converting to or from fp32, and waits.
+  /// Copies a host tensor to the device, converting its dtype a piece at a time, and waits.
   void upload(const Tensor& host, const Tensor& device);
   /// A host copy of a device tensor, with narrower formats widened to fp32.
   [[nodiscard]] Tensor download(const Tensor& device);

@@ -19,7 +19,7 @@ class Communicator {
   [[nodiscard]] virtual int rank() const = 0;
   [[nodiscard]] virtual int ranks() const = 0;
 
-  // These take fp32 or bf16 device tensors that do not overlap, and queue their work on `lane` as
+  // These take fp32 or bf16 device tensors that do not overlap, and queue their work on `stream` as
   // a kernel would, so a graph can record them. `own` is empty on a rank whose count is 0.
 
   /// `own` gets this rank's part of the sum of all ranks' `whole`.

@@ -1,5 +1,7 @@
 #include "ops/executor.h"
 
+#include <fmt/format.h>
+
 #include <utility>
 
 #include "core/check.h"
@@ -8,10 +10,10 @@
 namespace kiln {
 namespace {
 
-/// How far the side lane may lag: about one block's weight gradients.
-constexpr std::size_t kMaxAsides = 4;
-/// Each aside takes two marks, so a ring of this size never reuses one that is still awaited.
-constexpr std::size_t kEventRing = 2 * (kMaxAsides + 1);
+/// How many ops the side stream may lag behind: about one block's weight gradients.
+constexpr std::size_t kMaxSideOps = 4;
+/// Each of those records two events, so a ring of this size never reuses one that is still awaited.
+constexpr std::size_t kEventRing = 2 * (kMaxSideOps + 1);
 
 class ProfilerRange {
  public:
@@ -31,6 +33,18 @@ class ProfilerRange {
 Executor::Executor(Backend& backend, Allocator& memory, ExecutorOptions options)
     : backend_(backend), memory_(memory), options_(std::move(options)) {}
 
+void Executor::upload(const Tensor& host, const Tensor& device) const {
+  if (device && !dry()) backend_.upload(host, device);
+}
+
+void Executor::copy(const Tensor& from, const Tensor& to) const {
+  if (to && !dry()) backend_.copy(from, to);
+}
+
+void Executor::fill_bytes(const Tensor& tensor, uint8_t value) const {
+  if (tensor && !dry()) backend_.fill_bytes(tensor, value);
+}
+
 void Executor::run(const Op& op) { dispatch(op, Stream::kMain); }
 
 void Executor::run_on_side_stream(const Op& op) {
@@ -38,36 +52,37 @@ void Executor::run_on_side_stream(const Op& op) {
     run(op);
     return;
   }
-  if (asides_.size() == kMaxAsides) join_oldest();
-  // An observer sees all ops on the main lane. Memory is held all the same, as it was planned.
+  if (side_ops_.size() == kMaxSideOps) join_oldest();
+  // An observer sees all ops on the main stream. Memory is held all the same, as it was planned.
   if (options_.dry || options_.observer != nullptr) {
-    asides_.push_back({op, dispatch(op, Stream::kMain), nullptr});
+    side_ops_.push_back({op, dispatch(op, Stream::kMain), nullptr});
     return;
   }
-  mark(Stream::kMain)->wait_event(Stream::kSide);
+  record_event(Stream::kMain)->wait_event(Stream::kSide);
   std::vector<Tensor> scratch = dispatch(op, Stream::kSide);
-  asides_.push_back({op, std::move(scratch), mark(Stream::kSide)});
+  side_ops_.push_back({op, std::move(scratch), record_event(Stream::kSide)});
 }
 
 void Executor::join() {
-  while (!asides_.empty()) join_oldest();
+  while (!side_ops_.empty()) join_oldest();
 }
 
 void Executor::wait_event(Stream stream) {
   if (!reached_) reached_ = backend_.make_event();
   reached_->record(Stream::kMain);
   reached_->wait_event(stream);
-  if (!asides_.empty() && asides_.back().done != nullptr) asides_.back().done->wait_event(stream);
+  if (!side_ops_.empty() && side_ops_.back().done != nullptr)
+    side_ops_.back().done->wait_event(stream);
 }
 
 void Executor::join_oldest() {
-  if (Event* done = asides_.front().done) done->wait_event(Stream::kMain);
-  asides_.pop_front();
+  if (Event* done = side_ops_.front().done) done->wait_event(Stream::kMain);
+  side_ops_.pop_front();
 }
 
-Event* Executor::mark(Stream stream) {
+Event* Executor::record_event(Stream stream) {
   if (events_.size() < kEventRing) events_.push_back(backend_.make_event());
-  Event* event = events_[marks_++ % kEventRing].get();
+  Event* event = events_[events_recorded_++ % kEventRing].get();
   event->record(stream);
   return event;
 }
@@ -77,7 +92,7 @@ void Executor::enter_layer(int64_t layer) const {
 }
 
 std::vector<Tensor> Executor::dispatch(const Op& op, Stream stream) {
-  const std::string_view name = name_of(op);
+  const std::string_view name = op.name();
   const ProfilerRange range(backend_, name);
   if (const auto chosen = options_.kernels.find(name); chosen != options_.kernels.end()) {
     const KernelChoice& choice = chosen->second;
@@ -90,7 +105,8 @@ std::vector<Tensor> Executor::dispatch(const Op& op, Stream stream) {
     if (variant.op != name || variant.use == Use::kOnRequest) continue;
     if (auto scratch = attempt(variant, op, stream, 0)) return *scratch;
   }
-  fail("{} has no kernel for {}", backend_.info().name, describe(op));
+  fail("{} has no kernel for {} with {}", backend_.info().name, describe(op),
+       fmt::join(op.settings(), ", "));
 }
 
 std::optional<std::vector<Tensor>> Executor::attempt(const Variant& variant, const Op& op,
@@ -100,7 +116,7 @@ std::optional<std::vector<Tensor>> Executor::attempt(const Variant& variant, con
     if (!variant.run(call, op)) return std::nullopt;
     return call.held_scratch();
   };
-  if (options_.observer == nullptr || variant.use == Use::kUnfused) return invoke(options_.dry);
+  if (options_.observer == nullptr || variant.tier == Tier::kUnfused) return invoke(options_.dry);
   if (!invoke(true)) return std::nullopt;
   std::optional<std::vector<Tensor>> scratch;
   options_.observer->observe(op, variant.name, [&] { scratch = invoke(options_.dry); });

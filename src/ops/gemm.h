@@ -1,6 +1,7 @@
 #pragma once
 
-#include "ops/op.h"
+#include "ops/fp8.h"
+#include "ops/matmul.h"
 
 namespace kiln {
 

@@ -3,32 +3,51 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <cmath>
 
 namespace kiln {
+namespace {
 
-DropoutMask DropoutSite::mask() const {
-  if (!*this) return {};
-  // The scale follows the rate as 16 bits can express it, so the mean stays exact.
-  constexpr float kLevels = 65536;
-  const float threshold = std::min(std::round(rate * kLevels), kLevels - 1);
-  return {Random(clock->seed, Purpose::kDropout, clock->step, site),
-          static_cast<uint32_t>(threshold), kLevels / (kLevels - threshold)};
+/// The tensors and values in the order of their declaration, with structs taken apart.
+std::vector<Field> leaves_of(Field root) {
+  std::vector<Field> leaves;
+  std::vector<Field> pending;
+  pending.push_back(std::move(root));
+  while (!pending.empty()) {
+    Field field = std::move(pending.back());
+    pending.pop_back();
+    std::move(field.parts.rbegin(), field.parts.rend(), std::back_inserter(pending));
+    if (!field.name.empty()) leaves.push_back(std::move(field));
+  }
+  return leaves;
 }
 
-std::string_view name_of(const Op& op) {
-  return std::visit([](const auto& typed) { return std::decay_t<decltype(typed)>::kName; }, op);
-}
+}  // namespace
 
-Operands operands_of(Op& op) {
-  Operands operands = std::visit([](auto& typed) { return typed.operands(); }, op);
-  std::erase_if(operands, [](const Operand& operand) { return !*operand.tensor; });
+Operands Op::operands() {
+  Operands operands;
+  for (const Field& field : leaves_of(type_->fields(held_))) {
+    if (field.tensor != nullptr && *field.tensor)
+      operands.push_back({field.name, field.tensor, field.access});
+  }
   return operands;
 }
 
+std::vector<std::string> Op::settings() const {
+  std::any copy = held_;
+  std::vector<std::string> settings;
+  for (const Field& field : leaves_of(type_->fields(copy))) {
+    const bool is_there = field.tensor != nullptr && *field.tensor;
+    const bool is_missing = field.tensor != nullptr && !is_there && !field.is_optional;
+    if (!field.is_set && !is_missing && !(is_there && field.is_optional)) continue;
+    const std::string name = (is_missing ? "no " : "") + std::string(field.name);
+    if (std::ranges::count(settings, name) == 0) settings.push_back(name);
+  }
+  return settings;
+}
+
 std::string describe(Op op) {
-  std::string text(name_of(op));
-  for (const Operand& operand : operands_of(op)) {
+  std::string text(op.name());
+  for (const Operand& operand : op.operands()) {
     text += fmt::format(" {}={}{}", operand.name, to_string(operand.tensor->dtype()),
                         to_string(operand.tensor->shape()));
   }

@@ -17,13 +17,13 @@ Tensor allocate_if_it_fits(Backend& backend, int64_t bytes) {
 
 }  // namespace
 
-int64_t plan_bytes(const Compute& compute, const std::function<void(Ops&)>& work) {
+int64_t plan_bytes(const Compute& compute, const std::function<void(Executor&)>& work) {
   ExecutorOptions options = compute.options;
   options.dry = true;
   options.observer = nullptr;
   Arena arena;
-  Ops ops(*compute.backend, arena, options);
-  work(ops);
+  Executor executor(*compute.backend, arena, options);
+  work(executor);
   return arena.peak_bytes();
 }
 
@@ -40,6 +40,6 @@ std::string describe_shortfall(const Backend& backend, int64_t needed) {
 Workspace::Workspace(const Compute& compute, int64_t bytes)
     : backend_(compute.backend),
       arena_(allocate_if_it_fits(*backend_, bytes)),
-      ops_(*backend_, arena_, compute.options) {}
+      executor_(*backend_, arena_, compute.options) {}
 
 }  // namespace kiln

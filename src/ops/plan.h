@@ -1,7 +1,7 @@
 #pragma once
 
 #include "ops/communicator.h"
-#include "ops/ops.h"
+#include "ops/executor.h"
 
 namespace kiln {
 
@@ -18,8 +18,9 @@ struct Compute {
   [[nodiscard]] std::string_view precision() const { return fp8 ? "fp8" : to_string(dtype); }
 };
 
-/// The bytes that `work` takes from its Ops at the peak, found by a dry run.
-[[nodiscard]] int64_t plan_bytes(const Compute& compute, const std::function<void(Ops&)>& work);
+/// The bytes that `work` takes from its executor at the peak, found by a dry run.
+[[nodiscard]] int64_t plan_bytes(const Compute& compute,
+                                 const std::function<void(Executor&)>& work);
 
 /// The most that a plan may take: free memory, less what libraries and graphs will still need.
 [[nodiscard]] int64_t usable_bytes(const Backend& backend);
@@ -27,7 +28,7 @@ struct Compute {
 /// "needs …, and … is free on …"
 [[nodiscard]] std::string describe_shortfall(const Backend& backend, int64_t needed);
 
-/// Ops on one allocation of a planned size.
+/// An executor on one allocation of a planned size.
 class Workspace {
  public:
   /// Rejects a size that does not fit, before it allocates.
@@ -35,12 +36,12 @@ class Workspace {
   Workspace(const Workspace&) = delete;
   Workspace& operator=(const Workspace&) = delete;
 
-  [[nodiscard]] Ops& ops() { return ops_; }
+  [[nodiscard]] Executor& executor() { return executor_; }
 
  private:
   std::shared_ptr<Backend> backend_;
   Arena arena_;
-  Ops ops_;
+  Executor executor_;
 };
 
 }  // namespace kiln

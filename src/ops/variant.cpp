@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <set>
 
 #include "core/check.h"
@@ -23,6 +24,36 @@ int parse_block_size(std::string_view text, std::string_view entry) {
 
 Tensor Call::scratch(const Shape& shape, DType dtype) {
   return scratch_.emplace_back(executor_.allocate(shape, dtype));
+}
+
+bool Variant::handles_all(const std::vector<std::string>& settings) const {
+  const auto lists = [this](std::string_view setting) {
+    return std::ranges::count(handles, setting) > 0;
+  };
+  return lists(kPassedOn) || std::ranges::all_of(settings, lists);
+}
+
+std::vector<Variant> in_tier(Tier tier, std::vector<Variant> variants) {
+  for (Variant& each : variants) each.tier = tier;
+  return variants;
+}
+
+std::vector<Variant> registered_variants(std::initializer_list<Tier> tiers) {
+  const std::vector<std::vector<Variant>> files = Registration<Variant>::by_file();
+  std::vector<Variant> found;
+  for (const Tier tier : tiers) {
+    std::map<std::string_view, const void*> file_of;
+    for (const std::vector<Variant>& file : files) {
+      for (const Variant& each : file) {
+        if (each.tier != tier) continue;
+        // Otherwise the linker would decide which of them is preferred.
+        if (file_of.emplace(each.op, &file).first->second != &file)
+          fail("two files register variants of {} in one tier", each.op);
+        found.push_back(each);
+      }
+    }
+  }
+  return found;
 }
 
 const Variant& find_variant(const std::vector<Variant>& variants, std::string_view op,

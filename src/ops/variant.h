@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "core/registry.h"
 #include "ops/op.h"
 
 namespace kiln {
@@ -12,8 +13,8 @@ namespace kiln {
 class Backend;
 class Executor;
 
-/// A device's queues. Weight gradients take the side lane, where they fill the main lane's gaps.
-/// The third carries gradients to other ranks.
+/// A device's queues. Weight gradients take the side stream, where they fill the main stream's
+/// gaps. The third carries gradients to other ranks.
 enum class Stream : uint8_t { kMain, kSide, kExchange };
 
 /// One use of a variant. A variant that cannot do an op returns false before it queues anything. On
@@ -50,29 +51,53 @@ class Call {
 enum class Use : uint8_t {
   kAutomatic,  ///< Tried in order when the user names none.
   kOnRequest,  ///< For comparison, or not deterministic.
-  kUnfused,    ///< Automatic, and made of other ops.
 };
+
+/// Where a variant runs. A GPU prefers its tiers in this order, and all devices end with the last.
+enum class Tier : uint8_t {
+  kCpu,
+  kHopper,
+  kLibrary,  ///< cuBLASLt and cuDNN.
+  kGeneric,  ///< kiln's own kernels for any GPU.
+  kUnfused,  ///< The plain definition of a fused op, made of other ops.
+};
+
+/// Stands for all settings, in a variant that hands them to other ops without looking at them.
+inline constexpr std::string_view kPassedOn = "*";
 
 /// A named way to run one op.
 struct Variant {
   std::string_view op;
   std::string_view name;
+  /// The settings that it honours, as `Op::settings` spells them. It is never given an op with any
+  /// other, so a field that is added to an op cannot be ignored by the kernels that came before.
+  std::vector<std::string_view> handles;
   Use use;
-  std::function<bool(Call&, const Op&)> run;
+  std::function<bool(Call&, const Op&)> kernel;
+  Tier tier = Tier::kGeneric;
+
+  [[nodiscard]] bool handles_all(const std::vector<std::string>& settings) const;
+  /// Returns false if the variant declines the op.
+  [[nodiscard]] bool run(Call& call, const Op& given) const {
+    return handles_all(given.settings()) && kernel(call, given);
+  }
 };
 
 /// `Context` is Call, or a back end's own view of one.
 template <class Context, class TypedOp>
 Variant variant(std::string_view name, bool (*function)(Context&, const TypedOp&),
-                Use use = Use::kAutomatic) {
-  return {TypedOp::kName, name, use, [function](Call& call, const Op& op) {
+                std::initializer_list<std::string_view> handles = {}, Use use = Use::kAutomatic) {
+  return {TypedOp::kName, name, handles, use, [function](Call& call, const Op& op) {
             std::conditional_t<std::is_same_v<Context, Call>, Call&, Context> context(call);
-            return function(context, std::get<TypedOp>(op));
+            return function(context, op.get<TypedOp>());
           }};
 }
 
-/// Adds the fused ops' plain definitions, which serve where no kernel does.
-[[nodiscard]] std::vector<Variant> with_unfused(std::vector<Variant> variants);
+/// Each kernel file ends by registering its variants, in its order of preference.
+[[nodiscard]] std::vector<Variant> in_tier(Tier tier, std::vector<Variant> variants);
+
+/// The registered variants of these tiers, in order of preference.
+[[nodiscard]] std::vector<Variant> registered_variants(std::initializer_list<Tier> tiers);
 
 struct KernelChoice {
   std::string variant;

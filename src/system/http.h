@@ -24,7 +24,7 @@ struct HttpResponse {
 
   [[nodiscard]] bool ok() const { return error.empty() && status >= 200 && status < 300; }
   /// Says whether the failure may be temporary, so that a retry is worthwhile.
-  [[nodiscard]] bool may_pass() const {
+  [[nodiscard]] bool is_retryable() const {
     return !error.empty() || status == 408 || status == 429 || status >= 500;
   }
   [[nodiscard]] std::string header(const std::string& name) const;

@@ -7,6 +7,7 @@
 
 #include "core/check.h"
 #include "system/utf8.h"
+#include "tokenizer/new_characters.h"
 
 namespace kiln {
 namespace {
@@ -51,7 +52,8 @@ std::string_view foreign_syntax(std::string_view rest, bool in_class) {
 
 }  // namespace
 
-Regex::Regex(std::string pattern, const std::string& source) : pattern_(std::move(pattern)) {
+Regex::Regex(std::string pattern, const std::string& source)
+    : pattern_(std::move(pattern)), has_classes_(pattern_.find(R"(\p{)") != std::string::npos) {
   int error = 0;
   PCRE2_SIZE offset = 0;
   pcre2_code* code = pcre2_compile(
@@ -95,10 +97,20 @@ bool Regex::occurs_in(std::string_view text) const {
 }
 
 Regex::Matches::Matches(const Regex& regex, std::string_view text) : regex_(regex), text_(text) {
-  std::size_t at = utf8_length(text);
-  if (at == text.size()) return;
-  text_ = repaired_ = text;
-  for (; at < text.size(); at += utf8_length(text_.substr(at))) repaired_[at] = '\x01';
+  const auto replace = [&](std::size_t at, std::string_view with) {
+    if (repaired_.empty()) text_ = repaired_ = text;
+    with.copy(&repaired_[at], with.size());
+  };
+  for (std::size_t at = ascii_length(text); at < text.size(); at += ascii_length(text.substr(at))) {
+    const Character character = first_character(text.substr(at));
+    if (!character.valid) {
+      replace(at++, "\x01");
+      continue;
+    }
+    const std::string_view stand_in = regex.has_classes_ ? older_stand_in(character.code) : "";
+    if (!stand_in.empty()) replace(at, stand_in);
+    at += character.length;
+  }
 }
 
 std::optional<Regex::Match> Regex::Matches::next() {

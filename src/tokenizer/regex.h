@@ -45,6 +45,7 @@ class Regex {
 
  private:
   std::string pattern_;
+  bool has_classes_;  ///< It asks for Unicode's categories.
   std::shared_ptr<void> code_;
 };
 

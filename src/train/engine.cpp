@@ -12,71 +12,86 @@ namespace {
 
 using Part = Snapshot::Part;
 
-Skip skip_of(const StepResult& result, float admitted, const OutlierLimits& limits) {
-  if (std::isfinite(admitted)) return Skip::kNo;
-  if (std::isnan(result.loss_z)) return Skip::kNotFinite;
-  return limits.loss > 0 && result.loss_z > limits.loss ? Skip::kLossOutlier : Skip::kNormOutlier;
+Skip skip_of(const StepStats& stats, const OutlierLimits& limits) {
+  if (std::isfinite(stats.checked_norm)) return Skip::kNo;
+  if (std::isnan(stats.loss_z)) return Skip::kNotFinite;
+  return limits.loss > 0 && stats.loss_z > limits.loss ? Skip::kLossOutlier : Skip::kNormOutlier;
+}
+
+/// The weights were rounded to fp32, so their sum is not quite 1.
+double weighted_mean(const Tensor& losses, const Tensor& loss_weights) {
+  const std::span<float> values = elements<float>(losses);
+  const std::span<float> weights = elements<float>(loss_weights);
+  double total = 0;
+  for (std::size_t i = 0; i < values.size(); ++i) total += double{weights[i]} * values[i];
+  return total / std::accumulate(weights.begin(), weights.end(), 0.0);
 }
 
 }  // namespace
 
 int64_t training_bytes(const Compute& compute, const Config& config, const StepSettings& settings,
                        const OtherWork& other) {
-  return plan_bytes(compute, [&](Ops& op) {
-    const TrainingState state(compute, op, config, settings);
-    state.step(op);
-    std::ignore = state.shards.download(op, state.master, true);
-    if (other) other(op, state.weights);
+  return plan_bytes(compute, [&](Executor& executor) {
+    const TrainingState state(compute, executor, config, settings);
+    state.step(executor);
+    for (const Parameter& parameter : state.weights.table.parameters) {
+      if (parameter.trainable)
+        std::ignore = state.optimizer.read(executor, Part::kMaster, parameter, false);
+    }
+    if (other) other(executor, state.weights);
   });
 }
 
-Engine::Engine(const Compute& compute, const Weights& initial, const StepSettings& settings,
+Engine::Engine(const Compute& compute, const WeightSource& initial, const StepSettings& settings,
                const OtherWork& other)
     : workspace_(compute, training_bytes(compute, initial.config, settings, other)),
       backend_(*compute.backend),
-      state_(compute, ops(), initial.config, settings) {
-  // No kernel writes the gaps between gradients, so this once is enough.
-  for (const Tensor& tensor : {state_.grads.flat, state_.own_grads, state_.master, state_.m,
-                               state_.v, state_.decays, state_.windows, state_.seen})
-    backend_.fill_bytes(tensor, 0);
-  if (state_.fp8) backend_.fill_bytes(state_.fp8.scales, 0);
-  state_.shards.upload(backend_, initial.flat, state_.master);
-  state_.shards.upload(backend_, decay_flags(initial), state_.decays, kParameterGranule);
-  if (state_.rounded) ops().run(Convert{state_.master, state_.rounded});
-  state_.publish(ops());
+      state_(compute, executor(), initial.config, settings),
+      is_root_(compute.rank() == 0),
+      hf_config_(initial.hf_config) {
+  const Weights& weights = state_.weights;
+  weights.clear(executor());
+  state_.optimizer.clear(executor());
+  for (const Tensor& tensor : {state_.windows, state_.window_count}) backend_.fill_bytes(tensor, 0);
+  for (const Parameter& parameter : weights.table.parameters) {
+    const Tensor host = initial.read(parameter);
+    if (parameter.trainable) {
+      state_.optimizer.load(executor(), Part::kMaster, parameter, host);
+    } else {
+      weights.upload(executor(), parameter, host);
+    }
+  }
+  state_.optimizer.round_to_nearest(executor());
+  state_.optimizer.all_gather_weights(executor());
   for (Slot& slot : slots_) {
-    slot.rows = backend_.allocate_staging(state_.rows.shape(), DType::kI32);
+    slot.input = backend_.allocate_staging(state_.input.shape(), DType::kI32);
     slot.losses = backend_.allocate_staging(state_.losses.shape(), DType::kF32);
-    slot.verdict = backend_.allocate_staging(state_.verdict.shape(), DType::kF32);
+    slot.stats = backend_.allocate_staging(state_.stats.shape(), DType::kF32);
     slot.done = backend_.make_event();
   }
 }
 
 void Engine::prepare() {
-  const auto find_scales = [this] {
-    if (state_.fp8 && !std::exchange(has_scales_, true)) state_.calibrate(ops());
-  };
   // Matmuls are timed on real values, and the scales come from the matmuls that the run will use.
-  backend_.tune([&] {
-    find_scales();
-    state_.rehearse(ops());
+  backend_.tune([this] {
+    if (state_.weights.buffers.fp8 && !std::exchange(has_scales_, true))
+      state_.calibrate(executor());
+    if (backend_.info().is_gpu) state_.warm_up(executor());
   });
-  find_scales();  // For a back end that has nothing to tune.
-  const auto step = [this] { state_.step(ops()); };
+  const auto step = [this] { state_.step(executor()); };
   step_ = state_.settings.graph ? backend_.record(step) : step;
 }
 
-void Engine::submit(const Tensor& rows, float learning_rate, bool after_pause) {
+void Engine::submit(float learning_rate, bool after_pause) {
   Slot& slot = slot_of(queued_);
-  convert_on_host(rows, slot.rows);
-  backend_.copy(slot.rows, state_.rows);
+  backend_.copy(slot.input, state_.input);
   state_.clock.step = queued_;
   state_.clock.learning_rate = slot.learning_rate = learning_rate;
   if (!step_) prepare();
   if (after_pause) slot_of(queued_ - 1).done->record(Stream::kMain);
   step_();
   backend_.copy(state_.losses, slot.losses);
-  backend_.copy(state_.verdict, slot.verdict);
+  backend_.copy(state_.stats, slot.stats);
   slot.done->record(Stream::kMain);
   ++queued_;
 }
@@ -84,95 +99,85 @@ void Engine::submit(const Tensor& rows, float learning_rate, bool after_pause) {
 StepResult Engine::collect(int64_t step) {
   const Slot& slot = slot_of(step);
   slot.done->wait();
-  const std::span<float> losses = elements<float>(slot.losses);
-  const std::span<float> verdict = elements<float>(slot.verdict);
-  StepResult result{
-      step + 1,
-      std::accumulate(losses.begin(), losses.end(), 0.0) / static_cast<double>(losses.size()),
-      verdict[0],
-      slot.learning_rate,
-      slot.done->milliseconds_since(*slot_of(step - 1).done),
-      verdict[1],
-      verdict[2]};
-  result.skip = skip_of(result, verdict[3], state_.settings.outliers);
-  return result;
+  const StepStats& stats = *static_cast<const StepStats*>(slot.stats.data());
+  return {.step = step + 1,
+          .loss = weighted_mean(slot.losses, Batch::of_planes(slot.input).loss_weights),
+          .grad_norm = stats.grad_norm,
+          .learning_rate = slot.learning_rate,
+          .milliseconds = slot.done->milliseconds_since(*slot_of(step - 1).done),
+          .loss_z = stats.loss_z,
+          .norm_z = stats.norm_z,
+          .skip = skip_of(stats, state_.settings.outliers)};
 }
 
-void Engine::run(int64_t steps, const std::function<Tensor(int64_t)>& rows_of,
+void Engine::run(int64_t steps, const std::function<Batch(int64_t)>& batch_of,
                  const Schedule& schedule, const std::function<void(const StepResult&)>& report,
                  const std::function<bool()>& stop) {
   // The CPU has finished a step when `submit` returns, so there it is reported at once.
   const int64_t lookahead = backend_.info().is_gpu ? 1 : 0;
   const int64_t first = queued_;
   int64_t reported = first;
-  std::exception_ptr bad_rows;
+  std::exception_ptr bad_batch;
   while (queued_ < steps && !(stop && stop())) {
-    Tensor rows;
     try {
-      rows = rows_of(queued_);
+      prepare_batch(batch_of(queued_), state_.weights.config(),
+                    Batch::of_planes(slot_of(queued_).input));
     } catch (...) {
-      bad_rows = std::current_exception();
+      bad_batch = std::current_exception();
       break;
     }
-    submit(rows, schedule.rate(queued_), queued_ == first);
+    submit(schedule.rate(queued_), queued_ == first);
     if (queued_ - reported > lookahead) report(collect(reported++));
   }
   while (reported < queued_) report(collect(reported++));
-  if (bad_rows) std::rethrow_exception(bad_rows);
+  if (bad_batch) std::rethrow_exception(bad_batch);
 }
 
 Snapshot Engine::snapshot() {
-  const Config& config = state_.weights.config;
-  const auto fetch = [this](Part which) {
-    return state_.shards.download(ops(), tensor_of(which),
-                                  which != Part::kExpAvgSq || !state_.settings.muon);
+  const auto read = [this](Part part, const Parameter& parameter) {
+    if (parameter.trainable) return state_.optimizer.read(executor(), part, parameter, is_root_);
+    return is_root_ ? backend_.download(state_.weights[parameter].value) : Tensor();
   };
   const Tensor windows = backend_.download(state_.windows);
-  Snapshot snapshot{config,
-                    queued_,
-                    static_cast<bool>(state_.rounded),
-                    [=](Part which) { return Weights(config, fetch(which)); },
-                    {windows.as<float>(), windows.as<float>() + windows.size()},
-                    *backend_.download(state_.seen).as<int32_t>()};
+  Snapshot snapshot{.table = state_.weights.table,
+                    .steps = queued_,
+                    .has_rounded = state_.optimizer.has(Part::kRounded),
+                    .read = read,
+                    .hf_config = hf_config_,
+                    .windows = {windows.as<float>(), windows.as<float>() + windows.size()},
+                    .window_count = *backend_.download(state_.window_count).as<int32_t>()};
   if (has_scales_) {
-    const Tensor scales = backend_.download(state_.fp8.scales);
+    const Tensor scales = backend_.download(state_.weights.buffers.fp8.scales);
     for (const Fp8Scale& scale :
          std::span(static_cast<const Fp8Scale*>(scales.data()), scales.rows()))
-      snapshot.peaks.push_back(scale.peak);
+      snapshot.amax_history.push_back(scale.amax_history);
   }
-  if (state_.shards.alone()) return snapshot;
-  std::map<Part, Tensor> parts;
-  for (const Part which : snapshot.parts()) parts[which] = fetch(which);
-  snapshot.part = nullptr;
-  if (parts[Part::kMaster])
-    snapshot.part = [=](Part which) { return Weights(config, parts.at(which)); };
   return snapshot;
 }
 
 void Engine::restore(const Snapshot& snapshot) {
   for (const Part part : snapshot.parts()) {
-    if (part != Part::kMaster && tensor_of(part))
-      state_.shards.upload(backend_, snapshot.part(part).flat, tensor_of(part));
+    if (part == Part::kMaster || !state_.optimizer.has(part)) continue;
+    const WeightSource stored = snapshot.weights(part);
+    for (const Parameter& parameter : state_.weights.table.parameters) {
+      if (parameter.trainable)
+        state_.optimizer.load(executor(), part, parameter, stored.read(parameter));
+    }
   }
-  state_.publish(ops());
+  state_.optimizer.all_gather_weights(executor());
   queued_ = snapshot.steps;
   const auto upload = [&](std::vector<float> values, const Tensor& to) {
     backend_.upload({values.data(), {std::ssize(values)}, DType::kF32}, to);
   };
-  if (state_.fp8 && !snapshot.peaks.empty()) {
-    upload(snapshot.peaks, state_.fp8.seen);
-    ops().run(Fp8Rescale{state_.fp8.seen, state_.fp8.scales});
+  if (const Fp8State& fp8 = state_.weights.buffers.fp8; fp8 && !snapshot.amax_history.empty()) {
+    upload(snapshot.amax_history, fp8.amax);
+    executor().run(Fp8Rescale{fp8.amax, fp8.scales});
     has_scales_ = true;
   }
   if (snapshot.windows.empty()) return;
   upload(snapshot.windows, state_.windows);
-  int32_t seen = snapshot.seen;
-  backend_.upload({&seen, {1}, DType::kI32}, state_.seen);
-}
-
-const Tensor& Engine::tensor_of(Part part) const {
-  const std::array tensors{&state_.master, &state_.m, &state_.v, &state_.rounded};
-  return *tensors.at(static_cast<std::size_t>(part));
+  int32_t count = snapshot.window_count;
+  backend_.upload({&count, {1}, DType::kI32}, state_.window_count);
 }
 
 }  // namespace kiln

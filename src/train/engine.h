@@ -2,7 +2,6 @@
 
 #include <array>
 
-#include "data/loader.h"
 #include "model/snapshot.h"
 #include "ops/plan.h"
 #include "optim/schedule.h"
@@ -25,7 +24,7 @@ struct StepResult {
 };
 
 /// Other uses of the weights between steps, which need room in the plan too.
-using OtherWork = std::function<void(Ops&, const Weights&)>;
+using OtherWork = std::function<void(Executor&, const Weights&)>;
 
 /// The device memory that an Engine takes.
 [[nodiscard]] int64_t training_bytes(const Compute& compute, const Config& config,
@@ -35,39 +34,44 @@ using OtherWork = std::function<void(Ops&, const Weights&)>;
 /// never waits for the host.
 class Engine {
  public:
-  Engine(const Compute& compute, const Weights& initial, const StepSettings& settings,
+  /// Reads each parameter of `initial` once, in the order of the table.
+  Engine(const Compute& compute, const WeightSource& initial, const StepSettings& settings,
          const OtherWork& other = {});
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
 
-  /// Trains until `steps` are done. `rows_of` gives a step's rows, as Loader::rows does. If that
-  /// throws, or `stop` says so, no more is queued, and what has been is reported first.
-  void run(int64_t steps, const std::function<Tensor(int64_t)>& rows_of, const Schedule& schedule,
+  /// Trains until `steps` are done. `batch_of` gives a whole step's batch on the host. The loss is
+  /// the weighted mean over all of it, however it is split, so each rank needs all targets and loss
+  /// weights. If it throws, or `stop` says so, no more is queued, and what has been is reported
+  /// first.
+  void run(int64_t steps, const std::function<Batch(int64_t)>& batch_of, const Schedule& schedule,
            const std::function<void(const StepResult&)>& report,
            const std::function<bool()>& stop = {});
 
-  /// Its parts are read from the device when they are asked for, so it holds until the next `run`.
-  /// Several ranks must all call this, and then only the first gets parts, on the host already.
+  /// Its tensors are read from the device when they are asked for, so it holds until the next
+  /// `run`. Several ranks must all read the same tensors in the same order, and only the first gets
+  /// them.
   [[nodiscard]] Snapshot snapshot();
   /// Takes all of a snapshot but its master weights, which the engine was made with.
   void restore(const Snapshot& snapshot);
 
   [[nodiscard]] int64_t steps_done() const { return queued_; }
-  [[nodiscard]] Ops& ops() { return workspace_.ops(); }
+  [[nodiscard]] Executor& executor() { return workspace_.executor(); }
   [[nodiscard]] const TrainingState& state() const { return state_; }
 
  private:
   /// The host's side of a step in flight.
   struct Slot {
-    Tensor rows, losses, verdict;
+    Tensor input, losses, stats;
     float learning_rate = 0;
     std::unique_ptr<Event> done;
   };
 
   Slot& slot_of(int64_t step) { return slots_.at((step + std::ssize(slots_)) % slots_.size()); }
-  [[nodiscard]] const Tensor& tensor_of(Snapshot::Part part) const;
+
   void prepare();
-  void submit(const Tensor& rows, float learning_rate, bool after_pause);
+  /// Queues the step whose batch is in its slot.
+  void submit(float learning_rate, bool after_pause);
   StepResult collect(int64_t step);
 
   Workspace workspace_;
@@ -77,6 +81,8 @@ class Engine {
   Replay step_;
   int64_t queued_ = 0;
   bool has_scales_ = false;
+  bool is_root_;
+  std::string hf_config_;
 };
 
 }  // namespace kiln

@@ -7,6 +7,7 @@
 
 #include "data/holdout.h"
 #include "data/paths.h"
+#include "system/log.h"
 #include "train/run_sources.h"
 #include "train/step_size.h"
 
@@ -25,13 +26,27 @@ Tokenizer choose_tokenizer(TextSettings text, ModelSource& model,
                            const TokenizerNeed& need) {
   if (resumed && text.tokenizer.empty()) {
     const std::optional<Tokenizer> saved = Tokenizer::saved_in(resumed->folder);
-    model.set_default_vocab(resumed->snapshot.config.vocab);
+    model.set_default_vocab(resumed->snapshot.config().vocab);
     if (saved && (saved->can_encode() || need.use != TokenizerUse::kEncoding)) return *saved;
   }
   if (text.tokenizer.empty() && data_is_shards && need.marked_shard.empty() && model.is_fresh() &&
       model.config().vocab == kGpt2Vocab)
     text.tokenizer = "gpt2";
   return text.tokenizer_for(model, need);
+}
+
+/// Gives a trained model a row for each token. A resumed run keeps the rows that it has.
+void grow_embedding(ModelSource& model, const Tokenizer& tokenizer,
+                    const std::optional<RunDirectory::Resumed>& resumed) {
+  const int64_t before = model.config().vocab;
+  const int64_t after =
+      std::min(tokenizer.vocab(), resumed ? resumed->snapshot.config().vocab : INT64_MAX);
+  if (model.is_fresh() || after <= before) return;
+  model.grow_vocab(after);
+  notice_once(
+      fmt::format("the tokenizer has {} tokens and the model {}, so its embedding grows; each new "
+                  "row starts as the mean of the others",
+                  after, before));
 }
 
 /// Shortens the rows for a small data set. A few notes would otherwise fill only a row or two, and
@@ -152,6 +167,7 @@ RunData open_run_data(const TrainSettings& settings, ModelSource& model,
                                has_text_questions ? TokenizerUse::kEncoding : TokenizerUse::kIds);
   RunData data;
   data.tokenizer = choose_tokenizer(settings.text, model, resumed, data_is_shards, need);
+  grow_embedding(model, data.tokenizer, resumed);
   const auto open = [&](const std::vector<Path>& paths) {
     return TokenStream(paths, data.tokenizer, model.config().vocab, reading);
   };

@@ -10,7 +10,7 @@
 #include "infer/hellaswag.h"
 #include "system/log.h"
 #include "system/progress_counter.h"
-#include "system/utf8.h"
+
 #include "train/progress.h"
 #include "train/step_size.h"
 
@@ -30,7 +30,7 @@ TrainSettings resumed_settings(const TrainSettings& requested,
                                const RunDirectory::Resumed& resumed) {
   // The checkpoint has the model and its tokenizer, wherever they once came from.
   StoredFlags stored = resumed.settings.flags;
-  stored["--model"] = {to_string(resumed.snapshot.config)};
+  stored["--model"] = {to_string(resumed.snapshot.config())};
   stored.erase("--tokenizer");
   TrainSettings settings = merged_with(requested, stored);
   if (settings.compute.tuning.empty()) {
@@ -113,6 +113,7 @@ RunPlan::RunPlan(const TrainSettings& requested, distributed::ProcessGroup proce
   group.require_same({{"the model's shape", to_string(model.config())},
                       {"whether --model is trained", fine_tuning ? "yes" : "no"}});
   require_same_data(data, group);
+  model.fetch();
   compute = settings.compute.open(group);
 
   // Each default that is worked out goes back into `settings`, so that a resumed run keeps it.
@@ -144,10 +145,10 @@ RunPlan::RunPlan(const TrainSettings& requested, distributed::ProcessGroup proce
 }
 
 OtherWork RunPlan::other_work(const StepSettings& sizes) const {
-  return [this, sizes](Ops& op, const Weights& weights) {
-    std::ignore = evaluate(op, weights, data.validation, sizes.batch, sizes.seq, group);
-    std::ignore = score_hellaswag(op, weights, data.hellaswag, group);
-    if (sample_tokens > 0) std::ignore = sample(op, weights);
+  return [this, sizes](Executor& executor, const Weights& weights) {
+    std::ignore = evaluate(executor, weights, data.validation, sizes.batch, sizes.seq, group);
+    std::ignore = score_hellaswag(executor, weights, data.hellaswag, group);
+    if (sample_tokens > 0) std::ignore = sample(executor, weights);
   };
 }
 
@@ -155,19 +156,22 @@ int64_t RunPlan::device_bytes(const StepSettings& sizes) const {
   return training_bytes(compute, model.config(), sizes, other_work(sizes));
 }
 
-std::string RunPlan::sample(Ops& op, const Weights& weights) const {
+std::string RunPlan::sample(Executor& executor, const Weights& weights) const {
   constexpr int64_t kPromptTokens = 8;
   constexpr Sampling kSampling{0.7F};
   const Tokenizer& tokenizer = data.tokenizer;
   std::vector<int32_t> prompt(std::min(kPromptTokens, data.validation.size()));
   data.validation.read(0, prompt);
   const Generation generation =
-      generate(op, weights, prompt,
-               {sample_tokens, data.seq, std::min(tokenizer.vocab(), weights.config.vocab),
+      generate(executor, weights, prompt,
+               {sample_tokens, data.seq, std::min(tokenizer.vocab(), weights.config().vocab),
                 kSampling, seeded_draws(settings.seed)},
                [](int64_t, auto) { note_progress(); });
-  if (op.options().dry) return {};
-  return repaired_utf8(tokenizer.decode(prompt) + tokenizer.decode(generation.samples[0]));
+  if (executor.dry()) return {};
+  TextDecoder decoder(tokenizer);
+  std::string text = decoder.push(prompt);
+  text += decoder.push(generation.samples[0]);
+  return text + decoder.finish();
 }
 
 }  // namespace kiln

@@ -21,7 +21,7 @@ struct RunPlan {
   /// Returns the device memory that the run needs with steps of this size.
   [[nodiscard]] int64_t device_bytes(const StepSettings& sizes) const;
   /// Continues the opening of the validation text. A dry run returns no text.
-  [[nodiscard]] std::string sample(Ops& op, const Weights& weights) const;
+  [[nodiscard]] std::string sample(Executor& executor, const Weights& weights) const;
 
   distributed::ProcessGroup group;
   RunDirectory directory;

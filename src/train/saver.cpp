@@ -3,6 +3,7 @@
 #include <omp.h>
 
 #include <map>
+#include <tuple>
 
 #include "core/check.h"
 #include "core/host_tensor.h"
@@ -12,38 +13,76 @@ namespace {
 
 using Part = Snapshot::Part;
 
-Snapshot with_checked_parts(Snapshot snapshot) {
-  snapshot.part = [fetch = snapshot.part, steps = snapshot.steps](Part which) {
-    Weights weights = fetch(which);
-    if (weights.flat.dtype() == DType::kF32 && !is_all_finite(weights.flat)) {
+Snapshot with_checked_tensors(Snapshot snapshot) {
+  snapshot.read = [read = snapshot.read, steps = snapshot.steps](Part part,
+                                                                 const Parameter& parameter) {
+    Tensor tensor = read(part, parameter);
+    if (!is_all_finite(tensor))
       fail("the state after step {} is not finite, so it was not saved", steps);
-    }
-    return weights;
+    return tensor;
   };
   return snapshot;
 }
 
 Snapshot copied_to_host(Snapshot snapshot) {
-  const auto copies = std::make_shared<std::map<Part, Weights>>();
-  for (const Part part : snapshot.parts()) copies->emplace(part, snapshot.part(part));
-  snapshot.part = [copies](Part which) { return copies->at(which); };
+  const auto copies = std::make_shared<std::map<std::pair<Part, int64_t>, Tensor>>();
+  for (const Part part : snapshot.parts()) {
+    for (const Parameter& parameter : snapshot.table.parameters) {
+      if (Snapshot::has(part, parameter))
+        (*copies)[{part, parameter.index}] = snapshot.read(part, parameter);
+    }
+  }
+  snapshot.read = [copies](Part part, const Parameter& parameter) {
+    return copies->at({part, parameter.index});
+  };
   return snapshot;
 }
 
+/// What the root asks the other ranks to help with. A negative index ends their service.
+struct Request {
+  int64_t part = 0;  ///< As wide as the index, so that no padding is sent.
+  int64_t index = -1;
+};
+
 }  // namespace
+
+void use_on_root(const Snapshot& snapshot, const distributed::ProcessGroup& group,
+                 const SnapshotWriter& use) {
+  std::exception_ptr error;
+  if (group.is_root()) {
+    Snapshot announced = snapshot;
+    announced.read = [&](Part part, const Parameter& parameter) {
+      std::ignore = group.gather(Request{static_cast<int64_t>(part), parameter.index});
+      return snapshot.read(part, parameter);
+    };
+    try {
+      use(announced);
+    } catch (...) {
+      error = std::current_exception();
+    }
+  }
+  // The root's own empty request ends this loop on all ranks.
+  for (Request asked = group.gather(Request())[0]; asked.index >= 0;
+       asked = group.gather(Request())[0])
+    std::ignore =
+        snapshot.read(static_cast<Part>(asked.part), snapshot.table.parameters.at(asked.index));
+  group.all_or_throw([&] {
+    if (error) std::rethrow_exception(error);
+  });
+}
 
 void Saver::save(const Snapshot& snapshot, const SnapshotWriter& write, bool in_background) {
   finish();
   // Three fp32 parts and one of bf16, with as much again left for the rest of the machine.
   constexpr int64_t kBytesPerParameter = 2 * 14;
   if (!in_background ||
-      kBytesPerParameter * snapshot.config.parameter_count() > free_host_memory()) {
-    write(with_checked_parts(snapshot));
+      kBytesPerParameter * snapshot.config().parameter_count() > free_host_memory()) {
+    write(with_checked_tensors(snapshot));
     return;
   }
   writing_ = std::async(std::launch::async, [write, copy = copied_to_host(snapshot)]() mutable {
     omp_set_num_threads(1);  // For this thread only. Training has the rest.
-    write(with_checked_parts(std::exchange(copy, {})));
+    write(with_checked_tensors(std::exchange(copy, {})));
   });
 }
 

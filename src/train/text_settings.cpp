@@ -71,6 +71,24 @@ std::optional<Tokenizer> from_shard(const Path& shard, const ModelSource& model)
       shard.string(), mark.name, mark.vocab);
 }
 
+void warn_if_foreign(const Tokenizer& tokenizer, const std::string& name,
+                     const ModelSource& model) {
+  if (model.is_fresh()) return;
+  try {
+    const std::optional<Tokenizer> own = model.tokenizer();
+    if (own && !own->gives_same_ids(tokenizer)) {
+      notice_once(
+          fmt::format("warning: --tokenizer {} gives other ids than the model's own, so they will "
+                      "not mean what the model learnt",
+                      name));
+    }
+  } catch (const InputError& error) {
+    // A tokenizer that kiln cannot read is a good reason to name another.
+    notice_once(fmt::format("warning: --tokenizer {} cannot be compared with the model's own: {}",
+                            name, error.what()));
+  }
+}
+
 }  // namespace
 
 TokenizerNeed use_for(const std::vector<Path>& files, TokenizerUse otherwise) {
@@ -98,6 +116,7 @@ Tokenizer TextSettings::tokenizer_for(ModelSource& model, const TokenizerNeed& n
   std::optional<Tokenizer> chosen;
   if (!tokenizer.empty()) {
     chosen = named_tokenizer(need.use);
+    warn_if_foreign(*chosen, tokenizer, model);
   } else if (!need.marked_shard.empty()) {
     chosen = from_shard(need.marked_shard, model);
   }

@@ -159,7 +159,8 @@ class TrainLoop {
       if (result.step < pause) callbacks_.flush_metrics();
       count_skip(result);
     };
-    engine_.run(pause, [&](int64_t) { return rows; }, loop_.schedule, report, stop_or_read);
+    engine_.run(
+        pause, [&](int64_t) { return Batch::of_rows(rows); }, loop_.schedule, report, stop_or_read);
     return bad_data;
   }
 
@@ -191,10 +192,8 @@ class TrainLoop {
   }
 
   void take_checkpoint(const SnapshotWriter& write, bool in_background) {
-    const Snapshot snapshot = engine_.snapshot();
-    group_.all_or_throw([&] {
-      if (group_.is_root()) saver_.save(snapshot, write, in_background);
-    });
+    use_on_root(engine_.snapshot(), group_,
+                [&](const Snapshot& snapshot) { saver_.save(snapshot, write, in_background); });
     saved_step_ = step();
   }
 

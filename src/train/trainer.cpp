@@ -2,6 +2,7 @@
 
 #include "core/host_tensor.h"
 #include "core/statistics.h"
+#include "data/loader.h"
 #include "infer/evaluate.h"
 #include "infer/hellaswag.h"
 #include "system/log.h"
@@ -21,16 +22,24 @@ Span own_rows(const TrainingState& state) {
   return {state.own_batches.first * batch, state.own_batches.count * batch};
 }
 
-Weights starting_weights(const RunPlan& plan) {
-  if (const auto& resumed = plan.directory.resumed())
-    return resumed->snapshot.part(Snapshot::Part::kMaster);
-  Weights weights = plan.model.weights(plan.step.seed);
+WeightSource starting_weights(const RunPlan& plan) {
+  if (const auto& resumed = plan.directory.resumed()) return resumed->snapshot.weights();
+  WeightSource weights = plan.model.weights(plan.step.seed);
   // Fresh weights follow from the shape and the seed, which the ranks have compared already.
-  if (plan.group.ranks() > 1 && !plan.model.is_fresh()) {
-    plan.group.require_same(
-        {{"the starting weights (--model)",
-          fmt::format("the checksum {:08x}", crc32_of(bytes_of(elements<float>(weights.flat))))}});
-  }
+  if (plan.group.ranks() == 1 || plan.model.is_fresh()) return weights;
+  // The engine reads each tensor once and in order, so the checksum is complete at the last.
+  weights.read = [read = weights.read, group = plan.group,
+                  last = ParameterTable(weights.config).parameters.back().index,
+                  checksum = uint32_t{0}](const Parameter& parameter) mutable {
+    Tensor tensor = read(parameter);
+    checksum = crc32_of(
+        {static_cast<const char*>(tensor.data()), static_cast<std::size_t>(tensor.bytes())},
+        checksum);
+    if (parameter.index == last)
+      group.require_same(
+          {{"the starting weights (--model)", fmt::format("the checksum {:08x}", checksum)}});
+    return tensor;
+  };
   return weights;
 }
 
@@ -55,7 +64,7 @@ class RunCallbacks final : public TrainCallbacks {
         engine_(engine),
         loader_(plan.data.train, plan.step.rows(), plan.step.seq, plan.step.seed,
                 own_rows(engine.state())),
-        throughput_(plan.compute, weights().config, plan.step),
+        throughput_(plan.compute, weights().config(), plan.step),
         progress_(throughput_, plan.schedule.steps) {
     if (plan.group.is_root()) {
       metrics_.emplace(plan.directory.path() / kMetricsName);
@@ -83,7 +92,7 @@ class RunCallbacks final : public TrainCallbacks {
     train_loop(engine_, *this, loop, plan_.group, should_stop);
     return {line_, checkpoint_path(plan_.directory.path(), engine_.steps_done()),
             milliseconds_.empty() ? std::nullopt : std::optional(median(milliseconds_)),
-            memory_in_use(plan_.compute, weights().config, plan_.step), sample_};
+            memory_in_use(plan_.compute, weights().config(), plan_.step), sample_};
   }
 
   Tensor rows(int64_t step) override { return loader_.rows(step); }
@@ -123,7 +132,7 @@ class RunCallbacks final : public TrainCallbacks {
       if (line.contains(key)) line.erase(key);
     }
     return [&plan = plan_, line](const Snapshot& snapshot) {
-      plan.directory.save(snapshot, line, plan.data.tokenizer,
+      plan.directory.save(snapshot, line, plan.data.tokenizer.for_trained_model(),
                           {plan.settings.keep, plan.settings.keep_every});
     };
   }
@@ -132,8 +141,8 @@ class RunCallbacks final : public TrainCallbacks {
   [[nodiscard]] const Weights& weights() const { return engine_.state().weights; }
 
   void validate(int64_t step) {
-    const double loss = evaluate(engine_.ops(), weights(), plan_.data.validation, plan_.step.batch,
-                                 plan_.step.seq, plan_.group)
+    const double loss = evaluate(engine_.executor(), weights(), plan_.data.validation,
+                                 plan_.step.batch, plan_.step.seq, plan_.group)
                             .loss;
     if (step == 0) log_line(fmt::format("before training | val {:.4f}", loss));
     if (step > 0) line_["val_loss"] = loss;
@@ -141,14 +150,15 @@ class RunCallbacks final : public TrainCallbacks {
 
   void score(int64_t step) {
     const double accuracy =
-        score_hellaswag(engine_.ops(), weights(), plan_.data.hellaswag, plan_.group).accuracy();
+        score_hellaswag(engine_.executor(), weights(), plan_.data.hellaswag, plan_.group)
+            .accuracy();
     line_["hellaswag"] = accuracy;
     log_line(fmt::format("step {} | HellaSwag {:.4f}", step, accuracy));
   }
 
   void sample(int64_t step) {
     if (!samples_) return;
-    sample_ = plan_.sample(engine_.ops(), weights());
+    sample_ = plan_.sample(engine_.executor(), weights());
     samples_->append(to_line({{"step", step}, {"text", sample_}}));
     if (step < plan_.schedule.steps) log_line(fmt::format("step {} | sample:\n{}", step, sample_));
   }

@@ -18,6 +18,7 @@
 #include "llmc/checkpoint.h"
 #include "llmc/descriptor.h"
 #include "llmc/options.h"
+#include "ops/outlier_check.h"
 #include "report/page.h"
 #include "system/utf8.h"
 #include "tokenizer/hf_tokenizer.h"
@@ -103,13 +104,14 @@ void read_questions(const Path& file) {
 
 void read_whole_checkpoint(const Path& file) {
   const Snapshot snapshot = read_checkpoint(file.parent_path()).snapshot;
-  for (const Snapshot::Part part : snapshot.parts()) snapshot.part(part);
+  for (const Snapshot::Part part : snapshot.parts())
+    std::ignore = HostWeights(snapshot.weights(part));
 }
 
 void resume_llmc(const Path& file) {
   const llmc::SavedRun saved = llmc::read_checkpoint(file.parent_path(), 1, 0, 1);
   if (saved.ranks != 1) return;
-  saved.snapshot.part(Snapshot::Part::kMaster);
+  std::ignore = HostWeights(saved.snapshot.weights());
   llmc::SampleLoader loader(small_shards(), 2, true);
   loader.go_to(saved.bookmark.loader, "");
   loader.next(host_tensor({40}, DType::kI32), host_tensor({40}, DType::kI32));
@@ -217,7 +219,7 @@ const std::vector<Parser>& all_parsers() {
        [](const Path& file) { std::ignore = damage_in(file.parent_path(), Need::kTrainingState); }},
       {"index", "index.json", [](const Path& file) { std::ignore = files_in_index(file); }},
       {"llmc_model", "model_00000001.bin",
-       [](const Path& file) { std::ignore = read_llmc_model(MappedFile(file)); }},
+       [](const Path& file) { std::ignore = HostWeights(open_llmc_model(MappedFile(file))); }},
       {"llmc_state", "state_00000001_00000.bin", resume_llmc},
       {"activations", "activations.bin",
        [](const Path& file) {
@@ -235,7 +237,7 @@ const std::vector<Parser>& all_parsers() {
       {"llmc_flags", "flags",
        [](const Path& file) {
          llmc::Options options = llmc::parse_options(words_of(file));
-         llmc::settle_step_size(options, llmc::launch_of(options).ranks);
+         llmc::resolve_step_size(options, llmc::launch_of(options).ranks);
          std::ignore = llmc::config_of(options.model);
        }},
       {"kernel_flags", "kernels",
@@ -249,8 +251,13 @@ const std::vector<Parser>& all_parsers() {
 void write_samples(const Path& folder) {
   write_text_samples(folder);
   Tokenizer::read(folder / "old").save(folder);
-  const Snapshot snapshot{kTiny, 1, true, [](Snapshot::Part) { return fresh_weights(kTiny, 0); },
-                          std::vector<float>(2 * kOutlierWindow)};
+  const Snapshot snapshot{
+      .table = ParameterTable(kTiny),
+      .steps = 1,
+      .has_rounded = true,
+      .read = [](Snapshot::Part,
+                 const Parameter& parameter) { return fresh_weights(kTiny, 0).read(parameter); },
+      .windows = std::vector<float>(2 * kOutlierWindow)};
   write_checkpoint({snapshot, "{}"}, Tokenizer(kTiny.vocab), folder / "checkpoint");
   llmc::write_checkpoint(
       snapshot, {llmc::Bookmark{llmc::SampleLoader(small_shards(), 2, true).place()}.packed()}, {},

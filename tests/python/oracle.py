@@ -32,7 +32,7 @@ def gpt2_config(layers, heads, channels, context, vocab):
 def random_model(config, seed=0):
     """The architecture's own initialisation, with noise so that no bias is 0 and no scale is 1."""
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(config)
+    model = AutoModelForCausalLM.from_config(copy.deepcopy(config))
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += 0.04 * torch.randn_like(parameter)
@@ -45,8 +45,9 @@ def make_model(layers, heads, channels, context, vocab):
 
 
 def parameters_of(model):
-    """By their names in the hub's files, where GPT-2's have no prefix. A tied head is left out."""
-    return {name.removeprefix("transformer."): p for name, p in model.named_parameters()}
+    """By their names, without the prefix of the model's body. A tied head is left out."""
+    prefix = f"{model.base_model_prefix}."
+    return {name.removeprefix(prefix): p for name, p in model.named_parameters()}
 
 
 def block_matrices_of(model):

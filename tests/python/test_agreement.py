@@ -9,6 +9,7 @@ from typing import NamedTuple
 import oracle
 import pytest
 import torch
+from families import CONFIGS
 from safetensors.torch import load_file, save_file
 from transformers import PretrainedConfig
 
@@ -23,8 +24,13 @@ CASES = {
     "gpt2-aligned": Case(oracle.gpt2_config(3, 3, 192, 256, 1000), batch=4, seq=256),
     "gpt2-odd": Case(oracle.gpt2_config(2, 4, 60, 41, 331), batch=8, seq=37),
     "gpt2-one_token": Case(oracle.gpt2_config(2, 2, 128, 8, 331), batch=256, seq=1),
+    "llama": Case(CONFIGS["llama"], batch=4, seq=128),
+    "llama-biases": Case(CONFIGS["llama-biases"], batch=8, seq=37),
+    "mistral": Case(CONFIGS["mistral"], batch=4, seq=70),
+    "qwen2": Case(CONFIGS["qwen2"], batch=4, seq=70),
+    "qwen3": Case(CONFIGS["qwen3"], batch=4, seq=64),
 }
-MUON_CASES = ["gpt2-odd"]
+MUON_CASES = ["gpt2-odd", "qwen3"]
 # In bf16, a few elements make most of a short vector's error after ten steps, so one draw's ratio
 # is mostly luck. Draws are pooled until a vector of the model's width has this many elements.
 POOLED_ELEMENTS = 2048

@@ -64,11 +64,8 @@ def test_each_kind_of_safetensors_folder_loads(kiln, tmp_path, dtype, layout):
     ("field", "value"),
     [
         ("activation_function", "gelu"),
-        ("model_type", "llama"),
-        ("layer_norm_epsilon", 1e-6),
+        ("model_type", "gpt_neo"),
         ("scale_attn_by_inverse_layer_idx", True),
-        ("tie_word_embeddings", False),
-        ("n_inner", 100),
         ("n_layer", 1),
         ("n_embd", 2**70),
     ],
@@ -78,6 +75,17 @@ def test_other_arithmetic_is_refused_by_field(kiln, model, tmp_path, field, valu
     path = tmp_path / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {field: value}))
     assert f"{field} is" in kiln.run("generate", "--model", tmp_path, status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("fields", "tensor"),
+    [({"tie_word_embeddings": False}, "lm_head.weight"), ({"n_inner": 100}, "mlp.c_fc.weight")],
+)
+def test_a_config_that_belies_the_weights_names_the_tensor(kiln, model, tmp_path, fields, tensor):
+    model.save_pretrained(tmp_path)
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+    assert tensor in kiln.run("generate", "--model", tmp_path, status=2).stderr
 
 
 @pytest.mark.parametrize("batch", [1, 3])
@@ -105,7 +113,7 @@ def test_a_run_opens_in_transformers_with_its_tokenizer(kiln, tmp_path):
         *["--steps", 5, "--out", tmp_path / "run"],
     )
     tokenizer = AutoTokenizer.from_pretrained(result["model"])
-    ids = tokenizer(tokenizer.bos_token + text, return_tensors="pt").input_ids
+    ids = tokenizer(text, return_tensors="pt").input_ids
     assert ids[0].tolist() == [256, *text.encode()]
     assert tokenizer.decode(ids[0, 1:]) == text
     loss = GPT2LMHeadModel.from_pretrained(result["model"])(ids, labels=ids).loss.item()

@@ -151,6 +151,6 @@ def test_fine_tuning_gpt2_leaves_a_model_that_transformers_opens(kiln, gpt2, tmp
     expected = GPT2LMHeadModel.from_pretrained(result["model"]).generate(ids, max_new_tokens=6)
     flags = ["--prompt", "Dear", "--temperature", 0, "--max-tokens", 6, "--precision", "fp32"]
     found = kiln.json("generate", "--model", tmp_path / "run", *flags)
-    assert found["tokens"] == expected[0, 1:].tolist()
+    assert found["tokens"] == expected[0, ids.shape[1] :].tolist()
     losses = [line["val_loss"] for line in metrics_of(tmp_path / "run")]
     assert losses[-1] < losses[0]

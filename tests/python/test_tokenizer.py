@@ -49,7 +49,7 @@ def test_random_texts_get_the_reference_ids(tokenize, gpt2, reference, tmp_path,
 
 @pytest.mark.heavy
 def test_every_character_is_in_the_references_class(tokenize, gpt2, reference, tmp_path):
-    # A tokenizer that removes unassigned code points shows which characters PCRE2 knows.
+    # A tokenizer that removes unassigned code points shows which characters kiln knows.
     codes = [code for code in range(sys.maxunicode + 1) if not 0xD800 <= code < 0xE000]
     path = write_json_lines(tmp_path / "codes.jsonl", [{"text": "".join(map(chr, codes))}])
     steps = [
@@ -62,6 +62,7 @@ def test_every_character_is_in_the_references_class(tokenize, gpt2, reference, t
     kept = tokenize(path, "--tokenizer", sieve)[1:]
     characters = Tokenizer.from_str(family_json("gpt2")).decode(kept)
     assert len(characters) >= 144_697  # As many as Unicode 14 has.
+    assert {"\ua7cb", "\U00011f04", "\U0001e5fa"} < set(characters)  # These came later.
     # Before 's, a letter or a number leaves the contraction whole, and anything else takes its '.
     # Between two newlines, only a space keeps them in one word with a third.
     texts = ["".join(f"{c}'s\n\n{c}" for c in characters[i::500]) for i in range(500)]

@@ -7,7 +7,6 @@ import unicodedata
 from pathlib import Path
 from typing import Any
 
-import pytest
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as pre
 
@@ -136,8 +135,6 @@ def write_family(folder: Path, family: str, **fields: object) -> Path:
 def ask(kiln: Any, tokenizer: Path, scratch: Path, **request: object) -> Any:
     """The answer of tests/tokenizer_probe.cpp, with what it wrote to stderr as `notices`."""
     probe = kiln.probe.with_name("kiln_tokenizer_probe")
-    if not probe.exists():
-        pytest.skip(f"{probe.name} is not built")
     (scratch / "request.json").write_text(json.dumps(request, default=str))
     done = kiln.run(tokenizer, scratch / "request.json", program=probe)
     return json.loads(done.stdout) | {"notices": done.stderr}

@@ -14,9 +14,9 @@
 
 #include "cuda/hopper/cast_tile.cuh"
 #include "cuda/kernels/bias_grad.cuh"
+#include "ops/attention.h"
 
-namespace kiln::cuda {
-namespace hopper {
+namespace kiln::cuda::hopper {
 namespace {
 
 constexpr int kHeadSize = 64;
@@ -515,14 +515,14 @@ __global__ void __launch_bounds__(4 * kWarpgroup, 1)
 }
 
 bool launch_backward(Launch& launch, const AttentionBackward& op, const Fp8Tensor& cast) {
-  if (!is_hopper(launch) || op.qkv.dtype() != DType::kBF16 || op.dropout ||
-      op.y.cols() != op.heads * kHeadSize || !all_aligned(op.dy, op.qkv, op.y, op.dqkv)) {
+  if (!is_hopper(launch) || op.qkv.dtype() != DType::kBF16 || op.shape.head_size != kHeadSize ||
+      !all_aligned(op.dy, op.qkv, op.y, op.dqkv)) {
     return false;
   }
   const int64_t batch = op.qkv.shape()[0];
   const int64_t seq = op.qkv.shape()[1];
   const int64_t tiles = 2 * ceil_div(seq, kKeys);
-  const int64_t all_heads = batch * op.heads;
+  const int64_t all_heads = batch * op.shape.heads;
   const int64_t all_tiles = all_heads * tiles;
   if (all_tiles * kQueries > INT32_MAX) return false;
   const Problem p{
@@ -534,9 +534,9 @@ bool launch_backward(Launch& launch, const AttentionBackward& op, const Fp8Tenso
       .dq = launch.scratch<float>(all_tiles * kQueries * kHeadSize),
       .parts_added = launch.scratch<int>(all_tiles),
       .next_job = launch.scratch<int>(1),
-      .dbias = make_partial_sums(launch, batch * tiles, {op.dbias}, op.accumulate),
+      .dbias = make_partial_sums(launch, batch * tiles, op.qkv.cols(), {op.dbias}, op.accumulate),
       .batch = static_cast<int>(batch),
-      .heads = static_cast<int>(op.heads),
+      .heads = static_cast<int>(op.shape.heads),
       .seq = static_cast<int>(seq),
       .tiles = static_cast<int>(tiles),
       .group_heads = static_cast<int>(ceil_div(all_heads, ceil_div(all_heads, kGroupHeads))),
@@ -562,12 +562,13 @@ bool casting_backward(Launch& launch, const Fp8AttentionBackward& op) {
          CastTiles::can_take(op.cast) && launch_backward(launch, op.plain, op.cast);
 }
 
+const Registration<Variant> kVariants([] {
+  return in_tier(
+      Tier::kHopper,
+      {variant("hopper", attention_backward, {"heads", "head_size", "no dbias", "accumulate"}),
+       variant("hopper", casting_backward,
+               {"heads", "head_size", "no dbias", "accumulate", "no dqkv"})});
+});
+
 }  // namespace
-}  // namespace hopper
-
-Variants hopper_attention_variants() {
-  return {variant("hopper", hopper::attention_backward),
-          variant("hopper", hopper::casting_backward)};
-}
-
-}  // namespace kiln::cuda
+}  // namespace kiln::cuda::hopper

@@ -14,7 +14,7 @@ struct CastTiles {
   CastRef ref;
 
   static bool can_take(const Fp8Tensor& cast) {
-    return cast.interleaved && rows_are_packed(cast.rows) && rows_are_packed(cast.columns);
+    return rows_are_packed(cast.rows) && rows_are_packed(cast.columns);
   }
   static CastTiles of(const Fp8Tensor& cast) {
     return {tensor_map(cast.rows, kSide), tensor_map(cast.columns, kSide),

@@ -12,9 +12,9 @@
 #include "cuda/kernels/decode_attention.cuh"
 #include "cuda/kernels/decode_matmul.cuh"
 #include "cuda/kernels/gelu.cuh"
+#include "ops/decode.h"
 
-namespace kiln::cuda {
-namespace hopper {
+namespace kiln::cuda::hopper {
 namespace {
 
 using P = Bf16Pack;
@@ -28,13 +28,13 @@ constexpr int kRowPacks = kMostChannels / kW;
 constexpr int kRowWarps = (kRowPacks + kWarp - 1) / kWarp;
 
 // A strip is C weights: a row of most matrices, and a quarter of one of `down`. A slot of the ring
-// holds four, for a team of four warps.
+// holds four, for a group of four warps.
 constexpr int kStrips = 4;
-constexpr int kTeams = kWorkers / kWarp / kStrips;
+constexpr int kGroups = kWorkers / kWarp / kStrips;
 constexpr int kSlots = 16;
 /// Enough to keep memory busy. With more, the workers' reads queue behind them.
 constexpr int kBytesInFlight = 40 << 10;
-static_assert(kSlots % kTeams == 0, "a team must see each turn of its slots");
+static_assert(kSlots % kGroups == 0, "a group must see each turn of its slots");
 
 /// A matmul. Its input is the latest mailbox, and its output the next.
 struct Stage {
@@ -51,7 +51,7 @@ struct Problem {
   bf16* mail;
   float* logits;
   int channels, mail_size, slots_in_flight, stage_count;
-  float per_channel;
+  NormSettings norm;
   Stage stages[kMostStages];
 };
 
@@ -160,7 +160,7 @@ class Worker {
 
  private:
   __device__ static int strip() { return static_cast<int>(threadIdx.x / kWarp % kStrips); }
-  __device__ static void meet() { named_barrier(1, kWorkers); }
+  __device__ static void sync_workers() { named_barrier(1, kWorkers); }
 
   __device__ void next_mailbox(int written) {
     inbox_ = outbox_;
@@ -178,9 +178,9 @@ class Worker {
     } else {
       fetch(stage.long_rows ? kStrips * packs_ : packs_);
     }
-    meet();
+    sync_workers();
     sum_strips(shared_.input + (stage.long_rows ? strip() * packs_ : 0), share.count);
-    meet();
+    sync_workers();
     if (finishes) {
       float y = stage.long_rows ? 0 : shared_.sums[own_];
       for (int i = 0; stage.long_rows && i < kStrips; ++i) y += shared_.sums[own_ * kStrips + i];
@@ -206,7 +206,7 @@ class Worker {
     named_barrier(2, Packs * kWarp);
     if (active)
       shared_.input[own_] =
-          as_fragment(normalised<Packs>(skip_, shared_.moments, p_.per_channel, weight, bias));
+          as_fragment(normalised<Packs>(skip_, shared_.moments, p_.norm, weight, bias));
   }
 
   __device__ void fetch(int packs) {
@@ -217,12 +217,12 @@ class Worker {
     if (second < packs) shared_.input[second] = as_fragment(receive(inbox_ + second * kW, early));
   }
 
-  /// Each warp takes one strip of each of its team's slots.
+  /// Each warp takes one strip of each of its group's slots.
   __device__ void sum_strips(const P* input, uint32_t slots) {
-    const uint32_t team = threadIdx.x / kWarp / kStrips;
+    const uint32_t group = threadIdx.x / kWarp / kStrips;
     const StripInput<Packs> x(input, packs_);
 #pragma unroll 1
-    for (uint32_t slot = (team - turn_) % kTeams; slot < slots; slot += kTeams) {
+    for (uint32_t slot = (group - turn_) % kGroups; slot < slots; slot += kGroups) {
       const uint32_t turn = turn_ + slot;
       shared_.ring.wait_full(turn);
       const float sum = warp_reduce<Add>(x.times(shared_.slots[turn % kSlots] + strip() * packs_));
@@ -239,7 +239,7 @@ class Worker {
     const float y = attend(head, kLanes, shared_.mixtures, [&] {
       const bf16* from = inbox_ + own_ / kLanes * p_.channels + first + own_ % kLanes * kW;
       if (own_ < 3 * kLanes) shared_.input[own_] = receive(from);
-      meet();
+      sync_workers();
       const auto* query = reinterpret_cast<const bf16*>(shared_.input);
       return Newest<bf16>{query, query + kHeadSize, query + 2 * kHeadSize};
     });
@@ -269,51 +269,57 @@ __global__ void __launch_bounds__(kThreads, 1) decode_kernel(const __grid_consta
   }
 }
 
-bool fits(const Launch& launch, DecodeModel op) {
+/// Whether a stage's rows are one strip or four, and each block can finish its share of them.
+bool fits(const DecodeStage& stage, int64_t channels, int64_t blocks) {
+  const DecodeLayer& layer = stage.layer;
+  const int64_t inputs = layer.weight.cols();
+  const bool long_rows = inputs == kStrips * channels && !layer.norm_weight;
+  const bool attention_fits = stage.shape.head_size == kHeadSize &&
+                              stage.shape.query_width() == channels && stage.shape.heads <= blocks;
+  return (long_rows || (inputs == channels && layer.weight.rows() % kStrips == 0)) &&
+         layer.weight.size() / channels <= blocks * kWorkers &&
+         (!layer.norm_weight || layer.norm_bias) && (!stage.cache || attention_fits) &&
+         all_aligned(layer.norm_weight, layer.norm_bias, layer.weight, layer.bias, stage.cache);
+}
+
+bool fits(const Launch& launch, const DecodeModel& op) {
   const int64_t channels = op.x.cols();
-  const int64_t blocks = launch.multiprocessors();
-  const int64_t most_strips = std::max(op.wte.rows(), kStrips * channels);
+  const DecodeLayer& first = op.stages.front().layer;
   return is_hopper(launch) && op.x.dtype() == DType::kBF16 && op.x.rows() == 1 &&
-         4 * std::ssize(op.blocks) < kMostStages && channels <= kMostChannels &&
-         channels == op.heads * kHeadSize && op.heads <= blocks && op.wte.rows() % kStrips == 0 &&
-         most_strips <= blocks * kWorkers &&
-         std::ranges::all_of(
-             op.operands(), [](const Operand& operand) { return all_aligned(*operand.tensor); });
+         std::ssize(op.stages) <= kMostStages && channels <= kMostChannels && channels % kW == 0 &&
+         all_aligned(op.x, op.logits) &&
+         std::ranges::all_of(op.stages, [&](const DecodeStage& stage) {
+           const bool same_epsilon =
+               !stage.layer.norm_weight || stage.layer.epsilon == first.epsilon;
+           return same_epsilon && fits(stage, channels, launch.multiprocessors());
+         });
 }
 
 bool streamed(Launch& launch, const DecodeModel& op) {
   if (!fits(launch, op)) return false;
   const auto channels = static_cast<int>(op.x.cols());
-  // A layer passes on qkv, attention's output, proj's, up's and down's.
-  const int mail_size = static_cast<int>(op.blocks.size()) * (3 + 1 + 1 + 4 + 1) * channels;
-  Problem p{op.x.as<bf16>(),
-            op.positions.as<int32_t>(),
-            launch.scratch<bf16>(mail_size),
-            op.logits.as<float>(),
-            channels,
-            mail_size,
-            std::min(kBytesInFlight / (2 * kStrips * channels), kSlots),
-            0,
-            1 / static_cast<float>(channels),
-            {}};
-  const auto add = [&](const Affine& w, const Affine& norm = {}) -> Stage& {
-    return p.stages[p.stage_count++] = {w.weight.as<bf16>(),
-                                        w.bias.as<bf16>(),
-                                        norm.weight.as<float>(),
-                                        norm.bias.as<float>(),
-                                        nullptr,
-                                        static_cast<int>(w.weight.size() / channels / kStrips),
-                                        w.weight.cols() > channels,
-                                        false};
-  };
-  auto cache = op.caches.begin();
-  for (const Block& w : op.blocks) {
-    add(w.qkv, w.ln1).cache = cache++->as<bf16>();
-    add(w.proj);
-    add(w.up, w.ln2).gelu = true;
-    add(w.down);
+  Problem p{.x = op.x.as<bf16>(),
+            .position = op.positions.as<int32_t>(),
+            .mail = nullptr,
+            .logits = op.logits.as<float>(),
+            .channels = channels,
+            .mail_size = 0,
+            .slots_in_flight = std::min(kBytesInFlight / (2 * kStrips * channels), kSlots),
+            .stage_count = 0,
+            .norm = {1 / static_cast<float>(channels), op.stages.front().layer.epsilon, false},
+            .stages = {}};
+  for (const DecodeStage& stage : op.stages) {
+    const DecodeLayer& layer = stage.layer;
+    p.stages[p.stage_count++] = {
+        layer.weight.as<bf16>(),        layer.bias.as<bf16>(),
+        layer.norm_weight.as<float>(),  layer.norm_bias.as<float>(),
+        stage.cache.as<bf16>(),         static_cast<int>(layer.weight.size() / channels / kStrips),
+        layer.weight.cols() > channels, layer.gelu};
+    // Each stage but the last passes on its output, and that of its attention.
+    if (&stage != &op.stages.back())
+      p.mail_size += static_cast<int>(layer.weight.rows()) + (stage.cache ? channels : 0);
   }
-  add({op.wte, {}}, op.lnf);
+  p.mail = launch.scratch<bf16>(p.mail_size);
   auto* kernel = decode_kernel<kRowWarps>;
   if (channels <= 5 * kWarp * kW) kernel = decode_kernel<5>;
   if (channels <= 3 * kWarp * kW) kernel = decode_kernel<3>;
@@ -321,9 +327,11 @@ bool streamed(Launch& launch, const DecodeModel& op) {
   return true;
 }
 
+const Registration<Variant> kVariants([] {
+  return in_tier(Tier::kHopper, {variant("hopper", streamed,
+                                         {"norm_weight", "norm_bias", "bias", "epsilon", "gelu",
+                                          "cache", "heads", "head_size"})});
+});
+
 }  // namespace
-}  // namespace hopper
-
-Variants hopper_decode_variants() { return {variant("hopper", hopper::streamed)}; }
-
-}  // namespace kiln::cuda
+}  // namespace kiln::cuda::hopper

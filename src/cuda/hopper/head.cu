@@ -2,40 +2,40 @@
 //
 // Softmax may subtract any constant from a row, not only its maximum. The target's logit z is known
 // before the matmul, so the epilogue can store E = e^(logit − z) and add up S = Σ E. The loss is
-// log S. With S taken from the target's entry of E, the logits' gradient is E · scale/S, and that
-// factor moves to the small side of each matmul: dx = (E · wte) · scale/S, dwte = Eᵀ · (x ·
-// scale/S). bf16 has fp32's range, so E loses nothing by being unnormalised.
+// log S. With S taken from the target's entry of E, and w the row's loss weight, the logits'
+// gradient is E · w/S. That factor moves to the small side of each matmul: dx = (E · weight) · w/S,
+// and dweight = Eᵀ · (x · w/S). bf16 has fp32's range, so E loses nothing by being unnormalised.
 
 #include "cuda/hopper/gemm.cuh"
+#include "ops/cross_entropy.h"
 
-namespace kiln::cuda {
-namespace hopper {
+namespace kiln::cuda::hopper {
 namespace {
 
 /// A row with a larger S, which means a loss above 55, is done again around its true maximum.
-/// Below this, neither E · wte overflows nor x · scale/S underflows.
+/// Below this, neither E · weight overflows nor x · w/S underflows.
 constexpr float kLargestSum = 0x1p80F;
 constexpr int kThreads = 256;
 using Pack8 = Pack<bf16, 8>;
 
 struct Head {
-  const bf16 *x, *wte;
+  const bf16 *x, *weight;
   const int32_t* targets;
+  const float* loss_weights;
   float* losses;
   bf16* exps;
   float* partial_sums;  ///< (column tiles, rows)
   float* target_logits;
-  float* factors;  ///< scale/S
+  float* factors;  ///< w/S
   bf16* scaled_x;
   int rows, channels, vocab, padded_vocab;
-  float scale;
 
   /// By the whole warp.
   [[nodiscard]] __device__ float logit(int64_t row, int64_t token) const {
     float sum = 0;
     for (int c = 8 * lane_index(); c < channels; c += 8 * kWarp) {
       const Pack8 a = Pack8::load(x + row * channels + c);
-      const Pack8 b = Pack8::load(wte + token * channels + c);
+      const Pack8 b = Pack8::load(weight + token * channels + c);
 #pragma unroll
       for (int j = 0; j < 8; ++j) sum += a[j] * b[j];
     }
@@ -121,13 +121,13 @@ __device__ void finish_row(const Head& h, int64_t row, float sum) {
     excess = redone.x - h.target_logits[row];
     sum = redone.y;
   }
-  const float factor = target == kNoTarget ? 0 : h.scale / sum;
+  const float factor = target == kNoTarget ? 0 : h.loss_weights[row] / sum;
   if (lane_index() == 0) {
     h.factors[row] = factor;
     h.losses[row] = target == kNoTarget ? 0 : excess + logf(sum);
     if (target != kNoTarget) h.exps[row * h.padded_vocab + target] = expf(-excess) - sum;
   }
-  for (int c = 8 * lane_index(); c < h.channels; c += 8 * kWarp) {
+  for (int c = 8 * lane_index(); c < h.channels && h.scaled_x != nullptr; c += 8 * kWarp) {
     Floats<8> x = Pack8::load(h.x + row * h.channels + c).floats();
 #pragma unroll
     for (float& value : x.at) value *= factor;
@@ -162,21 +162,22 @@ __global__ void scale_rows_kernel(Head h, bf16* dx, const float* unscaled) {
 }
 
 bool head_loss(Launch& launch, const HeadLoss& op) {
-  if (!gemm_can_take(launch, op.x, op.wte, op.dx) || op.wte.rows() % 8 != 0) return false;
+  if (!gemm_can_take(launch, op.x, op.weight, op.dx) || op.weight.rows() % 8 != 0) return false;
   Call& call = launch.call();
   const int64_t rows = op.x.rows();
-  const Tensor exps = call.scratch({rows, op.wte.rows()}, DType::kBF16);
-  const Tensor scaled_x = call.scratch(op.x.shape(), DType::kBF16);
+  const Tensor exps = call.scratch({rows, op.weight.rows()}, DType::kBF16);
+  const Tensor scaled_x = op.dweight ? call.scratch(op.x.shape(), DType::kBF16) : Tensor();
   const Tensor unscaled_dx = call.scratch(op.x.shape(), DType::kF32);
-  const Gemm input_grad = gemm_of(MatmulInputGrad{exps, op.wte, unscaled_dx});
-  const Gemm weight_grad = gemm_of(MatmulWeightGrad{exps, scaled_x, op.dwte, op.accumulate});
+  const Gemm input_grad = gemm_of(MatmulInputGrad{exps, op.weight, unscaled_dx});
+  const Gemm weight_grad = gemm_of(MatmulWeightGrad{exps, scaled_x, op.dweight, op.accumulate});
   Blas& blas = launch.gpu().blas();
-  if (!blas.supports(input_grad) || !blas.supports(weight_grad)) return false;
+  if (!blas.supports(input_grad) || (op.dweight && !blas.supports(weight_grad))) return false;
 
   const auto column_tiles = static_cast<int>(ceil_div(exps.cols(), kGemmCols));
   const Head h{.x = op.x.as<bf16>(),
-               .wte = op.wte.as<bf16>(),
+               .weight = op.weight.as<bf16>(),
                .targets = op.targets.as<int32_t>(),
+               .loss_weights = op.loss_weights.as<float>(),
                .losses = op.losses.as<float>(),
                .exps = exps.as<bf16>(),
                .partial_sums = launch.scratch<float>(column_tiles * rows),
@@ -186,21 +187,21 @@ bool head_loss(Launch& launch, const HeadLoss& op) {
                .rows = static_cast<int>(rows),
                .channels = static_cast<int>(op.x.cols()),
                .vocab = static_cast<int>(op.vocab),
-               .padded_vocab = static_cast<int>(exps.cols()),
-               .scale = op.scale};
+               .padded_vocab = static_cast<int>(exps.cols())};
   launch(target_logits_kernel, {ceil_div(rows * kWarp, kThreads), kThreads, 0, Start::kEarly}, h);
-  gemm<Inner::kAlongRows>(launch, op.x, op.wte, ExpEpilogue{tensor_map(exps, kWarpRows), h});
+  gemm<Inner::kAlongRows>(launch, op.x, op.weight, ExpEpilogue{tensor_map(exps, kWarpRows), h});
   launch(losses_kernel, {ceil_div(rows, kWarp), kWarp * kWarp, 0, Start::kEarly}, h, column_tiles);
   blas.multiply(call, input_grad);
   launch(scale_rows_kernel, {ceil_div(op.x.size() / 4, kThreads), kThreads, 0, Start::kEarly}, h,
          op.dx.as<bf16>(), unscaled_dx.as<float>());
-  blas.multiply(call, weight_grad);
+  if (op.dweight) blas.multiply(call, weight_grad);
   return true;
 }
 
+const Registration<Variant> kVariants([] {
+  return in_tier(Tier::kHopper,
+                 {variant("hopper", head_loss, {"vocab", "no dweight", "accumulate"})});
+});
+
 }  // namespace
-}  // namespace hopper
-
-Variants hopper_head_variants() { return {variant("hopper", hopper::head_loss)}; }
-
-}  // namespace kiln::cuda
+}  // namespace kiln::cuda::hopper

@@ -2,8 +2,7 @@
 
 #include "cuda/hopper/mlp.cuh"
 
-namespace kiln::cuda {
-namespace hopper {
+namespace kiln::cuda::hopper {
 namespace {
 
 template <bool WithGelu>
@@ -74,28 +73,28 @@ BiasEpilogue<WithGelu> bias_epilogue(const Tensor& pre, const Tensor& activated,
           static_cast<const uint32_t*>(bias.data()), static_cast<int>(pre.cols())};
 }
 
-bool linear(Launch& launch, const Matmul& op) {
+bool matmul_with_bias(Launch& launch, const Matmul& op) {
   if (!gemm_can_take(launch, op.x, op.weight, op.bias, op.y)) return false;
   gemm<Inner::kAlongRows>(launch, op.x, op.weight, bias_epilogue<false>(op.y, op.y, op.bias));
   return true;
 }
 
-bool linear_input_grad(Launch& launch, const MatmulInputGrad& op) {
+bool input_grad(Launch& launch, const MatmulInputGrad& op) {
   if (!gemm_can_take(launch, op.dy, op.weight, op.dx)) return false;
   gemm<Inner::kDownColumns>(launch, op.dy, op.weight, bias_epilogue<false>(op.dx, op.dx, {}));
   return true;
 }
 
-bool linear_gelu(Launch& launch, const MatmulGelu& op) {
+bool matmul_gelu(Launch& launch, const MatmulGelu& op) {
   if (!gemm_can_take(launch, op.x, op.weight, op.bias, op.pre, op.y)) return false;
   gemm<Inner::kAlongRows>(launch, op.x, op.weight, bias_epilogue<true>(op.pre, op.y, op.bias));
   return true;
 }
 
-bool linear_gelu_backward(Launch& launch, const MatmulGeluBackward& op) {
+bool matmul_gelu_backward(Launch& launch, const MatmulGeluBackward& op) {
   if (!gemm_can_take(launch, op.dy, op.weight, op.pre, op.dpre)) return false;
-  const PartialSums dbias =
-      make_partial_sums(launch, gemm_tile_rows(op.dy.rows()), {op.dbias}, op.accumulate);
+  const PartialSums dbias = make_partial_sums(launch, gemm_tile_rows(op.dy.rows()), op.pre.cols(),
+                                              {op.dbias}, op.accumulate);
   gemm<Inner::kDownColumns>(
       launch, op.dy, op.weight,
       GeluBackwardEpilogue{tensor_map(op.pre, kWarpRows), tensor_map(op.dpre, kWarpRows), dbias});
@@ -103,13 +102,13 @@ bool linear_gelu_backward(Launch& launch, const MatmulGeluBackward& op) {
   return true;
 }
 
+const Registration<Variant> kVariants([] {
+  return in_tier(Tier::kHopper,
+                 {variant("hopper", matmul_gelu, {"no bias"}),
+                  variant("hopper", matmul_gelu_backward, {"no dbias", "accumulate"}),
+                  variant("hopper", matmul_with_bias, {"bias"}, Use::kOnRequest),
+                  variant("hopper", input_grad, {}, Use::kOnRequest)});
+});
+
 }  // namespace
-}  // namespace hopper
-
-Variants hopper_mlp_variants() {
-  return {variant("hopper", hopper::linear_gelu), variant("hopper", hopper::linear_gelu_backward),
-          variant("hopper", hopper::linear, Use::kOnRequest),
-          variant("hopper", hopper::linear_input_grad, Use::kOnRequest)};
-}
-
-}  // namespace kiln::cuda
+}  // namespace kiln::cuda::hopper

@@ -5,8 +5,7 @@
 #include "cuda/hopper/cast_tile.cuh"
 #include "cuda/hopper/mlp.cuh"
 
-namespace kiln::cuda {
-namespace hopper {
+namespace kiln::cuda::hopper {
 namespace {
 
 struct ProductScales {
@@ -142,10 +141,9 @@ LinearEpilogue linear_epilogue(const Fp8Product& product, const Tensor& bias, co
 }
 
 /// Fewer tiles than multiprocessors would leave some idle, so those cases go to cuBLASLt.
-bool linear(Launch& launch, const Fp8Matmul& op) {
+bool fp8_matmul(Launch& launch, const Fp8Matmul& op) {
   const int64_t tiles = gemm_tile_rows(op.y.rows()) * ceil_div(op.y.cols(), kGemmCols);
-  if (op.accumulate || tiles < launch.multiprocessors() ||
-      !can_take(launch, op.product, op.bias, op.y))
+  if (tiles < launch.multiprocessors() || !can_take(launch, op.product, op.bias, op.y))
     return false;
   const LinearEpilogue epilogue = linear_epilogue(op.product, op.bias, op.y);
   if (op.product.a.dtype() == DType::kE4M3) {
@@ -156,7 +154,7 @@ bool linear(Launch& launch, const Fp8Matmul& op) {
   return true;
 }
 
-bool linear_gelu(Launch& launch, const Fp8MatmulGelu& op) {
+bool matmul_gelu(Launch& launch, const Fp8MatmulGelu& op) {
   if (!can_take(launch, op.product, op.bias, op.pre) || !CastTiles::can_take(op.cast)) return false;
   multiply<DType::kE4M3>(
       launch, op.product,
@@ -164,10 +162,10 @@ bool linear_gelu(Launch& launch, const Fp8MatmulGelu& op) {
   return true;
 }
 
-bool linear_gelu_backward(Launch& launch, const Fp8MatmulGeluBackward& op) {
+bool matmul_gelu_backward(Launch& launch, const Fp8MatmulGeluBackward& op) {
   if (!can_take(launch, op.product, op.pre) || !CastTiles::can_take(op.cast)) return false;
-  const PartialSums dbias =
-      make_partial_sums(launch, gemm_tile_rows(op.pre.rows()), {op.dbias}, op.accumulate);
+  const PartialSums dbias = make_partial_sums(launch, gemm_tile_rows(op.pre.rows()), op.pre.cols(),
+                                              {op.dbias}, op.accumulate);
   multiply<DType::kE5M2>(launch, op.product,
                          GeluBackwardEpilogue{tensor_map(op.pre, kWarpRows), CastTiles::of(op.cast),
                                               ProductScales::of(op.product), dbias});
@@ -175,12 +173,12 @@ bool linear_gelu_backward(Launch& launch, const Fp8MatmulGeluBackward& op) {
   return true;
 }
 
+const Registration<Variant> kVariants([] {
+  return in_tier(Tier::kHopper,
+                 {variant("hopper", matmul_gelu, {"no bias"}),
+                  variant("hopper", matmul_gelu_backward, {"no dbias", "accumulate"}),
+                  variant("hopper", fp8_matmul, {"bias"})});
+});
+
 }  // namespace
-}  // namespace hopper
-
-Variants hopper_fp8_variants() {
-  return {variant("hopper", hopper::linear_gelu), variant("hopper", hopper::linear_gelu_backward),
-          variant("hopper", hopper::linear)};
-}
-
-}  // namespace kiln::cuda
+}  // namespace kiln::cuda::hopper

@@ -1,5 +1,5 @@
 #include "cuda/kernels/pack.cuh"
-#include "ops/adamw_rule.h"
+#include "ops/adamw.h"
 
 namespace kiln::cuda {
 namespace {
@@ -58,8 +58,10 @@ bool adamw_packed(Launch& launch, const AdamW& op) {
   return true;
 }
 
+const Registration<Variant> kVariants([] {
+  return in_tier(Tier::kGeneric,
+                 {variant("packed", adamw_packed, {"rounded", "settings", "clock"})});
+});
+
 }  // namespace
-
-Variants adamw_variants() { return {variant("packed", adamw_packed)}; }
-
 }  // namespace kiln::cuda

@@ -1,4 +1,5 @@
 #include "cuda/kernels/bias_grad.cuh"
+#include "ops/attention.h"
 #include "system/log.h"
 
 namespace kiln::cuda {
@@ -6,8 +7,15 @@ namespace {
 
 template <class TypedOp>
 Cudnn::Key key_of(const TypedOp& op, Cudnn::Pass pass) {
-  return {op.qkv.shape()[0], op.heads, op.qkv.shape()[1], op.qkv.cols() / 3 / op.heads,
-          op.qkv.dtype(),    pass,     op.dropout.rate};
+  return {.batch = op.qkv.shape()[0],
+          .seq = op.qkv.shape()[1],
+          .heads = op.shape.heads,
+          .kv_heads = op.shape.kv_heads,
+          .head_size = op.shape.head_size,
+          .window = op.shape.window,
+          .dtype = op.qkv.dtype(),
+          .pass = pass,
+          .dropout = op.dropout.rate};
 }
 
 bool user_chose_another(const Launch& launch, std::string_view op) {
@@ -39,17 +47,19 @@ __global__ void seed_kernel(unsigned /*node*/, DropoutMask mask, uint64_t* seed_
   seed_and_offset[1] = 0;
 }
 
-void add_thirds(Cudnn::Pointers& pointers, Cudnn::Uid first, const Tensor& qkv) {
-  for (int64_t third = 0; third < 3; ++third) {
-    pointers[first + third] = qkv.as<bf16>() + third * (qkv.cols() / 3);
-  }
+/// The queries, keys and values have three UIDs in a row.
+void add_parts(Cudnn::Pointers& pointers, Cudnn::Uid first, const Tensor& qkv,
+               const AttentionShape& shape) {
+  pointers[first] = qkv.as<bf16>();
+  pointers[first + 1] = qkv.as<bf16>() + shape.key_column(0);
+  pointers[first + 2] = qkv.as<bf16>() + shape.value_column(0);
 }
 
 /// `pointers` has the tensors that only this pass uses.
 template <class TypedOp>
 void execute(const Launch& launch, const TypedOp& op, const Cudnn::Key& key,
              Cudnn::Pointers pointers) {
-  add_thirds(pointers, Cudnn::kQ, op.qkv);
+  add_parts(pointers, Cudnn::kQ, op.qkv, op.shape);
   pointers[Cudnn::kY] = op.y.data();
   if (op.lse) pointers[Cudnn::kLse] = op.lse.data();
   if (op.dropout) {
@@ -81,16 +91,19 @@ bool backward(Launch& launch, const AttentionBackward& op) {
   const Cudnn::Key key = key_of(op, Cudnn::Pass::kBackward);
   if (!accepts(launch, key, all_aligned(op.qkv, op.y, op.lse, op.dy, op.dqkv))) return false;
   Cudnn::Pointers pointers{{Cudnn::kDy, op.dy.data()}};
-  add_thirds(pointers, Cudnn::kDq, op.dqkv);
+  add_parts(pointers, Cudnn::kDq, op.dqkv, op.shape);
   execute(launch, op, key, pointers);
   sum_columns(launch, {op.dqkv, op.dbias, op.accumulate});
   return true;
 }
 
+const Registration<Variant> kVariants([] {
+  return in_tier(
+      Tier::kLibrary,
+      {variant("cudnn", forward, {"heads", "kv_heads", "head_size", "window", "dropout", "no lse"}),
+       variant("cudnn", backward,
+               {"heads", "kv_heads", "head_size", "window", "dropout", "no dbias", "accumulate"})});
+});
+
 }  // namespace
-
-Variants cudnn_attention_variants() {
-  return {variant("cudnn", forward), variant("cudnn", backward)};
-}
-
 }  // namespace kiln::cuda

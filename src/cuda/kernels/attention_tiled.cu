@@ -5,48 +5,77 @@
 #include "cuda/kernels/bias_grad.cuh"
 #include "cuda/kernels/reduce.cuh"
 #include "cuda/kernels/tile.cuh"
+#include "ops/attention.h"
 
 namespace kiln::cuda {
 namespace {
 
 struct Sizes {
-  int64_t batch, heads, seq, head_size;
+  AttentionShape shape;
+  int64_t batch, seq;
+  const int32_t* starts;
   float scale;
 
   template <class TypedOp>
   static Sizes of(const TypedOp& op) {
-    const int64_t size = op.qkv.cols() / 3 / op.heads;
-    return {op.qkv.shape()[0], op.heads, op.qkv.shape()[1], size,
-            1 / std::sqrt(static_cast<float>(size))};
+    return {op.shape, op.qkv.shape()[0], op.qkv.shape()[1],
+            op.sequence_starts.template as<int32_t>(),
+            1 / std::sqrt(static_cast<float>(op.shape.head_size))};
   }
-  [[nodiscard]] Grid grid() const {
-    return {batch * heads * ceil_div(seq, kTile) * ceil_div(head_size, kTile), kTileThreads};
+  /// A block for each tile of so many heads.
+  [[nodiscard]] Grid grid(int64_t heads) const {
+    return {batch * heads * ceil_div(seq, kTile) * ceil_div(shape.head_size, kTile), kTileThreads};
   }
 };
 
 /// The tile that this block owns.
 struct Place {
-  __device__ explicit Place(const Sizes& sizes) : s(sizes) {
-    const int64_t across = ceil_div(s.head_size, kTile);
+  /// A block that works on `together` query heads starts at the first of them.
+  __device__ explicit Place(const Sizes& sizes, int64_t together = 1) : s(sizes) {
+    const int64_t across = ceil_div(s.shape.head_size, kTile);
     const int64_t down = ceil_div(s.seq, kTile);
+    const int64_t index = blockIdx.x / across / down * together;
     col = blockIdx.x % across * kTile;
     row = blockIdx.x / across % down * kTile;
-    head = blockIdx.x / across / down;
+    batch = index / s.shape.heads;
+    head = index % s.shape.heads;
   }
 
-  /// This head's (T, head size) part of the given third of a tensor that has `thirds` of them.
+  // This head's (T, head size) parts of qkv or its gradient, and of y or its gradient.
   template <class T>
-  __device__ Matrix<T> of(T* tensor, int third = 0, int thirds = 1) const {
-    const int64_t channels = s.heads * s.head_size;
-    const int64_t stride = thirds * channels;
-    return {
-        tensor + head / s.heads * s.seq * stride + third * channels + head % s.heads * s.head_size,
-        stride, s.seq, s.head_size};
+  __device__ Matrix<T> queries(T* qkv) const {
+    return part(qkv, s.shape.qkv_width(), s.shape.query_column(head));
   }
-  [[nodiscard]] __device__ int64_t query_index(int64_t t) const { return head * s.seq + t; }
+  template <class T>
+  __device__ Matrix<T> keys(T* qkv) const {
+    return part(qkv, s.shape.qkv_width(), s.shape.key_column(head));
+  }
+  template <class T>
+  __device__ Matrix<T> values(T* qkv) const {
+    return part(qkv, s.shape.qkv_width(), s.shape.value_column(head));
+  }
+  template <class T>
+  __device__ Matrix<T> output(T* y) const {
+    return part(y, s.shape.query_width(), s.shape.query_column(head));
+  }
+  template <class T>
+  __device__ Matrix<T> part(T* tensor, int64_t stride, int64_t column) const {
+    return {tensor + batch * s.seq * stride + column, stride, s.seq, s.shape.head_size};
+  }
+
+  [[nodiscard]] __device__ int64_t query_index(int64_t t) const {
+    return (batch * s.shape.heads + head) * s.seq + t;
+  }
+  /// A query past the end of the row counts as the last one.
+  [[nodiscard]] __device__ int64_t first_key(int64_t t) const {
+    t = min(t, s.seq - 1);
+    return s.shape.first_key(t, s.starts != nullptr ? s.starts[batch * s.seq + t] : 0);
+  }
+  /// Where the first tile of keys starts that this tile of queries sees.
+  [[nodiscard]] __device__ int64_t first_key_tile() const { return first_key(row) / kTile * kTile; }
 
   Sizes s;
-  int64_t head, row, col;
+  int64_t batch, head, row, col;
 };
 
 struct Tiles {
@@ -82,15 +111,17 @@ __global__ void __launch_bounds__(kTileThreads)
   Fragment out;
   float largest[kPerThread] = {Max::kNeutral, Max::kNeutral, Max::kNeutral, Max::kNeutral};
   float total[kPerThread]{};
-  for (int64_t first_key = 0; first_key <= at.row; first_key += kTile) {
-    Fragment p = tiles.dots(at.of(qkv, 0, 3), at.row, at.of(qkv, 1, 3), first_key);
+  for (int64_t first_key = at.first_key_tile(); first_key <= at.row; first_key += kTile) {
+    Fragment p = tiles.dots(at.queries(qkv), at.row, at.keys(qkv), first_key);
 #pragma unroll
     for (int i = 0; i < kPerThread; ++i) {
       const int64_t t = at.row + Fragment::row(i);
+      const int64_t earliest = at.first_key(t);
       const float before = largest[i];
 #pragma unroll
       for (int j = 0; j < kPerThread; ++j) {
-        p.at[i][j] = first_key + Fragment::col(j) <= t ? p.at[i][j] * s.scale : -INFINITY;
+        const int64_t key = first_key + Fragment::col(j);
+        p.at[i][j] = key >= earliest && key <= t ? p.at[i][j] * s.scale : -INFINITY;
         largest[i] = fmaxf(largest[i], p.at[i][j]);
       }
       largest[i] = warp_reduce<Max, kTileSide>(largest[i]);
@@ -104,7 +135,7 @@ __global__ void __launch_bounds__(kTileThreads)
         out.at[i][j] *= rescale;
       }
     }
-    tiles.mix<false>(out, p, at.of(qkv, 2, 3), first_key, at.col);
+    tiles.mix<false>(out, p, at.values(qkv), first_key, at.col);
   }
 #pragma unroll
   for (int i = 0; i < kPerThread; ++i) {
@@ -115,7 +146,7 @@ __global__ void __launch_bounds__(kTileThreads)
     }
   }
   Fragment::for_each([&](int i, int j) { out.at[i][j] /= total[i]; });
-  out.store(at.of(y), at.row, at.col);
+  out.store(at.output(y), at.row, at.col);
 }
 
 template <class T>
@@ -130,12 +161,13 @@ struct Backward {
 template <class T>
 __global__ void deltas_kernel(Sizes s, Backward<T> b) {
   const int64_t query = thread_index() / kWarp;
-  if (query >= s.batch * s.heads * s.seq) return;
+  const int64_t heads = s.shape.heads;
+  const int64_t size = s.shape.head_size;
+  if (query >= s.batch * heads * s.seq) return;
   const int64_t head = query / s.seq;
-  const int64_t at =
-      ((head / s.heads * s.seq + query % s.seq) * s.heads + head % s.heads) * s.head_size;
+  const int64_t at = ((head / heads * s.seq + query % s.seq) * heads + head % heads) * size;
   float sum = 0;
-  for (int64_t i = threadIdx.x % kWarp; i < s.head_size; i += kWarp) {
+  for (int64_t i = threadIdx.x % kWarp; i < size; i += kWarp) {
     sum += static_cast<float>(b.dy[at + i]) * static_cast<float>(b.y[at + i]);
   }
   sum = warp_reduce<Add>(sum);
@@ -151,12 +183,12 @@ template <class T>
 __device__ ScoreGradients score_gradients(Tiles& tiles, const Place& at, const Backward<T>& b,
                                           const DropoutMask& mask, int64_t first_query,
                                           int64_t first_key) {
-  ScoreGradients g{tiles.dots(at.of(b.qkv, 0, 3), first_query, at.of(b.qkv, 1, 3), first_key),
-                   tiles.dots(at.of(b.dy), first_query, at.of(b.qkv, 2, 3), first_key)};
+  ScoreGradients g{tiles.dots(at.queries(b.qkv), first_query, at.keys(b.qkv), first_key),
+                   tiles.dots(at.output(b.dy), first_query, at.values(b.qkv), first_key)};
   Fragment::for_each([&](int i, int j) {
     const int64_t t = first_query + Fragment::row(i);
     const int64_t key = first_key + Fragment::col(j);
-    if (key > t || t >= at.s.seq) {
+    if (key > t || t >= at.s.seq || key < at.first_key(t)) {
       g.p.at[i][j] = g.ds.at[i][j] = 0;
       return;
     }
@@ -175,34 +207,38 @@ __global__ void __launch_bounds__(kTileThreads)
   __shared__ Tiles tiles;
   const Place at(s);
   Fragment dq;
-  for (int64_t first_key = 0; first_key <= at.row; first_key += kTile) {
+  for (int64_t first_key = at.first_key_tile(); first_key <= at.row; first_key += kTile) {
     const ScoreGradients g = score_gradients(tiles, at, b, mask, at.row, first_key);
-    tiles.mix<false>(dq, g.ds, at.of(b.qkv, 1, 3), first_key, at.col);
+    tiles.mix<false>(dq, g.ds, at.keys(b.qkv), first_key, at.col);
   }
-  dq.store(at.of(b.dqkv, 0, 3), at.row, at.col);
+  dq.store(at.queries(b.dqkv), at.row, at.col);
 }
 
 template <class T>
 __global__ void __launch_bounds__(kTileThreads)
     keys_kernel(unsigned /*node*/, DropoutMask mask, Sizes s, Backward<T> b) {
   __shared__ Tiles tiles;
-  const Place at(s);
+  Place at(s, s.shape.group());
   Fragment dk;
   Fragment dv;
-  for (int64_t first_query = at.row; first_query < s.seq; first_query += kTile) {
-    const ScoreGradients g = score_gradients(tiles, at, b, mask, first_query, at.row);
-    tiles.mix<true>(dk, g.ds, at.of(b.qkv, 0, 3), first_query, at.col);
-    tiles.mix<true>(dv, g.p, at.of(b.dy), first_query, at.col);
+  for (int64_t member = 0; member < s.shape.group(); ++member) {
+    if (member > 0) ++at.head;
+    for (int64_t first_query = at.row;
+         first_query < s.seq && at.first_key(first_query) < at.row + kTile; first_query += kTile) {
+      const ScoreGradients g = score_gradients(tiles, at, b, mask, first_query, at.row);
+      tiles.mix<true>(dk, g.ds, at.queries(b.qkv), first_query, at.col);
+      tiles.mix<true>(dv, g.p, at.output(b.dy), first_query, at.col);
+    }
   }
-  dk.store(at.of(b.dqkv, 1, 3), at.row, at.col);
-  dv.store(at.of(b.dqkv, 2, 3), at.row, at.col);
+  dk.store(at.keys(b.dqkv), at.row, at.col);
+  dv.store(at.values(b.dqkv), at.row, at.col);
 }
 
 bool forward(Launch& launch, const Attention& op) {
   const Sizes s = Sizes::of(op);
   dispatch(op.qkv.dtype(), [&]<class T>(T) {
-    launch.masked(forward_kernel<T>, s.grid(), op.dropout, s, op.qkv.as<T>(), op.y.as<T>(),
-                  op.lse.as<float>());
+    launch.masked(forward_kernel<T>, s.grid(op.shape.heads), op.dropout, s, op.qkv.as<T>(),
+                  op.y.as<T>(), op.lse.as<float>());
   });
   return true;
 }
@@ -217,17 +253,22 @@ bool backward(Launch& launch, const AttentionBackward& op) {
                         launch.scratch<float>(op.lse.size()),
                         op.dqkv.as<T>()};
     launch(deltas_kernel<T>, {ceil_div(op.lse.size() * kWarp, kTileThreads), kTileThreads}, s, b);
-    launch.masked(queries_kernel<T>, s.grid(), op.dropout, s, b);
-    launch.masked(keys_kernel<T>, s.grid(), op.dropout, s, b);
+    launch.masked(queries_kernel<T>, s.grid(op.shape.heads), op.dropout, s, b);
+    launch.masked(keys_kernel<T>, s.grid(op.shape.kv_heads), op.dropout, s, b);
   });
   sum_columns(launch, {op.dqkv, op.dbias, op.accumulate});
   return true;
 }
 
+const Registration<Variant> kVariants([] {
+  return in_tier(Tier::kGeneric,
+                 {variant("tiled", forward,
+                          {"heads", "kv_heads", "head_size", "window", "sequence_starts", "dropout",
+                           "no lse"}),
+                  variant("tiled", backward,
+                          {"heads", "kv_heads", "head_size", "window", "sequence_starts", "dropout",
+                           "no dbias", "accumulate"})});
+});
+
 }  // namespace
-
-Variants tiled_attention_variants() {
-  return {variant("tiled", forward), variant("tiled", backward)};
-}
-
 }  // namespace kiln::cuda

@@ -60,34 +60,39 @@ bool bias_grad_packed(Launch& launch, const BiasGrad& op) {
   return true;
 }
 
+const Registration<Variant> kVariants([] {
+  return in_tier(Tier::kGeneric, {variant("packed", bias_grad_packed, {"accumulate"})});
+});
+
 }  // namespace
 
-PartialSums make_partial_sums(const Launch& launch, int64_t count,
+PartialSums make_partial_sums(const Launch& launch, int64_t count, int64_t cols,
                               std::initializer_list<Tensor> destinations, bool accumulate) {
-  PartialSums sums{nullptr, count, destinations.begin()->size(), 0, {}};
+  PartialSums sums{nullptr, count, cols, 0, {}};
   for (const Tensor& to : destinations) sums.to[sums.destinations++] = GradRef::of(to, accumulate);
   sums.data = launch.scratch<float>(count * sums.destinations * sums.cols);
   return sums;
 }
 
 void finish_column_sums(const Launch& launch, const PartialSums& sums) {
+  if (std::ranges::none_of(sums.to, [](const GradRef& to) { return to.data != nullptr; })) return;
   launch(finish_kernel,
          {ceil_div(sums.cols * sums.destinations, kWarp), kFinishThreads, 0, Start::kEarly}, sums);
 }
 
 void sum_columns(const Launch& launch, const BiasGrad& op, int threads) {
+  if (!op.dbias) return;
   dispatch_width(op.dy.dtype(), rows_are_packed(op.dy), [&]<class T, int W>(T, Constant<W>) {
     const int64_t strips = ceil_div(op.dy.cols(), int64_t{kWarp} * W);
     const int64_t resident = int64_t{launch.multiprocessors()} * (1024 / threads);
     const int64_t parts =
         std::clamp<int64_t>(resident / strips, 1, ceil_div(op.dy.rows(), threads / kWarp));
-    const PartialSums sums = make_partial_sums(launch, parts, {op.dbias}, op.accumulate);
+    const PartialSums sums =
+        make_partial_sums(launch, parts, op.dy.cols(), {op.dbias}, op.accumulate);
     launch(partial_kernel<T, W>, {strips * parts, threads, int64_t{threads} * W * 4, Start::kEarly},
            sums, op.dy.as<T>(), op.dy.rows());
     finish_column_sums(launch, sums);
   });
 }
-
-Variants bias_grad_variants() { return {variant("packed", bias_grad_packed)}; }
 
 }  // namespace kiln::cuda

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cuda/kernels/pack.cuh"
+#include "ops/matmul.h"
 
 namespace kiln::cuda {
 
@@ -20,12 +21,12 @@ struct PartialSums {
 };
 
 /// Takes the scratch for partial sums. An empty destination is summed but not stored.
-[[nodiscard]] PartialSums make_partial_sums(const Launch& launch, int64_t count,
+[[nodiscard]] PartialSums make_partial_sums(const Launch& launch, int64_t count, int64_t cols,
                                             std::initializer_list<Tensor> destinations,
                                             bool accumulate);
 void finish_column_sums(const Launch& launch, const PartialSums& sums);
 
-/// The BiasGrad op, for variants of other ops that end with it.
+/// The BiasGrad op, for variants of other ops that end with it. With no dbias it does nothing.
 void sum_columns(const Launch& launch, const BiasGrad& op, int threads = 256);
 
 }  // namespace kiln::cuda

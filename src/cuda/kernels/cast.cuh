@@ -6,6 +6,7 @@
 
 #include "cuda/kernels/pack.cuh"
 #include "cuda/kernels/reduce.cuh"
+#include "ops/fp8.h"
 
 namespace kiln::cuda {
 
@@ -16,11 +17,11 @@ __device__ uint32_t to_fp8_pair(float low, float high) {
                                   Format == DType::kE4M3 ? __NV_E4M3 : __NV_E5M2);
 }
 
-/// A Cast of a matrix (rows, cols), as a kernel takes it.
+/// An Fp8Tensor of a matrix (rows, cols), as a kernel takes it.
 struct CastRef {
   uint8_t *by_rows, *by_columns;
   const Fp8Scale* scale;
-  float* seen;
+  float* amax;
   int64_t rows, cols;
   bool interleaved;
 
@@ -28,7 +29,7 @@ struct CastRef {
     return {static_cast<uint8_t*>(cast.rows.data()),
             static_cast<uint8_t*>(cast.columns.data()),
             static_cast<const Fp8Scale*>(cast.scale.data()),
-            cast.seen.as<float>(),
+            cast.amax.as<float>(),
             like.rows(),
             like.cols(),
             cast.interleaved};
@@ -37,7 +38,7 @@ struct CastRef {
   /// Whole warps call this. Floats that are not negative are ordered as their bits are.
   __device__ void report(float largest) const {
     largest = warp_reduce<Max>(largest);
-    if (threadIdx.x % kWarp == 0) atomicMax(reinterpret_cast<int*>(seen), __float_as_int(largest));
+    if (threadIdx.x % kWarp == 0) atomicMax(reinterpret_cast<int*>(amax), __float_as_int(largest));
   }
 };
 

@@ -1,4 +1,5 @@
 #include "cuda/kernels/elementwise.cuh"
+#include "ops/convert.h"
 
 namespace kiln::cuda {
 namespace {
@@ -17,8 +18,9 @@ bool convert_packed(Launch& launch, const Convert& op) {
   return true;
 }
 
+const Registration<Variant> kVariants([] {
+  return in_tier(Tier::kGeneric, {variant("packed", convert_packed)});
+});
+
 }  // namespace
-
-Variants convert_variants() { return {variant("packed", convert_packed)}; }
-
 }  // namespace kiln::cuda

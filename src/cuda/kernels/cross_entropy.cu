@@ -2,6 +2,7 @@
 
 #include "cuda/kernels/pack.cuh"
 #include "cuda/kernels/reduce.cuh"
+#include "ops/cross_entropy.h"
 
 namespace kiln::cuda {
 namespace {
@@ -15,9 +16,9 @@ __device__ float shifted_exp(float x, float shift) {
 
 struct Problem {
   const int32_t* targets;
+  const float* weights;  ///< Null if no gradient is wanted.
   float* losses;
   int cols, vocab;
-  float scale;
 };
 
 /// The pack at `column`, with its padding at a value whose exponential is 0.
@@ -86,7 +87,7 @@ __device__ const T* copy_to_shared(const T* row, int cols) {
 
 /// A block for each row. If `Cached`, both passes read the row from shared memory.
 template <class T, int W, bool Cached>
-__global__ void __launch_bounds__(1024) classifier_kernel(Problem p, T* logits) {
+__global__ void __launch_bounds__(1024) cross_entropy_kernel(Problem p, T* logits) {
   await_previous_kernel();
   T* row = logits + int64_t{blockIdx.x} * p.cols;
   const T* source = Cached ? copy_to_shared<T, W>(row, p.cols) : row;
@@ -96,19 +97,17 @@ __global__ void __launch_bounds__(1024) classifier_kernel(Problem p, T* logits) 
   const float target_logit = scored ? static_cast<float>(row[target]) : 0;
   const auto [largest, sum] = sum_of_exps<T, W>(source, p);
   if (threadIdx.x == 0) p.losses[blockIdx.x] = scored ? largest - target_logit + logf(sum) : 0;
-  if (p.scale == 0) return;
+  if (p.weights == nullptr) return;
 
-  const float scale = scored ? p.scale : 0;
-  // Far from 0, the rounding of log Σ eˣ would show in fp32 gradients, though not in bf16 ones.
-  constexpr bool kDivides = std::is_same_v<T, float>;
-  const float shift = kDivides ? largest : largest + logf(sum);
-  const float factor = kDivides ? scale / sum : scale;
+  const float scale = scored ? p.weights[blockIdx.x] : 0;
+  // Dividing by the sum is more exact than adding its log to a largest logit that is far from 0.
+  const float factor = scale / sum;
   const int stride = static_cast<int>(blockDim.x) * W;
 #pragma unroll 2
   for (int column = static_cast<int>(threadIdx.x) * W; column < p.cols; column += stride) {
     Floats<W> x = without_padding(Pack<T, W>::load(source + column), column, p.vocab);
 #pragma unroll
-    for (int j = 0; j < W; ++j) x[j] = factor * shifted_exp<T>(x[j], shift);
+    for (int j = 0; j < W; ++j) x[j] = factor * shifted_exp<T>(x[j], largest);
     if (target >= column && target < column + W) {
 #pragma unroll
       for (int j = 0; j < W; ++j) x[j] -= column + j == target ? scale : 0;
@@ -118,24 +117,25 @@ __global__ void __launch_bounds__(1024) classifier_kernel(Problem p, T* logits) 
 }
 
 template <bool Cached>
-bool classifier(Launch& launch, const CrossEntropy& op) {
+bool cross_entropy(Launch& launch, const CrossEntropy& op) {
   const int64_t shared = Cached ? op.logits.cols() * size_of(op.logits.dtype()) : 0;
 
-  if (Cached && (op.scale == 0 || shared > launch.shared_limit())) return false;
+  if (Cached && (!op.loss_weights || shared > launch.shared_limit())) return false;
   const Grid grid{op.logits.rows(), launch.block_size(512), shared, Start::kEarly};
-  const Problem p{op.targets.as<int32_t>(), op.losses.as<float>(),
-                  static_cast<int>(op.logits.cols()), static_cast<int>(op.vocab), op.scale};
+  const Problem p{op.targets.as<int32_t>(), op.loss_weights.as<float>(), op.losses.as<float>(),
+                  static_cast<int>(op.logits.cols()), static_cast<int>(op.vocab)};
   dispatch_width(op.logits.dtype(), rows_are_packed(op.logits),
                  [&]<class T, int W>(T, Constant<W>) {
-                   launch(classifier_kernel<T, W, Cached>, grid, p, op.logits.as<T>());
+                   launch(cross_entropy_kernel<T, W, Cached>, grid, p, op.logits.as<T>());
                  });
   return true;
 }
 
+const Registration<Variant> kVariants([] {
+  return in_tier(Tier::kGeneric,
+                 {variant("in_shared", cross_entropy<true>, {"loss_weights", "vocab"}),
+                  variant("two_reads", cross_entropy<false>, {"loss_weights", "vocab"})});
+});
+
 }  // namespace
-
-Variants classifier_variants() {
-  return {variant("in_shared", classifier<true>), variant("two_reads", classifier<false>)};
-}
-
 }  // namespace kiln::cuda

@@ -50,7 +50,7 @@ struct Mixture {
     for (float& value : values.at) value *= factor;
   }
 
-  /// With the other teams of the warp.
+  /// With the other groups of the warp.
   __device__ void merge_in_warp(int lanes) {
     rescale(warp_reduce<Max>(largest));
     for (int distance = lanes; distance < kWarp; distance *= 2) {
@@ -60,23 +60,23 @@ struct Mixture {
   }
 };
 
-/// One thread's pack of `kKeysInFlight` keys and values. A team of `lanes` threads covers a head.
+/// One thread's pack of `kKeysInFlight` keys and values. A group of `lanes` threads covers a head.
 template <class T>
 struct Keys {
   static constexpr int kW = kPackWidth<T>;
   using P = Pack<T, kW>;
 
-  __device__ explicit Keys(int team_lanes)
-      : lanes(team_lanes),
-        teams(kAttendingThreads / lanes),
+  __device__ explicit Keys(int group_lanes)
+      : lanes(group_lanes),
+        groups(kAttendingThreads / lanes),
         first(static_cast<int>(threadIdx.x) / lanes),
         column(static_cast<int>(threadIdx.x) % lanes * kW) {}
 
   __device__ void load(const CachedHead<T>& p) {
     const T* key = p.key(first) + column;
 #pragma unroll
-    for (int i = 0; i < kKeysInFlight; ++i, key += teams * 2 * p.channels) {
-      const bool wanted = first + i * teams < p.position && column < p.size;
+    for (int i = 0; i < kKeysInFlight; ++i, key += groups * 2 * p.channels) {
+      const bool wanted = first + i * groups < p.position && column < p.size;
       keys[i] = wanted ? P::load(key) : P{};
       values[i] = wanted ? P::load(key + p.channels) : P{};
     }
@@ -85,7 +85,7 @@ struct Keys {
   /// The newest key and value also go to the cache.
   __device__ void take_newest(const CachedHead<T>& p, const Newest<T>& newest) {
     const int place = p.position - first;
-    if (place < 0 || place >= kKeysInFlight * teams || place % teams != 0 || column >= p.size)
+    if (place < 0 || place >= kKeysInFlight * groups || place % groups != 0 || column >= p.size)
       return;
     const P key = P::load(newest.key + column);
     const P value = P::load(newest.value + column);
@@ -93,7 +93,7 @@ struct Keys {
     value.store(p.value(p.position) + column);
 #pragma unroll
     for (int i = 0; i < kKeysInFlight; ++i) {
-      if (i * teams != place) continue;
+      if (i * groups != place) continue;
       keys[i] = key;
       values[i] = value;
     }
@@ -110,7 +110,7 @@ struct Keys {
     float largest = mixture.largest;
 #pragma unroll
     for (int i = 0; i < kKeysInFlight; ++i) {
-      scores[i] = first + i * teams <= position ? scale * scores[i] : -INFINITY;
+      scores[i] = first + i * groups <= position ? scale * scores[i] : -INFINITY;
       largest = fmaxf(largest, scores[i]);
     }
     mixture.rescale(largest);
@@ -123,7 +123,7 @@ struct Keys {
     }
   }
 
-  int lanes, teams, first, column;
+  int lanes, groups, first, column;
   P keys[kKeysInFlight], values[kKeysInFlight];
 };
 
@@ -136,7 +136,7 @@ __device__ float attend(const CachedHead<T>& head, int lanes, Mixture<kPackWidth
   using P = Keys<T>::P;
   constexpr int kW = Keys<T>::kW;
   Keys<T> keys(lanes);
-  const int at_once = kKeysInFlight * keys.teams;
+  const int at_once = kKeysInFlight * keys.groups;
   keys.load(head);
   const Newest<T> newest = await_newest();
 

@@ -6,6 +6,7 @@
 
 #include "cuda/kernels/decode_matmul.cuh"
 #include "cuda/kernels/gelu.cuh"
+#include "ops/decode.h"
 
 namespace kiln::cuda {
 namespace {
@@ -28,6 +29,7 @@ struct Problem {
   int tiles,
       width;  ///< A block has `tiles` of `width` outputs, which is less than 8 for long rows.
   bool gelu;
+  NormSettings norm;
 
   [[nodiscard]] __host__ __device__ int weight_packs() const { return tiles * width * inputs / kW; }
   [[nodiscard]] __host__ __device__ int normed_packs() const {
@@ -67,8 +69,9 @@ __device__ void await_and_normalise(const Problem& p, P* normed) {
   const int c = static_cast<int>(threadIdx.x) * kW;
   const bool active = c < p.inputs;
   const auto weight = NormPack::load(p.norm_weight + (active ? c : 0));
-  const auto bias = NormPack::load(p.norm_bias + (active ? c : 0));
-  const float per_input = 1 / static_cast<float>(p.inputs);
+  const auto bias =
+      p.norm_bias != nullptr ? NormPack::load(p.norm_bias + (active ? c : 0)) : NormPack{};
+
   await_previous_kernel();
   for (int row = 0; row < p.rows; ++row) {
     const int at = row * p.inputs + c;
@@ -83,7 +86,7 @@ __device__ void await_and_normalise(const Problem& p, P* normed) {
   __syncthreads();
   for (int row = 0; active && row < p.rows; ++row) {
     P& own = normed[(row * p.inputs + c) / kW];
-    own = normalised<kWarps>(own, of_warp[row], per_input, weight, bias);
+    own = normalised<kWarps>(own, of_warp[row], p.norm, weight, bias);
   }
 }
 
@@ -153,15 +156,16 @@ __global__ void __launch_bounds__(kThreads, 5) staged_kernel(Problem p) {
 }
 
 bool staged(Launch& launch, const DecodeMatmul& op) {
+  const DecodeLayer& layer = op.layer;
   const int64_t inputs = op.x.cols();
   if (op.x.dtype() != DType::kBF16 || op.x.rows() > kMostRows || inputs % kChunk != 0 ||
-      (op.norm_weight && inputs > kThreads * kW) ||
-      !all_aligned(op.x, op.branch, op.norm_weight, op.norm_bias, op.weight, op.sum)) {
+      (layer.norm_weight && inputs > kThreads * kW) ||
+      !all_aligned(op.x, op.branch, layer.norm_weight, layer.norm_bias, layer.weight, op.sum)) {
     return false;
   }
   // About a block for each multiprocessor, but small enough that the next kernel's fit beside it.
   // A block reads all of x, so the long rows of the plain matmuls repay a larger one.
-  const int64_t block_bytes = (op.norm_weight ? 52 : 104) << 10;
+  const int64_t block_bytes = (layer.norm_weight ? 52 : 104) << 10;
 
   const int64_t most = std::min(ceil_div(op.y.cols(), launch.multiprocessors()),
                                 std::max<int64_t>(block_bytes / (2 * inputs), 1));
@@ -171,10 +175,10 @@ bool staged(Launch& launch, const DecodeMatmul& op) {
   const auto narrow = [](int64_t value) { return static_cast<int>(value); };
   const Problem p{op.x.as<bf16>(),
                   op.branch.as<bf16>(),
-                  op.weight.as<bf16>(),
-                  op.bias.as<bf16>(),
-                  op.norm_weight.as<float>(),
-                  op.norm_bias.as<float>(),
+                  layer.weight.as<bf16>(),
+                  layer.bias.as<bf16>(),
+                  layer.norm_weight.as<float>(),
+                  layer.norm_bias.as<float>(),
                   op.sum.as<bf16>(),
                   GradRef::of(op.y, false),
                   narrow(op.x.rows()),
@@ -182,18 +186,23 @@ bool staged(Launch& launch, const DecodeMatmul& op) {
                   narrow(op.y.cols()),
                   narrow(tiles),
                   narrow(width),
-                  op.gelu};
+                  layer.gelu,
+                  {1 / static_cast<float>(inputs), layer.epsilon, layer.rms}};
   const int64_t shared_bytes =
       (p.weight_packs() + p.normed_packs()) * int64_t{sizeof(P)} + kWarps * p.results() * 4;
   if (shared_bytes > launch.shared_limit()) return false;
-  auto* kernel = op.norm_weight ? staged_kernel<true> : staged_kernel<false>;
+  auto* kernel = layer.norm_weight ? staged_kernel<true> : staged_kernel<false>;
   launch.prefer_shared_memory(kernel);
   launch(kernel, {ceil_div(p.outputs, tiles * width), kThreads, shared_bytes, Start::kEarly}, p);
   return true;
 }
 
+const Registration<Variant> kVariants([] {
+  return in_tier(
+      Tier::kGeneric,
+      {variant("staged", staged,
+               {"branch", "sum", "norm_weight", "norm_bias", "bias", "epsilon", "rms", "gelu"})});
+});
+
 }  // namespace
-
-Variants decode_matmul_variants() { return {variant("staged", staged)}; }
-
 }  // namespace kiln::cuda

@@ -18,15 +18,21 @@ __device__ inline float2 warp_moments(const Bf16Pack& x) {
   return {warp_reduce<Add>(moments.x), warp_reduce<Add>(moments.y)};
 }
 
-/// LayerNorm, given the moments of each of the row's warps.
+struct NormSettings {
+  float per_channel;  ///< 1 / C
+  float epsilon;
+  bool rms;
+};
+
+/// LayerNorm or RMSNorm, given the moments of each of the row's warps.
 template <int Warps>
-__device__ Bf16Pack normalised(const Bf16Pack& x, const float2* of_warp, float per_channel,
+__device__ Bf16Pack normalised(const Bf16Pack& x, const float2* of_warp, const NormSettings& norm,
                                const NormPack& weight, const NormPack& bias) {
   float2 moments{};
 #pragma unroll
   for (int i = 0; i < Warps; ++i) moments = {moments.x + of_warp[i].x, moments.y + of_warp[i].y};
-  const float mean = moments.x * per_channel;
-  const float rstd = rsqrtf(fmaxf(moments.y * per_channel - mean * mean, 0) + kNormEpsilon);
+  const float mean = norm.rms ? 0 : moments.x * norm.per_channel;
+  const float rstd = rsqrtf(fmaxf(moments.y * norm.per_channel - mean * mean, 0) + norm.epsilon);
   auto y = x.floats();
 #pragma unroll
   for (int j = 0; j < kPackWidth<bf16>; ++j) y[j] = (y[j] - mean) * rstd * weight[j] + bias[j];

@@ -21,8 +21,9 @@ bool dropout_packed(Launch& launch, const Dropout& op) {
   return true;
 }
 
+const Registration<Variant> kVariants([] {
+  return in_tier(Tier::kGeneric, {variant("packed", dropout_packed, {"dropout"})});
+});
+
 }  // namespace
-
-Variants dropout_variants() { return {variant("packed", dropout_packed)}; }
-
 }  // namespace kiln::cuda

@@ -4,6 +4,7 @@
 
 #include "cuda/kernels/pack.cuh"
 #include "cuda/kernels/reduce.cuh"
+#include "ops/embedding.h"
 
 namespace kiln::cuda {
 namespace {
@@ -154,18 +155,19 @@ bool backward_sorted(Launch& launch, const EmbeddingBackward& op) {
   const auto narrow = [](int64_t value) { return static_cast<int>(value); };
   const int rows = narrow(op.dy.rows());
   const int channels = narrow(op.dy.cols());
-  const int token_blocks = narrow(ceil_div(rows, int64_t{groups} * kGroupEntries));
+  const int token_blocks = op.dwte ? narrow(ceil_div(rows, int64_t{groups} * kGroupEntries)) : 0;
+  const int context = op.dwpe ? narrow(op.dwpe.rows()) : 0;
   const Problem p{op.sorted.as<int32_t>(),
                   op.sorted.as<int32_t>() + rows,
                   GradRef::of(op.dwte, true),
                   GradRef::of(op.dwpe, op.accumulate),
-                  launch.scratch<float>(int64_t{token_blocks} * channels),
+                  launch.scratch<float>(int64_t{std::max(token_blocks, 1)} * channels),
                   rows,
                   narrow(op.tokens.rows()),
                   narrow(op.tokens.cols()),
-                  narrow(op.dwpe.rows()),
+                  context,
                   channels,
-                  narrow(ceil_div(op.dwpe.rows(), groups)),
+                  narrow(ceil_div(context, groups)),
                   token_blocks,
                   groups * kGroupEntries};
   dispatch_width(op.dy.dtype(), rows_are_packed(op.dy, op.dwte, op.dwpe),
@@ -176,6 +178,7 @@ bool backward_sorted(Launch& launch, const EmbeddingBackward& op) {
                            (int64_t{threads} * W + groups) * 4, Start::kEarly},
                           p, op.dy.as<T>());
                  });
+  if (!op.dwte) return true;
   launch(carries_kernel,
          {token_blocks * ceil_div(channels, kCarryThreads), kCarryThreads, 0, Start::kEarly}, p);
   return true;
@@ -213,9 +216,7 @@ __global__ void per_channel_kernel(Scatter s, const T* dy) {
 template <bool Atomic>
 bool backward_scatter(Launch& launch, const EmbeddingBackward& op) {
   if (op.dwte.dtype() != DType::kF32) return false;
-  if (!op.accumulate && !launch.dry()) {
-    check(cudaMemsetAsync(op.dwpe.data(), 0, op.dwpe.bytes(), launch.stream()), "zeroing dwpe");
-  }
+  if (!op.accumulate) launch.zero(op.dwpe);
   const int threads = launch.block_size(Atomic ? 256 : 32);
   const Scatter s{op.tokens.as<int32_t>(), op.dwte.as<float>(), op.dwpe.as<float>(), op.dy.rows(),
                   op.tokens.cols(),        op.dy.cols()};
@@ -226,12 +227,13 @@ bool backward_scatter(Launch& launch, const EmbeddingBackward& op) {
   return true;
 }
 
+const Registration<Variant> kVariants([] {
+  return in_tier(
+      Tier::kGeneric,
+      {variant("sorted", backward_sorted, {"no dwte", "no dwpe", "accumulate"}),
+       variant("atomic", backward_scatter<true>, {"accumulate"}, Use::kOnRequest),
+       variant("per_channel", backward_scatter<false>, {"accumulate"}, Use::kOnRequest)});
+});
+
 }  // namespace
-
-Variants encoder_backward_variants() {
-  return {variant("sorted", backward_sorted),
-          variant("atomic", backward_scatter<true>, Use::kOnRequest),
-          variant("per_channel", backward_scatter<false>, Use::kOnRequest)};
-}
-
 }  // namespace kiln::cuda

@@ -2,7 +2,6 @@
 #include "cuda/kernels/cast.cuh"
 #include "cuda/kernels/gelu.cuh"
 #include "cuda/kernels/matmul.cuh"
-#include "ops/scale_rule.h"
 
 namespace kiln::cuda {
 namespace {
@@ -66,7 +65,7 @@ void cast_in_patches(Launch& launch, const Tensor& x, const Fp8Tensor& cast, con
          x.as<bf16>(), pre.as<bf16>(), sums.as<float>());
 }
 
-bool quantize_patches(Launch& launch, const Fp8Cast& op) {
+bool cast_patches(Launch& launch, const Fp8Cast& op) {
   if (!fits_patches(op.x, op.cast)) return false;
   if (format_of(op.cast) == DType::kE4M3) {
     cast_in_patches<DType::kE4M3, Source::kPlain>(launch, op.x, op.cast);
@@ -110,7 +109,7 @@ __global__ void __launch_bounds__(1024) scalar_kernel(CastRef cast, const T* x, 
   if (cast.by_columns != nullptr) cast.by_columns[at % cast.cols * cast.rows + place] = code;
 }
 
-bool quantize_scalar(Launch& launch, const Fp8Cast& op) {
+bool cast_scalar(Launch& launch, const Fp8Cast& op) {
   const int threads = launch.block_size(256);
   dispatch(op.x.dtype(), [&]<class T>(T) {
     launch(scalar_kernel<T>, {ceil_div(op.x.size(), threads), threads}, CastRef::of(op.cast, op.x),
@@ -153,16 +152,19 @@ __global__ void rescale_kernel(ScaleRule rule) {
 }
 
 bool rescale_each(Launch& launch, const Fp8Rescale& op) {
-  launch(rescale_kernel, {ceil_div(op.seen.cols(), kThreads), kThreads}, ScaleRule::of(op));
+  launch(rescale_kernel, {ceil_div(op.amax.cols(), kThreads), kThreads}, ScaleRule::of(op));
   return true;
 }
 
+const Registration<Variant> kVariants([] {
+  return in_tier(Tier::kGeneric,
+                 {variant("patches", cast_patches, {"no rows", "no columns", "in order"}),
+                  variant("scalar", cast_scalar, {"no rows", "no columns", "in order"}),
+                  variant("patches", gelu_patches, {"no bias"}),
+                  variant("patches", gelu_backward_patches, {"no dbias", "accumulate"}),
+                  variant("widened", widened, {"bias", "accumulate"}),
+                  variant("each", rescale_each, {"keep"})});
+});
+
 }  // namespace
-
-Variants fp8_variants() {
-  return {variant("patches", quantize_patches), variant("scalar", quantize_scalar),
-          variant("patches", gelu_patches),     variant("patches", gelu_backward_patches),
-          variant("widened", widened),          variant("each", rescale_each)};
-}
-
 }  // namespace kiln::cuda

@@ -49,11 +49,11 @@ bool backward_scalar(Launch& launch, const GeluBackward& op) {
   return true;
 }
 
+const Registration<Variant> kVariants([] {
+  return in_tier(Tier::kGeneric,
+                 {variant("packed", forward_packed), variant("packed", backward_packed),
+                  variant("scalar", backward_scalar, {}, Use::kOnRequest)});
+});
+
 }  // namespace
-
-Variants gelu_variants() {
-  return {variant("packed", forward_packed), variant("packed", backward_packed),
-          variant("scalar", backward_scalar, Use::kOnRequest)};
-}
-
 }  // namespace kiln::cuda

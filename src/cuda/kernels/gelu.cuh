@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cuda/kernels/pack.cuh"
+#include "ops/gelu.h"
 
 namespace kiln::cuda {
 

@@ -1,5 +1,6 @@
 #include "cuda/kernels/pack.cuh"
 #include "cuda/kernels/reduce.cuh"
+#include "ops/global_norm.h"
 
 namespace kiln::cuda {
 namespace {
@@ -45,8 +46,9 @@ bool global_norm_packed(Launch& launch, const GlobalNorm& op) {
   return true;
 }
 
+const Registration<Variant> kVariants([] {
+  return in_tier(Tier::kGeneric, {variant("packed", global_norm_packed)});
+});
+
 }  // namespace
-
-Variants global_norm_variants() { return {variant("packed", global_norm_packed)}; }
-
 }  // namespace kiln::cuda

@@ -1,4 +1,5 @@
 #include "cuda/kernels/cast.cuh"
+#include "ops/norm.h"
 
 namespace kiln::cuda {
 namespace {
@@ -15,7 +16,9 @@ struct Problem {
         mean(op.mean.as<float>()),
         rstd(op.rstd.as<float>()),
         rows(op.x.rows()),
-        channels(static_cast<int>(op.x.cols())) {}
+        channels(static_cast<int>(op.x.cols())),
+        epsilon(op.epsilon),
+        rms(op.rms) {}
 
   const T *x, *branch;
   const float *weight, *bias;
@@ -23,20 +26,28 @@ struct Problem {
   float *mean, *rstd;
   int64_t rows;
   int channels;
+  float epsilon;
+  bool rms;
 };
 
-/// A warp's row, which stays in registers: `Packs` for each lane.
-template <int Packs, class T>
+/// A row that stays in registers, `Packs` for each thread. A warp has the row, or else the block.
+template <int Packs, bool ByBlock = false, class T>
 __device__ void normalise_row(const Problem<T>& p, int64_t row, T* out) {
   constexpr int kW = kPackWidth<T>;
   using P = Pack<T, kW>;
   const int64_t base = row * p.channels;
+  const int threads = ByBlock ? static_cast<int>(blockDim.x) : kWarp;
+  const auto own = static_cast<int>(ByBlock ? threadIdx.x : threadIdx.x % kWarp);
   const auto for_packs = [&](const auto& body) {
 #pragma unroll
     for (int i = 0; i < Packs; ++i) {
-      const int c = (i * kWarp + static_cast<int>(threadIdx.x % kWarp)) * kW;
+      const int c = (i * threads + own) * kW;
       if (c < p.channels) body(i, c);
     }
+  };
+  const auto mean_of = [&](float part) {
+    return (ByBlock ? block_reduce<Add>(part) : warp_reduce<Add>(part)) /
+           static_cast<float>(p.channels);
   };
 
   P x[Packs];
@@ -54,24 +65,23 @@ __device__ void normalise_row(const Problem<T>& p, int64_t row, T* out) {
 #pragma unroll
     for (int j = 0; j < kW; ++j) total += x[i][j];
   });
-  const float mean = warp_reduce<Add>(total) / static_cast<float>(p.channels);
+  const float mean = p.rms ? 0 : mean_of(total);
   float squares = 0;
   for_packs([&](int i, int) {
 #pragma unroll
     for (int j = 0; j < kW; ++j) squares += (x[i][j] - mean) * (x[i][j] - mean);
   });
-  const float rstd =
-      rsqrtf(warp_reduce<Add>(squares) / static_cast<float>(p.channels) + kNormEpsilon);
+  const float rstd = rsqrtf(mean_of(squares) + p.epsilon);
   for_packs([&](int i, int c) {
     const auto weight = Pack<float, kW>::load(p.weight + c);
-    const auto bias = Pack<float, kW>::load(p.bias + c);
+    const auto bias = p.bias != nullptr ? Pack<float, kW>::load(p.bias + c) : Pack<float, kW>{};
     Floats<kW> y;
 #pragma unroll
     for (int j = 0; j < kW; ++j) y[j] = (x[i][j] - mean) * rstd * weight[j] + bias[j];
     P::of(y).store(out + c);
   });
-  if (threadIdx.x % kWarp == 0) {
-    p.mean[row] = mean;
+  if (own == 0) {
+    if (p.mean != nullptr) p.mean[row] = mean;
     p.rstd[row] = rstd;
   }
 }
@@ -81,6 +91,14 @@ __global__ void __launch_bounds__(MaxThreads) in_registers_kernel(Problem<T> p) 
   await_previous_kernel();
   const int64_t row = thread_index() / kWarp;
   if (row < p.rows) normalise_row<Packs>(p, row, p.y + row * p.channels);
+}
+
+constexpr int kWidePacks = 4;
+
+template <class T>
+__global__ void __launch_bounds__(1024) wide_kernel(Problem<T> p) {
+  await_previous_kernel();
+  normalise_row<kWidePacks, true>(p, blockIdx.x, p.y + int64_t{blockIdx.x} * p.channels);
 }
 
 constexpr int kCastingThreads = 256;
@@ -113,18 +131,18 @@ __global__ void __launch_bounds__(1024) simple_kernel(Problem<T> p) {
     }
     total += static_cast<float>(x[c]);
   }
-  const float mean = warp_reduce<Add>(total) / static_cast<float>(p.channels);
+  const float mean = p.rms ? 0 : warp_reduce<Add>(total) / static_cast<float>(p.channels);
   float squares = 0;
   for (int c = lane; c < p.channels; c += kWarp) {
     squares += (static_cast<float>(x[c]) - mean) * (static_cast<float>(x[c]) - mean);
   }
-  const float rstd =
-      rsqrtf(warp_reduce<Add>(squares) / static_cast<float>(p.channels) + kNormEpsilon);
+  const float rstd = rsqrtf(warp_reduce<Add>(squares) / static_cast<float>(p.channels) + p.epsilon);
   for (int c = lane; c < p.channels; c += kWarp) {
-    p.y[base + c] = (static_cast<float>(x[c]) - mean) * rstd * p.weight[c] + p.bias[c];
+    p.y[base + c] = (static_cast<float>(x[c]) - mean) * rstd * p.weight[c] +
+                    (p.bias != nullptr ? p.bias[c] : 0);
   }
   if (lane == 0) {
-    p.mean[row] = mean;
+    if (p.mean != nullptr) p.mean[row] = mean;
     p.rstd[row] = rstd;
   }
 }
@@ -133,10 +151,11 @@ int64_t packs_for_lane(const LayerNorm& op) {
   return ceil_div(op.x.cols() * size_of(op.x.dtype()), int64_t{16} * kWarp);
 }
 
-bool fits_registers(const LayerNorm& op) {
-  return packs_for_lane(op) <= 8 &&
-         rows_are_packed(op.x, op.branch, op.weight, op.bias, op.sum, op.y);
+bool is_packed(const LayerNorm& op) {
+  return rows_are_packed(op.x, op.branch, op.weight, op.bias, op.sum, op.y);
 }
+
+bool fits_registers(const LayerNorm& op) { return packs_for_lane(op) <= 8 && is_packed(op); }
 
 bool staged(Launch& launch, const Fp8LayerNorm& op) {
   const Tensor& x = op.plain.x;
@@ -155,9 +174,21 @@ bool in_registers(Launch& launch, const LayerNorm& op) {
   const int threads = launch.block_size(128);
   dispatch(op.x.dtype(), [&]<class T>(T) {
     // Eight packs of two tensors need more than the 64 registers that 1024 threads can each have.
-    auto* wide = threads <= 512 ? in_registers_kernel<T, 8, 512> : in_registers_kernel<T, 8, 1024>;
-    launch(packs_for_lane(op) <= 4 ? in_registers_kernel<T, 4, 1024> : wide,
+    auto* of_eight =
+        threads <= 512 ? in_registers_kernel<T, 8, 512> : in_registers_kernel<T, 8, 1024>;
+    launch(packs_for_lane(op) <= 4 ? in_registers_kernel<T, 4, 1024> : of_eight,
            {ceil_div(op.x.rows() * kWarp, threads), threads, 0, Start::kEarly}, Problem<T>(op));
+  });
+  return true;
+}
+
+/// A block for each row that is too wide for one warp's registers.
+bool wide(Launch& launch, const LayerNorm& op) {
+  const int64_t threads = kWarp * ceil_div(packs_for_lane(op), kWidePacks);
+  if (threads > 1024 || !is_packed(op)) return false;
+  dispatch(op.x.dtype(), [&]<class T>(T) {
+    launch(wide_kernel<T>, {op.x.rows(), static_cast<int>(threads), 0, Start::kEarly},
+           Problem<T>(op));
   });
   return true;
 }
@@ -170,11 +201,14 @@ bool simple(Launch& launch, const LayerNorm& op) {
   return true;
 }
 
+const Registration<Variant> kVariants([] {
+  return in_tier(
+      Tier::kGeneric,
+      {variant("in_registers", in_registers, {"branch", "bias", "sum", "mean", "epsilon", "rms"}),
+       variant("wide", wide, {"branch", "bias", "sum", "mean", "epsilon", "rms"}),
+       variant("simple", simple, {"branch", "bias", "sum", "mean", "epsilon", "rms"}),
+       variant("staged", staged, {"branch", "bias", "sum", "mean", "epsilon", "rms", "no y"})});
+});
+
 }  // namespace
-
-Variants layernorm_variants() {
-  return {variant("in_registers", in_registers), variant("simple", simple),
-          variant("staged", staged)};
-}
-
 }  // namespace kiln::cuda

@@ -1,8 +1,10 @@
 // With g = dy · weight and x̂ the normalised input: dx = rstd · (g − mean(g) − x̂ · mean(g · x̂)).
-// That needs sums along rows, and the parameters' gradients need sums down columns.
+// RMSNorm has no mean and no term mean(g). That needs sums along rows, and the parameters'
+// gradients need sums down columns.
 
 #include "cuda/kernels/bias_grad.cuh"
 #include "cuda/kernels/cast.cuh"
+#include "ops/norm.h"
 
 namespace kiln::cuda {
 namespace {
@@ -18,25 +20,29 @@ struct Problem {
         rstd(op.rstd.as<float>()),
         dx(op.dx.as<T>()),
         rows(op.x.rows()),
-        channels(static_cast<int>(op.x.cols())) {}
+        channels(static_cast<int>(op.x.cols())),
+        rms(op.rms) {}
+
+  [[nodiscard]] __device__ float mean_of(int64_t row) const { return rms ? 0 : mean[row]; }
 
   const T *dy, *dskip, *x;
   const float *weight, *mean, *rstd;
   T* dx;
   int64_t rows;
   int channels;
+  bool rms;
 };
 
-constexpr int kSums = 3;  // dweight, dbias and dx_sum.
+constexpr int kSums = 3;  // dweight, dbias and dx_bias.
 constexpr int kRowsAtOnce = 2;
-constexpr int kMaxTeams = 15;  // Each needs a named barrier.
+constexpr int kMaxGroups = 15;  // Each needs a named barrier.
 
-/// A team is enough warps to give each pack of a row a thread.
-struct Team {
-  __device__ explicit Team(unsigned team_threads)
-      : threads(team_threads), index(threadIdx.x / threads), rank(threadIdx.x % threads) {}
+/// A group of warps that works on a row, with a thread for each of its packs.
+struct RowGroup {
+  __device__ explicit RowGroup(unsigned group_threads)
+      : threads(group_threads), index(threadIdx.x / threads), rank(threadIdx.x % threads) {}
 
-  /// Adds up each of the four values over the team. `turn` alternates between calls, so that one
+  /// Adds up each of the four values over the group. `turn` alternates between calls, so that one
   /// barrier is enough.
   __device__ float4 sum(float4 v, unsigned turn) const {
     __shared__ float4 of_warp[2][kWarp];
@@ -60,9 +66,9 @@ struct Team {
   unsigned threads, index, rank;
 };
 
-/// Adds the teams' column sums in order, and leaves them as this block's partial row.
+/// Adds the groups' column sums in order, and leaves them as this block's partial row.
 template <int W>
-__device__ void store_block_sums(const PartialSums& sums, const Team& team,
+__device__ void store_block_sums(const PartialSums& sums, const RowGroup& group,
                                  const Floats<W> (&columns)[kSums], bool active) {
   auto* of_thread = shared_memory<Floats<W>>();
 #pragma unroll
@@ -70,12 +76,12 @@ __device__ void store_block_sums(const PartialSums& sums, const Team& team,
     __syncthreads();
     of_thread[threadIdx.x] = columns[which];
     __syncthreads();
-    if (team.index > 0 || !active) continue;
+    if (group.index > 0 || !active) continue;
     Floats<W> sum{};
-    for (unsigned other = team.rank; other < blockDim.x; other += team.threads) {
+    for (unsigned other = group.rank; other < blockDim.x; other += group.threads) {
       sum += of_thread[other];
     }
-    Pack<float, W>::of(sum).store(sums.row(blockIdx.x, which) + team.rank * W);
+    Pack<float, W>::of(sum).store(sums.row(blockIdx.x, which) + group.rank * W);
   }
 }
 
@@ -91,7 +97,7 @@ struct RowPack {
     dy = P::load(p.dy + row * p.channels + c);
     x = P::load(p.x + row * p.channels + c);
     if (p.dskip != nullptr) dskip = P::load(p.dskip + row * p.channels + c);
-    mean = p.mean[row];
+    mean = p.mean_of(row);
     rstd = p.rstd[row];
   }
 
@@ -127,19 +133,19 @@ struct RowPack {
 /// registers, and few of those however wide the model is.
 template <class T, int MaxThreads, bool Casts = false>
 __global__ void __launch_bounds__(MaxThreads, 1)
-    one_pass_kernel(Problem<T> p, PartialSums sums, unsigned team_threads, CastRef cast) {
+    one_pass_kernel(Problem<T> p, PartialSums sums, unsigned group_threads, CastRef cast) {
   constexpr int kW = kPackWidth<T>;
   using P = Pack<T, kW>;
   await_previous_kernel();
-  const Team team(team_threads);
-  const int64_t teams = blockDim.x / team_threads;
-  const int c = static_cast<int>(team.rank) * kW;
+  const RowGroup group(group_threads);
+  const int64_t groups = blockDim.x / group_threads;
+  const int c = static_cast<int>(group.rank) * kW;
   const bool active = c < p.channels;
   const Floats<kW> weight = active ? Pack<float, kW>::load(p.weight + c).floats() : Floats<kW>{};
   const float per_channel = 1 / static_cast<float>(p.channels);
   Floats<kW> columns[kSums]{};
   const auto store = [&](int64_t row, const RowPack<T>& pack, float g_sum, float gx_sum) {
-    const Floats<kW> dx = pack.dx(weight, g_sum * per_channel, gx_sum * per_channel);
+    const Floats<kW> dx = pack.dx(weight, p.rms ? 0 : g_sum * per_channel, gx_sum * per_channel);
     columns[2] += dx;
     P::of(dx).store(p.dx + row * p.channels + c);
     if constexpr (Casts) P::of(dx).store(shared_memory<T>() + row % kStagedRows * p.channels + c);
@@ -156,7 +162,7 @@ __global__ void __launch_bounds__(MaxThreads, 1)
 
     const float2 a = first.add_to(columns[0], columns[1], weight);
     const float2 b = second.add_to(columns[0], columns[1], weight);
-    const float4 totals = team.sum({a.x, a.y, b.x, b.y}, turn);
+    const float4 totals = group.sum({a.x, a.y, b.x, b.y}, turn);
 
     if (active) store(row, first, totals.x, totals.y);
     if (has_second) store(row + 1, second, totals.z, totals.w);
@@ -166,51 +172,51 @@ __global__ void __launch_bounds__(MaxThreads, 1)
     float largest = 0;
     for (int64_t first = int64_t{blockIdx.x} * kStagedRows; first < p.rows;
          first += int64_t{gridDim.x} * kStagedRows) {
-      for (int64_t row = first + team.index * kRowsAtOnce; row < min(first + kStagedRows, p.rows);
-           row += teams * kRowsAtOnce)
+      for (int64_t row = first + group.index * kRowsAtOnce; row < min(first + kStagedRows, p.rows);
+           row += groups * kRowsAtOnce)
         take_rows(row);
       largest = fmaxf(largest, cast_staged<DType::kE5M2>(cast, shared_memory<T>(), first));
       __syncthreads();
     }
     cast.report(largest);
   } else {
-    const int64_t stride = gridDim.x * teams * kRowsAtOnce;
-    for (int64_t row = (blockIdx.x * teams + team.index) * kRowsAtOnce; row < p.rows;
+    const int64_t stride = gridDim.x * groups * kRowsAtOnce;
+    for (int64_t row = (blockIdx.x * groups + group.index) * kRowsAtOnce; row < p.rows;
          row += stride) {
       // Without dskip, too few bytes would be in flight to keep memory busy.
       if (p.dskip == nullptr && active && row + stride + 1 < p.rows) {
         const int64_t next = (row + stride) * p.channels + kRowsAtOnce * c;
         bring_to_l2(p.dy + next);
         bring_to_l2(p.x + next);
-        bring_to_l2(p.mean + row + stride);
+        if (!p.rms) bring_to_l2(p.mean + row + stride);
         bring_to_l2(p.rstd + row + stride);
       }
       take_rows(row);
     }
   }
-  store_block_sums(sums, team, columns, active);
+  store_block_sums(sums, group, columns, active);
 }
 
 bool launch_one_pass(Launch& launch, const LayerNormBackward& op, const Fp8Tensor& cast) {
-  const int64_t team_threads = round_up(op.x.cols() * size_of(op.x.dtype()) / 16, kWarp);
-  if (!rows_are_packed(op.x, op.dy, op.dskip, op.weight, op.dx) || team_threads > 1024)
+  const int64_t group_threads = round_up(op.x.cols() * size_of(op.x.dtype()) / 16, kWarp);
+  if (!rows_are_packed(op.x, op.dy, op.dskip, op.weight, op.dx) || group_threads > 1024)
     return false;
   // 640 threads can have 96 registers each, and so many fill a multiprocessor.
   constexpr int kRoomy = 640;
-  const int64_t teams = std::clamp<int64_t>(launch.block_size(256) / team_threads, 1, kMaxTeams);
-  const auto threads = static_cast<int>(teams * team_threads);
+  const int64_t groups = std::clamp<int64_t>(launch.block_size(256) / group_threads, 1, kMaxGroups);
+  const auto threads = static_cast<int>(groups * group_threads);
   const int64_t shared_bytes =
       std::max(threads * (64 / size_of(op.x.dtype())), cast ? kStagedRows * op.x.cols() * 2 : 0);
   if (cast && (threads > kRoomy || shared_bytes + 1024 > launch.shared_limit())) return false;
   const int64_t blocks = std::min(int64_t{launch.multiprocessors()} * std::max(1, kRoomy / threads),
-                                  ceil_div(op.x.rows(), cast ? kStagedRows : teams * kRowsAtOnce));
-  const PartialSums sums =
-      make_partial_sums(launch, blocks, {op.dweight, op.dbias, op.dx_sum}, op.accumulate);
+                                  ceil_div(op.x.rows(), cast ? kStagedRows : groups * kRowsAtOnce));
+  const PartialSums sums = make_partial_sums(launch, blocks, op.x.cols(),
+                                             {op.dweight, op.dbias, op.dx_bias}, op.accumulate);
   dispatch(op.x.dtype(), [&]<class T>(T) {
     auto* kernel = threads <= kRoomy ? one_pass_kernel<T, kRoomy> : one_pass_kernel<T, 1024>;
     if (cast) kernel = one_pass_kernel<T, kRoomy, std::is_same_v<T, bf16>>;
     launch(kernel, {blocks, threads, shared_bytes, Start::kEarly}, Problem<T>(op), sums,
-           static_cast<unsigned>(team_threads), CastRef::of(cast, op.x));
+           static_cast<unsigned>(group_threads), CastRef::of(cast, op.x));
   });
   finish_column_sums(launch, sums);
   return true;
@@ -232,7 +238,7 @@ __global__ void __launch_bounds__(1024) rows_kernel(Problem<T> p) {
   const int64_t base = row * p.channels;
   const auto lane = static_cast<int>(threadIdx.x % kWarp);
   const float rstd = p.rstd[row];
-  const float mean = p.mean[row];
+  const float mean = p.mean_of(row);
   const auto g = [&](int c) { return static_cast<float>(p.dy[base + c]) * p.weight[c]; };
   const auto normalised = [&](int c) { return (static_cast<float>(p.x[base + c]) - mean) * rstd; };
   float g_sum = 0;
@@ -241,7 +247,7 @@ __global__ void __launch_bounds__(1024) rows_kernel(Problem<T> p) {
     g_sum += g(c);
     gx_sum += g(c) * normalised(c);
   }
-  const float g_mean = warp_reduce<Add>(g_sum) / static_cast<float>(p.channels);
+  const float g_mean = p.rms ? 0 : warp_reduce<Add>(g_sum) / static_cast<float>(p.channels);
   const float gx_mean = warp_reduce<Add>(gx_sum) / static_cast<float>(p.channels);
   for (int c = lane; c < p.channels; c += kWarp) {
     const float dskip = p.dskip != nullptr ? static_cast<float>(p.dskip[base + c]) : 0;
@@ -259,7 +265,7 @@ __global__ void __launch_bounds__(1024) columns_kernel(Problem<T> p, PartialSums
   for (int64_t row = part; row < p.rows; row += sums.count) {
     const int64_t at = row * p.channels + c;
     const float dy = p.dy[at];
-    columns[0] += dy * (static_cast<float>(p.x[at]) - p.mean[row]) * p.rstd[row];
+    columns[0] += dy * (static_cast<float>(p.x[at]) - p.mean_of(row)) * p.rstd[row];
     columns[1] += dy;
     columns[2] += static_cast<float>(p.dx[at]);
   }
@@ -269,8 +275,9 @@ __global__ void __launch_bounds__(1024) columns_kernel(Problem<T> p, PartialSums
 /// Rows, then columns, one element at a time. Any width works.
 bool simple(Launch& launch, const LayerNormBackward& op) {
   const int threads = launch.block_size(256);
-  const PartialSums sums = make_partial_sums(launch, std::min<int64_t>(op.x.rows(), 256),
-                                             {op.dweight, op.dbias, op.dx_sum}, op.accumulate);
+  const PartialSums sums =
+      make_partial_sums(launch, std::min<int64_t>(op.x.rows(), 256), op.x.cols(),
+                        {op.dweight, op.dbias, op.dx_bias}, op.accumulate);
   dispatch(op.x.dtype(), [&]<class T>(T) {
     launch(rows_kernel<T>, {ceil_div(op.x.rows() * kWarp, threads), threads}, Problem<T>(op));
     launch(columns_kernel<T>, {ceil_div(sums.count * sums.cols, threads), threads}, Problem<T>(op),
@@ -280,10 +287,15 @@ bool simple(Launch& launch, const LayerNormBackward& op) {
   return true;
 }
 
+const Registration<Variant> kVariants([] {
+  return in_tier(Tier::kGeneric,
+                 {variant("one_pass", one_pass,
+                          {"dskip", "mean", "dweight", "dbias", "dx_bias", "rms", "accumulate"}),
+                  variant("simple", simple,
+                          {"dskip", "mean", "dweight", "dbias", "dx_bias", "rms", "accumulate"}),
+                  variant("staged", staged,
+                          {"dskip", "mean", "dweight", "dbias", "dx_bias", "rms", "accumulate"})});
+});
+
 }  // namespace
-
-Variants layernorm_backward_variants() {
-  return {variant("one_pass", one_pass), variant("simple", simple), variant("staged", staged)};
-}
-
 }  // namespace kiln::cuda

@@ -2,6 +2,7 @@
 
 #include "cuda/kernels/bias_grad.cuh"
 #include "cuda/kernels/tile.cuh"
+#include "ops/gelu.h"
 
 namespace kiln::cuda {
 namespace {
@@ -94,23 +95,24 @@ bool tiled(Launch& launch, const TypedOp& op) {
   return true;
 }
 
+const Registration<Variant> kVariants([] {
+  return in_tier(
+      Tier::kLibrary,
+      {variant("cublaslt", with_cublaslt<Matmul>, {"bias"}),
+       variant("cublaslt", with_cublaslt<Fp8Matmul>, {"bias", "accumulate"}),
+       variant("cublaslt", with_cublaslt<MatmulInputGrad>),
+       variant("cublaslt", with_cublaslt<MatmulWeightGrad>, {"accumulate"}),
+       variant("cublaslt", gelu_with_cublaslt),
+       variant("cublaslt", gelu_backward_with_cublaslt, {"no dbias", "accumulate"}),
+       variant("tiled", tiled<Matmul>, {"bias"}), variant("tiled", tiled<MatmulInputGrad>),
+       variant("tiled", tiled<MatmulWeightGrad>, {"accumulate"})});
+});
+
 }  // namespace
 
 void multiply(Launch& launch, const Gemm& gemm, const Tensor& workspace) {
   if (!launch.gpu().blas().multiply(launch.call(), gemm, {}, workspace))
     multiply_in_tiles(launch, gemm);
-}
-
-Variants matmul_variants() {
-  return {variant("cublaslt", with_cublaslt<Matmul>),
-          variant("cublaslt", with_cublaslt<Fp8Matmul>),
-          variant("cublaslt", with_cublaslt<MatmulInputGrad>),
-          variant("cublaslt", with_cublaslt<MatmulWeightGrad>),
-          variant("cublaslt", gelu_with_cublaslt),
-          variant("cublaslt", gelu_backward_with_cublaslt),
-          variant("tiled", tiled<Matmul>),
-          variant("tiled", tiled<MatmulInputGrad>),
-          variant("tiled", tiled<MatmulWeightGrad>)};
 }
 
 }  // namespace kiln::cuda

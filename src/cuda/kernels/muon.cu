@@ -1,7 +1,7 @@
 #include "cuda/kernels/matmul.cuh"
 #include "cuda/kernels/pack.cuh"
 #include "cuda/kernels/reduce.cuh"
-#include "ops/muon_rule.h"
+#include "ops/muon.h"
 
 namespace kiln::cuda {
 namespace {
@@ -112,8 +112,11 @@ bool muon_batched(Launch& launch, const Muon& op) {
   return true;
 }
 
+const Registration<Variant> kVariants([] {
+  return in_tier(Tier::kGeneric,
+                 {variant("batched", muon_batched,
+                          {"rounded", "offset", "rows", "cols", "settings", "shared", "clock"})});
+});
+
 }  // namespace
-
-Variants muon_variants() { return {variant("batched", muon_batched)}; }
-
 }  // namespace kiln::cuda

@@ -3,6 +3,7 @@
 
 #include "cuda/kernels/pack.cuh"
 #include "cuda/kernels/reduce.cuh"
+#include "ops/sample.h"
 
 namespace kiln::cuda {
 namespace {
@@ -184,8 +185,10 @@ bool by_bisection(Launch& launch, const Sample& op) {
   return true;
 }
 
+const Registration<Variant> kVariants([] {
+  return in_tier(Tier::kGeneric,
+                 {variant("bisection", by_bisection, {"vocab", "temperature", "top_k", "top_p"})});
+});
+
 }  // namespace
-
-Variants sample_variants() { return {variant("bisection", by_bisection)}; }
-
 }  // namespace kiln::cuda

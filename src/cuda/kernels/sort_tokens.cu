@@ -2,6 +2,7 @@
 #include <cub/device/device_radix_sort.cuh>
 
 #include "cuda/runtime/launch.cuh"
+#include "ops/embedding.h"
 
 namespace kiln::cuda {
 namespace {
@@ -31,8 +32,9 @@ bool sort_radix(Launch& launch, const SortTokens& op) {
   return true;
 }
 
+const Registration<Variant> kVariants([] {
+  return in_tier(Tier::kGeneric, {variant("radix", sort_radix, {"vocab"})});
+});
+
 }  // namespace
-
-Variants sort_variants() { return {variant("radix", sort_radix)}; }
-
 }  // namespace kiln::cuda

@@ -161,7 +161,7 @@ struct Blas::Plan {
 
 Blas::Blas(const std::string& device_name, const Options& options)
     : tuning_(fmt::format("{} cuBLASLt {}", device_name, cublasLtGetVersion()), options.tuning_file,
-              options.tuning_if_it_suits) {
+              options.tuning_is_optional) {
   cublasLtHandle_t handle = nullptr;
   check_blas(cublasLtCreate(&handle), "starting");
   handle_.reset(handle);

@@ -59,6 +59,7 @@ class GraphBuilder {
   Options common() {
     Options options;
     options.set_causal_mask(true).set_attn_scale(1 / std::sqrt(static_cast<float>(key_.head_size)));
+    if (key_.window > 0) options.set_diagonal_band_left_bound(static_cast<int>(key_.window));
     if (key_.dropout > 0) {
       options.set_dropout(key_.dropout, input(Cudnn::kSeed), input(Cudnn::kOffset));
     }
@@ -83,8 +84,11 @@ class GraphBuilder {
           .set_stride({heads * seq, seq, 1, 1})
           .set_data_type(fe::DataType_t::FLOAT);
     } else {
-      const int64_t row = (uid == Cudnn::kY || uid == Cudnn::kDy ? 1 : 3) * heads * size;
-      tensor.set_dim({batch, heads, seq, size}).set_stride({seq * row, size, row, 1});
+      const bool is_output = uid == Cudnn::kY || uid == Cudnn::kDy;
+      const bool is_query = is_output || uid == Cudnn::kQ || uid == Cudnn::kDq;
+      const int64_t row = (is_output ? heads : heads + 2 * key_.kv_heads) * size;
+      tensor.set_dim({batch, is_query ? heads : key_.kv_heads, seq, size})
+          .set_stride({seq * row, size, row, 1});
     }
   }
 

@@ -18,7 +18,7 @@ class Cudnn {
 
   /// All that a plan depends on. Looking one up builds no graph.
   struct Key {
-    std::int64_t batch, heads, seq, head_size;
+    std::int64_t batch, seq, heads, kv_heads, head_size, window;
     DType dtype;
     Pass pass;
     float dropout;

@@ -3,7 +3,6 @@
 #include <nvtx3/nvToolsExt.h>
 
 #include "core/check.h"
-#include "cuda/kernels.h"
 #include "cuda/runtime/graph.h"
 #include "system/log.h"
 
@@ -128,13 +127,8 @@ MemoryInfo Gpu::memory() const {
 }
 
 const std::vector<Variant>& Gpu::variants() const {
-  static const std::vector<Variant> all = [] {
-    std::vector<Variant> list;
-    for (const auto& of_file : kVariantLists) {
-      for (Variant& variant : of_file()) list.push_back(std::move(variant));
-    }
-    return with_unfused(std::move(list));
-  }();
+  static const std::vector<Variant> all =
+      registered_variants({Tier::kHopper, Tier::kLibrary, Tier::kGeneric, Tier::kUnfused});
   return all;
 }
 

@@ -5,10 +5,10 @@
 
 #include <algorithm>
 
-#include "cuda/kernels.h"
 #include "cuda/runtime/gpu.h"
 #include "kiln/error.h"
 #include "kiln/node_launcher.h"
+#include "ops/dropout.h"
 #include "ops/executor.h"
 
 namespace kiln::cuda {
@@ -90,6 +90,12 @@ class Launch {
                                     &start,
                                     start.id != cudaLaunchAttributeIgnore ? 1U : 0U};
     check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
+  }
+
+  /// Queues zeroing a tensor, if there is one.
+  void zero(const Tensor& tensor) const {
+    if (tensor && !dry())
+      check(cudaMemsetAsync(tensor.data(), 0, tensor.bytes(), stream()), "zeroing");
   }
 
   /// Kernels can run side by side on a multiprocessor only if they split its memory alike.

@@ -1,0 +1,55 @@
+"""Times a PyTorch model's training step, for the scripts that build one."""
+
+import argparse
+import json
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+SHARD_HEADER_BYTES = 1024
+
+
+def step_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--data", type=Path, required=True, help="an llm.c token shard")
+    parser.add_argument("--device", choices=["cpu", "cuda"], required=True)
+    parser.add_argument("--eager", action="store_true", help="do not compile")
+    for name in ("--batch", "--seq", "--warmup", "--steps"):
+        parser.add_argument(name, type=int, required=True)
+    return parser
+
+
+def time_steps(
+    model: nn.Module, loss_of: Callable[[Tensor, Tensor], Tensor], args: argparse.Namespace
+) -> None:
+    """With cuDNN's attention, clipping and fused AdamW. It prints the result as JSON."""
+    gpu = args.device == "cuda"
+    size = args.batch * args.seq
+    ids = np.fromfile(args.data, dtype=np.uint16, offset=SHARD_HEADER_BYTES).astype(np.int64)
+    data = torch.from_numpy(ids).to(args.device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, betas=(0.9, 0.95), fused=True)
+    attention = SDPBackend.CUDNN_ATTENTION if gpu else SDPBackend.FLASH_ATTENTION
+
+    milliseconds = []
+    for step in range(args.warmup + args.steps):
+        start = time.perf_counter()
+        window = data[step * size % (len(data) - size) :][: size + 1]
+        with sdpa_kernel(attention):
+            loss = loss_of(window[:-1].view(args.batch, -1), window[1:].view(args.batch, -1))
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        if gpu:
+            torch.cuda.synchronize()
+        milliseconds.append(1000 * (time.perf_counter() - start))
+
+    free, total = torch.cuda.mem_get_info() if gpu else (0, 0)
+    median = statistics.median(milliseconds[args.warmup :])
+    print(json.dumps({"ms": median, "memory_bytes": total - free}))

@@ -1,0 +1,90 @@
+#include "cuda/kernels/pack.cuh"
+#include "ops/swiglu.h"
+
+namespace kiln::cuda {
+namespace {
+
+/// For bf16, the hardware's 2ˣ and reciprocal, whose errors are far below bf16's rounding.
+template <class T>
+__device__ float sigmoid(float x) {
+  return std::is_same_v<T, float> ? 1 / (1 + expf(-x)) : __fdividef(1, 1 + fast_exp2(-kLog2E * x));
+}
+
+/// A thread's pack of y, and where its gate lies in x. The blocks of a row follow each other.
+struct Place {
+  template <int W>
+  __device__ static Place of(int width) {
+    const unsigned per_row = (width / W + blockDim.x - 1) / blockDim.x;
+    const int64_t row = blockIdx.x / per_row;
+    const auto col = static_cast<int>((blockIdx.x % per_row * blockDim.x + threadIdx.x) * W);
+    return {row * width + col, 2 * row * width + col, col < width};
+  }
+
+  int64_t in_y, in_x;
+  bool is_inside;
+};
+
+template <class T, int W>
+__global__ void __launch_bounds__(1024) forward_kernel(T* y, const T* x, int width) {
+  await_previous_kernel();
+  const Place at = Place::of<W>(width);
+  if (!at.is_inside) return;
+  const auto gate = Pack<T, W>::load(x + at.in_x);
+  const auto up = Pack<T, W>::load(x + at.in_x + width);
+  Floats<W> result;
+#pragma unroll
+  for (int i = 0; i < W; ++i) result[i] = gate[i] * sigmoid<T>(gate[i]) * up[i];
+  Pack<T, W>::of(result).store(y + at.in_y);
+}
+
+template <class T, int W>
+__global__ void __launch_bounds__(1024) backward_kernel(T* dx, const T* dy, const T* x, int width) {
+  await_previous_kernel();
+  const Place at = Place::of<W>(width);
+  if (!at.is_inside) return;
+  const auto gate = Pack<T, W>::load(x + at.in_x);
+  const auto up = Pack<T, W>::load(x + at.in_x + width);
+  const auto d = Pack<T, W>::load(dy + at.in_y);
+  Floats<W> dgate;
+  Floats<W> dup;
+#pragma unroll
+  for (int i = 0; i < W; ++i) {
+    const float s = sigmoid<T>(gate[i]);
+    dgate[i] = d[i] * up[i] * s * fmaf(gate[i], 1 - s, 1);
+    dup[i] = d[i] * gate[i] * s;
+  }
+  Pack<T, W>::of(dgate).store(dx + at.in_x);
+  Pack<T, W>::of(dup).store(dx + at.in_x + width);
+}
+
+Grid grid_for(const Launch& launch, const Tensor& y, int pack_width) {
+  const int64_t packs = y.cols() / pack_width;
+  // Blocks of equal size, up to 256 threads, leave the fewest threads idle at the end of a row.
+  const int64_t even = round_up(ceil_div(packs, ceil_div(packs, 256)), 32);
+  const int threads = launch.block_size(static_cast<int>(even));
+  return {y.rows() * ceil_div(packs, threads), threads, 0, Start::kEarly};
+}
+
+bool forward(Launch& launch, const Swiglu& op) {
+  dispatch_width(op.y.dtype(), rows_are_packed(op.y, op.x), [&]<class T, int W>(T, Constant<W>) {
+    launch(forward_kernel<T, W>, grid_for(launch, op.y, W), op.y.as<T>(), op.x.as<T>(),
+           static_cast<int>(op.y.cols()));
+  });
+  return true;
+}
+
+bool backward(Launch& launch, const SwigluBackward& op) {
+  dispatch_width(op.dy.dtype(), rows_are_packed(op.dy, op.x, op.dx),
+                 [&]<class T, int W>(T, Constant<W>) {
+                   launch(backward_kernel<T, W>, grid_for(launch, op.dy, W), op.dx.as<T>(),
+                          op.dy.as<T>(), op.x.as<T>(), static_cast<int>(op.dy.cols()));
+                 });
+  return true;
+}
+
+const Registration<Variant> kVariants([] {
+  return in_tier(Tier::kGeneric, {variant("packed", forward), variant("packed", backward)});
+});
+
+}  // namespace
+}  // namespace kiln::cuda

@@ -1,0 +1,25 @@
+#pragma once
+
+// The table between kiln's parameters and Hugging Face's tensors, for loading and for saving.
+
+#include "model/parameter_table.h"
+
+namespace kiln {
+
+/// Where Hugging Face's files keep a parameter.
+struct HfName {
+  std::string prefix;  ///< That of the model's body, such as "model.". The head has none.
+  std::string name;    ///< Such as "layers.3.self_attn.q_proj.weight".
+  bool transposed;     ///< GPT-2's matrices are stored as (inputs, outputs).
+};
+
+[[nodiscard]] HfName hf_name(const Parameter& parameter, Architecture arch);
+
+/// What the names of the blocks' tensors start with, before the layer's number.
+[[nodiscard]] std::string_view hf_blocks_name(Architecture arch);
+
+/// A name from a file without its prefix, and without what wrappers for distributed or compiled
+/// training have added. It compares with HfName's `name`.
+[[nodiscard]] std::string unwrapped_name(std::string_view stored);
+
+}  // namespace kiln

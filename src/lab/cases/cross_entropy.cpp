@@ -1,0 +1,51 @@
+#include "ops/cross_entropy.h"
+#include "core/host_tensor.h"
+#include "lab/cases/maker.h"
+#include "lab/verify.h"
+
+namespace kiln::lab {
+namespace {
+
+/// Those of one chunk of the head.
+int64_t rows_of(const Maker& m) { return head_chunk_rows(m.s.batch * m.s.seq, m.padded_vocab()); }
+
+/// The last is not scored, if there are several.
+Tensor targets(Maker& m) {
+  const Tensor host = random_tokens({rows_of(m)}, m.s.vocab, m.next_random());
+  if (host.size() > 1) elements<int32_t>(host).back() = kNoTarget;
+  return m.upload(host);
+}
+
+template <bool WithGradient>
+CrossEntropy cross_entropy(Maker& m) {
+  const int64_t rows = rows_of(m);
+  return {.logits = m.normal({rows, m.padded_vocab()}, 3),
+          .targets = targets(m),
+          .loss_weights = WithGradient ? m.uniform({rows}) : Tensor(),
+          .losses = m.blank({rows}, DType::kF32),
+          .vocab = m.s.vocab};
+}
+
+template <bool Frozen>
+HeadLoss head(Maker& m) {
+  const int64_t rows = rows_of(m);
+  const int64_t channels = m.s.channels;
+  return {.x = m.normal({rows, channels}),
+          .weight = m.matrix(m.padded_vocab(), channels),
+          .targets = targets(m),
+          .loss_weights = m.uniform({rows}),
+          .losses = m.blank({rows}, DType::kF32),
+          .dx = m.blank({rows, channels}),
+          .dweight = Frozen ? Tensor() : m.gradient({m.padded_vocab(), channels}),
+          .vocab = m.s.vocab,
+          .accumulate = m.s.accumulate};
+}
+
+const Registration<Case> kCases([] {
+  return std::vector{make_case(cross_entropy<true>, "with gradient"),
+                     make_case(cross_entropy<false>, "loss only"), make_case(head<false>),
+                     make_case(head<true>, "frozen")};
+});
+
+}  // namespace
+}  // namespace kiln::lab

@@ -1,0 +1,117 @@
+#include "ops/decode.h"
+#include "lab/cases/maker.h"
+#include "ops/sample.h"
+
+namespace kiln::lab {
+namespace {
+
+// When decoding, B rows have one token each, near the end of T.
+
+using enum Projection;
+
+DecodeLayer layer_of(Maker& m, Projection which) {
+  return {
+      .weight = m.matrix(which), .bias = m.normal({m.outputs(which)}, 0.2F), .gelu = which == kUp};
+}
+
+DecodeLayer head_of(Maker& m) { return {.weight = m.matrix(m.padded_vocab(), m.s.channels)}; }
+
+DecodeLayer with_norm(Maker& m, DecodeLayer layer, bool rms = false) {
+  layer.norm_weight = m.norm_weight(m.s.channels);
+  if (!rms) layer.norm_bias = m.normal({m.s.channels}, 0.2F, 0, DType::kF32);
+  layer.epsilon = 0.25F;
+  layer.rms = rms;
+  return layer;
+}
+
+DecodeMatmul matmul_of(Maker& m, const DecodeLayer& layer, bool with_branch) {
+  const Shape input{m.s.batch, 1, layer.weight.cols()};
+  return {.x = layer.norm_weight ? m.normal(input, 2, 1) : m.normal(input),
+          .branch = with_branch ? m.normal(input) : Tensor(),
+          .sum = with_branch ? m.blank(input) : Tensor(),
+          .y = m.blank(input.with(-1, layer.weight.rows()), layer.bias ? m.s.dtype : DType::kF32),
+          .layer = layer};
+}
+
+template <Projection Which>
+DecodeMatmul plain(Maker& m) {
+  return matmul_of(m, layer_of(m, Which), false);
+}
+
+template <Projection Which, bool WithBranch, bool Rms = false>
+DecodeMatmul normed(Maker& m) {
+  return matmul_of(m, with_norm(m, layer_of(m, Which), Rms), WithBranch);
+}
+
+DecodeMatmul head(Maker& m) { return matmul_of(m, with_norm(m, head_of(m)), true); }
+
+Tensor cache_for(Maker& m, int64_t rows, int64_t capacity, const AttentionShape& shape) {
+  return m.normal({rows, capacity, 2 * shape.kv_width()});
+}
+
+template <bool OnePrompt>
+FillCache fill_cache(Maker& m) {
+  const AttentionShape shape = OnePrompt ? m.attention() : m.grouped_attention();
+  return {m.normal({OnePrompt ? 1 : m.s.batch, m.s.seq, shape.qkv_width()}),
+          cache_for(m, m.s.batch, m.s.seq + 1, shape)};
+}
+
+template <bool GroupedWithWindow>
+DecodeAttention attention(Maker& m) {
+  const CaseShape& s = m.s;
+  AttentionShape shape = GroupedWithWindow ? m.grouped_attention() : m.attention();
+  if (GroupedWithWindow) shape.window = s.seq / 3 + 1;
+  return {m.normal({s.batch, 1, shape.qkv_width()}), m.counts(s.batch, s.seq - 1),
+          cache_for(m, s.batch, s.seq, shape), m.blank({s.batch, 1, shape.query_width()}), shape};
+}
+
+template <bool OneRow>
+DecodeModel model(Maker& m) {
+  const CaseShape& s = m.s;
+  const int64_t rows = OneRow ? 1 : s.batch;
+  DecodeModel op{m.normal({rows, 1, s.channels}, 1, 0.5F), m.counts(rows, s.seq - 1),
+                 m.blank({rows, 1, m.padded_vocab()}, DType::kF32)};
+  for (int64_t layer = 0; layer < std::max<int64_t>(s.layers, 2); ++layer) {
+    op.stages.push_back(
+        {with_norm(m, layer_of(m, kQkv)), cache_for(m, rows, s.seq, m.attention()), m.attention()});
+    op.stages.push_back({layer_of(m, kProj)});
+    op.stages.push_back({with_norm(m, layer_of(m, kUp))});
+    op.stages.push_back({layer_of(m, kDown)});
+  }
+  op.stages.push_back({with_norm(m, head_of(m))});
+  return op;
+}
+
+template <bool Greedy>
+Sample sample(Maker& m) {
+  constexpr int64_t kRing = 3;
+  const CaseShape& s = m.s;
+  return {.logits = m.normal({s.batch, m.padded_vocab()}, 3, 0, DType::kF32),
+          .draws = m.uniform({s.batch, kRing}),
+          .positions = m.counts(s.batch, s.seq - 1),
+          .tokens = m.blank({s.batch}, DType::kI32),
+          .history = m.counts(s.batch * kRing, 0).reshape({s.batch, kRing}),
+          .vocab = s.vocab,
+          .sampling = Greedy ? Sampling{0} : Sampling{1.5F, 50, 0.9F}};
+}
+
+const Registration<Case> kCases([] {
+  return std::vector{make_case(normed<kQkv, false>, "first qkv"),
+                     make_case(normed<kQkv, true, true>, "qkv, rmsnorm"),
+                     make_case(plain<kProj>, "proj"),
+                     make_case(normed<kUp, true>, "up"),
+                     make_case(plain<kUp>, "up, no norm"),
+                     make_case(plain<kDown>, "down"),
+                     make_case(head, "head"),
+                     make_case(fill_cache<true>, "one prompt"),
+                     make_case(fill_cache<false>, "each row"),
+                     make_case(attention<false>),
+                     make_case(attention<true>, "grouped, window"),
+                     make_case(model<true>, "one row"),
+                     make_case(model<false>, "each row"),
+                     make_case(sample<true>, "greedy"),
+                     make_case(sample<false>, "top-k and top-p")};
+});
+
+}  // namespace
+}  // namespace kiln::lab

@@ -1,0 +1,37 @@
+#pragma once
+
+#include "model/config.h"
+#include "ops/executor.h"
+
+namespace kiln {
+
+/// Rows of tokens with what is to be learned from them. Each tensor is (B, T), so that one graph
+/// serves every step. `loss_weights` is fp32, and the others are int32.
+struct Batch {
+  Tensor tokens{};
+  Tensor targets{};       ///< kNoTarget where a token is not scored.
+  Tensor loss_weights{};  ///< The objective is Σ loss_weights · losses.
+  // A row of several sequences has these two. Without them, it is one sequence from position 0.
+  Tensor positions{};
+  Tensor sequence_starts{};  ///< For each token, the place in its row where its sequence begins.
+
+  /// From a (2, B, T) tensor of tokens and then targets.
+  [[nodiscard]] static Batch of_rows(const Tensor& rows);
+  /// Views of one int32 tensor of `planes_shape`, which a single copy can move.
+  [[nodiscard]] static Batch of_planes(const Tensor& planes);
+  [[nodiscard]] static Shape planes_shape(int64_t rows, int64_t seq, bool packed) {
+    return {packed ? 5 : 3, rows, seq};
+  }
+
+  [[nodiscard]] bool is_packed() const { return static_cast<bool>(sequence_starts); }
+  [[nodiscard]] Batch slice(int64_t first_row, int64_t rows) const;
+};
+
+/// Checks a host batch against the model, and copies it to another that has all of its tensors. The
+/// copy's loss weights add up to 1. If none are given, each scored token gets the same.
+void prepare_batch(const Batch& given, const Config& config, const Batch& prepared);
+
+/// A prepared copy of a host batch on the device. A dry run only takes the memory.
+[[nodiscard]] Batch upload_batch(const Executor& executor, const Batch& host, const Config& config);
+
+}  // namespace kiln

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "model/weights.h"
+
+namespace kiln {
+
+/// The keys and values of the tokens so far, for generation.
+class KvCache {
+ public:
+  /// No cache.
+  KvCache() = default;
+  KvCache(const Executor& executor, const Weights& weights, int64_t rows, int64_t capacity) {
+    for (const Block& block : weights.blocks) {
+      layers_.push_back(executor.allocate({rows, capacity, 2 * block.attention.kv_width()},
+                                          weights.wte.value.dtype()));
+    }
+  }
+
+  /// (rows, capacity, keys and then values), or empty if there is no cache.
+  [[nodiscard]] Tensor of(const Block& block) const {
+    return layers_.empty() ? Tensor() : layers_[block.layer];
+  }
+
+ private:
+  std::vector<Tensor> layers_;
+};
+
+}  // namespace kiln

@@ -1,0 +1,139 @@
+#include "model/parameter_table.h"
+
+#include "core/check.h"
+#include "ops/adamw.h"
+
+namespace kiln {
+namespace {
+
+class Lister {
+ public:
+  explicit Lister(const Config& config) : c_(config) {}
+
+  std::vector<Parameter> list() {
+    add("wte", "wte", Role::kEmbedding, {c_.vocab, c_.channels}).stored_rows = c_.padded_vocab();
+    if (!c_.rotary()) add("wpe", "wpe", Role::kEmbedding, {c_.context, c_.channels});
+    for (layer_ = 0; layer_ < c_.layers; ++layer_) add_block();
+    layer_ = kNoLayer;
+    add_norm("final_norm", c_.channels);
+    if (!c_.tied)
+      add("head", "head", Role::kHead, {c_.vocab, c_.channels}).stored_rows = c_.padded_vocab();
+    return std::move(parameters_);
+  }
+
+ private:
+  using Parts = std::vector<std::pair<const char*, int64_t>>;  ///< Names and outputs.
+
+  void add_block() {
+    const int64_t queries = c_.heads * c_.head_size;
+    const int64_t keys = c_.kv_heads * c_.head_size;
+    // GPT-2 has one matrix where the later models have three, and Muon must see them as they are.
+    const Parts qkv = c_.arch == Architecture::kGpt2
+                          ? Parts{{"qkv", queries + 2 * keys}}
+                          : Parts{{"q", queries}, {"k", keys}, {"v", keys}};
+    const Parts up =
+        c_.gated_mlp() ? Parts{{"gate", c_.mlp}, {"up", c_.mlp}} : Parts{{"up", c_.mlp}};
+    add_norm("norm1", c_.channels);
+    add_linear("qkv", qkv, c_.channels, Role::kMatrix, c_.qkv_bias);
+    if (c_.qk_norm()) {
+      add_norm("q_norm", c_.head_size);
+      add_norm("k_norm", c_.head_size);
+    }
+    add_linear("proj", {{"proj", c_.channels}}, queries, Role::kResidualMatrix, c_.proj_bias);
+    add_norm("norm2", c_.channels);
+    add_linear("up", up, c_.channels, Role::kMatrix, c_.mlp_bias);
+    add_linear("down", {{"down", c_.channels}}, c_.mlp, Role::kResidualMatrix, c_.mlp_bias);
+  }
+
+  void add_norm(const char* module, int64_t size) {
+    add(module, module, Role::kNormScale, {size});
+    if (!c_.rms_norm()) add(module, module, Role::kNormBias, {size});
+  }
+
+  void add_linear(const char* module, const Parts& parts, int64_t inputs, Role role,
+                  bool has_bias) {
+    for (const auto& [part, outputs] : parts) add(module, part, role, {outputs, inputs});
+    if (!has_bias) return;
+    for (const auto& [part, outputs] : parts) add(module, part, Role::kBias, {outputs});
+  }
+
+  Parameter& add(const char* module, const char* part, Role role, const Shape& shape) {
+    return parameters_.emplace_back(Parameter{.layer = layer_,
+                                              .module = module,
+                                              .part = part,
+                                              .role = role,
+                                              .shape = shape,
+                                              .stored_rows = shape[0],
+                                              .index = std::ssize(parameters_)});
+  }
+
+  const Config& c_;
+  int64_t layer_ = kNoLayer;
+  std::vector<Parameter> parameters_;
+};
+
+/// Whether `next` is a further part of the same tensor in memory.
+bool continues(const Parameter& before, const Parameter& next) {
+  return before.layer == next.layer && before.module == next.module && before.role == next.role;
+}
+
+/// Gives offsets to the parameters that are trainable, or to those that are not.
+Layout lay_out(std::vector<Parameter>& parameters, bool trainable, int64_t layers) {
+  Layout layout{std::vector<Span>(Layout::kFirstBlock + layers)};
+  for (Parameter& parameter : parameters) {
+    const Parameter* before = parameter.index > 0 ? &parameters[parameter.index - 1] : nullptr;
+    const bool is_part = before != nullptr && continues(*before, parameter);
+    if (is_part && before->trainable != parameter.trainable)
+      reject("{} and {} form one tensor, so both must train or neither", before->name(),
+             parameter.name());
+    if (parameter.trainable != trainable) continue;
+    Span& region = layout.regions[Layout::region_of(parameter)];
+    parameter.offset = is_part ? region.count : round_up(region.count, kParameterGranule);
+    region.count = parameter.offset + parameter.stored_size();
+  }
+  int64_t end = 0;
+  for (Span& region : layout.regions) {
+    region = {end, round_up(region.count, kParameterGranule)};
+    end = region.end();
+  }
+  for (Parameter& parameter : parameters) {
+    if (parameter.trainable == trainable)
+      parameter.offset += layout.regions[Layout::region_of(parameter)].first;
+  }
+  return layout;
+}
+
+}  // namespace
+
+std::string module_name(int64_t layer, std::string_view module) {
+  return layer == kNoLayer ? std::string(module) : fmt::format("blocks.{}.{}", layer, module);
+}
+
+std::string Parameter::name() const {
+  return fmt::format("{}.{}", module_name(layer, part), kind());
+}
+
+int64_t Layout::region_of(const Parameter& parameter) {
+  if (parameter.is_block_matrix()) return kFirstBlock + parameter.layer;
+  if (parameter.role == Role::kEmbedding) return kEmbeddings;
+  return parameter.role == Role::kHead ? kHead : kVectors;
+}
+
+ParameterTable::ParameterTable(const Config& model_config, const TrainableFilter& trains)
+    : config(model_config), parameters(Lister(config).list()) {
+  for (Parameter& parameter : parameters) parameter.trainable = trains(parameter);
+  trainable = lay_out(parameters, true, config.layers);
+  frozen = lay_out(parameters, false, config.layers);
+}
+
+std::vector<std::string> ParameterTable::fp8_modules() const {
+  std::vector<std::string> names;
+  for (const Parameter& parameter : parameters) {
+    if (parameter.layer == kNoLayer) continue;
+    const std::string name = module_name(parameter.layer, parameter.module);
+    if (names.empty() || names.back() != name) names.push_back(name);
+  }
+  return names;
+}
+
+}  // namespace kiln

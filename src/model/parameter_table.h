@@ -1,0 +1,95 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "kiln/tensor.h"
+#include "model/config.h"
+
+namespace kiln {
+
+enum class Role : uint8_t {
+  kEmbedding,
+  kHead,  ///< An output head that is not tied to the embedding.
+  kMatrix,
+  kResidualMatrix,  ///< Writes into the residual stream.
+  kNormScale,
+  kNormBias,
+  kBias,
+};
+
+inline constexpr int64_t kNoLayer = -1;
+
+/// One tensor of a model.
+struct Parameter {
+  int64_t layer = kNoLayer;
+  /// The part of the block or the model that it belongs to, such as "qkv". Where a module is made
+  /// of several, such as "q", "k" and "v", those lie side by side in memory and act as one matrix.
+  std::string module, part;
+  Role role = Role::kMatrix;
+  Shape shape;              ///< Without padding. Matrices are (outputs, inputs).
+  int64_t stored_rows = 0;  ///< The vocabulary's rows are padded with zeros.
+  bool trainable = true;
+  int64_t index = 0;   ///< In the table.
+  int64_t offset = 0;  ///< In the flat buffer of the trainable or of the frozen ones, in elements.
+
+  [[nodiscard]] bool is_bias() const { return role == Role::kBias || role == Role::kNormBias; }
+  [[nodiscard]] bool is_of_norm() const {
+    return role == Role::kNormScale || role == Role::kNormBias;
+  }
+  [[nodiscard]] bool is_block_matrix() const {
+    return role == Role::kMatrix || role == Role::kResidualMatrix;
+  }
+  [[nodiscard]] bool decays() const { return shape.rank() == 2; }
+  [[nodiscard]] Span span() const { return {offset, shape.size()}; }
+  [[nodiscard]] int64_t stored_size() const { return shape.size() / shape[0] * stored_rows; }
+  /// "weight" or "bias".
+  [[nodiscard]] std::string_view kind() const { return is_bias() ? "bias" : "weight"; }
+  /// kiln's own, such as "blocks.3.q.weight". Each file format maps parameters to its names.
+  [[nodiscard]] std::string name() const;
+};
+
+/// A flat buffer, as regions that follow each other. The gradients of a region are complete at the
+/// same time, so ranks exchange them together. Gaps between parameters hold zeros.
+struct Layout {
+  static constexpr int64_t kEmbeddings = 0;
+  static constexpr int64_t kHead = 1;
+  static constexpr int64_t kVectors = 2;     ///< All biases and norms.
+  static constexpr int64_t kFirstBlock = 3;  ///< Then each block's matrices.
+
+  std::vector<Span> regions;
+
+  [[nodiscard]] Span vectors() const { return regions[kVectors]; }
+  [[nodiscard]] int64_t size() const { return regions.back().end(); }
+  [[nodiscard]] static int64_t region_of(const Parameter& parameter);
+};
+
+/// Says which parameters train. It is asked before they have offsets.
+using TrainableFilter = std::function<bool(const Parameter&)>;
+inline bool all_trainable(const Parameter& /*parameter*/) { return true; }
+inline bool all_frozen(const Parameter& /*parameter*/) { return false; }
+
+/// The only list of a model's tensors. Memory, initialisation, weight decay, the optimizers'
+/// groups, the ranks' shares, FP8's scales and the files all follow from it.
+struct ParameterTable {
+  ParameterTable() = default;
+  explicit ParameterTable(const Config& model_config,
+                          const TrainableFilter& trains = all_trainable);
+
+  [[nodiscard]] const Layout& layout_of(const Parameter& parameter) const {
+    return parameter.trainable ? trainable : frozen;
+  }
+  /// The modules that cast to FP8, such as "blocks.3.qkv", in the order of their scales.
+  [[nodiscard]] std::vector<std::string> fp8_modules() const;
+
+  Config config;
+  std::vector<Parameter> parameters;
+  /// Gradients and the optimizer's state share the first, and do not exist for the second.
+  Layout trainable, frozen;
+};
+
+/// Such as "blocks.3.qkv", or "head" outside the blocks.
+[[nodiscard]] std::string module_name(int64_t layer, std::string_view module);
+
+}  // namespace kiln

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <cstdint>
+
+namespace kiln {
+
+/// What the backward pass computes again instead of keeping. Each level includes those before it.
+/// The same ops run on the same inputs, so no bit of the result changes.
+enum class Recompute : std::uint8_t {
+  kNone,   ///< A block of GPT-2 keeps 16 values for each token and channel.
+  kNorms,  ///< 14: the norms' outputs go.
+  kMlp,    ///< 6: the MLP's hidden layer goes.
+  kBlock,  ///< 1: only the block's input stays.
+};
+
+}  // namespace kiln

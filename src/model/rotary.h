@@ -1,0 +1,35 @@
+#pragma once
+
+#include <array>
+#include <string_view>
+#include <vector>
+
+#include "core/numeric.h"
+
+namespace kiln {
+
+/// How rotary positions are stretched for a longer context than the model first had.
+enum class RopeScaling : uint8_t { kNone, kLinear, kLlama3, kYarn };
+/// As config.json spells them.
+inline constexpr std::array<std::string_view, 4> kRopeScalingNames{"default", "linear", "llama3",
+                                                                   "yarn"};
+
+struct RopeConfig {
+  double theta = 10000;  ///< Pair i of a head turns by theta^(−2i / head size) for each position.
+  RopeScaling scaling = RopeScaling::kNone;
+  double factor = 1;  ///< Scaling slows a pair down by up to this much.
+  int64_t original_context = 0;
+  /// With llama3 and YaRN, a pair that turns less than `slow_turns` times within the original
+  /// context is slowed down fully, and one that turns more than `fast_turns` times is not at all.
+  double slow_turns = 1;
+  double fast_turns = 1;
+  bool truncate = true;         ///< YaRN rounds the ends of that range outwards to whole pairs.
+  double attention_factor = 1;  ///< YaRN multiplies the queries and the keys by this.
+
+  bool operator==(const RopeConfig&) const = default;
+};
+
+/// The angle by which each pair of a head turns from one position to the next.
+[[nodiscard]] std::vector<float> rope_frequencies(const RopeConfig& rope, int64_t head_size);
+
+}  // namespace kiln

@@ -1,0 +1,49 @@
+#pragma once
+
+#include "model/parameter_table.h"
+
+namespace kiln {
+
+/// Gives one parameter as a host tensor of its shape, in fp32 or bf16. Callers do not write to it.
+using ParameterReader = std::function<Tensor(const Parameter&)>;
+
+/// A model whose tensors are read, drawn or downloaded one at a time, so that the host never needs
+/// room for all of them.
+struct WeightSource {
+  Config config;
+  ParameterReader read{};
+  std::string hf_config{};  ///< The config.json that it came with, whose other fields a save keeps.
+};
+
+/// Of the normal values that a parameter starts with; 0 for one that starts constant.
+[[nodiscard]] float initial_deviation(Role role, const Config& config);
+/// A parameter's starting values if these are constant, or else zeros.
+[[nodiscard]] Tensor constant_start(const Parameter& parameter);
+/// GPT-2's initialisation, which serves all families.
+[[nodiscard]] WeightSource fresh_weights(const Config& config, uint64_t seed);
+
+/// The same model with more tokens. Each new row is the mean of the old ones, so that a new token
+/// starts out unremarkable, and the old ones' probabilities hardly change.
+[[nodiscard]] WeightSource with_vocab(WeightSource source, int64_t vocab);
+
+/// All of a small model's tensors on the host, in fp32, for checks that change or compare them.
+class HostWeights {
+ public:
+  HostWeights(const WeightSource& source);
+
+  /// It shares the tensors, and so sees later changes to them.
+  operator WeightSource() const;
+  [[nodiscard]] const Tensor& operator[](const Parameter& parameter) const {
+    return tensors_.at(parameter.index);
+  }
+  /// By `Parameter::name`.
+  [[nodiscard]] const Tensor& operator[](std::string_view name) const;
+  [[nodiscard]] const Config& config() const { return table_.config; }
+  [[nodiscard]] const std::vector<Parameter>& parameters() const { return table_.parameters; }
+
+ private:
+  ParameterTable table_;
+  std::vector<Tensor> tensors_;
+};
+
+}  // namespace kiln

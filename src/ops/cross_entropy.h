@@ -1,0 +1,54 @@
+#pragma once
+
+#include "ops/op.h"
+
+namespace kiln {
+
+/// A target that is not scored: its loss and its gradient are 0.
+inline constexpr int32_t kNoTarget = -1;
+
+/// losses (fp32) = cross-entropy of the first `vocab` logits of each row. With `loss_weights`
+/// (fp32, one for each row), the logits are replaced by weight · (softmax − one-hot), and their
+/// padding by 0.
+struct CrossEntropy {
+  static constexpr std::string_view kName = "classifier";
+  Tensor logits{}, targets{}, loss_weights{}, losses{};
+  int64_t vocab = 0;
+
+  auto fields() {
+    return std::array{loss_weights ? out("logits", logits, true) : patched("logits", logits),
+                      in("targets", targets), optional(in("loss_weights", loss_weights)),
+                      out("losses", losses), setting("vocab", vocab)};
+  }
+  static double flops() { return 0; }
+};
+
+/// CrossEntropy on x · weightᵀ, with the gradients of Σ loss_weights · losses. No logits are kept.
+struct HeadLoss {
+  static constexpr std::string_view kName = "head";
+  Tensor x{}, weight{}, targets{}, loss_weights{}, losses{}, dx{}, dweight{};
+  int64_t vocab = 0;
+  bool accumulate = false;
+
+  auto fields() {
+    return std::array{in("x", x),
+                      in("weight", weight),
+                      in("targets", targets),
+                      in("loss_weights", loss_weights),
+                      out("losses", losses),
+                      out("dx", dx),
+                      out("dweight", dweight, accumulate),
+                      setting("vocab", vocab),
+                      setting("accumulate", accumulate)};
+  }
+  [[nodiscard]] double flops() const {
+    return (dweight ? 3 : 2) * matmul_flops(x.size(), weight.rows());
+  }
+  /// The logits are rounded, then their gradient, and then the scaled x.
+  static int roundings(std::string_view output) { return output == "losses" ? 1 : 3; }
+};
+
+/// How many rows of logits exist at a time.
+[[nodiscard]] int64_t head_chunk_rows(int64_t rows, int64_t padded_vocab);
+
+}  // namespace kiln

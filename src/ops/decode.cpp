@@ -1,0 +1,99 @@
+#include "ops/decode.h"
+
+#include "ops/executor.h"
+#include "ops/gelu.h"
+#include "ops/matmul.h"
+#include "ops/norm.h"
+
+namespace kiln {
+namespace {
+
+bool decode_matmul(Call& call, const DecodeMatmul& op) {
+  Executor& executor = call.executor();
+  const DecodeLayer& layer = op.layer;
+  if (layer.norm_weight) {
+    const Shape per_row{op.x.rows()};
+    const Tensor normed = call.scratch(op.x.shape(), op.x.dtype());
+    executor.run(LayerNorm{.x = op.x,
+                           .branch = op.branch,
+                           .weight = layer.norm_weight,
+                           .bias = layer.norm_bias,
+                           .sum = op.sum,
+                           .y = normed,
+                           .mean = layer.rms ? Tensor() : call.scratch(per_row),
+                           .rstd = call.scratch(per_row),
+                           .epsilon = layer.epsilon,
+                           .rms = layer.rms});
+    executor.run(
+        DecodeMatmul{.x = normed,
+                     .y = op.y,
+                     .layer = {.weight = layer.weight, .bias = layer.bias, .gelu = layer.gelu}});
+  } else if (layer.gelu) {
+    executor.run(
+        MatmulGelu{op.x, layer.weight, layer.bias, call.scratch(op.y.shape(), op.y.dtype()), op.y});
+  } else {
+    executor.run(Matmul{op.x, layer.weight, layer.bias, op.y});
+  }
+  return true;
+}
+
+bool decode_model(Call& call, const DecodeModel& op) {
+  Executor& executor = call.executor();
+  const auto activation = [&](int64_t cols) {
+    return executor.allocate(op.x.shape().with(-1, cols), op.x.dtype());
+  };
+  Tensor stream = op.x;
+  Tensor previous;
+  for (const DecodeStage& stage : op.stages) {
+    DecodeMatmul matmul{.x = previous, .layer = stage.layer};
+    if (stage.layer.norm_weight) {
+      matmul.x = stream;
+      matmul.branch = previous;
+      if (previous) stream = matmul.sum = activation(stream.cols());
+    }
+    previous = matmul.y =
+        &stage == &op.stages.back() ? op.logits : activation(stage.layer.weight.rows());
+    executor.run(matmul);
+    if (!stage.cache) continue;
+    previous = activation(stage.shape.query_width());
+    executor.run(DecodeAttention{matmul.y, op.positions, stage.cache, previous, stage.shape});
+  }
+  return true;
+}
+
+const Registration<Variant> kVariants([] {
+  return in_tier(
+      Tier::kUnfused,
+      {variant("unfused", decode_matmul,
+               {"branch", "sum", "norm_weight", "norm_bias", "bias", "epsilon", "rms", "gelu"}),
+       variant("unfused", decode_model, {kPassedOn})});
+});
+
+}  // namespace
+
+std::vector<DecodeStage> stages_of(const std::vector<Op>& ops) {
+  std::vector<DecodeStage> stages;
+  const void* stream = nullptr;
+  const void* previous = nullptr;
+  for (const Op& op : ops) {
+    if (const auto* matmul = op.get_if<DecodeMatmul>()) {
+      if (stages.empty()) stream = matmul->x.data();
+      const bool follows = matmul->layer.norm_weight
+                               ? matmul->x.data() == stream && matmul->branch.data() == previous
+                               : matmul->x.data() == previous;
+      if (!follows) return {};
+      if (matmul->sum) stream = matmul->sum.data();
+      previous = matmul->y.data();
+      stages.push_back({matmul->layer});
+      continue;
+    }
+    const auto* attention = op.get_if<DecodeAttention>();
+    if (attention == nullptr || attention->qkv.data() != previous || stages.back().cache) return {};
+    previous = attention->y.data();
+    stages.back().cache = attention->cache;
+    stages.back().shape = attention->shape;
+  }
+  return stages;
+}
+
+}  // namespace kiln

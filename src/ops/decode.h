@@ -1,0 +1,112 @@
+#pragma once
+
+// These ops decode one token for each of R rows. `positions` (R) says where each row's token
+// stands, and a layer's `cache` (R, capacity, 2 · kv width) holds the keys and then the values of
+// the tokens before.
+
+#include <cmath>
+
+#include "ops/attention_shape.h"
+#include "ops/op.h"
+
+namespace kiln {
+
+/// A linear layer with the norm before it, if it has one, and the GELU after it.
+struct DecodeLayer {
+  Tensor norm_weight{}, norm_bias{}, weight{}, bias{};
+  float epsilon = 0;
+  bool rms = false;
+  bool gelu = false;
+
+  auto fields() {
+    return std::array{optional(in("norm_weight", norm_weight)),
+                      optional(in("norm_bias", norm_bias)),
+                      in("weight", weight),
+                      optional(in("bias", bias)),
+                      setting("epsilon", epsilon),
+                      setting("rms", rms),
+                      setting("gelu", gelu)};
+  }
+};
+
+/// y = layer(x). With a norm, `branch` and `sum` are as for LayerNorm. With no bias, y may be fp32.
+/// The parameters are read while earlier ops still run, so none of those may write them.
+struct DecodeMatmul {
+  static constexpr std::string_view kName = "decode_matmul";
+  Tensor x{}, branch{}, sum{}, y{};
+  DecodeLayer layer{};
+
+  auto fields() {
+    return std::array{in("x", x), optional(in("branch", branch)), optional(out("sum", sum)),
+                      out("y", y), nested(layer)};
+  }
+  [[nodiscard]] double flops() const { return matmul_flops(y.size(), x.cols()); }
+  [[nodiscard]] int roundings(std::string_view output) const {
+    if (output != "y") return 0;
+    return (branch ? 1 : 0) + (layer.norm_weight ? 1 : 0) + (layer.gelu ? 1 : 0);
+  }
+};
+
+/// Copies the keys and values of qkv (R, T, ·), which are its last columns, to the cache's first T
+/// places. A qkv of one row serves all of the cache's.
+struct FillCache {
+  static constexpr std::string_view kName = "fill_cache";
+  Tensor qkv, cache;
+
+  auto fields() { return std::array{in("qkv", qkv), patched("cache", cache)}; }
+  static double flops() { return 0; }
+};
+
+/// Adds the key and value of qkv (R, 1, ·) to the cache, and attends to all up to there. The
+/// positions and the cache are read early, like DecodeMatmul's parameters.
+struct DecodeAttention {
+  static constexpr std::string_view kName = "decode_attention";
+  Tensor qkv, positions, cache, y;
+  AttentionShape shape{};
+
+  auto fields() {
+    return std::array{in("qkv", qkv), in("positions", positions), patched("cache", cache),
+                      out("y", y), nested(shape)};
+  }
+  static double flops() { return 0; }
+};
+
+/// A layer, and the attention that follows it if there is a cache.
+struct DecodeStage {
+  DecodeLayer layer{};
+  Tensor cache{};
+  AttentionShape shape{};
+
+  auto fields() {
+    return std::array{nested(layer), optional(patched("cache", cache)), nested(shape)};
+  }
+};
+
+/// A chain of stages from the embedding x (R, 1, C) to the fp32 logits, for a kernel that runs them
+/// all. x starts the residual stream. A stage with a norm adds the output of the stage before it to
+/// the stream, and takes the sum. A stage without one takes that output itself.
+struct DecodeModel {
+  static constexpr std::string_view kName = "decode_model";
+  Tensor x{}, positions{}, logits{};
+  std::vector<DecodeStage> stages{};
+
+  auto fields() {
+    return std::array{in("x", x), in("positions", positions), out("logits", logits),
+                      nested(stages)};
+  }
+  [[nodiscard]] double flops() const {
+    double total = 0;
+    for (const DecodeStage& stage : stages)
+      total += matmul_flops(x.rows(), stage.layer.weight.size());
+    return total;
+  }
+  /// A block's four stages round ten times. So many roundings add up as a random walk.
+  [[nodiscard]] int roundings(std::string_view /*output*/) const {
+    return static_cast<int>(std::ceil(std::sqrt(10 * (stages.size() / 4) + 1)));
+  }
+};
+
+/// The stages that do the same as `ops`, or none if these are not such a chain.
+[[nodiscard]] std::vector<DecodeStage> stages_of(const std::vector<Op>& ops);
+
+}  // namespace kiln

@@ -1,0 +1,152 @@
+#include "optim/optimizer.h"
+
+#include "core/check.h"
+#include "core/host_tensor.h"
+#include "ops/convert.h"
+#include "ops/global_norm.h"
+
+namespace kiln {
+
+Optimizer::Optimizer(const Compute& compute, const Executor& executor, const ParameterTable& table,
+                     DType grad_dtype, const OptimizerSettings& settings)
+    : settings_(settings),
+      partition_(compute, table.trainable, settings.muon.has_value()),
+      vectors_(table.trainable.vectors()) {
+  if (table.trainable.size() == 0) reject("the model has no trainable parameter");
+  const auto floats = [&](int64_t count) { return executor.allocate({count}, DType::kF32); };
+  const auto own_part = [&](const Tensor& whole) {
+    return partition_.alone() ? whole : executor.allocate({partition_.size()}, whole.dtype());
+  };
+  weights_.flat = executor.allocate({table.trainable.size()}, compute.dtype);
+  grads_ = executor.allocate(weights_.flat.shape(), grad_dtype);
+  own_grads_ = own_part(grads_);
+  if (compute.dtype == DType::kF32) {
+    master_ = own_part(weights_.flat);
+  } else {
+    rounded_ = own_part(weights_.flat);
+    master_ = floats(partition_.size());
+    const bool needs_copy = vectors_.count > 0 && !(partition_.alone() && settings.fp32_norms);
+    weights_.fp32_vectors = needs_copy ? floats(vectors_.count) : part_of(master_, vectors_);
+  }
+  exp_avg_ = floats(partition_.size());
+  adamw_.count =
+      settings.muon ? partition_.own_region(Layout::kFirstBlock).first : partition_.size();
+  exp_avg_sq_ = floats(std::max(adamw_.count, kParameterGranule));
+  decays_ = executor.allocate({exp_avg_sq_.size() / kParameterGranule}, DType::kU8);
+  for (const Parameter& parameter : table.parameters) {
+    if (parameter.trainable && parameter.decays() && keeps(Part::kExpAvgSq, parameter))
+      decaying_.push_back(partition_.share_of(parameter).own);
+  }
+  if (settings.muon) find_muon_groups(table);
+}
+
+void Optimizer::find_muon_groups(const ParameterTable& table) {
+  std::vector<std::vector<MuonGroup::Matrix>> of_block(table.config.layers);
+  for (const Parameter& parameter : table.parameters) {
+    if (!parameter.trainable || !parameter.is_block_matrix()) continue;
+    const int64_t first = table.trainable.regions[Layout::region_of(parameter)].first;
+    of_block[parameter.layer].push_back(
+        {parameter.offset - first, parameter.shape[0], parameter.shape[1]});
+  }
+  for (int64_t layer = 0; layer < table.config.layers; ++layer) {
+    const Span own = partition_.own_region(Layout::kFirstBlock + layer);
+    if (own.count == 0) continue;
+    if (muon_groups_.empty() || muon_groups_.back().matrices != of_block[layer])
+      muon_groups_.push_back({{own.first, 0}, 0, of_block[layer]});
+    muon_groups_.back().own.count += own.count;
+    muon_groups_.back().blocks += 1;
+  }
+}
+
+const Tensor& Optimizer::tensor_of(Part part) const {
+  const std::array tensors{&master_, &exp_avg_, &exp_avg_sq_, &rounded_};
+  return *tensors.at(static_cast<std::size_t>(part));
+}
+
+bool Optimizer::keeps(Part part, const Parameter& parameter) const {
+  if (part == Part::kRounded) return has(part);
+  return part != Part::kExpAvgSq || !settings_.muon || !parameter.is_block_matrix();
+}
+
+void Optimizer::clear(const Executor& executor) const {
+  // No kernel writes the gaps between parameters, so they stay zero from here on.
+  for (const Tensor& tensor : {own_grads_, master_, exp_avg_, exp_avg_sq_})
+    executor.fill_bytes(tensor, 0);
+
+  const Tensor flags = host_tensor(decays_.shape(), DType::kU8);
+  for (const Span span : decaying_) {
+    for (int64_t at = span.first / kParameterGranule;
+         span.count > 0 && at * kParameterGranule < span.end(); ++at)
+      flags.as<uint8_t>()[at] = 1;
+  }
+  executor.upload(flags, decays_);
+}
+
+void Optimizer::load(const Executor& executor, Part part, const Parameter& parameter,
+                     const Tensor& host) const {
+  const auto [skipped, own] = partition_.share_of(parameter);
+  if (keeps(part, parameter) && own.count > 0)
+    executor.upload(host.flat().slice(skipped, own.count), part_of(tensor_of(part), own));
+}
+
+void Optimizer::round_to_nearest(Executor& executor) const {
+  if (rounded_) executor.run(Convert{master_, rounded_});
+}
+
+Tensor Optimizer::read(const Executor& executor, Part part, const Parameter& parameter,
+                       bool receives) const {
+  if (!keeps(part, parameter)) return receives ? host_tensor(parameter.shape) : Tensor();
+  const Tensor whole = partition_.gather(executor, tensor_of(part), parameter);
+  if (executor.dry()) return {};
+  Tensor host = receives ? host_tensor(parameter.shape, whole.dtype()) : Tensor();
+  executor.copy(whole, host);
+  executor.backend().synchronize();
+  return host;
+}
+
+void Optimizer::start_reducing(Executor& executor, int64_t region) const {
+  partition_.start_reducing(executor, region, grads_, own_grads_);
+}
+
+void Optimizer::finish_reducing(Executor& executor, const Tensor& norm) const {
+  start_reducing(executor, Layout::kEmbeddings);
+  start_reducing(executor, Layout::kVectors);
+  partition_.finish_reducing(executor);
+  executor.run(GlobalNorm{own_grads_, norm});
+  if (!partition_.alone()) executor.run(GlobalNorm{partition_.stack(executor, norm), norm});
+}
+
+void Optimizer::update(Executor& executor, const Tensor& norm, const StepClock& clock) const {
+  if (adamw_.count > 0) {
+    executor.run(AdamW{part_of(own_grads_, adamw_), norm, decays_, part_of(exp_avg_, adamw_),
+                       exp_avg_sq_, part_of(master_, adamw_), part_of(rounded_, adamw_),
+                       settings_.adamw, &clock});
+  }
+  run_muon(executor, norm, clock);
+}
+
+void Optimizer::run_muon(Executor& executor, const Tensor& norm, const StepClock& clock) const {
+  for (const MuonGroup& group : muon_groups_) {
+    const auto by_block = [&](const Tensor& own) {
+      return own ? part_of(own, group.own).reshape({group.blocks, group.own.count / group.blocks})
+                 : own;
+    };
+    for (const auto [offset, rows, cols] : group.matrices) {
+      executor.run(Muon{by_block(own_grads_), norm, by_block(exp_avg_), by_block(master_),
+                        by_block(rounded_), offset, rows, cols,
+                        settings_.muon.value_or(MuonSettings()), settings_.adamw, &clock});
+    }
+  }
+}
+
+void Optimizer::all_gather_weights(Executor& executor) const {
+  partition_.gather(executor, rounded_ ? rounded_ : master_, weights_.flat);
+  if (!weights_.fp32_vectors) return;
+  if (settings_.fp32_norms) {
+    partition_.gather_vectors(executor, master_, weights_.fp32_vectors);
+  } else {
+    executor.run(Convert{part_of(weights_.flat, vectors_), weights_.fp32_vectors});
+  }
+}
+
+}  // namespace kiln

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <optional>
+
+#include "model/snapshot.h"
+#include "model/weights.h"
+#include "ops/muon.h"
+#include "optim/zero_partition.h"
+
+namespace kiln {
+
+struct OptimizerSettings {
+  AdamWSettings adamw{};
+  std::optional<MuonSettings> muon{};  ///< For the blocks' matrices, in AdamW's place.
+  bool fp32_norms = true;  ///< Otherwise the norms use the rounded weights, like the other layers.
+};
+
+/// Owns the trainable parameters, their gradients, and this rank's share of the master weights and
+/// the moments. Its calls queue work for the device, and all ranks must make them.
+class Optimizer {
+ public:
+  using Part = Snapshot::Part;
+
+  /// Only allocates.
+  Optimizer(const Compute& compute, const Executor& executor, const ParameterTable& table,
+            DType grad_dtype, const OptimizerSettings& settings);
+
+  /// What the model reads, and where it puts its gradients.
+  [[nodiscard]] const Storage& weights() const { return weights_; }
+  [[nodiscard]] const Tensor& grads() const { return grads_; }
+  [[nodiscard]] const ZeroPartition& partition() const { return partition_; }
+  [[nodiscard]] bool has(Part part) const { return static_cast<bool>(tensor_of(part)); }
+
+  /// Zeroes the state. Each parameter's master weights are then to be loaded, and rounded.
+  void clear(const Executor& executor) const;
+  /// Takes this rank's share of a whole host tensor.
+  void load(const Executor& executor, Part part, const Parameter& parameter,
+            const Tensor& host) const;
+  void round_to_nearest(Executor& executor) const;
+  /// A whole host tensor. Only a rank that `receives` gets it.
+  [[nodiscard]] Tensor read(const Executor& executor, Part part, const Parameter& parameter,
+                            bool receives) const;
+
+  /// Starts adding up the ranks' gradients of a region of the Layout.
+  void start_reducing(Executor& executor, int64_t region) const;
+  /// Adds up the embeddings and the vectors too, waits for all, and finds the gradient's norm.
+  void finish_reducing(Executor& executor, const Tensor& norm) const;
+  /// Updates this rank's share, unless `norm` is not finite.
+  void update(Executor& executor, const Tensor& norm, const StepClock& clock) const;
+  /// Only the part of that which has matmuls to tune.
+  void run_muon(Executor& executor, const Tensor& norm, const StepClock& clock) const;
+  /// Hands each rank's share of the weights to the model, on every rank.
+  void all_gather_weights(Executor& executor) const;
+
+ private:
+  /// Blocks that follow each other in the own layout and are laid out alike, so that one Muon op
+  /// can update the same matrix in all of them.
+  struct MuonGroup {
+    struct Matrix {
+      int64_t offset, rows, cols;  ///< The offset is within a block.
+      bool operator==(const Matrix&) const = default;
+    };
+    Span own;
+    int64_t blocks;
+    std::vector<Matrix> matrices;
+  };
+
+  [[nodiscard]] const Tensor& tensor_of(Part part) const;
+  [[nodiscard]] bool keeps(Part part, const Parameter& parameter) const;
+  void find_muon_groups(const ParameterTable& table);
+
+  OptimizerSettings settings_;
+  ZeroPartition partition_;
+  Span vectors_;  ///< In the flat buffer.
+  Storage weights_;
+  Tensor grads_;
+  // These are in the own layout. An fp32 run has nothing rounded.
+  Tensor own_grads_, rounded_, master_, exp_avg_;
+  Span adamw_;  ///< Muon's matrices come last, so AdamW has the stretch before them.
+  Tensor exp_avg_sq_, decays_;
+  std::vector<Span> decaying_;
+  std::vector<MuonGroup> muon_groups_;
+};
+
+}  // namespace kiln

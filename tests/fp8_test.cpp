@@ -1,0 +1,151 @@
+// A training step in FP8, against a reference that rounds the same tensors and nothing else.
+
+#include <cmath>
+
+#include "lab/compare.h"
+#include "lab/whole_pass.h"
+#include "ops/matmul.h"
+#include "support.h"
+#include "train/engine.h"
+
+namespace kiln::test {
+namespace {
+
+/// A product's two factors in fp32, with their scales undone.
+struct Factors {
+  Tensor a, b;
+};
+
+/// Keeps the factors of each FP8 product.
+class Recorder final : public Observer {
+ public:
+  explicit Recorder(Backend& backend) : backend_(backend) {}
+
+  void observe(const Op& op, std::string_view /*variant*/,
+               const std::function<void()>& run) override {
+    Op copy = op;
+    std::map<std::string_view, Tensor> named;
+    for (const Operand& operand : copy.operands()) named[operand.name] = *operand.tensor;
+    // A variant may run its product as an op of its own, which is still the same product.
+    if (depth_ == 0 && named.contains("a_scale"))
+      products.push_back(
+          {unscaled(named["a"], named["a_scale"]), unscaled(named["b"], named["b_scale"])});
+    ++depth_;
+    run();
+    --depth_;
+  }
+
+  std::vector<Factors> products;
+
+ private:
+  Tensor unscaled(const Tensor& codes, const Tensor& scale) {
+    Tensor values = backend_.download(codes);
+    const float factor = backend_.download(scale).as<float>()[1];
+    for (float& value : elements<float>(values)) value /= factor;
+    return values;
+  }
+
+  Backend& backend_;
+  int depth_ = 0;
+};
+
+/// Turns a pass in fp32 on the CPU into the quantised reference. Before each of the blocks' matmuls
+/// it checks that the recorded factors are its own to within FP8's rounding, and then uses those.
+/// If it rounded for itself, one tie that fell the other way would soon change all later roundings.
+class Quantiser final : public Observer {
+ public:
+  /// `products` has a pass's forward ones, and then a weight's and an input's gradient for each.
+  explicit Quantiser(std::span<const Factors> products)
+      : forward_(products.first(products.size() / 3)),
+        backward_(products.subspan(forward_.size())) {}
+
+  void enter_layer(int64_t layer) override { in_block_ = layer >= 0; }
+
+  void observe(const Op& op, std::string_view /*variant*/,
+               const std::function<void()>& run) override {
+    run();  // What follows overwrites the results of the blocks' matmuls.
+    const auto* matmul = op.get_if<Matmul>();
+    const auto* weight_grad = op.get_if<MatmulWeightGrad>();
+    const auto* input_grad = op.get_if<MatmulInputGrad>();
+    if (in_block_ && matmul != nullptr) {
+      const Factors& own = forward_[forward_done_++];
+      cpu_.run(Matmul{checked(own.a, matmul->x, 0x1p-4), checked(own.b, matmul->weight, 0x1p-4),
+                      matmul->bias, matmul->y});
+    } else if (in_block_ && weight_grad != nullptr) {
+      // FP8 forms this from transposed copies, which the reference has no need to trust.
+      cpu_.run(MatmulWeightGrad{checked(dy(), weight_grad->dy, 0x1p-3), undone().a,
+                                weight_grad->dweight});
+    } else if (in_block_ && input_grad != nullptr) {
+      cpu_.run(MatmulInputGrad{dy(), undone().b, input_grad->dx});
+      ++backward_done_;
+    }
+  }
+
+ private:
+  [[nodiscard]] const Tensor& dy() const { return backward_[2 * backward_done_ + 1].a; }
+  /// The forward product that the backward pass has come to.
+  [[nodiscard]] const Factors& undone() const {
+    return forward_[forward_.size() - 1 - backward_done_];
+  }
+
+  static Tensor checked(const Tensor& quantised, const Tensor& exact, double half_ulp) {
+    const double error = lab::compare_to_scale(quantised, exact, 1).rmse;
+    EXPECT_LT(error, half_ulp);
+    EXPECT_GT(error, half_ulp / 8) << "this factor was not in FP8";
+    return quantised;
+  }
+
+  std::span<const Factors> forward_, backward_;
+  Executor cpu_{*compute_for(kCpu).backend, *compute_for(kCpu).backend};
+  std::size_t forward_done_ = 0, backward_done_ = 0;
+  bool in_block_ = false;
+};
+
+class Fp8 : public TargetTest {};
+
+TEST_P(Fp8, EachGradientOfTheFirstStepIsThatOfTheQuantisedReference) {
+  for (const auto& [config, seq] : {std::pair{kSmall, 64}, {kOdd, 37}, {kQwen3, 64}}) {
+    // GPT-2 has channels that are hundreds of times the rest. These are beyond E4M3 unless scaled.
+    const HostWeights weights = noisy_weights(config);
+    for (const Parameter& parameter : weights.parameters()) {
+      for (float& value : elements<float>(weights[parameter])) {
+        if (parameter.module == "norm2") value *= 1024;
+        if (parameter.module == "up" && !parameter.is_bias()) value /= 1024;
+      }
+    }
+    const Batch batch = random_batch(config, 3, seq);
+    Compute on = compute();
+    Recorder recorder(*on.backend);
+    on.fp8 = true;
+    on.options.observer = &recorder;
+    Engine engine(on, weights, {.batch = 3, .seq = seq, .graph = false});
+    engine.run(
+        1, [&](int64_t) -> const Batch& { return batch; }, {.steps = 1}, [](const StepResult&) {});
+    const HostWeights found = lab::download_gradients(*on.backend, engine.state().weights);
+
+    // Finding the scales came first, so the step's own pass is the last.
+    Quantiser quantiser(std::span(recorder.products).last(config.layers * 4 * 3));
+    Backend& cpu = *compute_for(kCpu).backend;
+    Executor executor(cpu, cpu, {.observer = &quantiser});
+    const Weights reference =
+        load_weights(executor, weights, DType::kF32, {.trains = all_trainable});
+    compute_gradients(executor, reference, upload_batch(executor, batch, config),
+                      host_tensor({3, seq}));
+    const HostWeights wanted = lab::download_gradients(cpu, reference);
+
+    // What is left is the working precision: about 20 kernels on a gradient's path, in sums of 512.
+    const double roundoff = on.dtype == DType::kBF16 ? 0x1p-8 : 0x1p-24 * std::sqrt(512);
+    for (const Parameter& parameter : found.parameters()) {
+      EXPECT_LT(lab::compare_to_scale(found[parameter], wanted[parameter], 1).rmse,
+                roundoff * std::sqrt(20))
+          << parameter.name();
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(On, Fp8, testing::Values(kCpu, kGpuBf16),
+                         testing::PrintToStringParamName());
+
+}  // namespace
+
+}  // namespace kiln::test

@@ -1,0 +1,127 @@
+// Which variant runs at each benchmarked shape. A fast kernel that declined would pass all other
+// tests.
+
+#include <set>
+
+#include "support.h"
+#include "train/step.h"
+
+namespace kiln::test {
+namespace {
+
+using Choices = std::set<std::string>;
+
+class TunedPath : public GpuTest, public Observer {
+ protected:
+  void SetUp() override {
+    GpuTest::SetUp();
+    if (IsSkipped() || HasFatalFailure()) return;
+    const std::string& name = compute_for(kGpuBf16).backend->info().name;
+    if (name.find("H100") == std::string::npos && name.find("H200") == std::string::npos)
+      GTEST_SKIP() << "the tuned kernels are for Hopper";
+  }
+
+  void observe(const Op& op, std::string_view variant, const std::function<void()>& run) override {
+    choices_.insert(std::string(op.name()) + "=" + std::string(variant));
+    run();
+  }
+
+  /// Each OP=VARIANT that `work` chooses, on a dry run. An unfused op shows as its parts.
+  Choices choices_of(const std::function<void(Executor&)>& work) {
+    Arena arena;
+    Executor executor(*compute_for(kGpuBf16).backend, arena, {.dry = true, .observer = this});
+    work(executor);
+    return std::exchange(choices_, {});
+  }
+
+  Choices in_training(std::string_view model, int64_t batch, int64_t seq, bool fp8 = false) {
+    Compute on = compute_for(kGpuBf16);
+    on.fp8 = fp8;
+    return choices_of([&](Executor& executor) {
+      TrainingState(on, executor, config_of(model), {.batch = batch, .seq = seq}).step(executor);
+    });
+  }
+
+  Choices in_decoding(std::string_view model, int64_t rows) {
+    return choices_of([&](Executor& executor) {
+      const Weights weights = load_weights(executor, {config_of(model)}, DType::kBF16);
+      const Tensor ids = executor.allocate({rows, 1}, DType::kI32);
+      std::ignore = decode(executor, weights, ids, ids, {executor, weights, rows, 264});
+    });
+  }
+
+ private:
+  static Config config_of(std::string_view model) {
+    return parse_config(model, 0).value_or(Config());
+  }
+
+  Choices choices_;
+};
+
+Choices with(Choices choices, const Choices& more) {
+  choices.insert(more.begin(), more.end());
+  return choices;
+}
+
+Choices in_every_step() {
+  return {"encoder=packed", "sort_tokens=radix",  "encoder_backward=sorted", "attention=cudnn",
+          "head=hopper",    "global_norm=packed", "screen=one_block",        "adamw=packed"};
+}
+
+/// A head of several chunks also converts their sum.
+Choices but_convert(Choices choices) {
+  choices.erase("convert=packed");
+  return choices;
+}
+
+constexpr std::string_view kSmolLm =
+    "arch=llama,layers=30,heads=9,kv_heads=3,channels=576,mlp=1536,context=2048,vocab=49152";
+constexpr std::string_view kLlama1b =
+    "arch=llama,layers=16,heads=32,kv_heads=8,channels=2048,mlp=8192,context=2048,vocab=128256";
+
+TEST_F(TunedPath, TrainsGpt2InBf16) {
+  const Choices wanted = with(
+      in_every_step(), {"layernorm=in_registers", "layernorm_backward=one_pass", "matmul=cublaslt",
+                        "matmul_dinput=cublaslt", "matmul_dweight=cublaslt", "matmul_gelu=hopper",
+                        "matmul_gelu_backward=hopper", "attention_backward=hopper"});
+  EXPECT_EQ(but_convert(in_training("d12", 64, 1024)), wanted);
+  EXPECT_EQ(in_training("d12", 4, 1024), wanted);
+  EXPECT_EQ(in_training("d12", 4, 64), wanted);
+  EXPECT_EQ(but_convert(in_training("d48", 16, 1024)), wanted);
+}
+
+TEST_F(TunedPath, TrainsGpt2InFp8) {
+  // The final norm and the first block's input gradient are not cast. cuBLASLt has the long sums.
+  const Choices wanted =
+      with(in_every_step(),
+           {"layernorm=in_registers", "layernorm_backward=one_pass", "fp8_layernorm=staged",
+            "fp8_layernorm_backward=staged", "fp8_cast=patches", "fp8_matmul=hopper",
+            "fp8_matmul=cublaslt", "fp8_matmul_gelu=hopper", "fp8_matmul_gelu_backward=hopper",
+            "fp8_attention_backward=hopper", "fp8_rescale=each"});
+  EXPECT_EQ(but_convert(in_training("d12", 64, 1024, true)), wanted);
+  EXPECT_EQ(but_convert(in_training("d48", 16, 1024, true)), wanted);
+}
+
+TEST_F(TunedPath, TrainsLlama) {
+  const Choices wanted = with(
+      in_every_step(), {"layernorm=in_registers", "layernorm_backward=one_pass", "matmul=cublaslt",
+                        "matmul_dinput=cublaslt", "matmul_dweight=cublaslt", "rope=packed",
+                        "swiglu=packed", "swiglu_backward=packed", "attention_backward=cudnn"});
+  EXPECT_EQ(but_convert(in_training(kSmolLm, 32, 2048)), wanted);
+  EXPECT_EQ(but_convert(in_training(kLlama1b, 8, 2048)), wanted);
+}
+
+TEST_F(TunedPath, Decodes) {
+  for (const std::string_view model : {"d12", "d48"}) {
+    EXPECT_EQ(in_decoding(model, 1), Choices({"encoder=packed", "decode_model=hopper"}));
+    EXPECT_EQ(in_decoding(model, 8),
+              Choices({"encoder=packed", "decode_matmul=staged", "decode_attention=in_registers"}));
+  }
+  EXPECT_EQ(in_decoding(kLlama1b, 1),
+            Choices({"encoder=packed", "decode_matmul=staged", "rope=packed",
+                     "decode_attention=in_registers", "swiglu=packed"}));
+}
+
+}  // namespace
+
+}  // namespace kiln::test
