@@ -13,6 +13,7 @@ void declare_commands(kiln::cli::Command& program) {
   add_train(program);
   add_eval(program);
   add_generate(program);
+  add_inspect(program);
   add_tokenize(program);
   add_train_tokenizer(program);
   add_convert(program);

@@ -137,7 +137,6 @@ Example ChatEncoder::encode(std::string_view text, const Pieces& pieces,
       append_stretch(text, span, scored, example);
     }
   }
-  if (!example.scored.empty()) example.scored[0] = 0;
   return example;
 }
 

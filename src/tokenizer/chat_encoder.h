@@ -7,7 +7,7 @@ namespace kiln {
 
 struct Example {
   std::vector<int32_t> ids;
-  std::vector<uint8_t> scored;  ///< 1 where that token is a target. The first never is.
+  std::vector<uint8_t> scored;  ///< 1 where that token is a target.
 };
 
 /// The bytes [begin, end) of a text.

@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "core/check.h"
 #include "tokenizer/turns.h"
 
 namespace kiln {
@@ -24,7 +25,11 @@ ChatTemplate::ChatTemplate(const Tokenizer& tokenizer, const std::optional<Path>
                            const std::string& date)
     : encoder_(tokenizer) {
   Shared shared{{tokenizer, file, date.empty() ? todays_date() : date}, tokenizer.end_of_text()};
-  shared.format = turn_format(shared.renderer, encoder_, tokenizer);
+  try {
+    shared.format = turn_format(shared.renderer, encoder_, tokenizer);
+  } catch (const InputError& error) {
+    reject("{} (on a sample chat of a user and the assistant)", error.what());
+  }
   shared_ = std::make_shared<const Shared>(std::move(shared));
 }
 
@@ -43,7 +48,9 @@ Example ChatTemplate::example(const std::vector<Message>& messages, const jinja:
   const std::vector<TextSpan> scored = train_on == TrainOn::kAll
                                            ? std::vector{TextSpan{0, chat.text.size()}}
                                            : scored_turns(chat, shared_->format, shared_->renderer);
-  return encoder_.encode(chat.text.bytes, chat.pieces, scored);
+  Example example = encoder_.encode(chat.text.bytes, chat.pieces, scored);
+  if (!example.scored.empty()) example.scored[0] = 0;  // No token comes before it to predict it.
+  return example;
 }
 
 int32_t ChatTemplate::end_of_turn() const {

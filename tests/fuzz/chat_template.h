@@ -15,7 +15,7 @@ inline constexpr std::string_view kSampleTemplate =
 {{ strftime_now('%d') }}{% for tool in tools or [] %}{{ show(tool) }}{% endfor %}
 {% for m in messages if m.role not in ('a', "b\x41") %}
   {%- if m.content is not string and loop.index0 % 2 == 0 %}{% continue %}
-  {%- elif ns.last < 0.5 %}{{ raise_exception({'a': none}.get('a')) }}{% endif %}
+  {%- elif ns.last < -0.5 %}{{ raise_exception({'a': none}.get('a')) }}{% endif %}
   {%- set ns.seen = ns.seen + m.tool_calls | selectattr('id') | map(attribute='id') | list %}
   {%- set text %}{{ m['content'].split('</think>')[-1].lstrip(' ') | upper }}{% endset %}
   {{- m.role + ': ' + text | trim + eos_token if range(3)[1] // 1 else '' }}
