@@ -67,6 +67,7 @@ int run_tokenize(const TokenizeFlags& flags) {
                });
   if (count == 0) reject("{} has no text", input_name(flags.paths[0]));
   const auto lock = cleanup.lock();
+  save_beside(flags.out, tokenizer, mark);
   const std::vector<Path> shards = writer.commit();
   const double seconds =
       std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();

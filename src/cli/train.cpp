@@ -17,7 +17,8 @@ void declare_flags(Command& command, TrainFlags& flags) {
   declare_step(command, flags.settings);
   command.settings(
       table_of(flags.settings),
-      {{"--val", "Validation data. Default: 5% of each --data, up to 1M tokens"},
+      {{"--weights", "Each --data's share of the rows. Default: by size"},
+       {"--val", "Validation data. Default: 5% of each --data, up to 1M tokens"},
        {"--out", "The run directory. Default: runs/DATE-TIME"},
        {"--resume",
         "Go on from --out's last checkpoint, if it has one. Flags left out stay as they were"},

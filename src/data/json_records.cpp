@@ -172,7 +172,7 @@ ParsedJson parse_json_record(std::string_view text, const std::string& place) {
 
 std::unique_ptr<RecordReader> read_json_records(std::shared_ptr<Input> input) {
   const std::string_view opening = without_leading_blanks(input->peek(kOpeningBytes));
-  if (opens_as_spread_object(opening))
+  if (opening.starts_with('[') || opens_as_spread_object(opening))
     return std::make_unique<JsonValues>(std::move(input));
   return std::make_unique<JsonLines>(std::move(input));
 }

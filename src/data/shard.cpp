@@ -201,9 +201,13 @@ void ShardWriter::start_shard() {
 
 void ShardWriter::close_shard() {
   const Kind& kind = id_bytes_for(mark_.vocab) == kWide.width ? kWide : kNarrow;
+  StoredMark stored{.vocab = static_cast<int32_t>(mark_.vocab), .checksum = mark_.checksum};
+  mark_.name.copy(stored.name.data(), stored.name.size());
+  std::string header(
+      LlmcHeader{{kind.magic, kind.version, static_cast<int32_t>(in_shard_)}}.bytes());
   shards_.back()->rewind();
   shards_.back()->write(
-      LlmcHeader{{kind.magic, kind.version, static_cast<int32_t>(in_shard_)}}.bytes());
+      header.replace(StoredMark::kOffset, sizeof(stored), bytes_of_value(stored)));
   shards_.back()->close();
 }
 

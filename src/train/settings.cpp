@@ -72,6 +72,7 @@ SettingsTable table_of(TrainSettings& settings) {
   SettingsTable table{
       Setting::text("--model", settings.model).with_scope(Scope::kPath),
       Setting::texts("--data", settings.data).with_scope(Scope::kPath),
+      Setting::numbers("--weights", settings.weights, {0, 1e15}),
       Setting::texts("--val", settings.val).with_scope(Scope::kPath),
       Setting::text("--hellaswag", settings.hellaswag).with_scope(Scope::kPath),
 

@@ -1,5 +1,7 @@
 #include "train/trainer.h"
 
+#include <numeric>
+
 #include "core/host_tensor.h"
 #include "core/statistics.h"
 #include "data/loader.h"
@@ -43,6 +45,23 @@ WeightSource starting_weights(const RunPlan& plan) {
   return weights;
 }
 
+/// With --weights, a small source may be repeated far more often than the user expects.
+std::string epochs_by_source(const RunPlan& plan) {
+  const std::vector<double>& weights = plan.settings.weights;
+  const double tokens_per_weight = static_cast<double>(plan.schedule.steps) *
+                                   static_cast<double>(plan.step.tokens()) /
+                                   std::accumulate(weights.begin(), weights.end(), 0.0);
+  std::string line = "Epochs by source";
+  auto stream = plan.data.mixture.begin();
+  for (std::size_t i = 0; i < weights.size(); ++i) {
+    if (weights[i] == 0) continue;
+    line += fmt::format(
+        " | {} {:.3g}", plan.settings.data[i],
+        weights[i] * tokens_per_weight / static_cast<double>((stream++)->tokens.size()));
+  }
+  return line;
+}
+
 void log_overview(const RunPlan& plan) {
   const Config& config = plan.model.config();
   log_line(fmt::format(
@@ -52,6 +71,7 @@ void log_overview(const RunPlan& plan) {
       plan.stored.facts.at("device"), format_bytes(plan.device_bytes(plan.step)),
       plan.schedule.steps, plan.step.micro_batches, plan.step.batch, plan.step.seq,
       plan.data.train.size()));
+  if (!plan.settings.weights.empty()) log_line(epochs_by_source(plan));
   if (const auto& resumed = plan.directory.resumed())
     log_line(fmt::format("Resuming from {}", resumed->folder.string()));
 }
@@ -62,7 +82,7 @@ class RunCallbacks final : public TrainCallbacks {
   RunCallbacks(const RunPlan& plan, Engine& engine)
       : plan_(plan),
         engine_(engine),
-        loader_(plan.data.train, plan.step.rows(), plan.step.seq, plan.step.seed,
+        loader_(plan.data.mixture, plan.step.rows(), plan.step.seq, plan.step.seed,
                 own_rows(engine.state())),
         throughput_(plan.compute, weights().config(), plan.step),
         progress_(throughput_, plan.schedule.steps) {
@@ -128,7 +148,7 @@ class RunCallbacks final : public TrainCallbacks {
   SnapshotWriter writer() override {
     // A resumed run repeats the periodic tasks of its first step, so their results are not saved.
     Json line = line_;
-    for (const char* key : {"val_loss", "hellaswag"}) {
+    for (const char* key : {"val_loss", "val_loss_by_source", "hellaswag"}) {
       if (line.contains(key)) line.erase(key);
     }
     return [&plan = plan_, line](const Snapshot& snapshot) {
@@ -141,9 +161,24 @@ class RunCallbacks final : public TrainCallbacks {
   [[nodiscard]] const Weights& weights() const { return engine_.state().weights; }
 
   void validate(int64_t step) {
-    const double loss = evaluate(engine_.executor(), weights(), plan_.data.validation,
-                                 plan_.step.batch, plan_.step.seq, plan_.group)
-                            .loss;
+    const std::vector<ValidationSource>& sources = plan_.data.validation_sources;
+    double total_weight = 0;
+    for (const ValidationSource& source : sources) total_weight += source.weight;
+    double loss = 0;
+    Json by_source = Json::object();
+    std::string shown;
+    for (const ValidationSource& source : sources) {
+      const double own = evaluate(engine_.executor(), weights(), source.tokens, plan_.step.batch,
+                                  plan_.step.seq, plan_.group)
+                             .loss;
+      loss += source.weight / total_weight * own;
+      by_source[source.name] = own;
+      shown += fmt::format(" | {} {:.4f}", source.name, own);
+    }
+    if (sources.size() > 1) {
+      log_line(fmt::format("step {} | val by source{}", step, shown));
+      if (step > 0) line_["val_loss_by_source"] = by_source;
+    }
     if (step == 0) log_line(fmt::format("before training | val {:.4f}", loss));
     if (step > 0) line_["val_loss"] = loss;
   }

@@ -197,6 +197,7 @@ const std::vector<Parser>& all_parsers() {
       {"gzip", "text.gz", read_data},
       {"zstd", "text.zst", read_data},
       {"json_lines", "lines", read_data},
+      {"json_array", "array", read_records},
       {"json_spread", "spread.json", read_records},
       {"csv", "table.csv", read_records},
       {"bzip2", "text.bz2", read_data},

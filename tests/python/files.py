@@ -17,7 +17,8 @@ def write_shard(path, ids):
 
 def read_shard(path):
     data = path.read_bytes()
-    assert data[:1024] == header(20240520, 1, (len(data) - 1024) // 2)
+    # The header's second half names the tokenizer.
+    assert data[:512] == header(20240520, 1, (len(data) - 1024) // 2)[:512]
     return np.frombuffer(data, np.uint16, offset=1024).tolist()
 
 

@@ -1,5 +1,6 @@
 """Shards and their tokenizer, the cache for large text, mixing, and the validation set."""
 
+import shutil
 import signal
 import time
 from pathlib import Path
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 from documents import TINY, write
 from files import metrics_of
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 PROSE = "".join(f"The kiln is at {degrees} degrees. " for degrees in range(200))
@@ -16,6 +18,50 @@ CODE = "".join(f"x[{index}]={index * index};\n" for index in range(300))
 
 def losses_of(run):
     return [(line["loss"], line.get("val_loss")) for line in metrics_of(run)]
+
+
+def saved_tokenizer(path, text):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    options = {"special_tokens": ["<|endoftext|>"], "show_progress": False}
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=270, initial_alphabet=alphabet, **options)
+    tokenizer.train_from_iterator([text], trainer)
+    tokenizer.save(str(path))
+    return tokenizer
+
+
+def test_a_shard_brings_its_tokenizer_and_refuses_another(kiln, tmp_path):
+    write(tmp_path, {"a.txt": PROSE})
+    mine = saved_tokenizer(tmp_path / "mine.json", PROSE)
+    saved_tokenizer(tmp_path / "other.json", CODE)
+
+    def run(*args, status=0):
+        return kiln.run(*args, cwd=tmp_path, status=status).stderr
+
+    for name in ("mine", "other"):
+        run("tokenize", "a.txt", "--tokenizer", f"{name}.json", "--out", f"{name}/a.bin")
+    # This is all that llm.c reads of a shard.
+    data = (tmp_path / "mine/a.bin").read_bytes()
+    ids = [0, *mine.encode(PROSE).ids]
+    assert np.frombuffer(data, np.int32, 3).tolist() == [20240520, 1, len(ids)]
+    assert np.frombuffer(data, np.uint16, offset=1024).tolist() == ids
+
+    train = ["train", *TINY, "--steps", 1]
+    assert "vocab=270" in run(*train, "--data", "mine/*", "--out", "run")
+    saved = Tokenizer.from_file(str(tmp_path / "run/step_00000001/tokenizer.json"))
+    assert saved.get_vocab() == mine.get_vocab()
+    run("eval", "--model", "run", "--device", "cpu", "--data", "mine")
+    for refused in (
+        ["eval", "--model", "run", "--data", "other"],
+        [*train, "--data", "mine", "other"],
+        [*train, "--data", "other", "--tokenizer", "mine.json"],
+    ):
+        assert "other/a.bin was made with the tokenizer other.json" in run(*refused, status=2)
+    shutil.copy(tmp_path / "mine/a.bin", tmp_path / "moved.bin")
+    assert "mine.json (270 tokens), whose copy" in run(*train, "--data", "moved.bin", status=2)
+    run(*train, "--data", "moved.bin", "--tokenizer", "mine.json", "--out", "moved")
 
 
 def test_a_stored_shard_still_names_its_tokenizer(kiln, tmp_path):

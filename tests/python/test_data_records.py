@@ -1,5 +1,6 @@
 """Records in each format, as programs and people save them."""
 
+import bz2
 import csv
 import gzip
 import io
@@ -55,7 +56,10 @@ def long_zstd(text):
 
 
 SAVED = {
+    "array.json": json.dumps(ROWS),
+    "indented.json": json.dumps(ROWS, indent=2).replace("\n", "\r\n").encode("utf-8-sig"),
     "jq.json": "".join(json.dumps(row, indent=2) + "\n" for row in ROWS),
+    "array_with_no_extension": json.dumps(ROWS),
     "nan_with_no_extension": "".join(json.dumps({"x": float("nan")} | row) + "\n" for row in ROWS),
     "capitals.jsonl": LINES.replace('"text"', '"Text"'),
     "mac.jsonl": LINES.replace("\n", "\r"),
@@ -71,6 +75,7 @@ SAVED = {
     "unicode.tsv": table(delimiter="\t").encode("utf-16"),
     "pandas.tsv": table(delimiter="\t", header=("", "text")),
     "a.csv.xz": lzma.compress(table().encode()),
+    "a.json.bz2": bz2.compress(json.dumps(ROWS).encode()),
     "long.jsonl.zst": long_zstd(LINES),
     "a.zip": zipped({"d/": "", "d/a.csv": table(), "__MACOSX/d/._a.csv": "\0"}),
     "a.tgz": tarred("a.csv", table()),
@@ -86,7 +91,7 @@ def test_each_way_of_saving_gives_the_same_documents(kiln, tmp_path, name):
     )
 
 
-@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+@pytest.mark.parametrize("name", ["a.json", "a.csv", "a.jsonl"])
 def test_records_straddle_the_blocks_that_are_read(kiln, tmp_path, name):
     texts = [text * (1 + index % 97) for index, text in enumerate(TEXTS * 300)] + ["x" * 300000]
     with (tmp_path / name).open("w", newline="") as file:
@@ -148,6 +153,7 @@ def test_text_that_may_be_misread_gets_a_notice(kiln, tmp_path, name, content, f
 
 BAD_RECORDS = {
     "a.jsonl": (b'{"text":"a"}\n{"text":oops}\n{"text":"\xff"}\n{"x":1}\n{"text":"b"}', "line 2"),
+    "a.json": (b'[\n{"text":"a"},\n7,\n{"text":[]},\n{"text":},\n{"text":"b"}]', "row 2 (line 3)"),
     "a.csv": (b'id,text\n"\n",a\n2,x,y\n3,caf\xe9\n4,"x"y\n5,b\n', "row 3 (line 4)"),
 }
 
@@ -170,6 +176,9 @@ def saved_array():
 
 
 BAD_FILES = {
+    "cut.json": ('[{"text": "a"}, {"text": "b"}', "cut short"),
+    "chats.jsonl": ('[{"text": "a"}]\n[{"text": "b"}]\n', "line 2: expected nothing after"),
+    "stray.json": ('[{"text": "a"b"},\n{"text": "c"}]', "row 1: a string does not end"),
     "open.csv": ('id,text\n1,"a\n2,b\n', "row 2: a quotation mark is never closed"),
     "twice.csv": ("text,text\na,b\n", "more than one column"),
     "flipped.gz": (gzip.compress(b"hello", 0).replace(b"hello", b"jello"), "damaged gzip"),

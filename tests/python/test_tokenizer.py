@@ -176,7 +176,7 @@ def test_stdin_folders_globs_and_flags(tokenize, tmp_path):
         ("unmarked.txt", "hello".encode("utf-16-le"), "unmarked.txt, line 1"),
         ("surrogate.txt", "a\nb".encode("utf-16") + b"\0\xdc", "surrogate.txt, line 2"),
         ("bad.jsonl", b'{"text": "a"}\n' * 50000 + b'\n{"text": oops}\n', "bad.jsonl, line 50002"),
-        ("array.json", b'[\n{"text": "a"}\n]', "one whole JSON object on each line"),
+        ("array.json", b'[\n"a"\n]', "row 1 (line 2): expected one whole JSON object"),
         ("field.jsonl", b'{"content": "a"}', "--text-field"),
         ("deep.jsonl", b'{"a":' + b"[" * 100000 + b"]" * 100000 + b"}", "nests"),
         ("cut.gz", gzip.compress(b"hello")[:-3], "cut short"),
