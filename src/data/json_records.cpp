@@ -102,24 +102,23 @@ class JsonValues final : public RecordReader {
   std::size_t value_length(const RawRecord& record) {
     JsonScanner scanner;
     int64_t depth = 0;
-    for (std::size_t at = 0; at <= kLongestRecord;) {
-      const std::string_view bytes = input().peek(at + 1);
-      if (bytes.size() == at) reject_cut_short();
-      for (; at < bytes.size(); ++at) {
-        const char c = bytes[at];
-        if (!scanner.is_syntax(c)) {
-          // After a stray quotation mark, there is no telling where the later records start.
-          if (c != '\n') continue;
-          reject(
-              "{}: a string does not end on its line; a quotation mark or a line break in it "
-              "needs a backslash",
-              record.place(input().name()));
-        }
-        const bool closes = c == '}' || c == ']';
-        if (depth == 0 && (closes || c == ',')) return at;
-        if (c == '{' || c == '[') ++depth;
-        if (closes && --depth == 0) return at + 1;
+    std::string_view bytes;
+    for (std::size_t at = 0; at <= kLongestRecord; ++at) {
+      if (at == bytes.size()) bytes = input().peek(at + 1);
+      if (at == bytes.size()) reject_cut_short();
+      const char c = bytes[at];
+      if (!scanner.is_syntax(c)) {
+        if (c != '\n') continue;
+        // After a stray quotation mark, there is no telling where the later records start.
+        reject(
+            "{}: a string does not end on its line; a quotation mark or a line break in it "
+            "needs a backslash",
+            record.place(input().name()));
       }
+      const bool closes = c == '}' || c == ']';
+      if (depth == 0 && (closes || c == ',')) return at;
+      if (c == '{' || c == '[') ++depth;
+      if (closes && --depth == 0) return at + 1;
     }
     reject("{}: one record goes on for over {}, which is the limit", record.place(input().name()),
            format_bytes(kLongestRecord));
@@ -149,6 +148,29 @@ std::string_view first_line(Input& input) {
     if (end != std::string_view::npos || bytes.size() < wanted || wanted >= kLongestRecord)
       return text.substr(0, end);
   }
+}
+
+/// Whether the object that the text starts with has one of the fields. It may be cut off or bad, so
+/// its keys are found without parsing the rest of it.
+bool has_key(std::string_view object, const std::vector<std::string>& fields) {
+  JsonScanner scanner;
+  int64_t depth = 0;
+  for (std::size_t at = 0, key = 0; at < object.size() && (depth > 0 || at == 0); ++at) {
+    const char c = object[at];
+    if (!scanner.is_syntax(c)) continue;
+    depth += static_cast<int>(c == '{' || c == '[') - static_cast<int>(c == '}' || c == ']');
+    if (depth == 1 && (c == '{' || c == ',')) key = at + 1;
+    if (depth != 1 || c != ':') continue;
+    const std::string_view quoted = without_leading_blanks(object.substr(key, at - key));
+    key = at;
+    if (!quoted.starts_with('"')) continue;
+    const ParsedJson name = ParsedJson::parse(quoted, nullptr, false);
+    const auto is_it = [&](const std::string& field) {
+      return is_same_name(name.get_ref<const std::string&>(), field);
+    };
+    if (name.is_string() && std::any_of(fields.begin(), fields.end(), is_it)) return true;
+  }
+  return false;
 }
 
 }  // namespace
@@ -189,27 +211,7 @@ JsonEvidence json_evidence(Input& input, const std::vector<std::string>& fields,
   if (!object.starts_with('{') || !without_leading_blanks(object.substr(1)).starts_with('"'))
     return JsonEvidence::kNone;
   if (!is_array && !opens_as_spread_object(object)) object = first_line(input);
-
-  // The first object may be longer than the opening, or bad, so its keys are found without parsing.
-  JsonScanner scanner;
-  int64_t depth = 0;
-  for (std::size_t at = 0, key = 0; at < object.size() && (depth > 0 || at == 0); ++at) {
-    const char c = object[at];
-    if (!scanner.is_syntax(c)) continue;
-    depth += static_cast<int>(c == '{' || c == '[') - static_cast<int>(c == '}' || c == ']');
-    if (depth == 1 && (c == '{' || c == ',')) key = at + 1;
-    if (depth != 1 || c != ':') continue;
-    const std::string_view quoted = without_leading_blanks(object.substr(key, at - key));
-    key = at;
-    const ParsedJson name =
-        quoted.starts_with('"') ? ParsedJson::parse(quoted, nullptr, false) : ParsedJson();
-    const auto is_it = [&](const std::string& field) {
-      return is_same_name(name.get_ref<const std::string&>(), field);
-    };
-    if (name.is_string() && std::any_of(fields.begin(), fields.end(), is_it))
-      return JsonEvidence::kRecordsWithField;
-  }
-  return JsonEvidence::kRecords;
+  return has_key(object, fields) ? JsonEvidence::kRecordsWithField : JsonEvidence::kRecords;
 }
 
 }  // namespace kiln

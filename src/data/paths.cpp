@@ -110,12 +110,15 @@ std::vector<Path> version_1_matches_of(const std::string& pattern) {
 /// Removes the files that pass a test, with a notice. Returns whether there were any.
 bool leave_out(std::vector<Path>& files, const std::string& what,
                const std::function<bool(const Path&)>& test) {
-  const auto first = std::stable_partition(files.begin(), files.end(), std::not_fn(test));
-  if (first == files.end()) return false;
-  notice_once(fmt::format("left out {}: {} file(s), such as {}", what, files.end() - first,
-                          first->string()));
-  files.erase(first, files.end());
-  return true;
+  std::optional<Path> first;
+  const std::size_t count = std::erase_if(files, [&](const Path& file) {
+    const bool is_left_out = test(file);
+    if (is_left_out && !first) first = file;
+    return is_left_out;
+  });
+  if (first)
+    notice_once(fmt::format("left out {}: {} file(s), such as {}", what, count, first->string()));
+  return count > 0;
 }
 
 /// Expands one pattern.
@@ -131,9 +134,8 @@ class Expansion {
       return;
     }
     if (pattern.empty()) return;
-    std::vector<Path> matches = is_literal ? std::vector<Path>{pattern}
-                                : is_new_  ? matches_of(pattern)
-                                           : version_1_matches_of(pattern);
+    std::vector<Path> matches{pattern};
+    if (!is_literal) matches = is_new_ ? matches_of(pattern) : version_1_matches_of(pattern);
     for (const Path& match : matches) {
       if (!is_folder(match)) {
         named_.insert(match);

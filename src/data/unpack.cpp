@@ -143,7 +143,7 @@ class Libarchive final : public Input {
       check(status == ARCHIVE_OK || status == ARCHIVE_WARN);
       const char* stored_name = archive_entry_pathname(entry);
       // A name that the locale cannot spell is missing. The archive's own name then has to do.
-      const Path path = stored_name != nullptr ? Path(stored_name) : origin()->inner_name.stem();
+      Path path = stored_name != nullptr ? Path(stored_name) : origin()->inner_name.stem();
       if (archive_entry_filetype(entry) == AE_IFREG && !path.filename().string().starts_with('.'))
         return path;
     }
