@@ -87,6 +87,8 @@ int run_inspect(const InspectFlags& flags) {
   const int64_t seq = flags.seq.value_or(model.config().context);
   const Examples examples =
       read_examples(files, tokenizer, flags.text.reading, flags.examples, seq);
+  if (examples.size() + examples.dropped + examples.unanswered + examples.skipped == 0)
+    reject("--data {} has no records", flags.data.at(0));
   const Packing packing(examples, seq, 0, 0);
   const int64_t shown = std::min(flags.limit, examples.size());
   if (flags.json) {

@@ -21,6 +21,7 @@ class Packing {
   /// Fills `seq` of each, and returns how many targets are scored. Positions restart at 0 for each
   /// example. The padding is one more sequence, of token 0 with nothing scored. A row from `rows()`
   /// on is all padding.
+  // NOLINTNEXTLINE(modernize-use-nodiscard): the count is a by-product.
   int64_t fill_row(int64_t row, std::span<int32_t> tokens, std::span<int32_t> targets,
                    std::span<int32_t> positions, std::span<uint8_t> scored) const;
 

@@ -31,7 +31,7 @@ bool is_absent(const Value& list) {
 
 std::string role_named(const Value& name) {
   if (!name.is(Kind::kString)) reject(R"(expected a string in "role" or "from")");
-  const std::string role = lower_case(name.bytes());
+  const std::string role = lower_case(jinja::stripped(name.bytes(), true, true));
   if (jinja::is_among(role, " system developer ")) return "system";
   if (jinja::is_among(role, " user human ")) return "user";
   if (jinja::is_among(role, " assistant gpt chatgpt model bot ")) return "assistant";

@@ -14,7 +14,7 @@ SHAPE = "layers=1,heads=1,channels=8,context=2048"
 QUESTION, ANSWER = 'Add these\n\n1, "2"', "Três"
 HELLO = chat(QUESTION, ANSWER, system="Be brief")
 SYSTEM, USER, ASSISTANT = HELLO["messages"]
-SHAREGPT = [{"from": "human", "value": QUESTION}, {"from": "gpt", "value": ANSWER}]
+SHAREGPT = [{"from": "Human ", "value": QUESTION}, {"from": "gpt", "value": ANSWER}]
 PARTS = [{"type": "text", "text": QUESTION[:4]}, {"type": "text", "text": QUESTION[4:]}]
 FORMS = {
     "messages": HELLO | {"prompt": "unused", "tools": None},
@@ -172,6 +172,10 @@ def test_a_mixture_with_text_is_refused(kiln, tmp_path):
     assert f"a.jsonl holds examples and {both} holds text" in message
     (example,) = kiln.json(*command(both, "--prompt-field", "instruction"))["examples"]
     assert QUESTION in spelled(example)[0]
+
+
+def test_an_empty_file_is_refused(kiln, tmp_path):
+    assert "has no records" in kiln.run(*command(write(tmp_path / "a.jsonl", [])), status=2).stderr
 
 
 def test_long_examples_are_cut_or_dropped(kiln, tmp_path):
