@@ -28,8 +28,9 @@ add_library(kiln_internal INTERFACE)
 target_include_directories(kiln_internal INTERFACE src include)
 target_link_libraries(kiln_internal INTERFACE fmt::fmt nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
 add_library(kiln_warnings INTERFACE)
+# GCC 12's -Wrestrict reports std::string's own operator+, wherever that happens to be inlined.
 target_compile_options(kiln_warnings INTERFACE
-  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wpedantic;-Wshadow;$<$<BOOL:${KILN_WERROR}>:-Werror>>"
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wpedantic;-Wshadow;$<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>;$<$<BOOL:${KILN_WERROR}>:-Werror>>"
   "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra;$<$<BOOL:${KILN_WERROR}>:-Werror=all-warnings>>")
 
 set(folders api core cpu data distributed formats infer lab lab/cases llmc model ops optim report

@@ -25,7 +25,8 @@ class Timing:
 
 def step_flags(args: argparse.Namespace) -> list[object]:
     shape = ["--model", args.model, "--batch", args.batch, "--seq", args.seq]
-    return [*shape, "--data", args.data, "--device", args.device]
+    lora = ["--lora", args.lora] if args.lora else []
+    return [*shape, *lora, "--data", args.data, "--device", args.device]
 
 
 def time_step(program: str, command: list[object], args: argparse.Namespace) -> Timing:
@@ -51,6 +52,8 @@ def time_torch(args: argparse.Namespace) -> list[Timing]:
     name = "Transformers" if args.model.endswith(".json") else "PyTorch"
     script = "transformers_step.py" if name == "Transformers" else "torch_step.py"
     command: list[object] = [sys.executable, HERE / script]
+    if args.liger:
+        name, command = "Liger", [*command, "--liger"]
     timings = [time_step(f"{name}, compiled", command, args)]
     if args.device == "cpu":  # There, compiling does not always help.
         timings.append(time_step(f"{name}, eager", [*command, "--eager"], args))
@@ -99,11 +102,15 @@ def main() -> None:
     )
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda")
     parser.add_argument("--model", default="d12", help="a preset, or a config in bench/models")
+    parser.add_argument("--lora", type=int, help="train adapters of this rank; the peer is PEFT")
+    parser.add_argument("--liger", action="store_true", help="give Transformers Liger's kernels")
     parser.add_argument("--batch", type=int, default=64)
     parser.add_argument("--seq", type=int, default=1024)
     parser.add_argument("--warmup", type=int, default=5)
     parser.add_argument("--steps", type=int, default=30)
     args = parser.parse_args()
+    if (args.lora or args.liger) and not args.model.endswith(".json"):
+        parser.error("--lora and --liger need a config as --model")
     if args.llmc and args.device == "cpu":
         parser.error("--llmc is llm.c's GPU program, so it needs --device cuda")
 

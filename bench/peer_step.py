@@ -33,7 +33,8 @@ def time_steps(
     size = args.batch * args.seq
     ids = np.fromfile(args.data, dtype=np.uint16, offset=SHARD_HEADER_BYTES).astype(np.int64)
     data = torch.from_numpy(ids).to(args.device)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, betas=(0.9, 0.95), fused=True)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=3e-4, betas=(0.9, 0.95), fused=True)
     attention = SDPBackend.CUDNN_ATTENTION if gpu else SDPBackend.FLASH_ATTENTION
 
     milliseconds = []
@@ -43,7 +44,7 @@ def time_steps(
         with sdpa_kernel(attention):
             loss = loss_of(window[:-1].view(args.batch, -1), window[1:].view(args.batch, -1))
         loss.backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
         if gpu:

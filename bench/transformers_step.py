@@ -1,9 +1,11 @@
 """Times a training step in Transformers at its fastest, and prints the result as JSON.
 
 On a GPU the weights and Adam's moments are in bf16, with no master copy. Each block is compiled,
-and so is the head with its loss.
+and so is the head with its loss. With --lora, PEFT's adapters on all matrices are trained, and
+--liger puts Liger's fused kernels in the blocks and in the head.
 """
 
+import importlib
 from typing import Any
 
 import torch
@@ -16,11 +18,21 @@ from transformers import AutoConfig, AutoModelForCausalLM
 def main() -> None:
     parser = step_parser(__doc__)
     parser.add_argument("--model", required=True, help="a config.json")
+    parser.add_argument("--lora", type=int, help="the adapters' rank")
+    parser.add_argument("--liger", action="store_true", help="it needs liger-kernel")
     args = parser.parse_args()
+    liger: Any = importlib.import_module("liger_kernel.transformers") if args.liger else None
+    if liger:
+        liger.apply_liger_kernel_to_llama()
     dtype = torch.bfloat16 if args.device == "cuda" else torch.float32
     factory: Any = AutoModelForCausalLM
     with torch.device(args.device):
         model = factory.from_config(AutoConfig.from_pretrained(args.model), dtype=dtype)
+    if args.lora:
+        peft: Any = importlib.import_module("peft")
+        lora = peft.LoraConfig(r=args.lora, lora_alpha=2 * args.lora, target_modules="all-linear")
+        # This changes the model in place. The adapters stay in bf16, which is quicker.
+        peft.get_peft_model(model, lora, autocast_adapter_dtype=False)
     for block in model.model.layers:
         block.compile(disable=args.eager)
 
@@ -30,7 +42,12 @@ def main() -> None:
         return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
     def loss_of(tokens: Tensor, targets: Tensor) -> Tensor:
-        return head_loss(model.model(tokens, use_cache=False).last_hidden_state, targets)
+        hidden = model.model(tokens, use_cache=False).last_hidden_state
+        if not liger:
+            return head_loss(hidden, targets)
+        fused = liger.LigerFusedLinearCrossEntropyLoss()
+        loss: Tensor = fused(model.lm_head.weight, hidden.flatten(0, 1), targets.flatten())
+        return loss
 
     time_steps(model, loss_of, args)
 

@@ -49,6 +49,18 @@ class Recorder final : public Observer {
   int depth_ = 0;
 };
 
+Tensor checked(const Tensor& quantised, const Tensor& exact, double half_ulp) {
+  const double error = lab::compare_to_scale(quantised, exact, 1).rmse;
+  EXPECT_LT(error, half_ulp);
+  EXPECT_GT(error, half_ulp / 8) << "this factor was not in FP8";
+  return quantised;
+}
+
+/// What is left is the working precision: about 20 kernels on a gradient's path, in sums of 512.
+double tolerance_in(DType dtype) {
+  return (dtype == DType::kBF16 ? 0x1p-8 : 0x1p-24 * std::sqrt(512)) * std::sqrt(20);
+}
+
 /// Turns a pass in fp32 on the CPU into the quantised reference. Before each of the blocks' matmuls
 /// it checks that the recorded factors are its own to within FP8's rounding, and then uses those.
 /// If it rounded for itself, one tie that fell the other way would soon change all later roundings.
@@ -63,7 +75,6 @@ class Quantiser final : public Observer {
 
   void observe(const Op& op, std::string_view /*variant*/,
                const std::function<void()>& run) override {
-    run();  // What follows overwrites the results of the blocks' matmuls.
     const auto* matmul = op.get_if<Matmul>();
     const auto* weight_grad = op.get_if<MatmulWeightGrad>();
     const auto* input_grad = op.get_if<MatmulInputGrad>();
@@ -78,6 +89,8 @@ class Quantiser final : public Observer {
     } else if (in_block_ && input_grad != nullptr) {
       cpu_.run(MatmulInputGrad{dy(), undone().b, input_grad->dx});
       ++backward_done_;
+    } else {
+      run();
     }
   }
 
@@ -86,13 +99,6 @@ class Quantiser final : public Observer {
   /// The forward product that the backward pass has come to.
   [[nodiscard]] const Factors& undone() const {
     return forward_[forward_.size() - 1 - backward_done_];
-  }
-
-  static Tensor checked(const Tensor& quantised, const Tensor& exact, double half_ulp) {
-    const double error = lab::compare_to_scale(quantised, exact, 1).rmse;
-    EXPECT_LT(error, half_ulp);
-    EXPECT_GT(error, half_ulp / 8) << "this factor was not in FP8";
-    return quantised;
   }
 
   std::span<const Factors> forward_, backward_;
@@ -133,13 +139,71 @@ TEST_P(Fp8, EachGradientOfTheFirstStepIsThatOfTheQuantisedReference) {
                       host_tensor({3, seq}));
     const HostWeights wanted = lab::download_gradients(cpu, reference);
 
-    // What is left is the working precision: about 20 kernels on a gradient's path, in sums of 512.
-    const double roundoff = on.dtype == DType::kBF16 ? 0x1p-8 : 0x1p-24 * std::sqrt(512);
     for (const Parameter& parameter : found.parameters()) {
       EXPECT_LT(lab::compare_to_scale(found[parameter], wanted[parameter], 1).rmse,
-                roundoff * std::sqrt(20))
+                tolerance_in(on.dtype))
           << parameter.name();
     }
+  }
+}
+
+/// As Quantiser, for a LoRA model. Its base has only a forward product and an input's gradient.
+class BaseQuantiser final : public Observer {
+ public:
+  explicit BaseQuantiser(std::span<const Factors> products) : products_(products) {}
+
+  void observe(const Op& op, std::string_view /*variant*/,
+               const std::function<void()>& run) override {
+    // The base's matmuls are those that add to an adapter's term.
+    const auto* matmul = op.get_if<Matmul>();
+    const auto* input_grad = op.get_if<MatmulInputGrad>();
+    if (matmul != nullptr && matmul->accumulate) {
+      const Factors& own = products_[done++];
+      cpu_.run(Matmul{checked(own.a, matmul->x, 0x1p-4), checked(own.b, matmul->weight, 0x1p-4),
+                      matmul->bias, matmul->y, true});
+    } else if (input_grad != nullptr && input_grad->accumulate) {
+      const Factors& own = products_[done++];
+      cpu_.run(MatmulInputGrad{checked(own.a, input_grad->dy, 0x1p-3),
+                               checked(transposed(own.b), input_grad->weight, 0x1p-4),
+                               input_grad->dx, true});
+    } else {
+      run();
+    }
+  }
+
+  std::size_t done = 0;
+
+ private:
+  std::span<const Factors> products_;
+  Executor cpu_{*compute_for(kCpu).backend, *compute_for(kCpu).backend};
+};
+
+TEST_P(Fp8, AnAdaptersGradientsAreThoseOfTheQuantisedReference) {
+  Config config = kQwen3;
+  config.lora = {.rank = 16, .alpha = 32};
+  const HostWeights weights = noisy_weights(config);
+  const Batch batch = random_batch(config, 3, 64);
+  Compute on = compute();
+  Recorder recorder(*on.backend);
+  on.fp8 = true;
+  on.options.observer = &recorder;
+  Engine engine(on, weights, {.batch = 3, .seq = 64, .graph = false});
+  engine.run(
+      1, [&](int64_t) -> const Batch& { return batch; }, {.steps = 1}, [](const StepResult&) {});
+
+  BaseQuantiser quantiser(std::span(recorder.products).last(config.layers * 4 * 2));
+  Backend& cpu = *compute_for(kCpu).backend;
+  Executor executor(cpu, cpu, {.observer = &quantiser});
+  const Weights reference = load_weights(executor, weights, DType::kF32, {.trains = all_trainable});
+  compute_gradients(executor, reference, upload_batch(executor, batch, config),
+                    host_tensor({3, 64}));
+  ASSERT_EQ(quantiser.done, config.layers * 4 * 2);
+  for (const Parameter& parameter : reference.table.parameters) {
+    if (!parameter.trainable) continue;
+    const Tensor found = on.backend->download(engine.state().weights[parameter].grad);
+    EXPECT_LT(lab::compare_to_scale(found, reference[parameter].grad, 1).rmse,
+              tolerance_in(on.dtype))
+        << parameter.name();
   }
 }
 

@@ -89,13 +89,14 @@ class Model : public TargetTest {
   /// With a rate of 0, so that each step sees the same weights.
   static std::pair<double, HostWeights> last_of_steps(const Config& config,
                                                       const StepSettings& settings,
-                                                      const std::vector<Batch>& batches) {
-    Engine engine(compute(), noisy_weights(config), settings);
+                                                      const std::vector<Batch>& batches,
+                                                      const Compute& on = compute()) {
+    Engine engine(on, noisy_weights(config), settings);
     double loss = 0;
     engine.run(
         std::ssize(batches), [&](int64_t step) { return batches[step]; },
         {.decay = Decay::kConstant}, [&](const StepResult& result) { loss = result.loss; });
-    return {loss, lab::download_gradients(*compute().backend, engine.state().weights)};
+    return {loss, lab::download_gradients(*on.backend, engine.state().weights)};
   }
 };
 
@@ -180,6 +181,8 @@ TEST_P(Model, PackedRowsAndAnySplitIntoMicroBatchesGiveTheSameLossAndGradients) 
     config.context = 128;
     const Batch apart = sequences(config, lengths, 128, false);
     const auto [wanted_loss, wanted] = last_of_steps(config, {.batch = 4, .seq = 128}, {apart});
+    const HostWeights exact =
+        last_of_steps(config, {.batch = 4, .seq = 128}, {apart}, compute_for(kCpu)).second;
     // One of these micro-batches has no scored token at all.
     for (const auto& [loss, found] :
          {last_of_steps(config, {.batch = 1, .seq = 128, .micro_batches = 4}, {apart}),
@@ -187,8 +190,17 @@ TEST_P(Model, PackedRowsAndAnySplitIntoMicroBatchesGiveTheSameLossAndGradients) 
               config, {.batch = 1, .seq = 128, .packed = true},
               {sequences(config, lengths, 128, true), sequences(config, lengths, 128, true)})}) {
       EXPECT_NEAR(loss, wanted_loss, tolerance());
-      for (const Parameter& parameter : found.parameters())
-        expect_close(found[parameter], wanted[parameter], parameter.name());
+      for (const Parameter& parameter : found.parameters()) {
+        if (compute().dtype == DType::kF32) {
+          expect_close(found[parameter], wanted[parameter], parameter.name());
+          continue;
+        }
+        // The softmax's gradient is a small difference of large terms, so no count of roundings
+        // bounds the queries' and keys' in bf16. The unpacked step's own error is the yardstick.
+        EXPECT_LT(lab::compare_to_scale(found[parameter], exact[parameter], 1).rmse,
+                  2 * lab::compare_to_scale(wanted[parameter], exact[parameter], 1).rmse)
+            << parameter.name();
+      }
     }
   }
 }

@@ -35,6 +35,7 @@ class GuardedMemory final : public Allocator {
     const int64_t bytes = shape.size() * size_of(dtype);
     const Tensor all = backend_.allocate({before + bytes + kGuard}, DType::kU8);
     backend_.fill_bytes(all, kFill);
+    backend_.synchronize();  // A kernel on another stream must not be overtaken by the fill.
     guards_.push_back(all.slice(0, before));
     guards_.push_back(all.slice(before + bytes, kGuard));
     return all.view(before, shape, dtype);
@@ -145,6 +146,10 @@ TEST_P(EveryOp, WideRows) {
     check({2, 9, channels, 1, 131}, {{LayerNorm::kName, LayerNormBackward::kName, Embedding::kName,
                                       EmbeddingBackward::kName}});
   }
+}
+
+TEST_P(EveryOp, OddRowsWithHeadsOf128) {
+  check({2, 201, 256, 2, 1}, {{Attention::kName, AttentionBackward::kName}});
 }
 
 TEST_P(EveryOp, ManyRows) {

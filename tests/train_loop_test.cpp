@@ -21,9 +21,9 @@ constexpr int64_t kOutlierStep = 140;
 /// Rows use only two token ids, except at `kOutlierStep`, where they use all and the loss jumps.
 class TestCallbacks : public TrainCallbacks {
  public:
-  Tensor rows(int64_t step) override {
-    return lab::random_tokens({2, 4, 16}, step == kOutlierStep ? kTiny.vocab : 2,
-                              Random(step, Purpose::kLab));
+  Batch rows(int64_t step) override {
+    return Batch::of_rows(lab::random_tokens({2, 4, 16}, step == kOutlierStep ? kTiny.vocab : 2,
+                                             Random(step, Purpose::kLab)));
   }
   void report(const StepResult& result) override {
     results.push_back(result);
@@ -139,7 +139,7 @@ TEST_P(TrainLoop, ASignalSavesAllThatWasReported) {
 
 TEST_P(TrainLoop, BadDataIsUnreadAndTheStepsBeforeItAreSaved) {
   struct BadAtStep3 : TestCallbacks {
-    Tensor rows(int64_t step) override {
+    Batch rows(int64_t step) override {
       if (++position > 3) throw InputError("planted");
       return TestCallbacks::rows(step);
     }

@@ -52,6 +52,8 @@ int run_bench_step(const BenchStepFlags& flags) {
   ModelSource model(flags.step.model);
   const Tokenizer tokenizer =
       flags.step.text.tokenizer_for(model, use_for(files, TokenizerUse::kIds));
+  validate(flags.step.lora);
+  flags.step.lora.apply_to(model);
   const Config& config = model.config();
   std::ignore = resolve_seq(flags.step.seq, config);  // A bad --seq fails before data is read.
   const TokenStream data =
@@ -101,8 +103,12 @@ int run_bench_step(const BenchStepFlags& flags) {
 
 void add_bench_step(Command& bench) {
   const auto flags = std::make_shared<BenchStepFlags>();
-  Command command = bench.add("step", "Time whole training steps, on --data or on random tokens",
-                              [flags] { return run_bench_step(*flags); });
+  const auto declared = std::make_shared<Command>(bench);
+  Command& command = *declared = bench.add(
+      "step", "Time whole training steps, on --data or on random tokens", [flags, declared] {
+        flags->step.given = declared->given(table_of(flags->step));
+        return run_bench_step(*flags);
+      });
   declare_step(command, flags->step);
   command.number("--warmup", flags->warmup, kCount, "Steps that are not timed");
   command.number("--steps", flags->steps, kPositive, "Steps to take the median of");

@@ -27,16 +27,24 @@ void declare_step(Command& command, TrainSettings& settings) {
   command.settings(table, {{"--model", kModelHelp}, {"--data", kDataHelp}});
   declare_text(command, settings.text);
   command.settings(
-      table, {{"--batch", "Rows in a micro-batch, or auto for the most that fit"},
-              {"--seq", "Tokens in a row. Default: the model's context, up to 1024"},
-              {"--tokens-per-step",
-               "Accumulate micro-batches up to this many tokens. Default: one on each rank"},
-              {"--dropout", "On embeddings, attention and residual branches"},
-              {"--recompute", "Trade time for memory; the result stays the same"},
-              {"--optimizer", "muon is Muon for the blocks' matrices, and AdamW for the rest"},
-              {"--muon-momentum", "Muon's decay of the mean"},
-              {"--seed", "For weights, data order, dropout and rounding"},
-              {"--no-graph", kNoGraphHelp}});
+      table,
+      {{"--batch", "Rows in a micro-batch, or auto for the most that fit"},
+       {"--seq", "Tokens in a row. Default: the model's context, up to 1024, or 2048 for chats"},
+       {"--tokens-per-step",
+        "Accumulate micro-batches up to this many tokens. Default: one on each rank"},
+       {"--dropout", "On embeddings, attention and residual branches"},
+       {"--recompute", "Trade time for memory; the result stays the same"},
+       {"--optimizer", "muon is Muon for the blocks' matrices, and AdamW for the rest"},
+       {"--muon-momentum", "Muon's decay of the mean"},
+       {"--seed", "For weights, data order, dropout and rounding"},
+       {"--no-graph", kNoGraphHelp},
+       {"--lora", "Train adapters of this rank, and leave the model's weights frozen"},
+       {"--lora-alpha", "The update is scaled by alpha / rank. Default: so that the scale is 2"},
+       {"--lora-targets", "The matrices that get an adapter, such as q_proj v_proj. Default: all"},
+       {"--lora-dropout", "On the adapters' inputs. Default: 0"},
+       {"--rslora", "Scale the update by alpha / √rank"},
+       {"--train-embeddings", "With --lora, also train the token embedding and the head in full"},
+       {"--quantize", "With --lora, keep the frozen matrices in 4 bits. Default: none"}});
 }
 
 }  // namespace kiln::cli

@@ -3,9 +3,11 @@
 #include <algorithm>
 
 #include "cli/flags.h"
+#include "data/text.h"
 #include "infer/loaded_model.h"
 #include "system/json.h"
 #include "system/log.h"
+#include "tokenizer/chat_template.h"
 
 namespace kiln::cli {
 namespace {
@@ -14,6 +16,8 @@ struct GenerateFlags {
   std::string model, prompt, prompt_file;
   std::vector<std::string> prompt_ids;
   TextSettings text;
+  bool chat = false;
+  std::string system, chat_template;
   int64_t max_tokens = 128;
   int64_t samples = 1;
   Sampling sampling{0.8F};
@@ -35,16 +39,40 @@ std::string prompt_text(const GenerateFlags& flags) {
   return text;
 }
 
-std::vector<int32_t> prompt_tokens(const GenerateFlags& flags, const std::string& text,
-                                   const Tokenizer& tokenizer, const Config& config) {
-  std::vector<int32_t> prompt;
+struct Prompt {
+  std::vector<int32_t> tokens, stop;
+};
+
+Prompt chat_prompt(const GenerateFlags& flags, const std::string& text,
+                   const Tokenizer& tokenizer) {
+  if (text.empty()) reject("--chat needs a --prompt or a --prompt-file");
+  if (flags.text.reading.special_tokens)
+    reject("--special-tokens does not go with --chat, where a message stays text");
+  ChatTemplate chat(tokenizer, flags.chat_template.empty()
+                                   ? std::nullopt
+                                   : std::optional<Path>(flags.chat_template));
+  std::vector<Message> messages;
+  if (!flags.system.empty()) messages.push_back({"system", flags.system});
+  messages.push_back({"user", text});
+  return {chat.prompt(messages), chat.stop_tokens()};
+}
+
+Prompt plain_prompt(const GenerateFlags& flags, const std::string& text, const Tokenizer& tokenizer,
+                    const Config& config) {
+  if (!flags.system.empty() || !flags.chat_template.empty())
+    reject("{} needs --chat", flags.system.empty() ? "--chat-template" : "--system");
+  Prompt prompt{{}, tokenizer.stop_tokens()};
   if (flags.prompt_ids.empty())
-    prompt = tokenizer.encode_prompt(text, flags.text.reading.special_tokens);
+    prompt.tokens = tokenizer.encode_prompt(text, flags.text.reading.special_tokens);
   for (const std::string& id : flags.prompt_ids) {
-    prompt.push_back(
+    prompt.tokens.push_back(
         static_cast<int32_t>(parse_number<int64_t>("--prompt-ids", id, {0, config.vocab - 1})));
   }
+  return prompt;
+}
 
+void check_prompt(const GenerateFlags& flags, const std::vector<int32_t>& prompt,
+                  const Config& config) {
   if (const int32_t id = *std::max_element(prompt.begin(), prompt.end()); id >= config.vocab) {
     reject(
         "the prompt has the id {}, and the model's vocabulary ends at {}; is --tokenizer the "
@@ -59,7 +87,6 @@ std::vector<int32_t> prompt_tokens(const GenerateFlags& flags, const std::string
         fmt::format("whenever the context of {} tokens is full, the model forgets its older half",
                     config.context));
   }
-  return prompt;
 }
 
 /// Decodes what follows a prompt, without the token that ends a sample.
@@ -111,19 +138,22 @@ int run_generate(const GenerateFlags& flags) {
   const Tokenizer tokenizer = flags.text.tokenizer_for(
       model, text.empty() ? TokenizerUse::kDecoding : TokenizerUse::kEncoding);
   const Config& config = model.config();
-  const std::vector<int32_t> prompt = prompt_tokens(flags, text, tokenizer, config);
-  const GenerationSettings settings{
-      flags.max_tokens,
-      config.context,
-      std::min(tokenizer.vocab(), config.vocab),
-      flags.sampling,
-      seeded_draws(flags.seed),
-      flags.samples,
-      flags.no_stop ? std::vector<int32_t>() : tokenizer.stop_tokens(),
-      !flags.no_cache,
-      !flags.no_graph};
+  const Prompt asked = flags.chat ? chat_prompt(flags, text, tokenizer)
+                                  : plain_prompt(flags, text, tokenizer, config);
+  const std::vector<int32_t>& prompt = asked.tokens;
+  check_prompt(flags, prompt, config);
+  const GenerationSettings settings{flags.max_tokens,
+                                    config.context,
+                                    std::min(tokenizer.vocab(), config.vocab),
+                                    flags.sampling,
+                                    seeded_draws(flags.seed),
+                                    flags.samples,
+                                    flags.no_stop ? std::vector<int32_t>() : asked.stop,
+                                    !flags.no_cache,
+                                    !flags.no_graph};
   Continuation first(tokenizer, prompt, settings.stop);
-  const std::string opening = flags.prompt_ids.empty() ? text : tokenizer.decode(prompt);
+  std::string opening = flags.prompt_ids.empty() ? text : tokenizer.decode(prompt);
+  if (flags.chat) opening.clear();
   // The first sample is streamed, and the others follow it whole.
   std::string unprinted = opening;
   const auto stream = [&](int64_t sample, std::span<const int32_t> tokens) {
@@ -157,6 +187,11 @@ void add_generate(Command& program) {
   command.text("--prompt-file", flags->prompt_file, "A file with the prompt; - is standard input");
   command.texts("--prompt-ids", flags->prompt_ids, "The prompt as token ids");
   command.exclude_each_other({"--prompt", "--prompt-file", "--prompt-ids"});
+  command.toggle("--chat", flags->chat,
+                 "The prompt is a user's turn, and only the answer is printed");
+  command.text("--system", flags->system, "With --chat, the system prompt");
+  command.text("--chat-template", flags->chat_template,
+               "With --chat, a Jinja file. Default: the model's own");
   declare_tokenizer(command, flags->text);
   command.toggle("--special-tokens", flags->text.reading.special_tokens,
                  "Read <|endoftext|> in the prompt as that token");

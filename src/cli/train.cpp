@@ -1,8 +1,10 @@
 #include <fmt/core.h>
 
+#include "cli/example_flags.h"
 #include "cli/flags.h"
 #include "cli/process.h"
 #include "cli/stop_signals.h"
+#include "train/overview.h"
 #include "train/trainer.h"
 
 namespace kiln::cli {
@@ -15,6 +17,7 @@ struct TrainFlags {
 
 void declare_flags(Command& command, TrainFlags& flags) {
   declare_step(command, flags.settings);
+  declare_examples(command, flags.settings.examples);
   command.settings(
       table_of(flags.settings),
       {{"--weights", "Each --data's share of the rows. Default: by size"},
@@ -23,7 +26,11 @@ void declare_flags(Command& command, TrainFlags& flags) {
        {"--resume",
         "Go on from --out's last checkpoint, if it has one. Flags left out stay as they were"},
        {"--steps", "Default: one pass over the data, or up to three for trained weights"},
-       {"--lr", "The peak rate. Default: 6e-4, or 5e-5 for trained weights"},
+       {"--epochs", "Passes over the data, in the place of --steps"},
+       {"--dry-run", "Say what the run would do, and stop"},
+       {"--lr",
+        "The peak rate. Default: 6e-4, or 5e-5 for trained weights. With --lora, up to 1e-3 by the "
+        "model's width"},
        {"--muon-lr-factor",
         "Muon's rate, in multiples of --lr. Default: 8, or 1 for trained weights"},
        {"--schedule", "What follows the warm-up"},
@@ -87,6 +94,11 @@ TrainingSummary train_until_signalled(RunPlan& plan) {
 int run_train(const TrainFlags& flags) {
   run_as_rank(launch_for(flags.settings), [&](const distributed::ProcessGroup& group) {
     RunPlan plan(flags.settings, group);
+    if (flags.settings.dry_run) {
+      if (group.is_root())
+        fmt::print("{}\n", flags.json ? to_line(overview_json(plan)) : overview_of(plan));
+      return;
+    }
     const TrainingSummary summary = train_until_signalled(plan);
     if (group.is_root()) print_summary(summary, plan, flags.json);
   });

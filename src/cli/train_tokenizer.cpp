@@ -3,6 +3,7 @@
 #include "cli/text_flags.h"
 #include "data/corpus.h"
 #include "data/paths.h"
+#include "data/text.h"
 #include "system/json.h"
 #include "system/log.h"
 #include "tokenizer/bpe_trainer.h"
@@ -38,6 +39,7 @@ class WordCounter {
       last.resize(cut);
       texts_.push_back(std::move(rest));
     }
+    check_word_lengths(texts_.back(), "the text");
     waiting_ += tokens.size();
     if (waiting_ >= trainers_.size() * kBytesPerThread) count_all_but_last();
   }

@@ -18,7 +18,8 @@ void multiply_one(const Gemm& gemm, int64_t batch) {
   const Strided b = matrix_in(gemm.b, batch, gemm.batches, gemm.b_transposed);
   const Strided out = matrix_in(gemm.out, batch, gemm.batches);
   // What the output starts as. A bias has the same row throughout.
-  const bool copies = gemm.bias || (gemm.addend && gemm.addend.data() != gemm.out.data());
+  const bool copies =
+      gemm.addend ? gemm.addend.data() != gemm.out.data() : static_cast<bool>(gemm.bias);
   const Strided start =
       gemm.addend ? matrix_in(gemm.addend, batch, gemm.batches) : Strided{gemm.bias.as<float>(), 0};
   const Extents whole{gemm.m(), gemm.n(), gemm.k()};
@@ -32,6 +33,10 @@ void multiply_one(const Gemm& gemm, int64_t batch) {
     for (int64_t r = row; copies && r < row + part.m; ++r) {
       std::copy_n(start.from(r, col).data, part.n, out.from(r, col).data);
     }
+    for (int64_t r = row; gemm.addend && gemm.bias && r < row + part.m; ++r) {
+      float* sums = out.from(r, col).data;
+      std::transform(sums, sums + part.n, gemm.bias.as<float>() + col, sums, std::plus());
+    }
     multiply(part, gemm.factor, a.from(row, 0), b.from(0, col),
              gemm.bias || gemm.addend ? gemm.addend_factor : 0, out.from(row, col));
   });
@@ -44,9 +49,9 @@ bool matmul(Call& call, const TypedOp& op) {
 }
 
 const Registration<Variant> kVariants([] {
-  return in_tier(Tier::kCpu,
-                 {variant("cpu", matmul<Matmul>, {"bias"}), variant("cpu", matmul<MatmulInputGrad>),
-                  variant("cpu", matmul<MatmulWeightGrad>, {"accumulate"})});
+  return in_tier(Tier::kCpu, {variant("cpu", matmul<Matmul>, {"bias", "accumulate"}),
+                              variant("cpu", matmul<MatmulInputGrad>, {"accumulate"}),
+                              variant("cpu", matmul<MatmulWeightGrad>, {"accumulate"})});
 });
 
 }  // namespace

@@ -116,7 +116,10 @@ std::vector<Question> read_records(const Path& path, const Tokenizer& tokenizer,
   while (const std::optional<RecordBatch> batch = file.records->next()) {
     batch->for_each([&](const ParsedJson& record, const std::string& place) {
       try {
-        questions.push_back(question_from(record, encoder, place));
+        std::vector<int32_t>& context =
+            questions.emplace_back(question_from(record, encoder, place)).context;
+        // A model with a start token of its own has never seen text without it.
+        if (tokenizer.document_end()) context.insert(context.begin(), tokenizer.document_start());
       } catch (const ParsedJson::exception& error) {
         reject_json(place, error);
       }

@@ -27,11 +27,11 @@ bool has_beside(const Path& file, std::initializer_list<const char*> names) {
 
 bool is_of_a_model(const Path& file) {
   return file.extension() == ".safetensors" ||
-         (is_among(file.filename(),
-                   {"config.json", "generation_config.json", "adapter_config.json",
-                    "model.safetensors.index.json", "training_state.json", "checksums.txt",
-                    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
-                    "vocab.json", "merges.txt", "chat_template.jinja"}) &&
+         (is_among(file.filename(), {"config.json", "generation_config.json", "adapter_config.json",
+                                     "adapter_base.json", "model.safetensors.index.json",
+                                     "training_state.json", "checksums.txt", "tokenizer.json",
+                                     "tokenizer_config.json", "special_tokens_map.json",
+                                     "vocab.json", "merges.txt", "chat_template.jinja"}) &&
           has_beside(file, {"model.safetensors", "model.safetensors.index.json",
                             "adapter_model.safetensors", "tokenizer.json"}));
 }

@@ -7,6 +7,7 @@
 #include "data/paths.h"
 #include "formats/hf_model.h"
 #include "formats/hf_names.h"
+#include "formats/peft.h"
 #include "model/weights.h"
 #include "ops/outlier_check.h"
 #include "system/json.h"
@@ -110,13 +111,24 @@ std::vector<float> amax_history_from(const ParsedJson& state, const ParameterTab
   return history;
 }
 
-Snapshot snapshot_from(const ParsedJson& state, const Path& folder) {
+/// Only the parameters that train can be read from it.
+WeightSource open_own_adapter(const Path& folder, const AdapterBase& base) {
+  const std::optional<Config> config = parse_config(base.shape, kGpt2Vocab);
+  if (!config)
+    reject("{}: it does not give its base's shape", (folder / kAdapterBaseName).string());
+  const auto adapter = std::make_shared<StoredAdapter>(folder, *config);
+  return {adapter->config(),
+          [adapter](const Parameter& parameter) { return adapter->read(parameter); }};
+}
+
+Snapshot snapshot_from(const ParsedJson& state, const Path& folder, const AdapterBase& base) {
   const std::string source = folder / kStateName;
   if (state.at("version") != kFormatVersion) {
     reject("{} has version {}, and this kiln reads {}; use a newer kiln", source,
            excerpt(state.at("version")), kFormatVersion);
   }
-  const WeightSource model = open_hf_model(folder);
+  const WeightSource model =
+      is_adapter_folder(folder) ? open_own_adapter(folder, base) : open_hf_model(folder);
   const Architecture arch = model.config.arch;
   const auto optimizer = std::make_shared<SafetensorsReader>(std::vector{folder / kOptimizerName});
   const ParameterTable table(model.config);
@@ -158,7 +170,12 @@ void write_checkpoint(const Checkpoint& checkpoint, const Tokenizer& tokenizer,
                       const Path& folder) {
   const Snapshot& snapshot = checkpoint.snapshot;
   write_folder(folder, [&](const Path& partial) {
-    write_model_files(snapshot.weights(), tokenizer, partial);
+    if (snapshot.config().lora) {
+      write_peft_adapter(snapshot.weights(), checkpoint.base, partial);
+      tokenizer.save(partial);
+    } else {
+      write_model_files(snapshot.weights(), tokenizer, partial);
+    }
     write_optimizer(snapshot, partial / kOptimizerName);
     write_file(
         partial / kStateName,
@@ -179,14 +196,21 @@ void write_checkpoint(const Checkpoint& checkpoint, const Tokenizer& tokenizer,
 Checkpoint read_checkpoint(const Path& folder) {
   const MappedFile file(folder / kStateName);
   return read_json_object(file.text(), file.name(), [&](const ParsedJson& state) {
-    return Checkpoint{snapshot_from(state, folder), state.at("notes").dump()};
+    const AdapterBase base =
+        is_adapter_folder(folder)
+            ? AdapterBase::read(folder, read_peft_config(folder / kAdapterConfigName).base)
+            : AdapterBase();
+    return Checkpoint{snapshot_from(state, folder, base), state.at("notes").dump(), base};
   });
 }
 
 std::optional<std::string> damage_in(const Path& folder, Need need) {
   if (need == Need::kModel && !fs::exists(folder / kChecksumsName)) return std::nullopt;
   const std::set<std::string> of_training{kStateName, kOptimizerName};
-  std::set<std::string> unlisted{kHfConfigName, kHfWeightsName, kStateName, kOptimizerName};
+  std::set<std::string> unlisted{kHfConfigName, kHfWeightsName};
+  if (is_adapter_folder(folder))
+    unlisted = {kAdapterConfigName, kAdapterWeightsName, kAdapterBaseName};
+  unlisted.insert(of_training.begin(), of_training.end());
   try {
     const MappedFile list(folder / kChecksumsName);
     for (std::string_view rest = list.text(); !rest.empty();) {

@@ -3,6 +3,7 @@
 #include <map>
 #include <optional>
 
+#include "formats/adapter_base.h"
 #include "model/snapshot.h"
 #include "tokenizer/tokenizer.h"
 
@@ -17,10 +18,11 @@ void write_model_folder(const WeightSource& weights, const Tokenizer& tokenizer,
 
 struct Checkpoint {
   Snapshot snapshot;
-  std::string notes;  ///< The trainer's own, as a JSON object.
+  std::string notes;   ///< The trainer's own, as a JSON object.
+  AdapterBase base{};  ///< If the model has LoRA.
 };
 
-/// Writes such a folder with the training state and checksums beside the model.
+/// Writes such a folder, or a PEFT one for LoRA, with the training state and checksums in it too.
 void write_checkpoint(const Checkpoint& checkpoint, const Tokenizer& tokenizer, const Path& folder);
 /// Reads the tensors only when the snapshot is asked for them.
 [[nodiscard]] Checkpoint read_checkpoint(const Path& folder);

@@ -1,5 +1,7 @@
 #include "formats/model_source.h"
 
+#include <utility>
+
 #include "core/check.h"
 #include "core/host_tensor.h"
 #include "formats/checkpoint.h"
@@ -9,7 +11,10 @@
 
 namespace kiln {
 
-ModelSource::ModelSource(std::string spec) : spec_(std::move(spec)) {
+ModelSource::ModelSource(const std::string& spec) { open(spec); }
+
+void ModelSource::open(const std::string& spec) {
+  spec_ = spec;
   std::error_code ignored;
   if (std::filesystem::is_directory(spec_, ignored)) {
     open_folder();
@@ -31,7 +36,7 @@ ModelSource::ModelSource(std::string spec) : spec_(std::move(spec)) {
 }
 
 void ModelSource::open_folder() {
-  if (is_hf_folder(spec_)) {
+  if (is_hf_folder(spec_) || is_adapter_folder(spec_)) {
     path_ = spec_;
     if (const auto damage = damage_in(path_, Need::kModel)) {
       reject("--model {} is damaged: {}. If you changed it on purpose, delete its checksums.txt",
@@ -42,8 +47,66 @@ void ModelSource::open_folder() {
     if (!newest) reject("--model {}: the folder has no config.json and no checkpoint", spec_);
     path_ = *newest;
   }
+  // A folder may hold both. Transformers then applies the adapter too.
+  if (is_adapter_folder(path_)) {
+    open_adapter(std::exchange(path_, {}));
+    return;
+  }
   stored_ = open_hf_model(path_);
   config_ = stored_.config;
+}
+
+void ModelSource::open_adapter(const Path& folder) {
+  if (!base_.name.empty())
+    reject("{} is an adapter itself; merge it with kiln convert", folder.string());
+  base_.name = read_peft_config(folder / kAdapterConfigName).base;
+  try {
+    open(base_.name);
+  } catch (const InputError& error) {
+    reject("the base that {} names cannot be opened: {}", (folder / kAdapterConfigName).string(),
+           error.what());
+  }
+  attach_adapter(folder);
+}
+
+void ModelSource::attach_adapter(const Path& folder) {
+  fetch();
+  if (!adapter_) base_config_ = config_.without_lora();
+  base_ = AdapterBase::read(folder, spec_);
+  if (path_.empty()) {
+    const std::optional<Config> drawn = parse_config(base_.shape, kGpt2Vocab);
+    if (!drawn) reject("{}: its base, {}, has no weights", folder.string(), spec_);
+    base_config_.vocab = drawn->vocab;  // A shape may leave that to the tokenizer.
+  }
+  if (!base_.shape.empty() && base_.shape != to_string(base_config_))
+    base_.reject_change(fmt::format("it was {}, and is {}", base_.shape, to_string(base_config_)));
+  adapter_ = std::make_shared<StoredAdapter>(folder, base_config_);
+  config_ = adapter_->config().without_lora();
+}
+
+void ModelSource::train_adapter(const LoraConfig& lora) {
+  config_.lora = lora;
+  if (!adapter_) return;
+  const LoraConfig& own = adapter_->config().lora;
+  if (lora.rank != own.rank || lora.scale() != own.scale() || lora.targets != own.targets ||
+      !adapter_->covers_all_blocks()) {
+    reject(
+        "{} has rank {} and alpha {}{}, and can go on training only with those, on the same "
+        "matrices of every block. For a new adapter, merge it first with kiln convert",
+        adapter_->folder().string(), own.rank, own.alpha,
+        own.rank_stabilized ? " with rsLoRA" : "");
+  }
+}
+
+AdapterBase ModelSource::adapter_base(uint64_t seed) const {
+  AdapterBase base = base_;
+  base.shape = to_string(base_weights(seed).config);
+  if (!adapter_) base.seed = seed;
+  base.name = path_.empty()
+                  ? base.shape
+                  : std::filesystem::weakly_canonical(std::filesystem::absolute(path_)).string();
+  if (hub_) base.name = spec_;
+  return base;
 }
 
 void ModelSource::open_file() {
@@ -81,13 +144,43 @@ void ModelSource::fetch() {
   config_.tied = stored_.config.tied;
 }
 
+WeightSource ModelSource::base_weights(uint64_t seed) const {
+  if (!path_.empty())
+    return checked_finite(hub_ && !stored_.read ? downloaded(*hub_) : stored_, path_);
+  const Config config = adapter_ ? base_config_ : config_.without_lora();
+  return {config, fresh_weights(config, adapter_ ? base_.seed : seed).read, stored_.hf_config};
+}
+
+WeightSource ModelSource::unmerged_weights(uint64_t seed) const {
+  if (!adapter_ && !config_.lora) return with_vocab(base_weights(seed), config_.vocab);
+  AdapterBase watcher = base_;
+  watcher.name = spec_;
+  const WeightSource base = with_vocab(watcher.watching(base_weights(seed)), config_.vocab);
+  WeightSource adapted = base;
+  adapted.config = config_;
+  if (!config_.lora) adapted.config.lora = attached_lora();
+  adapted.read = [base, seed, adapter = adapter_,
+                  wte =
+                      ParameterTable(base.config).parameters.front()](const Parameter& parameter) {
+    if (adapter && adapter->has(parameter)) return adapter->read(parameter);
+    if (parameter.is_adapter()) return fresh_adapter(parameter, seed);
+    return base.read(parameter.role == Role::kHead && base.config.tied ? wte : parameter);
+  };
+  if (!adapter_) return adapted;
+  // Its own embeddings may have to grow too.
+  adapted.config.vocab =
+      adapter_->config().lora.trains_embeddings ? adapter_->config().vocab : config_.vocab;
+  return with_vocab(checked_finite(adapted, adapter_->folder()), config_.vocab);
+}
+
 WeightSource ModelSource::weights(uint64_t seed) const {
-  if (is_fresh()) return {config_, fresh_weights(config_, seed).read, stored_.hf_config};
-  const WeightSource stored = hub_ && !stored_.read ? downloaded(*hub_) : stored_;
-  return with_vocab(checked_finite(stored, path_), config_.vocab);
+  return adapter_ && !config_.lora ? merged(unmerged_weights(seed)) : unmerged_weights(seed);
 }
 
 std::optional<Tokenizer> ModelSource::tokenizer() const {
+  if (std::optional<Tokenizer> own =
+          adapter_ ? Tokenizer::saved_in(adapter_->folder()) : std::nullopt)
+    return own;
   if (hub_) return hub_->tokenizer();
   return std::filesystem::is_directory(path_) ? Tokenizer::saved_in(path_) : std::nullopt;
 }

@@ -3,15 +3,16 @@
 #include <optional>
 
 #include "formats/hub.h"
-#include "model/weight_source.h"
+#include "formats/peft.h"
 
 namespace kiln {
 
 /// What a --model SPEC names: a preset, a shape, a config.json, an llm.c file, a Hugging Face
-/// folder or id, or a run directory. Making one reads no weights, and downloads only a config.
+/// folder or id, a PEFT folder, or a run directory. Making one reads no weights, and downloads only
+/// a config, unless it is an adapter.
 class ModelSource {
  public:
-  explicit ModelSource(std::string spec);
+  explicit ModelSource(const std::string& spec);
 
   /// Serves a shape that names no vocabulary.
   void set_default_vocab(int64_t vocab);
@@ -21,16 +22,35 @@ class ModelSource {
   /// `config` is final only after this.
   void fetch();
 
+  /// Puts the adapter in a PEFT folder on this model, in the place of any that it has.
+  void attach_adapter(const Path& folder);
+  /// From now on `config` and `weights` have these adapters apart from the base. They start fresh
+  /// unless one is attached, which must be of the same form.
+  void train_adapter(const LoraConfig& lora);
+
+  /// Those of the attached adapter, if there is one.
+  [[nodiscard]] LoraConfig attached_lora() const {
+    return adapter_ ? adapter_->config().lora : LoraConfig();
+  }
+  /// For the checkpoints of an adapter. Its checksums fill as `weights` are read.
+  [[nodiscard]] AdapterBase adapter_base(uint64_t seed) const;
+
   [[nodiscard]] const Config& config() const { return config_; }
-  [[nodiscard]] bool is_fresh() const { return path_.empty(); }
+  [[nodiscard]] bool is_fresh() const { return path_.empty() && !adapter_; }
   /// The seed matters only for a fresh model. A tensor that is not finite is rejected when it is
-  /// read.
+  /// read. An attached adapter is merged, unless it is to be trained.
   [[nodiscard]] WeightSource weights(uint64_t seed) const;
+  /// The same, with any adapter apart.
+  [[nodiscard]] WeightSource unmerged_weights(uint64_t seed) const;
   /// The tokenizer that was saved with the model, if any.
   [[nodiscard]] std::optional<Tokenizer> tokenizer() const;
 
  private:
+  void open(const std::string& spec);
   void open_folder();
+  void open_adapter(const Path& folder);
+  /// As they are stored or drawn, with no adapter and no added tokens.
+  [[nodiscard]] WeightSource base_weights(uint64_t seed) const;
   void open_file();
   [[nodiscard]] WeightSource downloaded(const HubRepo& hub) const;
 
@@ -40,6 +60,9 @@ class ModelSource {
       stored_;  ///< It reads nothing for a fresh model, nor for one that is yet to be fetched.
   Path path_;
   std::optional<HubRepo> hub_;
+  std::shared_ptr<const StoredAdapter> adapter_;
+  Config base_config_;  ///< Under an attached adapter.
+  AdapterBase base_;
 };
 
 /// The same weights, but one that is not finite is rejected under the name `source`.

@@ -5,6 +5,7 @@
 
 #include "core/check.h"
 #include "core/host_tensor.h"
+#include "data/example_loader.h"
 #include "ops/cross_entropy.h"
 #include "system/status_line.h"
 
@@ -62,6 +63,29 @@ Evaluation evaluate(Executor& executor, const Weights& weights, const TokenStrea
     return {};
   }
   group.all_or_throw(score_own_windows);
+  return {group.sum(total) / static_cast<double>(scored), scored};
+}
+
+Evaluation evaluate(Executor& executor, const Weights& weights, const Examples& examples,
+                    int64_t batch, int64_t seq, const distributed::ProcessGroup& group) {
+  const Packing packing(examples, seq, 0, 0);
+  const int64_t rows = std::min(batch, packing.rows());
+  if (executor.dry()) {
+    std::ignore = losses_of(executor, weights, packed_batch(packing, 0, rows, seq));
+    return {};
+  }
+  double total = 0;
+  group.all_or_throw([&] {
+    StatusLine status;
+    for (int64_t first = group.rank() * rows; first < packing.rows();
+         first += group.ranks() * rows) {
+      if (first > 0) status.update(fmt::format("evaluating: {} of {} rows", first, packing.rows()));
+      // A token with no target has a loss of 0.
+      const Tensor losses = losses_of(executor, weights, packed_batch(packing, first, rows, seq));
+      total = std::accumulate(losses.as<float>(), losses.as<float>() + losses.size(), total);
+    }
+  });
+  const int64_t scored = examples.counts().scored;
   return {group.sum(total) / static_cast<double>(scored), scored};
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "data/examples.h"
 #include "data/token_stream.h"
 #include "distributed/process_group.h"
 #include "model/transformer.h"
@@ -18,6 +19,11 @@ struct Evaluation {
 /// The group's ranks split the windows. A dry run only takes the memory.
 [[nodiscard]] Evaluation evaluate(Executor& executor, const Weights& weights,
                                   const TokenStream& stream, int64_t batch, int64_t seq,
+                                  const distributed::ProcessGroup& group = {});
+
+/// The same for the scored tokens of examples, which are packed into rows of `seq`.
+[[nodiscard]] Evaluation evaluate(Executor& executor, const Weights& weights,
+                                  const Examples& examples, int64_t batch, int64_t seq,
                                   const distributed::ProcessGroup& group = {});
 
 }  // namespace kiln

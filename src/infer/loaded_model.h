@@ -10,7 +10,9 @@ namespace kiln {
 /// and then runs it in earnest.
 template <class Work>
 auto with_loaded_model(const Compute& compute, const ModelSource& model, const Work& work) {
-  const WeightSource source = model.weights(0);
+  // In bf16, a merged weight would lose much of a small update.
+  const WeightSource source =
+      compute.dtype == DType::kF32 ? model.weights(0) : model.unmerged_weights(0);
   const auto load_and_work = [&](Executor& executor) {
     return work(executor, load_weights(executor, source, compute.dtype));
   };

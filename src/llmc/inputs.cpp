@@ -113,7 +113,8 @@ void Inputs::look_in_folder() {
 
 std::vector<TokenStream> Inputs::open_shards(const std::string& pattern, const char* flag,
                                              int64_t least_tokens) const {
-  const std::vector<Path> paths = expand_paths({pattern}, flag);
+  // As in llm.c, ** is no more than *.
+  const std::vector<Path> paths = flattened(expand_each({pattern}, flag, DataRules::kVersion1));
   std::vector<TokenStream> shards;
   for (const Path& path : paths) {
     const TokenStream& shard = shards.emplace_back(MappedFile(path), config.vocab);

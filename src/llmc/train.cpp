@@ -145,14 +145,14 @@ class LlmcCallbacks final : public TrainCallbacks {
         timed_steps_ > 0 ? total_milliseconds_ / static_cast<double>(timed_steps_) : 0));
   }
 
-  Tensor rows(int64_t /*step*/) override {
+  Batch rows(int64_t /*step*/) override {
     if (options_.overfit != 0) loader_.rewind();
     const auto own = [&](int64_t half) {
       const int64_t count = rows_.shape()[1] / group_.ranks();
       return rows_.matrix().slice(half * rows_.shape()[1] + group_.rank() * count, count);
     };
     loader_.next(own(0), own(1));
-    return rows_;
+    return Batch::of_rows(rows_);
   }
 
   /// A checkpoint stores the loader's position, which must not be ahead of the steps taken.

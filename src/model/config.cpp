@@ -190,6 +190,13 @@ int64_t Config::parameter_count() const {
   return count;
 }
 
+int64_t Config::trainable_count() const {
+  int64_t count = 0;
+  for (const Parameter& parameter : ParameterTable(*this).parameters)
+    count += parameter.trainable ? parameter.shape.size() : 0;
+  return count;
+}
+
 int64_t Config::lookup_count() const {
   return ((rotary() ? 0 : context) + (tied ? 0 : vocab)) * channels;
 }
@@ -203,7 +210,9 @@ double Config::training_flops_per_token(int64_t seq) const {
         window > 0 && layer >= first_window_layer ? std::max<int64_t>(seq - window, 0) : 0;
     products += heads * head_size * (seq - beyond * beyond / seq);
   }
-  return 6 * static_cast<double>(products);
+  const int64_t frozen = parameter_count() - trainable_count() -
+                         (lora && !lora.trains_embeddings && !tied ? vocab * channels : 0);
+  return 6 * static_cast<double>(products) - 2 * static_cast<double>(frozen);
 }
 
 void Config::validate(std::string_view source) const {

@@ -3,6 +3,7 @@
 #include <optional>
 #include <string>
 
+#include "model/lora_config.h"
 #include "model/rotary.h"
 
 namespace kiln {
@@ -37,22 +38,29 @@ struct Config {
   double norm_epsilon = 1e-5;
   double initial_deviation = 0.02;  ///< Of fresh weights.
   RopeConfig rope{};
+  LoraConfig lora{};  ///< This is no part of a shape, nor of config.json.
 
   [[nodiscard]] constexpr bool rms_norm() const { return arch != Architecture::kGpt2; }
   [[nodiscard]] constexpr bool rotary() const { return arch != Architecture::kGpt2; }
   [[nodiscard]] constexpr bool gated_mlp() const { return arch != Architecture::kGpt2; }
   [[nodiscard]] constexpr bool qk_norm() const { return arch == Architecture::kQwen3; }
 
+  [[nodiscard]] Config without_lora() const {
+    Config base = *this;
+    base.lora = {};
+    return base;
+  }
   /// Whether all but the first five sizes are GPT-2's, which is all that llm.c's files can hold.
   [[nodiscard]] bool is_plain_gpt2() const;
   /// Rows of the token embedding in memory. The padding is zero and keeps the matmuls aligned.
   [[nodiscard]] int64_t padded_vocab() const { return round_up(vocab, 128); }
   /// Without padding.
   [[nodiscard]] int64_t parameter_count() const;
+  [[nodiscard]] int64_t trainable_count() const;
   /// The parameters that are only looked up, so that a token costs no matmul with them.
   [[nodiscard]] int64_t lookup_count() const;
-  /// Forward and backward: 6 for each parameter in a matmul, and causal attention over `seq`
-  /// tokens.
+  /// Forward and backward: 6 for each parameter in a matmul, or 4 if it is frozen, and causal
+  /// attention over `seq` tokens.
   [[nodiscard]] double training_flops_per_token(int64_t seq) const;
 
   /// Throws an InputError, which names `source`, unless this is a model within kiln's limits that

@@ -18,10 +18,9 @@ Tensor Ops::output_for(const MatmulInput& x, int64_t cols, DType dtype) const {
   return allocate((x.deferred_norm ? x.deferred_norm->x : whichever).shape().with(-1, cols), dtype);
 }
 
-DropoutSite Ops::dropout_at(int64_t site) const {
+DropoutSite Ops::dropout_at(int64_t site, float rate) const {
   constexpr int64_t kSitesPerMicroBatch = int64_t{1} << 32;
-  return {pass_.dropout, pass_.clock,
-          static_cast<uint64_t>(pass_.micro_batch * kSitesPerMicroBatch + site)};
+  return {rate, pass_.clock, static_cast<uint64_t>(pass_.micro_batch * kSitesPerMicroBatch + site)};
 }
 
 AttentionShape Ops::shape_for(const Tensor& qkv, AttentionShape shape) {
@@ -74,6 +73,7 @@ Tensor Ops::decode_linear(const MatmulInput& x, const Linear& w, DType dtype, bo
 }
 
 Tensor Ops::linear(MatmulInput& x, const Linear& w) {
+  if (w.is_lora_base) return lora_linear(x, w);
   const Tensor& weight = w.weight.value;
   if (pass_.decoding) return decode_linear(x, w, weight.dtype());
   Tensor y = output_for(x, weight.rows(), weight.dtype());
@@ -89,6 +89,12 @@ Activated Ops::linear_activation(MatmulInput& x, const Linear& w, bool gated) {
     const Tensor y = like(pre, pre.cols() / 2);
     run(Swiglu{pre, y});
     return {pre, in_fp8(w.fp8) ? MatmulInput({}, cast_to_fp8(y, w.fp8, Fp8State::kOutput)) : y};
+  }
+  if (w.is_lora_base) {
+    const Tensor pre = linear(x, w);
+    const Tensor y = like(pre);
+    run(Gelu{pre, y});
+    return {pre, y};
   }
   if (pass_.decoding) return {{}, decode_linear(x, w, weight.dtype(), true)};
   const Tensor pre = output_for(x, weight.rows(), weight.dtype());

@@ -16,6 +16,7 @@ struct MatmulInput {
 
   Tensor plain;
   Fp8Tensor cast;
+  Tensor low_rank;  ///< Its product with an adapter's A, which the backward pass can use again.
   /// When decoding, the matmul runs the norm before it, which waits here until then.
   std::optional<LayerNorm> deferred_norm;
 };
@@ -62,7 +63,7 @@ struct BranchSource {
 };
 
 /// The model's vocabulary, for one pass. Each function allocates an op's outputs and runs it. They
-/// know of FP8, of decoding and of frozen parameters, so that the block need not.
+/// know of FP8, of decoding, of adapters and of frozen parameters, so that the block need not.
 ///
 /// A linear layer's bias gradient is the sum of its output's gradient over the rows. The op that
 /// makes that gradient can form the sum for free, so backward ops are told the layer before them.
@@ -116,10 +117,25 @@ class Ops {
     return allocate(x.shape().with(-1, cols), x.dtype());
   }
   [[nodiscard]] Tensor output_for(const MatmulInput& x, int64_t cols, DType dtype) const;
-  [[nodiscard]] DropoutSite dropout_at(int64_t site) const;
+  [[nodiscard]] DropoutSite dropout_at(int64_t site) const {
+    return dropout_at(site, pass_.dropout);
+  }
+  [[nodiscard]] DropoutSite dropout_at(int64_t site, float rate) const;
   /// With no window if the rows are too short for it to matter, since more kernels take that.
   [[nodiscard]] static AttentionShape shape_for(const Tensor& qkv, AttentionShape shape);
   Tensor decode_linear(const MatmulInput& x, const Linear& w, DType dtype, bool gelu = false);
+
+  // A LoRA model's layers, in ops_lora.cpp.
+  Tensor lora_linear(MatmulInput& x, const Linear& w);
+  Tensor lora_linear_backward(const Tensor& dy, const MatmulInput& x, const Linear& w);
+  /// The adapter's input after dropout. Both passes get the same.
+  Tensor adapter_input(const Tensor& x, const Adapter& adapter);
+  /// x · Aᵀ
+  Tensor low_rank_of(const Tensor& input, const Adapter& adapter);
+  /// scale · B, for all of the layer's outputs.
+  Tensor scaled_b(const Linear& w);
+  /// The frozen matrix in the working precision.
+  Tensor base_weight(const Linear& w);
 
   // FP8, in ops_fp8.cpp.
   [[nodiscard]] bool in_fp8(const Fp8State& state) const { return pass_.training && state; }
@@ -129,6 +145,9 @@ class Ops {
   /// Runs an op that fills `cast`.
   void run_casting(const Op& op, const Fp8Tensor& cast);
   Fp8Tensor cast_to_fp8(const Tensor& x, const Fp8State& state, Fp8State::Site site);
+  /// x · weightᵀ for a frozen weight, or x · weight if x is a gradient.
+  Fp8Product frozen_product(const Tensor& x, const Tensor& weight, const Fp8State& state,
+                            bool is_gradient);
   /// x · weightᵀ. Only the columns of x's cast stay in it.
   Fp8Product forward_product(MatmulInput& x, const Linear& w);
   /// Starts the weight's gradient on the side stream, and returns dy · weight.

@@ -51,6 +51,7 @@ Residual Ops::add_norm_backward(const Residual& d, const Normed& saved, const No
 }
 
 Tensor Ops::linear_backward(const MatmulInput& dy, const MatmulInput& x, const Linear& w) {
+  if (w.is_lora_base) return lora_linear_backward(dy.plain, x, w);
   Tensor dx = output_for(dy, w.weight.value.cols(), w.weight.value.dtype());
   if (in_fp8(w.fp8)) {
     run(Fp8Matmul{backward_product(dy.cast, x.cast, w), {}, dx});
@@ -69,6 +70,11 @@ MatmulInput Ops::activation_linear_backward(const MatmulInput& dy, const Activat
     const Tensor dpre = like(saved.pre);
     run(SwigluBackward{linear_backward(dy, saved.y, w.down), saved.pre, dpre});
     return output_grad(dpre, w.up);
+  }
+  if (w.down.is_lora_base) {
+    const Tensor dpre = linear_backward(dy, saved.y, w.down);
+    run(GeluBackward{dpre, saved.pre, dpre});
+    return dpre;
   }
   if (in_fp8(w.down.fp8)) {
     const Fp8Tensor dpre = allocate_cast(saved.pre.shape(), w.up.fp8, Fp8State::kOutputGrad);

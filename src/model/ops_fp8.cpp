@@ -37,6 +37,21 @@ Fp8Tensor Ops::cast_to_fp8(const Tensor& x, const Fp8State& state, Fp8State::Sit
   return cast;
 }
 
+Fp8Product Ops::frozen_product(const Tensor& x, const Tensor& weight, const Fp8State& state,
+                               bool is_gradient) {
+  // With no weight gradient to form, each factor is needed in one layout only.
+  Fp8Tensor a = cast_at(state, is_gradient ? Fp8State::kOutputGrad : Fp8State::kInput);
+  a.rows = allocate(x.shape(), is_gradient ? DType::kE5M2 : DType::kE4M3);
+  a.interleaved = false;
+  run_casting(Fp8Cast{x, a}, a);
+  Fp8Tensor b = cast_at(state, Fp8State::kWeight);
+  Tensor& layout = is_gradient ? b.columns : b.rows;
+  layout =
+      allocate(is_gradient ? Shape{weight.cols(), weight.rows()} : weight.shape(), DType::kE4M3);
+  run_casting(Fp8Cast{weight, b}, b);
+  return {a.rows, a.scale, layout, b.scale};
+}
+
 // A weight is small beside the activations, so each use casts it anew, and no copy is kept.
 
 Fp8Product Ops::forward_product(MatmulInput& x, const Linear& w) {

@@ -1,10 +1,17 @@
 #include "model/parameter_table.h"
 
+#include <algorithm>
+
 #include "core/check.h"
 #include "ops/adamw.h"
 
 namespace kiln {
 namespace {
+
+/// Whether `next` is a further part of the same tensor in memory.
+bool continues(const Parameter& before, const Parameter& next) {
+  return before.layer == next.layer && before.module == next.module && before.role == next.role;
+}
 
 class Lister {
  public:
@@ -18,6 +25,7 @@ class Lister {
     add_norm("final_norm", c_.channels);
     if (!c_.tied)
       add("head", "head", Role::kHead, {c_.vocab, c_.channels}).stored_rows = c_.padded_vocab();
+    if (c_.lora) add_adapters();
     return std::move(parameters_);
   }
 
@@ -45,6 +53,23 @@ class Lister {
     add_linear("down", {{"down", c_.channels}}, c_.mlp, Role::kResidualMatrix, c_.mlp_bias);
   }
 
+  /// A module's A matrices lie side by side, and then its B matrices.
+  void add_adapters() {
+    std::vector<Parameter> adapted;
+    std::ranges::copy_if(parameters_, std::back_inserter(adapted), [&](const Parameter& matrix) {
+      return matrix.is_block_matrix() && (c_.lora.targets & lora_bit(matrix.part)) != 0;
+    });
+    for (auto first = adapted.begin(), end = first; first != adapted.end(); first = end) {
+      end = std::find_if_not(first, adapted.end(),
+                             [&](const Parameter& next) { return continues(*first, next); });
+      layer_ = first->layer;
+      for (auto p = first; p != end; ++p)
+        add(p->module, p->part, Role::kLoraA, {c_.lora.rank, p->shape[1]});
+      for (auto p = first; p != end; ++p)
+        add(p->module, p->part, Role::kLoraB, {p->shape[0], c_.lora.rank});
+    }
+  }
+
   void add_norm(const char* module, int64_t size) {
     add(module, module, Role::kNormScale, {size});
     if (!c_.rms_norm()) add(module, module, Role::kNormBias, {size});
@@ -57,7 +82,8 @@ class Lister {
     for (const auto& [part, outputs] : parts) add(module, part, Role::kBias, {outputs});
   }
 
-  Parameter& add(const char* module, const char* part, Role role, const Shape& shape) {
+  Parameter& add(const std::string& module, const std::string& part, Role role,
+                 const Shape& shape) {
     return parameters_.emplace_back(Parameter{.layer = layer_,
                                               .module = module,
                                               .part = part,
@@ -71,11 +97,6 @@ class Lister {
   int64_t layer_ = kNoLayer;
   std::vector<Parameter> parameters_;
 };
-
-/// Whether `next` is a further part of the same tensor in memory.
-bool continues(const Parameter& before, const Parameter& next) {
-  return before.layer == next.layer && before.module == next.module && before.role == next.role;
-}
 
 /// Gives offsets to the parameters that are trainable, or to those that are not.
 Layout lay_out(std::vector<Parameter>& parameters, bool trainable, int64_t layers) {
@@ -114,14 +135,19 @@ std::string Parameter::name() const {
 }
 
 int64_t Layout::region_of(const Parameter& parameter) {
-  if (parameter.is_block_matrix()) return kFirstBlock + parameter.layer;
+  if (parameter.is_block_matrix() || parameter.is_adapter()) return kFirstBlock + parameter.layer;
   if (parameter.role == Role::kEmbedding) return kEmbeddings;
   return parameter.role == Role::kHead ? kHead : kVectors;
 }
 
 ParameterTable::ParameterTable(const Config& model_config, const TrainableFilter& trains)
     : config(model_config), parameters(Lister(config).list()) {
-  for (Parameter& parameter : parameters) parameter.trainable = trains(parameter);
+  for (Parameter& parameter : parameters) {
+    const bool is_vocabulary = parameter.module == "wte" || parameter.role == Role::kHead;
+    const bool may_train =
+        !config.lora || parameter.is_adapter() || (config.lora.trains_embeddings && is_vocabulary);
+    parameter.trainable = may_train && trains(parameter);
+  }
   trainable = lay_out(parameters, true, config.layers);
   frozen = lay_out(parameters, false, config.layers);
 }
@@ -129,7 +155,7 @@ ParameterTable::ParameterTable(const Config& model_config, const TrainableFilter
 std::vector<std::string> ParameterTable::fp8_modules() const {
   std::vector<std::string> names;
   for (const Parameter& parameter : parameters) {
-    if (parameter.layer == kNoLayer) continue;
+    if (parameter.layer == kNoLayer || parameter.is_adapter()) continue;
     const std::string name = module_name(parameter.layer, parameter.module);
     if (names.empty() || names.back() != name) names.push_back(name);
   }

@@ -17,6 +17,8 @@ enum class Role : uint8_t {
   kNormScale,
   kNormBias,
   kBias,
+  kLoraA,  ///< (rank, inputs)
+  kLoraB,  ///< (outputs, rank)
 };
 
 inline constexpr int64_t kNoLayer = -1;
@@ -41,11 +43,14 @@ struct Parameter {
   [[nodiscard]] bool is_block_matrix() const {
     return role == Role::kMatrix || role == Role::kResidualMatrix;
   }
+  [[nodiscard]] bool is_adapter() const { return role == Role::kLoraA || role == Role::kLoraB; }
   [[nodiscard]] bool decays() const { return shape.rank() == 2; }
   [[nodiscard]] Span span() const { return {offset, shape.size()}; }
   [[nodiscard]] int64_t stored_size() const { return shape.size() / shape[0] * stored_rows; }
-  /// "weight" or "bias".
-  [[nodiscard]] std::string_view kind() const { return is_bias() ? "bias" : "weight"; }
+  [[nodiscard]] std::string_view kind() const {
+    if (is_adapter()) return role == Role::kLoraA ? "lora_A.weight" : "lora_B.weight";
+    return is_bias() ? "bias" : "weight";
+  }
   /// kiln's own, such as "blocks.3.q.weight". Each file format maps parameters to its names.
   [[nodiscard]] std::string name() const;
 };
@@ -56,7 +61,7 @@ struct Layout {
   static constexpr int64_t kEmbeddings = 0;
   static constexpr int64_t kHead = 1;
   static constexpr int64_t kVectors = 2;     ///< All biases and norms.
-  static constexpr int64_t kFirstBlock = 3;  ///< Then each block's matrices.
+  static constexpr int64_t kFirstBlock = 3;  ///< Then each block's matrices and adapters.
 
   std::vector<Span> regions;
 
@@ -65,7 +70,8 @@ struct Layout {
   [[nodiscard]] static int64_t region_of(const Parameter& parameter);
 };
 
-/// Says which parameters train. It is asked before they have offsets.
+/// Says which parameters train, of those that LoRA leaves free. It is asked before they have
+/// offsets.
 using TrainableFilter = std::function<bool(const Parameter&)>;
 inline bool all_trainable(const Parameter& /*parameter*/) { return true; }
 inline bool all_frozen(const Parameter& /*parameter*/) { return false; }
@@ -84,6 +90,7 @@ struct ParameterTable {
   [[nodiscard]] std::vector<std::string> fp8_modules() const;
 
   Config config;
+  /// Adapters come last, so the base's parameters have the same indices with them and without.
   std::vector<Parameter> parameters;
   /// Gradients and the optimizer's state share the first, and do not exist for the second.
   Layout trainable, frozen;

@@ -7,7 +7,8 @@ namespace kiln {
 /// All that training carries from one step to the next, as the host sees it.
 struct Snapshot {
   enum class Part : uint8_t {
-    kMaster,    ///< The weights themselves. This is the only part that a frozen parameter has.
+    kMaster,    ///< The weights themselves. A frozen parameter has only this, and LoRA's base
+                ///< nothing.
     kExpAvg,    ///< AdamW's first moment, or Muon's momentum.
     kExpAvgSq,  ///< AdamW's second moment, and 0 for Muon's matrices.
     kRounded,   ///< The bf16 working weights, which stochastic rounding made.
@@ -32,8 +33,8 @@ struct Snapshot {
     if (has_rounded) all.push_back(Part::kRounded);
     return all;
   }
-  [[nodiscard]] static bool has(Part part, const Parameter& parameter) {
-    return part == Part::kMaster || parameter.trainable;
+  [[nodiscard]] bool has(Part part, const Parameter& parameter) const {
+    return parameter.trainable || (part == Part::kMaster && !config().lora);
   }
   /// One part of all parameters. It finds them by index, so the reader's table need not agree on
   /// which ones train.

@@ -2,12 +2,35 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 
 #include "core/check.h"
 #include "core/host_tensor.h"
 #include "core/random.h"
 
 namespace kiln {
+
+namespace {
+
+/// matrix += scale · b · a
+void add_low_rank(const Tensor& matrix, float scale, const Tensor& b, const Tensor& a) {
+  const int64_t rank = a.rows();
+  const int64_t cols = a.cols();
+#pragma omp parallel for
+  for (int64_t row = 0; row < matrix.rows(); ++row) {
+    // The small terms are summed first, so that the weight is rounded once.
+    std::vector<float> update(cols);
+    for (int64_t r = 0; r < rank; ++r) {
+      const float factor = scale * b.as<float>()[row * rank + r];
+      const float* from = a.as<float>() + r * cols;
+      for (int64_t col = 0; col < cols; ++col) update[col] += factor * from[col];
+    }
+    float* to = matrix.as<float>() + row * cols;
+    std::transform(to, to + cols, update.begin(), to, std::plus());
+  }
+}
+
+}  // namespace
 
 float initial_deviation(Role role, const Config& config) {
   const auto deviation = static_cast<float>(config.initial_deviation);
@@ -24,8 +47,20 @@ Tensor constant_start(const Parameter& parameter) {
   return values;
 }
 
+Tensor fresh_adapter(const Parameter& parameter, uint64_t seed) {
+  Tensor values = host_tensor(parameter.shape);
+  if (parameter.role == Role::kLoraB) return values;
+  const Random random(seed, Purpose::kInit, 0, parameter.index);
+  const float bound = 1 / std::sqrt(static_cast<float>(values.cols()));
+  uint64_t index = 0;
+  for (float& value : elements<float>(values))
+    value = bound * (2 * random.uniform_float(index++) - 1);
+  return values;
+}
+
 WeightSource fresh_weights(const Config& config, uint64_t seed) {
   return {config, [config, seed](const Parameter& parameter) {
+            if (parameter.is_adapter()) return fresh_adapter(parameter, seed);
             Tensor values = constant_start(parameter);
             if (const float deviation = initial_deviation(parameter.role, config); deviation > 0) {
               fill_normal(values.as<float>(), values.size(), deviation,
@@ -51,6 +86,25 @@ WeightSource with_vocab(WeightSource source, int64_t vocab) {
   };
   source.config.vocab = vocab;
   return source;
+}
+
+WeightSource merged(const WeightSource& adapted) {
+  std::map<std::pair<int64_t, std::string>, std::vector<Parameter>> adapters;  // A, and then B.
+  for (const Parameter& parameter : ParameterTable(adapted.config).parameters) {
+    if (parameter.is_adapter()) adapters[{parameter.layer, parameter.part}].push_back(parameter);
+  }
+  const auto scale = static_cast<float>(adapted.config.lora.scale());
+  const auto read = [adapters, scale, read_stored = adapted.read](const Parameter& parameter) {
+    Tensor base = read_stored(parameter);
+    const auto found = adapters.find({parameter.layer, parameter.part});
+    if (!parameter.is_block_matrix() || found == adapters.end()) return base;
+    Tensor sum = host_tensor(base.shape());
+    convert_on_host(base, sum);
+    add_low_rank(sum, scale, with_dtype(read_stored(found->second[1]), DType::kF32),
+                 with_dtype(read_stored(found->second[0]), DType::kF32));
+    return sum;
+  };
+  return {adapted.config.without_lora(), read, adapted.hf_config};
 }
 
 HostWeights::HostWeights(const WeightSource& source) : table_(source.config) {

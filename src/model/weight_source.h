@@ -19,12 +19,18 @@ struct WeightSource {
 [[nodiscard]] float initial_deviation(Role role, const Config& config);
 /// A parameter's starting values if these are constant, or else zeros.
 [[nodiscard]] Tensor constant_start(const Parameter& parameter);
+/// As in PEFT, B is zero, so that the model starts as its base, and A is uniform within ±1/√inputs.
+[[nodiscard]] Tensor fresh_adapter(const Parameter& parameter, uint64_t seed);
 /// GPT-2's initialisation, which serves all families.
 [[nodiscard]] WeightSource fresh_weights(const Config& config, uint64_t seed);
 
 /// The same model with more tokens. Each new row is the mean of the old ones, so that a new token
 /// starts out unremarkable, and the old ones' probabilities hardly change.
 [[nodiscard]] WeightSource with_vocab(WeightSource source, int64_t vocab);
+
+/// The model without adapters that gives the same results: each W becomes W + scale · B · A, in
+/// fp32.
+[[nodiscard]] WeightSource merged(const WeightSource& adapted);
 
 /// All of a small model's tensors on the host, in fp32, for checks that change or compare them.
 class HostWeights {

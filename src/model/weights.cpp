@@ -1,8 +1,10 @@
 #include "model/weights.h"
 
+#include <algorithm>
 #include <map>
 
 #include "core/check.h"
+#include "ops/dequantize.h"
 #include "ops/fp8.h"
 
 namespace kiln {
@@ -24,24 +26,52 @@ Param param_at(const Weights& weights, const Parameter& parameter, const Shape& 
           parameter.trainable ? view(weights.buffers.grads, parameter.offset) : Tensor()};
 }
 
+/// Where the blocks' matrices start in the frozen layout.
+int64_t first_frozen_matrix(const ParameterTable& table) {
+  return table.frozen.regions[Layout::kFirstBlock].first;
+}
+
+/// LoRA's base is kept in FP8 if its matmuls are, unless the config asks for fewer bits.
+Quantization quantization_of(const ParameterTable& table, bool in_fp8) {
+  const LoraConfig& lora = table.config.lora;
+  const auto odd = std::ranges::find_if(table.parameters, [](const Parameter& parameter) {
+    return parameter.is_block_matrix() && parameter.shape.size() % kQuantizationBlock != 0;
+  });
+  const bool has_odd = odd != table.parameters.end();
+  if (lora.quantization == Quantization::kNone)
+    return lora && in_fp8 && !has_odd ? Quantization::kFp8 : Quantization::kNone;
+  if (has_odd) {
+    reject("{} has the shape {}, and only whole blocks of {} weights can be quantised", odd->name(),
+           to_string(odd->shape), kQuantizationBlock);
+  }
+  return lora.quantization;
+}
+
+Quantization format_of(const QuantizedMatrix& matrix) {
+  return matrix.is_fp8() ? Quantization::kFp8 : Quantization::kNf4;
+}
+
+/// Like `param_at`, for a quantised matrix.
+QuantizedMatrix quantized_at(const Weights& weights, int64_t offset, const Shape& shape) {
+  const QuantizedMatrix& all = weights.buffers.quantized;
+  const int64_t first = offset - first_frozen_matrix(weights.table);
+  return {
+      all.codes.slice(code_bytes(first, format_of(all)), code_bytes(shape.size(), format_of(all))),
+      all.scales.slice(first / kQuantizationBlock, shape.size() / kQuantizationBlock), shape};
+}
+
 /// Hands out the table's modules by name, each once.
 class Modules {
  public:
   explicit Modules(const Weights& weights) : config_(weights.config()) {
-    for (const Parameter& parameter : weights.table.parameters) {
-      Linear& module = unused_[module_name(parameter.layer, parameter.module)];
-      Param& whole = parameter.is_bias() ? module.bias : module.weight;
-      // A further part lengthens the view that starts at the module's first.
-      const int64_t rows_before = whole.value ? whole.value.shape()[0] : 0;
-      Parameter start = parameter;
-      start.offset -= whole.value.size();
-      whole =
-          param_at(weights, start, parameter.shape.with(0, rows_before + parameter.stored_rows));
-    }
+    for (const Parameter& parameter : weights.table.parameters) add(weights, parameter);
     if (!weights.buffers.fp8) return;
     int64_t next = 0;
-    for (const std::string& name : weights.table.fp8_modules())
-      unused_[name].fp8 = weights.buffers.fp8.slice(Fp8State::kSites * next++, Fp8State::kSites);
+    for (const std::string& name : weights.table.fp8_modules()) {
+      Linear& module = unused_[name];
+      (config_.lora ? module.base_fp8 : module.fp8) =
+          weights.buffers.fp8.slice(Fp8State::kSites * next++, Fp8State::kSites);
+    }
   }
 
   /// Empty if the model has no such module.
@@ -61,7 +91,50 @@ class Modules {
   }
 
  private:
+  void add(const Weights& weights, const Parameter& parameter) {
+    Linear& module = unused_[module_name(parameter.layer, parameter.module)];
+    if (parameter.is_adapter()) {
+      add_adapter(weights, parameter, module.adapter);
+      return;
+    }
+    if (!parameter.is_block_matrix()) {
+      lengthen(weights, parameter, parameter.is_bias() ? module.bias : module.weight);
+      return;
+    }
+    module.is_lora_base = static_cast<bool>(config_.lora);
+    const int64_t size_before = module.shape().size();
+    const Span rows{size_before / parameter.shape[1], parameter.shape[0]};
+    rows_of_part_[parameter.part] = rows;
+    if (weights.buffers.quantized) {
+      module.quantized = quantized_at(weights, parameter.offset - size_before,
+                                      parameter.shape.with(0, rows.end()));
+    } else {
+      lengthen(weights, parameter, module.weight);
+    }
+  }
+
+  void add_adapter(const Weights& weights, const Parameter& parameter, Adapter& adapter) {
+    // The blocks' own dropout sites lie below this.
+    constexpr int64_t kFirstSite = 1 << 16;
+    lengthen(weights, parameter, parameter.role == Role::kLoraA ? adapter.a : adapter.b);
+    if (parameter.role == Role::kLoraA) return;
+    adapter.outputs.rows[adapter.outputs.count++] = rows_of_part_.at(parameter.part);
+    adapter.scale = static_cast<float>(config_.lora.scale());
+    adapter.dropout = config_.lora.dropout;
+    adapter.dropout_site = kFirstSite + parameter.index;
+  }
+
+  /// A further part lengthens the view that starts at the module's first.
+  static void lengthen(const Weights& weights, const Parameter& parameter, Param& whole) {
+    const int64_t rows_before = whole.value ? whole.value.shape()[0] : 0;
+    Parameter start = parameter;
+    start.offset -= whole.value.size();
+    whole = param_at(weights, start, parameter.shape.with(0, rows_before + parameter.stored_rows));
+  }
+
   const Config& config_;
+  std::map<std::string, Span>
+      rows_of_part_;  ///< Within its module. They are the same in all blocks.
   std::map<std::string, Linear> unused_;
 };
 
@@ -75,9 +148,17 @@ Storage Storage::allocate(const Executor& executor, const Layout& layout, DType 
 Weights::Buffers Weights::Buffers::allocate(const Executor& executor, const ParameterTable& table,
                                             DType dtype, bool in_fp8) {
   const Config& config = table.config;
-  Buffers buffers{.frozen = Storage::allocate(executor, table.frozen, dtype),
+  const Quantization format = quantization_of(table, in_fp8);
+  Layout plain = table.frozen;
+  if (format != Quantization::kNone) plain.regions.resize(Layout::kFirstBlock);
+  Buffers buffers{.frozen = Storage::allocate(executor, plain, dtype),
                   .frequencies = allocate_any(executor, config.rotary() ? config.head_size / 2 : 0,
                                               DType::kF32)};
+  if (const int64_t count = table.frozen.size() - plain.size(); count > 0) {
+    buffers.quantized = {executor.allocate({code_bytes(count, format)}, DType::kU8),
+                         executor.allocate({count / kQuantizationBlock}, dtype),
+                         {count}};
+  }
   if (in_fp8) {
     const int64_t count = std::ssize(table.fp8_modules()) * Fp8State::kSites;
     buffers.fp8 = {executor.allocate({count, kScaleFloats}, DType::kF32),
@@ -128,7 +209,14 @@ void Weights::clear(const Executor& executor) const {
 
 void Weights::upload(const Executor& executor, const Parameter& parameter,
                      const Tensor& host) const {
-  executor.upload(host, (*this)[parameter].value);
+  if (!buffers.quantized || !parameter.is_block_matrix()) {
+    executor.upload(host, (*this)[parameter].value);
+    return;
+  }
+  const QuantizedMatrix to = quantized_at(*this, parameter.offset, parameter.shape);
+  const QuantizedMatrix from = quantize(host, format_of(to), to.scales.dtype());
+  executor.upload(from.codes, to.codes);
+  executor.upload(from.scales, to.scales);
 }
 
 Weights load_weights(const Executor& executor, const WeightSource& source, DType dtype,

@@ -2,8 +2,10 @@
 
 #include <optional>
 
+#include "model/quantize.h"
 #include "model/weight_source.h"
 #include "ops/attention_shape.h"
+#include "ops/block_diagonal.h"
 #include "ops/executor.h"
 
 namespace kiln {
@@ -26,9 +28,29 @@ struct Fp8State {
   }
 };
 
+/// LoRA on a linear layer. Each adapted part of the layer has its own A and B, and these are
+/// stacked.
+struct Adapter {
+  Param a{}, b{};
+  BlockRows outputs{};  ///< Those of each adapted part.
+  float scale = 1;
+  float dropout = 0;
+  int64_t dropout_site = 0;
+
+  explicit operator bool() const { return static_cast<bool>(a.value); }
+};
+
 struct Linear {
   Param weight{}, bias{};
   Fp8State fp8{};  ///< By Site. Only a layer that trains in FP8 has it.
+
+  // A LoRA model's layers have the rest. No other op is fused with their matmuls.
+  bool is_lora_base = false;
+  Adapter adapter{};
+  QuantizedMatrix quantized{};  ///< In the weight's place.
+  Fp8State base_fp8{};  ///< In the place of `fp8`. The adapter stays in the working precision.
+
+  [[nodiscard]] Shape shape() const { return quantized ? quantized.shape : weight.value.shape(); }
 };
 
 struct Norm {
@@ -73,6 +95,8 @@ struct Weights {
     Tensor grads{};  ///< Laid out like the trainable parameters.
     Fp8State fp8{};  ///< Empty unless the blocks train in FP8.
     Tensor frequencies{};
+    /// If the frozen blocks' matrices are quantised, they are here, and `frozen` ends before them.
+    QuantizedMatrix quantized{};
 
     /// Allocates all but the trainable parameters and their gradients.
     [[nodiscard]] static Buffers allocate(const Executor& executor, const ParameterTable& table,
@@ -82,7 +106,7 @@ struct Weights {
   Weights(ParameterTable parameter_table, Buffers memory);
 
   [[nodiscard]] const Config& config() const { return table.config; }
-  /// A parameter as the model uses it, without its padding.
+  /// A parameter as the model uses it, without its padding. It must not be quantised.
   [[nodiscard]] Param operator[](const Parameter& parameter) const;
 
   /// Zeroes all buffers, and fills in what is not a parameter.

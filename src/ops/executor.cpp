@@ -118,7 +118,8 @@ std::optional<std::vector<Tensor>> Executor::attempt(const Variant& variant, con
   };
   if (options_.observer == nullptr || variant.tier == Tier::kUnfused) return invoke(options_.dry);
   if (!invoke(true)) return std::nullopt;
-  std::optional<std::vector<Tensor>> scratch;
+  // The variant has taken the op, even if the observer runs something else in its place.
+  std::optional<std::vector<Tensor>> scratch(std::in_place);
   options_.observer->observe(op, variant.name, [&] { scratch = invoke(options_.dry); });
   return scratch;
 }

@@ -19,7 +19,7 @@ enum class Access : uint8_t {
 };
 
 /// One member of an op: a tensor, a plain value, or a struct of further fields.
-struct Field {
+struct Field {  // NOLINT(misc-no-recursion): copying one copies its parts.
   std::string_view name;
   Tensor* tensor = nullptr;
   Access access = Access::kRead;

@@ -14,7 +14,7 @@ struct Gemm {
   bool b_transposed = false;
   int64_t batches = 1;  ///< Each tensor but the bias holds this many matrices.
   float factor = 1;
-  Tensor addend{};  ///< Optional, and never with a bias. It may be `out`, with a factor of 1.
+  Tensor addend{};  ///< It may be `out`, with a factor of 1, and must be if there is a bias.
   float addend_factor = 1;
   Tensor a_scale{}, b_scale{};  ///< With FP8 operands.
 
@@ -24,10 +24,15 @@ struct Gemm {
 };
 
 inline Gemm gemm_of(const Matmul& op) {
-  return {.a = op.x, .b = op.weight, .out = op.y, .bias = op.bias, .b_transposed = true};
+  return {.a = op.x,
+          .b = op.weight,
+          .out = op.y,
+          .bias = op.bias,
+          .b_transposed = true,
+          .addend = op.accumulate ? op.y : Tensor()};
 }
 inline Gemm gemm_of(const MatmulInputGrad& op) {
-  return {.a = op.dy, .b = op.weight, .out = op.dx};
+  return {.a = op.dy, .b = op.weight, .out = op.dx, .addend = op.accumulate ? op.dx : Tensor()};
 }
 inline Gemm gemm_of(const MatmulWeightGrad& op) {
   return {.a = op.dy,

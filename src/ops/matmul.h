@@ -8,9 +8,11 @@ namespace kiln {
 struct Matmul {
   static constexpr std::string_view kName = "matmul";
   Tensor x, weight, bias, y;
+  bool accumulate = false;
 
   auto fields() {
-    return std::array{in("x", x), in("weight", weight), optional(in("bias", bias)), out("y", y)};
+    return std::array{in("x", x), in("weight", weight), optional(in("bias", bias)),
+                      out("y", y, accumulate), setting("accumulate", accumulate)};
   }
   [[nodiscard]] double flops() const { return matmul_flops(y.size(), x.cols()); }
 };
@@ -19,8 +21,12 @@ struct Matmul {
 struct MatmulInputGrad {
   static constexpr std::string_view kName = "matmul_dinput";
   Tensor dy, weight, dx;
+  bool accumulate = false;
 
-  auto fields() { return std::array{in("dy", dy), in("weight", weight), out("dx", dx)}; }
+  auto fields() {
+    return std::array{in("dy", dy), in("weight", weight), out("dx", dx, accumulate),
+                      setting("accumulate", accumulate)};
+  }
   [[nodiscard]] double flops() const { return matmul_flops(dx.size(), dy.cols()); }
 };
 

@@ -73,11 +73,13 @@ Engine::Engine(const Compute& compute, const WeightSource& initial, const StepSe
 
 void Engine::prepare() {
   // Matmuls are timed on real values, and the scales come from the matmuls that the run will use.
-  backend_.tune([this] {
-    if (state_.weights.buffers.fp8 && !std::exchange(has_scales_, true))
-      state_.calibrate(executor());
+  const bool needs_scales = state_.weights.buffers.fp8 && !std::exchange(has_scales_, true);
+  backend_.tune([&] {
+    if (needs_scales) state_.calibrate(executor());
     if (backend_.info().is_gpu) state_.warm_up(executor());
   });
+  // Timing repeats a matmul, which spoils an output that it adds to, as those of LoRA's base do.
+  if (needs_scales && state_.weights.config().lora) state_.calibrate(executor());
   const auto step = [this] { state_.step(executor()); };
   step_ = state_.settings.graph ? backend_.record(step) : step;
 }

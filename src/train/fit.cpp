@@ -58,6 +58,23 @@ std::optional<StepSettings> largest_that_fits(const StepSettings& settings, Work
   return work.with_batch(settings, *std::prev(end));
 }
 
+/// The same step, with the least recomputation and then the largest batch that fit.
+std::optional<StepSettings> leaner_step(StepSettings settings, int ranks, const BytesFor& bytes_for,
+                                        int64_t usable) {
+  for (auto level = static_cast<int>(settings.recompute);
+       level <= static_cast<int>(Recompute::kBlock); ++level) {
+    settings.recompute = static_cast<Recompute>(level);
+    if (auto found = largest_that_fits(settings, {settings.rows(), ranks}, settings.batch,
+                                       bytes_for, usable)) {
+      notice_once(fmt::format(
+          "to fit in memory, the step runs with --batch {} --tokens-per-step {} --recompute {}",
+          found->batch, found->tokens(), kRecomputeNames.at(level)));
+      return found;
+    }
+  }
+  return std::nullopt;
+}
+
 std::string what_would_fit(const StepSettings& asked, int ranks, const BytesFor& bytes_for,
                            int64_t usable) {
   std::vector<std::string> ways;
@@ -114,11 +131,13 @@ std::string describe_rank_shortfall(const Backend& backend, const distributed::P
 }
 
 void check_parameters_fit(const Compute& compute, const Config& config) {
-  // Each rank has all weights and gradients, and its part of the optimizer's state.
+  // Each rank has all weights and gradients, and its part of the optimizer's state. A frozen
+  // parameter takes at least half a byte.
+  const int64_t trained = config.trainable_count();
   const int64_t needed =
-      4 * config.parameter_count() + 12 * config.parameter_count() / compute.ranks();
+      4 * trained + 12 * trained / compute.ranks() + (config.parameter_count() - trained) / 2;
   if (needed > usable_bytes(*compute.backend)) {
-    reject("for its weights and optimizer alone, this model {}; use a smaller one",
+    reject("for its weights and optimizer alone, this model {}; use a smaller one, or --lora",
            describe_shortfall(*compute.backend, needed));
   }
 }
@@ -145,6 +164,9 @@ StepSettings fit_batch(StepSettings settings, const BatchRequest& request,
   }
   settings = work.with_batch(settings, batch);
   if (const int64_t needed = bytes_for(settings); needed > usable) {
+    if (auto leaner =
+            request.adapts ? leaner_step(settings, work.ranks, bytes_for, usable) : std::nullopt)
+      return *leaner;
     reject("this run {}. {}", shortfall(needed),
            what_would_fit(settings, work.ranks, bytes_for, usable));
   }

@@ -17,6 +17,8 @@ struct BatchRequest {
   std::optional<int64_t> batch;            ///< Nothing means the largest that fits.
   std::optional<int64_t> tokens_per_step;  ///< Nothing means a micro-batch on each rank.
   int ranks = 1;
+  /// A step that does not fit is split, and then recomputed, before it is refused.
+  bool adapts = false;
 };
 
 /// The device memory that a step with these settings needs.

@@ -35,18 +35,20 @@ Tokenizer choose_tokenizer(TextSettings text, ModelSource& model,
   return text.tokenizer_for(model, need);
 }
 
-/// Gives a trained model a row for each token. A resumed run keeps the rows that it has.
-void grow_embedding(ModelSource& model, const Tokenizer& tokenizer,
+/// Gives a trained model a row for each token, and says whether it lacked any. A resumed run keeps
+/// the rows that it has.
+bool grow_embedding(ModelSource& model, const Tokenizer& tokenizer,
                     const std::optional<RunDirectory::Resumed>& resumed) {
   const int64_t before = model.config().vocab;
   const int64_t after =
       std::min(tokenizer.vocab(), resumed ? resumed->snapshot.config().vocab : INT64_MAX);
-  if (model.is_fresh() || after <= before) return;
+  if (model.is_fresh() || after <= before) return false;
   model.grow_vocab(after);
   notice_once(
       fmt::format("the tokenizer has {} tokens and the model {}, so its embedding grows; each new "
                   "row starts as the mean of the others",
                   after, before));
+  return true;
 }
 
 /// Shortens the rows for a small data set. A few notes would otherwise fill only a row or two, and
@@ -137,6 +139,35 @@ void add_validation(const TokenStream& all, const std::vector<DataSource>& sourc
   reject("--val {} has {} tokens; expected at least 2", sources[0].name, streams[0].size());
 }
 
+void add_examples(const TrainSettings& settings, const RunSources& sources, ModelSource& model,
+                  const std::optional<RunDirectory::Resumed>& resumed, RunData& data) {
+  const RunExamples& examples =
+      data.examples.emplace(open_run_examples(settings, sources, data.tokenizer, model.config()));
+  const Tokenizer& for_chats = examples.train.tokenizer;
+  const bool gets_chatml = data.tokenizer.chat_templates().empty() &&
+                           !for_chats.chat_templates().empty() &&
+                           settings.examples.chat_template.empty();
+  if (model.is_fresh()) model.grow_vocab(for_chats.vocab());
+  data.has_untrained_tokens |= grow_embedding(model, for_chats, resumed) || gets_chatml;
+  data.tokenizer = for_chats;
+  data.seq = examples.seq;
+  data.identity = identity_of(examples.train);
+}
+
+void add_text(const TrainSettings& settings, const RunSources& sources, const ModelSource& model,
+              const TextOptions& reading, RunData& data) {
+  reject_example_settings(settings.examples);
+  const auto open = [&](const std::vector<DataSource>& some) {
+    return TokenStream(files_of(some), data.tokenizer, model.config().vocab, reading);
+  };
+  const TokenStream all = open(sources.data);
+  data.seq = resolve_seq(settings.seq, model.config());
+  if (!settings.seq && !model.is_fresh()) data.seq = seq_for_fine_tuning(data.seq, all.size());
+  split_data(all, sources.data, settings, reading.rules, data);
+  add_validation(open(sources.val), sources.val, reading.rules, data);
+  limit_validation(data, INT64_MAX);
+}
+
 void check_weights(const TrainSettings& settings, DataRules rules) {
   const std::vector<double>& weights = settings.weights;
   if (weights.empty()) return;
@@ -167,17 +198,12 @@ RunData open_run_data(const TrainSettings& settings, ModelSource& model,
                                has_text_questions ? TokenizerUse::kEncoding : TokenizerUse::kIds);
   RunData data;
   data.tokenizer = choose_tokenizer(settings.text, model, resumed, data_is_shards, need);
-  grow_embedding(model, data.tokenizer, resumed);
-  const auto open = [&](const std::vector<Path>& paths) {
-    return TokenStream(paths, data.tokenizer, model.config().vocab, reading);
-  };
-
-  const TokenStream all = open(files);
-  data.seq = resolve_seq(settings.seq, model.config());
-  if (!settings.seq && !model.is_fresh()) data.seq = seq_for_fine_tuning(data.seq, all.size());
-  split_data(all, sources.data, settings, reading.rules, data);
-  add_validation(open(val_files), sources.val, reading.rules, data);
-  limit_validation(data, INT64_MAX);
+  data.has_untrained_tokens = grow_embedding(model, data.tokenizer, resumed);
+  if (holds_examples(flattened({files, val_files}), reading, settings.examples)) {
+    add_examples(settings, sources, model, resumed, data);
+  } else {
+    add_text(settings, sources, model, reading, data);
+  }
   if (!settings.hellaswag.empty())
     data.hellaswag = read_hellaswag(settings.hellaswag, data.tokenizer, model.config());
 
@@ -193,12 +219,17 @@ RunData open_run_data(const TrainSettings& settings, ModelSource& model,
 void require_same_data(const RunData& data, const distributed::ProcessGroup& group) {
   if (group.ranks() == 1) return;
   group.require_same({{"the data", data.identity},
-                      {"the validation data", identity_of(data.validation)},
+                      {"the validation data", data.examples ? identity_of(data.examples->validation)
+                                                            : identity_of(data.validation)},
                       {"--hellaswag", identity_of(data.hellaswag)},
                       {"the tokenizer", data.tokenizer.is_bytes() ? "bytes" : "another"}});
 }
 
 int64_t limit_validation(RunData& data, int64_t targets) {
+  if (data.examples) {
+    limit_validation(*data.examples, targets);
+    return targets;
+  }
   std::vector<ValidationSource>& sources = data.validation_sources;
   // The smallest source chooses first, so that what it cannot use goes to the others.
   std::vector<std::pair<int64_t, std::size_t>> by_size(sources.size());

@@ -5,7 +5,7 @@
 #include "data/hellaswag.h"
 #include "data/loader.h"
 #include "train/run_directory.h"
-#include "train/settings.h"
+#include "train/run_examples.h"
 
 namespace kiln {
 
@@ -19,6 +19,10 @@ struct ValidationSource {
 
 struct RunData {
   Tokenizer tokenizer;
+  /// If the data is chats or pairs. Then the streams and sources are empty.
+  std::optional<RunExamples> examples;
+  /// The model has yet to learn some of the tokens: they are new, or it had no chat template.
+  bool has_untrained_tokens = false;
   TokenStream train, validation;  ///< Each has all sources, end to end.
   /// What the rows are drawn from: each source with its share of --weights, or else just `train`.
   std::vector<WeightedStream> mixture;
@@ -39,7 +43,7 @@ struct RunData {
 void require_same_data(const RunData& data, const distributed::ProcessGroup& group);
 
 /// Shortens the validation set to at most `targets` scored tokens, which the sources share equally
-/// as far as they can. Returns how many are left.
+/// as far as they can. Returns a limit that gives the same set.
 int64_t limit_validation(RunData& data, int64_t targets);
 
 }  // namespace kiln

@@ -5,6 +5,7 @@
 #include <ranges>
 
 #include "formats/hf_model.h"
+#include "formats/peft.h"
 #include "system/log.h"
 #include "train/settings.h"
 
@@ -45,7 +46,8 @@ std::string value_in(const Map& map, const std::string& name) {
 
 RunDirectory::RunDirectory(Path path, bool resume, Access access) : path_(std::move(path)) {
   if (access == Access::kWrite) {
-    if (fs::exists(path_) && (!fs::is_directory(path_) || is_hf_folder(path_))) {
+    if (fs::exists(path_) &&
+        (!fs::is_directory(path_) || is_hf_folder(path_) || is_adapter_folder(path_))) {
       reject("--out {}: it is {}, not a run directory", path_.string(),
              fs::is_directory(path_) ? "a model's folder" : "a file");
     }
@@ -61,7 +63,7 @@ RunDirectory::RunDirectory(Path path, bool resume, Access access) : path_(std::m
   const Checkpoint checkpoint = read_checkpoint(*folder);
   resumed_ = read_json_object(checkpoint.notes, *folder, [&](const ParsedJson& notes) {
     return Resumed{*folder, checkpoint.snapshot, RunSettings::from_json(notes),
-                   Json::parse(notes.at("line").get<std::string>())};
+                   Json::parse(notes.at("line").get<std::string>()), checkpoint.base.name};
   });
 }
 
@@ -101,7 +103,8 @@ void RunDirectory::check_continues(const RunSettings& settings) const {
   for (const char* fact : {"model shape", "data"}) require_same(before.facts, settings.facts, fact);
   // If one of these changed, a step would get other rows, or the saved optimizer state would not
   // fit.
-  for (const char* flag : {"--seq", "--tokens-per-step", "--seed", "--optimizer"})
+  for (const char* flag : {"--seq", "--tokens-per-step", "--seed", "--optimizer", "--lora",
+                           "--quantize", "--train-embeddings"})
     require_same(before.flags, settings.flags, flag);
   for (const auto& [flag, values] : settings.flags) {
     if (value_in(before.flags, flag) == value_in(settings.flags, flag)) continue;
@@ -128,11 +131,12 @@ void RunDirectory::begin(const RunSettings& settings) {
 }
 
 void RunDirectory::save(const Snapshot& snapshot, const Json& line, const Tokenizer& tokenizer,
-                        Retention retention) const {
+                        const AdapterBase& base, Retention retention) const {
   sync_to_disk(path_ / kMetricsName);  // A resumed run cannot write the earlier steps' lines again.
   Json notes = settings_.to_json();
   notes["line"] = to_line(line);
-  write_checkpoint({snapshot, to_line(notes)}, tokenizer, checkpoint_path(path_, snapshot.steps));
+  write_checkpoint({snapshot, to_line(notes), base}, tokenizer,
+                   checkpoint_path(path_, snapshot.steps));
 
   const std::map<int64_t, Path> all = checkpoints_in(path_);
   int64_t newer = 0;

@@ -22,7 +22,8 @@ class RunDirectory {
     Path folder;
     Snapshot snapshot;
     RunSettings settings;
-    Json line;  ///< Its step's line for metrics.jsonl, without the results of validation.
+    Json line;         ///< Its step's line for metrics.jsonl, without the results of validation.
+    std::string base;  ///< The name of an adapter's base.
   };
 
   enum class Access : uint8_t {
@@ -47,7 +48,7 @@ class RunDirectory {
   void begin(const RunSettings& settings);
   /// Writes a checkpoint, and then removes those that are no longer kept.
   void save(const Snapshot& snapshot, const Json& line, const Tokenizer& tokenizer,
-            Retention retention) const;
+            const AdapterBase& base, Retention retention) const;
 
  private:
   void reject_if_in_use(bool resume) const;

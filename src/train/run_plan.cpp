@@ -28,10 +28,13 @@ RunDirectory open_directory(const TrainSettings& settings, const distributed::Pr
 
 TrainSettings resumed_settings(const TrainSettings& requested,
                                const RunDirectory::Resumed& resumed) {
-  // The checkpoint has the model and its tokenizer, wherever they once came from.
+  // The checkpoint has the model and its tokenizer, wherever they once came from. Only an adapter
+  // needs its base.
   StoredFlags stored = resumed.settings.flags;
-  stored["--model"] = {to_string(resumed.snapshot.config())};
+  stored["--model"] = {resumed.snapshot.config().lora ? resumed.base
+                                                      : to_string(resumed.snapshot.config())};
   stored.erase("--tokenizer");
+  if (requested.epochs) stored.erase("--steps");
   TrainSettings settings = merged_with(requested, stored);
   if (settings.compute.tuning.empty()) {
     settings.compute.tuning = resumed.folder.parent_path() / kTuningName;
@@ -47,8 +50,16 @@ TrainSettings agreed_settings(const TrainSettings& requested, const RunDirectory
   const auto& resumed = directory.resumed();
   TrainSettings settings = resumed ? resumed_settings(requested, *resumed) : requested;
   require_same_settings(settings, group);
+  validate(settings.lora);
   if (settings.data.empty()) reject("--data is required (see --help)");
   return settings;
+}
+
+ModelSource open_model(const TrainSettings& settings, const RunDirectory& directory) {
+  ModelSource model(settings.model);
+  const auto& resumed = directory.resumed();
+  if (resumed && resumed->snapshot.config().lora) model.attach_adapter(resumed->folder);
+  return model;
 }
 
 /// The default follows the batch that was asked for, and not the one that fits, so that the
@@ -59,14 +70,53 @@ int64_t validation_tokens(const TrainSettings& settings, int64_t seq) {
   return settings.val_tokens.value_or(kBatches * settings.batch.value_or(kRowsForAuto) * seq);
 }
 
+/// Few examples get smaller steps, so that there are enough of them to learn from.
+void resolve_example_settings(TrainSettings& settings, const RunExamples& examples) {
+  constexpr int64_t kEnoughSteps = 64;
+  const bool chose_batch =
+      settings.batch != TrainSettings().batch || settings.given.contains("--batch");
+  if (!chose_batch && !settings.tokens_per_step)
+    settings.batch =
+        std::clamp<int64_t>(examples.rows / kEnoughSteps, 1, settings.batch.value_or(1));
+  // A template may print the date, and a resumed run must get the same tokens.
+  if (settings.examples.chat_date.empty()) settings.examples.chat_date = todays_date();
+}
+
+/// An adapter's usual rate is 2e-4 for a width of 4096. Narrower models need more.
+double default_rate(const Config& config, bool fine_tuning) {
+  if (config.lora) return std::min(2e-4 * 4096 / static_cast<double>(config.channels), 1e-3);
+  return fine_tuning ? 5e-5 : 6e-4;
+}
+
 /// By default a run is one epoch. Fine-tuning takes up to three, to get near 1000 steps.
-Schedule schedule_for(const TrainSettings& settings, int64_t steps_per_epoch, bool fine_tuning) {
+Schedule schedule_for(const TrainSettings& settings, const Config& config, int64_t steps_per_epoch,
+                      bool fine_tuning) {
   constexpr int64_t kEnoughFineTuningSteps = 1000;
-  const int64_t steps = settings.steps.value_or(
+  int64_t steps = settings.steps.value_or(
       fine_tuning ? std::clamp(kEnoughFineTuningSteps, steps_per_epoch, 3 * steps_per_epoch)
                   : steps_per_epoch);
-  return {settings.schedule, settings.lr.value_or(fine_tuning ? 5e-5 : 6e-4),
+  if (settings.epochs) {
+    const double exact = *settings.epochs * static_cast<double>(steps_per_epoch);
+    steps =
+        std::max<int64_t>(std::llround(std::min(exact, static_cast<double>(kPositive.high))), 1);
+  }
+  return {settings.schedule, settings.lr.value_or(default_rate(config, fine_tuning)),
           settings.final_lr_fraction, settings.warmup.value_or(steps / 20), steps};
+}
+
+/// The opening of the validation text, or all of its first example that comes before the answer.
+std::vector<int32_t> sample_prompt(const RunData& data) {
+  constexpr int64_t kPromptTokens = 8;
+  if (!data.examples) {
+    std::vector<int32_t> prompt(std::min(kPromptTokens, data.validation.size()));
+    data.validation.read(0, prompt);
+    return prompt;
+  }
+  const std::span<const int32_t> ids = data.examples->validation.ids_of(0);
+  const std::span<const uint8_t> scored = data.examples->validation.scored_of(0);
+  const int64_t answer = std::ranges::find(scored, 1) - scored.begin();
+  return {ids.begin(),
+          ids.begin() + (answer > 1 ? answer : std::min(kPromptTokens, std::ssize(ids) - 1))};
 }
 
 RunSettings stored_settings(const RunPlan& plan) {
@@ -107,32 +157,44 @@ RunPlan::RunPlan(const TrainSettings& requested, distributed::ProcessGroup proce
     : group(std::move(process_group)),
       directory(open_directory(requested, group)),
       settings(agreed_settings(requested, directory, group)),
-      model(settings.model),
+      model(open_model(settings, directory)),
       data(open_run_data(settings, model, directory.resumed())) {
   const bool fine_tuning = !model.is_fresh();
+  if (settings.lora.rank && data.has_untrained_tokens && !directory.resumed() &&
+      !std::exchange(settings.lora.train_embeddings, true))
+    notice_once("the embedding and the head train too, so that the model learns its new tokens");
+  settings.lora.apply_to(model);
+  if (settings.lora.rank && !fine_tuning)
+    notice_once("--model has fresh weights, and --lora leaves them as they are");
   group.require_same({{"the model's shape", to_string(model.config())},
                       {"whether --model is trained", fine_tuning ? "yes" : "no"}});
   require_same_data(data, group);
-  model.fetch();
+  if (!settings.dry_run) model.fetch();
   compute = settings.compute.open(group);
 
   // Each default that is worked out goes back into `settings`, so that a resumed run keeps it.
   settings.seq = data.seq;
   settings.val_tokens = limit_validation(data, validation_tokens(settings, data.seq));
+  if (data.examples) resolve_example_settings(settings, *data.examples);
   if (settings.optimizer == OptimizerChoice::kMuon && !settings.muon_lr_factor)
     settings.muon_lr_factor = fine_tuning ? 1 : 8;
   sample_tokens = settings.sample_tokens.value_or(data.tokenizer.is_bytes() ? 256 : 64);
 
   step = fit_step(
       settings, model.config(), compute,
-      [this](const StepSettings& sizes) { return device_bytes(sizes); }, group);
+      [this](const StepSettings& sizes) { return device_bytes(sizes); }, group,
+      data.examples.has_value());
   settings.tokens_per_step = step.tokens();
   if (step.micro_batches % compute.ranks() != 0) {
     notice_once(fmt::format("{} ranks do not divide a step's {} micro-batches, so some will wait",
                             compute.ranks(), step.micro_batches));
   }
 
-  schedule = schedule_for(settings, ceil_div(data.train.size() - 1, step.tokens()), fine_tuning);
+  if (model.config().lora.quantization != Quantization::kNone) settings.recompute = step.recompute;
+
+  steps_per_epoch = data.examples ? ceil_div(data.examples->rows, step.rows())
+                                  : ceil_div(data.train.size() - 1, step.tokens());
+  schedule = schedule_for(settings, model.config(), steps_per_epoch, fine_tuning);
   settings.steps = schedule.steps;
   settings.lr = schedule.peak;
   settings.warmup = schedule.warmup;
@@ -146,7 +208,10 @@ RunPlan::RunPlan(const TrainSettings& requested, distributed::ProcessGroup proce
 
 OtherWork RunPlan::other_work(const StepSettings& sizes) const {
   return [this, sizes](Executor& executor, const Weights& weights) {
-    std::ignore = evaluate(executor, weights, data.validation, sizes.batch, sizes.seq, group);
+    std::ignore =
+        data.examples
+            ? evaluate(executor, weights, data.examples->validation, sizes.batch, sizes.seq, group)
+            : evaluate(executor, weights, data.validation, sizes.batch, sizes.seq, group);
     std::ignore = score_hellaswag(executor, weights, data.hellaswag, group);
     if (sample_tokens > 0) std::ignore = sample(executor, weights);
   };
@@ -157,15 +222,14 @@ int64_t RunPlan::device_bytes(const StepSettings& sizes) const {
 }
 
 std::string RunPlan::sample(Executor& executor, const Weights& weights) const {
-  constexpr int64_t kPromptTokens = 8;
   constexpr Sampling kSampling{0.7F};
   const Tokenizer& tokenizer = data.tokenizer;
-  std::vector<int32_t> prompt(std::min(kPromptTokens, data.validation.size()));
-  data.validation.read(0, prompt);
+  const std::vector<int32_t> prompt = sample_prompt(data);
   const Generation generation =
       generate(executor, weights, prompt,
                {sample_tokens, data.seq, std::min(tokenizer.vocab(), weights.config().vocab),
-                kSampling, seeded_draws(settings.seed)},
+                kSampling, seeded_draws(settings.seed), 1,
+                data.examples ? tokenizer.stop_tokens() : std::vector<int32_t>()},
                [](int64_t, auto) { note_progress(); });
   if (executor.dry()) return {};
   TextDecoder decoder(tokenizer);

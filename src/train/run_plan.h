@@ -20,7 +20,8 @@ struct RunPlan {
   [[nodiscard]] OtherWork other_work(const StepSettings& sizes) const;
   /// Returns the device memory that the run needs with steps of this size.
   [[nodiscard]] int64_t device_bytes(const StepSettings& sizes) const;
-  /// Continues the opening of the validation text. A dry run returns no text.
+  /// Continues the opening of the validation text, or answers its first example. A dry run returns
+  /// no text.
   [[nodiscard]] std::string sample(Executor& executor, const Weights& weights) const;
 
   distributed::ProcessGroup group;
@@ -31,6 +32,7 @@ struct RunPlan {
   Compute compute;
   StepSettings step;
   Schedule schedule;
+  int64_t steps_per_epoch = 0;
   int64_t val_every = 0;
   int64_t sample_tokens = 0;
   RunSettings stored;  ///< What goes into run.json and each checkpoint.

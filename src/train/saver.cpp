@@ -28,7 +28,7 @@ Snapshot copied_to_host(Snapshot snapshot) {
   const auto copies = std::make_shared<std::map<std::pair<Part, int64_t>, Tensor>>();
   for (const Part part : snapshot.parts()) {
     for (const Parameter& parameter : snapshot.table.parameters) {
-      if (Snapshot::has(part, parameter))
+      if (snapshot.has(part, parameter))
         (*copies)[{part, parameter.index}] = snapshot.read(part, parameter);
     }
   }
@@ -76,7 +76,7 @@ void Saver::save(const Snapshot& snapshot, const SnapshotWriter& write, bool in_
   // Three fp32 parts and one of bf16, with as much again left for the rest of the machine.
   constexpr int64_t kBytesPerParameter = 2 * 14;
   if (!in_background ||
-      kBytesPerParameter * snapshot.config().parameter_count() > free_host_memory()) {
+      kBytesPerParameter * snapshot.config().trainable_count() > free_host_memory()) {
     write(with_checked_tensors(snapshot));
     return;
   }

@@ -95,6 +95,7 @@ SettingsTable table_of(TrainSettings& settings) {
       Setting::number("--skip-norm-z", settings.skip_norm_z, kLimit),
 
       Setting::number("--steps", settings.steps, kPositive),
+      Setting::number("--epochs", settings.epochs, {1e-9, 1e9}).with_scope(Scope::kProcess),
       Setting::number("--warmup", settings.warmup, kCount),
       Setting::number("--lr", settings.lr, {0, 1e30}),
       Setting::choice("--schedule", settings.schedule, kDecayNames),
@@ -107,6 +108,7 @@ SettingsTable table_of(TrainSettings& settings) {
 
       Setting::text("--out", settings.out).with_scope(Scope::kProcess),
       Setting::toggle("--resume", settings.resume).with_scope(Scope::kProcess),
+      Setting::toggle("--dry-run", settings.dry_run).with_scope(Scope::kProcess),
       Setting::number("--save-every", settings.save_every, kCount),
       Setting::number("--save-minutes", settings.save_minutes, {0, 1e6}),
       Setting::number("--keep", settings.keep, kCount),
@@ -116,7 +118,8 @@ SettingsTable table_of(TrainSettings& settings) {
       Setting::number("--rank-timeout", settings.rank_timeout, {1, 1e6})
           .with_scope(Scope::kProcess),
   };
-  for (const SettingsTable& part : {table_of(settings.text), table_of(settings.compute)})
+  for (const SettingsTable& part : {table_of(settings.text), table_of(settings.examples),
+                                    table_of(settings.lora), table_of(settings.compute)})
     table.insert(table.end(), part.begin(), part.end());
   return table;
 }
@@ -128,6 +131,7 @@ void validate(TrainSettings settings) {
   for (const std::string& name : settings.given) {
     if (find_setting(table, name) == nullptr) reject("there is no setting named {}", name);
   }
+  if (settings.epochs && settings.steps) reject("--epochs and --steps exclude each other");
   if (settings.resume && settings.out.empty()) reject("--resume needs --out, the run's directory");
 }
 

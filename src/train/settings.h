@@ -8,6 +8,8 @@
 
 #include "optim/schedule.h"
 #include "train/compute_settings.h"
+#include "train/example_settings.h"
+#include "train/lora_settings.h"
 #include "train/setting.h"
 #include "train/step.h"
 #include "train/text_settings.h"
@@ -27,6 +29,8 @@ struct TrainSettings {
   std::vector<double> weights;  ///< One for each of `data`. If empty, all rows are equally likely.
   std::string hellaswag;
   TextSettings text;
+  ExampleOptions examples;
+  LoraSettings lora;
 
   // One step.
   std::optional<int64_t> batch = 4;  ///< Rows in a micro-batch. Empty takes the most that fit.
@@ -49,6 +53,7 @@ struct TrainSettings {
 
   // The learning rate's schedule.
   std::optional<int64_t> steps, warmup;
+  std::optional<double> epochs;  ///< It gives `steps`, and is not stored itself.
   std::optional<double> lr;
   Decay schedule = Decay::kCosine;
   double final_lr_fraction = 0.1;
@@ -60,6 +65,7 @@ struct TrainSettings {
   // The run directory and its checkpoints.
   std::string out;
   bool resume = false;
+  bool dry_run = false;  ///< The plan will not be trained, so it needs no weights.
   int64_t save_every = 0;
   double save_minutes = 15;
   int64_t keep = 3;

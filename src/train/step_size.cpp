@@ -6,6 +6,14 @@
 
 namespace kiln {
 
+namespace {
+
+bool chose_recompute(const TrainSettings& settings) {
+  return settings.recompute != Recompute::kNone || settings.given.contains("--recompute");
+}
+
+}  // namespace
+
 int64_t resolve_seq(std::optional<int64_t> seq, const Config& config, int64_t usual) {
   if (seq && *seq > config.context) {
     reject("--seq {}: the model's context is {} tokens", *seq, config.context);
@@ -24,7 +32,11 @@ StepSettings step_settings(const TrainSettings& settings, const Config& config) 
                     .outliers = {settings.skip_loss_z, settings.skip_norm_z},
                     .seed = static_cast<uint64_t>(settings.seed),
                     .graph = !settings.no_graph};
+  // Those who quantise are short of memory, and activations would take more than the weights.
+  if (config.lora.quantization != Quantization::kNone && !chose_recompute(settings))
+    step.recompute = Recompute::kBlock;
   if (settings.optimizer == OptimizerChoice::kMuon) {
+    if (config.lora) reject("--optimizer muon is for whole matrices, and --lora trains with AdamW");
     step.muon = {.momentum = settings.muon_momentum,
                  .rate_factor = static_cast<float>(settings.muon_lr_factor.value_or(1))};
   }
@@ -32,20 +44,25 @@ StepSettings step_settings(const TrainSettings& settings, const Config& config) 
 }
 
 StepSettings fit_step(const TrainSettings& settings, const Config& config, const Compute& compute,
-                      const BytesFor& bytes_for, const distributed::ProcessGroup& group) {
-  const StepSettings unsized = step_settings(settings, config);
+                      const BytesFor& bytes_for, const distributed::ProcessGroup& group,
+                      bool packed) {
+  StepSettings unsized = step_settings(settings, config);
+  unsized.packed = packed;
   check_parameters_fit(compute, config);
   const Backend& backend = *compute.backend;
-  const auto fit_to = [&](std::optional<int64_t> batch) {
-    return fit_batch(unsized, {batch, settings.tokens_per_step, group.ranks()}, bytes_for,
+  const auto fit_to = [&](std::optional<int64_t> batch, std::optional<int64_t> tokens) {
+    return fit_batch(unsized, {batch, tokens, group.ranks(), packed || config.lora}, bytes_for,
                      usable_by_rank(backend, group), [&](int64_t needed) {
                        return describe_rank_shortfall(backend, group, needed);
                      });
   };
-  StepSettings own = fit_to(settings.batch);
+  StepSettings own = fit_to(settings.batch, settings.tokens_per_step);
   const std::vector<int64_t> batches = group.gather(own.batch);
   const int64_t least = *std::min_element(batches.begin(), batches.end());
-  return least == own.batch ? own : fit_to(least);
+  // A batch that was split to fit keeps the size of its step.
+  return least == own.batch
+             ? own
+             : fit_to(least, settings.batch ? own.tokens() : settings.tokens_per_step);
 }
 
 }  // namespace kiln

@@ -15,9 +15,10 @@ namespace kiln {
 [[nodiscard]] StepSettings step_settings(const TrainSettings& settings, const Config& config);
 
 /// Also chooses a batch that fits on every rank, or else rejects the settings and names some that
-/// would fit. All ranks must call it.
+/// would fit. With LoRA or packed examples, it takes those itself. All ranks must call it.
 [[nodiscard]] StepSettings fit_step(const TrainSettings& settings, const Config& config,
                                     const Compute& compute, const BytesFor& bytes_for,
-                                    const distributed::ProcessGroup& group = {});
+                                    const distributed::ProcessGroup& group = {},
+                                    bool packed = false);
 
 }  // namespace kiln

@@ -88,9 +88,9 @@ class TrainLoop {
 
   /// Returns the next step's rows, or nothing if some rank wants a pause. If any rank fails to read
   /// its rows, all throw. Each rank reads first, so that one round trip answers both questions.
-  std::optional<Tensor> next_rows() {
+  std::optional<Batch> next_rows() {
     ControlFlags own = own_flags();
-    Tensor rows;
+    Batch rows;
     std::exception_ptr failure;
     try {
       if (!own.wants_pause()) rows = callbacks_.rows(step());
@@ -141,11 +141,11 @@ class TrainLoop {
   std::exception_ptr take_steps(int64_t pause) {
     std::optional<distributed::Stepping> stepping;
     if (is_warm_) stepping.emplace();
-    Tensor rows;
+    Batch rows;
     std::exception_ptr bad_data;
     const auto stop_or_read = [&] {
       try {
-        const std::optional<Tensor> next = next_rows();
+        const std::optional<Batch> next = next_rows();
         if (next) rows = *next;
         return !next;
       } catch (const InputError&) {
@@ -159,8 +159,7 @@ class TrainLoop {
       if (result.step < pause) callbacks_.flush_metrics();
       count_skip(result);
     };
-    engine_.run(
-        pause, [&](int64_t) { return Batch::of_rows(rows); }, loop_.schedule, report, stop_or_read);
+    engine_.run(pause, [&](int64_t) { return rows; }, loop_.schedule, report, stop_or_read);
     return bad_data;
   }
 

@@ -33,9 +33,9 @@ class TrainCallbacks {
  public:
   virtual ~TrainCallbacks() = default;
 
-  /// Returns a step's rows, as Loader::rows does. It must not call the process group: the loop
-  /// passes a failure on to the other ranks. Steps are asked for in order.
-  [[nodiscard]] virtual Tensor rows(int64_t step) = 0;
+  /// Returns a step's rows, as `Engine::run` takes them. It must not call the process group: the
+  /// loop passes a failure on to the other ranks. Steps are asked for in order.
+  [[nodiscard]] virtual Batch rows(int64_t step) = 0;
   /// Undoes the latest call of `rows`, because it failed on some rank or another rank paused the
   /// loop. That step may be asked for again. Only a loader that keeps a position needs this.
   virtual void unread_rows() {}

@@ -1,14 +1,14 @@
 #include "train/trainer.h"
 
-#include <numeric>
-
-#include "core/host_tensor.h"
 #include "core/statistics.h"
+#include "data/example_loader.h"
 #include "data/loader.h"
 #include "infer/evaluate.h"
 #include "infer/hellaswag.h"
 #include "system/log.h"
+#include "train/overview.h"
 #include "train/progress.h"
+#include "train/starting_weights.h"
 
 namespace kiln {
 namespace {
@@ -24,68 +24,21 @@ Span own_rows(const TrainingState& state) {
   return {state.own_batches.first * batch, state.own_batches.count * batch};
 }
 
-WeightSource starting_weights(const RunPlan& plan) {
-  if (const auto& resumed = plan.directory.resumed()) return resumed->snapshot.weights();
-  WeightSource weights = plan.model.weights(plan.step.seed);
-  // Fresh weights follow from the shape and the seed, which the ranks have compared already.
-  if (plan.group.ranks() == 1 || plan.model.is_fresh()) return weights;
-  // The engine reads each tensor once and in order, so the checksum is complete at the last.
-  weights.read = [read = weights.read, group = plan.group,
-                  last = ParameterTable(weights.config).parameters.back().index,
-                  checksum = uint32_t{0}](const Parameter& parameter) mutable {
-    Tensor tensor = read(parameter);
-    checksum = crc32_of(
-        {static_cast<const char*>(tensor.data()), static_cast<std::size_t>(tensor.bytes())},
-        checksum);
-    if (parameter.index == last)
-      group.require_same(
-          {{"the starting weights (--model)", fmt::format("the checksum {:08x}", checksum)}});
-    return tensor;
-  };
-  return weights;
-}
-
-/// With --weights, a small source may be repeated far more often than the user expects.
-std::string epochs_by_source(const RunPlan& plan) {
-  const std::vector<double>& weights = plan.settings.weights;
-  const double tokens_per_weight = static_cast<double>(plan.schedule.steps) *
-                                   static_cast<double>(plan.step.tokens()) /
-                                   std::accumulate(weights.begin(), weights.end(), 0.0);
-  std::string line = "Epochs by source";
-  auto stream = plan.data.mixture.begin();
-  for (std::size_t i = 0; i < weights.size(); ++i) {
-    if (weights[i] == 0) continue;
-    line += fmt::format(
-        " | {} {:.3g}", plan.settings.data[i],
-        weights[i] * tokens_per_weight / static_cast<double>((stream++)->tokens.size()));
-  }
-  return line;
-}
-
-void log_overview(const RunPlan& plan) {
-  const Config& config = plan.model.config();
-  log_line(fmt::format(
-      "{:.4g}M parameters ({}) on {}, using {}\n{} steps of {} × {} × {} tokens, over {} tokens of "
-      "data",
-      static_cast<double>(config.parameter_count()) / 1e6, to_string(config),
-      plan.stored.facts.at("device"), format_bytes(plan.device_bytes(plan.step)),
-      plan.schedule.steps, plan.step.micro_batches, plan.step.batch, plan.step.seq,
-      plan.data.train.size()));
-  if (!plan.settings.weights.empty()) log_line(epochs_by_source(plan));
-  if (const auto& resumed = plan.directory.resumed())
-    log_line(fmt::format("Resuming from {}", resumed->folder.string()));
-}
-
 /// Feeds the loop from the plan's data, and writes its results to the run directory.
 class RunCallbacks final : public TrainCallbacks {
  public:
   RunCallbacks(const RunPlan& plan, Engine& engine)
       : plan_(plan),
         engine_(engine),
-        loader_(plan.data.mixture, plan.step.rows(), plan.step.seq, plan.step.seed,
-                own_rows(engine.state())),
+
         throughput_(plan.compute, weights().config(), plan.step),
         progress_(throughput_, plan.schedule.steps) {
+    const StepSettings& step = plan.step;
+    if (plan.data.examples) {
+      examples_.emplace(plan.data.examples->train, step.rows(), step.seq, step.seed);
+    } else {
+      text_.emplace(plan.data.mixture, step.rows(), step.seq, step.seed, own_rows(engine.state()));
+    }
     if (plan.group.is_root()) {
       metrics_.emplace(plan.directory.path() / kMetricsName);
       samples_.emplace(plan.directory.path() / kSamplesName);
@@ -115,7 +68,10 @@ class RunCallbacks final : public TrainCallbacks {
             memory_in_use(plan_.compute, weights().config(), plan_.step), sample_};
   }
 
-  Tensor rows(int64_t step) override { return loader_.rows(step); }
+  Batch rows(int64_t step) override {
+    if (examples_) return examples_->batch(step);
+    return text_ ? Batch::of_rows(text_->rows(step)) : Batch();
+  }
 
   void report(const StepResult& result) override {
     line_ = {{"step", result.step},
@@ -152,8 +108,13 @@ class RunCallbacks final : public TrainCallbacks {
       if (line.contains(key)) line.erase(key);
     }
     return [&plan = plan_, line](const Snapshot& snapshot) {
-      plan.directory.save(snapshot, line, plan.data.tokenizer.for_trained_model(),
-                          {plan.settings.keep, plan.settings.keep_every});
+      const Tokenizer& tokenizer = plan.data.tokenizer;
+      // A chat template writes the start token itself.
+      const bool is_chat = plan.data.examples && !tokenizer.chat_templates().empty();
+      plan.directory.save(
+          snapshot, line, is_chat ? tokenizer : tokenizer.for_trained_model(),
+          snapshot.config().lora ? plan.model.adapter_base(plan.step.seed) : AdapterBase(),
+          {plan.settings.keep, plan.settings.keep_every});
     };
   }
 
@@ -164,7 +125,11 @@ class RunCallbacks final : public TrainCallbacks {
     const std::vector<ValidationSource>& sources = plan_.data.validation_sources;
     double total_weight = 0;
     for (const ValidationSource& source : sources) total_weight += source.weight;
-    double loss = 0;
+    const std::optional<RunExamples>& examples = plan_.data.examples;
+    double loss = examples ? evaluate(engine_.executor(), weights(), examples->validation,
+                                      plan_.step.batch, plan_.step.seq, plan_.group)
+                                 .loss
+                           : 0;
     Json by_source = Json::object();
     std::string shown;
     for (const ValidationSource& source : sources) {
@@ -205,7 +170,8 @@ class RunCallbacks final : public TrainCallbacks {
 
   const RunPlan& plan_;
   Engine& engine_;
-  Loader loader_;
+  std::optional<Loader> text_;  ///< There is either this or the next.
+  std::optional<ExampleLoader> examples_;
   Throughput throughput_;
   Progress progress_;
   std::optional<LogFile> metrics_, samples_;  ///< Only rank 0 opens these.
@@ -230,7 +196,7 @@ Trainer::Trainer(RunPlan& plan) : plan_(plan) {
     finished_ = {line.value_or(Json()), checkpoint_path(plan.directory.path(), done)};
     return;
   }
-  log_overview(plan);
+  log_line(overview_of(plan));
   Engine& engine =
       engine_.emplace(plan.compute, starting_weights(plan), plan.step, plan.other_work(plan.step));
   if (resumed) engine.restore(resumed->snapshot);

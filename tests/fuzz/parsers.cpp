@@ -3,6 +3,7 @@
 #include <fstream>
 #include <sstream>
 
+#include "chat_template.h"
 #include "core/host_tensor.h"
 #include "cpu/backend.h"
 #include "data/hellaswag.h"
@@ -13,6 +14,7 @@
 #include "formats/checkpoint.h"
 #include "formats/hf_model.h"
 #include "formats/llmc_model.h"
+#include "formats/peft.h"
 #include "formats/run_files.h"
 #include "lab/verify.h"
 #include "llmc/checkpoint.h"
@@ -106,6 +108,14 @@ void read_whole_checkpoint(const Path& file) {
   const Snapshot snapshot = read_checkpoint(file.parent_path()).snapshot;
   for (const Snapshot::Part part : snapshot.parts())
     std::ignore = HostWeights(snapshot.weights(part));
+}
+
+void read_adapter(const Path& file) {
+  std::ignore = AdapterBase::read(file.parent_path(), "");
+  const StoredAdapter adapter(file.parent_path(), kTiny);
+  for (const Parameter& parameter : ParameterTable(adapter.config()).parameters) {
+    if (adapter.has(parameter)) std::ignore = adapter.read(parameter);
+  }
 }
 
 void resume_llmc(const Path& file) {
@@ -203,6 +213,7 @@ const std::vector<Parser>& all_parsers() {
       {"bzip2", "text.bz2", read_data},
       {"zip", "table.zip", read_data},
       {"glob", "glob", expand_glob},
+      {"chat_template", "template.jinja", use_chat_template},
       {"shard", "shard.bin", read_data},
       {"marked_shard", "marked.bin", read_data},
       {"wide_shard", "wide.bin", read_data},
@@ -218,6 +229,9 @@ const std::vector<Parser>& all_parsers() {
       {"training_state", "checkpoint/training_state.json", read_whole_checkpoint},
       {"checksums", "checkpoint/checksums.txt",
        [](const Path& file) { std::ignore = damage_in(file.parent_path(), Need::kTrainingState); }},
+      {"adapter_config", "adapter/adapter_config.json", read_adapter},
+      {"adapter_weights", "adapter/adapter_model.safetensors", read_adapter},
+      {"adapter_base", "adapter/adapter_base.json", read_adapter},
       {"index", "index.json", [](const Path& file) { std::ignore = files_in_index(file); }},
       {"llmc_model", "model_00000001.bin",
        [](const Path& file) { std::ignore = HostWeights(open_llmc_model(MappedFile(file))); }},
@@ -260,6 +274,10 @@ void write_samples(const Path& folder) {
                  const Parameter& parameter) { return fresh_weights(kTiny, 0).read(parameter); },
       .windows = std::vector<float>(2 * kOutlierWindow)};
   write_checkpoint({snapshot, "{}"}, Tokenizer(kTiny.vocab), folder / "checkpoint");
+  write_file(folder / "template.jinja", kSampleTemplate);
+  Config adapted = kTiny;
+  adapted.lora = {.rank = 2, .alpha = 4, .trains_embeddings = true};
+  write_peft_adapter(fresh_weights(adapted, 0), {"base", to_string(kTiny)}, folder / "adapter");
   llmc::write_checkpoint(
       snapshot, {llmc::Bookmark{llmc::SampleLoader(small_shards(), 2, true).place()}.packed()}, {},
       folder);

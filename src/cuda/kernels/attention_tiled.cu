@@ -2,6 +2,7 @@
 // tile of the result, so nothing needs atomics. A head wider than a tile gets a block for each tile
 // of its width, and each of them computes the scores.
 
+#include "cuda/kernels/attention_mma.cuh"
 #include "cuda/kernels/bias_grad.cuh"
 #include "cuda/kernels/reduce.cuh"
 #include "cuda/kernels/tile.cuh"
@@ -261,13 +262,19 @@ bool backward(Launch& launch, const AttentionBackward& op) {
 }
 
 const Registration<Variant> kVariants([] {
-  return in_tier(Tier::kGeneric,
-                 {variant("tiled", forward,
-                          {"heads", "kv_heads", "head_size", "window", "sequence_starts", "dropout",
-                           "no lse"}),
-                  variant("tiled", backward,
-                          {"heads", "kv_heads", "head_size", "window", "sequence_starts", "dropout",
-                           "no dbias", "accumulate"})});
+  return in_tier(
+      Tier::kGeneric,
+      {variant("mma", mma_attention,
+               {"heads", "kv_heads", "head_size", "window", "sequence_starts", "no lse"}),
+       variant("mma", mma_attention_backward,
+               {"heads", "kv_heads", "head_size", "window", "sequence_starts", "no dbias",
+                "accumulate"}),
+       variant(
+           "tiled", forward,
+           {"heads", "kv_heads", "head_size", "window", "sequence_starts", "dropout", "no lse"}),
+       variant("tiled", backward,
+               {"heads", "kv_heads", "head_size", "window", "sequence_starts", "dropout",
+                "no dbias", "accumulate"})});
 });
 
 }  // namespace

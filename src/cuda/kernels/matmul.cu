@@ -96,16 +96,16 @@ bool tiled(Launch& launch, const TypedOp& op) {
 }
 
 const Registration<Variant> kVariants([] {
-  return in_tier(
-      Tier::kLibrary,
-      {variant("cublaslt", with_cublaslt<Matmul>, {"bias"}),
-       variant("cublaslt", with_cublaslt<Fp8Matmul>, {"bias", "accumulate"}),
-       variant("cublaslt", with_cublaslt<MatmulInputGrad>),
-       variant("cublaslt", with_cublaslt<MatmulWeightGrad>, {"accumulate"}),
-       variant("cublaslt", gelu_with_cublaslt),
-       variant("cublaslt", gelu_backward_with_cublaslt, {"no dbias", "accumulate"}),
-       variant("tiled", tiled<Matmul>, {"bias"}), variant("tiled", tiled<MatmulInputGrad>),
-       variant("tiled", tiled<MatmulWeightGrad>, {"accumulate"})});
+  return in_tier(Tier::kLibrary,
+                 {variant("cublaslt", with_cublaslt<Matmul>, {"bias", "accumulate"}),
+                  variant("cublaslt", with_cublaslt<Fp8Matmul>, {"bias", "accumulate"}),
+                  variant("cublaslt", with_cublaslt<MatmulInputGrad>, {"accumulate"}),
+                  variant("cublaslt", with_cublaslt<MatmulWeightGrad>, {"accumulate"}),
+                  variant("cublaslt", gelu_with_cublaslt),
+                  variant("cublaslt", gelu_backward_with_cublaslt, {"no dbias", "accumulate"}),
+                  variant("tiled", tiled<Matmul>, {"bias", "accumulate"}),
+                  variant("tiled", tiled<MatmulInputGrad>, {"accumulate"}),
+                  variant("tiled", tiled<MatmulWeightGrad>, {"accumulate"})});
 });
 
 }  // namespace

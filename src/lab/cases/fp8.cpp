@@ -26,6 +26,11 @@ Fp8Matmul forward(Maker& m) {
           m.normal({m.outputs(Which)}), m.blank(m.activation(m.outputs(Which)))};
 }
 
+Fp8Matmul forward_onto(Maker& m) {
+  const Fp8Matmul op = forward<kProj>(m);
+  return {op.product, op.bias, m.normal(op.y.shape()), true};
+}
+
 Fp8Matmul input_grad(Maker& m) {
   return {m.product(m.activation(m.outputs(kQkv)), m.s.channels, DType::kE5M2),
           {},
@@ -54,6 +59,7 @@ const Registration<Case> kCases([] {
                      make_case(input_grad, "qkv's input gradient"),
                      make_case(weight_grad<kProj>, "proj's weight gradient"),
                      make_case(weight_grad<kUp>, "up's weight gradient"),
+                     make_case(forward_onto, "proj, added"),
                      make_case(rescale)};
 });
 

@@ -1,0 +1,137 @@
+#include "formats/peft_config.h"
+
+#include <fmt/format.h>
+
+#include <set>
+
+#include "formats/hf_names.h"
+#include "system/json.h"
+
+namespace kiln {
+namespace {
+
+/// Such as "model.layers.0.mlp.up_proj".
+std::string module_path(Parameter parameter, Architecture arch) {
+  if (parameter.is_adapter()) parameter.role = Role::kMatrix;
+  const HfName name = hf_name(parameter, arch);
+  return name.prefix + name.name.substr(0, name.name.rfind('.'));
+}
+
+/// The shortest end of the path that tells the module from the others in its block.
+std::string short_name(const Parameter& parameter, Architecture arch) {
+  const std::string path = module_path(parameter, arch);
+  const std::size_t last = path.rfind('.');
+  return path.substr((path.ends_with(".c_proj") ? path.rfind('.', last - 1) : last) + 1);
+}
+
+std::vector<Parameter> matrices_of_a_block(const Config& config) {
+  std::vector<Parameter> matrices = ParameterTable(config).parameters;
+  std::erase_if(matrices, [](const Parameter& p) { return p.layer != 0 || !p.is_block_matrix(); });
+  return matrices;
+}
+
+/// Options that are read, or that the stored tensors reflect, or that matter only to how PEFT made
+/// the adapter.
+const std::set<std::string, std::less<>> kHarmless{"auto_mapping",        "base_model_name_or_path",
+                                                   "ensure_weight_tying", "eva_config",
+                                                   "exclude_modules",     "fan_in_fan_out",
+                                                   "inference_mode",      "layers_pattern",
+                                                   "layers_to_transform", "lora_alpha",
+                                                   "lora_dropout",        "megatron_core",
+                                                   "modules_to_save",     "peft_version",
+                                                   "qalora_group_size",   "r",
+                                                   "runtime_config",      "target_modules",
+                                                   "use_rslora"};
+
+bool is_plain_lora(const std::string& option, const ParsedJson& value) {
+  if (kHarmless.contains(option)) return true;
+  if (option == "peft_type") return value == "LORA";
+  if (option == "task_type") return value.is_null() || value == "CAUSAL_LM";
+  if (option == "bias") return value == "none";
+  if (option == "revision") return value.is_null() || value == "main";
+  // The other ways to start, such as PiSSA, change the base's weights too.
+  if (option == "init_lora_weights")
+    return value.is_boolean() || value == "gaussian" || value == "eva" || value == "orthogonal";
+  return value == false || value.empty();
+}
+
+}  // namespace
+
+PeftConfig read_peft_config(const Path& file) {
+  const MappedFile mapped(file);
+  const std::string source = mapped.name();
+  return read_json_object(mapped.text(), source, [&](const ParsedJson& json) {
+    for (const auto& [option, value] : json.items()) {
+      if (!is_plain_lora(option, value))
+        reject("{}: {} is {}, and kiln reads only plain LoRA", source, excerpt(option),
+               excerpt(value));
+    }
+    const ParsedJson base = json.value("base_model_name_or_path", ParsedJson());
+    if (!base.is_string() || base == "")
+      reject("{}: base_model_name_or_path must name the adapter's base", source);
+    const ParsedJson targets = json.value("target_modules", ParsedJson());
+    return PeftConfig{
+        {.rank = whole_number(json.value("r", ParsedJson(8)), 1, 4096, source, "r"),
+         .alpha = json.value("lora_alpha", 8.0),
+         .rank_stabilized = json.value("use_rslora", false)},
+        base.get<std::string>(),
+        targets.is_array() ? targets.get<std::vector<std::string>>() : std::vector<std::string>()};
+  });
+}
+
+void write_peft_config(const Config& config, const std::string& base, const Path& file) {
+  const LoraConfig& lora = config.lora;
+  Json targets = Json::array();
+  for (const Parameter& matrix : matrices_of_a_block(config)) {
+    if ((lora.targets & lora_bit(matrix.part)) != 0)
+      targets.push_back(short_name(matrix, config.arch));
+  }
+  const bool is_gpt2 = config.arch == Architecture::kGpt2;
+  const auto whole_alpha = static_cast<int64_t>(lora.alpha);
+  write_file(
+      file,
+      to_lines({{"peft_type", "LORA"},
+                {"task_type", "CAUSAL_LM"},
+                {"base_model_name_or_path", base},
+                {"r", lora.rank},
+                {"lora_alpha", static_cast<double>(whole_alpha) == lora.alpha ? Json(whole_alpha)
+                                                                              : Json(lora.alpha)},
+                {"use_rslora", lora.rank_stabilized},
+                {"lora_dropout", Json::parse(fmt::format("{}", lora.dropout))},
+                {"target_modules", targets},
+                {"modules_to_save", lora.trains_embeddings
+                                        ? Json::array({is_gpt2 ? "wte" : "embed_tokens", "lm_head"})
+                                        : Json()},
+                {"fan_in_fan_out", is_gpt2},
+                {"bias", "none"},
+                {"inference_mode", true}}));
+}
+
+bool is_peft_target(const Parameter& parameter, Architecture arch,
+                    const std::vector<std::string>& names) {
+  const std::string path = fmt::format(".{}", module_path(parameter, arch));
+  return std::ranges::any_of(
+      names, [&](const std::string& name) { return path.ends_with(fmt::format(".{}", name)); });
+}
+
+uint32_t lora_targets_named(const std::vector<std::string>& names, const Config& config,
+                            const std::string& source) {
+  uint32_t targets = 0;
+  for (const std::string& name : names) {
+    std::vector<std::string> known;
+    uint32_t found = 0;
+    for (const Parameter& matrix : matrices_of_a_block(config)) {
+      known.push_back(short_name(matrix, config.arch));
+      if (name == "all" || name == "all-linear" || name == matrix.part ||
+          is_peft_target(matrix, config.arch, {name}) ||
+          is_peft_target(matrix, config.arch, {name + "_proj"}))
+        found |= lora_bit(matrix.part);
+    }
+    if (found == 0)
+      reject("{} {}: expected all, or some of {}", source, name, fmt::join(known, ", "));
+    targets |= found;
+  }
+  return targets;
+}
+
+}  // namespace kiln

@@ -1,0 +1,64 @@
+#include "train/lora_settings.h"
+
+#include "core/check.h"
+
+namespace kiln {
+namespace {
+
+/// Takes "q_proj,v_proj" as well as "q_proj" "v_proj".
+std::vector<std::string> split_at_commas(const std::vector<std::string>& values) {
+  std::vector<std::string> names;
+  for (const std::string& value : values) {
+    for (std::size_t start = 0, end = 0; end != std::string::npos; start = end + 1) {
+      end = value.find(',', start);
+      names.push_back(value.substr(start, end - start));
+    }
+  }
+  return names;
+}
+
+}  // namespace
+
+void LoraSettings::apply_to(ModelSource& model) const {
+  if (!rank) return;
+  const LoraConfig attached = model.attached_lora();
+  LoraConfig lora{.rank = *rank,
+                  .alpha = 1,
+                  .rank_stabilized = rslora || attached.rank_stabilized,
+                  .dropout = static_cast<float>(dropout.value_or(0)),
+                  .trains_embeddings = train_embeddings || attached.trains_embeddings,
+                  .quantization = quantize};
+  // By default the update is scaled by 2, whatever the rank.
+  lora.alpha = alpha.value_or(attached ? attached.alpha : std::round(2 / lora.scale()));
+  lora.targets = targets.empty() && attached
+                     ? attached.targets
+                     : lora_targets_named(targets.empty() ? std::vector<std::string>{"all"}
+                                                          : split_at_commas(targets),
+                                          model.config(), "--lora-targets");
+  model.train_adapter(lora);
+}
+
+SettingsTable table_of(LoraSettings& settings) {
+  static constexpr std::array<std::string_view, 2> kQuantizationNames{"none", "nf4"};
+  Setting quantize = Setting::choice("--quantize", settings.quantize, kQuantizationNames);
+  // "none" is not stored, so that a run from before this flag shows no change.
+  quantize.get = [&settings, name_of = quantize.get] {
+    return settings.quantize == Quantization::kNone ? Setting::Values() : name_of();
+  };
+  return {Setting::number("--lora", settings.rank, {1, 4096}),
+          Setting::number("--lora-alpha", settings.alpha, {1e-6, 1e6}),
+          Setting::number("--lora-dropout", settings.dropout, {0, 0.99}),
+          Setting::texts("--lora-targets", settings.targets),
+          Setting::toggle("--rslora", settings.rslora),
+          Setting::toggle("--train-embeddings", settings.train_embeddings),
+          quantize};
+}
+
+void validate(LoraSettings settings) {
+  for (const Setting& setting : table_of(settings)) {
+    const bool is_set = setting.enabled != nullptr ? *setting.enabled : !setting.get().empty();
+    if (is_set && !settings.rank) reject("{} needs --lora", setting.name);
+  }
+}
+
+}  // namespace kiln

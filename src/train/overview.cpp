@@ -1,0 +1,89 @@
+#include "train/overview.h"
+
+#include <numeric>
+
+#include "system/log.h"
+#include "train/fit.h"
+
+namespace kiln {
+namespace {
+
+/// With --weights, a small source may be repeated far more often than the user expects.
+std::string epochs_by_source(const RunPlan& plan) {
+  const std::vector<double>& weights = plan.settings.weights;
+  const double tokens_per_weight = static_cast<double>(plan.schedule.steps) *
+                                   static_cast<double>(plan.step.tokens()) /
+                                   std::accumulate(weights.begin(), weights.end(), 0.0);
+  std::string line = "Epochs by source";
+  auto stream = plan.data.mixture.begin();
+  for (std::size_t i = 0; i < weights.size(); ++i) {
+    if (weights[i] == 0) continue;
+    line += fmt::format(
+        " | {} {:.3g}", plan.settings.data[i],
+        weights[i] * tokens_per_weight / static_cast<double>((stream++)->tokens.size()));
+  }
+  return line;
+}
+
+double millions(int64_t count) { return static_cast<double>(count) / 1e6; }
+
+}  // namespace
+
+std::string overview_of(const RunPlan& plan) {
+  const Config& config = plan.model.config();
+  const std::optional<RunExamples>& examples = plan.data.examples;
+  std::string text =
+      fmt::format("{:.4g}M parameters ({}) on {}, using {}\n",
+                  millions(config.without_lora().parameter_count()), to_string(config),
+                  plan.stored.facts.at("device"), format_bytes(plan.device_bytes(plan.step)));
+  if (config.lora) {
+    text += fmt::format("LoRA of rank {} with alpha {} trains {:.4g}M parameters\n",
+                        config.lora.rank, config.lora.alpha, millions(config.trainable_count()));
+  }
+  if (examples) text += describe(examples->train.counts(), plan.step.seq) + "\n";
+  text += fmt::format("{} steps of {} × {} × {} tokens, ", plan.schedule.steps,
+                      plan.step.micro_batches, plan.step.batch, plan.step.seq);
+  text += examples ? fmt::format(
+                         "for {:.3g} epochs of {} rows that are {:.1f}% full, at a rate of {:.3g}; "
+                         "validation has {} examples",
+                         static_cast<double>(plan.schedule.steps) /
+                             static_cast<double>(plan.steps_per_epoch),
+                         examples->rows, 100 * examples->fullness, plan.schedule.peak,
+                         examples->validation.size())
+                   : fmt::format("over {} tokens of data", plan.data.train.size());
+  if (!plan.settings.weights.empty()) text += fmt::format("\n{}", epochs_by_source(plan));
+  if (const auto& resumed = plan.directory.resumed())
+    text += fmt::format("\nResuming from {}", resumed->folder.string());
+  return text;
+}
+
+Json overview_json(const RunPlan& plan) {
+  const Config& config = plan.model.config();
+  Json json{{"parameters", config.without_lora().parameter_count()},
+            {"trainable", config.trainable_count()},
+            {"steps", plan.schedule.steps},
+            {"steps_per_epoch", plan.steps_per_epoch},
+            {"micro_batches", plan.step.micro_batches},
+            {"batch", plan.step.batch},
+            {"seq", plan.step.seq},
+            {"recompute", kRecomputeNames.at(static_cast<std::size_t>(plan.step.recompute))},
+            {"lr", plan.schedule.peak},
+            {"warmup", plan.schedule.warmup},
+            {"memory_bytes", plan.device_bytes(plan.step)},
+            {"tokens", plan.data.train.size()}};
+  if (!plan.data.examples) return json;
+  const RunExamples& examples = *plan.data.examples;
+  const ExampleCounts counts = examples.train.counts();
+  json.update(Json{{"tokens", counts.tokens},
+                   {"examples", counts.examples},
+                   {"val_examples", examples.validation.size()},
+                   {"scored", counts.scored},
+                   {"with_stop", counts.with_stop},
+                   {"cut", counts.cut},
+                   {"dropped", counts.dropped},
+                   {"rows", examples.rows},
+                   {"fullness", examples.fullness}});
+  return json;
+}
+
+}  // namespace kiln
