@@ -14,7 +14,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import zstandard
 from conftest import BUILD
 from documents import read, refusal, write
 
@@ -50,6 +49,7 @@ def tarred(name, text):
 
 
 def long_zstd(text):
+    zstandard = pytest.importorskip("zstandard")
     parameters = zstandard.ZstdCompressionParameters(window_log=31, compression_level=1)
     stream = zstandard.ZstdCompressor(compression_params=parameters).compressobj()
     return stream.compress(text.encode()) + stream.flush()
