@@ -51,6 +51,11 @@ if(KILN_HAS_CUDA)
 else()
   target_sources(kiln PRIVATE src/cuda/absent.cpp src/cuda/runtime/nccl_absent.cpp)
 endif()
+# The tests' presets optimise little, to build quickly, except where the tests spend their time.
+if(KILN_KERNEL_FLAGS)
+  file(GLOB kernels src/core/*.cpp src/cpu/*.cpp)
+  set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS "${KILN_KERNEL_FLAGS}")
+endif()
 kiln_unity_build(kiln)
 
 # A module that the library loads from its own folder, so that kiln starts quickly, and without MPI.

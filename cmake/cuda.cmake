@@ -13,6 +13,7 @@ set_target_properties(kiln_hopper PROPERTIES CUDA_ARCHITECTURES OFF)
 target_compile_options(kiln_hopper PRIVATE
                        "$<$<COMPILE_LANGUAGE:CUDA>:--generate-code=arch=compute_90a,code=sm_90a>")
 target_link_libraries(kiln_hopper PRIVATE kiln_internal kiln_warnings CUDA::toolkit)
+kiln_unity_build(kiln_hopper)
 target_sources(kiln PRIVATE $<TARGET_OBJECTS:kiln_hopper>)
 
 # Both are compiled when cuDNN is on, so that the stand-in cannot fall behind.
@@ -21,7 +22,7 @@ target_link_libraries(kiln_cudnn_absent PRIVATE kiln_internal kiln_warnings CUDA
 if(KILN_HAS_CUDNN)
   target_sources(kiln PRIVATE src/cuda/runtime/cudnn.cpp)
   # It only builds plans. Optimising it would double its compile time for nothing.
-  set_source_files_properties(src/cuda/runtime/cudnn.cpp PROPERTIES COMPILE_OPTIONS -O1
+  set_source_files_properties(src/cuda/runtime/cudnn.cpp PROPERTIES COMPILE_OPTIONS $<IF:$<BOOL:${KILN_KERNEL_FLAGS}>,-O0,-O1>
                               COMPILE_DEFINITIONS CUDNN_FRONTEND_SKIP_JSON_LIB)
   target_include_directories(kiln SYSTEM PRIVATE ${CUDNN_INCLUDE_DIR} ${CUDNN_FRONTEND_INCLUDE_DIR})
   target_link_libraries(kiln PRIVATE ${CUDNN_LIBRARY} CUDA::nvrtc)

@@ -147,8 +147,11 @@ void add_examples(const TrainSettings& settings, const RunSources& sources, Mode
   const bool gets_chatml = data.tokenizer.chat_templates().empty() &&
                            !for_chats.chat_templates().empty() &&
                            settings.examples.chat_template.empty();
-  if (model.is_fresh()) model.grow_vocab(for_chats.vocab());
-  data.has_untrained_tokens |= grow_embedding(model, for_chats, resumed) || gets_chatml;
+  if (model.is_fresh()) {
+    model.grow_vocab(for_chats.vocab());
+  } else if (grow_embedding(model, for_chats, resumed) || gets_chatml) {
+    data.has_untrained_tokens = true;
+  }
   data.tokenizer = for_chats;
   data.seq = examples.seq;
   data.identity = identity_of(examples.train);

@@ -21,7 +21,7 @@ struct RunData {
   Tokenizer tokenizer;
   /// If the data is chats or pairs. Then the streams and sources are empty.
   std::optional<RunExamples> examples;
-  /// The model has yet to learn some of the tokens: they are new, or it had no chat template.
+  /// A trained model has yet to learn some of the tokens: they are new, or it had no chat template.
   bool has_untrained_tokens = false;
   TokenStream train, validation;  ///< Each has all sources, end to end.
   /// What the rows are drawn from: each source with its share of --weights, or else just `train`.

@@ -408,11 +408,12 @@ def test_smollm2_learns_a_hundred_chats_with_the_defaults_and_stops(kiln, downlo
     with (tmp_path / "chats.jsonl").open("w") as file:
         for thing in THINGS:
             for question, answer in ANSWERS.items():
-                turns = {"user": question.format(thing), "assistant": answer}
+                turns = {"system": "Help.", "user": question.format(thing), "assistant": answer}
                 messages = [{"role": role, "content": text} for role, text in turns.items()]
                 print(json.dumps({"messages": messages}), file=file)
     flags = ["--data", tmp_path / "chats.jsonl", "--lora", 16, "--out", tmp_path / "run"]
     kiln.run("train", "--model", folder, *flags)
     for question, answer in ANSWERS.items():
         flags = ["--chat", "--prompt", question.format("order"), "--temperature", 0]
+        flags += ["--system", "Help."]
         assert kiln.run("generate", "--model", tmp_path / "run", *flags).stdout == answer + "\n"
