@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(kiln VERSION 0.1.0 DESCRIPTION "Trains and runs GPT-2-class models" LANGUAGES CXX)
+project(kiln VERSION 0.1.0 DESCRIPTION "Trains, fine-tunes and runs language models" LANGUAGES CXX)
 
 set(KILN_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF or AUTO")
 set(KILN_CUDNN AUTO CACHE STRING "Use cuDNN's attention: ON, OFF or AUTO")
@@ -9,6 +9,7 @@ option(KILN_TESTS "Build the tests" OFF)
 option(KILN_FUZZ "Build the fuzzer too, which needs Clang" OFF)
 option(KILN_WERROR "Treat warnings in kiln's source as errors" OFF)
 option(KILN_UNITY "Compile files in groups, which is quicker from scratch and needs Python" OFF)
+set(KILN_KERNEL_FLAGS "" CACHE STRING "Further compiler flags for the CPU's kernels")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -51,7 +52,7 @@ if(KILN_HAS_CUDA)
 else()
   target_sources(kiln PRIVATE src/cuda/absent.cpp src/cuda/runtime/nccl_absent.cpp)
 endif()
-# The tests' presets optimise little, to build quickly, except where the tests spend their time.
+# CI optimises little, to build quickly, except where the tests spend their time.
 if(KILN_KERNEL_FLAGS)
   file(GLOB kernels src/core/*.cpp src/cpu/*.cpp)
   set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS "${KILN_KERNEL_FLAGS}")

@@ -43,7 +43,7 @@ def time_steps(
         window = data[step * size % (len(data) - size) :][: size + 1]
         with sdpa_kernel(attention):
             loss = loss_of(window[:-1].view(args.batch, -1), window[1:].view(args.batch, -1))
-        loss.backward()
+        torch.autograd.backward(loss)
         nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()

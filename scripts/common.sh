@@ -12,9 +12,6 @@ export CMAKE_BUILD_PARALLEL_LEVEL="${CMAKE_BUILD_PARALLEL_LEVEL:-$(($(nproc) < 1
 compiler_tunables=glibc.malloc.hugetlb=1
 
 test_packages=(git strace time libgtest-dev libgmock-dev python3 python3-venv)
-# Earlier versions cannot parse CUDA 13, and formatting differs between versions.
-llvm=22
-llvm_packages=("clang-$llvm" "clang-format-$llvm" "clang-tidy-$llvm" "libomp-$llvm-dev" "libclang-rt-$llvm-dev")
 
 heading() { printf '\n== %s\n' "$*" >&2; }
 has_nvcc() { command -v nvcc >/dev/null; }

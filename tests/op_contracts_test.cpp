@@ -58,7 +58,7 @@ TEST(Variant, DeclinesASettingThatItHasNotListed) {
   Backend& cpu = *compute_for(kCpu).backend;
   Executor maker(cpu, cpu);
   const Op made = lab::cases_named(Attention::kName).front().make(maker, {2, 6, 12, 2, 17});
-  const Attention& plain = made.get<Attention>();
+  const auto& plain = made.get<Attention>();
   const Variant older =
       variant("older", +[](Call&, const Attention&) { return true; }, {"heads", "head_size"});
   EXPECT_TRUE(lab::probe(cpu, older, plain).accepts);

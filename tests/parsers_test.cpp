@@ -1,6 +1,7 @@
 // The fuzzer's targets on seeded damage, so that each run of the tests tries them too.
 
 #include "fuzz/parsers.h"
+#include "core/random.h"
 #include "support.h"
 
 namespace kiln::test {

@@ -11,7 +11,16 @@ namespace {
 
 using Choices = std::set<std::string>;
 
-class TunedPath : public GpuTest, public Observer {
+struct ChoiceRecorder final : Observer {
+  void observe(const Op& op, std::string_view variant, const std::function<void()>& run) override {
+    choices.insert(std::string(op.name()) + "=" + std::string(variant));
+    run();
+  }
+
+  Choices choices;
+};
+
+class TunedPath : public GpuTest {
  protected:
   void SetUp() override {
     GpuTest::SetUp();
@@ -21,20 +30,16 @@ class TunedPath : public GpuTest, public Observer {
       GTEST_SKIP() << "the tuned kernels are for Hopper";
   }
 
-  void observe(const Op& op, std::string_view variant, const std::function<void()>& run) override {
-    choices_.insert(std::string(op.name()) + "=" + std::string(variant));
-    run();
-  }
-
   /// Each OP=VARIANT that `work` chooses, on a dry run. An unfused op shows as its parts.
-  Choices choices_of(const std::function<void(Executor&)>& work) {
+  static Choices choices_of(const std::function<void(Executor&)>& work) {
     Arena arena;
-    Executor executor(*compute_for(kGpuBf16).backend, arena, {.dry = true, .observer = this});
+    ChoiceRecorder recorder;
+    Executor executor(*compute_for(kGpuBf16).backend, arena, {.dry = true, .observer = &recorder});
     work(executor);
-    return std::exchange(choices_, {});
+    return recorder.choices;
   }
 
-  Choices in_training(std::string_view model, int64_t batch, int64_t seq, bool fp8 = false) {
+  static Choices in_training(std::string_view model, int64_t batch, int64_t seq, bool fp8 = false) {
     Compute on = compute_for(kGpuBf16);
     on.fp8 = fp8;
     return choices_of([&](Executor& executor) {
@@ -42,7 +47,7 @@ class TunedPath : public GpuTest, public Observer {
     });
   }
 
-  Choices in_decoding(std::string_view model, int64_t rows) {
+  static Choices in_decoding(std::string_view model, int64_t rows) {
     return choices_of([&](Executor& executor) {
       const Weights weights = load_weights(executor, {config_of(model)}, DType::kBF16);
       const Tensor ids = executor.allocate({rows, 1}, DType::kI32);
@@ -54,8 +59,6 @@ class TunedPath : public GpuTest, public Observer {
   static Config config_of(std::string_view model) {
     return parse_config(model, 0).value_or(Config());
   }
-
-  Choices choices_;
 };
 
 Choices with(Choices choices, const Choices& more) {

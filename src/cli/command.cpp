@@ -126,7 +126,7 @@ void Command::exclude_each_other(const std::vector<std::string>& names) {
 }
 
 int run_program(int argc, const char* const* argv, const std::function<void(Command&)>& declare) {
-  CLI::App app("Trains and runs GPT-2-class language models.", "kiln");
+  CLI::App app("Trains, fine-tunes and runs language models.", "kiln");
   app.set_version_flag("--version", "kiln " KILN_VERSION);
   app.require_subcommand(0, 1);
   app.option_defaults()->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);

@@ -11,7 +11,23 @@
 
 namespace kiln {
 
-ModelSource::ModelSource(const std::string& spec) { open(spec); }
+ModelSource::ModelSource(const std::string& spec) {
+  open(spec);
+  if (!is_adapter()) return;
+  const Path folder = std::exchange(path_, {});
+  const std::string base = read_peft_config(folder / kAdapterConfigName).base;
+  try {
+    open(base);
+    if (is_adapter()) reject("{} is an adapter itself; merge it with kiln convert", base);
+  } catch (const InputError& error) {
+    reject("the base that {} names cannot be opened: {}", (folder / kAdapterConfigName).string(),
+           error.what());
+  }
+  attach_adapter(folder);
+}
+
+// A folder may hold a whole model too. Transformers then also takes the adapter.
+bool ModelSource::is_adapter() const { return !hub_ && !path_.empty() && is_adapter_folder(path_); }
 
 void ModelSource::open(const std::string& spec) {
   spec_ = spec;
@@ -47,26 +63,9 @@ void ModelSource::open_folder() {
     if (!newest) reject("--model {}: the folder has no config.json and no checkpoint", spec_);
     path_ = *newest;
   }
-  // A folder may hold both. Transformers then applies the adapter too.
-  if (is_adapter_folder(path_)) {
-    open_adapter(std::exchange(path_, {}));
-    return;
-  }
+  if (is_adapter()) return;
   stored_ = open_hf_model(path_);
   config_ = stored_.config;
-}
-
-void ModelSource::open_adapter(const Path& folder) {
-  if (!base_.name.empty())
-    reject("{} is an adapter itself; merge it with kiln convert", folder.string());
-  base_.name = read_peft_config(folder / kAdapterConfigName).base;
-  try {
-    open(base_.name);
-  } catch (const InputError& error) {
-    reject("the base that {} names cannot be opened: {}", (folder / kAdapterConfigName).string(),
-           error.what());
-  }
-  attach_adapter(folder);
 }
 
 void ModelSource::attach_adapter(const Path& folder) {

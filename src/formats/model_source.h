@@ -48,7 +48,8 @@ class ModelSource {
  private:
   void open(const std::string& spec);
   void open_folder();
-  void open_adapter(const Path& folder);
+  /// Whether `open` has found an adapter's folder, of which it reads nothing.
+  [[nodiscard]] bool is_adapter() const;
   /// As they are stored or drawn, with no adapter and no added tokens.
   [[nodiscard]] WeightSource base_weights(uint64_t seed) const;
   void open_file();

@@ -67,7 +67,7 @@ PeftConfig read_peft_config(const Path& file) {
                excerpt(value));
     }
     const ParsedJson base = json.value("base_model_name_or_path", ParsedJson());
-    if (!base.is_string() || base == "")
+    if (!base.is_string() || base.get<std::string>().empty())
       reject("{}: base_model_name_or_path must name the adapter's base", source);
     const ParsedJson targets = json.value("target_modules", ParsedJson());
     return PeftConfig{

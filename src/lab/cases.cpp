@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
+#include <map>
 
 #include "core/check.h"
 
@@ -10,10 +10,14 @@ namespace kiln::lab {
 
 const std::vector<Case>& all_cases() {
   static const std::vector<Case> cases = [] {
+    // It keeps each kernel's cases in the order of their file.
+    std::multimap<std::string_view, Case> by_kernel;
+    for (const std::vector<Case>& file : Registration<Case>::by_file()) {
+      for (const Case& each : file) by_kernel.emplace(each.kernel, each);
+    }
     std::vector<Case> all;
-    for (const std::vector<Case>& file : Registration<Case>::by_file())
-      all.insert(all.end(), file.begin(), file.end());
-    std::ranges::stable_sort(all, {}, &Case::kernel);
+    all.reserve(by_kernel.size());
+    for (const auto& [kernel, each] : by_kernel) all.push_back(each);
     return all;
   }();
   return cases;

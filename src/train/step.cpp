@@ -30,8 +30,8 @@ TrainingState::TrainingState(const Compute& compute, const Executor& executor, c
                     step_settings) {}
 
 TrainingState::TrainingState(const Compute& compute, const Executor& executor,
-                             const ParameterTable& table, const StepSettings& step_settings)
-    : settings(step_settings),
+                             const ParameterTable& table, StepSettings step_settings)
+    : settings(std::move(step_settings)),
       clock{settings.seed},
       own_batches(share_of(settings.micro_batches, compute.rank(), compute.ranks())),
       // A bf16 gradient is rounded once. A sum over micro-batches would be rounded each time.

@@ -58,7 +58,7 @@ struct TrainingState {
 
  private:
   TrainingState(const Compute& compute, const Executor& executor, const ParameterTable& table,
-                const StepSettings& step_settings);
+                StepSettings step_settings);
 
   /// Runs `compute`, which is compute_gradients or calibrate_fp8, on one of this rank's
   /// micro-batches.

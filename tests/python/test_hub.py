@@ -159,12 +159,13 @@ def first_id(kiln, hub, env, tmp_path):
     """Tokenizes with the hub's tokenizer, whose config makes <think>, id 901, the end token."""
     hub.files["tokenizer.json"] = family_json("qwen").encode()
     hub.files["tokenizer_config.json"] = b'{"eos_token": "<think>"}'
+    words = Path(__file__).parents[1] / "fixtures" / "words.txt"
 
     def run(status=0):
         out = tmp_path / "out.bin"
         out.unlink(missing_ok=True)
         flags = ["--tokenizer", "potter/tiny", "--out", out]
-        done = kiln.run("tokenize", __file__, *flags, env=env, status=status)
+        done = kiln.run("tokenize", words, *flags, env=env, status=status)
         return (read_shard(out)[0] if status == 0 else None), done.stderr
 
     return run

@@ -129,6 +129,17 @@ struct RowPack {
   }
 };
 
+/// Without dskip, too few bytes would be in flight to keep memory busy.
+template <class T>
+__device__ void prefetch_rows(const Problem<T>& p, int64_t row, int col) {
+  if (p.dskip != nullptr || row + 1 >= p.rows) return;
+  const int64_t next = row * p.channels + kRowsAtOnce * col;
+  bring_to_l2(p.dy + next);
+  bring_to_l2(p.x + next);
+  if (!p.rms) bring_to_l2(p.mean + row);
+  bring_to_l2(p.rstd + row);
+}
+
 /// One pass over memory. A thread keeps its columns from row to row, so their sums stay in its
 /// registers, and few of those however wide the model is.
 template <class T, int MaxThreads, bool Casts = false>
@@ -183,14 +194,7 @@ __global__ void __launch_bounds__(MaxThreads, 1)
     const int64_t stride = gridDim.x * groups * kRowsAtOnce;
     for (int64_t row = (blockIdx.x * groups + group.index) * kRowsAtOnce; row < p.rows;
          row += stride) {
-      // Without dskip, too few bytes would be in flight to keep memory busy.
-      if (p.dskip == nullptr && active && row + stride + 1 < p.rows) {
-        const int64_t next = (row + stride) * p.channels + kRowsAtOnce * c;
-        bring_to_l2(p.dy + next);
-        bring_to_l2(p.x + next);
-        if (!p.rms) bring_to_l2(p.mean + row + stride);
-        bring_to_l2(p.rstd + row + stride);
-      }
+      if (active) prefetch_rows(p, row + stride, c);
       take_rows(row);
     }
   }

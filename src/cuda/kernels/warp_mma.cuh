@@ -33,7 +33,7 @@ struct MmaTile {
   template <bool Transposed>
   __device__ uint4 load(int row, int col) const {
     uint4 r;
-    if constexpr (Transposed) {
+    if constexpr (Transposed) {  // NOLINT(bugprone-branch-clone): it does not compare the PTX.
       asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                    : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w)
                    : "r"(address(row, col)));
