@@ -35,7 +35,7 @@ struct Query {
   }
   [[nodiscard]] double score(const Vector& qkv, int64_t time) const {
     return sees(time) ? dot(&qkv[query()], &qkv[key(time)]) / std::sqrt(shape.head_size)
-                      : -INFINITY;
+                      : -HUGE_VAL;
   }
   [[nodiscard]] double kept(int64_t time) const {
     return given_mask->empty() ? mask.factor(index() * seq + time)

@@ -51,7 +51,7 @@ void compute(const DecodeAttention& op, Values& v) {
       for (int64_t t = 0; t <= position; ++t) {
         const double score =
             std::inner_product(query, query + size, keys + t * width, 0.0) / std::sqrt(size);
-        scores.push_back(window == 0 || position - t < window ? score : -INFINITY);
+        scores.push_back(window == 0 || position - t < window ? score : -HUGE_VAL);
       }
       const double lse = log_sum_exp(scores.data(), position + 1);
       double* y = &v["y"][(row * heads + head) * size];

@@ -68,7 +68,7 @@ void compute(const Muon& op, Values& v) {
   }
 }
 
-void compute(const OutlierCheck& op, Values& v) {
+void compute(const OutlierCheck&, Values& v) {
   const double loss = dot(v["losses"], v["loss_weights"]);
   const int64_t place = whole(v["count"][0]++) % kOutlierWindow;
   for (int64_t which = 0; which < 2; ++which) {

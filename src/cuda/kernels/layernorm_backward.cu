@@ -24,6 +24,8 @@ struct Problem {
         rms(op.rms) {}
 
   [[nodiscard]] __device__ float mean_of(int64_t row) const { return rms ? 0 : mean[row]; }
+  /// RMSNorm subtracts no mean, so its gradient lacks the term that comes from one.
+  [[nodiscard]] __device__ float unless_rms(float term) const { return rms ? 0 : term; }
 
   const T *dy, *dskip, *x;
   const float *weight, *mean, *rstd;
@@ -156,7 +158,7 @@ __global__ void __launch_bounds__(MaxThreads, 1)
   const float per_channel = 1 / static_cast<float>(p.channels);
   Floats<kW> columns[kSums]{};
   const auto store = [&](int64_t row, const RowPack<T>& pack, float g_sum, float gx_sum) {
-    const Floats<kW> dx = pack.dx(weight, p.rms ? 0 : g_sum * per_channel, gx_sum * per_channel);
+    const Floats<kW> dx = pack.dx(weight, p.unless_rms(g_sum * per_channel), gx_sum * per_channel);
     columns[2] += dx;
     P::of(dx).store(p.dx + row * p.channels + c);
     if constexpr (Casts) P::of(dx).store(shared_memory<T>() + row % kStagedRows * p.channels + c);
