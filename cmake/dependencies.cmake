@@ -15,9 +15,12 @@ target_include_directories(kiln_libcsv INTERFACE ${CSV_INCLUDE_DIR})
 target_link_libraries(kiln_libcsv INTERFACE ${CSV_LIBRARY})
 pkg_check_modules(Pcre2 REQUIRED IMPORTED_TARGET libpcre2-8)
 pkg_check_modules(Utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
+pkg_check_modules(Crypto REQUIRED IMPORTED_TARGET libcrypto)
+pkg_check_modules(Toml REQUIRED IMPORTED_TARGET tomlplusplus)
 # What the library links with, apart from CUDA's libraries.
 set(kiln_libraries PkgConfig::OpenBLAS CURL::libcurl ZLIB::ZLIB PkgConfig::Zstd PkgConfig::Pcre2
-                   PkgConfig::Utf8proc LibArchive::LibArchive kiln_libcsv ${CMAKE_DL_LIBS})
+                   PkgConfig::Utf8proc LibArchive::LibArchive kiln_libcsv PkgConfig::Crypto
+                   PkgConfig::Toml ${CMAKE_DL_LIBS})
 
 # Reports a missing optional part, which is an error if its option was set to ON.
 function(kiln_missing option name reason cost)
@@ -39,8 +42,20 @@ if(KILN_MPI)
   endif()
 endif()
 if(NOT KILN_HAS_MPI)
-  kiln_missing(KILN_MPI MPI "no MPI was found"
-               "mpirun needs MASTER_ADDR, and CPU ranks exchange everything through rank 0")
+  kiln_missing(KILN_MPI MPI "no MPI was found" "mpirun needs MASTER_ADDR")
+endif()
+
+set(KILN_HAS_GLOO OFF)
+if(KILN_GLOO)
+  find_path(GLOO_INCLUDE_DIR gloo/alltoallv.h)
+  find_library(GLOO_LIBRARY gloo)
+  if(GLOO_INCLUDE_DIR AND GLOO_LIBRARY)
+    set(KILN_HAS_GLOO ON)
+    message(STATUS "kiln: Gloo is on")
+  endif()
+endif()
+if(NOT KILN_HAS_GLOO)
+  kiln_missing(KILN_GLOO Gloo "Gloo was not found" "a run can have only one rank")
 endif()
 
 set(KILN_ARROW AUTO CACHE STRING "Read Parquet and Arrow files: ON, OFF or AUTO")

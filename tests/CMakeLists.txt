@@ -11,12 +11,11 @@ target_compile_options(kiln_tokenizer_probe PRIVATE -O0)
 
 file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
 list(FILTER sources EXCLUDE REGEX "/(graph|tuning)_test\\.cpp$")  # These need CUDA's headers.
-file(GLOB references CONFIGURE_DEPENDS float64*.cpp float64/*.cpp)
-add_executable(kiln_tests ${sources} ${references} support.cpp fuzz/parsers.cpp)
+add_executable(kiln_tests ${sources} float64_outputs.cpp support.cpp fuzz/parsers.cpp)
 target_link_libraries(kiln_tests PRIVATE kiln kiln_internal GTest::gmock GTest::gtest_main)
 # GoogleTest's templates take far longer to optimise than the tests take to run.
 target_compile_options(kiln_tests PRIVATE -O0)
-set_source_files_properties(${references} PROPERTIES COMPILE_OPTIONS -O2)
+set_source_files_properties(float64_outputs.cpp PROPERTIES COMPILE_OPTIONS -O1)
 
 if(KILN_HAS_CUDA)
   add_library(foreign_kernel SHARED foreign_kernel.cu)

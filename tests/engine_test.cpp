@@ -217,7 +217,7 @@ TEST_P(Fp8AndMuon, AGradientThatIsNotFiniteReachesNeitherWeightsNorScales) {
 }
 
 TEST_P(Fp8AndMuon, EachKernelOfAPassAgreesWithTheCpu) {
-  const lab::Findings findings = lab::verify_against_cpu(in_fp8(), noisy_weights(kSmall), 2, 64, 0);
+  const lab::Findings findings = lab::verify_kernels(in_fp8(), noisy_weights(kSmall), 2, 64, 0);
   int casts = 0;
   for (const lab::Finding& finding : findings) {
     EXPECT_TRUE(finding.comparison.passed) << finding.kernel;

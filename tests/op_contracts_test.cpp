@@ -5,7 +5,7 @@
 #include <numeric>
 #include <set>
 
-#include "float64/outputs.h"
+#include "float64_outputs.h"
 #include "lab/kernel_bench.h"
 #include "ops/attention.h"
 #include "ops/rope.h"

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "float64/outputs.h"
+#include "float64_outputs.h"
 #include "lab/kernel_bench.h"
 #include "lab/reference.h"
 #include "ops/attention.h"

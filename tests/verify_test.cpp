@@ -94,8 +94,7 @@ TEST_P(Verify, PassesAgainstTheCpu) {
                                     {kOdd, 1},
                                     {kQwen3, 64},
                                     {kOddQwen2, 37}}) {
-    const lab::Findings findings =
-        lab::verify_against_cpu(compute(), noisy_weights(config), 3, seq, 0);
+    const lab::Findings findings = lab::verify_kernels(compute(), noisy_weights(config), 3, seq, 0);
     EXPECT_GT(findings.size(), 2 * 18);
     EXPECT_THAT(failures(findings), testing::IsEmpty()) << to_string(config) << ", T=" << seq;
   }
@@ -121,10 +120,10 @@ TEST_P(Verify, ReportsAFaultInEachKindOfKernelAndNoOther) {
                                                              {"head", "dx"}};
   const HostWeights weights = noisy_weights(kSmall);
   std::set<std::string> planted;
-  for (const lab::Finding& first : lab::verify_against_cpu(compute(), weights, 2, 64, 0)) {
+  for (const lab::Finding& first : lab::verify_kernels(compute(), weights, 2, 64, 0)) {
     if (!planted.insert(first.kernel).second) continue;
     const Compute faulty = with_fault(compute(), {first.kernel, outputs.at(first.kernel), 0});
-    EXPECT_THAT(failures(lab::verify_against_cpu(faulty, weights, 2, 64, 0)),
+    EXPECT_THAT(failures(lab::verify_kernels(faulty, weights, 2, 64, 0)),
                 testing::ElementsAre(fmt::format("{} {}", first.layer, first.kernel)));
   }
   EXPECT_GE(planted.size(), 13);
@@ -241,7 +240,7 @@ TEST_F(GpuKernelChoice, MakesTheModelUseThatVariant) {
   Compute compute = compute_for(kGpuBf16);
   compute.options.kernels = parse_kernel_choices(
       {"matmul_gelu_backward=unfused", "gelu_backward=scalar:64"}, compute.backend->variants());
-  EXPECT_THAT(lab::verify_against_cpu(compute, noisy_weights(kSmall), 2, 64, 0),
+  EXPECT_THAT(lab::verify_kernels(compute, noisy_weights(kSmall), 2, 64, 0),
               testing::Contains(testing::Field(&lab::Finding::variant, "scalar")));
 }
 

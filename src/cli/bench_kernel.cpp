@@ -17,6 +17,7 @@ struct BenchKernelFlags {
   lab::CaseShape shape;
   std::optional<int64_t> heads;
   bool quick = false;
+  bool list = false;
   ComputeFlags compute;
 };
 
@@ -42,6 +43,23 @@ void check_variant_names(const std::vector<std::string>& names, const std::vecto
       reject("unknown variant '{}'; here the chosen kernels have {}", name, fmt::join(known, ", "));
     }
   }
+}
+
+/// Each kernel with its cases, and this device's variants in the order that they are tried.
+void print_list(const std::vector<lab::Case>& cases, const Backend& backend, bool json) {
+  Json kernels = Json::array();
+  for (const lab::Case& which : cases) {
+    if (kernels.empty() || kernels.back()["kernel"] != which.kernel) {
+      std::vector<std::string_view> variants;
+      for (const Variant& variant : backend.variants()) {
+        if (variant.op == which.op) variants.push_back(variant.name);
+      }
+      kernels.push_back({{"kernel", which.kernel}, {"variants", variants}});
+      if (!json) fmt::print("{:<28}{}\n", which.kernel, fmt::join(variants, ", "));
+    }
+    kernels.back()["cases"].push_back(which.label);
+  }
+  if (json) fmt::print("{}\n", to_line({{"device", backend.info().name}, {"kernels", kernels}}));
 }
 
 /// Prints rows as they come, or keeps them for JSON.
@@ -114,6 +132,10 @@ class Table {
 
 int run_bench_kernel(const BenchKernelFlags& flags) {
   const std::vector<lab::Case> cases = chosen_cases(flags.names);
+  if (flags.list) {
+    print_list(cases, *flags.compute.open().backend, flags.compute.json);
+    return 0;
+  }
   lab::CaseShape shape = flags.shape;
   shape.heads = flags.heads.value_or(shape.channels % 64 == 0 ? shape.channels / 64 : 1);
   Config{shape.layers, shape.heads, shape.channels, shape.seq, shape.vocab}.validate("the shape");
@@ -146,6 +168,8 @@ void add_bench_kernel(Command& bench) {
   Command command = bench.add("kernel", "Check and time each variant of a kernel",
                               [flags] { return run_bench_kernel(*flags); });
   command.texts("NAME", flags->names, "The kernels. Default: all");
+  command.toggle("--list", flags->list,
+                 "Only list the kernels, with their variants on this device");
   command.texts("--variant", flags->variants, "Only these variants");
   command.toggle("--quick", flags->quick, "Only each variant's default block size");
   command.number("--batch", flags->shape.batch, kExtent, "B");

@@ -8,20 +8,34 @@
 namespace kiln::cli {
 namespace {
 
-/// CLI11 takes "[a,b]" for a list, and gives "{}" and "%%" meanings of its own. If a file has such
-/// a name, a NUL after it keeps it whole. No argument can end in a NUL otherwise.
-std::string protected_if_a_path(std::string argument) {
-  const std::string value =
-      argument.starts_with("--") ? argument.substr(argument.find('=') + 1) : argument;
+bool is_flag(std::string_view word) {
+  const std::string_view name = word.substr(0, word.find('='));
+  return word == "-h" ||
+         (name.size() > 2 && name.starts_with("--") && name[2] != '-' &&
+          name.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789-_") == std::string::npos);
+}
+
+/// Ends an argument in a NUL, which none can have otherwise, if its value must be taken as it is.
+/// CLI11 takes "[a,b]" for a list, and gives "{}" and "%%" meanings of their own, even if a file
+/// has such a name. After "--flag=" it would take the next argument. And only a value that was
+/// joined to its flag may look like a flag itself.
+std::string protected_if_literal(std::string argument) {
+  const bool is_joined = is_flag(argument) && argument.find('=') != std::string::npos;
+  const std::string value = is_joined ? argument.substr(argument.find('=') + 1) : argument;
+  const bool is_special = value.starts_with('[') || value == "{}" || value == "%%";
   std::error_code ignored;
-  if ((value.starts_with('[') || value == "{}" || value == "%%") &&
-      std::filesystem::exists(value, ignored))
+  if ((is_special && std::filesystem::exists(value, ignored)) ||
+      (is_joined && (value.empty() || is_flag(value))))
     argument += '\0';
   return argument;
 }
 
 void set_unprotected(const Setting& setting, Setting::Values values) {
   for (std::string& value : values) {
+    if (is_flag(value) && setting.name.starts_with('-')) {
+      reject("{0} needs a value, and the flag {1} follows it; if that is the value, write {0}={1}",
+             setting.name, value.substr(0, value.find('\0')));
+    }
     if (value.ends_with('\0')) value.pop_back();
   }
   setting.set(values);
@@ -134,7 +148,7 @@ int run_program(int argc, const char* const* argv, const std::function<void(Comm
   declare(program);
   try {
     std::vector<std::string> last_first;  // CLI11 takes them in this order.
-    for (int i = argc - 1; i > 0; --i) last_first.push_back(protected_if_a_path(argv[i]));
+    for (int i = argc - 1; i > 0; --i) last_first.push_back(protected_if_literal(argv[i]));
     app.parse(last_first);
   } catch (const CLI::RuntimeError& status) {
     return status.get_exit_code();

@@ -1,9 +1,9 @@
-#include <csignal>
 #include <exception>
 #include <filesystem>
 
 #include "cli/command.h"
 #include "cli/process.h"
+#include "cli/startup.h"
 #include "system/log.h"
 
 namespace {
@@ -39,7 +39,7 @@ int run(const std::vector<const char*>& words) {
 
 int main(int argc, char** argv) {
   try {
-    std::signal(SIGXFSZ, SIG_IGN);  // So that a file size limit is an error like a full disk.
+    kiln::cli::set_up_process();
     const int status = run({argv, argv + argc});
     kiln::cli::flush_results();
     return status;

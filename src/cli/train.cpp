@@ -4,6 +4,7 @@
 #include "cli/flags.h"
 #include "cli/process.h"
 #include "cli/stop_signals.h"
+#include "train/config_file.h"
 #include "train/overview.h"
 #include "train/trainer.h"
 
@@ -12,10 +13,12 @@ namespace {
 
 struct TrainFlags {
   TrainSettings settings;
+  std::string config;
   bool json = false;
 };
 
 void declare_flags(Command& command, TrainFlags& flags) {
+  command.text("--config", flags.config, "A TOML file of these settings, which flags override");
   declare_step(command, flags.settings);
   declare_examples(command, flags.settings.examples);
   command.settings(
@@ -46,6 +49,7 @@ void declare_flags(Command& command, TrainFlags& flags) {
         "Steps; 0 for only at the end. Default: 250, or up to a tenth of --steps for trained "
         "weights"},
        {"--val-tokens", "The most to validate on. Default: 20 × --batch rows, or 320 for auto"},
+       {"--early-stopping", "End the run after so many validations with no new best; 0 for never"},
        {"--hellaswag", "Also score this HellaSwag file at each validation"},
        {"--sample-every", "Steps; 0 for only at the end"},
        {"--sample-tokens", "A sample's length. Default: 256 bytes or 64 tokens"},
@@ -53,6 +57,7 @@ void declare_flags(Command& command, TrainFlags& flags) {
        {"--save-minutes", "The longest time without a checkpoint; 0 for no limit"},
        {"--keep", "The latest checkpoints that stay; 0 for all"},
        {"--keep-every", "Steps between milestones, which are saved and stay"},
+       {"--no-keep-best", "Keep no copy of the model with the best validation loss"},
        {"--gpus", "Start so many ranks on this machine, each on a GPU or else on the CPU"},
        {"--rank-timeout",
         "Seconds after which a rank that is missing, silent or stuck ends the run"}});
@@ -63,6 +68,7 @@ void print_summary(const TrainingSummary& summary, const RunPlan& plan, bool jso
   const Json& line = summary.last_line;
   const Json val_loss = line.value("val_loss", Json());
   const std::string model = summary.model;
+  const std::optional<BestModel>& best = summary.best;
   if (json) {
     const std::optional<double>& ms = summary.median_milliseconds;
     fmt::print("{}\n",
@@ -74,11 +80,20 @@ void print_summary(const TrainingSummary& summary, const RunPlan& plan, bool jso
                          ms ? Json(1000 * static_cast<double>(plan.step.tokens()) / *ms) : Json()},
                         {"memory_bytes", summary.memory_bytes},
                         {"model", model},
+                        {"best_step", best ? Json(best->step) : Json()},
+                        {"best_val_loss", best ? Json(best->val_loss) : Json()},
+                        {"best_model", best ? Json(best->folder.string()) : Json()},
                         {"sample", summary.sample}}));
     return;
   }
   if (val_loss.is_number()) fmt::print("Validation loss {:.4f}. ", val_loss.get<double>());
   fmt::print("The model is in {}\n", model);
+  if (best && best->step != line.at("step")) {
+    fmt::print(
+        "The best validation loss was {:.4f}, at step {}. That model is in {}, or for short {}\n",
+        best->val_loss, best->step, best->folder.string(),
+        (plan.directory.path() / "best").string());
+  }
   if (!summary.sample.empty())
     fmt::print("Sample{}:\n{}\n", plan.data.tokenizer.has_token_bytes() ? "" : ", as ids",
                summary.sample);
@@ -112,6 +127,7 @@ void add_train(Command& program) {
   const auto command = std::make_shared<Command>(program);
   *command = program.add("train", "Train or fine-tune a model", [flags, command] {
     flags->settings.given = command->given(table_of(flags->settings));
+    if (!flags->config.empty()) flags->settings = with_config_file(flags->settings, flags->config);
     return run_train(*flags);
   });
   declare_flags(*command, *flags);

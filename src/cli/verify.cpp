@@ -6,8 +6,6 @@
 #include <set>
 
 #include "cli/flags.h"
-#include "system/log.h"
-
 #include "system/json.h"
 
 namespace kiln::cli {
@@ -86,10 +84,7 @@ int run_verify(const VerifyFlags& flags) {
   } else if (!flags.debug_state.empty()) {
     findings = lab::verify_debug_state(compute, weights, flags.debug_state);
   } else {
-    if (!compute.backend->info().is_gpu) {
-      notice_once("the CPU is its own reference here, so only values that are not finite can fail");
-    }
-    findings = lab::verify_against_cpu(compute, weights, flags.batch, seq, flags.seed);
+    findings = lab::verify_kernels(compute, weights, flags.batch, seq, flags.seed);
   }
   const int64_t failed = std::count_if(findings.begin(), findings.end(),
                                        [](const lab::Finding& f) { return !f.comparison.passed; });
@@ -101,7 +96,7 @@ int run_verify(const VerifyFlags& flags) {
 
 void add_verify(Command& program) {
   const auto flags = std::make_shared<VerifyFlags>();
-  Command command = program.add("verify", "Check each kernel, against the CPU or against a file",
+  Command command = program.add("verify", "Check each kernel, against the CPU, float64 or a file",
                                 [flags] { return run_verify(*flags); });
   command.text("--model", flags->model, kModelHelp);
   command.require("--model");

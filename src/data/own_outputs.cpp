@@ -48,10 +48,12 @@ bool receives_our_output(const Path& file) {
 
 std::optional<Path> run_of(const Path& file) {
   Path run = file.parent_path();
-  if (run.filename().string().starts_with("step_")) {
+  const std::string folder = run.filename();
+  if (folder.starts_with("step_") || folder.starts_with("best_")) {
     run = run.parent_path();
-  } else if (!is_among(file.filename(),
-                       {"run.json", "metrics.jsonl", "samples.jsonl", "tuning.txt"})) {
+  } else if (!file.filename().string().starts_with("events.out.tfevents.") &&
+             !is_among(file.filename(), {"run.json", "config.toml", "metrics.jsonl",
+                                         "samples.jsonl", "tuning.txt"})) {
     return std::nullopt;
   }
   return opening_has(run / "run.json", "\"kiln-run\"") ? std::optional(run / ".") : std::nullopt;

@@ -241,8 +241,9 @@ std::map<int64_t, Path> numbered_entries(const Path& folder, std::string_view pr
   for (const Path& path : std::filesystem::directory_iterator(folder)) {
     const std::string name = path.filename();
     if (!name.starts_with(prefix)) continue;
-    if (const auto number = parse_exactly<int64_t>(name.substr(prefix.size())))
-      entries[*number] = path;
+    const int64_t number = parse_exactly<int64_t>(name.substr(prefix.size())).value_or(-1);
+    // Any other spelling, such as step_5, is the user's own and must not hide the real one.
+    if (number >= 0 && name == fmt::format("{}{:08}", prefix, number)) entries[number] = path;
   }
   return entries;
 }

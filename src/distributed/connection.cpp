@@ -4,11 +4,13 @@
 
 #include <cerrno>
 
+#include "core/parse.h"
+
 namespace kiln::distributed {
 namespace {
 
 /// The last two bytes are the protocol's version.
-constexpr std::array<char, 6> kMagic{'k', 'i', 'l', 'n', 0, 1};
+constexpr std::array<char, 6> kMagic{'k', 'i', 'l', 'n', 0, 2};
 
 struct Header {
   std::array<char, 6> magic = kMagic;
@@ -20,6 +22,21 @@ struct Header {
 bool may_try_again() { return errno == EAGAIN || errno == EINTR; }
 
 }  // namespace
+
+std::string packed(const std::vector<std::string>& texts) {
+  std::string all;
+  for (const std::string& text : texts) all.append(std::to_string(text.size()) + "\n").append(text);
+  return all;
+}
+
+std::vector<std::string> unpacked(std::string_view all) {
+  std::vector<std::string> texts;
+  while (!all.empty()) {
+    const std::size_t size = parse_exactly<std::size_t>(take_line(all)).value_or(0);
+    all.remove_prefix(texts.emplace_back(all.substr(0, size)).size());
+  }
+  return texts;
+}
 
 void Connection::send(const Message& message) {
   if (is_closed()) return;

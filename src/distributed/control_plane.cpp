@@ -36,30 +36,48 @@ ControlPlane::ControlPlane(const Launch& launch, Rendezvous joined)
 
 ControlPlane::~ControlPlane() { stop_watchdog(); }
 
-std::string ControlPlane::exchange(std::string message, const Combine& combine) {
+std::vector<std::string> ControlPlane::await_strings(Peer& peer,
+                                                     std::unique_lock<std::mutex>& lock) {
+  message_arrived_.wait(lock, [&] { return !peer.inbox.empty(); });
+  std::vector<std::string> strings = unpacked(peer.inbox.front());
+  peer.inbox.pop_front();
+  if (std::ssize(strings) != launch_.ranks)
+    end_process({Kind::kEnd, kFailed, fmt::format("rank {} is out of step", peer.rank)}, true);
+  return strings;
+}
+
+std::vector<std::string> ControlPlane::exchange(const std::vector<std::string>& by_rank) {
   const Waiting waiting;
   std::unique_lock lock(mutex_);
-  std::vector<std::string> messages;
-  if (rank_ == 0) {
-    messages.push_back(std::move(message));
-  } else {
-    send(peers_[0], {Kind::kData, 0, std::move(message)});
+  if (rank_ > 0) {
+    send(peers_[0], {Kind::kData, 0, packed(by_rank)});
+    return await_strings(peers_[0], lock);
   }
-  for (Peer& peer : peers_) {
-    message_arrived_.wait(lock, [&] { return !peer.inbox.empty(); });
-    messages.push_back(std::move(peer.inbox.front()));
-    peer.inbox.pop_front();
+  std::vector<std::vector<std::string>> to_rank(launch_.ranks);
+  for (int from = 0; from < launch_.ranks; ++from) {
+    const std::vector<std::string> theirs =
+        from == 0 ? by_rank : await_strings(peers_[from - 1], lock);
+    for (int to = 0; to < launch_.ranks; ++to) to_rank[to].push_back(theirs[to]);
   }
-  if (rank_ > 0) return std::move(messages[0]);
-  lock.unlock();
-  std::vector<std::string> replies = combine(messages);
-  lock.lock();
-  for (Peer& peer : peers_) send(peer, {Kind::kData, 0, std::move(replies.at(peer.rank))});
-  return std::move(replies[0]);
+  for (Peer& peer : peers_) send(peer, {Kind::kData, 0, packed(to_rank[peer.rank])});
+  return to_rank[0];
+}
+
+std::string ControlPlane::reachable_address() {
+  std::string own;
+  {
+    const std::scoped_lock lock(mutex_);
+    for (const Peer& peer : peers_) {
+      if (own.empty() || is_loopback(own)) own = peer.connection.own_address();
+    }
+  }
+  // A rank that reached rank 0 over loopback is on its machine, and so has its address too.
+  const std::string roots = exchange(std::vector(launch_.ranks, own))[0];
+  return is_loopback(own) ? roots : own;
 }
 
 void ControlPlane::leave() {
-  exchange("", [](const std::vector<std::string>& messages) { return messages; });
+  exchange(std::vector<std::string>(launch_.ranks));
   if (rank_ > 0) {
     watchdog_.join();  // The watchdog returns when rank 0's final message arrives.
     peers_.clear();
@@ -76,6 +94,11 @@ void ControlPlane::abort(int status, const std::string& reason) {
   send(peers_[0], end);
   // The watchdog ends the process, when rank 0 answers or when it times out.
   while (true) message_arrived_.wait(lock);
+}
+
+void ControlPlane::abort_after_watchdog(const std::string& reason) {
+  std::this_thread::sleep_for(std::chrono::seconds(2));
+  abort(kFailed, reason);
 }
 
 void ControlPlane::run_watchdog() {
@@ -96,8 +119,7 @@ void ControlPlane::run_watchdog() {
     if (now >= next_heartbeat) {
       const Heartbeat heartbeat = Heartbeat::of_this_process();
       hangs_.note(rank_, heartbeat);
-      for (Peer& peer : peers_)
-        peer.connection.send({Kind::kHeartbeat, 0, std::string(bytes_of_value(heartbeat))});
+      for (Peer& peer : peers_) peer.connection.send(message_of(Kind::kHeartbeat, heartbeat));
       next_heartbeat = in_seconds(kHeartbeatSeconds);
     }
     sockets.clear();
@@ -125,10 +147,8 @@ void ControlPlane::handle(Peer& peer, Message message) {
   if (message.kind == Kind::kData) {
     peer.inbox.push_back(std::move(message.body));
     message_arrived_.notify_one();
-  } else if (message.kind == Kind::kHeartbeat && message.body.size() == sizeof(Heartbeat)) {
-    Heartbeat heartbeat;
-    std::memcpy(static_cast<void*>(&heartbeat), message.body.data(), sizeof heartbeat);
-    hangs_.note(peer.rank, heartbeat);
+  } else if (const auto heartbeat = message.as<Heartbeat>(Kind::kHeartbeat)) {
+    hangs_.note(peer.rank, *heartbeat);
   } else if (message.kind == Kind::kEnd && rank_ > 0) {
     if (message.status != 0) end_process(message, !launch_.shares_output);
     is_over_ = true;

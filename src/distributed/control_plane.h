@@ -2,7 +2,6 @@
 
 #include <condition_variable>
 #include <deque>
-#include <functional>
 #include <mutex>
 #include <thread>
 
@@ -21,16 +20,20 @@ class ControlPlane {
   ControlPlane& operator=(const ControlPlane&) = delete;
   ~ControlPlane();
 
-  /// Takes each rank's message, and returns each rank's reply.
-  using Combine = std::function<std::vector<std::string>(const std::vector<std::string>&)>;
-  /// Sends a message to rank 0, which runs `combine`, and returns this rank's reply. All ranks must
-  /// call it.
-  std::string exchange(std::string message, const Combine& combine);
+  /// Gives each rank the string at its index, and returns those that the ranks have for this one.
+  /// All ranks must call it. It goes through rank 0, and serves only to set up the collectives.
+  std::vector<std::string> exchange(const std::vector<std::string>& by_rank);
+  /// Returns an address of this machine that the other ranks can reach. It is loopback if they all
+  /// are on this one. All ranks must call it.
+  [[nodiscard]] std::string reachable_address();
 
   /// Waits for all ranks, and stops watching them.
   void leave();
   /// Ends all ranks with this status.
   [[noreturn]] void abort(int status, const std::string& reason);
+  /// For a collective that has failed. The usual cause is a lost rank, which the watchdog can name,
+  /// so it gets a moment to end the run first.
+  [[noreturn]] void abort_after_watchdog(const std::string& reason);
 
  private:
   struct Peer {
@@ -40,6 +43,7 @@ class ControlPlane {
     double silent_seconds = 0;
   };
 
+  std::vector<std::string> await_strings(Peer& peer, std::unique_lock<std::mutex>& lock);
   void run_watchdog();
   void receive_from(Peer& peer, bool is_ready, double seconds);
   void handle(Peer& peer, Message message);

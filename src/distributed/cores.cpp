@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "system/cpu_quota.h"
 #include "system/environment.h"
 #include "system/file.h"
 
@@ -37,10 +38,12 @@ std::string allowed_cores() {
   return std::string(bytes_of_value(cores));
 }
 
-void split_cores_among(int ranks) {
+void split_cores_among(int on_same_cores, int on_machine) {
   if (environment("OMP_NUM_THREADS")) return;
-  const cpu_set_t cores = cores_of(0);
-  omp_set_num_threads(std::max(1, CPU_COUNT(&cores) / ranks));
+  // With OMP_PROC_BIND, this thread has been bound to one core already, and only OpenMP knows all.
+  const int share =
+      std::min(omp_get_num_procs() / on_same_cores, cpu_quota().value_or(CPU_SETSIZE) / on_machine);
+  omp_set_num_threads(std::max(1, share));
 }
 
 }  // namespace kiln::distributed

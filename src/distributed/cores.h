@@ -14,8 +14,9 @@ void undo_default_binding();
 /// Returns this process's CPU affinity mask as bytes, so that ranks can compare theirs.
 [[nodiscard]] std::string allowed_cores();
 
-/// Gives OpenMP an equal share of the cores that `ranks` processes have in common, unless
-/// OMP_NUM_THREADS is set.
-void split_cores_among(int ranks);
+/// Gives OpenMP an equal share of the cores that `on_same_cores` processes have in common, and no
+/// more than an equal share of a container's quota among `on_machine`. OMP_NUM_THREADS overrides
+/// it.
+void split_cores_among(int on_same_cores, int on_machine);
 
 }  // namespace kiln::distributed

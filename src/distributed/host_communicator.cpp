@@ -5,57 +5,16 @@
 
 #include "core/check.h"
 #include "core/host_tensor.h"
-#include "distributed/control_plane.h"
+#include "distributed/heartbeat.h"
+#include "distributed/transport.h"
 
 namespace kiln::distributed {
 namespace {
 
-/// Sends everything to rank 0 and back, so rank 0's network carries one copy for each rank.
-class StarTransport final : public Transport {
- public:
-  explicit StarTransport(const ProcessGroup& group)
-      : control_plane_(group.control_plane()), rank_(group.rank()) {}
-
-  void reduce_scatter(const float* whole, float* own, const std::vector<int>& counts) override {
-    const std::size_t size = std::accumulate(counts.begin(), counts.end(), 0);
-    const auto add_and_split = [&](const std::vector<std::string>& messages) {
-      std::vector<float> sums(size);
-      std::vector<float> terms(size);
-      for (const std::string& message : messages) {
-        message.copy(reinterpret_cast<char*>(terms.data()), size * sizeof(float));
-        std::transform(sums.begin(), sums.end(), terms.begin(), sums.begin(), std::plus());
-      }
-      std::vector<std::string> parts;
-      std::span<float> rest = sums;
-      for (const int count : counts) {
-        parts.emplace_back(bytes_of(rest.first(count)));
-        rest = rest.subspan(count);
-      }
-      return parts;
-    };
-    control_plane_->exchange(std::string(bytes_of(std::span(whole, size))), add_and_split)
-        .copy(reinterpret_cast<char*>(own), counts[rank_] * sizeof(float));
-  }
-
-  void all_gather(const char* own, char* whole, const std::vector<int>& counts) override {
-    const auto join = [](const std::vector<std::string>& parts) {
-      return std::vector(parts.size(), std::accumulate(parts.begin(), parts.end(), std::string()));
-    };
-    control_plane_->exchange(std::string(own, own + counts[rank_]), join)
-        .copy(whole, std::accumulate(counts.begin(), counts.end(), 0));
-  }
-
- private:
-  ControlPlane* control_plane_;
-  int rank_;
-};
-
 class HostCommunicator final : public GroupCommunicator {
  public:
   explicit HostCommunicator(const ProcessGroup& group)
-      : GroupCommunicator(group),
-        star_(group),
-        transport_(group.mpi() != nullptr ? static_cast<Transport*>(group.mpi()) : &star_) {}
+      : GroupCommunicator(group), transport_(&group.transport()) {}
 
   void reduce_scatter(const Tensor& whole, const Tensor& own, const Counts& counts,
                       Stream /*stream*/) override {
@@ -79,7 +38,7 @@ class HostCommunicator final : public GroupCommunicator {
   }
 
  private:
-  /// Cuts a collective into chunks, which keeps MPI's counts within an int and rank 0's buffers
+  /// Cuts a collective into chunks, which keeps MPI's counts within an int and Gloo's buffers
   /// small. For each chunk, `move` gets its offset in the whole tensor, its offset in this rank's
   /// part, and each rank's share of it. All three are counts of elements, multiplied by `width`.
   template <class Move>
@@ -101,7 +60,6 @@ class HostCommunicator final : public GroupCommunicator {
     }
   }
 
-  StarTransport star_;
   Transport* transport_;
 };
 

@@ -22,8 +22,7 @@ class GroupCommunicator : public Communicator {
   ProcessGroup group_;
 };
 
-/// Makes a communicator for tensors on the CPU. It uses MPI if the rendezvous did, and otherwise
-/// sends everything through rank 0.
+/// Makes a communicator for tensors on the CPU.
 [[nodiscard]] std::shared_ptr<Communicator> make_host_communicator(const ProcessGroup& group);
 
 }  // namespace kiln::distributed

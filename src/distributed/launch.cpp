@@ -1,5 +1,7 @@
 #include "distributed/launch.h"
 
+#include <unistd.h>
+
 #include "core/check.h"
 #include "core/parse.h"
 #include "system/environment.h"
@@ -28,13 +30,27 @@ Launch from_variables(const char* rank_name, const char* size_name) {
   return {.rank = *rank, .ranks = *ranks, .host = environment("MASTER_ADDR").value_or("")};
 }
 
+/// torchrun keeps MASTER_PORT for its own store. Ranks that are each given the same number derive
+/// the same port from it, below Linux's ephemeral range. The next port up would often be that of
+/// another job.
+int port_beside(int taken) {
+  const int port = 10000 + taken % 10000;
+  return port == taken ? port + 10000 : port;
+}
+
 Launch from_rank_variables() {
   Launch launch = from_variables("RANK", "WORLD_SIZE");
   if (launch.ranks == 1) return launch;
   if (launch.host.empty())
     reject("WORLD_SIZE is {}, but MASTER_ADDR, rank 0's machine, is not set", launch.ranks);
   launch.port = master_port(kDefaultPort);
+  if (environment("TORCHELASTIC_RUN_ID") && !environment("KILN_PORT"))
+    launch.port = port_beside(launch.port);
   launch.local_rank = number_in("LOCAL_RANK", 0, kMostRanks);
+  if (number_in("LOCAL_WORLD_SIZE", 1, kMostRanks) == launch.ranks) {
+    launch.host = kLoopback;
+    launch.shares_output = environment("TORCHELASTIC_RUN_ID").has_value();
+  }
   return launch;
 }
 
@@ -66,9 +82,23 @@ std::string first_host(std::string_view list) {
   return host;
 }
 
+/// `srun -n4 --pty bash` gives the shell the variables of task 0 of four, but a command that is
+/// typed there runs once. An srun from that shell hands SLURM_PTY_PORT on to real tasks. Those are
+/// kiln itself, or else read from a pipe instead of a terminal.
+bool is_in_interactive_shell() {
+  if (environment("SLURM_PROCID") != "0") return false;
+  if (!environment("SLURM_PTY_PORT") && isatty(STDIN_FILENO) == 0) return false;
+  const std::optional<int> task = number_in("SLURM_TASK_PID", 0, INT32_MAX);
+  std::error_code ignored;
+  return task != getpid() &&
+         !(task && std::filesystem::is_fifo(fmt::format("/proc/{}/fd/0", *task), ignored));
+}
+
 Launch from_srun() {
+  if (is_in_interactive_shell()) return {};
   Launch launch = from_variables("SLURM_PROCID", "SLURM_STEP_NUM_TASKS");
   if (launch.ranks == 1) return launch;
+  if (environment("SLURM_STEP_NUM_NODES") == "1") launch.host = kLoopback;
   if (launch.host.empty())
     launch.host = first_host(environment("SLURM_STEP_NODELIST").value_or(""));
   if (launch.host.empty())
@@ -97,6 +127,9 @@ Launch launch_from_environment() {
   return {};
 }
 
-int master_port(int usual) { return number_in("MASTER_PORT", 1, UINT16_MAX).value_or(usual); }
+int master_port(int usual) {
+  return number_in(environment("KILN_PORT") ? "KILN_PORT" : "MASTER_PORT", 1, UINT16_MAX)
+      .value_or(usual);
+}
 
 }  // namespace kiln::distributed

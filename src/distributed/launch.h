@@ -9,12 +9,13 @@ namespace kiln::distributed {
 
 inline constexpr int kMostRanks = 1 << 14;
 inline constexpr double kDefaultTimeout = 300;
+inline constexpr const char* kLoopback = "127.0.0.1";
 
 /// How this process was started, and how it finds the other ranks.
 struct Launch {
   enum class Way : uint8_t {
     kAddress,  ///< Rank 0 listens at `host` and `port`.
-    kFolder,   ///< Rank 0 leaves its address in `folder`.
+    kFolder,   ///< Rank 0 leaves its address in `folder`. It listens as `host`, if there is one.
     kMpi,      ///< Rank 0 sends its address through MPI. Without MPI, it listens at `host`.
     kFork,     ///< This process is rank 0, and starts the rest.
   };
@@ -34,7 +35,7 @@ struct Launch {
 /// set, the process is the only rank.
 [[nodiscard]] Launch launch_from_environment();
 
-/// Returns MASTER_PORT, or `usual` if that is not set.
+/// Returns KILN_PORT, or else MASTER_PORT, or else `usual`.
 [[nodiscard]] int master_port(int usual);
 
 }  // namespace kiln::distributed

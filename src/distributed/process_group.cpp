@@ -1,31 +1,16 @@
 #include "distributed/process_group.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "core/check.h"
-#include "core/parse.h"
 #include "distributed/control_plane.h"
 #include "distributed/cores.h"
+#include "distributed/gloo.h"
 #include "system/log.h"
 
 namespace kiln::distributed {
 namespace {
-
-/// Joins strings into one message, with each string's size on a line before it.
-std::string packed(const std::vector<std::string>& texts) {
-  std::string all;
-  for (const std::string& text : texts) all.append(std::to_string(text.size()) + "\n").append(text);
-  return all;
-}
-
-std::vector<std::string> unpacked(std::string_view all) {
-  std::vector<std::string> texts;
-  while (!all.empty()) {
-    const std::size_t size = parse_exactly<std::size_t>(take_line(all)).value_or(0);
-    all.remove_prefix(texts.emplace_back(all.substr(0, size)).size());
-  }
-  return texts;
-}
 
 /// Looks a name up in a list of names and values that alternate.
 std::string value_of(const std::string& name, const std::vector<std::string>& metadata) {
@@ -39,12 +24,14 @@ std::string value_of(const std::string& name, const std::vector<std::string>& me
 
 ProcessGroup::ProcessGroup(const Launch& launch) : ranks_(launch.ranks) {
   if (ranks_ == 1) return;
+  require_gloo();
   undo_default_binding();
   Rendezvous joined = rendezvous(launch);
   rank_ = joined.rank;
   mpi_ = joined.mpi;
   control_plane_ = std::make_shared<ControlPlane>(launch, std::move(joined));
   if (!is_root()) silence_log();
+  gloo_ = connect_with_gloo(control_plane_, rank_, launch);
 
   const std::vector<std::string> machines = share(machine_name());
   const auto here = [&](int end) {
@@ -53,19 +40,31 @@ ProcessGroup::ProcessGroup(const Launch& launch) : ranks_(launch.ranks) {
   local_rank_ = launch.local_rank.value_or(here(rank_));
   local_ranks_ = here(ranks_);
   const std::vector<std::string> cores = share(machines[rank_] + allowed_cores());
-  split_cores_among(static_cast<int>(std::count(cores.begin(), cores.end(), cores[rank_])));
+  split_cores_among(static_cast<int>(std::count(cores.begin(), cores.end(), cores[rank_])),
+                    local_ranks_);
+}
+
+void ProcessGroup::all_gather(std::string_view own, void* whole,
+                              const std::vector<int>& sizes) const {
+  if (!gloo_) {
+    own.copy(static_cast<char*>(whole), own.size());
+    return;
+  }
+  const Waiting waiting;
+  gloo_->all_gather(own.data(), static_cast<char*>(whole), sizes);
 }
 
 std::vector<std::string> ProcessGroup::share(const std::string& message) const {
-  if (!control_plane_) return {message};
-  return unpacked(control_plane_->exchange(message, [](const std::vector<std::string>& messages) {
-    return std::vector(messages.size(), packed(messages));
-  }));
+  const std::vector<int> sizes = gather(static_cast<int>(message.size()));
+  std::string all(std::accumulate(sizes.begin(), sizes.end(), std::size_t{0}), '\0');
+  if (!all.empty()) all_gather(message, all.data(), sizes);
+  std::vector<std::string> messages;
+  std::size_t start = 0;
+  for (const int size : sizes) start += messages.emplace_back(all, start, size).size();
+  return messages;
 }
 
-void ProcessGroup::check_size(const std::string& message, std::size_t bytes) {
-  if (message.size() != bytes) fail("the ranks are out of step: do all run the same kiln?");
-}
+Transport& ProcessGroup::transport() const { return mpi_ != nullptr ? *mpi_ : *gloo_; }
 
 void ProcessGroup::all_or_throw(const std::function<void()>& work) const {
   if (!control_plane_) {

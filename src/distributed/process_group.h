@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <functional>
 #include <memory>
 #include <string>
@@ -12,6 +13,7 @@ namespace kiln::distributed {
 
 class ControlPlane;
 class Mpi;
+class Transport;
 
 /// The ranks of a run, with collectives for small values on the host. Copies refer to the same
 /// group. All ranks must make the same calls in the same order. If a rank is lost, no call throws:
@@ -37,13 +39,11 @@ class ProcessGroup {
   template <class T>
     requires std::is_trivially_copyable_v<T>
   [[nodiscard]] std::vector<T> gather(const T& value) const {
+    std::vector<std::array<char, sizeof(T)>> all(ranks_);
+    all_gather(bytes_of_value(value), all.data(), std::vector<int>(ranks_, sizeof(T)));
     std::vector<T> values;
-    for (const std::string& bytes : share(std::string(bytes_of_value(value)))) {
-      check_size(bytes, sizeof(T));
-      T theirs;
-      std::memcpy(static_cast<void*>(&theirs), bytes.data(), sizeof(T));
-      values.push_back(theirs);
-    }
+    values.reserve(all.size());
+    for (const auto& bytes : all) values.push_back(std::bit_cast<T>(bytes));
     return values;
   }
 
@@ -71,16 +71,16 @@ class ProcessGroup {
   /// several ranks.
   [[noreturn]] void abort(int status, const std::string& reason) const;
 
-  /// Returns null in a group of one.
-  [[nodiscard]] ControlPlane* control_plane() const { return control_plane_.get(); }
-  /// Returns null unless the rendezvous went through MPI.
-  [[nodiscard]] Mpi* mpi() const { return mpi_; }
+  /// What carries tensors between CPUs: MPI if the rendezvous went through it, and otherwise Gloo.
+  /// The group must have several ranks.
+  [[nodiscard]] Transport& transport() const;
 
  private:
-  static void check_size(const std::string& message, std::size_t bytes);
+  void all_gather(std::string_view own, void* whole, const std::vector<int>& sizes) const;
 
   int rank_ = 0, ranks_ = 1, local_rank_ = 0, local_ranks_ = 1;
   std::shared_ptr<ControlPlane> control_plane_;
+  std::shared_ptr<Transport> gloo_;
   Mpi* mpi_ = nullptr;
 };
 

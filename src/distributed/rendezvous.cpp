@@ -16,6 +16,7 @@
 #include <thread>
 
 #include "core/check.h"
+#include "distributed/handshake.h"
 #include "distributed/rendezvous_server.h"
 #include "system/log.h"
 
@@ -26,7 +27,7 @@ using Kind = Message::Kind;
 
 /// Where rank 0 listens.
 struct RootAddress {
-  uint64_t key = 0;  ///< It tells this run from another that uses the same port, or once did.
+  uint64_t key = 0;  ///< See `Hello`.
   int port = 0;
   std::vector<std::string> hosts{};
 
@@ -59,10 +60,19 @@ Connection connect_to_root(const Launch& launch, const RootAddress& address,
   // An address that never answers must leave time to try the others.
   const Clock::time_point deadline = in_seconds(std::min(launch.timeout, 10.0));
   Connection connection(connect_to(host, address.port, deadline));
-  connection.send(Hello{address.key, launch.rank, launch.ranks}.message());
-  const std::optional<Message> answer = connection.await(deadline);
-  if (!answer || answer->kind != Kind::kWelcome)
-    fail("what listens there is not this run's rank 0");
+  const auto next = [&] { return connection.await(deadline).value_or(Message()); };
+  constexpr const char* kStranger = "what listens there is not this run's rank 0";
+  const std::optional<Nonce> challenge = next().as<Nonce>(Kind::kChallenge);
+  if (!challenge) fail(kStranger);
+  const JobSecret secret;
+  Hello hello{address.key, launch.rank, launch.ranks, random_nonce()};
+  hello.proof = secret.prove(Kind::kHello, *challenge, hello);
+  connection.send(message_of(Kind::kHello, hello));
+  const Message answer = next();
+  if (answer.kind == Kind::kEnd)
+    reject("rank 0 has refused rank {}: their KILN_SECRET differs", launch.rank);
+  const std::optional<Proof> proof = answer.as<Proof>(Kind::kWelcome);
+  if (!proof || !secret.accepts(*proof, Kind::kWelcome, *challenge, hello)) fail(kStranger);
   return connection;
 }
 
@@ -75,6 +85,8 @@ Connection retry_connecting_to_root(const Launch& launch,
     for (const std::string& host : address.hosts) {
       try {
         return connect_to_root(launch, address, host);
+      } catch (const InputError&) {
+        throw;
       } catch (const Error& error) {
         last_failure = fmt::format("{}, port {}: {}", host, address.port, error.what());
       }
@@ -108,7 +120,7 @@ Rendezvous through_folder(const Launch& launch) {
   // The file is read again for each try, since at first it may be one that a killed run left
   // behind.
   if (launch.rank > 0) return join(launch, [&] { return RootAddress::read(std::ifstream(path)); });
-  const Descriptor listener = listen_as(machine_name(), 0);
+  const Descriptor listener = listen_as(launch.host, 0);
   const RootAddress address = RootAddress::of(listener);
   make_folder(launch.folder);
   write_file(path, address.text());

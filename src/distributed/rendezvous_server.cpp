@@ -4,6 +4,7 @@
 #include <map>
 
 #include "core/check.h"
+#include "distributed/handshake.h"
 #include "distributed/rendezvous.h"
 #include "system/log.h"
 
@@ -18,6 +19,12 @@ class RendezvousServer {
       : launch_(launch), listener_(listener), key_(key) {}
 
   std::vector<Connection> run() {
+    if (!secret_.is_set() && !is_loopback(own_address(listener_))) {
+      notice_once(
+          fmt::format("any machine that reaches port {} can join this run as a rank; to "
+                      "prevent that, give all ranks the same KILN_SECRET",
+                      port_of(listener_)));
+    }
     const Clock::time_point deadline = in_seconds(launch_.timeout);
     while (std::ssize(joined_) < launch_.ranks - 1) {
       if (Clock::now() >= deadline) {
@@ -26,11 +33,14 @@ class RendezvousServer {
       }
       wait(deadline);
       // A rank that has disconnected is forgotten, so that it can be started again.
-      for (auto& [rank, connection] : joined_) connection.transfer();
+      // So is one that sends anything, since it has nothing to say until the start.
+      for (auto& [rank, connection] : joined_) {
+        if (connection.transfer()) connection = Connection(Descriptor(-1));
+      }
       std::erase_if(joined_, [](const auto& entry) { return entry.second.is_closed(); });
       accept_client();
-      for (Connection& client : clients_) read_hello(client);
-      clients_.remove_if([](const Connection& client) { return client.is_closed(); });
+      for (Client& client : clients_) read_hello(client);
+      clients_.remove_if([](const Client& client) { return client.connection.is_closed(); });
     }
     std::vector<Connection> connections;
     for (auto& [rank, connection] : joined_)
@@ -39,9 +49,15 @@ class RendezvousServer {
   }
 
  private:
+  /// A connection that has not sent its `Hello` yet.
+  struct Client {
+    Connection connection;
+    Nonce challenge = random_nonce();
+  };
+
   void wait(Clock::time_point deadline) const {
     std::vector<pollfd> sockets{{listener_.get(), POLLIN, 0}};
-    for (const Connection& client : clients_) sockets.push_back(client.events());
+    for (const Client& client : clients_) sockets.push_back(client.connection.events());
     for (const auto& [rank, connection] : joined_) sockets.push_back(connection.events());
     wait_for(sockets, deadline);
   }
@@ -50,20 +66,31 @@ class RendezvousServer {
     // Connections that never say hello must not use up the file descriptors, so the oldest is
     // dropped. If that was a rank, it connects again.
     constexpr std::size_t kMostClients = 128;
-    if (Descriptor socket = accept_from(listener_)) clients_.emplace_back(std::move(socket));
+    if (Descriptor socket = accept_from(listener_)) {
+      clients_.push_back({Connection(std::move(socket))});
+      clients_.back().connection.send(message_of(Kind::kChallenge, clients_.back().challenge));
+    }
     if (clients_.size() > kMostClients) clients_.pop_front();
   }
 
-  void read_hello(Connection& client) {
-    client.transfer();
-    const std::optional<Message> message = client.take(sizeof(Hello));
+  void read_hello(Client& client) {
+    client.connection.transfer();
+    const std::optional<Message> message = client.connection.take(sizeof(Hello));
     if (!message) return;
-    Connection connection = std::exchange(client, Connection(Descriptor(-1)));
-    if (message->kind != Kind::kHello || message->body.size() != sizeof(Hello)) return;
-    Hello hello;
-    std::memcpy(static_cast<void*>(&hello), message->body.data(), sizeof hello);
-    if (hello.key != key_ || hello.rank < 1 || hello.rank >= hello.ranks) return;
-    connection.send({Kind::kWelcome});
+    Connection connection = std::exchange(client.connection, Connection(Descriptor(-1)));
+    const std::optional<Hello> hello = hello_in(*message, key_);
+    if (!hello) return;
+    if (!secret_.accepts(hello->proof, Kind::kHello, client.challenge, *hello)) {
+      notice_once("a process with another KILN_SECRET tried to join this run, and was refused");
+      connection.send({Kind::kEnd, kBadInput});
+      return;
+    }
+    connection.send(
+        message_of(Kind::kWelcome, secret_.prove(Kind::kWelcome, client.challenge, *hello)));
+    admit(*hello, std::move(connection));
+  }
+
+  void admit(const Hello& hello, Connection connection) {
     if (hello.ranks == launch_.ranks && !joined_.contains(hello.rank)) {
       joined_.emplace(hello.rank, std::move(connection));
       return;
@@ -92,7 +119,8 @@ class RendezvousServer {
   const Launch& launch_;
   const Descriptor& listener_;
   uint64_t key_;
-  std::list<Connection> clients_;  ///< Connections that have not sent their `Hello` yet.
+  JobSecret secret_;
+  std::list<Client> clients_;
   std::map<int, Connection> joined_;
 };
 

@@ -73,18 +73,19 @@ void wait_for(std::span<pollfd> sockets, Clock::time_point deadline) {
   poll(sockets.data(), sockets.size(), static_cast<int>(std::clamp<int64_t>(left, 0, INT32_MAX)));
 }
 
+bool is_loopback(const std::string& host) {
+  in_addr v4{};
+  return host == "localhost" || host == "::1" ||
+         (host.starts_with("127.") && inet_aton(host.c_str(), &v4) != 0);
+}
+
 Descriptor listen_as(const std::string& host, int port) {
-  // A machine often resolves its own name to loopback, where others could not reach it, so the name
-  // is not looked up.
   std::vector<std::string> addresses{"::", "0.0.0.0"};
-  if (host == "localhost") addresses = {kLoopback};
-  if (in_addr v4{};
-      host == "::1" || (host.starts_with("127.") && inet_aton(host.c_str(), &v4) != 0))
-    addresses = {host};
+  if (is_loopback(host)) addresses = {host == "localhost" ? kLoopback : host};
   for (const std::string& address : addresses) {
     if (Descriptor listener = try_to_listen(address, port)) return listener;
   }
-  reject("rank 0 cannot listen on port {}: {}; set MASTER_PORT to another", port, last_error());
+  reject("rank 0 cannot listen on port {}: {}; set KILN_PORT to another", port, last_error());
 }
 
 int port_of(const Descriptor& listener) {
@@ -92,6 +93,20 @@ int port_of(const Descriptor& listener) {
   socklen_t size = sizeof address;
   getsockname(listener.get(), reinterpret_cast<sockaddr*>(&address), &size);
   return ntohs(address.sin6_port);
+}
+
+std::string own_address(const Descriptor& socket) {
+  sockaddr_storage address{};
+  socklen_t size = sizeof address;
+  auto* generic = reinterpret_cast<sockaddr*>(&address);
+  getsockname(socket.get(), generic, &size);
+  if (address.ss_family == AF_UNIX) return kLoopback;
+  std::array<char, NI_MAXHOST> text{};
+  getnameinfo(generic, size, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
+  // A socket that listens for both families gives an IPv4 address this prefix.
+  constexpr std::string_view kMapped = "::ffff:";
+  const std::string host = text.data();
+  return host.starts_with(kMapped) ? host.substr(kMapped.size()) : host;
 }
 
 Descriptor accept_from(const Descriptor& listener) {

@@ -55,6 +55,16 @@ void write_model_files(const WeightSource& weights, const Tokenizer& tokenizer,
   tokenizer.save(folder);
 }
 
+void write_trained_files(const WeightSource& weights, const AdapterBase& base,
+                         const Tokenizer& tokenizer, const Path& folder) {
+  if (weights.config.lora) {
+    write_peft_adapter(weights, base, folder);
+    tokenizer.save(folder);
+  } else {
+    write_model_files(weights, tokenizer, folder);
+  }
+}
+
 void write_optimizer(const Snapshot& snapshot, const Path& path) {
   std::vector<LazyTensor> tensors;
   for (const Part part : snapshot.parts()) {
@@ -170,12 +180,7 @@ void write_checkpoint(const Checkpoint& checkpoint, const Tokenizer& tokenizer,
                       const Path& folder) {
   const Snapshot& snapshot = checkpoint.snapshot;
   write_folder(folder, [&](const Path& partial) {
-    if (snapshot.config().lora) {
-      write_peft_adapter(snapshot.weights(), checkpoint.base, partial);
-      tokenizer.save(partial);
-    } else {
-      write_model_files(snapshot.weights(), tokenizer, partial);
-    }
+    write_trained_files(snapshot.weights(), checkpoint.base, tokenizer, partial);
     write_optimizer(snapshot, partial / kOptimizerName);
     write_file(
         partial / kStateName,
@@ -189,6 +194,15 @@ void write_checkpoint(const Checkpoint& checkpoint, const Tokenizer& tokenizer,
                  {"fp8_modules", snapshot.amax_history.empty() ? std::vector<std::string>()
                                                                : snapshot.table.fp8_modules()}}) +
             "\n");
+    write_checksums(partial);
+  });
+}
+
+void write_model_copy(const WeightSource& weights, const AdapterBase& base,
+                      const Tokenizer& tokenizer, const NamedTexts& files, const Path& folder) {
+  write_folder(folder, [&](const Path& partial) {
+    write_trained_files(weights, base, tokenizer, partial);
+    for (const auto& [name, text] : files) write_file(partial / name, text);
     write_checksums(partial);
   });
 }
@@ -208,11 +222,12 @@ std::optional<std::string> damage_in(const Path& folder, Need need) {
   if (need == Need::kModel && !fs::exists(folder / kChecksumsName)) return std::nullopt;
   const std::set<std::string> of_training{kStateName, kOptimizerName};
   std::set<std::string> unlisted{kHfConfigName, kHfWeightsName};
-  if (is_adapter_folder(folder))
-    unlisted = {kAdapterConfigName, kAdapterWeightsName, kAdapterBaseName};
-  unlisted.insert(of_training.begin(), of_training.end());
   try {
     const MappedFile list(folder / kChecksumsName);
+    // The list decides what the folder is, and not a file that someone has put beside it.
+    if (list.text().find(kAdapterConfigName) != std::string_view::npos)
+      unlisted = {kAdapterConfigName, kAdapterWeightsName, kAdapterBaseName};
+    if (need == Need::kTrainingState) unlisted.insert(of_training.begin(), of_training.end());
     for (std::string_view rest = list.text(); !rest.empty();) {
       const std::string_view line = take_line(rest);
       const std::string name = Path(line.substr(line.rfind(' ') + 1)).filename();

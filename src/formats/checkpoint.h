@@ -24,6 +24,9 @@ struct Checkpoint {
 
 /// Writes such a folder, or a PEFT one for LoRA, with the training state and checksums in it too.
 void write_checkpoint(const Checkpoint& checkpoint, const Tokenizer& tokenizer, const Path& folder);
+/// The same with no training state, and with further files.
+void write_model_copy(const WeightSource& weights, const AdapterBase& base,
+                      const Tokenizer& tokenizer, const NamedTexts& files, const Path& folder);
 /// Reads the tensors only when the snapshot is asked for them.
 [[nodiscard]] Checkpoint read_checkpoint(const Path& folder);
 

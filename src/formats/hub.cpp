@@ -8,7 +8,6 @@
 
 #include "core/check.h"
 #include "core/parse.h"
-#include "system/environment.h"
 #include "system/log.h"
 #include "system/status_line.h"
 #include "tokenizer/hf_folder.h"
@@ -22,18 +21,10 @@ namespace fs = std::filesystem;
 constexpr const char* kBranch = "main";
 constexpr std::size_t kLongestList = 1 << 20;
 
-Path hub_home() { return environment("HF_HOME").value_or(user_cache_folder() / "huggingface"); }
-
 std::string first_word_in(const Path& path) {
   std::string word;
   std::ifstream(path) >> word;
   return word;
-}
-
-std::string endpoint() {
-  std::string url = environment("HF_ENDPOINT").value_or("https://huggingface.co");
-  while (url.ends_with('/')) url.pop_back();
-  return url;
 }
 
 /// Such text is safe as one part of a path or of a URL, even if a server chose it.
@@ -42,6 +33,27 @@ bool is_plain_name(std::string_view text) {
          std::all_of(text.begin(), text.end(), [](unsigned char c) {
            return isalnum(c) != 0 || c == '-' || c == '_' || c == '.';
          });
+}
+
+/// A branch may have slashes in its name, as refs/pr/1 has.
+bool is_revision(const std::string& text) {
+  return !text.empty() && std::ranges::all_of(Path(text), [](const Path& part) {
+    return is_plain_name(part.native());
+  });
+}
+
+bool is_commit(const std::string& revision) {
+  return revision.size() == 40 &&
+         revision.find_first_not_of("0123456789abcdef") == std::string::npos;
+}
+
+/// The seconds that a response asks for, in Retry-After or else as the hub's `RateLimit: ...;t=55`.
+int64_t wait_asked_by(const HttpResponse& response) {
+  const std::string limit = response.header("ratelimit");
+  const std::size_t reset = limit.find(";t=");
+  if (response.retry_after > 0 || response.status != 429 || reset == std::string::npos)
+    return response.retry_after;
+  return parse_exactly<int64_t>(limit.substr(reset + 3)).value_or(0);
 }
 
 std::string either(const std::string& first, const std::string& second) {
@@ -57,33 +69,33 @@ void note_absence(const Path& note) {
 
 }  // namespace
 
-bool hub_is_offline() {
-  const std::string value = lower_case(environment("HF_HUB_OFFLINE").value_or(""));
-  return value == "1" || value == "true" || value == "yes" || value == "on";
-}
-
-HubRepo::HubRepo(std::string id, Effort effort) : id_(std::move(id)), effort_(effort) {
+HubRepo::HubRepo(std::string id, std::string revision, Effort effort)
+    : id_(std::move(id)), revision_(std::move(revision)), effort_(effort) {
   std::string name = "models--" + id_;
   name.replace(name.find('/'), 1, "--");
-  folder_ = Path(environment("HF_HUB_CACHE").value_or(hub_home() / "hub")) / name;
+  folder_ = hub_cache_folder() / name;
 }
 
 std::optional<HubRepo> HubRepo::named(const std::string& spec, Effort effort) {
+  const std::string id = spec.substr(0, spec.find('@'));
+  const std::string revision = id == spec ? kBranch : spec.substr(id.size() + 1);
+  if (!is_revision(revision)) return std::nullopt;
   for (const char* name : {"gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl"}) {
-    if (spec == name) return HubRepo("openai-community/" + spec, effort);
+    if (id == name) return HubRepo("openai-community/" + id, revision, effort);
   }
-  const std::size_t slash = spec.find('/');
-  if (slash == std::string::npos || !is_plain_name(spec.substr(0, slash)) ||
-      !is_plain_name(spec.substr(slash + 1)))
+  const std::size_t slash = id.find('/');
+  if (slash == std::string::npos || !is_plain_name(id.substr(0, slash)) ||
+      !is_plain_name(id.substr(slash + 1)))
     return std::nullopt;
   // These are mistyped paths, and no business of a server's.
-  if (fs::is_directory(spec.substr(0, slash)) || spec.ends_with(".bin") || spec.ends_with(".json"))
+  if (fs::is_directory(id.substr(0, slash)) || id.ends_with(".bin") || id.ends_with(".json"))
     return std::nullopt;
-  return HubRepo(spec, effort);
+  return HubRepo(id, revision, effort);
 }
 
 std::optional<std::string> HubRepo::cached_commit() const {
-  const std::string commit = first_word_in(folder_ / "refs" / kBranch);
+  if (is_commit(revision_)) return revision_;
+  const std::string commit = first_word_in(folder_ / "refs" / revision_);
   return is_plain_name(commit) ? std::optional(commit) : std::nullopt;
 }
 
@@ -95,45 +107,65 @@ std::optional<Path> HubRepo::cached(const std::string& name) const {
 }
 
 HttpRequest HubRepo::request_for(const std::string& name, const std::string& revision) const {
-  return {fmt::format("{}/{}/resolve/{}/{}", endpoint(), id_, revision, name),
-          environment("HF_TOKEN").value_or(first_word_in(hub_home() / "token")),
+  std::string quoted;
+  for (const char c : revision) quoted += c == '/' ? "%2F" : std::string(1, c);
+  return {fmt::format("{}/{}/resolve/{}/{}", hub_endpoint(), id_, quoted, name), hub_token(),
           effort_ == Effort::kPatient ? 10 : 2};
 }
 
 HttpResponse HubRepo::with_retries(const std::string& name,
-                                   const std::function<HttpResponse()>& attempt) const {
-  const int retries = effort_ == Effort::kPatient ? 4 : 0;
-  HttpResponse response = attempt();
-  for (int retry = 0; retry < retries && response.is_retryable(); ++retry) {
-    log_line(fmt::format("kiln: {} of {}: {}; trying again", name, id_, response.describe()));
-    std::this_thread::sleep_for(std::chrono::milliseconds(200 << retry));
-    response = attempt();
+                                   const std::function<HttpResponse()>& attempt,
+                                   const int64_t& received) const {
+  constexpr int kMostRetries = 4;
+  constexpr int64_t kLongestWait = 600;
+  for (int retry = 0;; ++retry) {
+    const int64_t before = received;
+    HttpResponse response = attempt();
+    if (!response.is_retryable()) return response;
+    if (received > before) retry = 0;
+    const int64_t asked = std::max<int64_t>(wait_asked_by(response), 0);
+    const std::string when = asked > 0 ? fmt::format(" in {} s", asked) : "";
+    if (effort_ != Effort::kPatient || retry == kMostRetries || asked > kLongestWait) {
+      fail("cannot download {} of {} from {}: {}{}", name, id_, hub_endpoint(), response.describe(),
+           asked > 0 ? "; it says to come back" + when : "");
+    }
+    log_line(
+        fmt::format("kiln: {} of {}: {}; trying again{}", name, id_, response.describe(), when));
+    std::this_thread::sleep_for(
+        std::chrono::milliseconds(std::max<int64_t>(1000 * asked, 200 << retry)));
   }
-  if (response.is_retryable())
-    fail("cannot download {} of {} from {}: {}", name, id_, endpoint(), response.describe());
-  return response;
+}
+
+void HubRepo::check_access(const HttpResponse& response) const {
+  const std::string code = response.header("x-error-code");
+  if (code == "GatedRepo") {
+    reject("{0} is gated: accept its terms at {1}/{0}, wait until you are granted access, and {2}",
+           id_, hub_endpoint(), hub_token_advice());
+  }
+  if (code == "RevisionNotFound") reject("{} has no branch, tag or commit {}", id_, revision_);
+  if (response.status >= 400 && (response.status != 404 || code == "RepoNotFound")) {
+    reject(
+        "{} is no file or folder here, and {} answers {} for it: check the name, or if it is "
+        "private, {}",
+        id_, hub_endpoint(), response.describe(), hub_token_advice());
+  }
 }
 
 std::optional<HubRepo::Listing> HubRepo::look_up(const std::string& name) const {
   // Once one file is cached, all come from its commit, so that they belong together.
-  const std::string revision = cached_commit().value_or(kBranch);
+  const std::string revision = cached_commit().value_or(revision_);
   HttpRequest request = request_for(name, revision);
   HttpResponse response = with_retries(name, [&] { return http_head(request); });
   const std::string commit = response.header("x-repo-commit");
   // A large file's redirect gives its size. Others lead to a new name, or to a mirror's copy.
   for (int hops = 0;
        hops < 5 && !response.redirect.empty() && response.header("x-linked-size").empty(); ++hops) {
-    if (!response.redirect.starts_with(endpoint() + "/")) request.token.clear();
+    if (!response.redirect.starts_with(hub_endpoint() + "/")) request.token.clear();
     request.url = response.redirect;
     response = with_retries(name, [&] { return http_head(request); });
   }
+  check_access(response);
   if (response.status == 404) return std::nullopt;
-  if (response.status >= 400) {
-    reject(
-        "{} is no file or folder here, and {} answers {} for it: check the name, or set HF_TOKEN "
-        "if it is private",
-        id_, endpoint(), response.describe());
-  }
   std::string etag = either(response.header("x-linked-etag"), response.header("etag"));
   std::erase(etag, '"');
   if (etag.starts_with("W/")) etag.erase(0, 2);
@@ -144,7 +176,8 @@ std::optional<HubRepo::Listing> HubRepo::look_up(const std::string& name) const 
   if (!is_plain_name(listing.etag))
     listing.etag = listing.commit + "-" + Path(name).filename().string();
   if (!is_plain_name(listing.commit) || listing.bytes < 0) {
-    fail("cannot download {} of {}: {} does not give its size and commit", name, id_, endpoint());
+    fail("cannot download {} of {}: {} does not give its size and commit", name, id_,
+         hub_endpoint());
   }
   return listing;
 }
@@ -162,12 +195,15 @@ void HubRepo::download(const std::string& name, const Listing& listing, const Pa
     status.update(fmt::format("downloading {} of {}: {} of {}", name, id_, format_bytes(received),
                               format_bytes(listing.bytes)));
   };
-  const HttpResponse response = with_retries(name, [&] {
-    HttpResponse attempt = http_get(request_for(name, listing.commit), received, write);
-    if (attempt.ok() && received < listing.bytes)
-      attempt.error = fmt::format("{} of its {} bytes came", received, listing.bytes);
-    return attempt;
-  });
+  const HttpResponse response = with_retries(
+      name,
+      [&] {
+        HttpResponse attempt = http_get(request_for(name, listing.commit), received, write);
+        if (attempt.ok() && received < listing.bytes)
+          attempt.error = fmt::format("{} of its {} bytes came", received, listing.bytes);
+        return attempt;
+      },
+      received);
   if (!response.ok()) fail("cannot download {} of {}: {}", name, id_, response.describe());
   writer.commit();
 }
@@ -180,7 +216,7 @@ std::optional<Path> HubRepo::find(const std::string& name) const {
   if (std::optional<Path> path = cached(name); path || hub_is_offline()) return path;
   // Hugging Face's clients note in the same way that a commit lacks a file.
   const std::optional<std::string> commit = cached_commit();
-  const Path absent = folder_ / ".no_exist" / commit.value_or(kBranch) / name;
+  const Path absent = folder_ / ".no_exist" / commit.value_or(revision_) / name;
   if (commit && fs::exists(absent)) return std::nullopt;
   const std::optional<Listing> listing = look_up(name);
   if (!listing) {
@@ -200,8 +236,10 @@ std::optional<Path> HubRepo::find(const std::string& name) const {
     fs::remove(link);
     fs::rename(blob, link);
   }
-  make_folder(folder_ / "refs");
-  write_file(folder_ / "refs" / kBranch, listing->commit);
+  if (is_commit(revision_)) return link;
+  const Path ref = folder_ / "refs" / revision_;
+  make_folder(ref.parent_path());
+  write_file(ref, listing->commit);
   return link;
 }
 
@@ -210,7 +248,7 @@ Path HubRepo::get(const std::string& name) const {
   if (hub_is_offline())
     reject("{} is no file or folder here, {} has no {} for it, and HF_HUB_OFFLINE is set", id_,
            folder_.parent_path().string(), name);
-  reject("{} is no file or folder here, and {} has no {} for it", id_, endpoint(), name);
+  reject("{} is no file or folder here, and {} has no {} for it", id_, hub_endpoint(), name);
 }
 
 std::optional<Path> HubRepo::find_any(const std::vector<std::string>& names) const {
@@ -229,8 +267,8 @@ void HubRepo::find_more_chat_templates() const {
   const Path complete = folder_ / ".no_exist" / *commit / "further_chat_templates";
   if (fs::exists(complete)) return;
   HttpRequest request = request_for("", *commit);
-  request.url =
-      fmt::format("{}/api/models/{}/tree/{}/{}", endpoint(), id_, *commit, kMoreChatTemplatesName);
+  request.url = fmt::format("{}/api/models/{}/tree/{}/{}", hub_endpoint(), id_, *commit,
+                            kMoreChatTemplatesName);
   std::string list;
   const HttpResponse response = with_retries(kMoreChatTemplatesName, [&] {
     list.clear();
@@ -259,7 +297,7 @@ std::optional<Tokenizer> HubRepo::tokenizer() const {
   if (!path) return std::nullopt;
   if (path->filename() == kVocabName) std::ignore = get(kMergesName);
   // Another program may have cached the tokenizer alone, and that must serve without the hub.
-  const HubRepo asked(id_, was_cached ? Effort::kOneTry : effort_);
+  const HubRepo asked(id_, revision_, was_cached ? Effort::kOneTry : effort_);
   try {
     for (const char* name : kCompanionNames) std::ignore = asked.find(name);
     asked.find_more_chat_templates();

@@ -3,13 +3,11 @@
 #include <optional>
 #include <string>
 
+#include "formats/hub_environment.h"
 #include "system/http.h"
 #include "tokenizer/tokenizer.h"
 
 namespace kiln {
-
-/// By HF_HUB_OFFLINE.
-[[nodiscard]] bool hub_is_offline();
 
 /// A model on the Hugging Face hub, through the cache that Hugging Face's own clients use. What the
 /// cache has is used without asking the hub.
@@ -18,7 +16,8 @@ class HubRepo {
   /// One short try suits a file that the work can do without.
   enum class Effort : uint8_t { kPatient, kOneTry };
 
-  /// OWNER/NAME, and OpenAI's short names such as gpt2-medium. Nothing for any other text.
+  /// OWNER/NAME, and OpenAI's short names such as gpt2-medium. Either may end in @REVISION:
+  /// a branch, a tag or a commit. Nothing for any other text.
   [[nodiscard]] static std::optional<HubRepo> named(const std::string& spec,
                                                     Effort effort = Effort::kPatient);
 
@@ -37,19 +36,23 @@ class HubRepo {
     int64_t bytes;
   };
 
-  HubRepo(std::string id, Effort effort);
+  HubRepo(std::string id, std::string revision, Effort effort);
 
   [[nodiscard]] std::optional<std::string> cached_commit() const;
   [[nodiscard]] std::optional<Path> cached(const std::string& name) const;
   [[nodiscard]] HttpRequest request_for(const std::string& name, const std::string& revision) const;
+  /// Whenever an attempt raises `received`, the count of retries starts again.
   [[nodiscard]] HttpResponse with_retries(const std::string& name,
-                                          const std::function<HttpResponse()>& attempt) const;
+                                          const std::function<HttpResponse()>& attempt,
+                                          const int64_t& received = 0) const;
+  /// Rejects a response that says that the model is missing or closed to the user.
+  void check_access(const HttpResponse& response) const;
   [[nodiscard]] std::optional<Listing> look_up(const std::string& name) const;
   void download(const std::string& name, const Listing& listing, const Path& blob) const;
   /// Puts the files of additional_chat_templates in the cache.
   void find_more_chat_templates() const;
 
-  std::string id_;
+  std::string id_, revision_;
   Effort effort_;
   Path folder_;
 };

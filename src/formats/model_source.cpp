@@ -4,12 +4,37 @@
 
 #include "core/check.h"
 #include "core/host_tensor.h"
-#include "formats/checkpoint.h"
+#include "formats/best_model.h"
 #include "formats/hf_model.h"
 #include "formats/hf_names.h"
 #include "formats/llmc_model.h"
+#include "system/log.h"
 
 namespace kiln {
+namespace {
+
+/// RUN/best stands for the run's best model, unless something has that name.
+std::string with_best_resolved(const std::string& spec) {
+  const Path path = Path(spec).has_filename() ? Path(spec) : Path(spec).parent_path();
+  std::error_code ignored;
+  if (path.filename() != "best" || std::filesystem::exists(path, ignored) ||
+      !std::filesystem::is_directory(path.parent_path(), ignored))
+    return spec;
+  const std::optional<BestModel> best = find_best_model(path.parent_path());
+  if (!best) reject("--model {}: that folder has no model that was validated", spec);
+  return best->folder;
+}
+
+void mention_best(const Path& run, const Path& newest) {
+  const std::optional<BestModel> best = stored_best_model(run);
+  if (!best || checkpoint_path(run, best->step) == newest) return;
+  notice_once(
+      fmt::format("this takes {}, the run's last checkpoint; its best validation loss was "
+                  "at step {}, and {} gives that model",
+                  newest.filename().string(), best->step, (run / "best").string()));
+}
+
+}  // namespace
 
 ModelSource::ModelSource(const std::string& spec) {
   open(spec);
@@ -30,7 +55,7 @@ ModelSource::ModelSource(const std::string& spec) {
 bool ModelSource::is_adapter() const { return !hub_ && !path_.empty() && is_adapter_folder(path_); }
 
 void ModelSource::open(const std::string& spec) {
-  spec_ = spec;
+  spec_ = with_best_resolved(spec);
   std::error_code ignored;
   if (std::filesystem::is_directory(spec_, ignored)) {
     open_folder();
@@ -62,6 +87,7 @@ void ModelSource::open_folder() {
     const std::optional<Path> newest = newest_whole_checkpoint(spec_, Need::kModel);
     if (!newest) reject("--model {}: the folder has no config.json and no checkpoint", spec_);
     path_ = *newest;
+    mention_best(spec_, path_);
   }
   if (is_adapter()) return;
   stored_ = open_hf_model(path_);

@@ -8,8 +8,8 @@
 namespace kiln {
 
 /// What a --model SPEC names: a preset, a shape, a config.json, an llm.c file, a Hugging Face
-/// folder or id, a PEFT folder, or a run directory. Making one reads no weights, and downloads only
-/// a config, unless it is an adapter.
+/// folder or id, a PEFT folder, a run directory, or RUN/best. Making one reads no weights, and
+/// downloads only a config, unless it is an adapter.
 class ModelSource {
  public:
   explicit ModelSource(const std::string& spec);

@@ -48,7 +48,7 @@ bool is_plain_lora(const std::string& option, const ParsedJson& value) {
   if (option == "peft_type") return value == "LORA";
   if (option == "task_type") return value.is_null() || value == "CAUSAL_LM";
   if (option == "bias") return value == "none";
-  if (option == "revision") return value.is_null() || value == "main";
+  if (option == "revision") return value.is_null() || value.is_string();
   // The other ways to start, such as PiSSA, change the base's weights too.
   if (option == "init_lora_weights")
     return value.is_boolean() || value == "gaussian" || value == "eva" || value == "orthogonal";
@@ -69,12 +69,18 @@ PeftConfig read_peft_config(const Path& file) {
     const ParsedJson base = json.value("base_model_name_or_path", ParsedJson());
     if (!base.is_string() || base.get<std::string>().empty())
       reject("{}: base_model_name_or_path must name the adapter's base", source);
+    std::string spec = base;
+    // As in Transformers, a folder has no revisions.
+    const ParsedJson revision = json.value("revision", ParsedJson());
+    std::error_code ignored;
+    if (revision.is_string() && revision != "main" && !std::filesystem::exists(spec, ignored))
+      spec.append("@").append(revision.get<std::string>());
     const ParsedJson targets = json.value("target_modules", ParsedJson());
     return PeftConfig{
         {.rank = whole_number(json.value("r", ParsedJson(8)), 1, 4096, source, "r"),
          .alpha = json.value("lora_alpha", 8.0),
          .rank_stabilized = json.value("use_rslora", false)},
-        base.get<std::string>(),
+        spec,
         targets.is_array() ? targets.get<std::vector<std::string>>() : std::vector<std::string>()};
   });
 }
@@ -87,12 +93,15 @@ void write_peft_config(const Config& config, const std::string& base, const Path
       targets.push_back(short_name(matrix, config.arch));
   }
   const bool is_gpt2 = config.arch == Architecture::kGpt2;
+  // PEFT keeps the revision of a model on the hub apart from its id.
+  const std::size_t at = base.starts_with('/') ? std::string::npos : base.find('@');
   const auto whole_alpha = static_cast<int64_t>(lora.alpha);
   write_file(
       file,
       to_lines({{"peft_type", "LORA"},
                 {"task_type", "CAUSAL_LM"},
-                {"base_model_name_or_path", base},
+                {"base_model_name_or_path", base.substr(0, at)},
+                {"revision", at == std::string::npos ? Json() : Json(base.substr(at + 1))},
                 {"r", lora.rank},
                 {"lora_alpha", static_cast<double>(whole_alpha) == lora.alpha ? Json(whole_alpha)
                                                                               : Json(lora.alpha)},

@@ -37,6 +37,8 @@ Json bytes_of_flags(const RunSettings& settings) {
 Json RunSettings::to_json() const {
   Json json{{"flags", flags}, {"facts", facts}, {"data_rules", static_cast<int>(data_rules)}};
   if (Json bytes = bytes_of_flags(*this); !bytes.empty()) json["flag_bytes"] = std::move(bytes);
+  if (rewarm.steps > 0)
+    json["rewarm"] = {{"start", rewarm.start}, {"steps", rewarm.steps}, {"from", rewarm.from}};
   return json;
 }
 
@@ -63,6 +65,12 @@ RunSettings RunSettings::from_json(const ParsedJson& json) {
         rules, static_cast<int>(DataRules::kLatest));
   }
   settings.data_rules = static_cast<DataRules>(rules);
+  if (const auto rewarm = json.find("rewarm"); rewarm != json.end()) {
+    const auto count = [&](const char* key) {
+      return whole_number(rewarm->at(key), 1, int64_t{1} << 40, "the run's rewarm", key);
+    };
+    settings.rewarm = {count("start"), count("steps"), rewarm->at("from").get<double>()};
+  }
   return settings;
 }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "data/options.h"
+#include "optim/schedule.h"
 #include "system/file.h"
 #include "system/json.h"
 
@@ -16,6 +17,7 @@ inline constexpr const char* kRunName = "run.json";
 inline constexpr const char* kMetricsName = "metrics.jsonl";
 inline constexpr const char* kSamplesName = "samples.jsonl";
 inline constexpr const char* kTuningName = "tuning.txt";
+inline constexpr const char* kConfigFileName = "config.toml";
 
 /// How a run was set up, in the form that run.json and each checkpoint store.
 struct RunSettings {
@@ -25,6 +27,7 @@ struct RunSettings {
   std::map<std::string, std::string> facts;
   /// The rules by which the run reads its data. Files that do not say mean version 1.
   DataRules data_rules = DataRules::kLatest;
+  Rewarm rewarm{};
 
   [[nodiscard]] Json to_json() const;
   static RunSettings from_json(const ParsedJson& json);
@@ -40,5 +43,10 @@ void check_run_version(const Path& run);
 /// `step` than the one before. Lines that are cut short or damaged are passed over.
 void for_each_logged_step(const Path& log,
                           const std::function<void(const ParsedJson&, std::string_view)>& body);
+
+/// Whether a line of a log has a value under this key, and a finite one.
+[[nodiscard]] inline bool has_number(const ParsedJson& line, const char* key) {
+  return line.contains(key) && line[key].is_number();
+}
 
 }  // namespace kiln

@@ -31,7 +31,7 @@ std::vector<KernelTiming> candidates_for(Backend& backend, const Op& op,
 void check_all(const Compute& compute, const Op& op, std::vector<KernelTiming>& candidates) {
   Backend& backend = *compute.backend;
   const Op before = host_copy(backend, op);
-  const Op expected = expected_by_cpu(backend, op);
+  const Op expected = expected_of(backend, op);
   for (KernelTiming& candidate : candidates) {
     upload_outputs(backend, op, before, true);
     poison_outputs(backend, op);

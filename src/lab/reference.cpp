@@ -4,6 +4,7 @@
 
 #include "core/host_tensor.h"
 #include "cpu/backend.h"
+#include "lab/float64/reference.h"
 #include "ops/executor.h"
 
 namespace kiln::lab {
@@ -41,10 +42,16 @@ Op host_copy(Backend& backend, Op op) {
   return op;
 }
 
-Op expected_by_cpu(Backend& backend, const Op& op) {
+Op expected_of(Backend& backend, const Op& op) {
   static const std::unique_ptr<Backend> cpu = cpu::make_backend();
   Op host = host_copy(backend, op);
-  Executor(*cpu, *cpu).run(host);
+  if (backend.info().is_gpu) {
+    Executor(*cpu, *cpu).run(host);
+  } else {
+    float64::Values values = float64::values_of(host);
+    float64::apply_in_float64(op, values);
+    float64::store_outputs(values, host);
+  }
   return host;
 }
 

@@ -8,8 +8,9 @@ namespace kiln::lab {
 /// The op with host copies of its operands, all widened to fp32. Pure outputs start as zeros.
 [[nodiscard]] Op host_copy(Backend& backend, Op op);
 
-/// What the CPU back end makes of the op's present inputs. Call it before the op runs.
-[[nodiscard]] Op expected_by_cpu(Backend& backend, const Op& op);
+/// What the op should make of its present inputs: on a GPU by the CPU back end, and on the CPU by
+/// the float64 references. Call it before the op runs.
+[[nodiscard]] Op expected_of(Backend& backend, const Op& op);
 
 /// Compares the outputs of an op that has run with those of a host op.
 [[nodiscard]] Comparison compare_outputs(Backend& backend, Op op, Op expected);

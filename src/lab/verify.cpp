@@ -8,9 +8,9 @@
 namespace kiln::lab {
 namespace {
 
-class AgainstCpu final : public Observer {
+class AgainstReference final : public Observer {
  public:
-  AgainstCpu(Backend& backend, Findings& findings) : backend_(backend), findings_(findings) {}
+  AgainstReference(Backend& backend, Findings& findings) : backend_(backend), findings_(findings) {}
 
   void pause(bool paused) { paused_ = paused; }
   void enter_layer(int64_t layer) override { layer_ = layer; }
@@ -20,7 +20,7 @@ class AgainstCpu final : public Observer {
       run();
       return;
     }
-    const Op expected = expected_by_cpu(backend_, op);
+    const Op expected = expected_of(backend_, op);
     run();
     findings_.push_back({layer_, std::string(op.name()), std::string(variant),
                          compare_outputs(backend_, op, expected)});
@@ -36,10 +36,10 @@ class AgainstCpu final : public Observer {
 
 }  // namespace
 
-Findings verify_against_cpu(Compute compute, const WeightSource& host, int64_t batch, int64_t seq,
-                            uint64_t seed) {
+Findings verify_kernels(Compute compute, const WeightSource& host, int64_t batch, int64_t seq,
+                        uint64_t seed) {
   Findings findings;
-  AgainstCpu observer(*compute.backend, findings);
+  AgainstReference observer(*compute.backend, findings);
   compute.options.observer = &observer;
   const Random random(seed, Purpose::kLab);
   const Batch rows{random_tokens({batch, seq}, host.config.vocab, random.fork(0)),

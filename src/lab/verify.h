@@ -19,9 +19,10 @@ using Findings = std::vector<Finding>;
 // The first two run the model one kernel at a time. After each, the expected output replaces the
 // real one, so that an error never spreads and only the faulty kernel fails.
 
-/// The forward and backward passes on random tokens, against the CPU back end.
-[[nodiscard]] Findings verify_against_cpu(Compute compute, const WeightSource& host, int64_t batch,
-                                          int64_t seq, uint64_t seed);
+/// The forward and backward passes on random tokens: a GPU's against the CPU back end, and the
+/// CPU's against float64.
+[[nodiscard]] Findings verify_kernels(Compute compute, const WeightSource& host, int64_t batch,
+                                      int64_t seq, uint64_t seed);
 
 /// The forward pass, against a kernel verification file in either layout.
 [[nodiscard]] Findings verify_activations(const Compute& compute, const WeightSource& host,

@@ -111,6 +111,8 @@ Options parse_options(const std::vector<std::string>& arguments) {
   for (std::size_t i = 0; i < arguments.size(); i += 2) {
     const Flag& flag = flag_named(arguments[i]);
     if (i + 1 == arguments.size()) reject("{} needs a value\n\n{}", arguments[i], usage());
+    if (std::ranges::count(flags(), arguments[i + 1], &Flag::name) > 0)
+      reject("{} needs a value, and the flag {} follows it", arguments[i], arguments[i + 1]);
     std::visit([&](auto member) { read_value(flag, arguments[i + 1], options.*member); },
                flag.member);
   }
@@ -131,11 +133,12 @@ distributed::Launch launch_of(const Options& options) {
     if ((by_tcp ? options.server : options.shared_folder).empty())
       reject("-pi {} needs {}", options.rendezvous,
              by_tcp ? "-ps, rank 0's address" : "-pf, a shared folder");
+    const char* own_host = options.ranks <= options.gpus_per_node ? distributed::kLoopback : "";
     launch = {by_tcp ? distributed::Launch::Way::kAddress : distributed::Launch::Way::kFolder,
               static_cast<int>(options.rank),
               static_cast<int>(options.ranks),
               static_cast<int>(options.rank % options.gpus_per_node),
-              options.server,
+              by_tcp ? options.server : own_host,
               distributed::master_port(kLlmcPort),
               options.shared_folder};
   }

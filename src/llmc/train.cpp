@@ -206,6 +206,7 @@ class LlmcCallbacks final : public TrainCallbacks {
     const double loss = validation_loss(inputs_, engine_.executor(), weights());
     print(fmt::format("val loss {:f}", loss));
     log(fmt::format("s:{} tel:{:.4f}", step, loss));
+    require_finite_validation(loss, step);
   }
 
   void score(int64_t step) const {

@@ -26,9 +26,11 @@ struct Snapshot {
   /// For each site of each of the table's FP8 modules. If empty, a run in FP8 measures these before
   /// its first step.
   std::vector<float> amax_history{};
+  bool weights_only = false;  ///< It serves as a model, and not to go on training.
 
   [[nodiscard]] const Config& config() const { return table.config; }
   [[nodiscard]] std::vector<Part> parts() const {
+    if (weights_only) return {Part::kMaster};
     std::vector<Part> all{Part::kMaster, Part::kExpAvg, Part::kExpAvgSq};
     if (has_rounded) all.push_back(Part::kRounded);
     return all;

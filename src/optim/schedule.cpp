@@ -41,7 +41,10 @@ float Schedule::rate(int64_t step) const {
   const double fraction = step < warmup
                               ? progress(step + 1, 0, warmup)
                               : final_fraction + (1 - final_fraction) * height(*this, step);
-  return static_cast<float>(peak * fraction);
+  const int64_t rewarmed = rewarm.start + rewarm.steps;
+  if (step < rewarm.start || step >= rewarmed) return static_cast<float>(peak * fraction);
+  return static_cast<float>(
+      std::lerp(rewarm.from, peak * fraction, progress(step + 1, rewarm.start, rewarmed)));
 }
 
 }  // namespace kiln

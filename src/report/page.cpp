@@ -3,13 +3,11 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cfloat>
 #include <cmath>
 #include <set>
 
-#include "formats/run_files.h"
-#include "report/chart.h"
 #include "report/html.h"
+#include "report/run.h"
 
 namespace kiln::report {
 namespace {
@@ -29,12 +27,13 @@ h1 { font-size: 24px; } h2 { font-size: 18px; margin-top: 32px; } h3 { font-size
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
 th, td { text-align: left; vertical-align: top; padding: 4px 20px 4px 6px; border-bottom: 1px solid var(--rule); }
 th { white-space: nowrap; } td { overflow-wrap: anywhere; min-width: 5em; }
-tr.differs { background: #e69f0030; }
+mark { background: #e69f0040; color: inherit; border-right: 2px solid #e69f00; }
+small { font-weight: 400; opacity: 0.75; } summary { cursor: pointer; }
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(100%, 440px), 1fr)); gap: 16px 24px; margin-top: 24px; }
 figure { margin: 0; } figcaption { font-weight: 600; }
 text { font-size: 12px; fill: CanvasText; opacity: 0.75; } .grid { stroke: var(--rule); }
 polyline { fill: none; stroke: currentColor; stroke-width: 1.6; stroke-linejoin: round; }
-polygon { fill: currentColor; opacity: 0.2; } circle { fill: currentColor; }
+polygon { fill: currentColor; stroke: currentColor; opacity: 0.2; } circle { fill: currentColor; }
 pre { white-space: pre-wrap; overflow-wrap: anywhere; background: var(--faint); padding: 12px; margin: 4px 0; }
 .c0 { color: #2077c4; } .c1 { color: #d55e00; } .c2 { color: #009e73; } .c3 { color: #cc79a7; }
 .c4 { color: #e69f00; } .c5 { color: #56b4e9; } .c6 { color: #8c6bd1; } .c7 { color: #888; }
@@ -44,52 +43,16 @@ pre { white-space: pre-wrap; overflow-wrap: anywhere; background: var(--faint); 
 struct Metric {
   const char *field, *title;
   bool from_zero;
+  bool is_noisy;  ///< It has a value for each step, which smoothing suits.
+  bool may_be_log;
 };
-constexpr std::array<Metric, 6> kMetrics{{{"loss", "Loss", false},
-                                          {"val_loss", "Validation loss", false},
-                                          {"lr", "Learning rate", true},
-                                          {"grad_norm", "Gradient norm", true},
-                                          {"tokens_per_s", "Throughput, in tokens/s", true},
-                                          {"hellaswag", "HellaSwag accuracy", false}}};
-
-struct Run {
-  explicit Run(const Path& folder) : name(folder) {
-    if (!std::filesystem::exists(folder / kMetricsName))
-      reject("{} is not a run directory: it has no {}", name, kMetricsName);
-    for_each_logged_step(folder / kMetricsName,
-                         [&](const ParsedJson& line, std::string_view) { add_step(line); });
-    if (steps == 0) reject("{} has no steps", (folder / kMetricsName).string());
-    for_each_logged_step(folder / kSamplesName, [&](const ParsedJson& line, std::string_view) {
-      if (line.contains("text") && line["text"].is_string())
-        samples[line["step"].get<uint64_t>()] = line["text"];
-    });
-    if (!std::filesystem::exists(folder / kRunName)) return;
-    const RunSettings stored = read_run_settings(folder);
-    settings = stored.facts;
-    for (const auto& [flag, values] : stored.flags)
-      settings[flag] = fmt::format("{}", fmt::join(values, " "));
-  }
-
-  void add_step(const ParsedJson& line) {
-    steps = line["step"];
-    skipped += line.contains("skipped") ? 1 : 0;
-    for (const auto& [field, value] : line.items()) {
-      if (value.is_number() && std::abs(value.get<double>()) <= FLT_MAX)
-        metrics[field].push_back({static_cast<double>(steps), value});
-    }
-  }
-
-  [[nodiscard]] std::vector<Point> points(const std::string& field) const {
-    return metrics.contains(field) ? metrics.at(field) : std::vector<Point>();
-  }
-
-  std::string name;
-  uint64_t steps = 0;
-  int64_t skipped = 0;
-  std::map<std::string, std::vector<Point>> metrics;
-  std::map<uint64_t, std::string> samples;
-  std::map<std::string, std::string> settings;
-};
+constexpr std::array<Metric, 6> kMetrics{
+    {{"loss", "Loss", false, true, true},
+     {"val_loss", "Validation loss", false, false, true},
+     {"lr", "Learning rate", true, false, true},
+     {"grad_norm", "Gradient norm", true, true, true},
+     {"tokens_per_s", "Throughput, in tokens/s", true, true, false},
+     {"hellaswag", "HellaSwag accuracy", false, false, false}}};
 
 std::string tag_of(const std::vector<Run>& runs, std::size_t index) {
   return fmt::format(R"(<span class="{}">■</span> {})", colour_class(index),
@@ -97,23 +60,22 @@ std::string tag_of(const std::vector<Run>& runs, std::size_t index) {
 }
 
 std::string summary_cells(const Run& run) {
-  const auto lower = [](const Point& a, const Point& b) { return a.value < b.value; };
+  const auto lower = [](const Point& a, const Point& b) { return a.y < b.y; };
   const auto last = [](const std::vector<Point>& points) {
-    return points.empty() ? "–" : fmt::format("{:.4f}", points.back().value);
+    return points.empty() ? "–" : fmt::format("{:.4f}", points.back().y);
   };
   const std::vector<Point> validation = run.points("val_loss");
   const auto best = std::min_element(validation.begin(), validation.end(), lower);
   std::vector<Point> rates = run.points("tokens_per_s");
   std::sort(rates.begin(), rates.end(), lower);
-  double milliseconds = 0;
-  for (const Point& point : run.points("ms")) milliseconds += point.value;
+  const double seconds = run.seconds();
   return fmt::format(
       "<td>{}{}<td>{}<td>{}<td>{}<td>{}<td>{:.0f}:{:02.0f}", run.steps,
       run.skipped > 0 ? fmt::format(" ({} skipped)", run.skipped) : "", last(run.points("loss")),
       last(validation),
-      validation.empty() ? "–" : fmt::format("{:.4f} at step {:.0f}", best->value, best->step),
-      rates.empty() ? "–" : fmt::format("{:.0f}", rates[rates.size() / 2].value),
-      std::floor(milliseconds / 60000), std::floor(std::fmod(milliseconds / 1000, 60)));
+      validation.empty() ? "–" : fmt::format("{:.4f} at step {:.0f}", best->y, best->x),
+      rates.empty() ? "–" : fmt::format("{:.0f}", rates[rates.size() / 2].y),
+      std::floor(seconds / 60), std::floor(std::fmod(seconds, 60)));
 }
 
 std::string summary(const std::vector<Run>& runs) {
@@ -125,13 +87,29 @@ std::string summary(const std::vector<Run>& runs) {
   return html + "</table></div>\n";
 }
 
-std::string charts(const std::vector<Run>& runs) {
+/// The name of the unit that suits the longest run, and its seconds.
+std::pair<const char*, double> time_unit(const std::vector<Run>& runs) {
+  double longest = 0;
+  for (const Run& run : runs) longest = std::max(longest, run.seconds());
+  if (longest > 3 * 3600) return {"hours in steps", 3600};
+  if (longest > 3 * 60) return {"minutes in steps", 60};
+  return {"seconds in steps", 1};
+}
+
+std::string charts(const std::vector<Run>& runs, const PageOptions& options) {
+  const auto [unit, seconds] = time_unit(runs);
+  const char* x_label = std::array{"step", "tokens", unit}.at(static_cast<std::size_t>(options.x));
   std::string html = R"(<div class="charts">)";
   for (const Metric& metric : kMetrics) {
     std::vector<Series> series;
-    series.reserve(runs.size());
-    for (const Run& run : runs) series.push_back({run.name, run.points(metric.field)});
-    html += chart(metric.title, series, metric.from_zero);
+    for (const Run& run : runs) {
+      series.push_back({run.name, run.points(metric.field)});
+      if (options.x == XAxis::kTokens) series.back().points = run.by_tokens(metric.field);
+      if (options.x == XAxis::kTime) series.back().points = run.by_time(metric.field, seconds);
+    }
+    html += chart(metric.title, std::move(series),
+                  {x_label, metric.from_zero, options.log_x, options.log_y && metric.may_be_log,
+                   metric.is_noisy ? options.smoothing : 0});
   }
   return html + "</div>\n";
 }
@@ -142,45 +120,52 @@ std::string samples(const std::vector<Run>& runs) {
     const auto& all = runs[i].samples;
     if (!all.empty()) html += fmt::format("<h3>{}</h3>\n", tag_of(runs, i));
     for (auto sample = all.rbegin(); sample != all.rend(); ++sample) {
+      const auto& [prompt, continuation] = sample->second;
       // A browser drops the newline that follows <pre>, so the text's own first one survives.
-      html += fmt::format("<details{}><summary>Step {}</summary><pre>\n{}</pre></details>\n",
-                          sample == all.rbegin() ? " open" : "", sample->first,
-                          html_text(sample->second));
+      html += fmt::format(
+          "<details{}><summary>Step {}</summary><pre>\n{}{}</pre></details>\n",
+          sample == all.rbegin() ? " open" : "", sample->first,
+          prompt.empty() ? ""
+                         : fmt::format(R"(<mark title="The prompt">{}</mark>)", html_text(prompt)),
+          html_text(continuation));
     }
   }
   return html.empty() ? "" : "<h2>Samples</h2>\n" + html;
 }
 
-std::string settings(const std::vector<Run>& runs) {
+/// A table of the settings on which the runs differ, or of all.
+std::string settings_table(const std::vector<Run>& runs, bool only_differing) {
   // The bool says whether the name is a flag, so that the model, data and device come first.
   std::set<std::pair<bool, std::string>> names;
-  std::string html = R"(<h2>Settings</h2><div class="table"><table><tr><th>)";
+  std::string heading;
   for (std::size_t i = 0; i < runs.size(); ++i) {
-    html += "<th>" + tag_of(runs, i);
+    heading += "<th>" + tag_of(runs, i);
     for (const auto& [name, value] : runs[i].settings) names.emplace(name.starts_with('-'), name);
   }
+  std::string rows;
   for (const auto& [is_flag, name] : names) {
-    std::set<std::string> values;
-    std::string cells;
+    std::vector<std::string> values;
+    values.reserve(runs.size());
     for (const Run& run : runs)
-      cells += "<td>" +
-               html_text(
-                   *values.insert(run.settings.contains(name) ? run.settings.at(name) : "–").first);
-    html += fmt::format("\n<tr{}><th>{}{}", values.size() > 1 ? R"( class="differs")" : "",
-                        html_text(name), cells);
+      values.push_back(run.settings.contains(name) ? html_text(run.settings.at(name)) : "–");
+    if (only_differing && std::ranges::count(values, values[0]) == std::ssize(values)) continue;
+    rows += fmt::format("\n<tr><th>{}<td>{}", html_text(name), fmt::join(values, "<td>"));
   }
-  return names.empty() ? "" : html + "</table></div>\n";
+  if (rows.empty()) return "";
+  return fmt::format("<h2>{}</h2><div class=\"table\"><table><tr><th>{}{}</table></div>\n",
+                     only_differing ? "Settings that differ" : "Settings", heading, rows);
 }
 
 }  // namespace
 
-std::string page(const std::vector<Path>& runs) {
+std::string page(const std::vector<Path>& runs, const PageOptions& options) {
   const std::vector<Run> read(runs.begin(), runs.end());
   const std::string title =
       read.size() == 1 ? html_text(read[0].name) : fmt::format("{} runs", read.size());
   return fmt::format(
-      "{0}{1}<title>kiln: {2}</title></head><body>\n<h1>{2}</h1>\n{3}{4}{5}{6}</body></html>\n",
-      kOpening, kHead, title, summary(read), charts(read), samples(read), settings(read));
+      "{0}{1}<title>kiln: {2}</title></head><body>\n<h1>{2}</h1>\n{3}{4}{5}{6}{7}</body></html>\n",
+      kOpening, kHead, title, summary(read), settings_table(read, true), charts(read, options),
+      samples(read), settings_table(read, false));
 }
 
 bool is_page(const Path& path) {

@@ -152,6 +152,11 @@ void make_folder(const Path& path) {
   if (error) reject("cannot create the folder {}: {}", path.string(), error.message());
 }
 
+void remove_folder(const Path& path) {
+  std::filesystem::rename(path, partial_name(path));
+  std::filesystem::remove_all(partial_name(path));
+}
+
 void sync_to_disk(const Path& path) {
   const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
   // Some file systems cannot sync a folder, and say so with EINVAL.

@@ -106,6 +106,8 @@ class FileWriter {
 void write_file(const Path& path, std::string_view bytes);
 /// Creates the folder and its parents, or says why it cannot.
 void make_folder(const Path& path);
+/// Renames the folder first, so that a removal that is cut short does not look like damage.
+void remove_folder(const Path& path);
 /// Calls fsync on a file, or on a folder so that the names in it survive a power cut.
 void sync_to_disk(const Path& path);
 /// The name that a file or a folder has while it is being written or removed.

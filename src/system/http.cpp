@@ -72,6 +72,9 @@ class Transfer {
     const char* redirect = nullptr;
     curl_easy_getinfo(curl_.get(), CURLINFO_REDIRECT_URL, &redirect);
     if (redirect != nullptr) response_.redirect = redirect;
+    curl_off_t wait = 0;
+    curl_easy_getinfo(curl_.get(), CURLINFO_RETRY_AFTER, &wait);
+    response_.retry_after = wait;
     return response_;
   }
 

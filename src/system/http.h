@@ -21,6 +21,7 @@ struct HttpResponse {
   std::string error;                           ///< Why the transfer broke off, if it did.
   std::map<std::string, std::string> headers;  ///< The names are in lower case.
   std::string redirect;
+  int64_t retry_after = 0;  ///< The seconds that the server asks to wait, if it does.
 
   [[nodiscard]] bool ok() const { return error.empty() && status >= 200 && status < 300; }
   /// Says whether the failure may be temporary, so that a retry is worthwhile.

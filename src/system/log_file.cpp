@@ -28,9 +28,8 @@ LogFile::LogFile(Path path)
   if (!file_) reject("cannot write {}: {}", path_.string(), last_error());
 }
 
-void LogFile::append(const std::string& line) const {
-  const std::string whole = line + "\n";
-  for (std::string_view rest = whole; !rest.empty();) {
+void LogFile::append_bytes(std::string_view bytes) const {
+  for (std::string_view rest = bytes; !rest.empty();) {
     const ssize_t count = write(file_.get(), rest.data(), rest.size());
     if (count < 0 && errno != EINTR) fail("cannot write {}: {}", path_.string(), last_error());
     if (count > 0) rest.remove_prefix(count);

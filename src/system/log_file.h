@@ -10,7 +10,8 @@ class LogFile {
   /// Opens the file for appending, and creates it if need be.
   explicit LogFile(Path path);
 
-  void append(const std::string& line) const;
+  void append(const std::string& line) const { append_bytes(line + "\n"); }
+  void append_bytes(std::string_view bytes) const;
   void sync() const { sync_to_disk(path_); }
 
  private:

@@ -219,11 +219,14 @@ RunData open_run_data(const TrainSettings& settings, ModelSource& model,
   return data;
 }
 
+std::string validation_identity(const RunData& data) {
+  return data.examples ? identity_of(data.examples->validation) : identity_of(data.validation);
+}
+
 void require_same_data(const RunData& data, const distributed::ProcessGroup& group) {
   if (group.ranks() == 1) return;
   group.require_same({{"the data", data.identity},
-                      {"the validation data", data.examples ? identity_of(data.examples->validation)
-                                                            : identity_of(data.validation)},
+                      {"the validation data", validation_identity(data)},
                       {"--hellaswag", identity_of(data.hellaswag)},
                       {"the tokenizer", data.tokenizer.is_bytes() ? "bytes" : "another"}});
 }

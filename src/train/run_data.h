@@ -39,6 +39,9 @@ struct RunData {
 [[nodiscard]] RunData open_run_data(const TrainSettings& settings, ModelSource& model,
                                     const std::optional<RunDirectory::Resumed>& resumed);
 
+/// The size and checksum of the validation set.
+[[nodiscard]] std::string validation_identity(const RunData& data);
+
 /// Rejects data that differs between the ranks. All ranks must call it.
 void require_same_data(const RunData& data, const distributed::ProcessGroup& group);
 

@@ -6,8 +6,7 @@
 
 #include "formats/hf_model.h"
 #include "formats/peft.h"
-#include "system/log.h"
-#include "train/settings.h"
+#include "train/config_file.h"
 
 namespace kiln {
 namespace {
@@ -31,17 +30,6 @@ void set_aside(const Path& damaged) {
   fs::rename(damaged, aside);
 }
 
-template <class Map>
-std::string value_in(const Map& map, const std::string& name) {
-  const auto found = map.find(name);
-  if (found == map.end()) return "none";
-  if constexpr (std::is_same_v<typename Map::mapped_type, std::string>) {
-    return found->second;
-  } else {
-    return fmt::format("{}", fmt::join(found->second, " "));
-  }
-}
-
 }  // namespace
 
 RunDirectory::RunDirectory(Path path, bool resume, Access access) : path_(std::move(path)) {
@@ -59,8 +47,17 @@ RunDirectory::RunDirectory(Path path, bool resume, Access access) : path_(std::m
   }
   if (!resume) return;
   const std::optional<Path> folder = newest_whole_checkpoint(path_, Need::kTrainingState);
-  if (!folder) return;
+  if (!folder) {
+    if (access == Access::kWrite && fs::exists(path_ / kRunName))
+      unsaved_ = read_run_settings(path_);
+    return;
+  }
   const Checkpoint checkpoint = read_checkpoint(*folder);
+  // Going on from it would treat the real checkpoints after its step as damaged.
+  if (*folder != checkpoint_path(path_, checkpoint.snapshot.steps)) {
+    reject("cannot resume {}: {} holds step {}; move it out of the folder", path_.string(),
+           folder->filename().string(), checkpoint.snapshot.steps);
+  }
   resumed_ = read_json_object(checkpoint.notes, *folder, [&](const ParsedJson& notes) {
     return Resumed{*folder, checkpoint.snapshot, RunSettings::from_json(notes),
                    Json::parse(notes.at("line").get<std::string>()), checkpoint.base.name};
@@ -86,31 +83,23 @@ std::string RunDirectory::checkpoint_identity() const {
 std::optional<Json> RunDirectory::validated_line() const {
   std::optional<Json> validated;
   for_each_logged_step(path_ / kMetricsName, [&](const ParsedJson& json, std::string_view line) {
-    if (resumed_ && json["step"] == resumed_->snapshot.steps && json.contains("val_loss"))
+    if (resumed_ && json["step"] == resumed_->snapshot.steps && has_number(json, "val_loss"))
       validated = Json::parse(line);
   });
   return validated;
 }
 
-void RunDirectory::check_continues(const RunSettings& settings) const {
-  if (!resumed_) return;
-  const RunSettings before{normalized(resumed_->settings.flags), resumed_->settings.facts};
-  const auto require_same = [&](const auto& then, const auto& now, const std::string& name) {
-    if (value_in(then, name) == value_in(now, name)) return;
-    reject("cannot resume {}: its {} was {}, and is now {}", path_.string(), name,
-           value_in(then, name), value_in(now, name));
-  };
-  for (const char* fact : {"model shape", "data"}) require_same(before.facts, settings.facts, fact);
-  // If one of these changed, a step would get other rows, or the saved optimizer state would not
-  // fit.
-  for (const char* flag : {"--seq", "--tokens-per-step", "--seed", "--optimizer", "--lora",
-                           "--quantize", "--train-embeddings"})
-    require_same(before.flags, settings.flags, flag);
-  for (const auto& [flag, values] : settings.flags) {
-    if (value_in(before.flags, flag) == value_in(settings.flags, flag)) continue;
-    log_line(fmt::format("kiln: {} changes from {} to {}", flag, value_in(before.flags, flag),
-                         value_in(settings.flags, flag)));
-  }
+std::optional<Path> RunDirectory::last_good_checkpoint() const {
+  const std::map<int64_t, Path> all = checkpoints_in(path_);
+  std::optional<Path> good;
+  for_each_logged_step(path_ / kMetricsName, [&](const ParsedJson& line, std::string_view) {
+    const int64_t step = line["step"];
+    // A step's loss and gradient are those of the weights before it.
+    if (all.contains(step - 1) && has_number(line, "loss") && has_number(line, "grad_norm"))
+      good = all.at(step - 1);
+    if (all.contains(step) && has_number(line, "val_loss")) good = all.at(step);
+  });
+  return good;
 }
 
 void RunDirectory::begin(const RunSettings& settings) {
@@ -122,6 +111,7 @@ void RunDirectory::begin(const RunSettings& settings) {
   settings_ = settings;
   if (resumed_) settings_.data_rules = resumed_->settings.data_rules;
   write_run_settings(settings_, path_);
+  write_config_file(settings_.flags, path_ / kConfigFileName);
   const int64_t start = resumed_ ? resumed_->snapshot.steps : 0;
   for (const auto& [step, folder] : checkpoints_in(path_)) {
     if (step > start) set_aside(folder);
@@ -144,10 +134,7 @@ void RunDirectory::save(const Snapshot& snapshot, const Json& line, const Tokeni
     if (retention.last == 0 || newer++ < retention.last ||
         (retention.every > 0 && step % retention.every == 0))
       continue;
-    // It is renamed first, so that a removal that is cut short does not look like a damaged
-    // checkpoint.
-    fs::rename(folder, partial_name(folder));
-    fs::remove_all(partial_name(folder));
+    remove_folder(folder);
   }
 }
 

@@ -36,15 +36,17 @@ class RunDirectory {
 
   [[nodiscard]] const Path& path() const { return path_; }
   [[nodiscard]] const std::optional<Resumed>& resumed() const { return resumed_; }
+  /// The settings in run.json, if a run is resumed that stopped before its first checkpoint.
+  [[nodiscard]] const std::optional<RunSettings>& unsaved() const { return unsaved_; }
   /// Returns the resumed checkpoint's name and a checksum of its contents, or "none".
   [[nodiscard]] std::string checkpoint_identity() const;
   /// Returns the resumed step's line in metrics.jsonl, if it has a validation loss.
   [[nodiscard]] std::optional<Json> validated_line() const;
+  /// Returns the newest checkpoint that the log shows to give finite losses.
+  [[nodiscard]] std::optional<Path> last_good_checkpoint() const;
 
-  /// Rejects settings that would not continue the resumed run, and logs the other changes.
-  void check_continues(const RunSettings& settings) const;
-  /// Creates and locks the folder, and writes run.json. For a resumed run, it also drops the log
-  /// lines from the resumed step on, since training writes those again.
+  /// Creates and locks the folder, and writes run.json and config.toml. For a resumed run, it also
+  /// drops the log lines from the resumed step on, since training writes those again.
   void begin(const RunSettings& settings);
   /// Writes a checkpoint, and then removes those that are no longer kept.
   void save(const Snapshot& snapshot, const Json& line, const Tokenizer& tokenizer,
@@ -56,6 +58,7 @@ class RunDirectory {
   Path path_;
   std::optional<FolderLock> lock_;
   std::optional<Resumed> resumed_;
+  std::optional<RunSettings> unsaved_;
   RunSettings settings_;
 };
 

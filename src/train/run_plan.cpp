@@ -10,8 +10,8 @@
 #include "infer/hellaswag.h"
 #include "system/log.h"
 #include "system/progress_counter.h"
-
 #include "train/progress.h"
+#include "train/resume.h"
 #include "train/step_size.h"
 
 namespace kiln {
@@ -26,29 +26,11 @@ RunDirectory open_directory(const TrainSettings& settings, const distributed::Pr
           group.is_root() ? RunDirectory::Access::kWrite : RunDirectory::Access::kRead};
 }
 
-TrainSettings resumed_settings(const TrainSettings& requested,
-                               const RunDirectory::Resumed& resumed) {
-  // The checkpoint has the model and its tokenizer, wherever they once came from. Only an adapter
-  // needs its base.
-  StoredFlags stored = resumed.settings.flags;
-  stored["--model"] = {resumed.snapshot.config().lora ? resumed.base
-                                                      : to_string(resumed.snapshot.config())};
-  stored.erase("--tokenizer");
-  if (requested.epochs) stored.erase("--steps");
-  TrainSettings settings = merged_with(requested, stored);
-  if (settings.compute.tuning.empty()) {
-    settings.compute.tuning = resumed.folder.parent_path() / kTuningName;
-    settings.compute.tuning_is_optional = true;
-  }
-  return settings;
-}
-
 /// Merges in the resumed run's settings, and checks that all ranks arrive at the same ones.
 TrainSettings agreed_settings(const TrainSettings& requested, const RunDirectory& directory,
                               const distributed::ProcessGroup& group) {
   group.require_same({{"the checkpoint to resume", directory.checkpoint_identity()}});
-  const auto& resumed = directory.resumed();
-  TrainSettings settings = resumed ? resumed_settings(requested, *resumed) : requested;
+  TrainSettings settings = resumed_settings(requested, directory, group);
   require_same_settings(settings, group);
   validate(settings.lora);
   if (settings.data.empty()) reject("--data is required (see --help)");
@@ -121,16 +103,47 @@ std::vector<int32_t> sample_prompt(const RunData& data) {
 
 RunSettings stored_settings(const RunPlan& plan) {
   StoredFlags flags = to_stored(plan.settings);
-  // A resumed run keeps the record of the model that it started from.
-  const auto& resumed = plan.directory.resumed();
-  if (resumed && resumed->settings.flags.contains("--model"))
-    flags["--model"] = resumed->settings.flags.at("--model");
+  // A resumed run keeps the record of the model and the tokenizer that it started from.
+  if (const auto& resumed = plan.directory.resumed()) {
+    const StoredFlags& before = resumed->settings.flags;
+    if (before.contains("--model")) flags["--model"] = before.at("--model");
+    if (before.contains("--tokenizer")) flags.emplace("--tokenizer", before.at("--tokenizer"));
+  }
   const Compute& compute = plan.compute;
   return {std::move(flags),
           {{"model shape", to_string(plan.model.config())},
            {"data", plan.data.identity},
            {"device", fmt::format("{}{} in {}", ranks_of(compute), compute.backend->info().name,
-                                  compute.precision())}}};
+                                  compute.precision())}},
+          DataRules::kLatest,
+          plan.schedule.rewarm};
+}
+
+void check_early_stopping(const TrainSettings& settings) {
+  if (settings.early_stopping.value_or(0) == 0) return;
+  if (settings.val_every == 0) reject("--early-stopping needs validations, and --val-every is 0");
+  if (settings.no_keep_best) reject("--early-stopping and --no-keep-best exclude each other");
+}
+
+/// Fills in what the resumed run had reached. Rank 0 reads it, and tells the others.
+void recall_progress(RunPlan& plan) {
+  const bool is_root = plan.group.is_root();
+  const auto& resumed = plan.directory.resumed();
+  const std::optional<BestModel> stored =
+      is_root && plan.settings.resume ? stored_best_model(plan.directory.path()) : std::nullopt;
+  const bool compares = stored && stored->validation == validation_identity(plan.data);
+  if (stored && !compares)
+    notice_once("the validation data has changed, so the next validation gives the best model");
+  if (const int64_t step = plan.group.gather(compares ? stored->step : 0)[0]; step > 0) {
+    plan.best = {best_model_path(plan.directory.path(), step), step,
+                 plan.group.gather(compares ? stored->val_loss : 0)[0]};
+  }
+  if (!resumed) return;
+  plan.was_validated = plan.group.gather(is_root && plan.directory.validated_line())[0];
+  // A run that stopped between its last checkpoint and its last validation is not finished yet.
+  const int64_t done = resumed->snapshot.steps;
+  plan.is_finished =
+      plan.was_validated && (done >= plan.schedule.steps || plan.stops_early(plan.best, done));
 }
 
 }  // namespace
@@ -201,9 +214,28 @@ RunPlan::RunPlan(const TrainSettings& requested, distributed::ProcessGroup proce
   val_every = settings.val_every.value_or(
       fine_tuning ? std::min<int64_t>(250, ceil_div(schedule.steps, 10)) : 250);
   settings.val_every = val_every;
+  check_early_stopping(settings);
 
+  recall_progress(*this);
+  if (const auto& resumed = directory.resumed(); resumed && !is_finished)
+    schedule.rewarm = rewarm_for(schedule, *resumed);
   stored = stored_settings(*this);
-  directory.check_continues(stored);
+  check_changes(*this);
+}
+
+Tokenizer RunPlan::saved_tokenizer() const {
+  // A chat template writes the start token itself.
+  const bool is_chat = data.examples && !data.tokenizer.chat_templates().empty();
+  return is_chat ? data.tokenizer : data.tokenizer.for_trained_model();
+}
+
+AdapterBase RunPlan::adapter_base() const {
+  return model.config().lora ? model.adapter_base(step.seed) : AdapterBase();
+}
+
+bool RunPlan::stops_early(const std::optional<BestModel>& best_so_far, int64_t steps_done) const {
+  const int64_t patience = settings.early_stopping.value_or(0);
+  return patience > 0 && best_so_far && (steps_done - best_so_far->step) / val_every >= patience;
 }
 
 OtherWork RunPlan::other_work(const StepSettings& sizes) const {
@@ -221,7 +253,7 @@ int64_t RunPlan::device_bytes(const StepSettings& sizes) const {
   return training_bytes(compute, model.config(), sizes, other_work(sizes));
 }
 
-std::string RunPlan::sample(Executor& executor, const Weights& weights) const {
+TextSample RunPlan::sample(Executor& executor, const Weights& weights) const {
   constexpr Sampling kSampling{0.7F};
   const Tokenizer& tokenizer = data.tokenizer;
   const std::vector<int32_t> prompt = sample_prompt(data);
@@ -233,9 +265,10 @@ std::string RunPlan::sample(Executor& executor, const Weights& weights) const {
                [](int64_t, auto) { note_progress(); });
   if (executor.dry()) return {};
   TextDecoder decoder(tokenizer);
-  std::string text = decoder.push(prompt);
-  text += decoder.push(generation.samples[0]);
-  return text + decoder.finish();
+  TextSample result{decoder.push(prompt)};
+  result.text = result.prompt + decoder.push(generation.samples[0]);
+  result.text += decoder.finish();
+  return result;
 }
 
 }  // namespace kiln

@@ -73,10 +73,10 @@ void use_on_root(const Snapshot& snapshot, const distributed::ProcessGroup& grou
 
 void Saver::save(const Snapshot& snapshot, const SnapshotWriter& write, bool in_background) {
   finish();
-  // Three fp32 parts and one of bf16, with as much again left for the rest of the machine.
-  constexpr int64_t kBytesPerParameter = 2 * 14;
+  // One fp32 part, or three and one of bf16, with as much again left for the rest of the machine.
+  const int64_t bytes_per_parameter = 2 * (snapshot.weights_only ? 4 : 14);
   if (!in_background ||
-      kBytesPerParameter * snapshot.config().trainable_count() > free_host_memory()) {
+      bytes_per_parameter * snapshot.config().trainable_count() > free_host_memory()) {
     write(with_checked_tensors(snapshot));
     return;
   }

@@ -103,6 +103,7 @@ SettingsTable table_of(TrainSettings& settings) {
 
       Setting::number("--val-every", settings.val_every, kCount),
       Setting::number("--val-tokens", settings.val_tokens, kPositive),
+      Setting::number("--early-stopping", settings.early_stopping, kCount),
       Setting::number("--sample-every", settings.sample_every, kCount),
       Setting::number("--sample-tokens", settings.sample_tokens, {0, 1 << 20}),
 
@@ -113,6 +114,7 @@ SettingsTable table_of(TrainSettings& settings) {
       Setting::number("--save-minutes", settings.save_minutes, {0, 1e6}),
       Setting::number("--keep", settings.keep, kCount),
       Setting::number("--keep-every", settings.keep_every, kCount),
+      Setting::toggle("--no-keep-best", settings.no_keep_best),
 
       Setting::number("--gpus", settings.gpus, {1, 256}).with_scope(Scope::kProcess),
       Setting::number("--rank-timeout", settings.rank_timeout, {1, 1e6})
@@ -149,7 +151,8 @@ StoredFlags to_stored(TrainSettings settings) {
 }
 
 TrainSettings merged_with(TrainSettings settings, const StoredFlags& stored) {
-  const std::set<std::string> chosen = chosen_names(settings);
+  std::set<std::string> chosen = chosen_names(settings);
+  if (settings.steps || settings.epochs) chosen.insert({"--steps", "--epochs"});
   for (const Setting& setting : table_of(settings)) {
     const auto found = stored.find(setting.name);
     if (found == stored.end() || chosen.contains(setting.name)) continue;

@@ -61,6 +61,7 @@ struct TrainSettings {
   // Validation and samples. An interval of 0 steps means only at the end.
   std::optional<int64_t> val_every, val_tokens, sample_tokens;
   int64_t sample_every = 0;
+  std::optional<int64_t> early_stopping;  ///< Validations with no new best that end the run, or 0.
 
   // The run directory and its checkpoints.
   std::string out;
@@ -70,6 +71,7 @@ struct TrainSettings {
   double save_minutes = 15;
   int64_t keep = 3;
   int64_t keep_every = 0;
+  bool no_keep_best = false;
 
   // The devices.
   ComputeSettings compute;
@@ -95,6 +97,7 @@ using StoredFlags = std::map<std::string, Setting::Values>;
 /// Leaves out the settings that are not set, and those that apply only to this process.
 [[nodiscard]] StoredFlags to_stored(TrainSettings settings);
 /// Gives the stored values to the settings that the user left alone. See `TrainSettings::given`.
+/// Choosing either of --steps and --epochs overrides both.
 [[nodiscard]] TrainSettings merged_with(TrainSettings settings, const StoredFlags& stored);
 /// Writes each value as `to_stored` would, so that 0.10 and 0.1 compare as equal.
 [[nodiscard]] StoredFlags normalized(StoredFlags stored);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 
 #include "core/check.h"
 #include "distributed/heartbeat.h"
@@ -58,7 +59,9 @@ class TrainLoop {
 
  private:
   [[nodiscard]] int64_t step() const { return engine_.steps_done(); }
-  [[nodiscard]] bool is_finished() const { return step() >= loop_.schedule.steps; }
+  [[nodiscard]] bool is_finished() const {
+    return step() >= loop_.schedule.steps || callbacks_.has_ended_early();
+  }
   [[nodiscard]] bool is_due(int64_t every) const {
     return every > 0 && step() > 0 && step() % every == 0;
   }
@@ -132,8 +135,12 @@ class TrainLoop {
     const bool due =
         step() == pause && std::any_of(intervals.begin(), intervals.end(),
                                        [this](int64_t every) { return is_due(every); });
-    if (due || flags.is_time_to_save || (is_finished() && loop_.save_at_end)) save(!is_finished());
+    const bool saves = due || flags.is_time_to_save;
+    // If the last steps were not finite, validation must first show that the model is worth saving.
+    const bool is_in_doubt = is_finished() && skipped_in_a_row_ > 0;
+    if (!is_in_doubt && (saves || (is_finished() && loop_.save_at_end))) save(!is_finished());
     if (step() == pause) run_tasks();
+    if (is_finished() && (saves || loop_.save_at_end)) save(false);
   }
 
   /// Trains until step `pause`, or until some rank wants a pause. If bad data ended it instead,
@@ -172,8 +179,7 @@ class TrainLoop {
     if (skipped_in_a_row_ < kMostSkippedInARow) return;
     callbacks_.flush_metrics();
     finish_writing();
-    fail("training diverged: {} steps in a row were not finite; try a lower learning rate",
-         skipped_in_a_row_);
+    throw Diverged(fmt::format("{} steps in a row were not finite", skipped_in_a_row_));
   }
 
   /// Returns whether this step has a checkpoint, or will have.
@@ -202,11 +208,16 @@ class TrainLoop {
 
   void run_tasks() {
     for (const PeriodicTask& task : loop_.tasks) {
-      const bool due =
-          is_finished() || is_due(task.every) || (step() == 0 && task.before_first_step);
+      const bool due = is_finished() || is_due(task.every) ||
+                       (step() == 0 && task.before_first_step) ||
+                       (step() == first_step_ && task.on_resuming);
       if (!due || sync_flags().signal != 0) continue;
       try {
         task.run(step());
+      } catch (const Diverged&) {
+        callbacks_.flush_metrics();
+        finish_writing();
+        throw;
       } catch (const std::exception& error) {
         log_line(fmt::format("kiln: warning: {} failed at step {}: {}", task.name, step(),
                              error.what()));
@@ -223,6 +234,7 @@ class TrainLoop {
   int signal_ = 0;  ///< The first request to stop that this rank got.
   Saver saver_;
   int64_t saved_step_;
+  int64_t first_step_ = saved_step_;
   int64_t considered_step_ = saved_step_;  ///< The last step at which a checkpoint was due.
   Clock::time_point saved_at_ = Clock::now();
   int skipped_in_a_row_ = 0;
@@ -232,6 +244,11 @@ class TrainLoop {
 };
 
 }  // namespace
+
+void require_finite_validation(double loss, int64_t step) {
+  if (!std::isfinite(loss))
+    throw Diverged(fmt::format("the validation loss after step {} is not finite", step));
+}
 
 void train_loop(Engine& engine, TrainCallbacks& callbacks, const LoopConfig& loop,
                 const distributed::ProcessGroup& group, const StopCheck& should_stop) {

@@ -10,13 +10,14 @@
 namespace kiln {
 
 /// Work between steps, such as validation. It runs after the checkpoint of its step has been taken.
-/// If it throws, the loop warns and goes on. Every rank runs it, so a task that fails on one rank
-/// alone must not skip a collective that the others are waiting in.
+/// If it throws anything but `Diverged`, the loop warns and goes on. Every rank runs it, so a task
+/// that fails on one rank alone must not skip a collective that the others are waiting in.
 struct PeriodicTask {
   std::string name;
   int64_t every = 0;  ///< Steps between runs, or 0. Every task also runs after the last step.
   std::function<void(int64_t steps)> run;
   bool before_first_step = false;
+  bool on_resuming = false;  ///< It also runs at the step that the loop starts from.
 };
 
 struct LoopConfig {
@@ -42,6 +43,8 @@ class TrainCallbacks {
   virtual void report(const StepResult& result) = 0;
   /// Called when the latest step's periodic tasks are done, so that its metrics are complete.
   virtual void flush_metrics() {}
+  /// Whether a periodic task has ended the run at this step. All ranks must answer alike.
+  [[nodiscard]] virtual bool has_ended_early() const { return false; }
   /// Returns the function that writes this step's checkpoint, or an empty one if there is nowhere
   /// to save. Every rank is asked, but only rank 0's function is called. That may happen on another
   /// thread while training goes on, so it must hold a copy of anything that changes.
@@ -58,6 +61,16 @@ class Interrupted : public Error {
   Interrupted(int number, const std::string& message) : Error(message), signal(number) {}
   int signal;  ///< What the `StopCheck` returned.
 };
+
+/// The model's losses are no longer finite.
+class Diverged : public Error {
+ public:
+  explicit Diverged(const std::string& sign)
+      : Error("training diverged: " + sign + "; try a lower learning rate") {}
+};
+
+/// Throws `Diverged` unless the loss is finite.
+void require_finite_validation(double loss, int64_t step);
 
 /// Trains from the engine's current step to the end of the schedule. If any rank is asked to stop
 /// or reads bad data, all ranks save a checkpoint and throw `Interrupted` or `InputError`.

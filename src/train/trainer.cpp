@@ -3,9 +3,11 @@
 #include "core/statistics.h"
 #include "data/example_loader.h"
 #include "data/loader.h"
+#include "formats/tensorboard.h"
 #include "infer/evaluate.h"
 #include "infer/hellaswag.h"
 #include "system/log.h"
+#include "train/best_keeper.h"
 #include "train/overview.h"
 #include "train/progress.h"
 #include "train/starting_weights.h"
@@ -24,13 +26,20 @@ Span own_rows(const TrainingState& state) {
   return {state.own_batches.first * batch, state.own_batches.count * batch};
 }
 
+std::string what_is_left_of(const RunDirectory& directory) {
+  const std::optional<Path> good = directory.last_good_checkpoint();
+  const std::optional<BestModel> best = stored_best_model(directory.path());
+  return (good ? "The last good checkpoint is " + good->string() : "There is no good checkpoint") +
+         (best ? ", and the best model is in " + best->folder.string() : "");
+}
+
 /// Feeds the loop from the plan's data, and writes its results to the run directory.
 class RunCallbacks final : public TrainCallbacks {
  public:
   RunCallbacks(const RunPlan& plan, Engine& engine)
       : plan_(plan),
         engine_(engine),
-
+        keeper_(plan),
         throughput_(plan.compute, weights().config(), plan.step),
         progress_(throughput_, plan.schedule.steps) {
     const StepSettings& step = plan.step;
@@ -42,6 +51,7 @@ class RunCallbacks final : public TrainCallbacks {
     if (plan.group.is_root()) {
       metrics_.emplace(plan.directory.path() / kMetricsName);
       samples_.emplace(plan.directory.path() / kSamplesName);
+      events_.emplace(plan.directory.path(), engine.steps_done());
     }
     if (const auto& resumed = plan.directory.resumed()) {
       line_ = resumed->line;
@@ -54,7 +64,7 @@ class RunCallbacks final : public TrainCallbacks {
     LoopConfig loop{
         plan_.schedule, {}, {settings.save_every, settings.keep_every}, 60 * settings.save_minutes};
     loop.tasks.push_back({"validation", plan_.val_every, [this](int64_t step) { validate(step); },
-                          !plan_.model.is_fresh()});
+                          !plan_.model.is_fresh(), plan_.was_validated});
     if (!plan_.data.hellaswag.empty()) {
       loop.tasks.push_back({"HellaSwag", plan_.val_every, [this](int64_t step) { score(step); }});
     }
@@ -62,10 +72,20 @@ class RunCallbacks final : public TrainCallbacks {
       loop.tasks.push_back(
           {"sampling", settings.sample_every, [this](int64_t step) { sample(step); }});
     }
-    train_loop(engine_, *this, loop, plan_.group, should_stop);
-    return {line_, checkpoint_path(plan_.directory.path(), engine_.steps_done()),
+    try {
+      train_loop(engine_, *this, loop, plan_.group, should_stop);
+    } catch (const Diverged& error) {
+      keeper_.finish();
+      fail("{}. {}", error.what(), what_is_left_of(plan_.directory));
+    }
+    keeper_.finish();
+    warn_if_worse();
+    return {line_,
+            checkpoint_path(plan_.directory.path(), engine_.steps_done()),
             milliseconds_.empty() ? std::nullopt : std::optional(median(milliseconds_)),
-            memory_in_use(plan_.compute, weights().config(), plan_.step), sample_};
+            memory_in_use(plan_.compute, weights().config(), plan_.step),
+            sample_,
+            find_best_model(plan_.directory.path())};
   }
 
   Batch rows(int64_t step) override {
@@ -94,27 +114,29 @@ class RunCallbacks final : public TrainCallbacks {
   }
 
   void flush_metrics() override {
-    if (std::exchange(line_is_unwritten_, false) && metrics_) metrics_->append(to_line(line_));
+    if (std::exchange(line_is_unwritten_, false) && metrics_ && events_) {
+      metrics_->append(to_line(line_));
+      events_->write(line_);
+    }
     if (const std::optional<StepResult> result = std::exchange(unshown_, std::nullopt)) {
       progress_.show(*result, line_.contains("val_loss") ? std::optional<double>(line_["val_loss"])
                                                          : std::nullopt);
     }
   }
 
+  [[nodiscard]] bool has_ended_early() const override { return has_ended_early_; }
+
   SnapshotWriter writer() override {
+    keeper_
+        .finish();  // A run that goes on from this checkpoint must find the best model before it.
     // A resumed run repeats the periodic tasks of its first step, so their results are not saved.
     Json line = line_;
     for (const char* key : {"val_loss", "val_loss_by_source", "hellaswag"}) {
       if (line.contains(key)) line.erase(key);
     }
     return [&plan = plan_, line](const Snapshot& snapshot) {
-      const Tokenizer& tokenizer = plan.data.tokenizer;
-      // A chat template writes the start token itself.
-      const bool is_chat = plan.data.examples && !tokenizer.chat_templates().empty();
-      plan.directory.save(
-          snapshot, line, is_chat ? tokenizer : tokenizer.for_trained_model(),
-          snapshot.config().lora ? plan.model.adapter_base(plan.step.seed) : AdapterBase(),
-          {plan.settings.keep, plan.settings.keep_every});
+      plan.directory.save(snapshot, line, plan.saved_tokenizer(), plan.adapter_base(),
+                          {plan.settings.keep, plan.settings.keep_every});
     };
   }
 
@@ -146,6 +168,32 @@ class RunCallbacks final : public TrainCallbacks {
     }
     if (step == 0) log_line(fmt::format("before training | val {:.4f}", loss));
     if (step > 0) line_["val_loss"] = loss;
+    require_finite_validation(loss, step);
+    if (step == 0) {
+      starting_loss_ = loss;
+      return;
+    }
+    keeper_.add(engine_, loss);
+    has_ended_early_ = step < plan_.schedule.steps && plan_.stops_early(keeper_.best(), step);
+    if (has_ended_early_) {
+      log_line(
+          fmt::format("step {} | stopping early: the last {} validation(s) found no better model",
+                      step, plan_.settings.early_stopping.value_or(0)));
+    }
+  }
+
+  void warn_if_worse() const {
+    constexpr double kNoticeable = 0.01;
+    const std::optional<BestModel>& best = keeper_.best();
+    if (!best) return;
+    if (const double last = line_.value("val_loss", 0.0); last > best->val_loss + kNoticeable) {
+      log_line(fmt::format(
+          "kiln: warning: the validation loss rose from {:.4f} at step {} to {:.4f}, so "
+          "the last model may be overfitted",
+          best->val_loss, best->step, last));
+    }
+    if (starting_loss_ && *starting_loss_ < best->val_loss)
+      log_line("kiln: warning: the validation loss was lowest before training");
   }
 
   void score(int64_t step) {
@@ -158,9 +206,11 @@ class RunCallbacks final : public TrainCallbacks {
 
   void sample(int64_t step) {
     if (!samples_) return;
-    sample_ = plan_.sample(engine_.executor(), weights());
-    samples_->append(to_line({{"step", step}, {"text", sample_}}));
-    if (step < plan_.schedule.steps) log_line(fmt::format("step {} | sample:\n{}", step, sample_));
+    const TextSample made = plan_.sample(engine_.executor(), weights());
+    sample_ = made.text;
+    samples_->append(to_line({{"step", step}, {"text", made.text}, {"prompt", made.prompt}}));
+    if (step < plan_.schedule.steps && !has_ended_early_)
+      log_line(fmt::format("step {} | sample:\n{}", step, sample_));
   }
 
   void save_tuning() const {
@@ -170,11 +220,15 @@ class RunCallbacks final : public TrainCallbacks {
 
   const RunPlan& plan_;
   Engine& engine_;
+  BestKeeper keeper_;
+  std::optional<double> starting_loss_;
+  bool has_ended_early_ = false;
   std::optional<Loader> text_;  ///< There is either this or the next.
   std::optional<ExampleLoader> examples_;
   Throughput throughput_;
   Progress progress_;
-  std::optional<LogFile> metrics_, samples_;  ///< Only rank 0 opens these.
+  std::optional<LogFile> metrics_, samples_;  ///< Only rank 0 opens these, and the next.
+  std::optional<TensorBoardWriter> events_;
   Json line_;  ///< The latest step's metrics. Periodic tasks add to it before it is written.
   bool line_is_unwritten_ = false;
   std::optional<StepResult> unshown_;
@@ -186,14 +240,13 @@ class RunCallbacks final : public TrainCallbacks {
 
 Trainer::Trainer(RunPlan& plan) : plan_(plan) {
   const auto& resumed = plan.directory.resumed();
-  const int64_t done = resumed ? resumed->snapshot.steps : 0;
-  // A run that stopped between its last checkpoint and its last validation is not finished yet.
-  const std::optional<Json> line =
-      done >= plan.schedule.steps ? plan.directory.validated_line() : std::nullopt;
-  if (plan.group.gather(line.has_value())[0]) {
+  if (resumed && plan.is_finished) {
+    const int64_t done = resumed->snapshot.steps;
     log_line(fmt::format("The run in {} is already finished, at step {}",
                          plan.directory.path().string(), done));
-    finished_ = {line.value_or(Json()), checkpoint_path(plan.directory.path(), done)};
+    finished_ = {.last_line = plan.directory.validated_line().value_or(Json()),
+                 .model = resumed->folder,
+                 .best = find_best_model(plan.directory.path())};
     return;
   }
   log_line(overview_of(plan));

@@ -11,6 +11,7 @@ struct TrainingSummary {
   std::optional<double> median_milliseconds{};  ///< Of a step. Empty if no step was left to take.
   int64_t memory_bytes = 0;                     ///< See `memory_in_use`.
   std::string sample{};
+  std::optional<BestModel> best{};  ///< Of those that the run has kept.
 };
 
 /// Trains a planned run. Progress goes to stderr. Only rank 0 writes to the run directory, and only

@@ -11,7 +11,7 @@
 #include "data/records.h"
 #include "data/shard_tokenizer.h"
 #include "data/token_stream.h"
-#include "formats/checkpoint.h"
+#include "formats/best_model.h"
 #include "formats/hf_model.h"
 #include "formats/llmc_model.h"
 #include "formats/peft.h"
@@ -21,10 +21,12 @@
 #include "llmc/descriptor.h"
 #include "llmc/options.h"
 #include "ops/outlier_check.h"
+#include "rank_messages.h"
 #include "report/page.h"
 #include "system/utf8.h"
 #include "tokenizer/hf_tokenizer.h"
 #include "tokenizer/pretokenizer.h"
+#include "train/config_file.h"
 
 namespace kiln::test {
 namespace {
@@ -176,7 +178,11 @@ void write_text_samples(const Path& folder) {
       {"index.json", R"({"weight_map": {"a": "one.safetensors"}})"},
       {"run/metrics.jsonl",
        "{\"step\":1,\"loss\":2.5,\"ms\":3}\n{\"step\":2,\"loss\":2,\"val_loss\":1e3}\n"},
-      {"run/samples.jsonl", "{\"step\":1,\"text\":\"<b>\"}\n"},
+      {"run/samples.jsonl", "{\"step\":1,\"text\":\"<b>\",\"prompt\":\"<\"}\n"},
+      {"run/best_00000001/best.json",
+       R"({"version": 1, "step": 1, "val_loss": 2.5, "validation": "a"})"},
+      {"config.toml", "data = ['a', \"b\\u00e9\"] # c\nval_every = 1_0\nlr = 1e-3\nraw = true\n"},
+      {"rank_messages.bin", sample_rank_messages()},
       {"spec", "layers=2,heads=2,channels=64,context=64"},
       {"flags", "-e gpt3:c768 -bs 2 -t 8 -d 32 -l 1e-3 -k wsd"},
       {"kernels", "gelu=cpu:64 head=unfused"}};
@@ -199,7 +205,10 @@ bool Parser::accepts(const Path& folder, std::string_view bytes) const {
 }
 
 const std::vector<Parser>& all_parsers() {
-  const auto report = [](const Path& file) { std::ignore = report::page({file.parent_path()}); };
+  const auto report = [](const Path& file) {
+    std::ignore = report::page({file.parent_path()});
+    std::ignore = report::page({file.parent_path()}, {report::XAxis::kTime, true, true, 0.9});
+  };
   static const std::vector<Parser> parsers{
       {"bpe", "bytes", encode_and_decode},
       {"text", "text.txt", read_data},
@@ -247,6 +256,11 @@ const std::vector<Parser>& all_parsers() {
       {"run_json", "run/run.json", report},
       {"metrics", "run/metrics.jsonl", report},
       {"samples", "run/samples.jsonl", report},
+      {"best_model", "run/best_00000001/best.json",
+       [](const Path& file) { std::ignore = find_best_model(file.parent_path().parent_path()); }},
+      {"config_file", "config.toml",
+       [](const Path& file) { validate(with_config_file({}, file)); }},
+      {"rank_messages", "rank_messages.bin", receive_rank_messages},
       {"model_spec", "spec",
        [](const Path& file) { std::ignore = parse_config(text_of(file), 257); }},
       {"llmc_flags", "flags",
@@ -282,7 +296,10 @@ void write_samples(const Path& folder) {
       snapshot, {llmc::Bookmark{llmc::SampleLoader(small_shards(), 2, true).place()}.packed()}, {},
       folder);
   lab::write_activations(on_cpu(), fresh_weights(kTiny, 0), 1, 2, 0, folder / "activations.bin");
-  write_run_settings({{{"--lr", {"1"}}, {"--data", {"\xff"}}}, {{"device", "CPU"}}},
+  write_run_settings({{{"--lr", {"1"}}, {"--data", {"\xff"}}},
+                      {{"device", "CPU"}},
+                      DataRules::kLatest,
+                      {1, 2, 0.5}},
                      folder / "run");
 }
 

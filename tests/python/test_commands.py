@@ -117,7 +117,10 @@ def test_verify_writes_a_file_that_it_reads(kiln, tmp_path, device):
         "FAILED"
         in kiln.run(*flags, "--activations", tmp_path / "file.bin", "--seed", 1, status=1).stdout
     )
-    assert len(kiln.json(*flags)["attention"]) == 2
+    result = kiln.json(*flags)
+    assert len(result["attention"]) == 2
+    # A device that was compared with itself would show no error at all.
+    assert all(row["rmse"] > 0 for row in result["checks"] if row["kernel"] == "matmul")
 
 
 def test_bench_step_profiles_each_op(kiln, device):
@@ -138,3 +141,8 @@ def test_bench_kernel_checks_and_times_variants(kiln, device):
     assert "gelu, gelu_backward" in kiln.run("bench", "kernel", "gleu", status=2).stderr
     done = kiln.run("bench", "kernel", "gelu", "--variant", "fast", *shape, status=2)
     assert rows[0]["variant"] in done.stderr
+    listed = {
+        row["kernel"]: row for row in kiln.json("bench", "kernel", "--list", *shape)["kernels"]
+    }
+    assert set(listed["gelu_backward"]["variants"]) == {row["variant"] for row in rows}
+    assert "attention_backward" in listed

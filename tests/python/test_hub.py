@@ -3,6 +3,7 @@
 import hashlib
 import json
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -24,6 +25,9 @@ class Handler(BaseHTTPRequestHandler):
         hub, name = self.server, self.path.rsplit("/", 1)[-1]
         hub.requests.append((self.command, name, self.headers))
         fault = hub.faults.pop(0) if hub.faults and (self.command, name) == hub.faulty else None
+        hub.paths.append(self.path)
+        if isinstance(fault, tuple):
+            return self.reply(fault[0], fault[1] | {"Content-Length": 0})
         if isinstance(fault, int) or name not in hub.files:
             return self.reply(fault or 404, {"Content-Length": 0})
         data = hub.files[name]
@@ -55,7 +59,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files = {path.name: path.read_bytes() for path in folder.iterdir()}
-        self.requests, self.faults, self.faulty = [], [], ("GET", WEIGHTS)
+        self.requests, self.paths, self.faults, self.faulty = [], [], [], ("GET", WEIGHTS)
         self.commit, self.store, self.knows_ranges = COMMIT, None, True
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
@@ -86,10 +90,10 @@ def env(hub, tmp_path):
 def fetch(kiln, env, model, tmp_path):
     """Converts the hub's model, which has to download it, and checks the result."""
 
-    def run(status=0, **variables):
+    def run(status=0, spec="potter/tiny", **variables):
         out = tmp_path / "out.bin"
-        flags = ["--model", "potter/tiny", "--to", "llmc-fp32", "--out", out]
-        done = kiln.run("convert", *flags, env=env | variables, status=status)
+        flags = ["--model", spec, "--to", "llmc-fp32", "--out", out]
+        done = kiln.run("convert", *flags, env=env | variables, status=status, cwd=tmp_path)
         if status == 0:
             assert out.read_bytes() == oracle.llmc_model(model, 3)
             out.unlink()
@@ -133,7 +137,7 @@ def test_a_broken_download_goes_on_where_it_stopped(fetch, hub, knows_ranges):
 
 @pytest.mark.parametrize(
     ("faults", "phrase"),
-    [(["cut"] * 5, "cannot download"), (["long"], "more than its"), ([403], "status 403")],
+    [(["cut"] + [503] * 4, "cannot download"), (["long"], "more than its"), ([403], "status 403")],
 )
 def test_a_failed_download_leaves_nothing_that_looks_whole(fetch, hub, tmp_path, faults, phrase):
     hub.faults = list(faults)
@@ -141,6 +145,68 @@ def test_a_failed_download_leaves_nothing_that_looks_whole(fetch, hub, tmp_path,
     left = [path.read_bytes() for path in (tmp_path / "home").rglob("*") if path.is_file()]
     assert set(left) == {hub.files["config.json"], COMMIT.encode()}
     fetch()
+
+
+def test_progress_resets_the_count_of_retries(fetch, hub):
+    hub.faults = ["cut"] * 7
+    assert fetch().count("trying again") == 7
+
+
+@pytest.mark.parametrize("header", [{"Retry-After": 1}, {"RateLimit": '"resolvers";r=0;t=1'}])
+def test_a_busy_hub_gets_the_time_that_it_asks_for(fetch, hub, header):
+    hub.faults = [(429, {"Retry-After": 3600})]
+    assert "come back in 3600 s" in fetch(1)
+    hub.faults = [(429, header)]
+    start = time.monotonic()
+    assert "trying again in 1 s" in fetch()
+    assert time.monotonic() - start >= 1
+
+
+def test_variables_mean_what_they_do_to_hugging_faces_client(fetch, hub, tmp_path):
+    home = {"HOME": str(tmp_path / "my home"), "HF_HOME": "~/h f"}
+    (tmp_path / "key").write_text("from-file\n")
+    for variables, cache, sent in [
+        ({"HF_TOKEN_PATH": "~/../key"}, "my home/h f/hub", "Bearer from-file"),
+        ({"HUGGINGFACE_HUB_CACHE": "$HOME/old", "HF_TOKEN": "a\n"}, "my home/old", "Bearer a"),
+        (
+            {"HF_HUB_CACHE": "new", "HF_TOKEN": "a", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"},
+            "new",
+            None,
+        ),
+    ]:
+        (tmp_path / "my home").mkdir(exist_ok=True)
+        hub.requests.clear()
+        fetch(**home | variables)
+        assert try_to_load_from_cache("potter/tiny", WEIGHTS, cache_dir=tmp_path / cache)
+        assert {headers["Authorization"] for *_, headers in hub.requests} == {sent}
+    assert not (tmp_path / "~").exists()
+
+
+@pytest.mark.parametrize("revision", ["v1.0", "refs/pr/1", "d" * 40])
+def test_a_revision_is_cached_apart_from_main(fetch, hub, tmp_path, revision):
+    hub.commit = "d" * 40
+    fetch(spec=f"potter/tiny@{revision}")
+    assert hub.paths[0] == f"/potter/tiny/resolve/{revision.replace('/', '%2F')}/config.json"
+    cache = tmp_path / "home" / "hub"
+    assert try_to_load_from_cache("potter/tiny", WEIGHTS, cache_dir=cache, revision=revision)
+    fetch(spec=f"potter/tiny@{revision}", HF_HUB_OFFLINE="1")
+    assert "HF_HUB_OFFLINE is set" in fetch(2, HF_HUB_OFFLINE="1")
+
+
+def test_an_adapter_keeps_its_bases_revision_as_peft_does(kiln, hub, env, tmp_path):
+    words = Path(__file__).parents[1] / "fixtures" / "words.txt"
+    flags = ["--model", "potter/tiny@v1", "--tokenizer", "bytes", "--data", words, "--lora", 2]
+    result = kiln.json("train", *flags, "--steps", 1, "--out", tmp_path / "run", env=env)
+    config = json.loads((Path(result["model"]) / "adapter_config.json").read_text())
+    assert (config["base_model_name_or_path"], config["revision"]) == ("potter/tiny", "v1")
+    kiln.run("generate", "--model", tmp_path / "run", env=env | {"HF_HUB_OFFLINE": "1"})
+
+
+def test_a_gated_model_and_a_wrong_revision_are_explained(fetch, hub):
+    hub.faulty = ("HEAD", "config.json")
+    hub.faults = [(401, {"X-Error-Code": "GatedRepo"}), (404, {"X-Error-Code": "RevisionNotFound"})]
+    assert f"gated: accept its terms at {hub.url}/potter/tiny" in fetch(2)
+    assert "no branch, tag or commit v9" in fetch(2, spec="potter/tiny@v9")
 
 
 def test_refusals_and_odd_answers_are_named(fetch, hub, tmp_path):

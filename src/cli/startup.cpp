@@ -1,0 +1,52 @@
+#include "cli/startup.h"
+
+#include <fcntl.h>
+#include <sys/auxv.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <string_view>
+#include <vector>
+
+#include "distributed/cores.h"
+
+namespace kiln::cli {
+namespace {
+
+/// By default an OpenMP thread with nothing to do spins for milliseconds, and so keeps the core
+/// from the thread that it waits for. Two processes on the same cores then run 30 times slower. A
+/// short spin costs one process nothing. OpenMP takes that setting only from the environment, as
+/// it is loaded, so the program starts again with it. If that fails, it goes on as it is.
+void restart_with_short_spins(int /*argc*/, char** argv, char** environment) {
+  std::vector<const char*> variables{"OMP_WAIT_POLICY=passive", "GOMP_SPINCOUNT=1000"};
+  for (; *environment != nullptr; ++environment) {
+    const std::string_view variable = *environment;
+    if (variable.starts_with("OMP_WAIT_POLICY=") || variable.starts_with("GOMP_SPINCOUNT=")) return;
+    variables.push_back(*environment);
+  }
+  variables.push_back(nullptr);
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): the kernel gives this address as a number.
+  const auto* program = reinterpret_cast<const char*>(getauxval(AT_EXECFN));
+  execve(program, argv, const_cast<char**>(variables.data()));
+}
+
+// The loader calls this before the libraries' constructors, which are most of the time to start.
+[[gnu::used, gnu::section(".preinit_array")]] constexpr auto kBeforeLibraries =
+    restart_with_short_spins;
+
+/// A new file gets the lowest free descriptor. If that were stderr's, messages would end up in it.
+void fill_standard_descriptors() {
+  for (const int descriptor : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (fcntl(descriptor, F_GETFD) < 0) open("/dev/null", O_RDWR);
+  }
+}
+
+}  // namespace
+
+void set_up_process() {
+  fill_standard_descriptors();
+  std::signal(SIGXFSZ, SIG_IGN);  // So that a file size limit is an error like a full disk.
+  distributed::split_cores_among(1, 1);
+}
+
+}  // namespace kiln::cli

@@ -1,0 +1,31 @@
+#pragma once
+
+// A run keeps a copy of its model from the step with the lowest validation loss, unless that is its
+// last step, whose checkpoint serves.
+
+#include "formats/checkpoint.h"
+
+namespace kiln {
+
+inline constexpr std::string_view kBestPrefix = "best_";
+
+struct BestModel {
+  Path folder;
+  int64_t step = 0;
+  double val_loss = 0;
+  std::string validation{};  ///< Identifies the data, since losses on other data do not compare.
+};
+
+[[nodiscard]] Path best_model_path(const Path& run, int64_t step);
+
+/// Writes the model to `best.folder`, and then removes the run's other best models.
+void write_best_model(const BestModel& best, const WeightSource& weights, const AdapterBase& base,
+                      const Tokenizer& tokenizer);
+void remove_best_models(const Path& run, const Path& except = {});
+
+/// The one that the run keeps, if it keeps one. It warns of one that it cannot read.
+[[nodiscard]] std::optional<BestModel> stored_best_model(const Path& run);
+/// That one, or else the checkpoint with the lowest validation loss, if any was validated.
+[[nodiscard]] std::optional<BestModel> find_best_model(const Path& run);
+
+}  // namespace kiln

@@ -1,0 +1,49 @@
+#include "ops/cross_entropy.h"
+
+#include "lab/float64/arithmetic.h"
+
+namespace kiln::lab::float64 {
+namespace {
+
+void classify(Vector& logits, int64_t vocab, Values& v) {
+  const Vector& targets = v["targets"];
+  const Vector& weights = v["loss_weights"];
+  const int64_t cols = std::ssize(logits) / std::ssize(targets);
+  for (int64_t row = 0; row < std::ssize(targets); ++row) {
+    double* x = &logits[row * cols];
+    const int64_t target = whole(targets[row]);
+    const double lse = log_sum_exp(x, vocab);
+    v["losses"][row] = target < 0 ? 0 : lse - x[target];
+    for (int64_t c = 0; c < cols && !weights.empty(); ++c)
+      x[c] = target < 0 || c >= vocab
+                 ? 0
+                 : weights[row] * (std::exp(x[c] - lse) - (c == target ? 1 : 0));
+  }
+}
+
+void compute(const CrossEntropy& op, Values& v) { classify(v["logits"], op.vocab, v); }
+
+Vector logit_gradients(const HeadLoss& op, Values& v) {
+  Vector logits(op.x.rows() * op.weight.rows());
+  add_linear(logits, v["x"], v["weight"], {}, op.x.cols());
+  classify(logits, op.vocab, v);
+  return logits;
+}
+
+void compute(const HeadLoss& op, Values& v) {
+  const Vector dlogits = logit_gradients(op, v);
+  add_input_grad(v["dx"], dlogits, v["weight"], op.weight);
+  if (op.dweight) add_weight_grad(v["dweight"], dlogits, v["x"], op.weight);
+}
+
+double objective(const HeadLoss& op, Values& v) {
+  logit_gradients(op, v);
+  return dot(v["losses"], v["loss_weights"]);
+}
+
+const Registration<Reference> kReferences([] {
+  return std::vector{reference<CrossEntropy>(compute), reference<HeadLoss>(compute, objective)};
+});
+
+}  // namespace
+}  // namespace kiln::lab::float64

@@ -1,0 +1,98 @@
+#include "ops/decode.h"
+
+#include "lab/float64/arithmetic.h"
+#include "ops/gelu.h"
+#include "ops/norm.h"
+
+namespace kiln::lab::float64 {
+namespace {
+
+void compute(const DecodeMatmul& op, Values& v) {
+  const DecodeLayer& layer = op.layer;
+  Values norm{{"x", v["x"]},
+              {"branch", v["branch"]},
+              {"weight", v["norm_weight"]},
+              {"bias", v["norm_bias"]},
+              {"sum", v["x"]},
+              {"y", v["x"]}};
+  if (layer.norm_weight)
+    apply_in_float64(
+        LayerNorm{.x = op.x, .branch = op.branch, .epsilon = layer.epsilon, .rms = layer.rms},
+        norm);
+  v["sum"] = norm["sum"];
+  add_linear(v["y"], norm["y"], v["weight"], v["bias"], layer.weight.cols());
+  if (!layer.gelu) return;
+  Values gelu{{"x", v["y"]}, {"y", v["y"]}};
+  apply_in_float64(Gelu{}, gelu);
+  v["y"] = gelu["y"];
+}
+
+void compute(const FillCache& op, Values& v) {
+  const int64_t width = op.cache.cols();
+  const int64_t seq = op.qkv.shape()[1];
+  for (int64_t i = 0; i < op.cache.shape()[0] * seq; ++i) {
+    std::copy_n(&v["qkv"][i % op.qkv.rows() * op.qkv.cols() + op.qkv.cols() - width], width,
+                &v["cache"][(i / seq * op.cache.shape()[1] + i % seq) * width]);
+  }
+}
+
+void compute(const DecodeAttention& op, Values& v) {
+  const auto [heads, kv_heads, size, window] = op.shape;
+  const int64_t width = op.cache.cols();
+  for (int64_t row = 0; row < op.cache.shape()[0]; ++row) {
+    const int64_t position = whole(v["positions"][row]);
+    const double* qkv = &v["qkv"][row * (heads * size + width)];
+    double* cache = &v["cache"][row * op.cache.shape()[1] * width];
+    std::copy_n(qkv + heads * size, width, cache + position * width);
+    for (int64_t head = 0; head < heads; ++head) {
+      const double* query = qkv + head * size;
+      const double* keys = cache + head * kv_heads / heads * size;
+      Vector scores;
+      for (int64_t t = 0; t <= position; ++t) {
+        const double score =
+            std::inner_product(query, query + size, keys + t * width, 0.0) / std::sqrt(size);
+        scores.push_back(window == 0 || position - t < window ? score : -HUGE_VAL);
+      }
+      const double lse = log_sum_exp(scores.data(), position + 1);
+      double* y = &v["y"][(row * heads + head) * size];
+      for (int64_t i = 0; i < (position + 1) * size; ++i)
+        y[i % size] +=
+            std::exp(scores[i / size] - lse) * keys[i / size * width + width / 2 + i % size];
+    }
+  }
+}
+
+void compute(const DecodeModel& op, Values& v) {
+  ListReader next(v);
+  Vector stream = v["x"];
+  Vector previous(stream.size());
+  auto cache = v["cache"].begin();
+  for (const auto& [layer, stage_cache, shape] : op.stages) {
+    if (layer.norm_weight) previous = stream = biased(stream, previous);
+    Values matmul{{"x", previous},
+                  {"norm_weight", next("norm_weight", layer.norm_weight)},
+                  {"norm_bias", next("norm_bias", layer.norm_bias)},
+                  {"weight", next("weight", layer.weight)},
+                  {"bias", next("bias", layer.bias)},
+                  {"y", Vector(op.x.rows() * layer.weight.rows())}};
+    compute(DecodeMatmul{.x = op.x, .layer = layer}, matmul);
+    previous = matmul["y"];
+    if (!stage_cache) continue;
+    Values attention{{"qkv", previous},
+                     {"positions", v["positions"]},
+                     {"cache", next("cache", stage_cache)},
+                     {"y", Vector(op.x.rows() * shape.heads * shape.head_size)}};
+    compute(DecodeAttention{{}, {}, stage_cache, {}, shape}, attention);
+    cache = std::copy(attention["cache"].begin(), attention["cache"].end(), cache);
+    previous = attention["y"];
+  }
+  v["logits"] = previous;
+}
+
+const Registration<Reference> kReferences([] {
+  return std::vector{reference<DecodeMatmul>(compute), reference<FillCache>(compute),
+                     reference<DecodeAttention>(compute), reference<DecodeModel>(compute)};
+});
+
+}  // namespace
+}  // namespace kiln::lab::float64

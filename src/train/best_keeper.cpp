@@ -1,0 +1,34 @@
+#include "train/best_keeper.h"
+
+#include "system/log.h"
+
+namespace kiln {
+
+void BestKeeper::add(Engine& engine, double val_loss) {
+  if (best_ && val_loss >= best_->val_loss) return;
+  const Path& run = plan_.directory.path();
+  const int64_t step = engine.steps_done();
+  best_ = {best_model_path(run, step), step, val_loss, validation_identity(plan_.data)};
+  finish();
+  if (step >= plan_.schedule.steps || plan_.settings.no_keep_best) {
+    // The last step has its checkpoint. In either case, an older copy is no longer the best.
+    if (plan_.group.is_root()) remove_best_models(run);
+    return;
+  }
+  const SnapshotWriter write = [best = *best_, &plan = plan_](const Snapshot& snapshot) {
+    write_best_model(best, snapshot.weights(), plan.adapter_base(), plan.saved_tokenizer());
+  };
+  Snapshot weights = engine.snapshot();
+  weights.weights_only = true;
+  use_on_root(weights, plan_.group, [&](const Snapshot& all) { saver_.save(all, write, true); });
+}
+
+void BestKeeper::finish() {
+  try {
+    saver_.finish();
+  } catch (const std::exception& error) {
+    log_line(fmt::format("kiln: warning: the best model was not saved: {}", error.what()));
+  }
+}
+
+}  // namespace kiln
