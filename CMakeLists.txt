@@ -35,7 +35,7 @@ target_compile_options(kiln_warnings INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wpedantic;-Wshadow;$<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>;$<$<BOOL:${KILN_WERROR}>:-Werror>>"
   "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra;$<$<BOOL:${KILN_WERROR}>:-Werror=all-warnings>>")
 
-set(folders api core cpu data distributed formats infer lab lab/cases lab/float64 llmc model ops
+set(folders api core cpu data distributed formats formats/gguf infer lab lab/cases lab/float64 llmc model ops
             optim report system tokenizer tokenizer/jinja train)
 list(TRANSFORM folders REPLACE ".+" "src/\\0/*.cpp")
 file(GLOB sources CONFIGURE_DEPENDS ${folders})

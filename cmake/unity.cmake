@@ -1,8 +1,13 @@
 # Compiles a target's files in groups, if KILN_UNITY is on. Most of a file's compile time goes into
 # the libraries' headers and templates, which a group handles once. The groups depend on the names
-# and the headers in each file, so configure again after an edit.
+# and the headers in each file, so configure again after an edit. Otherwise the files share a
+# precompiled header.
 function(kiln_unity_build target)
   if(NOT KILN_UNITY)
+    target_precompile_headers(${target} PRIVATE
+                              $<$<COMPILE_LANGUAGE:CXX>:${PROJECT_SOURCE_DIR}/src/precompiled.h>)
+    # For a file with options of its own, the compiler reads the header as text, which is no fault.
+    target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wno-invalid-pch>)
     return()
   endif()
   find_package(Python3 REQUIRED COMPONENTS Interpreter)

@@ -90,7 +90,7 @@ def groups_of(sources: list[Source]) -> list[list[Source]]:
     return groups
 
 
-def joined(group: list[Source]) -> str:
+def joined(group: list[Source], pasted: bool = False) -> str:
     """All headers come first, so that no macro reaches into one."""
     lines = []
     for source in group if len(group) > 1 else []:  # A file alone may define a macro for a header.
@@ -102,7 +102,8 @@ def joined(group: list[Source]) -> str:
         others: set[str] = set().union(*(other.visible for other in group if other is not source))
         names = sorted(source.renamable & others)
         lines += [f"#define {name} {name}_{number}" for name in names]
-        lines.append(f'#include "{source.path}"')
+        text = re.sub(r"^#include .+", "", source.path.read_text(), flags=re.MULTILINE)
+        lines.append(text if pasted else f'#include "{source.path}"')
         lines += [f"#undef {name}" for name in names]
     return "\n".join(lines) + "\n"
 

@@ -87,7 +87,7 @@ std::vector<std::string> failures(const lab::Findings& findings) {
 
 class Verify : public TargetTest {};
 
-TEST_P(Verify, PassesAgainstTheCpu) {
+TEST_P(Verify, PassesAgainstItsReference) {
   for (const auto& [config, seq] : {std::pair{kSmall, 128},
                                     {kSmall, 37},
                                     {kOdd, 37},

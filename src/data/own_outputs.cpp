@@ -26,7 +26,7 @@ bool has_beside(const Path& file, std::initializer_list<const char*> names) {
 }
 
 bool is_of_a_model(const Path& file) {
-  return file.extension() == ".safetensors" ||
+  return file.extension() == ".safetensors" || file.extension() == ".gguf" ||
          (is_among(file.filename(), {"config.json", "generation_config.json", "adapter_config.json",
                                      "adapter_base.json", "model.safetensors.index.json",
                                      "training_state.json", "checksums.txt", "tokenizer.json",

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "core/host_tensor.h"
+#include "formats/fp16.h"
 #include "system/json.h"
 
 namespace kiln {
@@ -15,15 +16,6 @@ std::vector<int64_t> extents_of(const Shape& shape) {
   std::vector<int64_t> extents(shape.rank());
   for (int axis = 0; axis < shape.rank(); ++axis) extents[axis] = shape[axis];
   return extents;
-}
-
-float from_fp16(uint16_t bits) {
-  // Moved into an fp32's fields, the value is too small by the difference of the exponents' biases.
-  const uint32_t magnitude = (bits & 0x7fffU) << 13U;
-  const bool finite = (bits & 0x7c00U) != 0x7c00U;
-  const float value =
-      finite ? same_bits<float>(magnitude) * 0x1p112F : same_bits<float>(magnitude | 0x7f800000U);
-  return (bits & 0x8000U) != 0 ? -value : value;
 }
 
 int64_t width_of(const std::string& stored, DType wanted) {

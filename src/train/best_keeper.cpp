@@ -20,7 +20,11 @@ void BestKeeper::add(Engine& engine, double val_loss) {
   };
   Snapshot weights = engine.snapshot();
   weights.weights_only = true;
-  use_on_root(weights, plan_.group, [&](const Snapshot& all) { saver_.save(all, write, true); });
+  // The step that a run goes on from has just lost its line in the log, so its copy must not wait.
+  const auto& resumed = plan_.directory.resumed();
+  const bool in_background = !resumed || step > resumed->snapshot.steps;
+  use_on_root(weights, plan_.group,
+              [&](const Snapshot& all) { saver_.save(all, write, in_background); });
 }
 
 void BestKeeper::finish() {

@@ -8,6 +8,11 @@ import pytest
 BUILD = Path(os.environ.get("KILN_BUILD", Path(__file__).parents[2] / "build")).resolve()
 GPT2 = "openai-community/gpt2"
 
+# PyTorch's threads and the probes' would spin on the cores that other tests need. kiln itself gets
+# the environment as it was, and must see to that on its own.
+AS_GIVEN = dict(os.environ)
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 
 class Kiln:
     """Runs the program as a user would. It reaches the hub only if `env` says so."""
@@ -22,7 +27,8 @@ class Kiln:
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         return subprocess.Popen(
             [*before, program, *map(str, args)],
-            env=os.environ | (self.env if env is None else env),
+            env=(AS_GIVEN if program.parent == BUILD else os.environ)
+            | (self.env if env is None else env),
             text=True,
             errors="replace",
             **(pipes | options),

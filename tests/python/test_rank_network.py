@@ -98,7 +98,7 @@ def test_local_ranks_keep_to_loopback_and_outlast_strangers(kiln, job):
 
 
 class TwoMachines:
-    """Two network namespaces with names of their own, joined by a virtual cable and nothing else."""
+    """Two network namespaces with names of their own, joined only by a virtual cable."""
 
     def __init__(self, job):
         self.job, self.names = job, [f"kiln{os.getpid()}-{i}" for i in (0, 1)]
