@@ -36,7 +36,7 @@ target_compile_options(kiln_warnings INTERFACE
   "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra;$<$<BOOL:${KILN_WERROR}>:-Werror=all-warnings>>")
 
 set(folders api core cpu data distributed formats formats/gguf infer lab lab/cases lab/float64 llmc model ops
-            optim report system tokenizer tokenizer/jinja train)
+            optim report serve system tokenizer tokenizer/jinja train)
 list(TRANSFORM folders REPLACE ".+" "src/\\0/*.cpp")
 file(GLOB sources CONFIGURE_DEPENDS ${folders})
 add_library(kiln SHARED ${sources})
@@ -79,7 +79,8 @@ file(GLOB sources CONFIGURE_DEPENDS src/cli/*.cpp)
 add_executable(kiln_cli ${sources})
 set_target_properties(kiln_cli PROPERTIES OUTPUT_NAME kiln)
 target_compile_definitions(kiln_cli PRIVATE KILN_VERSION="${PROJECT_VERSION}")
-target_link_libraries(kiln_cli PRIVATE kiln kiln_internal kiln_warnings CLI11::CLI11)
+target_link_libraries(kiln_cli PRIVATE kiln kiln_internal kiln_warnings CLI11::CLI11
+                      PkgConfig::Editline)
 kiln_unity_build(kiln_cli)
 
 # Under llm.c's name, the program takes llm.c's flags.

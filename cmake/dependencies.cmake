@@ -17,10 +17,12 @@ pkg_check_modules(Pcre2 REQUIRED IMPORTED_TARGET libpcre2-8)
 pkg_check_modules(Utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
 pkg_check_modules(Crypto REQUIRED IMPORTED_TARGET libcrypto)
 pkg_check_modules(Toml REQUIRED IMPORTED_TARGET tomlplusplus)
+pkg_check_modules(Httplib REQUIRED IMPORTED_TARGET cpp-httplib)
+pkg_check_modules(Editline REQUIRED IMPORTED_TARGET libedit)
 # What the library links with, apart from CUDA's libraries.
 set(kiln_libraries PkgConfig::OpenBLAS CURL::libcurl ZLIB::ZLIB PkgConfig::Zstd PkgConfig::Pcre2
                    PkgConfig::Utf8proc LibArchive::LibArchive kiln_libcsv PkgConfig::Crypto
-                   PkgConfig::Toml ${CMAKE_DL_LIBS})
+                   PkgConfig::Toml PkgConfig::Httplib ${CMAKE_DL_LIBS})
 
 # Reports a missing optional part, which is an error if its option was set to ON.
 function(kiln_missing option name reason cost)

@@ -7,7 +7,7 @@ function(kiln_unity_build target)
     target_precompile_headers(${target} PRIVATE
                               $<$<COMPILE_LANGUAGE:CXX>:${PROJECT_SOURCE_DIR}/src/precompiled.h>)
     # For a file with options of its own, the compiler reads the header as text, which is no fault.
-    target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wno-invalid-pch>)
+    set_target_properties(${target} PROPERTIES PCH_WARN_INVALID OFF)
     return()
   endif()
   find_package(Python3 REQUIRED COMPONENTS Interpreter)

@@ -2,9 +2,8 @@
 
     tidy.py LLVM_VERSION FILE... -- FLAG...
 
-C++ files are joined into groups, as for a unity build. Only if a group fails is each of its files
-checked alone, and that decides. A group can hide a missing #include, so each file is also parsed
-alone, with the precompiled header that the build gives it.
+C++ files are joined into groups, as for a unity build. A group can hide a missing #include, so each
+file is also parsed alone, with the precompiled header that the build gives it.
 """
 
 import os
@@ -17,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from includes import ROOT, library_headers
-from unity_groups import Source, groups_of, joined
+from unity_groups import PASTED, Source, groups_of, joined
 
 # These are precompiled too, for the files that include them anyway.
 COSTLY = ["gtest/gtest.h", "gmock/gmock.h", "nlohmann/json.hpp", "fmt/core.h"]
@@ -61,14 +60,18 @@ class Linter:
         return ["-include-pch", f"{header}.pch"]
 
     def tidy_group(self, group: list[Source]) -> str:
-        if len(group) > 1:
-            file = Path(tempfile.mkdtemp(dir=self.folder)) / "group.cpp"
-            # Some checks look only at the main file, so the texts are pasted and not included.
-            file.write_text(joined(group, pasted=True))
-            if not (faults := self.tidy(file, [])):
-                return ""
-            print("A group's files are checked one by one, since:", faults[:300], flush=True)
-        return "".join(self.tidy(source.path, []) for source in group)
+        file = Path(tempfile.mkdtemp(dir=self.folder)) / "group.cpp"
+        # Some checks look only at the main file, so the texts are pasted and not included.
+        text = joined(group, pasted=True)
+        file.write_text(text)
+        places = []
+        source, first = str(file), -1
+        for number, line in enumerate(text.split("\n")):
+            if line.startswith(PASTED):
+                source, first = line.removeprefix(PASTED), number
+            places.append(f"{source}:{number - first}")
+        faults = self.tidy(file if len(group) > 1 else group[0].path, [])
+        return re.sub(rf"{re.escape(str(file))}:(\d+)", lambda at: places[int(at[1]) - 1], faults)
 
 
 def main() -> int:

@@ -19,6 +19,7 @@ from includes import library_headers, own_headers
 
 # Larger groups save little more, and leave cores idle.
 MOST_FILES = 50
+PASTED = "// Pasted from "
 
 COMMENT_OR_LITERAL = re.compile(
     r"""//[^\n]*|/\*.*?\*/|R"(\w*)\(.*?\)\1"|"(?:\\.|[^"\\\n])*"|'(?:\\.[^']*|[^'\\])'""", re.DOTALL
@@ -103,7 +104,7 @@ def joined(group: list[Source], pasted: bool = False) -> str:
         names = sorted(source.renamable & others)
         lines += [f"#define {name} {name}_{number}" for name in names]
         text = re.sub(r"^#include .+", "", source.path.read_text(), flags=re.MULTILINE)
-        lines.append(text if pasted else f'#include "{source.path}"')
+        lines.append(f"{PASTED}{source.path}\n{text}" if pasted else f'#include "{source.path}"')
         lines += [f"#undef {name}" for name in names]
     return "\n".join(lines) + "\n"
 

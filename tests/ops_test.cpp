@@ -14,6 +14,7 @@
 #include "ops/embedding.h"
 #include "ops/gelu.h"
 #include "ops/norm.h"
+#include "ops/paged_attention.h"
 #include "ops/qk_norm.h"
 #include "ops/rope.h"
 #include "ops/sample.h"
@@ -172,8 +173,8 @@ TEST_P(EveryOp, DecodingWideAndManyRows) {
   check({8, 1, 768, 1, 131}, {{DecodeMatmul::kName}});
   check({9, 1, 64, 1, 131}, {{DecodeMatmul::kName}});
   check({1, 60000, 8, 1, 1}, {{DecodeAttention::kName}});
-  check({2, 33, 264, 1, 1}, {{DecodeAttention::kName}});
-  check({3, 258, 128, 2, 1}, {{DecodeAttention::kName}});
+  check({2, 33, 264, 1, 1}, {{DecodeAttention::kName, PagedAttention::kName}});
+  check({3, 258, 128, 2, 1}, {{DecodeAttention::kName, PagedAttention::kName}});
 }
 
 TEST_P(EveryOp, DecodingAModelAtTheWidthsOfGpt2) {

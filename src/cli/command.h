@@ -64,6 +64,8 @@ class Command {
 void add_train(Command& program);
 void add_eval(Command& program);
 void add_generate(Command& program);
+void add_chat(Command& program);
+void add_serve(Command& program);
 void add_inspect(Command& program);
 void add_tokenize(Command& program);
 void add_train_tokenizer(Command& program);

@@ -1,9 +1,11 @@
 #include <cmath>
+#include <numbers>
 
 #include "cli/example_flags.h"
 #include "cli/flags.h"
 #include "data/paths.h"
 #include "infer/evaluate.h"
+#include "infer/exact_match.h"
 #include "infer/hellaswag.h"
 #include "infer/loaded_model.h"
 #include "system/json.h"
@@ -13,13 +15,19 @@ namespace kiln::cli {
 namespace {
 
 struct EvalFlags {
-  std::string model, hellaswag;
+  std::string model, hellaswag, choices;
+  bool exact_match = false;
   std::vector<std::string> data;
   TextSettings text;
   ExampleOptions examples;
   int64_t batch = 4;
   std::optional<int64_t> seq;
   ComputeFlags compute;
+};
+
+struct Loss {
+  Evaluation mean;
+  int64_t bytes;  ///< Of the text that was scored.
 };
 
 template <class Data>
@@ -31,21 +39,21 @@ Evaluation loss_on(const Data& data, const ModelSource& model, int64_t seq,
                            });
 }
 
-Evaluation loss_on_text(const std::vector<Path>& files, const Tokenizer& tokenizer,
-                        const ModelSource& model, const EvalFlags& flags) {
+Loss loss_on_text(const std::vector<Path>& files, const Tokenizer& tokenizer,
+                  const ModelSource& model, const EvalFlags& flags) {
   reject_example_settings(flags.examples);
   const int64_t seq = resolve_seq(flags.seq, model.config());
   const TokenStream stream(files, tokenizer, model.config().vocab, flags.text.reading);
   if (stream.size() < 2)
     reject("--data {} has {} tokens; expected at least 2", flags.data[0], stream.size());
-  return loss_on(stream, model, seq, flags);
+  return {loss_on(stream, model, seq, flags), scored_bytes(stream, tokenizer)};
 }
 
-Evaluation loss_on_examples(const std::vector<Path>& files, const Tokenizer& tokenizer,
-                            const ModelSource& model, const EvalFlags& flags) {
+Examples examples_in(const std::vector<Path>& files, const Tokenizer& tokenizer,
+                     const ModelSource& model, const EvalFlags& flags) {
   const Config& config = model.config();
   const int64_t longest_row = resolve_seq(flags.seq, config, config.context);
-  const Examples examples =
+  Examples examples =
       read_examples(files, tokenizer, flags.text.reading, flags.examples, longest_row);
   const ExampleCounts counts = examples.counts();
   if (examples.size() == 0)
@@ -53,51 +61,81 @@ Evaluation loss_on_examples(const std::vector<Path>& files, const Tokenizer& tok
   if (std::ranges::max(examples.ids) >= config.vocab)
     reject("{} lacks some tokens of these examples; it was not trained on chats", flags.model);
   log_line(describe(counts, longest_row));
-  return loss_on(examples, model,
-                 resolve_seq(flags.seq, config,
-                             std::clamp<int64_t>(counts.tokens, counts.longest,
-                                                 std::max<int64_t>(counts.longest, 1024))),
-                 flags);
+  return examples;
+}
+
+Loss loss_on_examples(const Examples& examples, const ModelSource& model, const EvalFlags& flags) {
+  const ExampleCounts counts = examples.counts();
+  const int64_t usual =
+      std::clamp<int64_t>(counts.tokens, counts.longest, std::max<int64_t>(counts.longest, 1024));
+  return {loss_on(examples, model, resolve_seq(flags.seq, model.config(), usual), flags),
+          scored_bytes(examples)};
+}
+
+std::string describe_score(std::string_view name, const Score& score, bool json) {
+  if (json)
+    return to_line({{"accuracy", score.accuracy()},
+                    {"correct", score.correct},
+                    {"examples", score.questions}});
+  return fmt::format("{}: {} of {}, accuracy {:.4f}", name, score.correct, score.questions,
+                     score.accuracy());
+}
+
+std::string measure_exact_match(const EvalFlags& flags) {
+  if (flags.examples.train_on != TrainOn::kAssistant)
+    reject("--exact-match compares answers, and --train-on all marks none");
+  const std::vector<Path> files = expand_paths(flags.data, "--data");
+  if (!holds_examples(files, flags.text.reading, flags.examples))
+    reject("--exact-match needs chats or pairs, and --data is text");
+  ModelSource model(flags.model);
+  const Examples examples =
+      examples_in(files, flags.text.tokenizer_for(model, TokenizerUse::kEncoding), model, flags);
+  return describe_score("Exact match", score_exact_match(flags.compute.open(), model, examples),
+                        flags.compute.json);
 }
 
 std::string measure_loss(const EvalFlags& flags) {
   const std::vector<Path> files = expand_paths(flags.data, "--data");
   ModelSource model(flags.model);
   const Tokenizer tokenizer = flags.text.tokenizer_for(model, use_for(files, TokenizerUse::kIds));
-  const Evaluation result = holds_examples(files, flags.text.reading, flags.examples)
-                                ? loss_on_examples(files, tokenizer, model, flags)
-                                : loss_on_text(files, tokenizer, model, flags);
+  const auto [result, bytes] =
+      holds_examples(files, flags.text.reading, flags.examples)
+          ? loss_on_examples(examples_in(files, tokenizer, model, flags), model, flags)
+          : loss_on_text(files, tokenizer, model, flags);
   if (!std::isfinite(result.loss)) fail("the loss is {}: {} overflows", result.loss, flags.model);
   const double perplexity = std::exp(result.loss);
-  if (flags.compute.json)
-    return to_line({{"loss", result.loss}, {"perplexity", perplexity}, {"tokens", result.tokens}});
-  return fmt::format("loss {:.4f}, perplexity {:.2f}, over {} tokens", result.loss, perplexity,
-                     result.tokens);
+  const double bits = result.loss * static_cast<double>(result.tokens) / std::numbers::ln2 /
+                      static_cast<double>(bytes);
+  if (flags.compute.json) {
+    return to_line({{"loss", result.loss},
+                    {"perplexity", perplexity},
+                    {"tokens", result.tokens},
+                    {"bits_per_byte", bytes > 0 ? Json(bits) : Json()}});
+  }
+  return fmt::format("loss {:.4f}, perplexity {:.2f}, over {} tokens{}", result.loss, perplexity,
+                     result.tokens, bytes > 0 ? fmt::format(", {:.4f} bits per byte", bits) : "");
 }
 
-std::string measure_hellaswag(const EvalFlags& flags) {
+std::string measure_choices(const EvalFlags& flags) {
+  const std::string& file = flags.choices.empty() ? flags.hellaswag : flags.choices;
   ModelSource model(flags.model);
   const Tokenizer tokenizer = flags.text.tokenizer_for(
-      model,
-      is_tokenized_hellaswag(flags.hellaswag) ? TokenizerUse::kIds : TokenizerUse::kEncoding);
-  const std::vector<Question> questions =
-      read_hellaswag(flags.hellaswag, tokenizer, model.config());
+      model, is_tokenized_hellaswag(file) ? TokenizerUse::kIds : TokenizerUse::kEncoding);
+  const std::vector<Question> questions = read_hellaswag(file, tokenizer, model.config());
   const Score score = with_loaded_model(flags.compute.open(), model,
                                         [&](Executor& executor, const Weights& weights) {
                                           return score_hellaswag(executor, weights, questions);
                                         });
-  if (flags.compute.json)
-    return to_line({{"accuracy", score.accuracy()},
-                    {"correct", score.correct},
-                    {"examples", score.questions}});
-  return fmt::format("HellaSwag: {} of {}, accuracy {:.4f}", score.correct, score.questions,
-                     score.accuracy());
+  return describe_score(flags.choices.empty() ? "HellaSwag" : "Multiple choice", score,
+                        flags.compute.json);
 }
 
 int run_eval(const EvalFlags& flags) {
-  if (flags.data.empty() && flags.hellaswag.empty())
-    reject("--data or --hellaswag is required (see --help)");
-  fmt::print("{}\n", flags.data.empty() ? measure_hellaswag(flags) : measure_loss(flags));
+  if (flags.data.empty() && flags.hellaswag.empty() && flags.choices.empty())
+    reject("--data, --choices or --hellaswag is required (see --help)");
+  if (flags.exact_match && flags.data.empty()) reject("--exact-match needs --data");
+  const auto on_data = flags.exact_match ? measure_exact_match : measure_loss;
+  fmt::print("{}\n", flags.data.empty() ? measure_choices(flags) : on_data(flags));
   return 0;
 }
 
@@ -105,13 +143,18 @@ int run_eval(const EvalFlags& flags) {
 
 void add_eval(Command& program) {
   const auto flags = std::make_shared<EvalFlags>();
-  Command command = program.add("eval", "Measure a model's loss, or its HellaSwag score",
-                                [flags] { return run_eval(*flags); });
+  Command command =
+      program.add("eval", "Measure a model's loss, or how many questions it gets right",
+                  [flags] { return run_eval(*flags); });
   command.text("--model", flags->model, kModelHelp);
   command.require("--model");
   command.texts("--data", flags->data, kDataHelp);
   command.text("--hellaswag", flags->hellaswag, "HellaSwag's JSON Lines, or llm.c's file of it");
-  command.exclude_each_other({"--data", "--hellaswag"});
+  command.text("--choices", flags->choices,
+               "Multiple-choice questions, each with any number of choices");
+  command.exclude_each_other({"--data", "--hellaswag", "--choices"});
+  command.toggle("--exact-match", flags->exact_match,
+                 "Answer the last turn of each chat in --data, and compare");
   declare_text(command, flags->text);
   declare_examples(command, flags->examples);
   command.number("--batch", flags->batch, kExtent, "Windows of --data at a time");

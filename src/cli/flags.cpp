@@ -2,7 +2,7 @@
 
 namespace kiln::cli {
 
-void declare_compute(Command& command, ComputeSettings& settings, bool& json) {
+void declare_device(Command& command, ComputeSettings& settings) {
   command.settings(
       table_of(settings),
       {{"--device", "auto takes a GPU if there is one"},
@@ -12,6 +12,10 @@ void declare_compute(Command& command, ComputeSettings& settings, bool& json) {
        {"--tuning", "Follow the matmul choices in a run's tuning.txt"},
        {"--no-cudnn", "Use only kiln's own attention kernels"},
        {"--one-stream", "Keep weight gradients on the main stream"}});
+}
+
+void declare_compute(Command& command, ComputeSettings& settings, bool& json) {
+  declare_device(command, settings);
   command.toggle("--json", json, "Print the result as JSON");
 }
 

@@ -16,7 +16,9 @@ inline constexpr const char* kModelHelp =
 
 inline constexpr const char* kNoGraphHelp = "Launch each kernel instead of replaying a CUDA graph";
 
-/// Declares the flags that choose a device and its kernels, and --json.
+/// Declares the flags that choose a device and its kernels.
+void declare_device(Command& command, ComputeSettings& settings);
+/// Declares those, and --json.
 void declare_compute(Command& command, ComputeSettings& settings, bool& json);
 
 /// Those flags together, for a command that keeps no other settings of the library's.

@@ -1,32 +1,15 @@
-#include "infer/generate.h"
+#include "cli/generate.h"
 
 #include <algorithm>
 
-#include "cli/flags.h"
 #include "data/text.h"
+#include "infer/generate.h"
 #include "infer/loaded_model.h"
 #include "system/json.h"
 #include "system/log.h"
-#include "tokenizer/chat_template.h"
 
 namespace kiln::cli {
 namespace {
-
-struct GenerateFlags {
-  std::string model, prompt, prompt_file;
-  std::vector<std::string> prompt_ids;
-  TextSettings text;
-  bool chat = false;
-  std::string system, chat_template;
-  int64_t max_tokens = 128;
-  int64_t samples = 1;
-  Sampling sampling{0.8F};
-  int64_t seed = 0;
-  bool no_stop = false;
-  bool no_cache = false;
-  bool no_graph = false;
-  ComputeFlags compute;
-};
 
 std::string prompt_text(const GenerateFlags& flags) {
   std::string text = flags.prompt;
@@ -48,11 +31,8 @@ Prompt chat_prompt(const GenerateFlags& flags, const std::string& text,
   if (text.empty()) reject("--chat needs a --prompt or a --prompt-file");
   if (flags.text.reading.special_tokens)
     reject("--special-tokens does not go with --chat, where a message stays text");
-  ChatTemplate chat(tokenizer, flags.chat_template.empty()
-                                   ? std::nullopt
-                                   : std::optional<Path>(flags.chat_template));
-  std::vector<Message> messages;
-  if (!flags.system.empty()) messages.push_back({"system", flags.system});
+  ChatTemplate chat = open_chat_template(tokenizer, flags.chat_template);
+  std::vector<Message> messages = opening_messages(flags.system);
   messages.push_back({"user", text});
   return {chat.prompt(messages), chat.stop_tokens()};
 }
@@ -82,7 +62,7 @@ void check_prompt(const GenerateFlags& flags, const std::vector<int32_t>& prompt
   if (std::ssize(prompt) > config.context) {
     notice_once(fmt::format("the prompt has {} tokens, and the model sees only the last {}",
                             prompt.size(), config.context));
-  } else if (std::ssize(prompt) + flags.max_tokens - 1 > config.context) {
+  } else if (std::ssize(prompt) + flags.answer.max_tokens - 1 > config.context) {
     notice_once(
         fmt::format("whenever the context of {} tokens is full, the model forgets its older half",
                     config.context));
@@ -133,6 +113,12 @@ void print_json(const Generation& generation, const Continuation& continuation) 
 }
 
 int run_generate(const GenerateFlags& flags) {
+  if (flags.no_cache && (flags.needs_batch_generator() || !flags.prompts.empty()))
+    reject("--no-cache does not go with --prompts, --stop, --min-p, --logprobs or a penalty");
+  if (!flags.prompts.empty()) {
+    generate_for_file(flags);
+    return 0;
+  }
   const std::string text = prompt_text(flags);
   ModelSource model(flags.model);
   const Tokenizer tokenizer = flags.text.tokenizer_for(
@@ -141,19 +127,26 @@ int run_generate(const GenerateFlags& flags) {
   const Prompt asked = flags.chat ? chat_prompt(flags, text, tokenizer)
                                   : plain_prompt(flags, text, tokenizer, config);
   const std::vector<int32_t>& prompt = asked.tokens;
+  const std::vector<int32_t> stop = flags.no_stop ? std::vector<int32_t>() : asked.stop;
+  std::string opening = flags.prompt_ids.empty() ? text : tokenizer.decode(prompt);
+  if (flags.chat) opening.clear();
+  if (flags.needs_batch_generator()) {
+    CompletionRequest request = flags.answer.request(prompt, stop, 0);
+    request.logprobs = flags.logprobs;
+    generate_samples(flags, model, tokenizer, request, opening);
+    return 0;
+  }
   check_prompt(flags, prompt, config);
-  const GenerationSettings settings{flags.max_tokens,
+  const GenerationSettings settings{flags.answer.max_tokens,
                                     config.context,
                                     std::min(tokenizer.vocab(), config.vocab),
-                                    flags.sampling,
-                                    seeded_draws(flags.seed),
+                                    flags.answer.sampler.sampling,
+                                    seeded_draws(flags.answer.seed),
                                     flags.samples,
-                                    flags.no_stop ? std::vector<int32_t>() : asked.stop,
+                                    stop,
                                     !flags.no_cache,
                                     !flags.no_graph};
   Continuation first(tokenizer, prompt, settings.stop);
-  std::string opening = flags.prompt_ids.empty() ? text : tokenizer.decode(prompt);
-  if (flags.chat) opening.clear();
   // The first sample is streamed, and the others follow it whole.
   std::string unprinted = opening;
   const auto stream = [&](int64_t sample, std::span<const int32_t> tokens) {
@@ -179,14 +172,17 @@ int run_generate(const GenerateFlags& flags) {
 
 void add_generate(Command& program) {
   const auto flags = std::make_shared<GenerateFlags>();
-  Command command =
-      program.add("generate", "Continue a prompt", [flags] { return run_generate(*flags); });
+  Command command = program.add("generate", "Continue a prompt, or a file of them",
+                                [flags] { return run_generate(*flags); });
   command.text("--model", flags->model, kModelHelp);
   command.require("--model");
   command.text("--prompt", flags->prompt, "Default: the start of a document");
   command.text("--prompt-file", flags->prompt_file, "A file with the prompt; - is standard input");
   command.texts("--prompt-ids", flags->prompt_ids, "The prompt as token ids");
-  command.exclude_each_other({"--prompt", "--prompt-file", "--prompt-ids"});
+  command.text(
+      "--prompts", flags->prompts,
+      "JSON Lines with a prompt or messages in each. A line is printed for each, in order");
+  command.exclude_each_other({"--prompt", "--prompt-file", "--prompt-ids", "--prompts"});
   command.toggle("--chat", flags->chat,
                  "The prompt is a user's turn, and only the answer is printed");
   command.text("--system", flags->system, "With --chat, the system prompt");
@@ -195,10 +191,11 @@ void add_generate(Command& program) {
   declare_tokenizer(command, flags->text);
   command.toggle("--special-tokens", flags->text.reading.special_tokens,
                  "Read <|endoftext|> in the prompt as that token");
-  command.number("--max-tokens", flags->max_tokens, {1, 1 << 24}, "New tokens for each sample");
   command.number("--samples", flags->samples, {1, 4096}, "How many, made side by side");
-  declare_sampling(command, flags->sampling);
-  command.number("--seed", flags->seed, {0, INT64_MAX}, "One seed gives one text");
+  flags->answer.declare(command);
+  command.number("--logprobs", flags->logprobs, {0, 20},
+                 "Give each token's log-probability, and those of so many of the likeliest");
+  declare_batch_limits(command, flags->limits);
   command.toggle("--no-stop", flags->no_stop, "Go on after a stop token");
   command.toggle("--no-cache", flags->no_cache, "Run the whole window for each token, as a check");
   command.toggle("--no-graph", flags->no_graph, kNoGraphHelp);

@@ -13,6 +13,8 @@ void declare_commands(kiln::cli::Command& program) {
   add_train(program);
   add_eval(program);
   add_generate(program);
+  add_chat(program);
+  add_serve(program);
   add_inspect(program);
   add_tokenize(program);
   add_train_tokenizer(program);

@@ -1,10 +1,10 @@
+#include "cpu/sample.h"
+
 #include <cfloat>
 #include <cmath>
 #include <functional>
-#include <span>
 
 #include "cpu/simd.h"
-#include "ops/sample.h"
 #include "ops/variant.h"
 
 namespace kiln::cpu {
@@ -17,10 +17,11 @@ class Distribution {
         sampling_(sampling),
         likeliest_(std::max_element(logits.begin(), logits.end()) - logits.begin()) {}
 
-  /// `sorted` is room for a copy of the logits.
-  int64_t pick(float draw, std::span<float> sorted) {
+  int64_t pick(float min_p, float draw, std::span<float> sorted) {
     if (sampling_.temperature == 0 || !std::isfinite(logits_[likeliest_])) return likeliest_;
     if (sampling_.top_k > 0 || sampling_.top_p < 1) filter(sorted);
+    if (min_p > 0)
+      floor_ = std::max(floor_, logits_[likeliest_] + sampling_.temperature * std::log(min_p));
     double left = draw * mass();
     for (int64_t id = 0; id < std::ssize(logits_); ++id) {
       left -= weight(logits_[id]);
@@ -76,10 +77,9 @@ bool sample(Call& call, const Sample& op) {
   for_pieces(op.logits.rows(), 1, [&](int64_t row, int64_t) {
     const int64_t place =
         row * op.draws.cols() + op.positions.as<int32_t>()[row]++ % op.draws.cols();
-    Distribution distribution({op.logits.as<float>() + row * op.logits.cols(), vocab}, op.sampling);
     op.tokens.as<int32_t>()[row] = op.history.as<int32_t>()[place] =
-        static_cast<int32_t>(distribution.pick(op.draws.as<float>()[place],
-                                               {sorted.as<float>() + row * op.vocab, vocab}));
+        draw_token({op.logits.as<float>() + row * op.logits.cols(), vocab}, op.sampling, 0,
+                   op.draws.as<float>()[place], {sorted.as<float>() + row * op.vocab, vocab});
   });
   return true;
 }
@@ -89,4 +89,10 @@ const Registration<Variant> kVariants([] {
 });
 
 }  // namespace
+
+int32_t draw_token(std::span<const float> logits, const Sampling& sampling, float min_p, float draw,
+                   std::span<float> sorted) {
+  return static_cast<int32_t>(Distribution(logits, sampling).pick(min_p, draw, sorted));
+}
+
 }  // namespace kiln::cpu

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/parse.h"
+#include "data/choice_records.h"
 #include "data/records.h"
 #include "system/json.h"
 
@@ -11,6 +11,7 @@ namespace {
 
 constexpr int32_t kMagic = 20240522;
 constexpr int32_t kQuestionMark = 65535;
+constexpr int kLlmcEndings = 4;
 
 void fit_to_model(Question& question, const Config& config, const std::string& place) {
   const auto check = [&](const std::vector<int32_t>& ids) {
@@ -78,9 +79,10 @@ std::vector<Question> read_tokenized(const MappedFile& file, const Config& confi
     expect("index", words.next(), index);
     Question& question = questions.emplace_back();
     question.label = words.next();
-    if (question.label >= Question::kEndings)
+    if (question.label >= kLlmcEndings)
       reject("{}: its label is {}, expected 0 to 3", place, question.label);
-    expect("count of endings", words.next(), Question::kEndings);
+    expect("count of endings", words.next(), kLlmcEndings);
+    question.endings.resize(kLlmcEndings);
     question.context = words.next_list();
     for (std::vector<int32_t>& ending : question.endings) ending = words.next_list();
     expect("size", bytes, words.offset() - start);
@@ -90,19 +92,11 @@ std::vector<Question> read_tokenized(const MappedFile& file, const Config& confi
 }
 
 Question question_from(const ParsedJson& json, BpeEncoder& encoder, const std::string& place) {
-  Question question;
-  encoder.encode(json.at("ctx").get_ref<const std::string&>(), question.context);
-  const ParsedJson& endings = json.at("endings");
-  if (endings.size() != Question::kEndings)
-    reject("{}: it has {} endings, expected {}", place, endings.size(), Question::kEndings);
-  for (std::size_t i = 0; i < endings.size(); ++i)
-    encoder.encode(fmt::format(" {}", endings.at(i).get<std::string>()), question.endings.at(i),
-                   true);
-  // The authors' files have a number here, and the hub's copy a string.
-  ParsedJson label = json.at("label");
-  if (const auto number = parse_exactly<int>(label.is_string() ? label.get<std::string>() : ""))
-    label = *number;
-  question.label = whole_number(label, 0, Question::kEndings - 1, place, "label");
+  const ChoiceRecord record = read_choice_record(json, place);
+  Question question{.context = {}, .endings = {}, .label = record.answer};
+  encoder.encode(record.question, question.context);
+  for (const std::string& choice : record.choices)
+    encoder.encode(fmt::format(" {}", choice), question.endings.emplace_back(), true);
   return question;
 }
 
@@ -111,8 +105,10 @@ std::vector<Question> read_records(const Path& path, const Tokenizer& tokenizer,
   BpeEncoder encoder = tokenizer.encoder(false, input_name(path));
   std::vector<Question> questions;
   Notices notices;
-  const DataFile file =
-      open_data_file(path, {TextFormat::kJson}, {"ctx", "endings", "label"}, notices);
+  const bool is_table = path.extension() == ".parquet" || path.extension() == ".arrow";
+  const DataFile file = open_data_file(path, {is_table ? TextFormat::kAuto : TextFormat::kJson},
+                                       choice_fields(), notices);
+  if (!file.records) reject("{} holds no records", input_name(path));
   while (const std::optional<RecordBatch> batch = file.records->next()) {
     batch->for_each([&](const ParsedJson& record, const std::string& place) {
       try {

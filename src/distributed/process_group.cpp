@@ -44,10 +44,10 @@ ProcessGroup::ProcessGroup(const Launch& launch) : ranks_(launch.ranks) {
                     local_ranks_);
 }
 
-void ProcessGroup::all_gather(std::string_view own, void* whole,
+void ProcessGroup::all_gather(std::span<const char> own, void* whole,
                               const std::vector<int>& sizes) const {
   if (!gloo_) {
-    own.copy(static_cast<char*>(whole), own.size());
+    std::ranges::copy(own, static_cast<char*>(whole));
     return;
   }
   const Waiting waiting;

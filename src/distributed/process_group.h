@@ -76,7 +76,7 @@ class ProcessGroup {
   [[nodiscard]] Transport& transport() const;
 
  private:
-  void all_gather(std::string_view own, void* whole, const std::vector<int>& sizes) const;
+  void all_gather(std::span<const char> own, void* whole, const std::vector<int>& sizes) const;
 
   int rank_ = 0, ranks_ = 1, local_rank_ = 0, local_ranks_ = 1;
   std::shared_ptr<ControlPlane> control_plane_;

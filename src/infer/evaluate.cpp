@@ -38,7 +38,31 @@ double summed_loss(Executor& executor, const Weights& weights, const TokenStream
   return total;
 }
 
+int64_t bytes_of_token(int32_t id, const Vocabulary& known) {
+  const bool is_special =
+      id == known.end_of_text || (id < std::ssize(known.special) && known.special[id]);
+  return is_special || id >= std::ssize(known.token_bytes) ? 0 : std::ssize(known.token_bytes[id]);
+}
+
 }  // namespace
+
+int64_t scored_bytes(const TokenStream& stream, const Tokenizer& tokenizer) {
+  constexpr int64_t kAtOnce = 1 << 16;
+  int64_t bytes = 0;
+  for (int64_t first = 1; first < stream.size(); first += kAtOnce) {
+    std::vector<int32_t> ids(std::min(kAtOnce, stream.size() - first));
+    stream.read(first, ids);
+    for (const int32_t id : ids) bytes += bytes_of_token(id, tokenizer.vocabulary());
+  }
+  return bytes;
+}
+
+int64_t scored_bytes(const Examples& examples) {
+  int64_t bytes = 0;
+  for (std::size_t i = 0; i < examples.ids.size(); ++i)
+    bytes += examples.scored[i] * bytes_of_token(examples.ids[i], examples.tokenizer.vocabulary());
+  return bytes;
+}
 
 Tensor losses_of(Executor& executor, const Weights& weights, const Batch& host) {
   const Tensor losses =

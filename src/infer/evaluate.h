@@ -26,4 +26,9 @@ struct Evaluation {
                                   const Examples& examples, int64_t batch, int64_t seq,
                                   const distributed::ProcessGroup& group = {});
 
+/// The bytes of text that those two score, for bits per byte. A special token has none. It is 0 if
+/// the tokens' text is not known.
+[[nodiscard]] int64_t scored_bytes(const TokenStream& stream, const Tokenizer& tokenizer);
+[[nodiscard]] int64_t scored_bytes(const Examples& examples);
+
 }  // namespace kiln

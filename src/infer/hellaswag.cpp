@@ -16,7 +16,6 @@
 namespace kiln {
 namespace {
 
-constexpr int64_t kEndings = Question::kEndings;
 using Questions = std::span<const Question* const>;
 
 /// Each length costs a GPU a plan of cuDNN's, and each padding token costs the CPU time.
@@ -67,18 +66,20 @@ int64_t correct_in_own_batches(Executor& executor, const Weights& weights,
                                const std::vector<Question>& questions,
                                const distributed::ProcessGroup& group) {
   const bool gpu = executor.backend().info().is_gpu;
-  std::map<int64_t, std::vector<const Question*>> by_length;
+  std::map<std::pair<int64_t, int64_t>, std::vector<const Question*>> by_size;
   for (const Question& question : questions)
-    by_length[padded_length(question, weights.config(), gpu)].push_back(&question);
+    by_size[{padded_length(question, weights.config(), gpu), std::ssize(question.endings)}]
+        .push_back(&question);
 
   int64_t correct = 0;
   int64_t dealt = 0;
   int64_t turn = 0;
   StatusLine status;
-  for (const auto& [length, alike] : by_length) {
+  for (const auto& [size, alike] : by_size) {
+    const auto [length, endings] = size;
     const int64_t at_once =
-        std::clamp<int64_t>((gpu ? 4096 : 512) / (kEndings * length), 1, std::ssize(alike));
-    const Tensor tokens = host_tensor({at_once * kEndings, length}, DType::kI32);
+        std::clamp<int64_t>((gpu ? 4096 : 512) / (endings * length), 1, std::ssize(alike));
+    const Tensor tokens = host_tensor({at_once * endings, length}, DType::kI32);
     const Tensor targets = host_tensor(tokens.shape(), DType::kI32);
     if (executor.dry()) {
       std::ignore = losses_of(executor, weights, {tokens, targets});
@@ -91,7 +92,7 @@ int64_t correct_in_own_batches(Executor& executor, const Weights& weights,
       if (turn++ % group.ranks() != group.rank()) continue;
       lay_out(batch, tokens, targets);
       correct += count_correct(batch, losses_of(executor, weights, {tokens, targets}));
-      status.update(fmt::format("HellaSwag: {} of {}", dealt, questions.size()));
+      status.update(fmt::format("scoring: {} of {} questions", dealt, questions.size()));
     }
   }
   return correct;

@@ -14,6 +14,8 @@ struct Batch {
   // A row of several sequences has these two. Without them, it is one sequence from position 0.
   Tensor positions{};
   Tensor sequence_starts{};  ///< For each token, the place in its row where its sequence begins.
+  /// In generation with a paged cache, each row is one token, and this has its sequence's pages.
+  Tensor page_tables{};
 
   /// From a (2, B, T) tensor of tokens and then targets.
   [[nodiscard]] static Batch of_rows(const Tensor& rows);

@@ -4,7 +4,8 @@
 
 namespace kiln {
 
-/// The keys and values of the tokens so far, for generation.
+/// The keys and values of the tokens so far, for generation. A row holds one sequence, or else is a
+/// page that any sequence may use.
 class KvCache {
  public:
   /// No cache.

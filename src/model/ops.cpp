@@ -5,6 +5,7 @@
 #include "ops/embedding.h"
 #include "ops/gelu.h"
 #include "ops/matmul.h"
+#include "ops/paged_attention.h"
 #include "ops/qk_norm.h"
 #include "ops/rope.h"
 #include "ops/swiglu.h"
@@ -127,6 +128,10 @@ Tensor Ops::rope(const Tensor& qkv, const Block& w, const Batch& batch, bool inv
 Attended Ops::attention(const Tensor& qkv, AttentionShape shape, const Batch& batch,
                         const Tensor& cache, int64_t dropout_site) {
   Attended a{like(qkv, shape.query_width()), {}};
+  if (batch.page_tables) {
+    run(PagedAttention{qkv, batch.positions, batch.page_tables, cache, a.y.plain, shape});
+    return a;
+  }
   if (pass_.decoding) {
     run(DecodeAttention{qkv, batch.positions, cache, a.y.plain, shape});
     return a;

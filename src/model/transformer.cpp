@@ -183,4 +183,20 @@ Tensor decode(Executor& executor, const Weights& w, const Tensor& tokens, const 
   return logits;
 }
 
+Tensor extend_sequences(Executor& executor, const Weights& w, const Batch& batch,
+                        const KvCache& cache, const Tensor& wanted) {
+  // With so few rows, the kernels that only stream the weights are the faster ones.
+  constexpr int64_t kMostDecodedRows = 8;
+  const int64_t rows = batch.tokens.rows();
+  const bool decoding = rows <= kMostDecodedRows && wanted.size() == rows;
+  Ops op(executor, {.decoding = decoding});
+  const MatmulInput hidden = run_blocks(op, w, batch, cache, op.embedding(batch, w)).y;
+  if (decoding) return op.logits(hidden, w.head.value);
+  if (!wanted) return {};
+  const Tensor chosen =
+      executor.allocate({1, wanted.size(), hidden.plain.cols()}, hidden.plain.dtype());
+  executor.run(Embedding{wanted, hidden.plain.matrix(), {}, chosen});
+  return op.logits(chosen, w.head.value);
+}
+
 }  // namespace kiln

@@ -8,14 +8,15 @@ void BestKeeper::add(Engine& engine, double val_loss) {
   if (best_ && val_loss >= best_->val_loss) return;
   const Path& run = plan_.directory.path();
   const int64_t step = engine.steps_done();
-  best_ = {best_model_path(run, step), step, val_loss, validation_identity(plan_.data)};
+  const BestModel best{best_model_path(run, step), step, val_loss, validation_identity(plan_.data)};
+  best_ = best;
   finish();
   if (step >= plan_.schedule.steps || plan_.settings.no_keep_best) {
     // The last step has its checkpoint. In either case, an older copy is no longer the best.
     if (plan_.group.is_root()) remove_best_models(run);
     return;
   }
-  const SnapshotWriter write = [best = *best_, &plan = plan_](const Snapshot& snapshot) {
+  const SnapshotWriter write = [best, &plan = plan_](const Snapshot& snapshot) {
     write_best_model(best, snapshot.weights(), plan.adapter_base(), plan.saved_tokenizer());
   };
   Snapshot weights = engine.snapshot();

@@ -23,6 +23,7 @@
 #include "ops/outlier_check.h"
 #include "rank_messages.h"
 #include "report/page.h"
+#include "serve/openai.h"
 #include "system/utf8.h"
 #include "tokenizer/hf_tokenizer.h"
 #include "tokenizer/pretokenizer.h"
@@ -183,6 +184,8 @@ void write_text_samples(const Path& folder) {
        R"({"version": 1, "step": 1, "val_loss": 2.5, "validation": "a"})"},
       {"config.toml", "data = ['a', \"b\\u00e9\"] # c\nval_every = 1_0\nlr = 1e-3\nraw = true\n"},
       {"rank_messages.bin", sample_rank_messages()},
+      {"request.json",
+       R"({"prompt": ["a", [1, 2]], "n": 2, "stop": ["b"], "top_p": 0.5, "echo": true, "stream_options": {}})"},
       {"spec", "layers=2,heads=2,channels=64,context=64"},
       {"flags", "-e gpt3:c768 -bs 2 -t 8 -d 32 -l 1e-3 -k wsd"},
       {"kernels", "gelu=cpu:64 head=unfused"}};
@@ -261,6 +264,11 @@ const std::vector<Parser>& all_parsers() {
       {"config_file", "config.toml",
        [](const Path& file) { validate(with_config_file({}, file)); }},
       {"rank_messages", "rank_messages.bin", receive_rank_messages},
+      {"api_request", "request.json",
+       [](const Path& file) {
+         static const serve::ServedModel model{"tiny", Tokenizer::bytes()};
+         std::ignore = serve::parse_request(text_of(file), serve::Route::kCompletions, model);
+       }},
       {"model_spec", "spec",
        [](const Path& file) { std::ignore = parse_config(text_of(file), 257); }},
       {"llmc_flags", "flags",

@@ -47,7 +47,7 @@ class HeaderReader {
 
   template <class T>
   void take(T& number) {
-    std::memcpy(&number, take_bytes(sizeof number).data(), sizeof number);
+    take_bytes(sizeof number).copy(reinterpret_cast<char*>(&number), sizeof number);
   }
   void take(std::string& text) { text = take_bytes(next<uint64_t>()); }
   template <class T>

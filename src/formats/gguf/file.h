@@ -32,10 +32,11 @@ class Reader {
  public:
   explicit Reader(const Path& path);
 
+  /// A key that is absent gives zero, or an empty value.
   template <class T>
-  [[nodiscard]] T get(const std::string& key, T otherwise = {}) const {
+  [[nodiscard]] T get(const std::string& key) const {
     const auto found = metadata_.find(key);
-    return found == metadata_.end() ? otherwise : std::get<T>(found->second);
+    return found == metadata_.end() ? T{} : std::get<T>(found->second);
   }
   [[nodiscard]] const Metadata& metadata() const { return metadata_; }
   [[nodiscard]] bool contains(const std::string& tensor) const { return tensors_.contains(tensor); }

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+
+#include "infer/sampler.h"
+#include "tokenizer/tokenizer.h"
+
+namespace kiln {
+
+struct CompletionRequest {
+  std::vector<int32_t> prompt{};
+  int64_t max_tokens = 128;
+  SamplerSettings sampler{};
+  std::vector<int32_t> stop_tokens{};
+  std::vector<std::string>
+      stop_texts{};  ///< The text ends before the first of these. None is empty.
+  /// If set, each token gets its log-probability, and those of so many of the likeliest tokens.
+  std::optional<int64_t> logprobs{};
+  bool scores_prompt = false;  ///< So do the prompt's tokens, after its first.
+};
+
+enum class Finish : uint8_t { kNo, kStop, kLength, kCancelled, kNotFinite };
+
+/// Returns OpenAI's word for it, or throws if the model has failed.
+[[nodiscard]] std::string_view finish_reason(Finish finish);
+
+/// What a completion has gained since it was last asked.
+struct CompletionPart {
+  std::vector<ScoredToken> prompt_scores{};
+  std::vector<ScoredToken> tokens{};  ///< A stop token is among them, but not in the text.
+  std::string text{};                 ///< Whole characters, and none that may begin a stop text.
+  Finish finish = Finish::kNo;
+
+  [[nodiscard]] bool is_empty() const {
+    return prompt_scores.empty() && tokens.empty() && text.empty() && finish == Finish::kNo;
+  }
+  void append(const CompletionPart& later);
+};
+
+/// One answer as it grows. A generator adds to it, and another thread may read it meanwhile.
+class Completion {
+ public:
+  Completion(const Tokenizer& tokenizer, CompletionRequest request);
+
+  [[nodiscard]] const CompletionRequest& request() const { return request_; }
+  [[nodiscard]] bool has_ended() const;
+
+  void add_prompt_score(ScoredToken token);
+  /// Ends it if the token completes a stop text, is a stop token, or is the last that was asked
+  /// for.
+  void add(ScoredToken token);
+  /// Does nothing if it has ended already.
+  void end(Finish finish);
+
+  /// Waits up to so long for something new. Only one part has the `finish`.
+  [[nodiscard]] CompletionPart take(std::chrono::milliseconds wait = {});
+
+ private:
+  /// Returns whether a stop text has appeared.
+  bool add_text(const std::string& text);
+  void end_while_locked(Finish finish);
+
+  CompletionRequest request_;
+  mutable std::mutex mutex_;
+  std::condition_variable changed_;
+  TextDecoder decoder_;
+  std::string held_;  ///< The end of the text, which may yet turn out to begin a stop text.
+  CompletionPart untaken_;
+  int64_t count_ = 0;
+  bool has_ended_ = false;
+};
+
+}  // namespace kiln

@@ -1,0 +1,102 @@
+#include "infer/request_json.h"
+
+#include "tokenizer/jinja/parse_json.h"
+
+namespace kiln {
+namespace {
+
+void read_real(const ParsedJson& object, const char* name, double low, double high, float& value) {
+  const ParsedJson* field = given_field(object, name);
+  if (field == nullptr) return;
+  if (!field->is_number() || field->get<double>() < low || field->get<double>() > high)
+    reject("{} is {}, expected a number from {} to {}", name, excerpt(*field), low, high);
+  value = field->get<float>();
+}
+
+/// These are OpenAI's, vLLM's and llama.cpp's. Each has the values that ask for nothing.
+void reject_unsupported(const ParsedJson& object) {
+  static const ParsedJson neutral = ParsedJson::parse(R"({
+    "tools": [[]], "functions": [[]], "tool_choice": ["none", "auto"], "function_call": ["none", "auto"],
+    "response_format": [{"type": "text"}], "logit_bias": [{}], "suffix": [""], "best_of": [1],
+    "modalities": [["text"]], "audio": [], "prediction": [], "reasoning_effort": [], "verbosity": [],
+    "web_search_options": [], "json_schema": [], "grammar": [""], "structured_outputs": [],
+    "guided_json": [], "guided_regex": [], "guided_choice": [], "guided_grammar": [],
+    "chat_template": [], "chat_template_kwargs": [{}], "add_generation_prompt": [true],
+    "continue_final_message": [false], "min_tokens": [0], "ignore_eos": [false], "stop_token_ids": [[]],
+    "bad_words": [[]], "use_beam_search": [false], "truncate_prompt_tokens": [], "typical_p": [1],
+    "mirostat": [0], "repeat_penalty": [1], "n_predict": [], "include_stop_str_in_output": [false]})");
+  for (const auto& [name, harmless] : neutral.items()) {
+    const ParsedJson* field = given_field(object, name.c_str());
+    if (field != nullptr && std::find(harmless.begin(), harmless.end(), *field) == harmless.end())
+      reject("{} would change the answer, and kiln does not support it", name);
+  }
+}
+
+}  // namespace
+
+const ParsedJson* given_field(const ParsedJson& object, const char* name) {
+  const auto found = object.find(name);
+  return found == object.end() || found->is_null() ? nullptr : &*found;
+}
+
+std::optional<int64_t> whole_field(const ParsedJson& object, const char* name, int64_t low,
+                                   int64_t high) {
+  const ParsedJson* field = given_field(object, name);
+  return field == nullptr ? std::nullopt
+                          : std::optional(whole_number(*field, low, high, "the request", name));
+}
+
+bool flag_field(const ParsedJson& object, const char* name) {
+  const ParsedJson* field = given_field(object, name);
+  if (field != nullptr && !field->is_boolean())
+    reject("{} is {}, expected true or false", name, excerpt(*field));
+  return field != nullptr && field->get<bool>();
+}
+
+void read_request_settings(const ParsedJson& object, CompletionRequest& request) {
+  reject_unsupported(object);
+  for (const char* name : {"max_tokens", "max_completion_tokens"})
+    request.max_tokens = whole_field(object, name, 0, INT32_MAX).value_or(request.max_tokens);
+  SamplerSettings& sampler = request.sampler;
+  read_real(object, "temperature", 0, 1e6, sampler.sampling.temperature);
+  read_real(object, "top_p", 0, 1, sampler.sampling.top_p);
+  // vLLM's clients send −1 for no limit.
+  sampler.sampling.top_k = std::max<int64_t>(
+      whole_field(object, "top_k", -1, INT32_MAX).value_or(sampler.sampling.top_k), 0);
+  read_real(object, "min_p", 0, 1, sampler.min_p);
+  read_real(object, "repetition_penalty", 0.01, 100, sampler.repetition_penalty);
+  read_real(object, "presence_penalty", -2, 2, sampler.presence_penalty);
+  read_real(object, "frequency_penalty", -2, 2, sampler.frequency_penalty);
+  if (const std::optional<int64_t> seed = whole_field(object, "seed", INT64_MIN, INT64_MAX)) {
+    sampler.seed = *seed;
+    sampler.sample = 0;
+  }
+  if (const ParsedJson* stop = given_field(object, "stop")) {
+    request.stop_texts.clear();
+    for (const ParsedJson& text : stop->is_array() ? *stop : ParsedJson::array({*stop})) {
+      if (!text.is_string())
+        reject("stop is {}, expected a string or a list of them", excerpt(*stop));
+      request.stop_texts.push_back(text);
+    }
+    check_stop_texts(request.stop_texts);
+  }
+}
+
+std::vector<Message> messages_in(const ParsedJson& list) {
+  std::vector<Message> messages = read_messages(jinja::parse_json(list.dump()));
+  if (messages.empty()) reject("messages is empty");
+  return messages;
+}
+
+void check_stop_texts(const std::vector<std::string>& texts) {
+  constexpr std::size_t kMostTexts = 64;
+  constexpr std::size_t kLongestStop = 256;
+  if (texts.size() > kMostTexts)
+    reject("there are {} stop texts, and the limit is {}", texts.size(), kMostTexts);
+  for (const std::string& text : texts) {
+    if (text.empty() || text.size() > kLongestStop || utf8_length(text) < text.size())
+      reject("a stop text must have from 1 to {} bytes of UTF-8", kLongestStop);
+  }
+}
+
+}  // namespace kiln

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "ops/sample.h"
+
+namespace kiln {
+
+/// How one sequence picks its tokens. The penalties apply first, and `min_p` last.
+struct SamplerSettings {
+  Sampling sampling{};
+  float min_p =
+      0;  ///< Drops the tokens with less than this share of the likeliest one's probability.
+  /// Divides the positive logits of the tokens so far, the prompt's too, and multiplies the others.
+  float repetition_penalty = 1;
+  float presence_penalty = 0;   ///< Is taken off the logit of each token that has been generated.
+  float frequency_penalty = 0;  ///< The same, for each time that it has.
+  uint64_t seed = 0;
+  int64_t sample = 0;  ///< Each number gives other draws from the same seed.
+
+  [[nodiscard]] bool has_penalty() const {
+    return repetition_penalty != 1 || presence_penalty != 0 || frequency_penalty != 0;
+  }
+};
+
+/// Picks the token that follows `tokens`, whose first `prompt_size` are the prompt. It changes the
+/// logits.
+[[nodiscard]] int32_t pick_token(std::span<float> logits, std::span<const int32_t> tokens,
+                                 std::size_t prompt_size, const SamplerSettings& settings);
+
+/// Log-probabilities are the model's own, before the temperature, the penalties and the filters.
+struct ScoredToken {
+  int32_t id = 0;
+  double logprob = 0;
+  std::vector<std::pair<int32_t, double>> likeliest{};  ///< In descending order.
+};
+
+[[nodiscard]] ScoredToken score_token(std::span<const float> logits, int32_t id, int64_t likeliest);
+
+}  // namespace kiln

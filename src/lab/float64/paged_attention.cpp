@@ -1,0 +1,38 @@
+#include "ops/paged_attention.h"
+
+#include "lab/float64/arithmetic.h"
+#include "ops/decode.h"
+
+namespace kiln::lab::float64 {
+namespace {
+
+/// Each row's pages are laid end to end, which makes it a row of `decode_attention`.
+void compute(const PagedAttention& op, Values& v) {
+  const int64_t width = op.cache.cols();
+  const int64_t page_size = op.cache.shape()[1];
+  const auto cached = [&](int64_t row, int64_t t) {
+    const int64_t page = whole(v["page_tables"][row * op.page_tables.cols() + t / page_size]);
+    return v["cache"].begin() + (page * page_size + t % page_size) * width;
+  };
+  for (int64_t row = 0; row < op.y.rows(); ++row)
+    std::copy_n(v["qkv"].begin() + (row + 1) * op.qkv.cols() - width, width,
+                cached(row, whole(v["positions"][row])));
+  for (int64_t row = 0; row < op.y.rows(); ++row) {
+    const auto qkv = v["qkv"].begin() + row * op.qkv.cols();
+    Values one{{"qkv", Vector(qkv, qkv + op.qkv.cols())},
+               {"positions", {v["positions"][row]}},
+               {"y", Vector(op.y.cols())}};
+    for (int64_t t = 0; t <= whole(v["positions"][row]); ++t)
+      std::copy_n(cached(row, t), width, std::back_inserter(one["cache"]));
+    apply_in_float64(DecodeAttention{{}, {}, op.cache.slice(0, 1), {}, op.shape}, one);
+    std::ranges::copy(one["y"], v["y"].begin() + row * op.y.cols());
+  }
+}
+
+const Registration<Reference> kReferences([] {
+  return std::vector{reference<PagedAttention>(compute)};
+});
+
+}  // namespace
+
+}  // namespace kiln::lab::float64

@@ -1,0 +1,30 @@
+#pragma once
+
+#include "ops/attention_shape.h"
+#include "ops/op.h"
+
+namespace kiln {
+
+/// Attention for R tokens of any sequences, whose keys and values lie in pages of a shared cache
+/// (pages, tokens in a page, 2 · kv width). Row r of `page_tables` lists the pages of token r's
+/// sequence in order, and `positions` (R) says where the token stands in it.
+///
+/// All keys and values of qkv (R, 1, ·) enter the cache first. Then each token attends to its
+/// sequence up to itself, so several rows may be neighbours in one prompt.
+struct PagedAttention {
+  static constexpr std::string_view kName = "paged_attention";
+  Tensor qkv, positions, page_tables, cache, y;
+  AttentionShape shape{};
+
+  auto fields() {
+    return std::array{in("qkv", qkv),
+                      in("positions", positions),
+                      in("page_tables", page_tables),
+                      patched("cache", cache),
+                      out("y", y),
+                      nested(shape)};
+  }
+  static double flops() { return 0; }
+};
+
+}  // namespace kiln

@@ -1,0 +1,59 @@
+"""A small model that has learned a few chats, and a kiln server on loopback."""
+
+import contextlib
+import functools
+import http.client
+import json
+import tempfile
+from pathlib import Path
+
+from chats import chat
+from files import write_json_lines
+
+ANSWERS = {"Fire?": "At dawn.", "Glaze?": "Blå, or grön.", "Clay?": "Red. STOP here."}
+SHAPE = "arch=llama,layers=2,heads=4,kv_heads=2,channels=64,context=8192,mlp=128"
+
+
+@functools.cache
+def scratch():
+    return tempfile.TemporaryDirectory()
+
+
+@functools.cache
+def taught_model(kiln):
+    """Its last chat has two turns, of which the second depends on the first."""
+    folder = Path(scratch().name)
+    chats = [chat(*pair) for pair in ANSWERS.items()] + [chat("Fire?", "At dawn.", "Clay?", "Hot.")]
+    flags = ["--data", write_json_lines(folder / "chats.jsonl", chats), "--out", folder / "run"]
+    flags += ["--steps", 150, "--lr", 0.005, "--seq", 256, "--sample-tokens", 0, "--device", "cpu"]
+    return Path(kiln.json("train", "--model", SHAPE, *flags)["model"])
+
+
+class Server:
+    def __init__(self, process):
+        self.process, line = process, process.stdout.readline()
+        assert line.startswith("Listening on http://127.0.0.1:"), process.stderr.read()
+        self.url, self.port = line.split()[-1], int(line.rpartition(":")[2])
+
+    def send(self, route, body=None, headers=None):
+        """Returns the connection, whose answer has yet to be read."""
+        link = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        text = body if body is None or isinstance(body, bytes) else json.dumps(body)
+        link.request("GET" if body is None else "POST", route, text, headers or {})
+        return link
+
+    def ask(self, route, body=None, headers=None):
+        with contextlib.closing(self.send(route, body, headers)) as link:
+            response = link.getresponse()
+            return response.status, json.load(response)
+
+
+@contextlib.contextmanager
+def serving(kiln, model, *flags):
+    with kiln.start("serve", "--model", model, "--port", 0, *flags) as process:
+        try:
+            yield Server(process)
+            process.terminate()
+            assert process.wait(timeout=60) == 0, process.stderr.read()
+        finally:
+            process.kill()
