@@ -30,6 +30,7 @@ if(KILN_FUZZ)
   add_executable(kiln_fuzz fuzz/fuzzer.cpp fuzz/parsers.cpp)
   target_link_libraries(kiln_fuzz PRIVATE kiln kiln_internal)
   target_link_options(kiln_fuzz PRIVATE -fsanitize=fuzzer)
+  kiln_unity_build(kiln_fuzz)
 endif()
 
 add_test(NAME kiln_tests COMMAND kiln_tests)

@@ -14,8 +14,8 @@ namespace kiln::cli {
 namespace {
 
 /// By default an OpenMP thread with nothing to do spins for milliseconds, and so keeps the core
-/// from the thread that it waits for. Two processes on the same cores then run 30 times slower. A
-/// short spin costs one process nothing. OpenMP takes that setting only from the environment, as
+/// from the thread that it waits for. Two processes on the same cores then run many times slower. A
+/// short spin costs one process little. OpenMP takes that setting only from the environment, as
 /// it is loaded, so the program starts again with it. If that fails, it goes on as it is.
 void restart_with_short_spins(int /*argc*/, char** argv, char** environment) {
   std::vector<const char*> variables{"OMP_WAIT_POLICY=passive", "GOMP_SPINCOUNT=1000"};

@@ -258,6 +258,22 @@ def test_bad_tables_are_named(kiln, tmp_path):
         assert f"cannot read {tmp_path / name}" in refusal(
             kiln, write(tmp_path, {name: whole[:-20]})
         )
+    # It claims a header of 2 GB. Where the tests run under ASan, allocating that would crash.
+    claim = write(tmp_path, {"c.arrow": b"\xff" * 7 + b"\x7f" + bytes(8)})
+    limited = kiln.env | {"ASAN_OPTIONS": "max_allocation_size_mb=256"}
+    assert (
+        "cannot read"
+        in kiln.run(
+            "tokenize",
+            claim,
+            "--tokenizer",
+            "bytes",
+            "--out",
+            tmp_path / "c.bin",
+            env=limited,
+            status=2,
+        ).stderr
+    )
 
 
 @needs_arrow

@@ -221,7 +221,7 @@ class IpcTable final : public BatchedTable {
   void select(const std::vector<int>& columns) override { open(columns); }
 
   [[nodiscard]] int64_t bytes_read() const override {
-    if (is_stream_) return checked(file_->Tell());
+    if (is_stream_) return checked(input_->Tell());
     return file_bytes_ / std::max(indexed_->num_record_batches(), 1) * batches_read_;
   }
 
@@ -247,9 +247,10 @@ class IpcTable final : public BatchedTable {
     options.memory_pool = arrow::system_memory_pool();
     options.use_threads = false;
     options.included_fields = columns;
-    check(file_->Seek(0));
     if (is_stream_) {
-      stream_ = checked(arrow::ipc::RecordBatchStreamReader::Open(file_, options));
+      // The file itself would allocate whatever size a damaged message claims, before it reads.
+      input_ = checked(arrow::io::RandomAccessFile::GetStream(file_, 0, file_bytes_));
+      stream_ = checked(arrow::ipc::RecordBatchStreamReader::Open(input_, options));
     } else {
       indexed_ = checked(arrow::ipc::RecordBatchFileReader::Open(file_, options));
     }
@@ -258,6 +259,7 @@ class IpcTable final : public BatchedTable {
   std::shared_ptr<arrow::io::ReadableFile> file_;
   int64_t file_bytes_;
   bool is_stream_;
+  std::shared_ptr<arrow::io::InputStream> input_;
   std::shared_ptr<arrow::RecordBatchReader> stream_;
   std::shared_ptr<arrow::ipc::RecordBatchFileReader> indexed_;
   int batches_read_ = 0;
