@@ -18,7 +18,7 @@ from pathlib import Path
 from includes import library_headers, own_headers
 
 # Larger groups save little more, and leave cores idle.
-MOST_FILES = 50
+MOST_FILES = 60
 PASTED = "// Pasted from "
 
 COMMENT_OR_LITERAL = re.compile(
@@ -65,6 +65,8 @@ class Source:
         self.path = path
         self.includes = re.findall(r"^#include .+", text, re.MULTILINE)
         self.leaks = bool(LEAKS.search(code))
+        self.spaces = set(re.findall(r"^namespace (\S+) \{", code, re.MULTILINE)) or {""}
+        self.aliases = set(re.findall(r"^using .+;$", code, re.MULTILINE))
         self.has_json = "nlohmann/json.hpp" in library_headers(path)
         private = declared_in(code_of("\n".join(ANONYMOUS_NAMESPACE.findall(text))))
         in_headers: set[str] = set().union(*map(declared_in_header, own_headers(path)))
@@ -73,16 +75,24 @@ class Source:
         self.renamable = private - self.fixed
         self.visible = in_headers | set(re.findall(r"(?<![\w.])(?<!->)(?<!std::)\w+", code))
 
+    def disturbs(self, other: "Source") -> bool:
+        """A private name reaches only its own namespace and those within. An alias may repeat."""
+        reaches = any(
+            f"{a}::".startswith(f"{b}::") or not b for a in other.spaces for b in self.spaces
+        )
+        repeated = declared_in("\n".join(self.aliases & other.aliases))
+        return self.leaks or (
+            reaches and bool(self.fixed & (other.visible - other.renamable) - repeated)
+        )
+
     def clashes_with(self, other: "Source") -> bool:
-        shared = self.fixed & (other.visible - other.renamable)
-        shared |= other.fixed & (self.visible - self.renamable)
-        return self.leaks or other.leaks or bool(shared)
+        return self.disturbs(other) or other.disturbs(self)
 
 
 def groups_of(sources: list[Source]) -> list[list[Source]]:
     """Those with JSON go first, so that few groups have to instantiate its templates."""
     groups: list[list[Source]] = []
-    for source in sorted(sources, key=lambda source: not source.has_json):
+    for source in sorted(sources, key=lambda source: (not source.has_json, not source.fixed)):
         fits = (g for g in groups if len(g) < MOST_FILES and not any(map(source.clashes_with, g)))
         if group := next(fits, None):
             group.append(source)

@@ -77,6 +77,7 @@ def test_tokens_come_with_the_right_probabilities(generate, model, top_k, top_p)
     assert all(abs(counts[token] - e) < 5 * (e + 1) ** 0.5 for token, e in enumerate(expected))
 
 
+@pytest.mark.heavy
 def test_streamed_text_is_the_bytes_as_whole_characters(kiln, folder):
     flags = ["generate", "--model", folder, "--prompt", "é", "--max-tokens", 2000, "--seed", 3]
     flags += ["--temperature", 100, "--device", "cpu", "--no-stop"]

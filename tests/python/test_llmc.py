@@ -113,6 +113,7 @@ def test_losses_logs_and_state_follow_llmcs_recipe(llmc, tmp_path):
     assert tail[-2512:-8] == struct.pack("<iI", 625 - position, position) + words.tobytes()
 
 
+@pytest.mark.heavy
 def test_the_initial_weights_are_pytorchs_draws(kiln, llmc, tmp_path):
     llmc.run("-e", "gpt2:d6", "-x", 0, "-v", 0, "-s", 0, "-o", "out", "-n", 1)
     kiln.run(

@@ -90,6 +90,7 @@ def test_a_resumed_run_is_the_whole_one_bit_for_bit(kiln, tmp_path, device):
     assert run.outcome(tmp_path / "b") == run.expected
 
 
+@pytest.mark.heavy
 def test_muon_resumes_bit_for_bit(kiln, tmp_path, device):
     run = Run(kiln, tmp_path, device, "--optimizer", "muon")
     out = run.stopped_at(147, tmp_path / "run")
