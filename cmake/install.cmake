@@ -20,8 +20,20 @@ install(EXPORT kiln NAMESPACE kiln:: FILE kilnConfig.cmake DESTINATION ${package
 write_basic_package_version_file(kilnConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${PROJECT_BINARY_DIR}/kilnConfigVersion.cmake DESTINATION ${package_dir})
 
+# The program makes its man page and its completions from its own flags.
+function(kiln_install_printed name folder)
+  add_custom_command(OUTPUT share/${name} DEPENDS kiln_cli
+                     COMMAND ${CMAKE_COMMAND} -E make_directory share
+                     COMMAND kiln_cli ${ARGN} > share/${name})
+  install(FILES ${PROJECT_BINARY_DIR}/share/${name} DESTINATION ${folder})
+endfunction()
+kiln_install_printed(kiln.1 ${CMAKE_INSTALL_MANDIR}/man1 manpage)
+kiln_install_printed(kiln ${CMAKE_INSTALL_DATADIR}/bash-completion/completions completion bash)
+kiln_install_printed(_kiln ${CMAKE_INSTALL_DATADIR}/zsh/vendor-completions completion zsh)
+add_custom_target(kiln_printed ALL DEPENDS share/kiln.1 share/kiln share/_kiln)
+install(FILES README.md DESTINATION ${CMAKE_INSTALL_DATAROOTDIR}/doc/kiln)
+install(DIRECTORY docs examples DESTINATION ${CMAKE_INSTALL_DATAROOTDIR}/doc/kiln)
+
 if(PROJECT_IS_TOP_LEVEL)
-  set(CPACK_GENERATOR TGZ)
-  set(CPACK_STRIP_FILES ON)
-  include(CPack)
+  include(${CMAKE_CURRENT_LIST_DIR}/package.cmake)
 endif()

@@ -11,7 +11,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL="${CMAKE_BUILD_PARALLEL_LEVEL:-$(($(nproc) < 1
 # With huge pages, compilers spend less time on page faults and TLB misses.
 compiler_tunables=glibc.malloc.hugetlb=1
 
-test_packages=(git iproute2 strace time libgtest-dev libgmock-dev python3 python3-venv)
+test_packages=(git iproute2 strace time groff-base zsh libgtest-dev libgmock-dev python3 python3-venv)
 
 heading() { printf '\n== %s\n' "$*" >&2; }
 has_nvcc() { command -v nvcc >/dev/null; }

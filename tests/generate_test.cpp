@@ -1,11 +1,13 @@
 #include "infer/generate.h"
 
 #include <cmath>
+#include <numeric>
 
 #include "lab/compare.h"
 #include "lab/verify.h"
 #include "support.h"
 #include "system/utf8.h"
+#include "train/compute_settings.h"
 
 namespace kiln::test {
 namespace {
@@ -90,6 +92,43 @@ TEST_P(Generating, EachSampleEndsAtItsOwnStopAndIsStreamedWhole) {
 
 INSTANTIATE_TEST_SUITE_P(On, Generating, testing::Values(kCpu, kGpuFp32, kGpuBf16),
                          testing::PrintToStringParamName());
+
+/// Host logits after each of `tokens`, which one step of the CPU's generator takes `at_once` of.
+Tensor logits_in_steps(const WeightSource& source, const LoadOptions& options,
+                       std::vector<int32_t> tokens, int64_t at_once) {
+  const Compute on = ComputeSettings{DeviceChoice::kCpu}.open_for_generation();
+  Executor executor(*on.backend, *on.backend, on.options);
+  const Weights weights = load_weights(executor, source, on.dtype, options);
+  const KvCache one_page(executor, weights, 1, std::ssize(tokens));
+  std::vector<int32_t> counting(tokens.size());
+  std::iota(counting.begin(), counting.end(), 0);
+  const Tensor all = host_tensor({std::ssize(tokens), source.config.padded_vocab()});
+  for (int64_t first = 0; first < all.rows(); first += at_once) {
+    const Batch batch{.tokens = {&tokens[first], {at_once, 1}, DType::kI32},
+                      .positions = {&counting[first], {at_once, 1}, DType::kI32},
+                      .page_tables = host_tensor({at_once, 1}, DType::kI32)};
+    executor.copy(extend_sequences(executor, weights, batch, one_page,
+                                   {counting.data(), {1, at_once}, DType::kI32}),
+                  all.slice(first, at_once));
+  }
+  return all;
+}
+
+TEST(GeneratingOnTheCpu, NeitherTheBatchNorStorageInBf16ChangesABit) {
+  std::vector<int32_t> tokens(14);
+  std::iota(tokens.begin(), tokens.end(), 100);
+  for (const Config& config : {kOdd, kOddQwen2, kQwen3}) {
+    const HostWeights weights = noisy_weights(config);
+    for (const Parameter& parameter : weights.parameters()) {
+      const Tensor& values = weights[parameter];
+      if (parameter.shape.rank() == 2) convert_on_host(with_dtype(values, DType::kBF16), values);
+    }
+    const Tensor alone = logits_in_steps(weights, {}, tokens, 1);
+    EXPECT_TRUE(same_bytes(logits_in_steps(weights, {}, tokens, 14), alone));
+    EXPECT_TRUE(same_bytes(logits_in_steps(weights, {.frozen_in_bf16 = true}, tokens, 7), alone));
+    EXPECT_TRUE(same_bytes(logits_in_steps(weights, {.frozen_in_bf16 = true}, tokens, 14), alone));
+  }
+}
 
 TEST(Utf8Stream, PrintsACharacterSplitAcrossTokensWhole) {
   Utf8Stream stream;

@@ -9,6 +9,7 @@
 #include "formats/llmc_model.h"
 #include "formats/model_source.h"
 #include "support.h"
+#include "system/pci.h"
 
 namespace kiln::test {
 namespace {
@@ -203,6 +204,20 @@ TEST_F(Files, LlmcsTokenizerSpellsIdsAndStaysWithTheModel) {
   EXPECT_EQ(saved.end_of_text(), 2);
   expect_rejected([&] { Tokenizer::read(folder_.write("cut.bin", bytes.substr(0, 1029))); },
                   {"expected 3 tokens, found 1"});
+}
+
+TEST(Pci, OnlyNvidiasGraphicsCardsCount) {
+  const TempFolder devices;
+  const auto add = [&](const std::string& name, const char* vendor, const char* kind) {
+    make_folder(devices / name);
+    std::ignore = devices.write(name + "/vendor", vendor);
+    std::ignore = devices.write(name + "/class", kind);
+    return has_nvidia_card(devices / "");
+  };
+  EXPECT_FALSE(has_nvidia_card(devices / "missing"));
+  EXPECT_FALSE(add("intel", "0x8086\n", "0x030000\n"));
+  EXPECT_FALSE(add("sound", "0x10de\n", "0x040300\n"));
+  EXPECT_TRUE(add("h100", "0x10de\n", "0x030200\n"));
 }
 
 }  // namespace

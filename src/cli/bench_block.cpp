@@ -36,8 +36,10 @@ int run_bench_block(const BenchBlockFlags& flags) {
 
 void add_bench_block(Command& bench) {
   const auto flags = std::make_shared<BenchBlockFlags>();
-  Command command = bench.add("block", "Time one block, eagerly and wrapped in a GraphedLayer",
+  Command command = bench.add({"block", "Time one block, eagerly and wrapped in a GraphedLayer",
+                               "--model d12 --batch 4 --seq 64"},
                               [flags] { return run_bench_block(*flags); });
+  command.section("The work");
   command.text("--model", flags->model, kModelHelp);
   command.number("--batch", flags->batch, kExtent, "Rows");
   command.number("--seq", flags->seq, kExtent, "Tokens in a row. Default: 64");

@@ -1,3 +1,4 @@
+#include "api/answer_settings.h"
 #include "cli/flags.h"
 #include "core/host_tensor.h"
 #include "core/statistics.h"
@@ -16,18 +17,33 @@ struct BenchDecodeFlags {
   int64_t prompt_tokens = 8;
   int64_t tokens = 256;
   int64_t repeats = 5;
-  Sampling sampling{0};
+  lm::AnswerSettings answer{.temperature = 0};
   bool no_graph = false;
   ComputeFlags compute;
 };
 
+/// A step must read the cache, and all weights but the tables that it only looks a row up in.
+double bytes_of_a_step(const Config& config, const BenchDecodeFlags& flags, DType weights,
+                       DType cache) {
+  const int64_t mean_length = std::min(config.context, flags.prompt_tokens + flags.tokens / 2);
+  int64_t cached = 0;
+  for (int64_t layer = 0; layer < config.layers; ++layer) {
+    const bool has_window = config.window > 0 && layer >= config.first_window_layer;
+    cached += has_window ? std::min(config.window, mean_length) : mean_length;
+  }
+  return static_cast<double>((config.parameter_count() - config.lookup_count()) * size_of(weights) +
+                             flags.batch * cached * 2 * config.kv_heads * config.head_size *
+                                 size_of(cache));
+}
+
 int run_bench_decode(const BenchDecodeFlags& flags) {
   const ModelSource model(flags.model);
   const Config& config = model.config();
-  const Compute compute = flags.compute.open();
+  const Compute compute = flags.compute.open_for_generation();
   const Tensor prompt =
       lab::random_tokens({flags.prompt_tokens}, config.vocab, Random(0, Purpose::kLab));
-  GenerationSettings settings{flags.tokens, config.context, config.vocab, flags.sampling};
+  GenerationSettings settings{flags.tokens, config.context, config.vocab,
+                              request_for({}, flags.answer).sampler.sampling};
   settings.samples = flags.batch;
   settings.graph = !flags.no_graph;
   const double rate =
@@ -41,22 +57,21 @@ int run_bench_decode(const BenchDecodeFlags& flags) {
         }
         return median(rates);
       });
-  // A step must read all weights but the tables that it only looks a row up in.
-  const auto bytes = static_cast<double>((config.parameter_count() - config.lookup_count()) *
-                                         size_of(compute.dtype));
-  const double limit =
-      static_cast<double>(flags.batch) * lab::measure_copy_rate(*compute.backend) / bytes;
+  const DType storage = InferenceWeights(compute, model).storage();
+  const double limit = static_cast<double>(flags.batch) * lab::measure_copy_rate(*compute.backend) /
+                       bytes_of_a_step(config, flags, storage, compute.dtype);
   const std::string& device = compute.backend->info().name;
   if (flags.compute.json) {
     fmt::print("{}\n", to_line({{"device", device},
                                 {"precision", to_string(compute.dtype)},
+                                {"weights", to_string(storage)},
                                 {"tokens_per_s", rate},
                                 {"limit_tokens_per_s", limit}}));
   } else {
     fmt::print(
-        "{} × {} new tokens on {} in {}: {:.1f} tokens/s, {:.0f}% of reading the weights at copy "
-        "speed\n",
-        flags.batch, flags.tokens, device, to_string(compute.dtype), rate, 100 * rate / limit);
+        "{} × {} new tokens on {} from {} weights: {:.1f} tokens/s, {:.0f}% of reading them and "
+        "the cache at copy speed\n",
+        flags.batch, flags.tokens, device, to_string(storage), rate, 100 * rate / limit);
   }
   return 0;
 }
@@ -65,14 +80,20 @@ int run_bench_decode(const BenchDecodeFlags& flags) {
 
 void add_bench_decode(Command& bench) {
   const auto flags = std::make_shared<BenchDecodeFlags>();
-  Command command = bench.add("decode", "Time generation, after a random prompt",
+  Command command = bench.add({"decode", "Time generation, after a random prompt",
+                               "--model HuggingFaceTB/SmolLM2-135M --tokens 128"},
                               [flags] { return run_bench_decode(*flags); });
+  command.section("The work");
   command.text("--model", flags->model, kModelHelp);
   command.number("--batch", flags->batch, {1, 4096}, "Samples side by side");
   command.number("--prompt-tokens", flags->prompt_tokens, kExtent, "The prompt's length");
   command.number("--tokens", flags->tokens, kExtent, "New tokens for each sample");
   command.number("--repeats", flags->repeats, kPositive, "Runs to take the median of");
-  declare_sampling(command, flags->sampling);
+  command.settings(table_of(flags->answer),
+                   {{"--temperature", "0 is greedy"},
+                    {"--top-k", "Keep the likeliest K tokens; 0 for all"},
+                    {"--top-p", "Keep the fewest tokens with this much probability"}});
+  command.section(kDeviceSection);
   command.toggle("--no-graph", flags->no_graph, kNoGraphHelp);
   flags->compute.declare(command);
 }

@@ -165,8 +165,10 @@ int run_bench_kernel(const BenchKernelFlags& flags) {
 
 void add_bench_kernel(Command& bench) {
   const auto flags = std::make_shared<BenchKernelFlags>();
-  Command command = bench.add("kernel", "Check and time each variant of a kernel",
-                              [flags] { return run_bench_kernel(*flags); });
+  Command command = bench.add(
+      {"kernel", "Check and time each variant of a kernel", "swiglu layernorm --batch 4 --quick"},
+      [flags] { return run_bench_kernel(*flags); });
+  command.section("The kernels and their shape");
   command.texts("NAME", flags->names, "The kernels. Default: all");
   command.toggle("--list", flags->list,
                  "Only list the kernels, with their variants on this device");

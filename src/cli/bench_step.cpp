@@ -104,16 +104,23 @@ int run_bench_step(const BenchStepFlags& flags) {
 void add_bench_step(Command& bench) {
   const auto flags = std::make_shared<BenchStepFlags>();
   const auto declared = std::make_shared<Command>(bench);
-  Command& command = *declared = bench.add(
-      "step", "Time whole training steps, on --data or on random tokens", [flags, declared] {
-        flags->step.given = declared->given(table_of(flags->step));
-        return run_bench_step(*flags);
-      });
-  declare_step(command, flags->step);
+  Command& command = *declared =
+      bench.add({"step", "Time whole training steps, on --data or on random tokens",
+                 "--model d12 --batch 4 --seq 64 --profile"},
+                [flags, declared] {
+                  flags->step.given = declared->given(table_of(flags->step));
+                  return run_bench_step(*flags);
+                });
+  declare_model_and_data(command, flags->step);
+  command.section("Timing");
   command.number("--warmup", flags->warmup, kCount, "Steps that are not timed");
   command.number("--steps", flags->steps, kPositive, "Steps to take the median of");
   command.toggle("--profile", flags->profile, "Also print each op's time beside its floor");
+  declare_step(command, flags->step);
+  declare_text(command, flags->step.text);
   flags->compute.declare(command);
+  command.section(kDeviceSection);
+  command.settings(table_of(flags->step), {{"--no-graph", kNoGraphHelp}});
 }
 
 }  // namespace kiln::cli

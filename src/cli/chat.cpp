@@ -4,6 +4,7 @@
 #include <clocale>
 #include <iostream>
 
+#include "api/access.h"
 #include "cli/generation_flags.h"
 #include "cli/stop_signals.h"
 #include "core/check.h"
@@ -15,7 +16,7 @@ namespace {
 struct ChatFlags {
   std::string model, system, chat_template;
   TextSettings text;
-  AnswerFlags answer{.max_tokens = 1024, .stop = {}};
+  lm::AnswerSettings answer{.max_tokens = 1024};
   ComputeSettings compute;
 };
 
@@ -34,53 +35,84 @@ std::optional<std::string> read_turn() {
 }
 
 /// Forgets the oldest turns until the prompt leaves room for an answer. The system prompt stays.
-std::vector<int32_t> fitted_prompt(ChatTemplate& chat, std::vector<Message>& messages,
-                                   int64_t room) {
+lm::Prompt fitted_prompt(const lm::Tokenizer& tokenizer, std::vector<lm::Message>& messages,
+                         int64_t room) {
   const int64_t first_turn = messages[0].role == "system" ? 1 : 0;
-  std::vector<int32_t> prompt = chat.prompt(messages);
-  while (std::ssize(prompt) > room && std::ssize(messages) > first_turn + 1) {
+  lm::Prompt prompt = tokenizer.chat_prompt(messages);
+  while (std::ssize(prompt.tokens) > room && std::ssize(messages) > first_turn + 1) {
     notice_once("the context is full, so the model forgets the oldest turns");
     messages.erase(messages.begin() + first_turn, messages.begin() + first_turn + 2);
-    prompt = chat.prompt(messages);
+    prompt = tokenizer.chat_prompt(messages);
   }
   return prompt;
 }
 
+class Chat {
+ public:
+  Chat(const ChatFlags& flags, const lm::Model& model)
+      : flags_(flags),
+        tokenizer_(checked_tokenizer(flags, model)),
+        generator_(lm::Access::generator(model, flags.compute, {.sequences = 1})) {
+    clear();
+  }
+
+  void clear() {
+    messages_.clear();
+    if (!flags_.system.empty()) messages_.push_back({"system", flags_.system});
+  }
+
+  /// Prints the answer, and returns the signal that interrupted it, or else 0.
+  int answer(const std::string& turn) {
+    std::vector<lm::Message> longer = messages_;
+    longer.push_back({"user", turn});
+    lm::AnswerSettings settings = flags_.answer;
+    settings.seed ^= turns_++;  // A question that is asked again gets other draws.
+    const int64_t context = generator_.context_length();
+    const lm::Prompt prompt =
+        fitted_prompt(tokenizer_, longer, context - std::min(settings.max_tokens, context / 4));
+    const StopSignals signals;
+    const lm::Answer answer = generator_.generate(prompt, settings, [](std::string_view text) {
+      return print_now(text) && StopSignals::received() == 0;
+    });
+    print_now("\n");
+    if (answer.finish == lm::FinishReason::kLength)
+      log_line("kiln: the answer was cut short by --max-tokens or the context");
+    messages_ = std::move(longer);
+    messages_.push_back({"assistant", answer.text});
+    return StopSignals::received();
+  }
+
+ private:
+  /// A bad template or setting is refused before the weights load, and not after the first turn.
+  static lm::Tokenizer checked_tokenizer(const ChatFlags& flags, const lm::Model& model) {
+    std::ignore = request_for({}, flags.answer);
+    std::ignore = open_chat_template(lm::Access::state(model).tokenizer, flags.chat_template);
+    return flags.chat_template.empty() ? model.tokenizer()
+                                       : model.tokenizer().with_chat_template(flags.chat_template);
+  }
+
+  const ChatFlags& flags_;
+  lm::Tokenizer tokenizer_;
+  lm::Generator generator_;
+  std::vector<lm::Message> messages_;
+  int64_t turns_ = 0;
+};
+
 int run_chat(const ChatFlags& flags) {
   std::setlocale(LC_CTYPE, "");  // The line editor must know how the terminal spells characters.
-  ModelSource model(flags.model);
-  const Tokenizer tokenizer = flags.text.tokenizer_for(model, TokenizerUse::kEncoding);
-  ChatTemplate chat = open_chat_template(tokenizer, flags.chat_template);
-  CompletionRequest request = flags.answer.request({}, chat.stop_tokens(), 0);
-  BatchGenerator generator(flags.compute.open(), model, tokenizer.vocab(), {.sequences = 1});
-  const int64_t room = generator.context() - std::min(request.max_tokens, generator.context() / 4);
+  Chat chat(flags, lm::Model(flags.model, flags.text.tokenizer));
   if (isatty(STDIN_FILENO) != 0)
     log_line("/clear starts again, Ctrl-C stops an answer, and /exit or Ctrl-D leaves.");
-
-  std::vector<Message> messages = opening_messages(flags.system);
   for (std::optional<std::string> turn = read_turn(); turn && turn != "/exit"; turn = read_turn()) {
-    if (turn == "/clear") messages = opening_messages(flags.system);
+    if (turn == "/clear") chat.clear();
     if (turn == "/clear" || turn->empty()) continue;
-    std::vector<Message> longer = messages;
-    longer.push_back({"user", turn});
     try {
-      request.prompt = fitted_prompt(chat, longer, room);
-      generator.check(request);
+      if (const int signal = chat.answer(*turn); signal != 0 && signal != SIGINT)
+        return 128 + signal;
     } catch (const InputError& error) {
       if (isatty(STDIN_FILENO) == 0) throw;
       log_error(error.what());
-      continue;
     }
-    const StopSignals signals;
-    const CompletionPart answer = stream_completion(generator, tokenizer, request,
-                                                    [] { return StopSignals::received() != 0; });
-    if (const int signal = StopSignals::received(); signal != 0 && signal != SIGINT)
-      return 128 + signal;
-    if (answer.finish == Finish::kLength)
-      log_line("kiln: the answer was cut short by --max-tokens or the context");
-    messages = std::move(longer);
-    messages.push_back({"assistant", answer.text});
-    ++request.sampler.sample;
   }
   return 0;
 }
@@ -89,14 +121,17 @@ int run_chat(const ChatFlags& flags) {
 
 void add_chat(Command& program) {
   const auto flags = std::make_shared<ChatFlags>();
-  Command command = program.add("chat", "Talk with a model in the terminal",
-                                [flags] { return run_chat(*flags); });
+  Command command =
+      program.add({"chat", "Talk with a model in the terminal",
+                   "--model HuggingFaceTB/SmolLM2-135M-Instruct --system \"Be brief.\""},
+                  [flags] { return run_chat(*flags); });
+  command.section("The model");
   command.text("--model", flags->model, kModelHelp);
   command.require("--model");
   command.text("--system", flags->system, "The system prompt");
   command.text("--chat-template", flags->chat_template, "A Jinja file. Default: the model's own");
   declare_tokenizer(command, flags->text);
-  flags->answer.declare(command);
+  declare_answer(command, flags->answer);
   declare_device(command, flags->compute);
 }
 

@@ -1,8 +1,11 @@
 #include "cli/command.h"
 
+#include <fmt/format.h>
+
 #include <CLI/CLI.hpp>
 #include <filesystem>
 
+#include "cli/version.h"
 #include "core/check.h"
 
 namespace kiln::cli {
@@ -41,19 +44,56 @@ void set_unprotected(const Setting& setting, Setting::Values values) {
   setting.set(values);
 }
 
+std::string choices_text(const std::vector<std::string>& choices) {
+  return fmt::format("{}", fmt::join(choices, "|"));
+}
+
+std::string path_of(const CLI::App* app) {
+  std::string path = app->get_name();
+  while ((app = app->get_parent()) != nullptr) path.insert(0, app->get_name() + " ");
+  return path;
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): commands nest.
+CommandHelp help_of(const CLI::App* app) {
+  // CLI11 keeps the example for us, as the footer.
+  CommandHelp help{path_of(app), app->get_description(), path_of(app) + " " + app->get_footer()};
+  for (const CLI::Option* option : app->get_options()) {
+    if (option == app->get_help_ptr()) continue;
+    auto section = std::ranges::find(help.sections, option->get_group(), &HelpSection::heading);
+    if (section == help.sections.end())
+      section = help.sections.insert(section, {option->get_group()});
+    const std::string value = option->get_type_name();
+    section->flags.push_back({.name = option->get_name(),
+                              .value = value.substr(0, value.find(':')),
+                              .text = option->get_description(),
+                              .initial = option->get_default_str(),
+                              .is_list = option->get_allow_extra_args(),
+                              .is_required = option->get_required()});
+  }
+  for (const CLI::App* below : app->get_subcommands({})) help.commands.push_back(help_of(below));
+  return help;
+}
+
 }  // namespace
 
-Command Command::add(const std::string& name, const std::string& help, std::function<int()> run) {
-  CLI::App& command = *app_->add_subcommand(name, help);
+Command Command::add(const About& about, std::function<int()> run) {
+  CLI::App& command = *app_->add_subcommand(about.name, about.summary)->footer(about.example);
   command.callback([body = std::move(run)] {
     if (const int status = body(); status != 0) throw CLI::RuntimeError(status);
   });
   return Command(command);
 }
 
-Command Command::group(const std::string& name, const std::string& help) {
-  return Command(*app_->add_subcommand(name, help)->require_subcommand(1));
+Command Command::group(const About& about) {
+  return Command(*app_->add_subcommand(about.name, about.summary)
+                      ->footer(about.example)
+                      ->require_subcommand(1));
 }
+
+void Command::section(const std::string& heading) { app_->option_defaults()->group(heading); }
+
+CommandHelp Command::help() const { return help_of(app_); }
 
 void Command::toggle(const std::string& name, bool& value, const std::string& help) {
   app_->add_flag(name, value, help);
@@ -70,7 +110,10 @@ void Command::texts(const std::string& name, std::vector<std::string>& values,
 
 void Command::choice(const std::string& name, std::string& value,
                      const std::vector<std::string>& choices, const std::string& help) {
-  app_->add_option(name, value, help)->check(CLI::IsMember(choices))->capture_default_str();
+  app_->add_option(name, value, help)
+      ->check(CLI::IsMember(choices))
+      ->type_name(choices_text(choices))
+      ->capture_default_str();
 }
 
 template <Number T>
@@ -97,17 +140,18 @@ void Command::declare(const Setting& setting, const std::string& help) {
     toggle(setting.name, *setting.enabled, help);
     return;
   }
-  if (setting.type == Type::kTexts || setting.type == Type::kRepeated ||
-      setting.type == Type::kReals) {
+  if (setting.takes_list()) {
     const auto set = [setting](const Setting::Values& values) { set_unprotected(setting, values); };
     app_->add_option_function<Setting::Values>(setting.name, set, help)
         ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)
+        ->type_name(setting.type == Type::kReals ? "NUMBER" : "TEXT")
         ->allow_extra_args(setting.type != Type::kRepeated);
     return;
   }
   CLI::Option* option = app_->add_option_function<std::string>(
       setting.name, [setting](const std::string& text) { set_unprotected(setting, {text}); }, help);
-  if (setting.type == Type::kChoice) option->check(CLI::IsMember(setting.choices));
+  if (setting.type == Type::kChoice)
+    option->check(CLI::IsMember(setting.choices))->type_name(choices_text(setting.choices));
   if (setting.type == Type::kInteger) option->type_name("INT");
   if (setting.type == Type::kReal) option->type_name("NUMBER");
   if (const Setting::Values initial = setting.get(); !initial.empty())
@@ -140,8 +184,14 @@ void Command::exclude_each_other(const std::vector<std::string>& names) {
 }
 
 int run_program(int argc, const char* const* argv, const std::function<void(Command&)>& declare) {
-  CLI::App app("Trains, fine-tunes and runs language models.", "kiln");
-  app.set_version_flag("--version", "kiln " KILN_VERSION);
+  CLI::App app("Train, fine-tune and run language models", "kiln");
+  app.footer(
+      "train --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --lora 16 --out run");
+  app.formatter_fn([](const CLI::App* asked, const std::string&, CLI::AppFormatMode) {
+    return help_text(help_of(asked));
+  });
+  app.set_version_flag("--version", version_text, "Say what was built in, and which GPU kiln sees")
+      ->group("Flags");
   app.require_subcommand(0, 1);
   app.option_defaults()->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
   Command program(app);

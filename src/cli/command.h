@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "cli/help.h"
 #include "core/numeric.h"
 #include "train/setting.h"
 
@@ -20,15 +21,24 @@ struct FlagHelp {
   std::string name, help;
 };
 
+struct About {
+  std::string name, summary;
+  std::string example;  ///< What follows the command's name. Its help opens with this.
+};
+
 /// Declares a command and its flags. Only command.cpp sees CLI11, which is slow to compile.
 class Command {
  public:
   explicit Command(CLI::App& app) : app_(&app) {}
 
   /// `run` returns the exit status. The flags' variables must live as long as it does.
-  Command add(const std::string& name, const std::string& help, std::function<int()> run);
+  Command add(const About& about, std::function<int()> run);
   /// A command that only has subcommands.
-  Command group(const std::string& name, const std::string& help);
+  Command group(const About& about);
+
+  /// The flags that are declared from now on stand under this heading of the help. Headings come in
+  /// the order of their first flags.
+  void section(const std::string& heading);
 
   void toggle(const std::string& name, bool& value, const std::string& help);
   void text(const std::string& name, std::string& value, const std::string& help);
@@ -50,6 +60,9 @@ class Command {
 
   void require(const std::string& name);
   void exclude_each_other(const std::vector<std::string>& names);
+
+  /// All that has been declared for this command and those below it.
+  [[nodiscard]] CommandHelp help() const;
 
  private:
   void declare(const Setting& setting, const std::string& help);
@@ -79,5 +92,7 @@ void add_bench_step(Command& bench);
 void add_bench_decode(Command& bench);
 void add_bench_kernel(Command& bench);
 void add_bench_block(Command& bench);
+void add_completion(Command& program);
+void add_manpage(Command& program);
 
 }  // namespace kiln::cli

@@ -60,8 +60,10 @@ int run_convert(const ConvertFlags& flags) {
 
 void add_convert(Command& program) {
   const auto flags = std::make_shared<ConvertFlags>();
-  Command command = program.add("convert", "Write a model in another format",
-                                [flags] { return run_convert(*flags); });
+  Command command = program.add(
+      {"convert", "Write a model in another format", "--model run --to gguf --out model.gguf"},
+      [flags] { return run_convert(*flags); });
+  command.section("The model and the format");
   command.text("--model", flags->model, kModelHelp);
   command.choice("--to", flags->to, {"hf", "gguf", "llmc-fp32", "llmc-bf16"}, "The format");
   command.text("--out", flags->out, "A new folder for hf, or else a new file");
@@ -73,7 +75,7 @@ void add_convert(Command& program) {
   command.settings({dtype}, {{"--dtype", "How a GGUF file stores the matrices"}});
   declare_tokenizer(command, flags->text);
   command.number("--seed", flags->seed, {0, INT64_MAX}, "For a preset's or a shape's weights");
-  command.toggle("--json", flags->json, "Print the result as JSON");
+  declare_json(command, flags->json);
   for (const char* name : {"--model", "--to", "--out"}) command.require(name);
 }
 

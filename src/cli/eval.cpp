@@ -90,7 +90,8 @@ std::string measure_exact_match(const EvalFlags& flags) {
   ModelSource model(flags.model);
   const Examples examples =
       examples_in(files, flags.text.tokenizer_for(model, TokenizerUse::kEncoding), model, flags);
-  return describe_score("Exact match", score_exact_match(flags.compute.open(), model, examples),
+  return describe_score("Exact match",
+                        score_exact_match(flags.compute.open_for_generation(), model, examples),
                         flags.compute.json);
 }
 
@@ -144,8 +145,10 @@ int run_eval(const EvalFlags& flags) {
 void add_eval(Command& program) {
   const auto flags = std::make_shared<EvalFlags>();
   Command command =
-      program.add("eval", "Measure a model's loss, or how many questions it gets right",
+      program.add({"eval", "Measure a model's loss, or how many questions it gets right",
+                   "--model run --data more_chats.jsonl"},
                   [flags] { return run_eval(*flags); });
+  command.section(kDataSection);
   command.text("--model", flags->model, kModelHelp);
   command.require("--model");
   command.texts("--data", flags->data, kDataHelp);
@@ -155,12 +158,12 @@ void add_eval(Command& program) {
   command.exclude_each_other({"--data", "--hellaswag", "--choices"});
   command.toggle("--exact-match", flags->exact_match,
                  "Answer the last turn of each chat in --data, and compare");
-  declare_text(command, flags->text);
-  declare_examples(command, flags->examples);
   command.number("--batch", flags->batch, kExtent, "Windows of --data at a time");
   command.number(
       "--seq", flags->seq, kExtent,
       "Tokens in a window. Default: the model's context, up to 1024 or the longest example");
+  declare_examples(command, flags->examples);
+  declare_text(command, flags->text);
   flags->compute.declare(command);
 }
 

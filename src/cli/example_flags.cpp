@@ -5,6 +5,7 @@
 namespace kiln::cli {
 
 void declare_examples(Command& command, ExampleOptions& options) {
+  command.section("Chats and pairs");
   command.settings(
       table_of(options),
       {{"--train-on", "The tokens of a chat that are scored. Default: assistant"},

@@ -3,6 +3,7 @@
 namespace kiln::cli {
 
 void declare_device(Command& command, ComputeSettings& settings) {
+  command.section(kDeviceSection);
   command.settings(
       table_of(settings),
       {{"--device", "auto takes a GPU if there is one"},
@@ -16,20 +17,22 @@ void declare_device(Command& command, ComputeSettings& settings) {
 
 void declare_compute(Command& command, ComputeSettings& settings, bool& json) {
   declare_device(command, settings);
+  declare_json(command, json);
+}
+
+void declare_json(Command& command, bool& json) {
+  command.section("Output");
   command.toggle("--json", json, "Print the result as JSON");
 }
 
-void declare_sampling(Command& command, Sampling& sampling) {
-  command.number("--temperature", sampling.temperature, {0, 1e6F}, "0 is greedy");
-  command.number("--top-k", sampling.top_k, kCount, "Keep the likeliest K tokens; 0 for all");
-  command.number("--top-p", sampling.top_p, {0, 1},
-                 "Keep the fewest tokens with this much probability");
+void declare_model_and_data(Command& command, TrainSettings& settings) {
+  command.section(kDataSection);
+  command.settings(table_of(settings), {{"--model", kModelHelp}, {"--data", kDataHelp}});
 }
 
 void declare_step(Command& command, TrainSettings& settings) {
   const SettingsTable table = table_of(settings);
-  command.settings(table, {{"--model", kModelHelp}, {"--data", kDataHelp}});
-  declare_text(command, settings.text);
+  command.section("One step");
   command.settings(
       table,
       {{"--batch", "Rows in a micro-batch, or auto for the most that fit"},
@@ -38,17 +41,21 @@ void declare_step(Command& command, TrainSettings& settings) {
         "Accumulate micro-batches up to this many tokens. Default: one on each rank"},
        {"--dropout", "On embeddings, attention and residual branches"},
        {"--recompute", "Trade time for memory; the result stays the same"},
-       {"--optimizer", "muon is Muon for the blocks' matrices, and AdamW for the rest"},
-       {"--muon-momentum", "Muon's decay of the mean"},
-       {"--seed", "For weights, data order, dropout and rounding"},
-       {"--no-graph", kNoGraphHelp},
-       {"--lora", "Train adapters of this rank, and leave the model's weights frozen"},
+       {"--seed", "For weights, data order, dropout and rounding"}});
+  command.section("LoRA");
+  command.settings(
+      table,
+      {{"--lora", "Train adapters of this rank, and leave the model's weights frozen"},
        {"--lora-alpha", "The update is scaled by alpha / rank. Default: so that the scale is 2"},
        {"--lora-targets", "The matrices that get an adapter, such as q_proj v_proj. Default: all"},
        {"--lora-dropout", "On the adapters' inputs. Default: 0"},
        {"--rslora", "Scale the update by alpha / √rank"},
        {"--train-embeddings", "With --lora, also train the token embedding and the head in full"},
        {"--quantize", "With --lora, keep the frozen matrices in 4 bits. Default: none"}});
+  command.section(kOptimizerSection);
+  command.settings(
+      table, {{"--optimizer", "muon is Muon for the blocks' matrices, and AdamW for the rest"},
+              {"--muon-momentum", "Muon's decay of the mean"}});
 }
 
 }  // namespace kiln::cli

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "api/access.h"
 #include "data/text.h"
 #include "infer/generate.h"
 #include "infer/loaded_model.h"
@@ -22,19 +23,18 @@ std::string prompt_text(const GenerateFlags& flags) {
   return text;
 }
 
-struct Prompt {
-  std::vector<int32_t> tokens, stop;
-};
+using lm::Prompt;
 
 Prompt chat_prompt(const GenerateFlags& flags, const std::string& text,
                    const Tokenizer& tokenizer) {
   if (text.empty()) reject("--chat needs a --prompt or a --prompt-file");
   if (flags.text.reading.special_tokens)
     reject("--special-tokens does not go with --chat, where a message stays text");
-  ChatTemplate chat = open_chat_template(tokenizer, flags.chat_template);
-  std::vector<Message> messages = opening_messages(flags.system);
-  messages.push_back({"user", text});
-  return {chat.prompt(messages), chat.stop_tokens()};
+  std::vector<lm::Message> messages{{"user", text}};
+  if (!flags.system.empty()) messages.insert(messages.begin(), {"system", flags.system});
+  const lm::Tokenizer own = lm::Access::tokenizer(tokenizer);
+  return (flags.chat_template.empty() ? own : own.with_chat_template(flags.chat_template))
+      .chat_prompt(messages);
 }
 
 Prompt plain_prompt(const GenerateFlags& flags, const std::string& text, const Tokenizer& tokenizer,
@@ -127,25 +127,26 @@ int run_generate(const GenerateFlags& flags) {
   const Prompt asked = flags.chat ? chat_prompt(flags, text, tokenizer)
                                   : plain_prompt(flags, text, tokenizer, config);
   const std::vector<int32_t>& prompt = asked.tokens;
-  const std::vector<int32_t> stop = flags.no_stop ? std::vector<int32_t>() : asked.stop;
+  const std::vector<int32_t> stop = flags.no_stop ? std::vector<int32_t>() : asked.stop_tokens;
   std::string opening = flags.prompt_ids.empty() ? text : tokenizer.decode(prompt);
   if (flags.chat) opening.clear();
   if (flags.needs_batch_generator()) {
-    CompletionRequest request = flags.answer.request(prompt, stop, 0);
+    CompletionRequest request = request_for({prompt, stop}, flags.answer);
     request.logprobs = flags.logprobs;
     generate_samples(flags, model, tokenizer, request, opening);
     return 0;
   }
   check_prompt(flags, prompt, config);
-  const GenerationSettings settings{flags.answer.max_tokens,
-                                    config.context,
-                                    std::min(tokenizer.vocab(), config.vocab),
-                                    flags.answer.sampler.sampling,
-                                    seeded_draws(flags.answer.seed),
-                                    flags.samples,
-                                    stop,
-                                    !flags.no_cache,
-                                    !flags.no_graph};
+  const GenerationSettings settings{
+      flags.answer.max_tokens,
+      config.context,
+      std::min(tokenizer.vocab(), config.vocab),
+      {flags.answer.temperature, flags.answer.top_k, flags.answer.top_p},
+      seeded_draws(flags.answer.seed),
+      flags.samples,
+      stop,
+      !flags.no_cache,
+      !flags.no_graph};
   Continuation first(tokenizer, prompt, settings.stop);
   // The first sample is streamed, and the others follow it whole.
   std::string unprinted = opening;
@@ -155,7 +156,7 @@ int run_generate(const GenerateFlags& flags) {
     std::fflush(stdout);
   };
   const Generation generation = with_loaded_model(
-      flags.compute.open(), model, [&](Executor& executor, const Weights& weights) {
+      flags.compute.open_for_generation(), model, [&](Executor& executor, const Weights& weights) {
         return generate(executor, weights, prompt, settings, stream);
       });
   if (flags.compute.json) {
@@ -172,10 +173,14 @@ int run_generate(const GenerateFlags& flags) {
 
 void add_generate(Command& program) {
   const auto flags = std::make_shared<GenerateFlags>();
-  Command command = program.add("generate", "Continue a prompt, or a file of them",
-                                [flags] { return run_generate(*flags); });
+  Command command = program.add(
+      {"generate", "Continue a prompt, or answer a file of them",
+       "--model HuggingFaceTB/SmolLM2-135M-Instruct --chat --prompt \"What is a kiln?\""},
+      [flags] { return run_generate(*flags); });
+  command.section("The model and the prompt");
   command.text("--model", flags->model, kModelHelp);
   command.require("--model");
+  declare_tokenizer(command, flags->text);
   command.text("--prompt", flags->prompt, "Default: the start of a document");
   command.text("--prompt-file", flags->prompt_file, "A file with the prompt; - is standard input");
   command.texts("--prompt-ids", flags->prompt_ids, "The prompt as token ids");
@@ -188,18 +193,18 @@ void add_generate(Command& program) {
   command.text("--system", flags->system, "With --chat, the system prompt");
   command.text("--chat-template", flags->chat_template,
                "With --chat, a Jinja file. Default: the model's own");
-  declare_tokenizer(command, flags->text);
   command.toggle("--special-tokens", flags->text.reading.special_tokens,
                  "Read <|endoftext|> in the prompt as that token");
+  declare_answer(command, flags->answer);
   command.number("--samples", flags->samples, {1, 4096}, "How many, made side by side");
-  flags->answer.declare(command);
+  command.toggle("--no-stop", flags->no_stop, "Go on after a stop token");
+  declare_batch_limits(command, flags->limits);
+  flags->compute.declare(command);
   command.number("--logprobs", flags->logprobs, {0, 20},
                  "Give each token's log-probability, and those of so many of the likeliest");
-  declare_batch_limits(command, flags->limits);
-  command.toggle("--no-stop", flags->no_stop, "Go on after a stop token");
+  command.section(kDeviceSection);
   command.toggle("--no-cache", flags->no_cache, "Run the whole window for each token, as a check");
   command.toggle("--no-graph", flags->no_graph, kNoGraphHelp);
-  flags->compute.declare(command);
 }
 
 }  // namespace kiln::cli

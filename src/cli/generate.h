@@ -10,7 +10,7 @@ struct GenerateFlags {
   TextSettings text;
   bool chat = false;
   std::string system, chat_template;
-  AnswerFlags answer;
+  lm::AnswerSettings answer;
   int64_t samples = 1;
   std::optional<int64_t> logprobs;
   BatchLimits limits;
@@ -21,8 +21,8 @@ struct GenerateFlags {
 
   /// Whether they ask for what only a `BatchGenerator` does.
   [[nodiscard]] bool needs_batch_generator() const {
-    return !answer.stop.empty() || answer.sampler.min_p > 0 || answer.sampler.has_penalty() ||
-           logprobs || limits.cache_mib;
+    return !answer.stop.empty() || answer.min_p > 0 ||
+           request_for({}, answer).sampler.has_penalty() || logprobs || limits.cache_mib;
   }
 };
 

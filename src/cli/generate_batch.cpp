@@ -46,7 +46,7 @@ class PromptReader {
       reject(R"(expected either a string in "prompt" or a list in "messages")");
     if (whole_field(record, "n", 1, INT32_MAX).value_or(1) != 1)
       reject("n is not read here; give --samples");
-    CompletionRequest request = flags_.answer.request({}, tokenizer_.stop_tokens(), sample);
+    CompletionRequest request = request_for({{}, tokenizer_.stop_tokens()}, flags_.answer, sample);
     if (messages != nullptr || flags_.chat) {
       std::vector<Message> chat = messages != nullptr
                                       ? messages_in(*messages)
@@ -107,7 +107,7 @@ void generate_for_file(const GenerateFlags& flags) {
     });
   }
   if (requests.empty()) reject("--prompts {} has no prompts", flags.prompts);
-  BatchGenerator generator(flags.compute.open(), model, tokenizer.vocab(),
+  BatchGenerator generator(flags.compute.open_for_generation(), model, tokenizer.vocab(),
                            limits_for(requests, flags.limits));
   for (std::size_t i = 0; i < requests.size(); i += flags.samples)
     at_place(places_and_ids[i / flags.samples].first, [&] { generator.check(requests[i]); });
@@ -131,12 +131,14 @@ void generate_samples(const GenerateFlags& flags, const ModelSource& model,
   if (flags.logprobs && !flags.compute.json) reject("--logprobs needs --json or --prompts");
   std::vector<CompletionRequest> requests;
   add_samples(request, flags.samples, requests);
-  BatchGenerator generator(flags.compute.open(), model, tokenizer.vocab(),
+  BatchGenerator generator(flags.compute.open_for_generation(), model, tokenizer.vocab(),
                            limits_for(requests, flags.limits));
   generator.check(request);
   if (flags.samples == 1 && !flags.compute.json) {
     fmt::print("{}", opening);
-    stream_completion(generator, tokenizer, request);
+    const CompletionPart whole = complete(generator, tokenizer, request, print_now);
+    fmt::print("\n");
+    std::ignore = finish_reason(whole.finish);  // This throws if the model has failed.
     return;
   }
   const auto start = std::chrono::steady_clock::now();

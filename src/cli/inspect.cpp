@@ -110,8 +110,10 @@ int run_inspect(const InspectFlags& flags) {
 void add_inspect(Command& program) {
   const auto flags = std::make_shared<InspectFlags>();
   Command command = program.add(
-      "inspect", "Show chats and pairs as training sees them, with the scored text marked",
+      {"inspect", "Show chats and pairs as training sees them, with the scored text marked",
+       "--model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --limit 1"},
       [flags] { return run_inspect(*flags); });
+  command.section(kDataSection);
   command.text("--model", flags->model, kModelHelp);
   command.texts("--data", flags->data,
                 "JSON, CSV, Parquet and Arrow, as files, folders or globs; - is standard input");
@@ -122,7 +124,7 @@ void add_inspect(Command& program) {
                  "How many examples to show. The counts cover all");
   declare_examples(command, flags->examples);
   declare_reading(command, flags->text);
-  command.toggle("--json", flags->json, "Print the result as JSON");
+  declare_json(command, flags->json);
 }
 
 }  // namespace kiln::cli

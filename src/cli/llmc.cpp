@@ -38,7 +38,8 @@ int run_llmc(const std::vector<std::string>& arguments) {
 }
 
 void add_llmc(Command& program) {
-  program.add("llmc", "Train by llm.c's flags, with its output and files",
+  program.add({"llmc", "Train by llm.c's flags, with its output and files",
+               "-i train.bin -j val.bin -e d12 -b 4 -t 1024"},
               [] { return run_llmc({}); });
 }
 

@@ -22,11 +22,14 @@ void declare_commands(kiln::cli::Command& program) {
   add_report(program);
   add_llmc(program);
   add_verify(program);
-  Command bench = program.group("bench", "Time a step, decoding, a kernel or a block");
+  Command bench = program.group({"bench", "Time a step, decoding, a kernel or a block",
+                                 "step --model d12 --batch 4 --seq 64"});
   add_bench_step(bench);
   add_bench_decode(bench);
   add_bench_kernel(bench);
   add_bench_block(bench);
+  add_completion(program);
+  add_manpage(program);
 }
 
 int run(const std::vector<const char*>& words) {

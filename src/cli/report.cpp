@@ -23,8 +23,10 @@ int run_report(const ReportFlags& flags) {
 
 void add_report(Command& program) {
   const auto flags = std::make_shared<ReportFlags>();
-  Command command = program.add("report", "Chart one run or several on an HTML page",
+  Command command = program.add({"report", "Chart one run or several on an HTML page",
+                                 "run --out report.html --smoothing 0.9"},
                                 [flags] { return run_report(*flags); });
+  command.section("The page");
   command.texts("RUN_DIR", flags->runs, "Run directories, finished or not");
   command.require("RUN_DIR");
   command.text("--out", flags->out, "A new file, or an earlier report to replace");

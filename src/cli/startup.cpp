@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "distributed/cores.h"
+#include "system/log.h"
 
 namespace kiln::cli {
 namespace {
@@ -45,6 +46,7 @@ void fill_standard_descriptors() {
 
 void set_up_process() {
   fill_standard_descriptors();
+  log_to_stderr();
   std::signal(SIGXFSZ, SIG_IGN);  // So that a file size limit is an error like a full disk.
   distributed::split_cores_among(1, 1);
 }

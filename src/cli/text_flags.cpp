@@ -11,6 +11,7 @@ void declare_tokenizer(Command& command, TextSettings& settings) {
 }
 
 void declare_reading(Command& command, TextSettings& settings) {
+  command.section("Reading the data");
   declare_tokenizer(command, settings);
   command.settings(
       table_of(settings),

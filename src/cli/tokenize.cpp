@@ -2,8 +2,8 @@
 #include <mutex>
 #include <thread>
 
+#include "cli/flags.h"
 #include "cli/stop_signals.h"
-#include "cli/text_flags.h"
 #include "data/corpus.h"
 #include "data/input.h"
 #include "data/paths.h"
@@ -86,8 +86,10 @@ int run_tokenize(const TokenizeFlags& flags) {
 
 void add_tokenize(Command& program) {
   const auto flags = std::make_shared<TokenizeFlags>();
-  Command command = program.add("tokenize", "Turn text into llm.c's token shards",
+  Command command = program.add({"tokenize", "Turn text into llm.c's token shards",
+                                 "notes/ --tokenizer gpt2 --out shards/notes.bin"},
                                 [flags] { return run_tokenize(*flags); });
+  command.section("The text and the shards");
   command.texts(
       "PATH", flags->paths,
       "Text, JSON, CSV, Parquet and Arrow, as files, folders or globs; - is standard input");
@@ -95,9 +97,9 @@ void add_tokenize(Command& program) {
                "A new FILE.bin. Several shards become FILE_000000.bin and so on");
   command.require("PATH");
   command.require("--out");
-  declare_reading(command, flags->text);
   command.number("--shard-tokens", flags->shard_tokens, {1, INT32_MAX}, "The most in one shard");
-  command.toggle("--json", flags->json, "Print the result as JSON");
+  declare_reading(command, flags->text);
+  declare_json(command, flags->json);
 }
 
 }  // namespace kiln::cli

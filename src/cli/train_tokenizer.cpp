@@ -1,6 +1,6 @@
 #include <omp.h>
 
-#include "cli/text_flags.h"
+#include "cli/flags.h"
 #include "data/corpus.h"
 #include "data/paths.h"
 #include "data/text.h"
@@ -117,15 +117,17 @@ int run_train_tokenizer(const TrainTokenizerFlags& flags) {
 
 void add_train_tokenizer(Command& program) {
   const auto flags = std::make_shared<TrainTokenizerFlags>();
-  Command command = program.add("train-tokenizer", "Learn a byte-level BPE tokenizer from text",
+  Command command = program.add({"train-tokenizer", "Learn a byte-level BPE tokenizer from text",
+                                 "notes/ --vocab 4096 --out my-tokenizer"},
                                 [flags] { return run_train_tokenizer(*flags); });
+  command.section("The text and the tokenizer");
   command.texts("PATH", flags->paths, "The text, as files, folders or globs; - is standard input");
   command.number("--vocab", flags->vocab, {BpeTrainer::kSmallestVocab, 1 << 20},
                  "How many tokens, counting the 256 bytes and end-of-text");
   command.text("--out", flags->out, "A new folder, to give as --tokenizer");
   for (const char* name : {"PATH", "--vocab", "--out"}) command.require(name);
   declare_text(command, flags->text);
-  command.toggle("--json", flags->json, "Print the result as JSON");
+  declare_json(command, flags->json);
 }
 
 }  // namespace kiln::cli

@@ -96,8 +96,10 @@ int run_verify(const VerifyFlags& flags) {
 
 void add_verify(Command& program) {
   const auto flags = std::make_shared<VerifyFlags>();
-  Command command = program.add("verify", "Check each kernel, against the CPU, float64 or a file",
+  Command command = program.add({"verify", "Check each kernel, against the CPU, float64 or a file",
+                                 "--model layers=2,heads=2,channels=128"},
                                 [flags] { return run_verify(*flags); });
+  command.section("What to check");
   command.text("--model", flags->model, kModelHelp);
   command.require("--model");
   command.text("--activations", flags->activations, "Check against a kernel verification file");

@@ -7,22 +7,29 @@
 namespace kiln::cpu {
 namespace {
 
+/// A table is in bf16 if generation keeps the model so.
+void add_row(const Tensor& table, int64_t row, float* y) {
+  const int64_t c = table.cols();
+  if (table.dtype() == DType::kF32) {
+    add_to(y, table.as<float>() + row * c, c);
+    return;
+  }
+  const uint16_t* bits = table.as<uint16_t>() + row * c;
+  for (int64_t i = 0; i < c; ++i) y[i] += from_bf16(bits[i]);
+}
+
 bool embedding(Call& call, const Embedding& op) {
   if (call.dry()) return true;
   const auto* tokens = op.tokens.as<int32_t>();
-  const auto* wte = op.wte.as<float>();
-  const auto* wpe = op.wpe.as<float>();
   const auto* positions = op.positions.as<int32_t>();
-  auto* y = op.y.as<float>();
-  const int64_t rows = op.y.rows();
   const int64_t seq = op.tokens.cols();
   const int64_t c = op.y.cols();
-#pragma omp parallel for
-  for (int64_t row = 0; row < rows; ++row) {
-    std::copy_n(wte + tokens[row] * c, c, y + row * c);
-    const int64_t position = positions != nullptr ? positions[row] : row % seq;
-    if (wpe != nullptr) add_to(y + row * c, wpe + position * c, c);
-  }
+  for_pieces(op.y.rows(), 1, [&](int64_t row, int64_t) {
+    float* y = op.y.as<float>() + row * c;
+    std::fill_n(y, c, 0.0F);
+    add_row(op.wte, tokens[row], y);
+    if (op.wpe) add_row(op.wpe, positions != nullptr ? positions[row] : row % seq, y);
+  });
   return true;
 }
 

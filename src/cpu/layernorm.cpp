@@ -1,8 +1,9 @@
+#include "cpu/layernorm.h"
+
 #include <cmath>
 
 #include "cpu/bias_grad.h"
 #include "cpu/simd.h"
-#include "ops/norm.h"
 #include "ops/variant.h"
 
 namespace kiln::cpu {
@@ -38,7 +39,7 @@ KILN_SIMD void normalise_row(const LayerNorm& op, int64_t row) {
     for (int64_t i = 0; i < c; ++i) y[i] = (x[i] - mean) * rstd * weight[i];
   }
   if (op.mean) op.mean.as<float>()[row] = mean;
-  op.rstd.as<float>()[row] = rstd;
+  if (op.rstd) op.rstd.as<float>()[row] = rstd;
 }
 
 /// With g = dy · weight and x̂ the normalised input: dx = rstd · (g − mean(g) − x̂ · mean(g · x̂)).
@@ -86,8 +87,7 @@ KILN_SIMD void weight_grad_columns(const LayerNormBackward& op, int64_t first, i
 }
 
 bool layernorm(Call& call, const LayerNorm& op) {
-  if (call.dry()) return true;
-  for_pieces(op.x.rows(), 1, [&](int64_t row, int64_t) { normalise_row(op, row); });
+  if (!call.dry()) apply_layernorm(op);
   return true;
 }
 
@@ -109,4 +109,9 @@ const Registration<Variant> kVariants([] {
 });
 
 }  // namespace
+
+void apply_layernorm(const LayerNorm& op) {
+  for_pieces(op.x.rows(), 1, [&](int64_t row, int64_t) { normalise_row(op, row); });
+}
+
 }  // namespace kiln::cpu

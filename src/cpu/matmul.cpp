@@ -1,6 +1,7 @@
 #include <omp.h>
 
 #include "cpu/blas.h"
+#include "cpu/dot_matmul.h"
 #include "cpu/simd.h"
 #include "ops/variant.h"
 
@@ -44,12 +45,20 @@ void multiply_one(const Gemm& gemm, int64_t batch) {
 
 template <class TypedOp>
 bool matmul(Call& call, const TypedOp& op) {
-  if (!call.dry()) multiply(gemm_of(op));
+  const Gemm gemm = gemm_of(op);
+  if (gemm.b.dtype() != DType::kF32) return false;
+  if (!call.dry()) multiply(gemm);
+  return true;
+}
+
+bool matmul_by_dots(Call& call, const Matmul& op) {
+  if (!call.dry()) dot_matmul(op);
   return true;
 }
 
 const Registration<Variant> kVariants([] {
   return in_tier(Tier::kCpu, {variant("cpu", matmul<Matmul>, {"bias", "accumulate"}),
+                              variant("dot", matmul_by_dots, {"bias", "accumulate"}),
                               variant("cpu", matmul<MatmulInputGrad>, {"accumulate"}),
                               variant("cpu", matmul<MatmulWeightGrad>, {"accumulate"})});
 });

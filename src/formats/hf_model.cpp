@@ -43,11 +43,13 @@ class StoredModel {
       const auto found = unused_.extract(name.name);
       reader_.check(stored_names_.emplace_back(found ? found.mapped() : name.prefix + name.name),
                     stored_shape(parameter, name));
+      if (parameter.shape.rank() == 2 && !reader_.is_bf16(stored_names_.back())) is_bf16_ = false;
     }
     check_the_rest();
   }
 
   [[nodiscard]] const Config& config() const { return config_; }
+  [[nodiscard]] bool is_bf16() const { return is_bf16_; }
 
   [[nodiscard]] Tensor read(const Parameter& parameter) const {
     const HfName name = hf_name(parameter, config_.arch);
@@ -94,6 +96,7 @@ class StoredModel {
   SafetensorsReader reader_;
   std::map<std::string, std::string> unused_;  ///< Stored names, by their unwrapped ones.
   std::vector<std::string> stored_names_;      ///< By the parameters' indices.
+  bool is_bf16_ = true;
 };
 
 }  // namespace
@@ -118,7 +121,7 @@ WeightSource open_hf_model(const Path& folder) {
   const HfConfig file = read_hf_config(folder / kHfConfigName);
   const auto model = std::make_shared<StoredModel>(folder, file.config);
   return {model->config(), [model](const Parameter& parameter) { return model->read(parameter); },
-          file.text};
+          file.text, model->is_bf16()};
 }
 
 std::vector<LazyTensor> hf_tensors(const WeightSource& weights,

@@ -18,6 +18,7 @@ class SafetensorsReader {
   [[nodiscard]] bool contains(const std::string& name) const { return entries_.contains(name); }
   [[nodiscard]] std::vector<std::string> names() const;
   [[nodiscard]] Shape shape_of(const std::string& name) const;
+  [[nodiscard]] bool is_bf16(const std::string& name) const { return entry(name).dtype == "BF16"; }
   /// Rejects a tensor that is missing, or that `read` could not put in this shape and dtype.
   void check(const std::string& name, const Shape& shape, DType dtype = DType::kF32) const;
   /// Fills a host tensor: int32 from I32, bf16 from BF16, or fp32 from F32, F16 or BF16.

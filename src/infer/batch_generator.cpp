@@ -5,7 +5,6 @@
 
 #include "core/check.h"
 #include "core/host_tensor.h"
-#include "infer/loaded_model.h"
 #include "model/transformer.h"
 #include "system/log.h"
 
@@ -36,18 +35,17 @@ void dry_step(Executor& executor, const Weights& weights, const KvCache& cache, 
 
 }  // namespace
 
-BatchGenerator::Sizes BatchGenerator::plan(const Compute& compute, const WeightSource& source,
+BatchGenerator::Sizes BatchGenerator::plan(const Compute& compute, const InferenceWeights& source,
                                            const BatchLimits& limits) {
-  const Config& config = source.config;
+  const Config& config = source.config();
   // Beside a token for each sequence, a step has room for a part of a prompt. That part is short
   // enough that the others hardly notice it.
   const int64_t step_tokens = limits.sequences + (compute.backend->info().is_gpu ? 1024 : 128);
   const int64_t step_logits = limits.sequences + 64;
-  const int64_t weight_bytes = plan_bytes(compute, [&](Executor& executor) {
-    std::ignore = load_weights(executor, source, compute.dtype);
-  });
+  const int64_t weight_bytes =
+      plan_bytes(compute, [&](Executor& executor) { std::ignore = source.load(executor); });
   const int64_t with_step = plan_bytes(compute, [&](Executor& executor) {
-    const Weights weights = load_weights(executor, source, compute.dtype);
+    const Weights weights = source.load(executor);
     const KvCache cache(executor, weights, 1, kPageTokens);
     dry_step(executor, weights, cache, step_tokens, step_logits);
     dry_step(executor, weights, cache, 1, 1);
@@ -80,14 +78,14 @@ BatchGenerator::Sizes BatchGenerator::plan(const Compute& compute, const WeightS
 
 BatchGenerator::BatchGenerator(const Compute& compute, const ModelSource& model, int64_t vocab,
                                const BatchLimits& limits)
-    : BatchGenerator(compute, weights_for_inference(compute, model), vocab, limits) {}
+    : BatchGenerator(compute, InferenceWeights(compute, model), vocab, limits) {}
 
-BatchGenerator::BatchGenerator(const Compute& compute, const WeightSource& source, int64_t vocab,
-                               const BatchLimits& limits)
-    : vocab_(std::min(vocab, source.config.vocab)),
+BatchGenerator::BatchGenerator(const Compute& compute, const InferenceWeights& source,
+                               int64_t vocab, const BatchLimits& limits)
+    : vocab_(std::min(vocab, source.config().vocab)),
       sizes_(plan(compute, source, limits)),
       workspace_(compute, sizes_.bytes),
-      weights_(load_weights(workspace_.executor(), source, compute.dtype)),
+      weights_(source.load(workspace_.executor())),
       cache_(workspace_.executor(), weights_, sizes_.pages, kPageTokens),
       free_pages_(sizes_.pages) {
   std::iota(free_pages_.rbegin(), free_pages_.rend(), 0);
@@ -246,10 +244,35 @@ void BatchGenerator::step() {
   use_logits(rows, logits);
 }
 
+void BatchGenerator::clear() {
+  for (const std::deque<Sequence>* list : {&running_, &waiting_}) {
+    for (const Sequence& sequence : *list) sequence.completion->end(Finish::kCancelled);
+  }
+  update_batch();
+}
+
+CompletionPart complete(BatchGenerator& generator, const Tokenizer& tokenizer,
+                        const CompletionRequest& request,
+                        const std::function<bool(std::string_view)>& on_text) {
+  generator.clear();  // An earlier call may have ended in an exception.
+  const auto completion = std::make_shared<Completion>(tokenizer, request);
+  generator.add(completion);
+  CompletionPart whole;
+  while (whole.finish == Finish::kNo) {
+    generator.step();
+    const CompletionPart part = completion->take();
+    whole.append(part);
+    const bool goes_on = !on_text || on_text(part.text);
+    if (!goes_on && whole.finish == Finish::kNo) whole.finish = Finish::kCancelled;
+  }
+  return whole;
+}
+
 void complete_all(BatchGenerator& generator, const Tokenizer& tokenizer,
                   const std::vector<CompletionRequest>& requests,
                   const std::function<void(std::size_t, const CompletionPart&)>& use) {
   constexpr int64_t kMostQueued = 1024;
+  generator.clear();
   std::deque<std::shared_ptr<Completion>> unused;
   for (std::size_t added = 0, used = 0; used < requests.size(); generator.step()) {
     while (added < requests.size() && generator.size() < kMostQueued)

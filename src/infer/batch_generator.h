@@ -2,8 +2,8 @@
 
 #include <deque>
 
-#include "formats/model_source.h"
 #include "infer/completion.h"
+#include "infer/loaded_model.h"
 #include "model/kv_cache.h"
 #include "ops/plan.h"
 
@@ -38,6 +38,8 @@ class BatchGenerator {
   [[nodiscard]] int64_t size() const { return std::ssize(running_) + std::ssize(waiting_); }
   /// Gives each running sequence its next token, or reads more of its prompt.
   void step();
+  /// Cancels all that run or wait.
+  void clear();
 
  private:
   struct Sizes {
@@ -58,9 +60,9 @@ class BatchGenerator {
     int64_t position;
   };
 
-  BatchGenerator(const Compute& compute, const WeightSource& source, int64_t vocab,
+  BatchGenerator(const Compute& compute, const InferenceWeights& source, int64_t vocab,
                  const BatchLimits& limits);
-  [[nodiscard]] static Sizes plan(const Compute& compute, const WeightSource& source,
+  [[nodiscard]] static Sizes plan(const Compute& compute, const InferenceWeights& source,
                                   const BatchLimits& limits);
 
   bool take_pages(Sequence& sequence);
@@ -79,6 +81,11 @@ class BatchGenerator {
   std::vector<int32_t> free_pages_;
   std::deque<Sequence> running_, waiting_;  ///< The oldest come first.
 };
+
+/// Runs one request, and hands `on_text` what each step adds. If that returns false, it ends.
+[[nodiscard]] CompletionPart complete(BatchGenerator& generator, const Tokenizer& tokenizer,
+                                      const CompletionRequest& request,
+                                      const std::function<bool(std::string_view)>& on_text);
 
 /// Runs the requests, and hands `use` each whole answer in their order.
 void complete_all(BatchGenerator& generator, const Tokenizer& tokenizer,

@@ -6,19 +6,32 @@
 
 namespace kiln {
 
-/// An adapter is merged only in fp32. In bf16, a merged weight would lose much of a small update.
-[[nodiscard]] inline WeightSource weights_for_inference(const Compute& compute,
-                                                        const ModelSource& model) {
-  return compute.dtype == DType::kF32 ? model.weights(0) : model.unmerged_weights(0);
-}
+/// A model's weights in the form that suits inference on one device.
+class InferenceWeights {
+ public:
+  InferenceWeights(const Compute& compute, const ModelSource& model);
+
+  [[nodiscard]] const Config& config() const { return source_.config; }
+  /// That of the matrices. On the CPU it may be narrower than the working precision.
+  [[nodiscard]] DType storage() const { return options_.frozen_in_bf16 ? DType::kBF16 : dtype_; }
+  /// A dry run only takes the memory.
+  [[nodiscard]] Weights load(const Executor& executor) const {
+    return load_weights(executor, source_, dtype_, options_);
+  }
+
+ private:
+  WeightSource source_;
+  DType dtype_;
+  LoadOptions options_;
+};
 
 /// Plans the memory for the model's weights and for `work(executor, weights)` by a dry run of it,
 /// and then runs it in earnest.
 template <class Work>
 auto with_loaded_model(const Compute& compute, const ModelSource& model, const Work& work) {
-  const WeightSource source = weights_for_inference(compute, model);
+  const InferenceWeights weights(compute, model);
   const auto load_and_work = [&](Executor& executor) {
-    return work(executor, load_weights(executor, source, compute.dtype));
+    return work(executor, weights.load(executor));
   };
   Workspace workspace(compute, plan_bytes(compute, [&](Executor& executor) {
                         std::ignore = load_and_work(executor);

@@ -168,7 +168,10 @@ std::vector<std::pair<std::string, std::string>> common_flags(const Options& opt
 }
 
 std::string usage() {
-  std::string text = "Usage: train_gpt2cu [-FLAG VALUE]..., or kiln llmc [-FLAG VALUE]...\n";
+  std::string text =
+      "Train by llm.c's flags. For example:\n\n"
+      "  kiln llmc -i train.bin -j val.bin -e d12 -b 4 -t 1024\n\n"
+      "Usage: train_gpt2cu [-FLAG VALUE]..., or kiln llmc [-FLAG VALUE]...\n";
   const Options defaults;
   for (const Flag& flag : flags()) {
     const std::string value = value_of(flag, defaults);

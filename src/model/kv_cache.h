@@ -13,7 +13,7 @@ class KvCache {
   KvCache(const Executor& executor, const Weights& weights, int64_t rows, int64_t capacity) {
     for (const Block& block : weights.blocks) {
       layers_.push_back(executor.allocate({rows, capacity, 2 * block.attention.kv_width()},
-                                          weights.wte.value.dtype()));
+                                          weights.buffers.dtype));
     }
   }
 

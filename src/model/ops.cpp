@@ -11,6 +11,15 @@
 #include "ops/swiglu.h"
 
 namespace kiln {
+namespace {
+
+/// The working precision. The weight may be narrower, so it only tells for an input in FP8.
+DType output_dtype(const MatmulInput& x, const Tensor& weight) {
+  if (x.deferred_norm) return x.deferred_norm->x.dtype();
+  return (x.plain ? x.plain : weight).dtype();
+}
+
+}  // namespace
 
 void Ops::run(const Op& op) { trace_ != nullptr ? trace_->push_back(op) : executor_.run(op); }
 
@@ -31,7 +40,7 @@ AttentionShape Ops::shape_for(const Tensor& qkv, AttentionShape shape) {
 
 Tensor Ops::embedding(const Batch& batch, const Weights& w) {
   const Tensor& wte = w.wte.value;
-  Tensor y = allocate({batch.tokens.rows(), batch.tokens.cols(), wte.cols()}, wte.dtype());
+  Tensor y = allocate({batch.tokens.rows(), batch.tokens.cols(), wte.cols()}, w.buffers.dtype);
   run(Embedding{batch.tokens, wte, w.wpe.value, y, w.wpe.value ? batch.positions : Tensor()});
   return y;
 }
@@ -76,8 +85,8 @@ Tensor Ops::decode_linear(const MatmulInput& x, const Linear& w, DType dtype, bo
 Tensor Ops::linear(MatmulInput& x, const Linear& w) {
   if (w.is_lora_base) return lora_linear(x, w);
   const Tensor& weight = w.weight.value;
-  if (pass_.decoding) return decode_linear(x, w, weight.dtype());
-  Tensor y = output_for(x, weight.rows(), weight.dtype());
+  if (pass_.decoding) return decode_linear(x, w, output_dtype(x, weight));
+  Tensor y = output_for(x, weight.rows(), output_dtype(x, weight));
   in_fp8(w.fp8) ? run(Fp8Matmul{forward_product(x, w), w.bias.value, y})
                 : run(Matmul{x.plain, weight, w.bias.value, y});
   return y;
@@ -97,8 +106,8 @@ Activated Ops::linear_activation(MatmulInput& x, const Linear& w, bool gated) {
     run(Gelu{pre, y});
     return {pre, y};
   }
-  if (pass_.decoding) return {{}, decode_linear(x, w, weight.dtype(), true)};
-  const Tensor pre = output_for(x, weight.rows(), weight.dtype());
+  if (pass_.decoding) return {{}, decode_linear(x, w, output_dtype(x, weight), true)};
+  const Tensor pre = output_for(x, weight.rows(), output_dtype(x, weight));
   if (in_fp8(w.fp8)) {
     const Fp8Tensor y = allocate_cast(pre.shape(), w.fp8, Fp8State::kOutput);
     run_casting(Fp8MatmulGelu{forward_product(x, w), w.bias.value, pre, y}, y);

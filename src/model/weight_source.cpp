@@ -85,6 +85,7 @@ WeightSource with_vocab(WeightSource source, int64_t vocab) {
     return grown;
   };
   source.config.vocab = vocab;
+  source.is_bf16 = false;
   return source;
 }
 

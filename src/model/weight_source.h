@@ -13,6 +13,7 @@ struct WeightSource {
   Config config;
   ParameterReader read{};
   std::string hf_config{};  ///< The config.json that it came with, whose other fields a save keeps.
+  bool is_bf16 = false;  ///< Its matrices and embeddings, other than an adapter's, are stored so.
 };
 
 /// Of the normal values that a parameter starts with; 0 for one that starts constant.

@@ -21,8 +21,10 @@ Param param_at(const Weights& weights, const Parameter& parameter, const Shape& 
   };
   const Storage& storage = parameter.trainable ? weights.buffers.trainable : weights.buffers.frozen;
   const int64_t in_vectors = parameter.offset - weights.table.layout_of(parameter).vectors().first;
-  return {parameter.is_of_norm() && storage.fp32_vectors ? view(storage.fp32_vectors, in_vectors)
-                                                         : view(storage.flat, parameter.offset),
+  const bool wants_fp32 =
+      parameter.is_of_norm() || (parameter.is_bias() && weights.buffers.dtype == DType::kF32);
+  return {wants_fp32 && storage.fp32_vectors ? view(storage.fp32_vectors, in_vectors)
+                                             : view(storage.flat, parameter.offset),
           parameter.trainable ? view(weights.buffers.grads, parameter.offset) : Tensor()};
 }
 
@@ -151,7 +153,8 @@ Weights::Buffers Weights::Buffers::allocate(const Executor& executor, const Para
   const Quantization format = quantization_of(table, in_fp8);
   Layout plain = table.frozen;
   if (format != Quantization::kNone) plain.regions.resize(Layout::kFirstBlock);
-  Buffers buffers{.frozen = Storage::allocate(executor, plain, dtype),
+  Buffers buffers{.dtype = dtype,
+                  .frozen = Storage::allocate(executor, plain, dtype),
                   .frequencies = allocate_any(executor, config.rotary() ? config.head_size / 2 : 0,
                                               DType::kF32)};
   if (const int64_t count = table.frozen.size() - plain.size(); count > 0) {
@@ -222,10 +225,13 @@ void Weights::upload(const Executor& executor, const Parameter& parameter,
 Weights load_weights(const Executor& executor, const WeightSource& source, DType dtype,
                      const LoadOptions& options) {
   const ParameterTable table(source.config, options.trains);
-  Weights::Buffers buffers = Weights::Buffers::allocate(executor, table, dtype, options.fp8);
+  Weights::Buffers buffers = Weights::Buffers::allocate(
+      executor, table, options.frozen_in_bf16 ? DType::kBF16 : dtype, options.fp8);
+  buffers.dtype = dtype;
   buffers.trainable = Storage::allocate(executor, table.trainable, dtype);
-  buffers.grads =
-      allocate_any(executor, table.trainable.size(), options.grad_dtype.value_or(dtype));
+  if (!options.frozen_in_bf16)
+    buffers.grads =
+        allocate_any(executor, table.trainable.size(), options.grad_dtype.value_or(dtype));
   Weights weights(table, buffers);
   if (executor.dry()) return weights;
   weights.clear(executor);

@@ -76,7 +76,8 @@ struct Block {
   bool gated = false;  ///< `up` gives gates and values for SwiGLU. Otherwise GELU follows it.
 };
 
-/// The memory behind one Layout, in the working precision.
+/// The memory behind one Layout. It is in the working precision, unless `LoadOptions` asks for
+/// less.
 struct Storage {
   Tensor flat{};
   /// The norms work in fp32 whatever the working precision. A scale near 1 has few bits left in
@@ -91,6 +92,7 @@ struct Storage {
 /// A model on the device, as views of its buffers.
 struct Weights {
   struct Buffers {
+    DType dtype = DType::kF32;  ///< The working precision, which activations and the cache have.
     Storage trainable{}, frozen{};
     Tensor grads{};  ///< Laid out like the trainable parameters.
     Fp8State fp8{};  ///< Empty unless the blocks train in FP8.
@@ -125,6 +127,10 @@ struct LoadOptions {
   TrainableFilter trains = all_frozen;  ///< These parameters get gradients.
   std::optional<DType> grad_dtype{};    ///< The default is the working precision.
   bool fp8 = false;
+  /// Keeps the frozen matrices and embeddings in bf16, under a working precision of fp32. Only the
+  /// CPU's forward pass takes that. Nothing gets a gradient then, so `trains` only says which
+  /// parameters stay in fp32.
+  bool frozen_in_bf16 = false;
 };
 
 /// Brings a model to the device, one tensor at a time. A dry run only takes the memory.

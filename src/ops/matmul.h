@@ -5,6 +5,7 @@
 namespace kiln {
 
 /// y = x · weightᵀ + bias, with weight (outputs, inputs). With no bias, y may be fp32.
+/// On the CPU, where all else is fp32, the weight may be bf16.
 struct Matmul {
   static constexpr std::string_view kName = "matmul";
   Tensor x, weight, bias, y;

@@ -5,6 +5,13 @@
 
 namespace kiln {
 
+/// How the CPU keeps a model's matrices for generation, which is as fast as they can be read.
+enum class MatrixStorage : uint8_t {
+  kWorkingPrecision,
+  kAsStored,  ///< In bf16 if the model's file has them so, which changes no bit of the results.
+  kBf16,
+};
+
 /// Where and how to compute.
 struct Compute {
   std::shared_ptr<Backend> backend;
@@ -12,6 +19,7 @@ struct Compute {
   ExecutorOptions options{};
   bool fp8 = false;  ///< The blocks' matmuls train in FP8. All else stays in `dtype`.
   std::shared_ptr<Communicator> communicator{};  ///< Null for a process that is alone.
+  MatrixStorage matrices = MatrixStorage::kWorkingPrecision;
 
   [[nodiscard]] int rank() const { return communicator ? communicator->rank() : 0; }
   [[nodiscard]] int ranks() const { return communicator ? communicator->ranks() : 1; }

@@ -13,25 +13,43 @@
 namespace kiln {
 namespace {
 
-std::atomic<bool> is_silent;
+std::atomic<bool> uses_stderr;
+
+/// A listener may call the library, which may log in turn.
+struct Destination {
+  std::recursive_mutex mutex;
+  std::function<void(std::string_view)> take;
+};
+
+Destination& destination() {
+  static Destination only;
+  return only;
+}
 
 void write_over_transient(const std::string& text) {
-  std::fputs(((stderr_is_terminal() ? "\r\x1b[K" : "") + text).c_str(), stderr);
+  std::fputs(((log_is_terminal() ? "\r\x1b[K" : "") + text).c_str(), stderr);
 }
 
 }  // namespace
 
-bool stderr_is_terminal() {
-  static const bool terminal = isatty(STDERR_FILENO) != 0;
-  return terminal;
+void log_to_stderr() { uses_stderr = true; }
+
+void log_to(std::function<void(std::string_view)> listener) {
+  const std::scoped_lock lock(destination().mutex);
+  destination().take = std::move(listener);
 }
 
-void silence_log() { is_silent = true; }
+bool log_is_terminal() {
+  static const bool terminal = isatty(STDERR_FILENO) != 0;
+  return uses_stderr && terminal;
+}
+
+void silence_log() { uses_stderr = false; }
 
 void log_error(const std::string& reason) { write_over_transient("kiln: " + reason + "\n"); }
 
 void log_transient(const std::string& text) {
-  if (!is_silent) write_over_transient(text);
+  if (uses_stderr) write_over_transient(text);
 }
 
 int status_for(const std::exception& error) {
@@ -43,13 +61,20 @@ void throw_for(int status, const std::string& reason) {
   throw Error(reason);
 }
 
-void log_line(const std::string& text) { log_transient(text + "\n"); }
+void log_line(const std::string& text) {
+  log_transient(text + "\n");
+  const std::scoped_lock lock(destination().mutex);
+  try {
+    if (destination().take) destination().take(text);
+  } catch (...) {  // NOLINT(bugprone-empty-catch): lines come from threads that cannot pass it on.
+  }
+}
 
 void notice_once(const std::string& text) {
-  static std::mutex mutex;
   static std::set<std::string> printed;
-  const std::scoped_lock lock(mutex);
-  if (printed.insert(text).second) log_line("kiln: " + text);
+  const std::scoped_lock lock(destination().mutex);
+  // A notice that nobody got is given again, once somebody listens.
+  if ((uses_stderr || destination().take) && printed.insert(text).second) log_line("kiln: " + text);
 }
 
 std::string format_bytes(std::int64_t bytes) {

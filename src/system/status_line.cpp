@@ -11,17 +11,17 @@ using namespace std::chrono_literals;
 
 }  // namespace
 
-StatusLine::StatusLine() : due_(Clock::now() + (stderr_is_terminal() ? 100ms : 1s)) {}
+StatusLine::StatusLine() : due_(Clock::now() + (log_is_terminal() ? 100ms : 1s)) {}
 
 StatusLine::~StatusLine() {
-  if (stderr_is_terminal()) log_transient("");
+  if (log_is_terminal()) log_transient("");
 }
 
 void StatusLine::update(const std::string& text) {
   note_progress();
   if (Clock::now() < due_) return;
   start_interval();
-  (stderr_is_terminal() ? log_transient : log_line)(text);
+  (log_is_terminal() ? log_transient : log_line)(text);
 }
 
 void StatusLine::keep(const std::string& text) {
@@ -29,6 +29,6 @@ void StatusLine::keep(const std::string& text) {
   log_line(text);
 }
 
-void StatusLine::start_interval() { due_ = Clock::now() + (stderr_is_terminal() ? 100ms : 5s); }
+void StatusLine::start_interval() { due_ = Clock::now() + (log_is_terminal() ? 100ms : 5s); }
 
 }  // namespace kiln

@@ -29,14 +29,9 @@ bool is_absent(const Value& list) {
   return list.is_null() || (list.is(Kind::kString) && list.bytes().empty());
 }
 
-std::string role_named(const Value& name) {
+std::string role_in(const Value& name) {
   if (!name.is(Kind::kString)) reject(R"(expected a string in "role" or "from")");
-  const std::string role = lower_case(jinja::stripped(name.bytes(), true, true));
-  if (jinja::is_among(role, " system developer ")) return "system";
-  if (jinja::is_among(role, " user human ")) return "user";
-  if (jinja::is_among(role, " assistant gpt chatgpt model bot ")) return "assistant";
-  if (jinja::is_among(role, " tool ipython function observation ")) return "tool";
-  reject("the role \"{:.40}\" is unknown; expected system, user, assistant or tool", name.bytes());
+  return role_named(name.bytes());
 }
 
 std::string text_of_content(const Value& content) {
@@ -104,7 +99,7 @@ Message message_from(const Value& object) {
   const auto either = [&](const char* name, const char* other) {
     return object[name].is_null() ? object[other] : object[name];
   };
-  Message message{role_named(either("role", "from")), std::nullopt, other_fields(object)};
+  Message message{role_in(either("role", "from")), std::nullopt, other_fields(object)};
   const Value content = either("content", "value");
   const bool is_parts = content.is(Kind::kList) && content.is_true() &&
                         !content.items()[0]["type"].is_null() &&
@@ -126,6 +121,15 @@ Message message_from(const Value& object) {
 }
 
 }  // namespace
+
+std::string role_named(const std::string& name) {
+  const std::string role = lower_case(jinja::stripped(name, true, true));
+  if (jinja::is_among(role, " system developer ")) return "system";
+  if (jinja::is_among(role, " user human ")) return "user";
+  if (jinja::is_among(role, " assistant gpt chatgpt model bot ")) return "assistant";
+  if (jinja::is_among(role, " tool ipython function observation ")) return "tool";
+  reject("the role \"{:.40}\" is unknown; expected system, user, assistant or tool", name);
+}
 
 std::vector<Message> read_messages(const Value& list) {
   std::vector<Message> messages;

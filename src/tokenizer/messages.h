@@ -13,6 +13,9 @@ struct Message {
   bool scored = true;                    ///< If false, an assistant's turn is context only.
 };
 
+/// Returns system, user, assistant or tool for any of their usual names, and rejects others.
+[[nodiscard]] std::string role_named(const std::string& name);
+
 /// Reads a list of objects with `role` and `content`, or with ShareGPT's `from` and `value`, or
 /// such a list as JSON in a string. `jinja::parse_json` makes a value of JSON text.
 [[nodiscard]] std::vector<Message> read_messages(const jinja::Value& list);

@@ -5,12 +5,26 @@
 #include "cuda/backend.h"
 #include "cuda/runtime/nccl.h"
 #include "distributed/host_communicator.h"
+#include "system/log.h"
+#include "system/pci.h"
 
 namespace kiln {
 
+namespace {
+
+bool takes_gpu(DeviceChoice device) {
+  if (device != DeviceChoice::kAuto) return device == DeviceChoice::kCuda;
+  const std::optional<std::string> reason = cuda::why_unavailable();
+  if (reason && has_nvidia_card())
+    notice_once(
+        fmt::format("using the CPU, although this machine has an NVIDIA card: {}", *reason));
+  return !reason;
+}
+
+}  // namespace
+
 Compute ComputeSettings::open(DType automatic) const {
-  const bool gpu =
-      device == DeviceChoice::kCuda || (device == DeviceChoice::kAuto && !cuda::why_unavailable());
+  const bool gpu = takes_gpu(device);
   const bool fp8 = precision == PrecisionChoice::kFp8;
   const char* needed = fp8 ? "a GPU of compute capability 8.9 or more, such as an H100" : "a GPU";
   if (!gpu && (fp8 || precision == PrecisionChoice::kBf16)) {
@@ -27,6 +41,18 @@ Compute ComputeSettings::open(DType automatic) const {
   compute.fp8 = fp8;
   compute.options.kernels = parse_kernel_choices(kernels, compute.backend->variants());
   compute.options.side_stream = !one_stream;
+  return compute;
+}
+
+Compute ComputeSettings::open_for_generation() const {
+  if (takes_gpu(device) || precision == PrecisionChoice::kFp8) return open();
+  ComputeSettings in_fp32 = *this;
+  in_fp32.precision = PrecisionChoice::kFp32;
+  Compute compute = in_fp32.open();
+  // With BLAS, a sequence's logits would depend on the sequences beside it.
+  compute.options.kernels.try_emplace("matmul", KernelChoice{"dot"});
+  if (precision == PrecisionChoice::kAuto) compute.matrices = MatrixStorage::kAsStored;
+  if (precision == PrecisionChoice::kBf16) compute.matrices = MatrixStorage::kBf16;
   return compute;
 }
 

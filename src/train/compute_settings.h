@@ -4,14 +4,13 @@
 #include <vector>
 
 #include "distributed/process_group.h"
+#include "kiln/model.h"
 #include "ops/plan.h"
 
 namespace kiln {
 
-/// `kAuto` takes a GPU if there is one.
-enum class DeviceChoice : uint8_t { kAuto, kCpu, kCuda };
-/// `kFp8` is bf16, with FP8 for the matmuls of training.
-enum class PrecisionChoice : uint8_t { kAuto, kFp32, kBf16, kFp8 };
+using lm::DeviceChoice;
+using lm::PrecisionChoice;
 
 /// The device, precision and kernels that the user asks for.
 struct ComputeSettings {
@@ -25,6 +24,9 @@ struct ComputeSettings {
 
   /// Opens the device. `automatic` is the type that `PrecisionChoice::kAuto` means on a GPU.
   [[nodiscard]] Compute open(DType automatic = DType::kBF16) const;
+  /// Opens the device to generate text. Here the CPU takes bf16 too, but only to keep the matrices
+  /// in. It still computes in fp32.
+  [[nodiscard]] Compute open_for_generation() const;
   /// Opens this rank's own device, and connects it to those of the other ranks.
   [[nodiscard]] Compute open(const distributed::ProcessGroup& group) const;
 };

@@ -16,11 +16,6 @@ namespace {
 
 using Type = Setting::Type;
 
-bool takes_list(const Setting& setting) {
-  return setting.type == Type::kTexts || setting.type == Type::kRepeated ||
-         setting.type == Type::kReals;
-}
-
 /// The value as it would be typed after the flag.
 std::string typed(const toml::node& node, const Setting& setting) {
   if (setting.type == Type::kToggle) {
@@ -32,12 +27,12 @@ std::string typed(const toml::node& node, const Setting& setting) {
   if (node.is_floating_point()) return fmt::to_string(node.ref<double>());
   if (node.is_date()) return (std::ostringstream() << node.ref<toml::date>()).str();
   reject("{}: expected {}", setting.name,
-         takes_list(setting) ? "strings or numbers" : "one string or number");
+         setting.takes_list() ? "strings or numbers" : "one string or number");
 }
 
 Setting::Values values_in(const toml::node& node, const Setting& setting) {
   Setting::Values values;
-  if (node.is_array() && takes_list(setting)) {
+  if (node.is_array() && setting.takes_list()) {
     for (const toml::node& element : *node.as_array()) values.push_back(typed(element, setting));
   } else {
     values.push_back(typed(node, setting));
@@ -57,7 +52,7 @@ toml::table parsed_toml(const MappedFile& file) {
 }
 
 std::string toml_value(const std::string& value, const Setting& setting) {
-  const bool is_name = setting.scope == Setting::Scope::kPath || takes_list(setting);
+  const bool is_name = setting.scope == Setting::Scope::kPath || setting.takes_list();
   if (setting.type == Type::kToggle || setting.type == Type::kReal ||
       setting.type == Type::kReals ||
       (!is_name && parse_exactly<int64_t>(value) && (value == "0" || value[0] != '0')))
@@ -106,7 +101,7 @@ void write_config_file(const StoredFlags& flags, const Path& file) {
     for (const std::string& value : found->second) values.push_back(toml_value(value, setting));
     const std::string joined = fmt::format("{}", fmt::join(values, ", "));
     text += fmt::format("{} = {}\n", setting.name.substr(2),
-                        takes_list(setting) ? fmt::format("[{}]", joined) : joined);
+                        setting.takes_list() ? fmt::format("[{}]", joined) : joined);
   }
   write_file(file, text);
 }

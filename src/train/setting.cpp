@@ -140,6 +140,11 @@ Setting Setting::with_scope(Scope other) const {
   return copy;
 }
 
+void check_ranges(const SettingsTable& table) {
+  // Parsing a value's own text applies the checks that its flag has.
+  for (const Setting& setting : table) setting.set(setting.get());
+}
+
 const Setting* find_setting(const SettingsTable& table, std::string_view name) {
   const auto found = std::find_if(table.begin(), table.end(),
                                   [&](const Setting& setting) { return setting.name == name; });

@@ -69,6 +69,9 @@ struct Setting {
   }
 
   [[nodiscard]] Setting with_scope(Scope other) const;
+  [[nodiscard]] bool takes_list() const {
+    return type == Type::kTexts || type == Type::kRepeated || type == Type::kReals;
+  }
 
   std::string name;  ///< The flag, such as "--steps". A run stores the value under this name too.
   Type type = Type::kText;
@@ -88,6 +91,9 @@ struct Setting {
 };
 
 using SettingsTable = std::vector<Setting>;
+
+/// Rejects a member that is out of range, with the message that its flag would get.
+void check_ranges(const SettingsTable& table);
 
 /// Returns the row with this name, or null if there is none.
 [[nodiscard]] const Setting* find_setting(const SettingsTable& table, std::string_view name);

@@ -128,8 +128,7 @@ SettingsTable table_of(TrainSettings& settings) {
 
 void validate(TrainSettings settings) {
   const SettingsTable table = table_of(settings);
-  // Parsing a value's own text applies the checks that its flag has.
-  for (const Setting& setting : table) setting.set(setting.get());
+  check_ranges(table);
   for (const std::string& name : settings.given) {
     if (find_setting(table, name) == nullptr) reject("there is no setting named {}", name);
   }

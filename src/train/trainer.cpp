@@ -1,5 +1,7 @@
 #include "train/trainer.h"
 
+#include <csignal>
+
 #include "core/statistics.h"
 #include "data/example_loader.h"
 #include "data/loader.h"
@@ -36,9 +38,10 @@ std::string what_is_left_of(const RunDirectory& directory) {
 /// Feeds the loop from the plan's data, and writes its results to the run directory.
 class RunCallbacks final : public TrainCallbacks {
  public:
-  RunCallbacks(const RunPlan& plan, Engine& engine)
+  RunCallbacks(const RunPlan& plan, Engine& engine, const StepListener& listener)
       : plan_(plan),
         engine_(engine),
+        listener_(listener),
         keeper_(plan),
         throughput_(plan.compute, weights().config(), plan.step),
         progress_(throughput_, plan.schedule.steps) {
@@ -72,8 +75,16 @@ class RunCallbacks final : public TrainCallbacks {
       loop.tasks.push_back(
           {"sampling", settings.sample_every, [this](int64_t step) { sample(step); }});
     }
+    bool was_stopped = false;
     try {
-      train_loop(engine_, *this, loop, plan_.group, should_stop);
+      // The listener stops a run in the same way as Ctrl-C.
+      train_loop(engine_, *this, loop, plan_.group, [&] {
+        if (listener_wants_stop_) return SIGINT;
+        return should_stop ? should_stop() : 0;
+      });
+    } catch (const Interrupted&) {
+      if (!listener_wants_stop_) throw;
+      was_stopped = true;
     } catch (const Diverged& error) {
       keeper_.finish();
       fail("{}. {}", error.what(), what_is_left_of(plan_.directory));
@@ -85,7 +96,8 @@ class RunCallbacks final : public TrainCallbacks {
             milliseconds_.empty() ? std::nullopt : std::optional(median(milliseconds_)),
             memory_in_use(plan_.compute, weights().config(), plan_.step),
             sample_,
-            find_best_model(plan_.directory.path())};
+            find_best_model(plan_.directory.path()),
+            was_stopped};
   }
 
   Batch rows(int64_t step) override {
@@ -121,6 +133,7 @@ class RunCallbacks final : public TrainCallbacks {
     if (const std::optional<StepResult> result = std::exchange(unshown_, std::nullopt)) {
       progress_.show(*result, line_.contains("val_loss") ? std::optional<double>(line_["val_loss"])
                                                          : std::nullopt);
+      if (listener_ && !listener_wants_stop_) listener_wants_stop_ = !listener_(line_);
     }
   }
 
@@ -220,6 +233,8 @@ class RunCallbacks final : public TrainCallbacks {
 
   const RunPlan& plan_;
   Engine& engine_;
+  const StepListener& listener_;
+  bool listener_wants_stop_ = false;
   BestKeeper keeper_;
   std::optional<double> starting_loss_;
   bool has_ended_early_ = false;
@@ -256,8 +271,8 @@ Trainer::Trainer(RunPlan& plan) : plan_(plan) {
   if (plan.group.is_root()) plan.directory.begin(plan.stored);
 }
 
-TrainingSummary Trainer::train(const StopCheck& should_stop) {
-  return engine_ ? RunCallbacks(plan_, *engine_).train(should_stop) : finished_;
+TrainingSummary Trainer::train(const StopCheck& should_stop, const StepListener& listener) {
+  return engine_ ? RunCallbacks(plan_, *engine_, listener).train(should_stop) : finished_;
 }
 
 int64_t memory_in_use(const Compute& compute, const Config& config, const StepSettings& settings) {

@@ -12,10 +12,15 @@ struct TrainingSummary {
   int64_t memory_bytes = 0;                     ///< See `memory_in_use`.
   std::string sample{};
   std::optional<BestModel> best{};  ///< Of those that the run has kept.
+  bool was_stopped = false;         ///< By the `StepListener`.
 };
 
-/// Trains a planned run. Progress goes to stderr. Only rank 0 writes to the run directory, and only
-/// its summary is complete.
+/// Gets each step's line of metrics. If it returns false, the run is saved and ends. Only a run
+/// with one rank may do that.
+using StepListener = std::function<bool(const Json& line)>;
+
+/// Trains a planned run. Progress goes to the log. Only rank 0 writes to the run directory, and
+/// only its summary is complete.
 ///
 ///   RunPlan plan(settings);
 ///   const TrainingSummary summary = Trainer(plan).train();
@@ -26,7 +31,8 @@ class Trainer {
   explicit Trainer(RunPlan& plan);
 
   /// Takes the remaining steps. Call it once.
-  [[nodiscard]] TrainingSummary train(const StopCheck& should_stop = {});
+  [[nodiscard]] TrainingSummary train(const StopCheck& should_stop = {},
+                                      const StepListener& listener = {});
 
  private:
   RunPlan& plan_;

@@ -8,12 +8,14 @@ import termios
 import time
 
 import oracle
+import peft
 import pytest
 import torch
 from chats import chat
 from families import CONFIGS
 from files import write_json_lines
 from served import ANSWERS, taught_model
+from transformers import AutoModelForCausalLM
 
 
 def answers(kiln, model, folder, lines, *flags):
@@ -44,6 +46,48 @@ def test_a_batch_gives_transformers_greedy_text_even_in_a_small_cache(kiln, name
         with torch.no_grad():
             logits = model.eval()(ids[:, :-1]).logits[0, -line["max_tokens"] :, :257]
         assert logits.argmax(-1).tolist() == answer["tokens"]
+
+
+def test_the_cpu_generates_from_bf16_weights_with_the_bits_of_fp32(kiln, tmp_path):
+    model = oracle.random_model(CONFIGS["llama-biases"])
+    model.save_pretrained(tmp_path / "wide")
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() == 2:
+                parameter.copy_(parameter.bfloat16())
+    model.save_pretrained(tmp_path / "rounded")
+    model.bfloat16().save_pretrained(tmp_path / "narrow")
+    lines = [{"prompt": "a"}, {"prompt": "a prompt of more than eight tokens"}]
+
+    def scores(name, *more):
+        flags = ["--tokenizer", "bytes", "--max-tokens", 5, "--logprobs", 1, "--device", "cpu"]
+        return answers(kiln, tmp_path / name, tmp_path, lines, *flags, *more)
+
+    assert scores("narrow") == scores("narrow", "--precision", "fp32", "--batch", 1)
+    assert scores("wide", "--precision", "bf16") == scores("rounded") != scores("wide")
+    flags = ["bench", "decode", "--tokens", 1, "--repeats", 1, "--device", "cpu", "--model"]
+    assert kiln.json(*flags, tmp_path / "narrow")["weights"] == "bf16"
+
+
+def test_an_adapter_stays_whole_beside_a_base_in_bf16(kiln, tmp_path):
+    base = oracle.random_model(CONFIGS["llama"]).bfloat16()
+    base.save_pretrained(tmp_path / "base")
+    lora = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj", "down_proj"])
+    lora.init_lora_weights = False
+    model = peft.get_peft_model(
+        AutoModelForCausalLM.from_pretrained(tmp_path / "base", dtype=torch.float32), lora
+    )
+    model.save_pretrained(tmp_path / "adapter")
+    flags = ["--tokenizer", "bytes", "--max-tokens", 9, "--logprobs", 0, "--no-stop"]
+    lines = [{"prompt": "more than eight"}]
+    (answer,) = answers(kiln, tmp_path / "adapter", tmp_path, lines, *flags, "--device", "cpu")
+    ids = torch.tensor([[*b"more than eight", *answer["tokens"]]])
+    with torch.no_grad():
+        logits = model.eval()(ids[:, :-1]).logits[0, -9:]
+    wanted = logits.double().log_softmax(-1).gather(1, ids[0, -9:, None]).flatten().tolist()
+    # Each side rounds nine sums of up to 256 terms on the way to a logit.
+    limit = 2 * 9 * 256**0.5 * 2**-24 * logits.abs().max().item()
+    assert answer["logprobs"] == pytest.approx(wanted, abs=limit)
 
 
 def test_penalties_and_min_p_follow_their_definitions(kiln, tmp_path):

@@ -170,3 +170,19 @@ def test_slow_clients_hold_up_nobody_and_sigterm_lets_answers_finish(kiln):
         assert json.load(response)["usage"]["completion_tokens"] == 1500
         stack.close()
         assert server.process.wait(timeout=60) == 0
+
+
+def test_a_request_that_never_ends_does_not_keep_the_server_alive(kiln):
+    with (
+        serving(kiln, ENDLESS) as server,
+        socket.create_connection(("127.0.0.1", server.port)) as dripping,
+    ):
+        dripping.sendall(b"POST /v1/completions HTTP/1.1\r\nName: ")
+        assert server.ask("/health")[0] == 200  # So the first connection has been taken too.
+        server.process.terminate()
+        deadline = time.monotonic() + 60
+        while server.process.poll() is None:
+            assert time.monotonic() < deadline
+            with contextlib.suppress(ConnectionError):
+                dripping.sendall(b"a")
+            time.sleep(0.1)

@@ -101,7 +101,7 @@ Value json_of(const Value& value, const Arguments& args) {
   JsonStyle style{given[0].is_true(), given[3].is_true()};
   if (!given[1].is_null()) {
     style.indent = indent_of(given[1]).bytes();
-    style.comma = ",";
+    style.comma = ',';
   }
   if (!given[2].is_null()) {
     style.comma = item_of(given[2], Value::integer(0)).expect_text().bytes;

@@ -1,0 +1,146 @@
+#pragma once
+
+// Tokenizers, models and generation. Bad input throws `InputError`, and any other failure `Error`.
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "kiln/error.h"
+
+namespace kiln::lm {
+
+/// The library prints nothing. From now on it gives each line of its progress, notices and warnings
+/// to `listener`, from any thread but one at a time. An empty function makes it silent again.
+void set_log(std::function<void(std::string_view line)> listener);
+
+/// `kAuto` takes a GPU if there is one.
+enum class DeviceChoice : std::uint8_t { kAuto, kCpu, kCuda };
+/// `kAuto` is bf16 on a GPU and fp32 on the CPU. `kFp8` is bf16, with FP8 for training's matmuls.
+enum class PrecisionChoice : std::uint8_t { kAuto, kFp32, kBf16, kFp8 };
+
+struct Message {
+  std::string role;  ///< system, user, assistant or tool.
+  std::string content;
+};
+
+struct Prompt {
+  std::vector<std::int32_t> tokens{};
+  std::vector<std::int32_t> stop_tokens{};  ///< The answer ends with any of these.
+};
+
+/// Turns text and chats into tokens. Text that spells a special token stays text. Copies are cheap,
+/// and threads may share one.
+class Tokenizer {
+ public:
+  /// Takes what `--tokenizer` does: gpt2, bytes, a hub id, or a tokenizer's file or folder.
+  explicit Tokenizer(const std::string& spec);
+  /// The same tokenizer, with the Jinja template in this file in the place of its own.
+  [[nodiscard]] Tokenizer with_chat_template(const std::string& file) const;
+
+  [[nodiscard]] std::int64_t vocab_size() const;
+  /// The text's own tokens, with no start token.
+  [[nodiscard]] std::vector<std::int32_t> encode(std::string_view text) const;
+  [[nodiscard]] std::string decode(std::span<const std::int32_t> tokens) const;
+
+  /// A text to continue, after the start token if the model expects one.
+  [[nodiscard]] Prompt text_prompt(std::string_view text) const;
+  /// A chat in the chat template, up to where the assistant's next turn begins.
+  [[nodiscard]] Prompt chat_prompt(const std::vector<Message>& messages) const;
+
+ private:
+  friend struct Access;
+  struct State;
+  explicit Tokenizer(std::shared_ptr<const State> state);
+
+  std::shared_ptr<const State> state_;
+};
+
+/// A model and its tokenizer. Its weights are read only when a `Generator` needs them. Copies are
+/// cheap.
+class Model {
+ public:
+  /// Takes what `--model` does, such as a hub id, a folder, an adapter or a run directory. An empty
+  /// `tokenizer` means the model's own.
+  explicit Model(const std::string& spec, const std::string& tokenizer = {});
+
+  [[nodiscard]] Tokenizer tokenizer() const;
+  [[nodiscard]] std::int64_t parameter_count() const;
+  [[nodiscard]] std::int64_t context_length() const;
+
+ private:
+  friend struct Access;
+  struct State;
+
+  std::shared_ptr<const State> state_;
+};
+
+/// Each member has the meaning, the range and the default of the flag of `kiln generate`.
+struct AnswerSettings {
+  std::int64_t max_tokens = 128;
+  float temperature = 0.8F;  ///< 0 always takes the likeliest token.
+  std::int64_t top_k = 0;
+  float top_p = 1;
+  float min_p = 0;
+  float repetition_penalty = 1;
+  float presence_penalty = 0;
+  float frequency_penalty = 0;
+  std::vector<std::string> stop{};  ///< The answer ends before any of these texts.
+  std::int64_t seed = 0;
+};
+
+enum class FinishReason : std::uint8_t {
+  kStop,       ///< A stop token or a stop text came.
+  kLength,     ///< It reached `max_tokens`, or the context is full.
+  kCancelled,  ///< The callback returned false.
+};
+
+struct Answer {
+  std::string text{};
+  std::vector<std::int32_t> tokens{};  ///< A stop token is among them, but not in the text.
+  FinishReason finish = FinishReason::kStop;
+};
+
+struct GeneratorSettings {
+  DeviceChoice device = DeviceChoice::kAuto;
+  PrecisionChoice precision = PrecisionChoice::kAuto;
+  std::int64_t batch = 8;  ///< The most answers that are made at once.
+  /// The memory for their keys and values. By default it holds 2048 tokens for each, if that fits.
+  std::optional<std::int64_t> cache_mib{};
+};
+
+/// Is called after each step with the new text, which is whole UTF-8 characters and may be empty.
+/// Returning false ends the answer.
+using TextCallback = std::function<bool(std::string_view text)>;
+
+/// A model's weights on a device. Use it from one thread at a time.
+class Generator {
+ public:
+  explicit Generator(const Model& model, const GeneratorSettings& settings = {});
+  Generator(Generator&&) noexcept;
+  Generator& operator=(Generator&&) noexcept;
+  ~Generator();
+
+  /// The most tokens that a prompt and its answer can have, by the model and by the cache.
+  [[nodiscard]] std::int64_t context_length() const;
+
+  Answer generate(const Prompt& prompt, const AnswerSettings& settings = {},
+                  const TextCallback& on_text = {});
+  /// Answers the prompts side by side. Each gets other draws from the seed.
+  [[nodiscard]] std::vector<Answer> generate_all(const std::vector<Prompt>& prompts,
+                                                 const AnswerSettings& settings = {});
+
+ private:
+  friend struct Access;
+  struct State;
+  explicit Generator(std::unique_ptr<State> state);
+
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace kiln::lm

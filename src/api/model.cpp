@@ -1,0 +1,76 @@
+#include "api/access.h"
+#include "core/check.h"
+#include "system/log.h"
+
+namespace kiln::lm {
+namespace {
+
+void check_utf8(std::string_view text) {
+  if (const std::size_t valid = utf8_length(text); valid < text.size())
+    reject("the text is not UTF-8 from byte {} on", valid);
+}
+
+}  // namespace
+
+void set_log(std::function<void(std::string_view)> listener) { log_to(std::move(listener)); }
+
+Tokenizer::Tokenizer(std::shared_ptr<const State> state) : state_(std::move(state)) {}
+
+Tokenizer::Tokenizer(const std::string& spec)
+    : Tokenizer(Access::tokenizer(TextSettings{spec}.named_tokenizer(TokenizerUse::kEncoding))) {}
+
+Tokenizer Access::tokenizer(const kiln::Tokenizer& tokenizer) {
+  return Tokenizer(std::make_shared<Tokenizer::State>(Tokenizer::State{tokenizer}));
+}
+
+Tokenizer Tokenizer::with_chat_template(const std::string& file) const {
+  return Tokenizer(std::make_shared<State>(State{state_->tokenizer, file}));
+}
+
+int64_t Tokenizer::vocab_size() const { return state_->tokenizer.vocab(); }
+
+std::vector<int32_t> Tokenizer::encode(std::string_view text) const {
+  check_utf8(text);
+  std::vector<int32_t> ids;
+  state_->tokenizer.encoder(false, "the text").encode(text, ids);
+  return ids;
+}
+
+std::string Tokenizer::decode(std::span<const int32_t> tokens) const {
+  for (const int32_t id : tokens) {
+    if (id < 0 || id >= vocab_size())
+      reject("there is no token {}; the vocabulary ends at {}", id, vocab_size() - 1);
+  }
+  TextDecoder decoder(state_->tokenizer);
+  const std::string text = decoder.push(tokens);
+  return text + decoder.finish();
+}
+
+Prompt Tokenizer::text_prompt(std::string_view text) const {
+  check_utf8(text);
+  return {state_->tokenizer.encode_prompt(text, false), state_->tokenizer.stop_tokens()};
+}
+
+Prompt Tokenizer::chat_prompt(const std::vector<Message>& messages) const {
+  if (messages.empty()) reject("the chat has no messages");
+  std::vector<kiln::Message> chat;
+  for (const auto& [role, content] : messages) {
+    check_utf8(content);
+    chat.push_back({role_named(role), content});
+  }
+  ChatTemplate rules(state_->tokenizer, state_->template_file);
+  return {rules.prompt(chat), rules.stop_tokens()};
+}
+
+Model::Model(const std::string& spec, const std::string& tokenizer) {
+  ModelSource source(spec);
+  const kiln::Tokenizer own =
+      TextSettings{tokenizer}.tokenizer_for(source, TokenizerUse::kEncoding);
+  state_ = std::make_shared<State>(State{source, own});
+}
+
+Tokenizer Model::tokenizer() const { return Access::tokenizer(state_->tokenizer); }
+int64_t Model::parameter_count() const { return state_->source.config().parameter_count(); }
+int64_t Model::context_length() const { return state_->source.config().context; }
+
+}  // namespace kiln::lm
