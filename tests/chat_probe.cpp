@@ -9,6 +9,7 @@
 #include <cstdio>
 
 #include "core/check.h"
+#include "system/log.h"
 #include "tokenizer/chat_renderer.h"
 #include "tokenizer/chat_template.h"
 #include "tokenizer/jinja/format.h"
@@ -75,6 +76,7 @@ Value answer_to(const Value& request) {
 }  // namespace kiln
 
 int main(int argc, char** argv) {
+  kiln::log_to_stderr();
   try {
     const kiln::MappedFile file(std::vector<std::string>(argv, argv + argc).at(1));
     std::vector<kiln::Value> answers = kiln::jinja::parse_json(file.text()).items();

@@ -14,6 +14,7 @@
 #include "formats/hf_model.h"
 #include "formats/model_source.h"
 #include "lab/whole_pass.h"
+#include "system/log.h"
 #include "train/engine.h"
 
 namespace kiln {
@@ -67,6 +68,7 @@ void probe(const std::vector<std::string>& args) {
 }  // namespace kiln
 
 int main(int argc, char** argv) {
+  kiln::log_to_stderr();
   try {
     kiln::probe({argv, argv + argc});
     return 0;

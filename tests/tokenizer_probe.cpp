@@ -9,6 +9,7 @@
 #include <cstdio>
 
 #include "system/json.h"
+#include "system/log.h"
 #include "tokenizer/tokenizer.h"
 
 namespace kiln {
@@ -70,6 +71,7 @@ Json answer(const Tokenizer& tokenizer, const ParsedJson& request) {
 }  // namespace kiln
 
 int main(int argc, char** argv) {
+  kiln::log_to_stderr();
   try {
     const std::vector<std::string> args(argv, argv + argc);
     const kiln::MappedFile request(args.at(2));
