@@ -21,16 +21,16 @@ write_basic_package_version_file(kilnConfigVersion.cmake COMPATIBILITY AnyNewerV
 install(FILES ${PROJECT_BINARY_DIR}/kilnConfigVersion.cmake DESTINATION ${package_dir})
 
 # The program makes its man page and its completions from its own flags.
-function(kiln_install_printed name folder)
-  add_custom_command(OUTPUT share/${name} DEPENDS kiln_cli
-                     COMMAND ${CMAKE_COMMAND} -E make_directory share
-                     COMMAND kiln_cli ${ARGN} > share/${name})
-  install(FILES ${PROJECT_BINARY_DIR}/share/${name} DESTINATION ${folder})
+function(kiln_install_printed name destination)
+  add_custom_command(OUTPUT ${name} DEPENDS kiln_cli COMMAND kiln_cli ${ARGN} > ${name})
+  cmake_path(GET destination PARENT_PATH folder)
+  cmake_path(GET destination FILENAME installed_name)
+  install(FILES ${PROJECT_BINARY_DIR}/${name} DESTINATION ${folder} RENAME ${installed_name})
 endfunction()
-kiln_install_printed(kiln.1 ${CMAKE_INSTALL_MANDIR}/man1 manpage)
-kiln_install_printed(kiln ${CMAKE_INSTALL_DATADIR}/bash-completion/completions completion bash)
-kiln_install_printed(_kiln ${CMAKE_INSTALL_DATADIR}/zsh/vendor-completions completion zsh)
-add_custom_target(kiln_printed ALL DEPENDS share/kiln.1 share/kiln share/_kiln)
+kiln_install_printed(kiln.1 ${CMAKE_INSTALL_MANDIR}/man1/kiln.1 manpage)
+kiln_install_printed(kiln.bash ${CMAKE_INSTALL_DATADIR}/bash-completion/completions/kiln completion bash)
+kiln_install_printed(kiln.zsh ${CMAKE_INSTALL_DATADIR}/zsh/vendor-completions/_kiln completion zsh)
+add_custom_target(kiln_printed ALL DEPENDS kiln.1 kiln.bash kiln.zsh)
 install(FILES README.md DESTINATION ${CMAKE_INSTALL_DATAROOTDIR}/doc/kiln)
 install(DIRECTORY docs examples DESTINATION ${CMAKE_INSTALL_DATAROOTDIR}/doc/kiln)
 

@@ -15,7 +15,6 @@ if(DPKG_SHLIBDEPS)
   set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
   set(CPACK_DEBIAN_PACKAGE_DEPENDS "libopenblas0-openmp, ca-certificates")
   set(CPACK_DEBIAN_PACKAGE_SUGGESTS "bash-completion, openmpi-bin")
-  set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS ON)
   # CUDA is often installed without packages, so NVIDIA's can only be recommended. If this machine
   # has them, they are among the dependencies too.
   if(KILN_HAS_CUDA)
