@@ -126,7 +126,7 @@ def main() -> None:
     rate = kiln["tokens_per_s"]
     print(f"{args.model}, {request}, {kiln['device']}")
     share = rate / kiln["limit_tokens_per_s"]
-    print(f"kiln: {rate:.1f} tokens/s, {share:.0%} of the weight-read limit")
+    print(f"kiln: {rate:.1f} tokens/s, {share:.0%} of the limit")
     gpu = args.device == "cuda"
     with torch.no_grad():
         generate = (in_a_cuda_graph if gpu else in_transformers)(args.model, request)
