@@ -1,5 +1,7 @@
 #include "system/json.h"
 
+#include <cmath>
+
 #include "system/log.h"
 #include "system/utf8.h"
 
@@ -39,6 +41,14 @@ std::string shortened(std::string_view text) {
          (text.size() > kLongestExcerpt ? "…" : "");
 }
 
+/// pandas writes 8 as 8.0 if its column has a gap. From 2^53 on, a double may have been rounded.
+bool is_int64(const ParsedJson& value) {
+  if (value.is_number_unsigned()) return value.get<std::uint64_t>() <= INT64_MAX;
+  if (!value.is_number_float()) return value.is_number_integer();
+  const auto number = value.get<double>();
+  return number == std::trunc(number) && std::abs(number) < 0x1p53;
+}
+
 }  // namespace
 
 ParsedJson parse_json_object(std::string_view text, const std::string& source) {
@@ -65,9 +75,7 @@ void reject_json(const std::string& source, const ParsedJson::exception& error) 
 
 std::int64_t whole_number(const ParsedJson& value, std::int64_t low, std::int64_t high,
                           const std::string& source, std::string_view field) {
-  const bool fits = value.is_number_unsigned() ? value.get<std::uint64_t>() <= INT64_MAX
-                                               : value.is_number_integer();
-  if (!fits || value.get<std::int64_t>() < low || value.get<std::int64_t>() > high) {
+  if (!is_int64(value) || value.get<std::int64_t>() < low || value.get<std::int64_t>() > high) {
     reject("{}: {} is {}, expected a whole number from {} to {}", source, field, excerpt(value),
            low, high);
   }

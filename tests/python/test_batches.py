@@ -218,3 +218,7 @@ def test_questions_have_any_number_of_choices_and_one_answer(kiln, tmp_path):
         tmp_path / "q.jsonl", [{"question": "1+0", "choices": ["1", "2"], "answer": "1"}]
     )
     assert "could mean 2" in kiln.run(*flags, status=2).stderr
+    write_json_lines(tmp_path / "q.jsonl", [questions[0] | {"answer": 1.0}])
+    assert kiln.json(*flags)["correct"] == 1
+    write_json_lines(tmp_path / "q.jsonl", [questions[0] | {"answer": 0.5}])
+    assert "0.5, expected a whole number" in kiln.run(*flags, status=2).stderr
