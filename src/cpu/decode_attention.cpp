@@ -20,8 +20,11 @@ bool fill_cache(Call& call, const FillCache& op) {
 
 bool decode_attention(Call& call, const DecodeAttention& op) {
   if (call.dry()) return true;
-  const auto cached = [&](int64_t row, int64_t position) {
-    return op.cache.as<float>() + (row * op.cache.shape()[1] + position) * op.cache.cols();
+  const int64_t capacity = op.cache.shape()[1];
+  const int64_t width = op.cache.cols();
+  auto* cache = op.cache.as<float>();
+  const auto cached = [=](int64_t row, int64_t position) {
+    return cache + (row * capacity + position) * width;
   };
   cached_attention(op.shape, op.qkv, op.positions, cached, op.y);
   return true;
