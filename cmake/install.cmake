@@ -20,7 +20,8 @@ install(EXPORT kiln NAMESPACE kiln:: FILE kilnConfig.cmake DESTINATION ${package
 write_basic_package_version_file(kilnConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${PROJECT_BINARY_DIR}/kilnConfigVersion.cmake DESTINATION ${package_dir})
 
-# The program makes its man page and its completions from its own flags.
+# The program makes its man page and its completions from its own flags. They get their final names
+# only when installed, because CMake would take a dependency on a file named kiln for the library.
 function(kiln_install_printed name destination)
   add_custom_command(OUTPUT ${name} DEPENDS kiln_cli COMMAND kiln_cli ${ARGN} > ${name})
   cmake_path(GET destination PARENT_PATH folder)

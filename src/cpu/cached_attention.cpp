@@ -79,6 +79,7 @@ class Row {
 
   [[nodiscard]] int64_t chunks() const { return ceil_div(count_, kChunk); }
 
+  /// Keeps, for each head, Σ e^(score − the chunk's largest score) · value over the chunk's tokens.
   KILN_SIMD void attend(int64_t chunk) {
     const int64_t first = chunk * kChunk;
     const int64_t count = std::min(kChunk, count_ - first);
@@ -109,7 +110,8 @@ class Row {
     }
   }
 
-  /// y = Σ c · output / Σ c · sum, with c = e^(a chunk's largest score − the largest of all)
+  /// Joins the chunks into one softmax: y = Σ (c · output) / Σ (c · sum) over the chunks, where
+  /// c = e^(the chunk's largest score − the largest of all).
   KILN_SIMD void combine(float* row) const {
     for (int64_t head = 0; head < s_.heads; ++head) {
       float largest = largest_[head];
@@ -142,7 +144,8 @@ class Row {
     }
   }
 
-  /// score ← e^(score / √size − the largest such), which is kept with the results' sum.
+  /// Turns each score s into e^(s / √size − m), where m is the largest s / √size, and keeps m and
+  /// the results' sum at `index`. `sum_of_exps` and `exp_in_place` would compute each power twice.
   [[gnu::always_inline]] void exponentiate(float* scores, int64_t count, int64_t index) {
     const float scale = 1 / std::sqrt(static_cast<float>(s_.head_size));
     float largest = scores[0];
