@@ -18,6 +18,7 @@
 #include "ops/qk_norm.h"
 #include "ops/rope.h"
 #include "ops/sample.h"
+#include "ops/swiglu.h"
 #include "support.h"
 
 namespace kiln::test {
@@ -168,6 +169,16 @@ TEST_P(EveryOp, Fp8WithPartTilesAndManyTiles) {
   check({24, 320, 320, 5, 1}, {{Fp8AttentionBackward::kName}});
 }
 
+TEST_P(EveryOp, SwigluWithPartTilesAndSeveralBands) {
+  const Extras fused{{MatmulSwiglu::kName, MatmulSwigluBackward::kName, Fp8MatmulSwiglu::kName,
+                      Fp8MatmulSwigluBackward::kName}};
+  check({.batch = 1, .seq = 80, .channels = 48, .heads = 1, .mlp = 64}, fused);
+  if (compute().dtype != DType::kBF16) return;
+  check({.batch = 13, .seq = 1008, .channels = 64, .heads = 1, .mlp = 640}, fused);
+  // Nine tiles across, each of whose weights take 3 MiB, make two bands.
+  check({.batch = 1, .seq = 1792, .channels = 8192, .heads = 1, .mlp = 832}, {{MatmulSwiglu::kName}});
+}
+
 TEST_P(EveryOp, DecodingWideAndManyRows) {
   check({1, 1, 1600, 1, 5000}, {{DecodeMatmul::kName}});
   check({8, 1, 768, 1, 131}, {{DecodeMatmul::kName}});
@@ -198,6 +209,9 @@ TEST_P(EveryOp, LongAttentionAndOtherHeadSizes) {
                           Rope::kName, QkNorm::kName, QkNormBackward::kName}};
   check({compute().dtype == DType::kBF16 ? 5 : 1, 700, 320, 5, 1}, attention);
   check({1, 260, 128, 1, 1}, attention);
+  // More jobs than a GPU has multiprocessors.
+  if (compute().dtype == DType::kBF16)
+    check({.batch = 20, .seq = 450, .channels = 512, .heads = 4, .kv_heads = 2}, attention);
   check({2, 130, 192, 2, 1}, attention);
   check({1, 70, 150, 1, 1}, attention);
 }

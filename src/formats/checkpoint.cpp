@@ -72,7 +72,7 @@ void write_optimizer(const Snapshot& snapshot, const Path& path) {
       if (part == Part::kMaster || !parameter.trainable) continue;
       tensors.push_back({key_of(part, parameter, snapshot.config().arch), parameter.shape,
                          [&, part] { return snapshot.read(part, parameter); },
-                         part == Part::kRounded ? DType::kBF16 : DType::kF32});
+                         part == Part::kRounded ? DType::kBF16 : snapshot.moment_dtype});
     }
   }
   write_safetensors(tensors, path);

@@ -25,7 +25,9 @@ void forward_to_hidden(Ops& op, const Block& w, const Batch& batch, const Tensor
 Residual block_forward(Ops& op, const Block& w, const Batch& batch, const Tensor& cache, Residual r,
                        Saved& s) {
   forward_to_hidden(op, w, batch, cache, std::move(r), s);
-  return {s.n2.x, op.dropout(op.linear(s.up.y, w.down), down_site(w))};
+  const Tensor branch = op.linear(s.up.y, w.down);
+  if (w.gated) s.up.y.plain = {};  // SwiGLU's backward pass forms it again at little cost.
+  return {s.n2.x, op.dropout(branch, down_site(w))};
 }
 
 Residual block_backward(Ops& op, const Block& w, const Batch& batch, Residual d, Saved s,
@@ -57,7 +59,7 @@ void recompute(Ops& op, const Block& w, const Batch& batch, Saved& s) {
   if (!s.qkv.y) forward_to_hidden(op, w, batch, {}, {s.n1.x}, s);
   if (!s.n1.y) s.n1 = op.add_norm({s.n1.x}, w.norm1);
   if (!s.n2.y) s.n2 = op.add_norm({s.n2.x}, w.norm2);
-  if (!s.up.y) s.up = op.linear_activation(s.n2.y, w.up, w.gated);
+  if (!s.up.pre) s.up = op.linear_activation(s.n2.y, w.up, w.gated);
 }
 
 }  // namespace kiln

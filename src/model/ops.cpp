@@ -8,7 +8,6 @@
 #include "ops/paged_attention.h"
 #include "ops/qk_norm.h"
 #include "ops/rope.h"
-#include "ops/swiglu.h"
 
 namespace kiln {
 namespace {
@@ -94,12 +93,7 @@ Tensor Ops::linear(MatmulInput& x, const Linear& w) {
 
 Activated Ops::linear_activation(MatmulInput& x, const Linear& w, bool gated) {
   const Tensor& weight = w.weight.value;
-  if (gated) {
-    const Tensor pre = linear(x, w);
-    const Tensor y = like(pre, pre.cols() / 2);
-    run(Swiglu{pre, y});
-    return {pre, in_fp8(w.fp8) ? MatmulInput({}, cast_to_fp8(y, w.fp8, Fp8State::kOutput)) : y};
-  }
+  if (gated) return linear_swiglu(x, w);
   if (w.is_lora_base) {
     const Tensor pre = linear(x, w);
     const Tensor y = like(pre);

@@ -4,6 +4,7 @@
 #include "model/weights.h"
 #include "ops/dropout.h"
 #include "ops/norm.h"
+#include "ops/swiglu.h"
 
 namespace kiln {
 
@@ -125,9 +126,20 @@ class Ops {
   [[nodiscard]] static AttentionShape shape_for(const Tensor& qkv, AttentionShape shape);
   Tensor decode_linear(const MatmulInput& x, const Linear& w, DType dtype, bool gelu = false);
 
+  // The gated MLP, in ops_swiglu.cpp.
+  Activated linear_swiglu(MatmulInput& x, const Linear& w);
+  MatmulInput swiglu_linear_backward(const MatmulInput& dy, const Activated& saved, const Block& w);
+
   // A LoRA model's layers, in ops_lora.cpp.
   Tensor lora_linear(MatmulInput& x, const Linear& w);
   Tensor lora_linear_backward(const Tensor& dy, const MatmulInput& x, const Linear& w);
+  /// The adapter's term in the layer's output, or nothing if the layer has no adapter.
+  LowRankTerm adapter_term(MatmulInput& x, const Linear& w);
+  /// Its term in the gradient of the layer's input, before any dropout.
+  LowRankTerm adapter_term_backward(const Tensor& dy, const Linear& w);
+  /// Starts the gradients of A and B on the side stream.
+  void adapter_grads(const Tensor& dy, const LowRankTerm& term, const MatmulInput& x,
+                     const Linear& w);
   /// The adapter's input after dropout. Both passes get the same.
   Tensor adapter_input(const Tensor& x, const Adapter& adapter);
   /// x · Aᵀ

@@ -5,7 +5,6 @@
 #include "ops/gelu.h"
 #include "ops/matmul.h"
 #include "ops/qk_norm.h"
-#include "ops/swiglu.h"
 
 namespace kiln {
 
@@ -66,11 +65,7 @@ Tensor Ops::linear_backward(const MatmulInput& dy, const MatmulInput& x, const L
 
 MatmulInput Ops::activation_linear_backward(const MatmulInput& dy, const Activated& saved,
                                             const Block& w) {
-  if (w.gated) {
-    const Tensor dpre = like(saved.pre);
-    run(SwigluBackward{linear_backward(dy, saved.y, w.down), saved.pre, dpre});
-    return output_grad(dpre, w.up);
-  }
+  if (w.gated) return swiglu_linear_backward(dy, saved, w);
   if (w.down.is_lora_base) {
     const Tensor dpre = linear_backward(dy, saved.y, w.down);
     run(GeluBackward{dpre, saved.pre, dpre});

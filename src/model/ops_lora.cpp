@@ -36,6 +36,32 @@ Tensor Ops::base_weight(const Linear& w) {
   return weight;
 }
 
+LowRankTerm Ops::adapter_term(MatmulInput& x, const Linear& w) {
+  if (!w.adapter) return {};
+  x.low_rank = low_rank_of(adapter_input(x.plain, w.adapter), w.adapter);
+  return {x.low_rank, scaled_b(w)};
+}
+
+LowRankTerm Ops::adapter_term_backward(const Tensor& dy, const Linear& w) {
+  if (!w.adapter) return {};
+  const Tensor dlow_rank = like(dy, w.adapter.a.value.rows());
+  run(MatmulInputGrad{dy, scaled_b(w), dlow_rank});
+  return {dlow_rank, w.adapter.a.value};
+}
+
+void Ops::adapter_grads(const Tensor& dy, const LowRankTerm& term, const MatmulInput& x,
+                        const Linear& w) {
+  const Adapter& adapter = w.adapter;
+  const Tensor input = adapter_input(x.plain, adapter);
+  // Recomputation may have dropped it.
+  const Tensor low_rank = x.low_rank ? x.low_rank : low_rank_of(input, adapter);
+  const Tensor db = allocate({dy.cols(), low_rank.cols()}, DType::kF32);
+  executor_.run_on_side_stream(MatmulWeightGrad{dy, low_rank, db});
+  executor_.run_on_side_stream(
+      BlockDiagonalBackward{db, adapter.b.grad, adapter.outputs, adapter.scale, pass_.accumulate});
+  executor_.run_on_side_stream(MatmulWeightGrad{term.left, input, adapter.a.grad, pass_.accumulate});
+}
+
 Tensor Ops::lora_linear(MatmulInput& x, const Linear& w) {
   if (x.deferred_norm) {
     LayerNorm norm = *x.deferred_norm;
@@ -46,10 +72,7 @@ Tensor Ops::lora_linear(MatmulInput& x, const Linear& w) {
   }
   Tensor y = like(x.plain, w.shape()[0]);
   const bool adapted = static_cast<bool>(w.adapter);
-  if (adapted) {
-    x.low_rank = low_rank_of(adapter_input(x.plain, w.adapter), w.adapter);
-    run(Matmul{x.low_rank, scaled_b(w), {}, y});
-  }
+  if (const LowRankTerm term = adapter_term(x, w)) run(Matmul{term.left, term.right, {}, y});
   const Tensor weight = base_weight(w);
   in_fp8(w.base_fp8)
       ? run(Fp8Matmul{frozen_product(x.plain, weight, w.base_fp8, false), w.bias.value, y, adapted})
@@ -61,22 +84,11 @@ Tensor Ops::lora_linear_backward(const Tensor& dy, const MatmulInput& x, const L
   const Adapter& adapter = w.adapter;
   const bool adapted = static_cast<bool>(adapter);
   Tensor dx = like(x.plain);
-  if (adapted) {
-    const Tensor input = adapter_input(x.plain, adapter);
-    // Recomputation may have dropped it.
-    const Tensor low_rank = x.low_rank ? x.low_rank : low_rank_of(input, adapter);
-    const Tensor b = scaled_b(w);
-    const Tensor dlow_rank = like(low_rank);
-    run(MatmulInputGrad{dy, b, dlow_rank});
-    run(MatmulInputGrad{dlow_rank, adapter.a.value, dx});
+  if (const LowRankTerm term = adapter_term_backward(dy, w)) {
+    run(MatmulInputGrad{term.left, term.right, dx});
     if (adapter.dropout > 0)
       run(Dropout{dx, dx, dropout_at(adapter.dropout_site, adapter.dropout)});
-    const Tensor db = allocate(b.shape(), DType::kF32);
-    executor_.run_on_side_stream(MatmulWeightGrad{dy, low_rank, db});
-    executor_.run_on_side_stream(BlockDiagonalBackward{db, adapter.b.grad, adapter.outputs,
-                                                       adapter.scale, pass_.accumulate});
-    executor_.run_on_side_stream(
-        MatmulWeightGrad{dlow_rank, input, adapter.a.grad, pass_.accumulate});
+    adapter_grads(dy, term, x, w);
   }
   const Tensor weight = base_weight(w);
   in_fp8(w.base_fp8) ? run(Fp8Matmul{frozen_product(dy, weight, w.base_fp8, true), {}, dx, adapted})

@@ -27,6 +27,7 @@ struct Snapshot {
   /// its first step.
   std::vector<float> amax_history{};
   bool weights_only = false;  ///< It serves as a model, and not to go on training.
+  DType moment_dtype = DType::kF32;  ///< What holds the moments exactly.
 
   [[nodiscard]] const Config& config() const { return table.config; }
   [[nodiscard]] std::vector<Part> parts() const {

@@ -26,6 +26,8 @@ inline constexpr int64_t kParameterGranule = 128;
 /// One AdamW step on the flat fp32 `master`, with `grad` clipped by its `norm`. Weight decay
 /// applies to the granules flagged in `decays`. `rounded` (optional) gets the new weights, rounded
 /// stochastically to bf16. If the norm is not finite, nothing changes.
+///
+/// Without `rounded`, the moments and `master` may all be bf16. They are then rounded likewise.
 struct AdamW {
   static constexpr std::string_view kName = "adamw";
   Tensor grad, norm, decays, m, v, master, rounded;
@@ -45,7 +47,9 @@ struct AdamW {
   }
   static double flops() { return 0; }
   /// Stochastic rounding may go to the farther neighbour.
-  static int roundings(std::string_view output) { return output == "rounded" ? 1 : 0; }
+  [[nodiscard]] int roundings(std::string_view output) const {
+    return output == "rounded" || master.dtype() == DType::kBF16 ? 1 : 0;
+  }
 };
 
 /// AdamW's arithmetic for one step, shared by the back ends.

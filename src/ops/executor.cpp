@@ -103,7 +103,13 @@ std::vector<Tensor> Executor::dispatch(const Op& op, Stream stream) {
   }
   for (const Variant& variant : backend_.variants()) {
     if (variant.op != name || variant.use == Use::kOnRequest) continue;
-    if (auto scratch = attempt(variant, op, stream, 0)) return *scratch;
+    const auto scratch = attempt(variant, op, stream, 0);
+    if (!scratch) continue;
+    if (variant.use == Use::kLastResort && !dry()) {
+      notice_once(fmt::format("{} takes its slow variant '{}', since no faster one handles this "
+                              "size or these settings", name, variant.name));
+    }
+    return *scratch;
   }
   fail("{} has no kernel for {} with {}", backend_.info().name, describe(op),
        fmt::join(op.settings(), ", "));

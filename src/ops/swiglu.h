@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/op.h"
+#include "ops/fp8.h"
 
 namespace kiln {
 
@@ -15,12 +15,97 @@ struct Swiglu {
 };
 
 /// dx is laid out like x: dgate = dy · up · σ(g) · (1 + g · (1 − σ(g))), and dup = dy · silu(g).
+/// With `y` it forms the forward pass's result again, which then need not be kept.
 struct SwigluBackward {
   static constexpr std::string_view kName = "swiglu_backward";
-  Tensor dy, x, dx;
+  Tensor dy{}, x{}, dx{}, y{};
 
-  auto fields() { return std::array{in("dy", dy), in("x", x), out("dx", dx)}; }
+  auto fields() { return std::array{in("dy", dy), in("x", x), out("dx", dx), optional(out("y", y))}; }
   static double flops() { return 0; }
+};
+
+/// A second product that is added to a matmul's, as a LoRA adapter's is. It has both tensors or
+/// neither. `right` lies as the layer's weight does: (outputs, rank) in the forward pass, and (rank,
+/// inputs) in the backward pass.
+struct LowRankTerm {
+  Tensor left{}, right{};
+
+  explicit operator bool() const { return static_cast<bool>(left); }
+  auto fields() { return std::array{optional(in("left", left)), optional(in("right", right))}; }
+  /// Unfused, it is rounded before the other product is added.
+  [[nodiscard]] int roundings() const { return left ? 1 : 0; }
+};
+
+/// pre = x · weightᵀ + left · rightᵀ; y = Swiglu(pre)
+struct MatmulSwiglu {
+  static constexpr std::string_view kName = "matmul_swiglu";
+  Tensor x, weight;
+  LowRankTerm term;
+  Tensor pre, y;
+
+  auto fields() {
+    return std::array{in("x", x), in("weight", weight), nested(term), out("pre", pre), out("y", y)};
+  }
+  [[nodiscard]] double flops() const { return matmul_flops(pre.size(), x.cols()); }
+  /// y is the product of two rounded values.
+  [[nodiscard]] int roundings(std::string_view output) const {
+    return output == "y" ? 2 * (1 + term.roundings()) : term.roundings();
+  }
+};
+
+/// Back through a linear layer and the SwiGLU before it: SwigluBackward of dy · weight + left ·
+/// right.
+struct MatmulSwigluBackward {
+  static constexpr std::string_view kName = "matmul_swiglu_backward";
+  Tensor dy, weight;
+  LowRankTerm term;
+  Tensor pre, dpre, y;
+
+  auto fields() {
+    return std::array{in("dy", dy),   in("weight", weight), nested(term),
+                      in("pre", pre), out("dpre", dpre),    optional(out("y", y))};
+  }
+  [[nodiscard]] double flops() const { return matmul_flops(dy.size(), weight.cols()); }
+  [[nodiscard]] int roundings(std::string_view output) const {
+    return output == "y" ? 0 : 1 + term.roundings();
+  }
+};
+
+/// MatmulSwiglu in FP8. Its result is either y or the cast.
+struct Fp8MatmulSwiglu {
+  static constexpr std::string_view kName = "fp8_matmul_swiglu";
+  Fp8Product product;
+  LowRankTerm term;
+  Tensor pre, y;
+  Fp8Tensor cast;
+
+  auto fields() {
+    return std::array{nested(product), nested(term), out("pre", pre), optional(out("y", y)),
+                      nested(cast)};
+  }
+  [[nodiscard]] double flops() const { return product.flops(); }
+  [[nodiscard]] int roundings(std::string_view output) const {
+    if (output == "pre") return term.roundings();
+    return 2 * (1 + term.roundings()) + (Fp8Tensor::has(output) ? 1 : 0);
+  }
+};
+
+/// MatmulSwigluBackward in FP8. Its result is either dpre or the cast.
+struct Fp8MatmulSwigluBackward {
+  static constexpr std::string_view kName = "fp8_matmul_swiglu_backward";
+  Fp8Product product;
+  LowRankTerm term;
+  Tensor pre, dpre, y;
+  Fp8Tensor cast;
+
+  auto fields() {
+    return std::array{nested(product),       nested(term), in("pre", pre), optional(out("dpre", dpre)),
+                      optional(out("y", y)), nested(cast)};
+  }
+  [[nodiscard]] double flops() const { return product.flops(); }
+  [[nodiscard]] int roundings(std::string_view output) const {
+    return output == "y" ? 0 : 1 + term.roundings() + (Fp8Tensor::has(output) ? 1 : 0);
+  }
 };
 
 }  // namespace kiln

@@ -20,18 +20,20 @@ Optimizer::Optimizer(const Compute& compute, const Executor& executor, const Par
   weights_.flat = executor.allocate({table.trainable.size()}, compute.dtype);
   grads_ = executor.allocate(weights_.flat.shape(), grad_dtype);
   own_grads_ = own_part(grads_);
-  if (compute.dtype == DType::kF32) {
+  if (compute.dtype == settings.state) {
     master_ = own_part(weights_.flat);
+    if (settings.state != DType::kF32 && vectors_.count > 0)
+      weights_.fp32_vectors = floats(vectors_.count);
   } else {
     rounded_ = own_part(weights_.flat);
     master_ = floats(partition_.size());
     const bool needs_copy = vectors_.count > 0 && !(partition_.alone() && settings.fp32_norms);
     weights_.fp32_vectors = needs_copy ? floats(vectors_.count) : part_of(master_, vectors_);
   }
-  exp_avg_ = floats(partition_.size());
+  exp_avg_ = executor.allocate({partition_.size()}, settings.state);
   adamw_.count =
       settings.muon ? partition_.own_region(Layout::kFirstBlock).first : partition_.size();
-  exp_avg_sq_ = floats(std::max(adamw_.count, kParameterGranule));
+  exp_avg_sq_ = executor.allocate({std::max(adamw_.count, kParameterGranule)}, settings.state);
   decays_ = executor.allocate({exp_avg_sq_.size() / kParameterGranule}, DType::kU8);
   for (const Parameter& parameter : table.parameters) {
     if (parameter.trainable && parameter.decays() && keeps(Part::kExpAvgSq, parameter))
@@ -142,7 +144,7 @@ void Optimizer::run_muon(Executor& executor, const Tensor& norm, const StepClock
 void Optimizer::all_gather_weights(Executor& executor) const {
   partition_.gather(executor, rounded_ ? rounded_ : master_, weights_.flat);
   if (!weights_.fp32_vectors) return;
-  if (settings_.fp32_norms) {
+  if (settings_.fp32_norms && rounded_) {
     partition_.gather_vectors(executor, master_, weights_.fp32_vectors);
   } else {
     executor.run(Convert{part_of(weights_.flat, vectors_), weights_.fp32_vectors});

@@ -13,6 +13,8 @@ struct OptimizerSettings {
   AdamWSettings adamw{};
   std::optional<MuonSettings> muon{};  ///< For the blocks' matrices, in AdamW's place.
   bool fp32_norms = true;  ///< Otherwise the norms use the rounded weights, like the other layers.
+  /// With bf16 the moments are in bf16, and the working weights are the only ones.
+  DType state = DType::kF32;
 };
 
 /// Owns the trainable parameters, their gradients, and this rank's share of the master weights and
@@ -29,6 +31,7 @@ class Optimizer {
   [[nodiscard]] const Storage& weights() const { return weights_; }
   [[nodiscard]] const Tensor& grads() const { return grads_; }
   [[nodiscard]] const ZeroPartition& partition() const { return partition_; }
+  [[nodiscard]] DType state_dtype() const { return settings_.state; }
   [[nodiscard]] bool has(Part part) const { return static_cast<bool>(tensor_of(part)); }
 
   /// Zeroes the state. Each parameter's master weights are then to be loaded, and rounded.
@@ -74,7 +77,7 @@ class Optimizer {
   Span vectors_;  ///< In the flat buffer.
   Storage weights_;
   Tensor grads_;
-  // These are in the own layout. An fp32 run has nothing rounded.
+  // These are in the own layout. If the state is in the working precision, nothing is rounded.
   Tensor own_grads_, rounded_, master_, exp_avg_;
   Span adamw_;  ///< Muon's matrices come last, so AdamW has the stretch before them.
   Tensor exp_avg_sq_, decays_;

@@ -15,6 +15,7 @@ constexpr std::array<std::string_view, 4> kPrecisionNames{"auto", "fp32", "bf16"
 constexpr std::array<std::string_view, 5> kFormatNames{"auto", "text", "jsonl", "csv", "tsv"};
 constexpr std::array<std::string_view, 3> kBareIdNames{"auto", "uint16", "uint32"};
 constexpr std::array<std::string_view, 2> kOptimizerNames{"adamw", "muon"};
+constexpr std::array<std::string_view, 2> kStateNames{"fp32", "bf16"};
 
 constexpr Bounds<float> kMomentum{0, 0.99999F};
 constexpr Bounds<float> kLimit{0, 1e9F};
@@ -31,11 +32,13 @@ std::set<std::string> chosen_names(TrainSettings& settings) {
   return names;
 }
 
-/// Leaves `auto` out of the stored settings, so that a run from before this flag shows no change.
-Setting bare_id_setting(BareIdType& member) {
-  Setting setting = Setting::choice("--bin-dtype", member, kBareIdNames);
+/// Leaves the first choice out of the stored settings, so that a run from before the flag shows no
+/// change.
+template <class Enum>
+Setting later_choice(const std::string& name, Enum& member, std::span<const std::string_view> names) {
+  Setting setting = Setting::choice(name, member, names);
   setting.get = [&member, name_of = setting.get] {
-    return member == BareIdType::kAuto ? Setting::Values() : name_of();
+    return member == Enum{} ? Setting::Values() : name_of();
   };
   return setting;
 }
@@ -60,7 +63,7 @@ SettingsTable table_of(TextSettings& settings) {
       Setting::repeated("--text-field", settings.reading.fields),
       Setting::toggle("--skip-bad-records", settings.reading.skip_bad_records),
       Setting::toggle("--literal-quotes", settings.reading.literal_quotes),
-      bare_id_setting(settings.reading.bare_id_type),
+      later_choice("--bin-dtype", settings.reading.bare_id_type, kBareIdNames),
       Setting::number("--text-memory", settings.reading.memory_mib, {0, 1 << 30})
           .with_scope(Scope::kProcess),
       Setting::toggle("--raw", settings.reading.raw),
@@ -85,6 +88,7 @@ SettingsTable table_of(TrainSettings& settings) {
       Setting::toggle("--no-graph", settings.no_graph),
 
       Setting::choice("--optimizer", settings.optimizer, kOptimizerNames),
+      later_choice("--optimizer-state", settings.optimizer_state, kStateNames),
       Setting::number("--weight-decay", settings.weight_decay, {0, 10}),
       Setting::number("--beta1", settings.beta1, kMomentum),
       Setting::number("--beta2", settings.beta2, kMomentum),

@@ -18,6 +18,7 @@ namespace kiln {
 
 /// `kMuon` is Muon for the blocks' matrices, and AdamW for the other parameters.
 enum class OptimizerChoice : uint8_t { kAdamW, kMuon };
+enum class StateChoice : uint8_t { kFp32, kBf16 };
 
 /// All that a user can ask of a training run. The members are named after the flags of `kiln
 /// train`, which docs/training.md describes. An optional that is left empty gets a default that
@@ -42,6 +43,7 @@ struct TrainSettings {
 
   // The optimizer.
   OptimizerChoice optimizer = OptimizerChoice::kAdamW;
+  StateChoice optimizer_state = StateChoice::kFp32;
   float weight_decay = AdamWSettings().weight_decay;
   float beta1 = AdamWSettings().beta1;
   float beta2 = AdamWSettings().beta2;

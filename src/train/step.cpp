@@ -17,6 +17,12 @@ Weights weights_of(const Optimizer& optimizer, const Compute& compute, const Exe
   return {table, buffers};
 }
 
+/// A bf16 gradient is rounded once. A sum over micro-batches would be rounded each time, so it is as
+/// wide as the optimizer's state.
+DType gradient_dtype(const Compute& compute, const StepSettings& settings) {
+  return settings.micro_batches > compute.ranks() ? settings.optimizer_state : compute.dtype;
+}
+
 /// `count` floats of a StepStats on the device, from the member at `offset`.
 Tensor stat(const Tensor& stats, std::size_t offset, int64_t count = 1) {
   return stats.view(static_cast<int64_t>(offset), {count}, DType::kF32);
@@ -34,10 +40,8 @@ TrainingState::TrainingState(const Compute& compute, const Executor& executor,
     : settings(std::move(step_settings)),
       clock{settings.seed},
       own_batches(share_of(settings.micro_batches, compute.rank(), compute.ranks())),
-      // A bf16 gradient is rounded once. A sum over micro-batches would be rounded each time.
-      optimizer(compute, executor, table,
-                settings.micro_batches > compute.ranks() ? DType::kF32 : compute.dtype,
-                {settings.adamw, settings.muon, settings.fp32_norms}),
+      optimizer(compute, executor, table, gradient_dtype(compute, settings),
+                {settings.adamw, settings.muon, settings.fp32_norms, settings.optimizer_state}),
       weights(weights_of(optimizer, compute, executor, table)),
       windows(executor.allocate({2, kOutlierWindow}, DType::kF32)),
       window_count(executor.allocate({1}, DType::kI32)),

@@ -19,6 +19,7 @@ struct StepSettings {
   uint64_t seed = 0;
   bool graph = true;
   bool fp32_norms = true;  ///< See OptimizerSettings.
+  DType optimizer_state = DType::kF32;
   TrainableFilter trains = all_trainable;
 
   [[nodiscard]] int64_t rows() const { return batch * micro_batches; }

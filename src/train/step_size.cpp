@@ -35,7 +35,10 @@ StepSettings step_settings(const TrainSettings& settings, const Config& config) 
   // Those who quantise are short of memory, and activations would take more than the weights.
   if (config.lora.quantization != Quantization::kNone && !chose_recompute(settings))
     step.recompute = Recompute::kBlock;
+  if (settings.optimizer_state == StateChoice::kBf16) step.optimizer_state = DType::kBF16;
   if (settings.optimizer == OptimizerChoice::kMuon) {
+    if (settings.optimizer_state == StateChoice::kBf16)
+      reject("--optimizer-state bf16 is for AdamW; --optimizer muon keeps its state in fp32");
     if (config.lora) reject("--optimizer muon is for whole matrices, and --lora trains with AdamW");
     step.muon = {.momentum = settings.muon_momentum,
                  .rate_factor = static_cast<float>(settings.muon_lr_factor.value_or(1))};
@@ -48,7 +51,9 @@ StepSettings fit_step(const TrainSettings& settings, const Config& config, const
                       bool packed) {
   StepSettings unsized = step_settings(settings, config);
   unsized.packed = packed;
-  check_parameters_fit(compute, config);
+  if (unsized.optimizer_state == DType::kBF16 && compute.dtype != DType::kBF16)
+    reject("--optimizer-state bf16 needs a GPU and --precision bf16 or fp8; this run is in fp32");
+  check_parameters_fit(compute, config, unsized.optimizer_state);
   const Backend& backend = *compute.backend;
   const auto fit_to = [&](std::optional<int64_t> batch, std::optional<int64_t> tokens) {
     return fit_batch(unsized, {batch, tokens, group.ranks(), packed || config.lora}, bytes_for,

@@ -14,24 +14,29 @@ inline constexpr int kTileCols = 64;
 inline constexpr int kRowBytes = 128;
 inline constexpr int kSwizzleBytes = 1024;
 
-inline bool is_hopper(const Launch& launch) { return launch.gpu().properties().major == 9; }
+inline bool is_hopper(const Launch& launch) { return launch.gpu().runs_hopper_kernels(); }
 
-/// Describes a bf16 tensor, as (batches, rows, cols), for copies of `box_rows` × 64. What lies
-/// outside it reads as 0 and is not written. An FP8 tensor has rows of 64 bytes in its tile, with
-/// chunk c of row r at c ^ (r/2 mod 4).
-inline CUtensorMap tensor_map(const Tensor& tensor, int box_rows, int64_t batches = 1) {
+/// Describes a tensor, as (batches, rows, cols), for copies of `box_rows` × `box_cols`. What lies
+/// outside it reads as 0 and is not written. A tile with rows of 64 bytes has chunk c of row r at
+/// c ^ (r/2 mod 4), and one with rows of 32 bytes is not swizzled.
+inline CUtensorMap tensor_map(const Tensor& tensor, int box_rows, int64_t batches = 1,
+                              int box_cols = kTileCols) {
   const auto wide = [](int64_t value) { return static_cast<cuuint64_t>(value); };
   const bool bytes = size_of(tensor.dtype()) == 1;
+  const int64_t row_bytes = box_cols * size_of(tensor.dtype());
+  CUtensorMapSwizzle swizzle = CU_TENSOR_MAP_SWIZZLE_NONE;
+  if (row_bytes == 64) swizzle = CU_TENSOR_MAP_SWIZZLE_64B;
+  if (row_bytes == 128) swizzle = CU_TENSOR_MAP_SWIZZLE_128B;
   const cuuint64_t extents[3]{wide(tensor.cols()), wide(tensor.rows() / batches), wide(batches)};
   const cuuint64_t strides[2]{wide(size_of(tensor.dtype()) * tensor.cols()),
                               wide(tensor.bytes() / batches)};
-  const cuuint32_t box[3]{kTileCols, static_cast<cuuint32_t>(box_rows), 1};
+  const cuuint32_t box[3]{static_cast<cuuint32_t>(box_cols), static_cast<cuuint32_t>(box_rows), 1};
   const cuuint32_t steps[3]{1, 1, 1};
   CUtensorMap map{};
   check(driver().encode_tensor_map(
             &map, bytes ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 3,
             tensor.data(), extents, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-            bytes ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
+            swizzle,
             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "describing a tensor for TMA");
   return map;

@@ -16,43 +16,54 @@ struct CastTiles {
   static bool can_take(const Fp8Tensor& cast) {
     return rows_are_packed(cast.rows) && rows_are_packed(cast.columns);
   }
-  static CastTiles of(const Fp8Tensor& cast) {
-    return {tensor_map(cast.rows, kSide), tensor_map(cast.columns, kSide),
+  /// A tile may also have only 32 columns.
+  static CastTiles of(const Fp8Tensor& cast, int cols = kSide) {
+    return {tensor_map(cast.rows, kSide, 1, cols), tensor_map(cast.columns, cols),
             CastRef::of(cast, cast.rows)};
   }
 
   /// Writes a warp's 16 rows, times `factor`, to both tiles. Returns their largest magnitude.
-  template <DType Format>
+  template <DType Format, int Cols = kSide>
   __device__ static float stage(const float* values, float factor, int warp, uint32_t rows_tile,
                                 uint32_t columns_tile) {
-    const int lane = lane_index();
     float largest = 0;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      uint32_t interleaved[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int eight = 4 * half + i;  // Of the columns.
-        const float* v = values + 4 * eight;
-        largest =
-            fmaxf(fmaxf(largest, fmaxf(fabsf(v[0]), fabsf(v[1]))), fmaxf(fabsf(v[2]), fabsf(v[3])));
-        const uint32_t upper = to_fp8_pair<Format>(v[0] * factor, v[1] * factor);
-        const uint32_t lower = to_fp8_pair<Format>(v[2] * factor, v[3] * factor);
-        const uint32_t at = chunk_at(rows_tile, warp * kWarpRows + lane / 4, eight / 2) +
-                            eight % 2 * 8 + lane % 4 * 2;
-        asm volatile("st.shared.u16 [%0], %1; st.shared.u16 [%0 + 512], %2;" ::"r"(at),
-                     "h"(static_cast<uint16_t>(upper)), "h"(static_cast<uint16_t>(lower))
-                     : "memory");
-        interleaved[i] = __byte_perm(upper, lower, 0x5140);
-      }
-      // Rows r and r + 8 of a column move as one 16-bit element.
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                       chunk_at(columns_tile, 32 * half + lane, warp)),
-                   "r"(interleaved[0]), "r"(interleaved[1]), "r"(interleaved[2]),
-                   "r"(interleaved[3])
-                   : "memory");
+    for (int step = 0; step < Cols / 16; ++step) {
+      largest = fmaxf(largest, stage_step<Format, Cols>(values + 8 * step, step, factor, warp,
+                                                        rows_tile, columns_tile));
     }
     publish_shared();
+    return largest;
+  }
+
+  /// The same for the 16 columns of one step, which are left to be published.
+  template <DType Format, int Cols = kSide>
+  __device__ static float stage_step(const float* values, int step, float factor, int warp,
+                                     uint32_t rows_tile, uint32_t columns_tile) {
+    const int lane = lane_index();
+    const int row = warp * kWarpRows + lane / 4;
+    const uint32_t chunk =
+        Cols == kSide ? chunk_at(rows_tile, row, step) : rows_tile + row * Cols + 16 * step;
+    float largest = 0;
+    uint32_t interleaved[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float* v = values + 4 * i;
+      largest =
+          fmaxf(fmaxf(largest, fmaxf(fabsf(v[0]), fabsf(v[1]))), fmaxf(fabsf(v[2]), fabsf(v[3])));
+      const uint32_t upper = to_fp8_pair<Format>(v[0] * factor, v[1] * factor);
+      const uint32_t lower = to_fp8_pair<Format>(v[2] * factor, v[3] * factor);
+      asm volatile("st.shared.u16 [%0], %1; st.shared.u16 [%0 + %3], %2;" ::"r"(
+                       chunk + 8 * i + lane % 4 * 2),
+                   "h"(static_cast<uint16_t>(upper)), "h"(static_cast<uint16_t>(lower)), "n"(8 * Cols)
+                   : "memory");
+      interleaved[i] = __byte_perm(upper, lower, 0x5140);
+    }
+    // Rows r and r + 8 of a column move as one 16-bit element.
+    asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(
+                     chunk_at(columns_tile, 16 * step + lane % 16, warp)),
+                 "r"(interleaved[0]), "r"(interleaved[1])
+                 : "memory");
     return largest;
   }
 

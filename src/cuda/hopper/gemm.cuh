@@ -48,50 +48,88 @@ struct GemmShared {
   Barrier loaded[kConsumerWarps][kGemmHalves * kGemmChunks];
 };
 
-struct GemmProblem {
-  CUtensorMap a, b;
-  int down, across;  ///< Pairs of tiles in the output.
-  int depth;         ///< Stages for each tile.
+/// What is settled at compile time. FP8 operands are passed as bf16 of half the width, since copying
+/// them is the same.
+template <Inner LayoutB, DType FormatA = DType::kBF16>
+struct GemmForm {
+  static constexpr Inner kLayoutB = LayoutB;  ///< Along its rows for a · bᵀ, and otherwise a · b.
+  static constexpr DType kFormatA = FormatA;
+  /// B's rows are gates and then as many values, and a tile has 96 of each, side by side.
+  static constexpr bool kGated = false;
+  /// A second, short product in bf16 may be added. Before that, the epilogue's `rescale(sums)`
+  /// undoes FP8's scales.
+  static constexpr bool kTakesTerm = false;
+  static constexpr Inner kLayoutTerm = LayoutB;
+};
+using ForwardGemm = GemmForm<Inner::kAlongRows>;
+using InputGradGemm = GemmForm<Inner::kDownColumns>;
 
-  /// Neighbours in time walk along the shorter side, whose operand then stays in L2.
+/// With more stages of a term, the ring could not hold them all at once.
+inline constexpr int kMostTermStages = 2;
+
+struct GemmOperands {
+  CUtensorMap a, b;
+  int depth;  ///< Stages for each tile.
+};
+
+struct GemmProblem {
+  GemmOperands product, term;
+  int shorter, longer;  ///< The output's sides, in pairs of tiles.
+  bool is_tall;         ///< The shorter side goes across.
+  int band;
+
+  /// Neighbours in time walk over a band of the shorter side, whose operand then stays in L2.
   [[nodiscard]] __device__ Coordinates origin(int pair) const {
-    const bool by_rows = across * kGemmCols <= down * 2 * kGemmRows;
-    const int y = by_rows ? pair / across : pair % down;
-    const int x = by_rows ? pair % across : pair / down;
-    return {x * kGemmCols, (2 * y + static_cast<int>(blockIdx.x % 2)) * kGemmRows};
+    const int first = pair / (band * longer) * band;
+    const int width = min(band, shorter - first);
+    const int along = (pair - first * longer) / width;
+    const int within = first + (pair - first * longer) % width;
+    return {(is_tall ? within : along) * kGemmCols,
+            (2 * (is_tall ? along : within) + static_cast<int>(blockIdx.x % 2)) * kGemmRows};
   }
   /// The index of this block's tile number `i`.
   __device__ static int pair(int i) {
     return static_cast<int>(blockIdx.x / 2 + i * (gridDim.x / 2));
   }
-  [[nodiscard]] __device__ bool has_tile(int i) const { return pair(i) < down * across; }
+  [[nodiscard]] __device__ bool has_tile(int i) const { return pair(i) < shorter * longer; }
 };
 
-template <Inner LayoutB>
-__device__ void copy_operands(const GemmProblem& p, GemmShared& shared) {
+template <Inner LayoutB, bool Gated>
+__device__ void copy_stages(const GemmOperands& from, Coordinates tile, GemmShared& shared,
+                            uint32_t& turn) {
   const auto rank = static_cast<int>(blockIdx.x % 2);
+#pragma unroll 1
+  for (int k = 0; k < from.depth * kGemmDepth; k += kGemmDepth, ++turn) {
+    shared.ring.wait_empty(turn);
+    Barrier& full = shared.ring.full(turn);
+    full.arrive_expecting((kGemmRows + kGemmCols) * kRowBytes);
+    const uint32_t slot = turn % kGemmStages;
+    load_tile(shared.a[slot].address(), from.a, {k, tile.row}, full);
+    // Each block of the pair fetches half of B for both.
+    if constexpr (LayoutB == Inner::kAlongRows) {
+      const int first = rank * kGemmCols / 2;
+      load_tile_for_pair(shared.b[slot].address(first), from.b,
+                         Gated ? Coordinates{k, tile.col / 2, rank} : Coordinates{k, tile.col + first},
+                         full);
+    } else {
+      const int first = rank * kGemmDepth / 2;
+#pragma unroll
+      for (int chunk = 0; chunk < kGemmChunks; ++chunk) {
+        load_tile_for_pair(shared.b[slot].address(chunk * kGemmDepth + first), from.b,
+                           {tile.col + chunk * kTileCols, k + first}, full);
+      }
+    }
+  }
+}
+
+template <class Form>
+__device__ void copy_operands(const GemmProblem& p, GemmShared& shared) {
   uint32_t turn = 0;
   for (int i = 0; p.has_tile(i); ++i) {
     const Coordinates tile = p.origin(GemmProblem::pair(i));
-    for (int k = 0; k < p.depth * kGemmDepth; k += kGemmDepth, ++turn) {
-      shared.ring.wait_empty(turn);
-      Barrier& full = shared.ring.full(turn);
-      full.arrive_expecting((kGemmRows + kGemmCols) * kRowBytes);
-      const uint32_t slot = turn % kGemmStages;
-      load_tile(shared.a[slot].address(), p.a, {k, tile.row}, full);
-      // Each block of the pair fetches half of B for both.
-      if constexpr (LayoutB == Inner::kAlongRows) {
-        const int first = rank * kGemmCols / 2;
-        load_tile_for_pair(shared.b[slot].address(first), p.b, {k, tile.col + first}, full);
-      } else {
-        const int first = rank * kGemmDepth / 2;
-#pragma unroll
-        for (int chunk = 0; chunk < kGemmChunks; ++chunk) {
-          load_tile_for_pair(shared.b[slot].address(chunk * kGemmDepth + first), p.b,
-                             {tile.col + chunk * kTileCols, k + first}, full);
-        }
-      }
-    }
+    copy_stages<Form::kLayoutB, Form::kGated>(p.product, tile, shared, turn);
+    if constexpr (Form::kTakesTerm)
+      copy_stages<Form::kLayoutTerm, Form::kGated>(p.term, tile, shared, turn);
   }
   // The other block signals this one's barriers, so this one must outlast those signals.
   for (int stage = 0; stage < kGemmStages; ++stage) shared.ring.wait_empty(turn + stage);
@@ -99,7 +137,7 @@ __device__ void copy_operands(const GemmProblem& p, GemmShared& shared) {
 
 /// Leaves the last stage in flight, so that the other warpgroup can start without a gap.
 template <Inner LayoutB, DType FormatA>
-__device__ void multiply_tile(GemmSums& sums, GemmShared& shared, uint32_t first_turn, int depth) {
+__device__ void multiply_tile(GemmSums& sums, GemmShared& shared, uint32_t first_turn, int depth, bool add) {
   for (int stage = 0; stage < depth; ++stage) {
     const uint32_t turn = first_turn + stage;
     const uint32_t slot = turn % kGemmStages;
@@ -111,7 +149,7 @@ __device__ void multiply_tile(GemmSums& sums, GemmShared& shared, uint32_t first
       for (int half = 0; half < kGemmHalves; ++half) {
         matmul<LayoutB, FormatA>(
             sums[half], operand<Inner::kAlongRows>(shared.a[slot].address(64 * half), step),
-            operand<LayoutB>(shared.b[slot].address(), step), stage > 0 || step > 0);
+            operand<LayoutB>(shared.b[slot].address(), step), add || stage > 0 || step > 0);
       }
     }
     commit_matmuls();
@@ -120,17 +158,26 @@ __device__ void multiply_tile(GemmSums& sums, GemmShared& shared, uint32_t first
   }
 }
 
-template <Inner LayoutB, DType FormatA, class Epilogue>
+/// Waits for the stage that `multiply_tile` left in flight.
+__device__ inline void finish_stage(GemmSums& sums, GemmShared& shared, uint32_t turn) {
+  wait_matmuls<0>();
+  if (lane_index() < 2) shared.ring.empty(turn).arrive_in_block(lane_index());
+#pragma unroll
+  for (auto& half : sums) pin(half);
+}
+
+template <class Form, class Epilogue>
 __device__ void consume_tiles(const GemmProblem& p, const Epilogue& epilogue, GemmShared& shared,
                               int warp) {
   const int group = warp / 4;
+  const int term_depth = Form::kTakesTerm ? p.term.depth : 0;
   for (int i = group; p.has_tile(i); i += 2) {
     const Coordinates origin = p.origin(GemmProblem::pair(i));
     const GemmTile tile{origin.row,     origin.col,          warp,
                         shared.buffers, shared.loaded[warp], static_cast<uint32_t>(i / 2)};
     epilogue.prefetch(tile);
     GemmSums sums;
-    if constexpr (FormatA != DType::kBF16) {
+    if constexpr (Form::kFormatA != DType::kBF16 || Form::kTakesTerm) {
       // Left undefined, their registers count as taken all through the last tile's epilogue.
 #pragma unroll
       for (int j = 0; j < kGemmHalves * kGemmCols / 2; ++j)
@@ -139,18 +186,26 @@ __device__ void consume_tiles(const GemmProblem& p, const Epilogue& epilogue, Ge
       for (auto& half : sums) pin(half);
     }
     if (i > 0) named_barrier(1 + group, 2 * kWarpgroup);  // Wait for this warpgroup's turn.
-    multiply_tile<LayoutB, FormatA>(sums, shared, i * p.depth, p.depth);
+    const uint32_t first_turn = i * (p.product.depth + term_depth);
+    const uint32_t term_turn = first_turn + p.product.depth;
+    multiply_tile<Form::kLayoutB, Form::kFormatA>(sums, shared, first_turn, p.product.depth, false);
+    // A barrier tells only two phases apart, so the other warpgroup must not get to a slot's next.
+    for (int stage = 0; stage < term_depth; ++stage) shared.ring.wait_full(term_turn + stage);
     if (p.has_tile(i + 1)) asm volatile("bar.arrive %0, %1;" ::"r"(2 - group), "n"(2 * kWarpgroup));
-    wait_matmuls<0>();
-    if (lane_index() < 2) shared.ring.empty((i + 1) * p.depth - 1).arrive_in_block(lane_index());
-#pragma unroll
-    for (auto& half : sums) pin(half);
+    finish_stage(sums, shared, term_turn - 1);
+    if constexpr (Form::kTakesTerm) {
+      if constexpr (Form::kFormatA != DType::kBF16) epilogue.rescale(sums);
+      if (term_depth > 0) {
+        multiply_tile<Form::kLayoutTerm, DType::kBF16>(sums, shared, term_turn, term_depth, true);
+        finish_stage(sums, shared, term_turn + term_depth - 1);
+      }
+    }
     epilogue.finish(tile, sums);
   }
   wait_stores_written();
 }
 
-template <Inner LayoutB, DType FormatA, class Epilogue>
+template <class Form, class Epilogue>
 __global__ void __cluster_dims__(2) __launch_bounds__(3 * kWarpgroup, 1)
     gemm_kernel(const __grid_constant__ GemmProblem p, const __grid_constant__ Epilogue epilogue) {
   auto& shared = shared_layout<GemmShared>();
@@ -165,10 +220,10 @@ __global__ void __cluster_dims__(2) __launch_bounds__(3 * kWarpgroup, 1)
   const int warp = warp_index();
   if (warp >= kConsumerWarps) {
     shrink_registers<24>();
-    if (threadIdx.x == kConsumerWarps * kWarp) copy_operands<LayoutB>(p, shared);
+    if (threadIdx.x == kConsumerWarps * kWarp) copy_operands<Form>(p, shared);
   } else {
     grow_registers<240>();
-    consume_tiles<LayoutB, FormatA>(p, epilogue, shared, warp);
+    consume_tiles<Form>(p, epilogue, shared, warp);
   }
 }
 
@@ -181,19 +236,37 @@ bool gemm_can_take(const Launch& launch, const Tensors&... tensors) {
 /// Rows of output tiles, with the one that an odd count gains by pairing.
 inline int64_t gemm_tile_rows(int64_t rows) { return 2 * ceil_div(rows, int64_t{2} * kGemmRows); }
 
-/// a · bᵀ if b's inner dimension is along its rows, or else a · b. The epilogue stores the result.
-/// It has `prefetch(tile)`, called before the tile's turn, and `finish(tile, sums)`.
-/// FP8 operands are passed as bf16 of half the width, since copying them is the same.
-template <Inner LayoutB, DType FormatA = DType::kBF16, class Epilogue>
-void gemm(const Launch& launch, const Tensor& a, const Tensor& b, const Epilogue& epilogue) {
-  constexpr bool kTransposed = LayoutB == Inner::kAlongRows;
-  const GemmProblem p{tensor_map(a, kGemmRows),
-                      tensor_map(b, (kTransposed ? kGemmCols : kGemmDepth) / 2),
-                      static_cast<int>(gemm_tile_rows(a.rows()) / 2),
-                      static_cast<int>(ceil_div(kTransposed ? b.rows() : b.cols(), kGemmCols)),
-                      static_cast<int>(ceil_div(a.cols(), kGemmDepth))};
-  const int64_t pairs = std::min(p.down * p.across, launch.multiprocessors() / 2);
-  launch(gemm_kernel<LayoutB, FormatA, Epilogue>,
+inline GemmOperands gemm_operands(const Tensor& a, const Tensor& b, Inner layout_b, bool gated) {
+  if (!a) return {};
+  return {tensor_map(a, kGemmRows),
+          tensor_map(b, (layout_b == Inner::kAlongRows ? kGemmCols : kGemmDepth) / 2, gated ? 2 : 1),
+          static_cast<int>(ceil_div(a.cols(), kGemmDepth))};
+}
+
+/// The product of a and b, plus that of `left` and `right` if they are given. The epilogue stores
+/// it. It has `prefetch(tile)`, called before the tile's turn, and `finish(tile, sums)`.
+template <class Form, class Epilogue>
+void gemm(const Launch& launch, const Tensor& a, const Tensor& b, const Epilogue& epilogue,
+          const Tensor& left = {}, const Tensor& right = {}) {
+  // What L2 can keep while the other operand and the output stream through it.
+  constexpr int64_t kBandBytes = 16 << 20;
+  // The resident blocks read least if they cover about a square.
+  constexpr int64_t kNarrowestBand = 8;
+  const int64_t down = gemm_tile_rows(a.rows()) / 2;
+  const int64_t across =
+      ceil_div(Form::kLayoutB == Inner::kAlongRows ? b.rows() : b.cols(), kGemmCols);
+  const bool is_tall = across * kGemmCols <= down * 2 * kGemmRows;
+  const int64_t shorter = is_tall ? across : down;
+  const int64_t strip_bytes = (is_tall ? kGemmCols : 2 * kGemmRows) * a.cols() * 2;
+  const int64_t bands = ceil_div(shorter, std::max(kBandBytes / strip_bytes, kNarrowestBand));
+  const GemmProblem p{.product = gemm_operands(a, b, Form::kLayoutB, Form::kGated),
+                      .term = gemm_operands(left, right, Form::kLayoutTerm, Form::kGated),
+                      .shorter = static_cast<int>(shorter),
+                      .longer = static_cast<int>(is_tall ? down : across),
+                      .is_tall = is_tall,
+                      .band = static_cast<int>(ceil_div(shorter, bands))};
+  const int64_t pairs = std::min<int64_t>(down * across, launch.multiprocessors() / 2);
+  launch(gemm_kernel<Form, Epilogue>,
          {2 * pairs, 3 * kWarpgroup, sizeof(GemmShared), Start::kEarly}, p, epilogue);
 }
 

@@ -189,7 +189,7 @@ bool head_loss(Launch& launch, const HeadLoss& op) {
                .vocab = static_cast<int>(op.vocab),
                .padded_vocab = static_cast<int>(exps.cols())};
   launch(target_logits_kernel, {ceil_div(rows * kWarp, kThreads), kThreads, 0, Start::kEarly}, h);
-  gemm<Inner::kAlongRows>(launch, op.x, op.weight, ExpEpilogue{tensor_map(exps, kWarpRows), h});
+  gemm<ForwardGemm>(launch, op.x, op.weight, ExpEpilogue{tensor_map(exps, kWarpRows), h});
   launch(losses_kernel, {ceil_div(rows, kWarp), kWarp * kWarp, 0, Start::kEarly}, h, column_tiles);
   blas.multiply(call, input_grad);
   launch(scale_rows_kernel, {ceil_div(op.x.size() / 4, kThreads), kThreads, 0, Start::kEarly}, h,

@@ -75,19 +75,19 @@ BiasEpilogue<WithGelu> bias_epilogue(const Tensor& pre, const Tensor& activated,
 
 bool matmul_with_bias(Launch& launch, const Matmul& op) {
   if (!gemm_can_take(launch, op.x, op.weight, op.bias, op.y)) return false;
-  gemm<Inner::kAlongRows>(launch, op.x, op.weight, bias_epilogue<false>(op.y, op.y, op.bias));
+  gemm<ForwardGemm>(launch, op.x, op.weight, bias_epilogue<false>(op.y, op.y, op.bias));
   return true;
 }
 
 bool input_grad(Launch& launch, const MatmulInputGrad& op) {
   if (!gemm_can_take(launch, op.dy, op.weight, op.dx)) return false;
-  gemm<Inner::kDownColumns>(launch, op.dy, op.weight, bias_epilogue<false>(op.dx, op.dx, {}));
+  gemm<InputGradGemm>(launch, op.dy, op.weight, bias_epilogue<false>(op.dx, op.dx, {}));
   return true;
 }
 
 bool matmul_gelu(Launch& launch, const MatmulGelu& op) {
   if (!gemm_can_take(launch, op.x, op.weight, op.bias, op.pre, op.y)) return false;
-  gemm<Inner::kAlongRows>(launch, op.x, op.weight, bias_epilogue<true>(op.pre, op.y, op.bias));
+  gemm<ForwardGemm>(launch, op.x, op.weight, bias_epilogue<true>(op.pre, op.y, op.bias));
   return true;
 }
 
@@ -95,7 +95,7 @@ bool matmul_gelu_backward(Launch& launch, const MatmulGeluBackward& op) {
   if (!gemm_can_take(launch, op.dy, op.weight, op.pre, op.dpre)) return false;
   const PartialSums dbias = make_partial_sums(launch, gemm_tile_rows(op.dy.rows()), op.pre.cols(),
                                               {op.dbias}, op.accumulate);
-  gemm<Inner::kDownColumns>(
+  gemm<InputGradGemm>(
       launch, op.dy, op.weight,
       GeluBackwardEpilogue{tensor_map(op.pre, kWarpRows), tensor_map(op.dpre, kWarpRows), dbias});
   finish_column_sums(launch, dbias);

@@ -2,38 +2,11 @@
 // warp's four buffers, the first two take turns with slabs of `pre`. The rest make the cast's
 // tiles.
 
-#include "cuda/hopper/cast_tile.cuh"
+#include "cuda/hopper/gemm_fp8.cuh"
 #include "cuda/hopper/mlp.cuh"
 
 namespace kiln::cuda::hopper {
 namespace {
-
-struct ProductScales {
-  const Fp8Scale *a, *b;
-
-  static ProductScales of(const Fp8Product& product) {
-    return {static_cast<const Fp8Scale*>(product.a_scale.data()),
-            static_cast<const Fp8Scale*>(product.b_scale.data())};
-  }
-  [[nodiscard]] __device__ float inverse() const { return a->inverse * b->inverse; }
-};
-
-/// Two pairs of tiles take turns. The barrier also tells all that the other pair has been read, for
-/// which each warp's latest `Pending` stores must be its only others.
-template <DType Format, int Pending>
-__device__ float write_cast(const CastTiles& cast, const GemmTile& tile, int slab,
-                            const float* values, float factor) {
-  const int first = tile.warp / 4 * 4 + slab % 2 * 2;
-  const uint32_t rows_tile = tile.buffers[first][2].address();
-  const uint32_t columns_tile = tile.buffers[first + 1][2].address();
-  const float largest =
-      CastTiles::stage<Format>(values, factor, tile.warp % 4, rows_tile, columns_tile);
-  wait_stores_read<Pending>();
-  tile.sync_warpgroup();
-  if (threadIdx.x % kWarpgroup == 0)
-    cast.store(tile.slab(slab % kGemmHalves, slab / kGemmHalves), rows_tile, columns_tile);
-  return largest;
-}
 
 struct LinearEpilogue {
   CUtensorMap y;
@@ -72,7 +45,7 @@ struct GeluEpilogue {
       pre.widen(values);
 #pragma unroll
       for (float& value : values) value = gelu<bf16>(value);
-      const float of_slab = write_cast<DType::kE4M3, 1>(cast, tile, index, values, factor);
+      const float of_slab = write_cast<DType::kE4M3, 1>(cast, tile, index, at, values, factor);
       if (at.row < cast.ref.rows) largest = fmaxf(largest, of_slab);  // Beyond, it is the bias's.
     });
     cast.ref.report(largest);
@@ -110,7 +83,7 @@ struct GeluBackwardEpilogue {
         tile.loaded[slab].wait(tile.turn);
         apply_gelu_slope(values, Slab::load(tile.buffer(slab % 2)));
         columns.add(values);
-        largest = fmaxf(largest, write_cast<DType::kE5M2, 0>(cast, tile, slab, values, factor));
+        largest = fmaxf(largest, write_cast<DType::kE5M2, 0>(cast, tile, slab, tile.slab(half, chunk), values, factor));
         if (slab + 2 < kSlabs) fetch_slab(pre, tile, slab + 2, slab % 2);
       }
       const float2 total = columns.total();
@@ -121,20 +94,6 @@ struct GeluBackwardEpilogue {
   }
 };
 
-template <class... Tensors>
-bool can_take(const Launch& launch, const Fp8Product& product, const Tensors&... in_bf16) {
-  return gemm_can_take(launch, in_bf16...) && rows_are_packed(product.a, product.b) &&
-         product.a.cols() <= Fp8Product::kLongestQuickSum;
-}
-
-template <DType FormatA, class Epilogue>
-void multiply(const Launch& launch, const Fp8Product& product, const Epilogue& epilogue) {
-  const auto in_pairs = [](const Tensor& t) {
-    return t.view(0, {t.rows(), t.cols() / 2}, DType::kBF16);
-  };
-  gemm<Inner::kAlongRows, FormatA>(launch, in_pairs(product.a), in_pairs(product.b), epilogue);
-}
-
 LinearEpilogue linear_epilogue(const Fp8Product& product, const Tensor& bias, const Tensor& y) {
   return {tensor_map(y, kWarpRows), ProductScales::of(product),
           static_cast<const uint32_t*>(bias.data()), static_cast<int>(y.cols())};
@@ -143,30 +102,30 @@ LinearEpilogue linear_epilogue(const Fp8Product& product, const Tensor& bias, co
 /// Fewer tiles than multiprocessors would leave some idle, so those cases go to cuBLASLt.
 bool fp8_matmul(Launch& launch, const Fp8Matmul& op) {
   const int64_t tiles = gemm_tile_rows(op.y.rows()) * ceil_div(op.y.cols(), kGemmCols);
-  if (tiles < launch.multiprocessors() || !can_take(launch, op.product, op.bias, op.y))
+  if (tiles < launch.multiprocessors() || !fp8_gemm_can_take(launch, op.product, op.bias, op.y))
     return false;
   const LinearEpilogue epilogue = linear_epilogue(op.product, op.bias, op.y);
   if (op.product.a.dtype() == DType::kE4M3) {
-    multiply<DType::kE4M3>(launch, op.product, epilogue);
+    fp8_gemm<GemmForm<Inner::kAlongRows, DType::kE4M3>>(launch, op.product, epilogue);
   } else {
-    multiply<DType::kE5M2>(launch, op.product, epilogue);
+    fp8_gemm<GemmForm<Inner::kAlongRows, DType::kE5M2>>(launch, op.product, epilogue);
   }
   return true;
 }
 
 bool matmul_gelu(Launch& launch, const Fp8MatmulGelu& op) {
-  if (!can_take(launch, op.product, op.bias, op.pre) || !CastTiles::can_take(op.cast)) return false;
-  multiply<DType::kE4M3>(
+  if (!fp8_gemm_can_take(launch, op.product, op.bias, op.pre) || !CastTiles::can_take(op.cast)) return false;
+  fp8_gemm<GemmForm<Inner::kAlongRows, DType::kE4M3>>(
       launch, op.product,
       GeluEpilogue{linear_epilogue(op.product, op.bias, op.pre), CastTiles::of(op.cast)});
   return true;
 }
 
 bool matmul_gelu_backward(Launch& launch, const Fp8MatmulGeluBackward& op) {
-  if (!can_take(launch, op.product, op.pre) || !CastTiles::can_take(op.cast)) return false;
+  if (!fp8_gemm_can_take(launch, op.product, op.pre) || !CastTiles::can_take(op.cast)) return false;
   const PartialSums dbias = make_partial_sums(launch, gemm_tile_rows(op.pre.rows()), op.pre.cols(),
                                               {op.dbias}, op.accumulate);
-  multiply<DType::kE5M2>(launch, op.product,
+  fp8_gemm<GemmForm<Inner::kAlongRows, DType::kE5M2>>(launch, op.product,
                          GeluBackwardEpilogue{tensor_map(op.pre, kWarpRows), CastTiles::of(op.cast),
                                               ProductScales::of(op.product), dbias});
   finish_column_sums(launch, dbias);

@@ -4,6 +4,20 @@
 
 namespace kiln::cuda::hopper {
 
+/// Four 8 × 8 blocks of bf16 between shared memory and four registers of each lane. Each lane names
+/// one block's row.
+__device__ inline void load_blocks(uint32_t* r, uint32_t row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+               : "r"(row)
+               : "memory");
+}
+__device__ inline void store_blocks(const uint32_t* r, uint32_t row) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3])
+               : "memory");
+}
+
 /// A warp's 16 × 64 bf16 values, in the layout of a matmul's registers. Pair i holds fp32 results
 /// 2i and 2i + 1, and pairs 4s to 4s + 3 are the left operand of inner step s.
 struct Slab {
@@ -37,13 +51,7 @@ struct Slab {
   __device__ static Slab load(uint32_t rows) {
     Slab slab;
 #pragma unroll
-    for (int s = 0; s < kSteps; ++s) {
-      uint32_t* r = slab.pairs + 4 * s;
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
-                   : "r"(in_rows(rows, s))
-                   : "memory");
-    }
+    for (int s = 0; s < kSteps; ++s) load_blocks(slab.pairs + 4 * s, in_rows(rows, s));
     return slab;
   }
 
@@ -63,13 +71,7 @@ struct Slab {
 
   __device__ void store(uint32_t rows) const {
 #pragma unroll
-    for (int s = 0; s < kSteps; ++s) {
-      const uint32_t* r = step(s);
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                       in_rows(rows, s)),
-                   "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3])
-                   : "memory");
-    }
+    for (int s = 0; s < kSteps; ++s) store_blocks(step(s), in_rows(rows, s));
   }
 
   __device__ void store_transposed(uint32_t tile, int warp) const {
@@ -94,13 +96,14 @@ struct Slab {
     if (lane_index() == 0) store_tile(map, at, buffer);
   }
 
- private:
-  // Each lane names one 16-byte row of one of the four 8 × 8 blocks that an instruction moves.
-  __device__ static uint32_t swizzled(uint32_t tile, int row, int chunk) {
-    return tile + row * kRowBytes + (chunk ^ (row % 8)) * 16;
-  }
+  /// The lane's row of the blocks of step s, in 16 rows of a tile.
   __device__ static uint32_t in_rows(uint32_t rows, int s) {
     return swizzled(rows, lane_index() % 16, 2 * s + lane_index() / 16);
+  }
+
+ private:
+  __device__ static uint32_t swizzled(uint32_t tile, int row, int chunk) {
+    return tile + row * kRowBytes + (chunk ^ (row % 8)) * 16;
   }
   __device__ static uint32_t in_columns(uint32_t tile, int warp, int s) {
     const int lane = lane_index();
@@ -108,6 +111,24 @@ struct Slab {
            s * kInnerStep * kRowBytes;
   }
 };
+
+/// d = a · tile, or a · tileᵀ, as the layout says, plus d if `add`.
+template <Inner Layout, int N>
+__device__ void multiply(float (&d)[N], const Slab& a, uint32_t tile, bool add) {
+#pragma unroll
+  for (int step = 0; step < Slab::kSteps; ++step) {
+    matmul<Layout>(d, a.step(step), operand<Layout>(tile, step), add || step > 0);
+  }
+}
+
+/// The same for two tiles in shared memory.
+template <Inner Layout, int N>
+__device__ void multiply(float (&d)[N], uint32_t a, uint32_t b, bool add) {
+#pragma unroll
+  for (int step = 0; step < Slab::kSteps; ++step) {
+    matmul_shared<Layout>(d, operand<Layout>(a, step), operand<Layout>(b, step), add || step > 0);
+  }
+}
 
 /// Sums down the 64 columns of a warp's fp32 results.
 class ColumnSums {

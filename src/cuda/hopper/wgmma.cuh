@@ -20,11 +20,11 @@ template <Inner Layout>
 __device__ uint64_t operand(uint32_t tile, int step) {
   constexpr uint32_t kStepBytes =
       Layout == Inner::kAlongRows ? 2 * kInnerStep : kInnerStep * kRowBytes;
-  constexpr uint64_t kNextTile = SharedTile<kTileCols>::kBytes;
-  constexpr uint64_t kSwizzle128 = uint64_t{1} << 62U;
-  constexpr uint64_t kFixed =
-      kSwizzle128 | uint64_t{kSwizzleBytes / 16} << 32U | kNextTile / 16 << 16U;
-  return kFixed | ((tile & 0x3ffffU) / 16 + step * (kStepBytes / 16));
+  constexpr uint32_t kNextTile = SharedTile<kTileCols>::kBytes;
+  constexpr uint32_t kSwizzle128 = 1U << 30U;
+  // Written as a sum of 32 bits, each further step costs one addition.
+  const uint32_t low = (tile & 0x3ffffU) / 16 + (kNextTile / 16 << 16U) + step * (kStepBytes / 16);
+  return same_bits<uint64_t>(uint2{low, kSwizzle128 | kSwizzleBytes / 16});
 }
 
 /// Comes before matmuls whose registers other instructions have touched.
@@ -54,19 +54,25 @@ __device__ void pin(uint32_t (&values)[N]) {
 #define KILN_16(d, i) KILN_4(d, i), KILN_4(d, (i) + 4), KILN_4(d, (i) + 8), KILN_4(d, (i) + 12)
 #define KILN_32(d, i) KILN_16(d, i), KILN_16(d, (i) + 16)
 
-#define KILN_MATMUL_192(shape_and_types, layouts)                                        \
-  asm volatile(                                                                          \
-      "{ .reg .pred add; setp.ne.b32 add, %98, 0;"                                       \
-      "wgmma.mma_async.sync.aligned.m64n192" shape_and_types                             \
-      " {"                                                                               \
-      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "           \
-      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, " \
-      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
-      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, " \
-      "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
-      "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"   \
-      "}, %96, %97, add, 1, 1" layouts "; }"                                             \
-      : KILN_32(d, 0), KILN_32(d, 32), KILN_32(d, 64)                                    \
+// The same registers, as an instruction names them.
+#define KILN_FIRST_32                                                      \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define KILN_FIRST_64                                                                  \
+  KILN_FIRST_32                                                                        \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define KILN_FIRST_96                                                                  \
+  KILN_FIRST_64                                                                        \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
+  "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+
+#define KILN_MATMUL_192(shape_and_types, layouts)                                \
+  asm volatile(                                                                  \
+      "{ .reg .pred add; setp.ne.b32 add, %98, 0;"                               \
+      "wgmma.mma_async.sync.aligned.m64n192" shape_and_types " {" KILN_FIRST_96  \
+      "}, %96, %97, add, 1, 1" layouts "; }"                                     \
+      : KILN_32(d, 0), KILN_32(d, 32), KILN_32(d, 64)                            \
       : "l"(a), "l"(b), "r"(static_cast<int>(add)), "n"(static_cast<int>(LayoutB)))
 
 /// d (64 × 192) = a · b, plus d if `add`. Both operands are in shared memory. If a is FP8, b is
@@ -78,21 +84,55 @@ __device__ void matmul(float (&d)[96], uint64_t a, uint64_t b, bool add) {
   if constexpr (FormatA == DType::kE5M2) KILN_MATMUL_192("k32.f32.e5m2.e4m3", "");
 }
 
-/// d (64 × 64) = a · b, plus d if `add`. `a` is four registers of bf16 pairs, laid out like d.
-template <Inner LayoutB>
-__device__ void matmul(float (&d)[32], const uint32_t* a, uint64_t b, bool add) {
-  asm volatile(
-      "{ .reg .pred add; setp.ne.b32 add, %37, 0;"
-      "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {"
-      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
-      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-      "}, {%32, %33, %34, %35}, %36, add, 1, 1, %38; }"
-      : KILN_32(d, 0)
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(static_cast<int>(add)),
-        "n"(static_cast<int>(LayoutB)));
+/// d (64 × 64, or 64 × 128) = a · b, plus d if `add`. `a` is four registers of bf16 pairs, laid out
+/// like d.
+template <Inner LayoutB, int N>
+__device__ void matmul(float (&d)[N], const uint32_t* a, uint64_t b, bool add) {
+  if constexpr (N == 32) {
+    asm volatile(
+        "{ .reg .pred add; setp.ne.b32 add, %37, 0;"
+        "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" KILN_FIRST_32
+        "}, {%32, %33, %34, %35}, %36, add, 1, 1, %38; }"
+        : KILN_32(d, 0)
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(static_cast<int>(add)),
+          "n"(static_cast<int>(LayoutB)));
+  } else {
+    static_assert(N == 64);
+    asm volatile(
+        "{ .reg .pred add; setp.ne.b32 add, %69, 0;"
+        "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" KILN_FIRST_64
+        "}, {%64, %65, %66, %67}, %68, add, 1, 1, %70; }"
+        : KILN_32(d, 0), KILN_32(d, 32)
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(static_cast<int>(add)),
+          "n"(static_cast<int>(LayoutB)));
+  }
+}
+
+/// The same with both operands in shared memory, where they lie alike.
+template <Inner Layout, int N>
+__device__ void matmul_shared(float (&d)[N], uint64_t a, uint64_t b, bool add) {
+  if constexpr (N == 32) {
+    asm volatile(
+        "{ .reg .pred add; setp.ne.b32 add, %34, 0;"
+        "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" KILN_FIRST_32
+        "}, %32, %33, add, 1, 1, %35, %35; }"
+        : KILN_32(d, 0)
+        : "l"(a), "l"(b), "r"(static_cast<int>(add)), "n"(static_cast<int>(Layout)));
+  } else {
+    static_assert(N == 64);
+    asm volatile(
+        "{ .reg .pred add; setp.ne.b32 add, %66, 0;"
+        "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" KILN_FIRST_64
+        "}, %64, %65, add, 1, 1, %67, %67; }"
+        : KILN_32(d, 0), KILN_32(d, 32)
+        : "l"(a), "l"(b), "r"(static_cast<int>(add)), "n"(static_cast<int>(Layout)));
+  }
 }
 
 #undef KILN_MATMUL_192
+#undef KILN_FIRST_96
+#undef KILN_FIRST_64
+#undef KILN_FIRST_32
 #undef KILN_4
 #undef KILN_16
 #undef KILN_32

@@ -7,53 +7,66 @@ namespace {
 struct State {
   const float* norm;
   const uint8_t* decays;
-  float *m, *v, *master;
-  uint16_t* rounded;
+  void *m, *v, *master, *rounded;
   int64_t count;
 };
 
-/// One launch for all parameters. W is 4 or 1.
-template <class G, int W>
-__global__ void __launch_bounds__(1024)
-    adamw_kernel(unsigned /*node*/, AdamWRule rule, State s, const G* grad) {
-  using P = Pack<float, W>;
-  const int64_t at = thread_index() * W;
-  if (at >= s.count) return;
-  const Pack<G, W> g = Pack<G, W>::load(grad + at);
-  Floats<W> m = P::load(s.m + at).floats();
-  Floats<W> v = P::load(s.v + at).floats();
-  Floats<W> weight = P::load(s.master + at).floats();
-  const float decay = s.decays[at / kParameterGranule] != 0 ? rule.shrink : 0;
-  const float norm = *s.norm;
-  const bool apply = isfinite(norm);
-  const float scale = rule.settings.gradient_scale(norm);
+/// `first` numbers the draws, of which each element of each tensor has its own.
+template <int W>
+__device__ void store_stochastic(void* to, int64_t at, const Floats<W>& values, Random random,
+                                 int64_t first = 0) {
   struct alignas(2 * W) Rounded {
     uint16_t bits[W];
   } rounded{};
+  // Whole packs start on a multiple of four, which lets the compiler share each 64-bit draw.
+  const uint64_t index = (first + at) / W * W;
 #pragma unroll
-  for (int j = 0; j < W; ++j) {
-    rule.update(g[j] * scale, decay, m[j], v[j], weight[j]);
-    rounded.bits[j] = to_bf16_stochastic(weight[j], rule.rounding.bits16(at + j));
+  for (int j = 0; j < W; ++j)
+    rounded.bits[j] = to_bf16_stochastic(values[j], random.bits16(index + j));
+  *reinterpret_cast<Rounded*>(static_cast<uint16_t*>(to) + at) = rounded;
+}
+
+/// One launch for all parameters. S is the state's type, and W is 1 or the width of its packs.
+template <class G, class S, int W>
+__global__ void __launch_bounds__(1024)
+    adamw_kernel(unsigned /*node*/, AdamWRule rule, State s, const G* grad) {
+  using P = Pack<S, W>;
+  const int64_t at = thread_index() * W;
+  if (at >= s.count) return;
+  const Pack<G, W> g = Pack<G, W>::load(grad + at);
+  Floats<W> m = P::load(static_cast<S*>(s.m) + at).floats();
+  Floats<W> v = P::load(static_cast<S*>(s.v) + at).floats();
+  Floats<W> weight = P::load(static_cast<S*>(s.master) + at).floats();
+  const float decay = s.decays[at / kParameterGranule] != 0 ? rule.shrink : 0;
+  const float norm = *s.norm;
+  const float scale = rule.settings.gradient_scale(norm);
+#pragma unroll
+  for (int j = 0; j < W; ++j) rule.update(g[j] * scale, decay, m[j], v[j], weight[j]);
+  if (!isfinite(norm)) return;
+  if constexpr (std::is_same_v<S, float>) {
+    P::of(m).store(static_cast<S*>(s.m) + at);
+    P::of(v).store(static_cast<S*>(s.v) + at);
+    P::of(weight).store(static_cast<S*>(s.master) + at);
+    if (s.rounded != nullptr) store_stochastic(s.rounded, at, weight, rule.rounding);
+  } else {
+    store_stochastic(s.master, at, weight, rule.rounding);
+    store_stochastic(s.m, at, m, rule.rounding, s.count);
+    store_stochastic(s.v, at, v, rule.rounding, 2 * s.count);
   }
-  if (!apply) return;
-  P::of(m).store(s.m + at);
-  P::of(v).store(s.v + at);
-  P::of(weight).store(s.master + at);
-  if (s.rounded != nullptr) *reinterpret_cast<Rounded*>(s.rounded + at) = rounded;
 }
 
 bool adamw_packed(Launch& launch, const AdamW& op) {
   const int threads = launch.block_size(256);
   const bool packed = all_aligned(op.grad, op.m, op.v, op.master, op.rounded);
-  const State state{op.norm.as<float>(), op.decays.as<uint8_t>(), op.m.as<float>(),
-                    op.v.as<float>(),    op.master.as<float>(),   op.rounded.as<uint16_t>(),
-                    op.master.size()};
+  const State state{op.norm.as<float>(), op.decays.as<uint8_t>(), op.m.data(),     op.v.data(),
+                    op.master.data(),    op.rounded.data(),       op.master.size()};
   dispatch(op.grad.dtype(), [&]<class G>(G) {
-    launch.node(
-        packed ? adamw_kernel<G, 4> : adamw_kernel<G, 1>,
-        {ceil_div(state.count, int64_t{threads} * (packed ? 4 : 1)), threads},
-        [settings = op.settings, clock = op.clock] { return AdamWRule::at(settings, *clock); },
-        state, op.grad.as<G>());
+    dispatch_width(op.master.dtype(), packed, [&]<class S, int W>(S, Constant<W>) {
+      launch.node(
+          adamw_kernel<G, S, W>, {ceil_div(state.count, int64_t{threads} * W), threads},
+          [settings = op.settings, clock = op.clock] { return AdamWRule::at(settings, *clock); },
+          state, op.grad.as<G>());
+    });
   });
   return true;
 }

@@ -21,11 +21,11 @@ Cudnn::Key key_of(const TypedOp& op, Cudnn::Pass pass) {
 bool user_chose_another(const Launch& launch, std::string_view op) {
   const KernelChoices& choices = launch.call().executor().options().kernels;
   const auto chosen = choices.find(op);
-  return chosen != choices.end() && chosen->second.variant != "cudnn";
+  return chosen != choices.end() && !chosen->second.variant.starts_with("cudnn");
 }
 
 /// Why cuDNN cannot do this; empty if it can.
-std::string refusal(const Launch& launch, Cudnn::Key key, bool aligned) {
+std::string refusal(const Launch& launch, const Cudnn::Key& key, bool aligned) {
   if (!launch.gpu().options().cudnn) return "cuDNN is turned off";
   if (key.dtype != DType::kBF16) return "cuDNN's has no fp32";
   if (key.head_size % 8 != 0 || !aligned) return "cuDNN's needs heads of aligned 16-byte packs";
@@ -36,10 +36,14 @@ std::string refusal(const Launch& launch, Cudnn::Key key, bool aligned) {
       user_chose_another(launch, AttentionBackward::kName)) {
     return "with dropout, both passes must come from one variant";
   }
-  key.pass = Cudnn::Pass::kTraining;
-  const std::string forward = cudnn.prepare(key).refusal;
-  key.pass = Cudnn::Pass::kBackward;
-  return forward.empty() ? cudnn.prepare(key).refusal : forward;
+  const auto refusal_of = [&](Cudnn::Pass pass) {
+    Cudnn::Key other = key;
+    other.pass = pass;
+    return cudnn.prepare(other).refusal;
+  };
+  if (std::string forward = refusal_of(Cudnn::Pass::kTraining); !forward.empty()) return forward;
+  if (key.pass >= Cudnn::Pass::kBackward) return refusal_of(key.pass);
+  return refusal_of(Cudnn::Pass::kBackward).empty() ? "" : refusal_of(Cudnn::Pass::kAtomicBackward);
 }
 
 __global__ void seed_kernel(unsigned /*node*/, DropoutMask mask, uint64_t* seed_and_offset) {
@@ -87,9 +91,18 @@ bool forward(Launch& launch, const Attention& op) {
   return true;
 }
 
+template <Cudnn::Pass Which>
 bool backward(Launch& launch, const AttentionBackward& op) {
-  const Cudnn::Key key = key_of(op, Cudnn::Pass::kBackward);
-  if (!accepts(launch, key, all_aligned(op.qkv, op.y, op.lse, op.dy, op.dqkv))) return false;
+  const Cudnn::Key key = key_of(op, Which);
+  const bool aligned = all_aligned(op.qkv, op.y, op.lse, op.dy, op.dqkv);
+  if (Which == Cudnn::Pass::kBackward) {
+    if (!refusal(launch, key, aligned).empty()) return false;  // The other plan is tried next.
+  } else {
+    if (!accepts(launch, key, aligned)) return false;
+    notice_once(
+        "attention's backward pass takes cuDNN's non-deterministic plan, so this run will not "
+        "repeat bit for bit; --no-cudnn is slower, and repeats");
+  }
   Cudnn::Pointers pointers{{Cudnn::kDy, op.dy.data()}};
   add_parts(pointers, Cudnn::kDq, op.dqkv, op.shape);
   execute(launch, op, key, pointers);
@@ -101,7 +114,9 @@ const Registration<Variant> kVariants([] {
   return in_tier(
       Tier::kLibrary,
       {variant("cudnn", forward, {"heads", "kv_heads", "head_size", "window", "dropout", "no lse"}),
-       variant("cudnn", backward,
+       variant("cudnn", backward<Cudnn::Pass::kBackward>,
+               {"heads", "kv_heads", "head_size", "window", "dropout", "no dbias", "accumulate"}),
+variant("cudnn_atomic", backward<Cudnn::Pass::kAtomicBackward>,
                {"heads", "kv_heads", "head_size", "window", "dropout", "no dbias", "accumulate"})});
 });
 

@@ -271,10 +271,10 @@ const Registration<Variant> kVariants([] {
                 "accumulate"}),
        variant(
            "tiled", forward,
-           {"heads", "kv_heads", "head_size", "window", "sequence_starts", "dropout", "no lse"}),
+           {"heads", "kv_heads", "head_size", "window", "sequence_starts", "dropout", "no lse"}, Use::kLastResort),
        variant("tiled", backward,
                {"heads", "kv_heads", "head_size", "window", "sequence_starts", "dropout",
-                "no dbias", "accumulate"})});
+                "no dbias", "accumulate"}, Use::kLastResort)});
 });
 
 }  // namespace

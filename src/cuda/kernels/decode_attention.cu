@@ -144,7 +144,7 @@ const Registration<Variant> kVariants([] {
       Tier::kGeneric,
       {variant("packed", fill_packed),
        variant("in_registers", in_registers, {"heads", "kv_heads", "head_size", "window"}),
-       variant("simple", simple, {"heads", "kv_heads", "head_size", "window"})});
+       variant("simple", simple, {"heads", "kv_heads", "head_size", "window"}, Use::kLastResort)});
 });
 
 }  // namespace

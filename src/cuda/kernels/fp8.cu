@@ -159,10 +159,10 @@ bool rescale_each(Launch& launch, const Fp8Rescale& op) {
 const Registration<Variant> kVariants([] {
   return in_tier(Tier::kGeneric,
                  {variant("patches", cast_patches, {"no rows", "no columns", "in order"}),
-                  variant("scalar", cast_scalar, {"no rows", "no columns", "in order"}),
+                  variant("scalar", cast_scalar, {"no rows", "no columns", "in order"}, Use::kLastResort),
                   variant("patches", gelu_patches, {"no bias"}),
                   variant("patches", gelu_backward_patches, {"no dbias", "accumulate"}),
-                  variant("widened", widened, {"bias", "accumulate"}),
+                  variant("widened", widened, {"bias", "accumulate"}, Use::kLastResort),
                   variant("each", rescale_each, {"keep"})});
 });
 

@@ -298,7 +298,7 @@ const Registration<Variant> kVariants([] {
                  {variant("one_pass", one_pass,
                           {"dskip", "mean", "dweight", "dbias", "dx_bias", "rms", "accumulate"}),
                   variant("simple", simple,
-                          {"dskip", "mean", "dweight", "dbias", "dx_bias", "rms", "accumulate"}),
+                          {"dskip", "mean", "dweight", "dbias", "dx_bias", "rms", "accumulate"}, Use::kLastResort),
                   variant("staged", staged,
                           {"dskip", "mean", "dweight", "dbias", "dx_bias", "rms", "accumulate"})});
 });

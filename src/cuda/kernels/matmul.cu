@@ -103,9 +103,9 @@ const Registration<Variant> kVariants([] {
                   variant("cublaslt", with_cublaslt<MatmulWeightGrad>, {"accumulate"}),
                   variant("cublaslt", gelu_with_cublaslt),
                   variant("cublaslt", gelu_backward_with_cublaslt, {"no dbias", "accumulate"}),
-                  variant("tiled", tiled<Matmul>, {"bias", "accumulate"}),
-                  variant("tiled", tiled<MatmulInputGrad>, {"accumulate"}),
-                  variant("tiled", tiled<MatmulWeightGrad>, {"accumulate"})});
+                  variant("tiled", tiled<Matmul>, {"bias", "accumulate"}, Use::kLastResort),
+                  variant("tiled", tiled<MatmulInputGrad>, {"accumulate"}, Use::kLastResort),
+                  variant("tiled", tiled<MatmulWeightGrad>, {"accumulate"}, Use::kLastResort)});
 });
 
 }  // namespace

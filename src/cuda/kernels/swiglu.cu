@@ -1,14 +1,8 @@
-#include "cuda/kernels/pack.cuh"
+#include "cuda/kernels/swiglu.cuh"
 #include "ops/swiglu.h"
 
 namespace kiln::cuda {
 namespace {
-
-/// For bf16, the hardware's 2ˣ and reciprocal, whose errors are far below bf16's rounding.
-template <class T>
-__device__ float sigmoid(float x) {
-  return std::is_same_v<T, float> ? 1 / (1 + expf(-x)) : __fdividef(1, 1 + fast_exp2(-kLog2E * x));
-}
 
 /// A thread's pack of y, and where its gate lies in x. The blocks of a row follow each other.
 struct Place {
@@ -33,12 +27,12 @@ __global__ void __launch_bounds__(1024) forward_kernel(T* y, const T* x, int wid
   const auto up = Pack<T, W>::load(x + at.in_x + width);
   Floats<W> result;
 #pragma unroll
-  for (int i = 0; i < W; ++i) result[i] = gate[i] * sigmoid<T>(gate[i]) * up[i];
+  for (int i = 0; i < W; ++i) result[i] = SwigluPoint<T>(gate[i], up[i]).y();
   Pack<T, W>::of(result).store(y + at.in_y);
 }
 
 template <class T, int W>
-__global__ void __launch_bounds__(1024) backward_kernel(T* dx, const T* dy, const T* x, int width) {
+__global__ void __launch_bounds__(1024) backward_kernel(T* dx, T* y, const T* dy, const T* x, int width) {
   await_previous_kernel();
   const Place at = Place::of<W>(width);
   if (!at.is_inside) return;
@@ -47,12 +41,15 @@ __global__ void __launch_bounds__(1024) backward_kernel(T* dx, const T* dy, cons
   const auto d = Pack<T, W>::load(dy + at.in_y);
   Floats<W> dgate;
   Floats<W> dup;
+  Floats<W> result;
 #pragma unroll
   for (int i = 0; i < W; ++i) {
-    const float s = sigmoid<T>(gate[i]);
-    dgate[i] = d[i] * up[i] * s * fmaf(gate[i], 1 - s, 1);
-    dup[i] = d[i] * gate[i] * s;
+    const SwigluPoint<T> point(gate[i], up[i]);
+    dgate[i] = point.dgate(d[i]);
+    dup[i] = point.dup(d[i]);
+    result[i] = point.y();
   }
+  if (y != nullptr) Pack<T, W>::of(result).store(y + at.in_y);
   Pack<T, W>::of(dgate).store(dx + at.in_x);
   Pack<T, W>::of(dup).store(dx + at.in_x + width);
 }
@@ -74,16 +71,16 @@ bool forward(Launch& launch, const Swiglu& op) {
 }
 
 bool backward(Launch& launch, const SwigluBackward& op) {
-  dispatch_width(op.dy.dtype(), rows_are_packed(op.dy, op.x, op.dx),
+  dispatch_width(op.dy.dtype(), rows_are_packed(op.dy, op.x, op.dx, op.y),
                  [&]<class T, int W>(T, Constant<W>) {
-                   launch(backward_kernel<T, W>, grid_for(launch, op.dy, W), op.dx.as<T>(),
+                   launch(backward_kernel<T, W>, grid_for(launch, op.dy, W), op.dx.as<T>(), op.y.as<T>(),
                           op.dy.as<T>(), op.x.as<T>(), static_cast<int>(op.dy.cols()));
                  });
   return true;
 }
 
 const Registration<Variant> kVariants([] {
-  return in_tier(Tier::kGeneric, {variant("packed", forward), variant("packed", backward)});
+  return in_tier(Tier::kGeneric, {variant("packed", forward), variant("packed", backward, {"y"})});
 });
 
 }  // namespace

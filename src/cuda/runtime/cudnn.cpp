@@ -37,9 +37,9 @@ class GraphBuilder {
     const Node q = input(Cudnn::kQ);
     const Node k = input(Cudnn::kK);
     const Node v = input(Cudnn::kV);
-    if (key_.pass == Cudnn::Pass::kBackward) {
+    if (key_.pass >= Cudnn::Pass::kBackward) {
       auto options =
-          common<fe::graph::SDPA_backward_attributes>().set_deterministic_algorithm(true);
+          common<fe::graph::SDPA_backward_attributes>().set_deterministic_algorithm(key_.pass == Cudnn::Pass::kBackward);
       const auto [dq, dk, dv] = graph_.sdpa_backward(q, k, v, input(Cudnn::kY), input(Cudnn::kDy),
                                                      input(Cudnn::kLse), options);
       describe(dq->set_output(true), Cudnn::kDq);
@@ -153,7 +153,7 @@ void Cudnn::execute(const Key& key, Pointers& pointers, void* workspace, cudaStr
   check_cudnn(cudnnSetStream(handle, stream), "choosing a stream");
   // Captured from a stream, cuDNN 9.14's deterministic backward pass leaves copies from a host
   // buffer that it then frees. The graph that it builds itself owns its data.
-  if (key.pass == Pass::kBackward && is_recording(stream) && builds_cuda_graphs(graph)) {
+  if (key.pass >= Pass::kBackward && is_recording(stream) && builds_cuda_graphs(graph)) {
     record_child_graph(stream, [&](cudaGraph_t child) {
       expect(graph.populate_cuda_graph(handle, pointers, workspace, child));
     });

@@ -14,7 +14,8 @@ namespace kiln::cuda {
 /// cuDNN's flash attention. Only cudnn.cpp sees cudnn-frontend, which is slow to compile.
 class Cudnn {
  public:
-  enum class Pass : std::uint8_t { kInference, kTraining, kBackward };
+  /// The last adds up dQ with atomics, so its bits differ from run to run.
+  enum class Pass : std::uint8_t { kInference, kTraining, kBackward, kAtomicBackward };
 
   /// All that a plan depends on. Looking one up builds no graph.
   struct Key {

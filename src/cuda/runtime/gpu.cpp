@@ -3,37 +3,18 @@
 #include <nvtx3/nvToolsExt.h>
 
 #include "core/check.h"
+#include "cuda/runtime/cards.h"
 #include "cuda/runtime/graph.h"
+#include "system/environment.h"
 #include "system/log.h"
 
 namespace kiln::cuda {
 namespace {
 
-/// Dense peaks in TFLOP/s from NVIDIA's data sheets: bf16 with fp32 sums, and plain fp32.
-struct Card {
-  std::string_view name;
-  double bf16, fp32;
-};
-/// The first whose name is part of the device's is taken.
-constexpr std::array<Card, 9> kCards{{{"H100 PCIe", 756, 51},
-                                      {"H100 NVL", 835, 60},
-                                      {"H200 NVL", 835, 60},
-                                      {"H100 80GB HBM3", 989, 67},
-                                      {"H200", 989, 67},
-                                      {"A100", 312, 19.5},
-                                      {"L40S", 362, 91.6},
-                                      {"GeForce RTX 4090", 165.2, 82.6},
-                                      {"GeForce RTX 3090", 71, 35.6}}};
-
 DeviceInfo info_of(const cudaDeviceProp& properties) {
-  DeviceInfo info{static_cast<const char*>(properties.name), true, {}, {}, properties.l2CacheSize};
+  DeviceInfo info = info_by_name(static_cast<const char*>(properties.name));
+  info.cache_bytes = properties.l2CacheSize;
   info.has_fp8 = 10 * properties.major + properties.minor >= 89;
-  for (const Card& card : kCards) {
-    if (info.name.find(card.name) == std::string::npos) continue;
-    info.peak_bf16_flops = card.bf16 * 1e12;
-    info.peak_fp32_flops = card.fp32 * 1e12;
-    break;
-  }
   return info;
 }
 
@@ -104,9 +85,11 @@ std::unique_ptr<Backend> make_backend(const Options& options) {
 
 Gpu::Gpu(const Options& options)
     : options_(options),
+      portable_(environment("KILN_NO_HOPPER").value_or("0") != "0"),
       properties_(current_properties()),
       info_(info_of(properties_)),
       blas_(info_.name, options) {
+  if (portable_) notice_once("KILN_NO_HOPPER is set, so the kernels for Hopper are off");
   int lowest = 0;
   int highest = 0;
   check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "reading stream priorities");
@@ -117,6 +100,11 @@ Gpu::Gpu(const Options& options)
           "creating a stream");
     streams_.at(static_cast<std::size_t>(which)).reset(stream);
   }
+}
+
+int64_t Gpu::shared_bytes() const {
+  constexpr int64_t kLeastOfAnyCard = 99 << 10;
+  return portable_ ? kLeastOfAnyCard : static_cast<int64_t>(properties_.sharedMemPerBlockOptin);
 }
 
 MemoryInfo Gpu::memory() const {

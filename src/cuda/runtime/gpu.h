@@ -37,11 +37,17 @@ class Gpu final : public Backend {
   }
   [[nodiscard]] const Options& options() const { return options_; }
   [[nodiscard]] const cudaDeviceProp& properties() const { return properties_; }
+  [[nodiscard]] bool runs_hopper_kernels() const { return properties_.major == 9 && !portable_; }
+  /// Whether a kernel may start before the one before it has ended.
+  [[nodiscard]] bool starts_kernels_early() const { return !portable_; }
+  /// The most shared memory for one block, static and dynamic together.
+  [[nodiscard]] int64_t shared_bytes() const;
   [[nodiscard]] Blas& blas() { return blas_; }
   [[nodiscard]] Cudnn& cudnn() { return cudnn_; }
 
  private:
   Options options_;
+  bool portable_;  ///< KILN_NO_HOPPER is set, so the card does only what any other could.
   cudaDeviceProp properties_;
   DeviceInfo info_;
   std::array<Owned<cudaStream_t, cudaStreamDestroy>, 3> streams_;

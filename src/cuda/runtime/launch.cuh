@@ -60,9 +60,7 @@ class Launch {
   [[nodiscard]] cudaStream_t stream() const { return gpu_.stream(call_.stream()); }
   [[nodiscard]] int multiprocessors() const { return gpu_.properties().multiProcessorCount; }
   /// The most dynamic shared memory for one block, with room left for a reduction's own.
-  [[nodiscard]] int64_t shared_limit() const {
-    return static_cast<int64_t>(gpu_.properties().sharedMemPerBlockOptin) - 1024;
-  }
+  [[nodiscard]] int64_t shared_limit() const { return gpu_.shared_bytes() - 1024; }
   [[nodiscard]] int block_size(int preferred) const { return call_.block_size(preferred); }
 
   template <class T>
@@ -79,7 +77,7 @@ class Launch {
     if (grid.start == Start::kAllAtOnce) {
       start.id = cudaLaunchAttributeCooperative;
       start.val.cooperative = 1;
-    } else if (grid.start == Start::kEarly && can_wait(symbol)) {
+    } else if (grid.start == Start::kEarly && gpu_.starts_kernels_early() && can_wait(symbol)) {
       start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
       start.val.programmaticStreamSerializationAllowed = 1;
     }
@@ -142,11 +140,14 @@ class Launch {
     return static_cast<unsigned>(grid.blocks);
   }
 
-  static unsigned reserve_shared(const void* kernel, const Grid& grid) {
+  [[nodiscard]] unsigned reserve_shared(const void* kernel, const Grid& grid) const {
+    if (grid.shared_bytes < 32 << 10) return static_cast<unsigned>(grid.shared_bytes);
+    const cudaFuncAttributes attributes = attributes_of(kernel);
+    if (grid.shared_bytes + static_cast<int64_t>(attributes.sharedSizeBytes) > gpu_.shared_bytes())
+      throw Error("a kernel needs more shared memory than this GPU has");
     // The default limit is 48 KiB, static shared memory included. It is only ever raised, since a
     // graph may hold an earlier launch that needs more than this one.
-    if (grid.shared_bytes >= 32 << 10 &&
-        grid.shared_bytes > attributes_of(kernel).maxDynamicSharedSizeBytes) {
+    if (grid.shared_bytes > attributes.maxDynamicSharedSizeBytes) {
       check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                  static_cast<int>(grid.shared_bytes)),
             "reserving shared memory");

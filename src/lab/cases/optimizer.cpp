@@ -24,17 +24,20 @@ GlobalNorm global_norm(Maker& m) {
   return {m.gradient(all_parameters(m.s)), m.blank({1}, DType::kF32)};
 }
 
+/// With `Narrow`, the state is in the working precision.
+template <bool Narrow>
 AdamW adamw(Maker& m) {
+  const DType state = Narrow ? m.s.dtype : DType::kF32;
   const Shape flat = all_parameters(m.s);
   const Tensor decays = host_tensor({flat.size() / kParameterGranule}, DType::kU8);
   for (int64_t i = 0; i < decays.size(); i += 2) decays.as<uint8_t>()[i] = 1;
   return {.grad = m.gradient(flat),
           .norm = m.normal({1}, 0, 2, DType::kF32),
           .decays = m.upload(decays),
-          .m = m.normal(flat, 1, 0, DType::kF32),
-          .v = m.normal(flat, 0.1F, 1, DType::kF32),
-          .master = m.normal(flat, 0.02F, 0, DType::kF32),
-          .rounded = m.s.dtype == DType::kBF16 ? m.blank(flat) : Tensor(),
+          .m = m.normal(flat, 1, 0, state),
+          .v = m.normal(flat, 0.1F, 1, state),
+          .master = m.normal(flat, 0.02F, 0, state),
+          .rounded = m.s.dtype != state ? m.blank(flat) : Tensor(),
           .clock = &kClock};
 }
 
@@ -69,7 +72,7 @@ OutlierCheck outlier_check(Maker& m) {
 }
 
 const Registration<Case> kCases([] {
-  return std::vector{make_case(global_norm), make_case(adamw),
+  return std::vector{make_case(global_norm), make_case(adamw<false>), make_case(adamw<true>, "no master copy"),
                      make_case(muon<Projection::kQkv>, "qkv"),
                      make_case(muon<Projection::kDown>, "down"), make_case(outlier_check)};
 });

@@ -7,36 +7,88 @@ namespace {
 
 double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
 
-void compute(const Swiglu& op, Values& v) {
-  const int64_t width = op.y.cols();
-  const Vector& x = v["x"];
-  Vector& y = v["y"];
-  for (int64_t i = 0; i < op.y.size(); ++i) {
+/// `width` is that of the result.
+Vector swiglu(const Vector& x, int64_t width) {
+  Vector y(x.size() / 2);
+  for (int64_t i = 0; i < std::ssize(y); ++i) {
     const int64_t gate = i + i / width * width;
     y[i] = x[gate] * sigmoid(x[gate]) * x[gate + width];
   }
+  return y;
 }
 
-void compute(const SwigluBackward& op, Values& v) {
-  const int64_t width = op.dy.cols();
-  const Vector& x = v["x"];
-  const Vector& dy = v["dy"];
-  Vector& dx = v["dx"];
-  for (int64_t i = 0; i < op.dy.size(); ++i) {
+Vector swiglu_gradient(const Vector& dy, const Vector& x, int64_t width) {
+  Vector dx(x.size());
+  for (int64_t i = 0; i < std::ssize(dy); ++i) {
     const int64_t gate = i + i / width * width;
     dx[gate] = dy[i] * x[gate + width] * sigmoid(x[gate]) * (1 + x[gate] * sigmoid(-x[gate]));
     dx[gate + width] = dy[i] * x[gate] * sigmoid(x[gate]);
   }
+  return dx;
+}
+
+void compute(const Swiglu& op, Values& v) { v["y"] = swiglu(v["x"], op.y.cols()); }
+
+void compute(const SwigluBackward& op, Values& v) {
+  v["dx"] = swiglu_gradient(v["dy"], v["x"], op.dy.cols());
+  v["y"] = swiglu(v["x"], op.dy.cols());
 }
 
 double objective(const SwigluBackward& op, Values& v) {
-  v["y"] = v["dy"];
-  compute(Swiglu{op.x, op.dy}, v);
-  return dot(v["y"], v["dy"]);
+  return dot(swiglu(v["x"], op.dy.cols()), v["dy"]);
+}
+
+/// From `pre` with the large product in it.
+void finish_forward(const LowRankTerm& term, int64_t width, Values& v) {
+  if (term) add_linear(v["pre"], v["left"], v["right"], {}, term.left.cols());
+  v["y"] = swiglu(v["pre"], width);
+}
+
+void compute(const MatmulSwiglu& op, Values& v) {
+  add_linear(v["pre"], v["x"], v["weight"], {}, op.x.cols());
+  finish_forward(op.term, op.y.cols(), v);
+}
+
+void compute(const Fp8MatmulSwiglu& op, Values& v) {
+  add_fp8_product(v["pre"], op.product, v);
+  finish_forward(op.term, op.pre.cols() / 2, v);
+  if (op.cast) fill_cast(op.cast, v["y"], op.pre.cols() / 2, v);
+}
+
+/// The gradient of SwiGLU's result.
+template <class Backward>
+Vector incoming_gradient(const Backward& op, Values& v) {
+  Vector dy(op.pre.size() / 2);
+  if constexpr (std::is_same_v<Backward, MatmulSwigluBackward>) {
+    add_input_grad(dy, v["dy"], v["weight"], op.weight);
+  } else {
+    add_fp8_product(dy, op.product, v);
+  }
+  if (op.term) add_input_grad(dy, v["left"], v["right"], op.term.right);
+  return dy;
+}
+
+template <class Backward>
+void compute_backward(const Backward& op, Values& v) {
+  v["dpre"] = swiglu_gradient(incoming_gradient(op, v), v["pre"], op.pre.cols() / 2);
+  v["y"] = swiglu(v["pre"], op.pre.cols() / 2);
+  if constexpr (std::is_same_v<Backward, Fp8MatmulSwigluBackward>) {
+    if (op.cast) fill_cast(op.cast, v["dpre"], op.pre.cols(), v);
+  }
+}
+
+template <class Backward>
+double fused_objective(const Backward& op, Values& v) {
+  return dot(swiglu(v["pre"], op.pre.cols() / 2), incoming_gradient(op, v));
 }
 
 const Registration<Reference> kReferences([] {
-  return std::vector{reference<Swiglu>(compute), reference<SwigluBackward>(compute, objective)};
+  return std::vector{reference<Swiglu>(compute),
+                     reference<SwigluBackward>(compute, objective),
+                     reference<MatmulSwiglu>(compute),
+                     reference<Fp8MatmulSwiglu>(compute),
+                     reference<MatmulSwigluBackward>(compute_backward, fused_objective),
+                     reference<Fp8MatmulSwigluBackward>(compute_backward, fused_objective)};
 });
 
 }  // namespace
