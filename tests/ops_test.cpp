@@ -11,6 +11,7 @@
 #include "ops/attention.h"
 #include "ops/cross_entropy.h"
 #include "ops/decode.h"
+#include "ops/dequantize.h"
 #include "ops/embedding.h"
 #include "ops/gelu.h"
 #include "ops/norm.h"
@@ -163,6 +164,7 @@ TEST_P(EveryOp, Fp8WithPartTilesAndManyTiles) {
                       Fp8MatmulGeluBackward::kName, Fp8LayerNorm::kName,
                       Fp8LayerNormBackward::kName}};
   check({1, 80, 48, 1, 1}, casts);
+  check({1, 80, 48, 1, 331}, {{Fp8HeadLoss::kName, Fp8Dequantize::kName}});
   check({1, 48, 1600, 1, 1}, {{Fp8LayerNorm::kName, Fp8LayerNormBackward::kName}});
   if (compute().dtype != DType::kBF16) return;
   check({41, 1008, 64, 1, 1}, casts);

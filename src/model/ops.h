@@ -158,8 +158,7 @@ class Ops {
   void run_casting(const Op& op, const Fp8Tensor& cast);
   Fp8Tensor cast_to_fp8(const Tensor& x, const Fp8State& state, Fp8State::Site site);
   /// x · weightᵀ for a frozen weight, or x · weight if x is a gradient.
-  Fp8Product frozen_product(const Tensor& x, const Tensor& weight, const Fp8State& state,
-                            bool is_gradient);
+  Fp8Product frozen_product(const Tensor& x, const Linear& w, bool is_gradient);
   /// x · weightᵀ. Only the columns of x's cast stay in it.
   Fp8Product forward_product(MatmulInput& x, const Linear& w);
   /// Starts the weight's gradient on the side stream, and returns dy · weight.

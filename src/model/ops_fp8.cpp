@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "model/ops.h"
+#include "ops/dequantize.h"
 
 namespace kiln {
 namespace {
@@ -37,8 +38,8 @@ Fp8Tensor Ops::cast_to_fp8(const Tensor& x, const Fp8State& state, Fp8State::Sit
   return cast;
 }
 
-Fp8Product Ops::frozen_product(const Tensor& x, const Tensor& weight, const Fp8State& state,
-                               bool is_gradient) {
+Fp8Product Ops::frozen_product(const Tensor& x, const Linear& w, bool is_gradient) {
+  const Fp8State& state = w.base_fp8;
   // With no weight gradient to form, each factor is needed in one layout only.
   Fp8Tensor a = cast_at(state, is_gradient ? Fp8State::kOutputGrad : Fp8State::kInput);
   a.rows = allocate(x.shape(), is_gradient ? DType::kE5M2 : DType::kE4M3);
@@ -46,9 +47,11 @@ Fp8Product Ops::frozen_product(const Tensor& x, const Tensor& weight, const Fp8S
   run_casting(Fp8Cast{x, a}, a);
   Fp8Tensor b = cast_at(state, Fp8State::kWeight);
   Tensor& layout = is_gradient ? b.columns : b.rows;
-  layout =
-      allocate(is_gradient ? Shape{weight.cols(), weight.rows()} : weight.shape(), DType::kE4M3);
-  run_casting(Fp8Cast{weight, b}, b);
+  const Shape shape = w.shape();
+  layout = allocate(is_gradient ? Shape{shape[1], shape[0]} : shape, DType::kE4M3);
+  const QuantizedMatrix& stored = w.quantized;
+  stored ? run_casting(Fp8Dequantize{{stored.codes, stored.scales, {}, stored.is_fp8()}, b}, b)
+         : run_casting(Fp8Cast{w.weight.value, b}, b);
   return {a.rows, a.scale, layout, b.scale};
 }
 

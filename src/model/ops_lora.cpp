@@ -73,10 +73,9 @@ Tensor Ops::lora_linear(MatmulInput& x, const Linear& w) {
   Tensor y = like(x.plain, w.shape()[0]);
   const bool adapted = static_cast<bool>(w.adapter);
   if (const LowRankTerm term = adapter_term(x, w)) run(Matmul{term.left, term.right, {}, y});
-  const Tensor weight = base_weight(w);
   in_fp8(w.base_fp8)
-      ? run(Fp8Matmul{frozen_product(x.plain, weight, w.base_fp8, false), w.bias.value, y, adapted})
-      : run(Matmul{x.plain, weight, w.bias.value, y, adapted});
+      ? run(Fp8Matmul{frozen_product(x.plain, w, false), w.bias.value, y, adapted})
+      : run(Matmul{x.plain, base_weight(w), w.bias.value, y, adapted});
   return y;
 }
 
@@ -90,9 +89,8 @@ Tensor Ops::lora_linear_backward(const Tensor& dy, const MatmulInput& x, const L
       run(Dropout{dx, dx, dropout_at(adapter.dropout_site, adapter.dropout)});
     adapter_grads(dy, term, x, w);
   }
-  const Tensor weight = base_weight(w);
-  in_fp8(w.base_fp8) ? run(Fp8Matmul{frozen_product(dy, weight, w.base_fp8, true), {}, dx, adapted})
-                     : run(MatmulInputGrad{dy, weight, dx, adapted});
+  in_fp8(w.base_fp8) ? run(Fp8Matmul{frozen_product(dy, w, true), {}, dx, adapted})
+                     : run(MatmulInputGrad{dy, base_weight(w), dx, adapted});
   return dx;
 }
 

@@ -23,10 +23,9 @@ Activated Ops::linear_swiglu(MatmulInput& x, const Linear& w) {
   const Tensor pre = like(x.plain, 2 * width);
   const Tensor y = like(pre, width);
   const LowRankTerm term = adapter_term(x, w);
-  const Tensor weight = base_weight(w);
   in_fp8(w.base_fp8)
-      ? run(Fp8MatmulSwiglu{frozen_product(x.plain, weight, w.base_fp8, false), term, pre, y, {}})
-      : run(MatmulSwiglu{x.plain, weight, term, pre, y});
+      ? run(Fp8MatmulSwiglu{frozen_product(x.plain, w, false), term, pre, y, {}})
+      : run(MatmulSwiglu{x.plain, base_weight(w), term, pre, y});
   return {pre, y};
 }
 
@@ -52,11 +51,10 @@ MatmulInput Ops::swiglu_linear_backward(const MatmulInput& dy, const Activated& 
     return output_grad(dpre, w.up);
   }
   const LowRankTerm term = adapter_term_backward(dy.plain, down);
-  const Tensor weight = base_weight(down);
   in_fp8(down.base_fp8)
-      ? run(Fp8MatmulSwigluBackward{frozen_product(dy.plain, weight, down.base_fp8, true), term, pre,
+      ? run(Fp8MatmulSwigluBackward{frozen_product(dy.plain, down, true), term, pre,
                                     dpre, y_again, {}})
-      : run(MatmulSwigluBackward{dy.plain, weight, term, pre, dpre, y_again});
+      : run(MatmulSwigluBackward{dy.plain, base_weight(down), term, pre, dpre, y_again});
   if (term) adapter_grads(dy.plain, term, y, down);
   if (down.weight.grad)
     executor_.run_on_side_stream(

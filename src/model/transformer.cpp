@@ -48,6 +48,21 @@ void embedding_backward(Executor& executor, const Weights& w, const Batch& batch
         EmbeddingBackward{batch.tokens, saved.sorted_tokens, dy, w.wte.grad, dwpe, accumulate});
 }
 
+/// The head's weight for its backward matmuls in FP8, or nothing if they stay as they are.
+Fp8Tensor transposed_head(Executor& executor, const Weights& w) {
+  // For a narrower head, casting the logits' gradient costs about what the matmuls save.
+  constexpr int64_t kLeastChannels = 1024;
+  const Tensor& head = w.head.value;
+  if (!w.buffers.fp8 || head.cols() < kLeastChannels || getenv("K_NOHEAD")) return {};
+  const Fp8Tensor cast{{},
+                       executor.allocate({head.cols(), head.rows()}, DType::kE4M3),
+                       executor.allocate({1, kScaleFloats}, DType::kF32),
+                       executor.allocate({1}, DType::kF32),
+                       false};
+  cast_with_own_scale(executor, head, cast);
+  return cast;
+}
+
 }  // namespace
 
 Activations forward(Executor& executor, const Weights& w, const Batch& batch, Pass pass,
@@ -68,7 +83,13 @@ Activations forward(Executor& executor, const Weights& w, const Batch& batch, Pa
 
 Tensor cross_entropy_backward(Executor& executor, const Weights& w, const Batch& batch,
                               const Tensor& hidden, const Tensor& losses, const Pass& pass) {
-  const int64_t chunk = head_chunk_rows(hidden.rows(), w.head.value.rows());
+  const Fp8Tensor in_fp8 = transposed_head(executor, w);
+  // Each chunk reads and writes all of the weight's gradient, which takes many rows to repay. In
+  // FP8 the logits' casts take as much memory again.
+  const int64_t least_rows = w.head.grad ? 8192 : 0;
+  const int64_t copies = in_fp8 ? 2 : 1;
+  const int64_t chunk =
+      head_chunk_rows(hidden.rows(), copies * w.head.value.rows(), least_rows / copies);
   Tensor dx = executor.allocate(hidden.shape(), hidden.dtype());
   // Chunks add up in fp32, so that a bf16 gradient is rounded once however many there are.
   const Tensor& grad = w.head.grad;
@@ -77,7 +98,7 @@ Tensor cross_entropy_backward(Executor& executor, const Weights& w, const Batch&
   const Tensor total = widen ? executor.allocate(grad.shape(), DType::kF32) : grad;
   for (int64_t first = 0; first < hidden.rows(); first += chunk) {
     const int64_t count = std::min(chunk, hidden.rows() - first);
-    executor.run(HeadLoss{.x = hidden.matrix().slice(first, count),
+    const HeadLoss op{.x = hidden.matrix().slice(first, count),
                           .weight = w.head.value,
                           .targets = batch.targets.flat().slice(first, count),
                           .loss_weights = batch.loss_weights.flat().slice(first, count),
@@ -85,7 +106,8 @@ Tensor cross_entropy_backward(Executor& executor, const Weights& w, const Batch&
                           .dx = dx.matrix().slice(first, count),
                           .dweight = total,
                           .vocab = w.config().vocab,
-                          .accumulate = pass.accumulate || first > 0});
+                          .accumulate = pass.accumulate || first > 0};
+    in_fp8 ? executor.run(Fp8HeadLoss{op, in_fp8.columns, in_fp8.scale}) : executor.run(op);
   }
   if (widen) executor.run(Convert{total, grad});
   return dx;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/op.h"
+#include "ops/fp8.h"
 
 namespace kiln {
 
@@ -48,7 +48,25 @@ struct HeadLoss {
   static int roundings(std::string_view output) { return output == "losses" ? 1 : 3; }
 };
 
-/// How many rows of logits exist at a time.
-[[nodiscard]] int64_t head_chunk_rows(int64_t rows, int64_t padded_vocab);
+/// HeadLoss, whose two backward matmuls may be in FP8. The losses stay as exact. `transposed` has
+/// the weight's columns in E4M3, in order.
+struct Fp8HeadLoss {
+  static constexpr std::string_view kName = "fp8_head";
+  HeadLoss plain;
+  Tensor transposed, transposed_scale;
+
+  auto fields() {
+    return std::array{nested(plain), in("transposed", transposed),
+                      in("transposed_scale", transposed_scale)};
+  }
+  [[nodiscard]] double flops() const { return plain.flops(); }
+  /// A rounding to E5M2 errs as much as 32 to bf16, and one to E4M3 as 16.
+  static int roundings(std::string_view output) {
+    return HeadLoss::roundings(output) + (output == "losses" ? 0 : 32 + 16);
+  }
+};
+
+/// How many rows of logits exist at a time. A chunk may have `least_rows` whatever the vocabulary.
+[[nodiscard]] int64_t head_chunk_rows(int64_t rows, int64_t padded_vocab, int64_t least_rows = 0);
 
 }  // namespace kiln

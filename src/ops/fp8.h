@@ -58,7 +58,7 @@ struct Fp8Product {
   [[nodiscard]] double flops() const { return matmul_flops(a.size(), b.rows()); }
 };
 
-/// Casts x. Either of the two layouts may be left out.
+/// Casts x. Either of the two layouts may be left out, or both, to find `amax` alone.
 struct Fp8Cast {
   static constexpr std::string_view kName = "fp8_cast";
   Tensor x;
@@ -67,6 +67,11 @@ struct Fp8Cast {
   auto fields() { return std::array{in("x", x), nested(cast)}; }
   static double flops() { return 0; }
 };
+
+class Executor;
+
+/// Casts x by a scale that it finds first, at the cost of reading x twice.
+void cast_with_own_scale(Executor& executor, const Tensor& x, const Fp8Tensor& cast);
 
 /// y = product + bias. It serves the forward pass and both gradients.
 struct Fp8Matmul {

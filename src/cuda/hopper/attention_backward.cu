@@ -143,7 +143,7 @@ void launch_backward(const Launch& launch, const AttentionBackward& op, const Fp
   const bool sums_columns = Shared::kNarrow && op.dbias;
   // With about three jobs for each multiprocessor in a set, a job starts long enough after the one
   // whose dQ it adds to, and the set's Q, dY and dQ still mostly stay in L2.
-  const int64_t largest_set = int64_t{knob("K_SET", 3)} * launch.multiprocessors() / blocks;
+  const int64_t largest_set = int64_t{3} * launch.multiprocessors() / blocks;
   const BackwardProblem p{
       .qkv = tensor_map(op.qkv, kQueries, sizes.batch),
       .dy = tensor_map(op.dy, kQueries, sizes.batch),
@@ -159,6 +159,7 @@ void launch_backward(const Launch& launch, const AttentionBackward& op, const Fp
       .sizes = sizes,
       .order = JobOrder::of(launch, sizes, blocks, largest_set),
       .tiles = static_cast<int>(2 * blocks),
+      .skip = knob("K_SKIP", 0),
       .cast = Casts ? CastTiles::of(cast) : CastTiles{}};
   constexpr int kPrepareThreads = 256;
   launch(prepare_kernel<Shared::kHeadSize>,
@@ -171,17 +172,10 @@ void launch_backward(const Launch& launch, const AttentionBackward& op, const Fp
                : sum_columns(launch, {op.dqkv, op.dbias, op.accumulate});
 }
 
-using Narrow = BackwardSharedOf<64, 4, 2, 3>;
-static_assert(sizeof(BackwardSharedOf<128, 3, 1, 3>) <= 227 << 10);
-
 bool backward(Launch& launch, const AttentionBackward& op) {
   if (!can_take(launch, op) || !all_aligned(op.dy, op.dqkv)) return false;
-  if (op.shape.head_size == 64 && knob("K_WIDE", 0) == 1) launch_backward<BackwardSharedOf<64, 4, 2, 3, false>>(launch, op);
-  else if (op.shape.head_size == 64 && knob("K_WIDE", 0) == 2) launch_backward<BackwardSharedOf<64, 4, 2, 3, true, false>>(launch, op);
-  else if (op.shape.head_size == 64) launch_backward<Narrow>(launch, op);
-  else if (knob("K_WIDE", 0) == 0) launch_backward<BackwardSharedOf<128, 2, 2, 3>>(launch, op);
-  else if (knob("K_WIDE", 0) == 1) launch_backward<BackwardSharedOf<128, 3, 1, 3>>(launch, op);
-  else launch_backward<BackwardSharedOf<128, 3, 2, 2>>(launch, op);
+  op.shape.head_size == 64 ? launch_backward<BackwardShared<64>>(launch, op)
+                           : launch_backward<BackwardShared<128>>(launch, op);
   return true;
 }
 
@@ -190,7 +184,7 @@ bool casting_backward(Launch& launch, const Fp8AttentionBackward& op) {
   if (!can_take(launch, plain) || plain.shape.head_size != 64 || !all_aligned(plain.dy) ||
       plain.dqkv || plain.qkv.shape()[1] % kQueries != 0 || !CastTiles::can_take(op.cast))
     return false;
-  launch_backward<Narrow, true>(launch, plain, op.cast);
+  launch_backward<BackwardShared<64>, true>(launch, plain, op.cast);
   return true;
 }
 

@@ -47,6 +47,7 @@ struct BackwardProblem {
   Sizes sizes;
   JobOrder order;
   int tiles;       ///< Of queries, rounded up to whole jobs.
+  int skip;
   CastTiles cast;  ///< Takes the place of dqkv, in the kernel that casts.
 };
 
@@ -83,18 +84,16 @@ struct alignas(16) BackwardJob {
   [[nodiscard]] __device__ bool completes(int tile) const { return tile < first_tile + 2; }
 };
 
-template <int HeadSize, int QuerySlots, int ScoreSlots, int Adders, bool Early = true, bool Both = HeadSize == 64>
-struct BackwardSharedOf {
-  static constexpr bool kBoth = Both;
-  static constexpr bool kEarly = Early;
+template <int HeadSize>
+struct BackwardShared {
   static constexpr int kHeadSize = HeadSize;
   static constexpr int kChunks = HeadSize / kTileCols;
   /// Narrow heads leave room in registers for K and V, and the next job's can then load early. With
   /// wide ones the matmuls read them from here, and results leave through V's place.
   static constexpr bool kNarrow = HeadSize == 64;
-  static constexpr int kQuerySlots = QuerySlots;
-  static constexpr int kScoreSlots = ScoreSlots;
-  static constexpr int kAdders = Adders;
+  static constexpr int kQuerySlots = kNarrow ? 4 : 2;
+  static constexpr int kScoreSlots = 2;
+  static constexpr int kAdders = 3;
 
   Tile k[2][kChunks], v[kNarrow ? 2 + 4 : 2][kChunks];
   Tile q[kQuerySlots][kChunks], dy[kQuerySlots][kChunks];

@@ -97,10 +97,10 @@ class KeyWarp {
     // Only once the last step's P and dS are done with is there room in registers for dP. With wide
     // heads that takes until this step's P is in bf16.
     wait_matmuls<1>();
-    if constexpr (Shared::kBoth) start_product(dp, v_, s_.v[half_], s_.dy[slot]);
+    if constexpr (Shared::kNarrow) start_product(dp, v_, s_.v[half_], s_.dy[slot]);
     if (!first) s_.query_ring.empty(step_ - 1).arrive_as_warp();
 
-    wait_matmuls<Shared::kBoth ? 1 : 0>();
+    wait_matmuls<Shared::kNarrow ? 1 : 0>();
     pin(scores);
     hide_unseen(scores, tile, diagonal);
 #pragma unroll
@@ -109,9 +109,10 @@ class KeyWarp {
       scores[i] = fast_exp2(fmaf(scores[i], kScale<kHeadSize> * kLog2E, shift));
     }
     Slab probabilities;
-    if constexpr (Shared::kBoth) {
+    if constexpr (Shared::kNarrow) {
       // This wait is a loop. It keeps the assembler from moving the next one before the exponentials.
-      if constexpr (Shared::kEarly) { pin(scores); s_.score_ring.wait_empty(step_); }
+      pin(scores);
+ s_.score_ring.wait_empty(step_);
       wait_matmuls<0>();
       probabilities = Slab::of(scores);
     } else {
@@ -127,18 +128,17 @@ class KeyWarp {
     for (int i = 0; i < 32; ++i) {
       dp[i] = scores[i] * (dp[i] - stat_for(s_.stats[slot].delta[i / 8][lane_index() % 4], i));
     }
-    if constexpr (!Shared::kBoth) {  // dS takes P's registers.
+    if constexpr (!Shared::kNarrow) {  // dS takes P's registers.
       pin(dp);
-      if constexpr (Shared::kEarly) s_.score_ring.wait_empty(step_);
+      s_.score_ring.wait_empty(step_);
       wait_matmuls<0>();
       pin(dp);
     }
     Slab ds = Slab::of(dp);
-    if constexpr (!Shared::kEarly) s_.score_ring.wait_empty(step_);
     ds.store(s_.ds[step_ % Shared::kScoreSlots][half_].address(first_row()));
 
     pin(ds.pairs);
-    if constexpr (Shared::kBoth) start_sum(dv, probabilities, s_.dy[slot]);
+    if constexpr (Shared::kNarrow) start_sum(dv, probabilities, s_.dy[slot]);
     start_sum(dk, ds, s_.q[slot]);
     publish_shared();
     s_.score_ring.full(step_).arrive_as_warp();

@@ -29,42 +29,47 @@ struct CastTiles {
     float largest = 0;
 #pragma unroll
     for (int step = 0; step < Cols / 16; ++step) {
-      largest = fmaxf(largest, stage_step<Format, Cols>(values + 8 * step, step, factor, warp,
-                                                        rows_tile, columns_tile));
+      stage_step<Cols>(encode<Format>(values + 8 * step, factor, largest), step, warp, rows_tile,
+                       columns_tile);
     }
     publish_shared();
     return largest;
   }
 
-  /// The same for the 16 columns of one step, which are left to be published.
-  template <DType Format, int Cols = kSide>
-  __device__ static float stage_step(const float* values, int step, float factor, int warp,
-                                     uint32_t rows_tile, uint32_t columns_tile) {
+  /// A lane's 8 values of the 16 columns of one step. Each word has two columns of its upper row,
+  /// and then of its lower.
+  template <DType Format>
+  __device__ static uint2 encode(const float* values, float factor, float& largest) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) largest = fmaxf(largest, fabsf(values[i]));
+    const auto word = [factor](const float* v) {
+      return __byte_perm(to_fp8_pair<Format>(v[0] * factor, v[1] * factor),
+                         to_fp8_pair<Format>(v[2] * factor, v[3] * factor), 0x5410);
+    };
+    return {word(values), word(values + 4)};
+  }
+
+  /// Writes one step's codes to both tiles, and leaves them to be published.
+  template <int Cols = kSide>
+  __device__ static void stage_step(uint2 codes, int step, int warp, uint32_t rows_tile,
+                                    uint32_t columns_tile) {
     const int lane = lane_index();
     const int row = warp * kWarpRows + lane / 4;
     const uint32_t chunk =
         Cols == kSide ? chunk_at(rows_tile, row, step) : rows_tile + row * Cols + 16 * step;
-    float largest = 0;
-    uint32_t interleaved[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const float* v = values + 4 * i;
-      largest =
-          fmaxf(fmaxf(largest, fmaxf(fabsf(v[0]), fabsf(v[1]))), fmaxf(fabsf(v[2]), fabsf(v[3])));
-      const uint32_t upper = to_fp8_pair<Format>(v[0] * factor, v[1] * factor);
-      const uint32_t lower = to_fp8_pair<Format>(v[2] * factor, v[3] * factor);
+      const uint32_t word = i == 0 ? codes.x : codes.y;
       asm volatile("st.shared.u16 [%0], %1; st.shared.u16 [%0 + %3], %2;" ::"r"(
                        chunk + 8 * i + lane % 4 * 2),
-                   "h"(static_cast<uint16_t>(upper)), "h"(static_cast<uint16_t>(lower)), "n"(8 * Cols)
+                   "h"(static_cast<uint16_t>(word)), "h"(static_cast<uint16_t>(word >> 16U)), "n"(8 * Cols)
                    : "memory");
-      interleaved[i] = __byte_perm(upper, lower, 0x5140);
     }
     // Rows r and r + 8 of a column move as one 16-bit element.
     asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(
                      chunk_at(columns_tile, 16 * step + lane % 16, warp)),
-                 "r"(interleaved[0]), "r"(interleaved[1])
+                 "r"(__byte_perm(codes.x, 0, 0x3120)), "r"(__byte_perm(codes.y, 0, 0x3120))
                  : "memory");
-    return largest;
   }
 
   /// One thread calls this, once all four warps have staged their rows.

@@ -191,7 +191,7 @@ __device__ void consume_tiles(const GemmProblem& p, const Epilogue& epilogue, Ge
     multiply_tile<Form::kLayoutB, Form::kFormatA>(sums, shared, first_turn, p.product.depth, false);
     // A barrier tells only two phases apart, so the other warpgroup must not get to a slot's next.
     for (int stage = 0; stage < term_depth; ++stage) shared.ring.wait_full(term_turn + stage);
-    if (p.has_tile(i + 1)) asm volatile("bar.arrive %0, %1;" ::"r"(2 - group), "n"(2 * kWarpgroup));
+    if (p.has_tile(i + 1)) arrive_at_barrier(2 - group, 2 * kWarpgroup);
     finish_stage(sums, shared, term_turn - 1);
     if constexpr (Form::kTakesTerm) {
       if constexpr (Form::kFormatA != DType::kBF16) epilogue.rescale(sums);

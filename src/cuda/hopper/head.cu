@@ -5,8 +5,12 @@
 // log S. With S taken from the target's entry of E, and w the row's loss weight, the logits'
 // gradient is E · w/S. That factor moves to the small side of each matmul: dx = (E · weight) · w/S,
 // and dweight = Eᵀ · (x · w/S). bf16 has fp32's range, so E loses nothing by being unnormalised.
+//
+// FP8 lacks that range, so there one more pass divides each row by its target's entry, which is its
+// largest, and casts it. That divisor joins the row's factor. The target's entry is then exact.
 
 #include "cuda/hopper/gemm.cuh"
+#include "cuda/kernels/cast.cuh"
 #include "ops/cross_entropy.h"
 
 namespace kiln::cuda::hopper {
@@ -16,6 +20,8 @@ namespace {
 /// Below this, neither E · weight overflows nor x · w/S underflows.
 constexpr float kLargestSum = 0x1p80F;
 constexpr int kThreads = 256;
+/// The largest power of two in E5M2, which a row's target gets.
+constexpr float kFp8Target = 0x1p15F;
 using Pack8 = Pack<bf16, 8>;
 
 struct Head {
@@ -27,6 +33,8 @@ struct Head {
   float* partial_sums;  ///< (column tiles, rows)
   float* target_logits;
   float* factors;  ///< w/S
+  float* cast_factors;  ///< For each row of E, only in FP8.
+  Fp8Scale* cast_scale;  ///< What is left of those factors in the cast.
   bf16* scaled_x;
   int rows, channels, vocab, padded_vocab;
 
@@ -121,11 +129,19 @@ __device__ void finish_row(const Head& h, int64_t row, float sum) {
     excess = redone.x - h.target_logits[row];
     sum = redone.y;
   }
-  const float factor = target == kNoTarget ? 0 : h.loss_weights[row] / sum;
+  const bf16 of_target = expf(-excess) - sum;
+  float factor = target == kNoTarget ? 0 : h.loss_weights[row] / sum;
+  if (h.cast_factors != nullptr) {
+    // For a sure answer the subtraction leaves only rounding errors, and other entries may be larger.
+    const float divisor = target == kNoTarget ? 1 : fmaxf(fabsf(of_target), 0x1p-16F * sum);
+    factor *= divisor;
+    if (lane_index() == 0) h.cast_factors[row] = kFp8Target / divisor;
+    if (lane_index() == 0 && row == 0) *h.cast_scale = {1 / kFp8Target, kFp8Target};
+  }
   if (lane_index() == 0) {
     h.factors[row] = factor;
     h.losses[row] = target == kNoTarget ? 0 : excess + logf(sum);
-    if (target != kNoTarget) h.exps[row * h.padded_vocab + target] = expf(-excess) - sum;
+    if (target != kNoTarget) h.exps[row * h.padded_vocab + target] = of_target;
   }
   for (int c = 8 * lane_index(); c < h.channels && h.scaled_x != nullptr; c += 8 * kWarp) {
     Floats<8> x = Pack8::load(h.x + row * h.channels + c).floats();
@@ -161,46 +177,124 @@ __global__ void scale_rows_kernel(Head h, bf16* dx, const float* unscaled) {
   Pack<bf16, 4>::of(values).store(dx + at);
 }
 
-bool head_loss(Launch& launch, const HeadLoss& op) {
-  if (!gemm_can_take(launch, op.x, op.weight, op.dx) || op.weight.rows() % 8 != 0) return false;
-  Call& call = launch.call();
-  const int64_t rows = op.x.rows();
-  const Tensor exps = call.scratch({rows, op.weight.rows()}, DType::kBF16);
-  const Tensor scaled_x = op.dweight ? call.scratch(op.x.shape(), DType::kBF16) : Tensor();
-  const Tensor unscaled_dx = call.scratch(op.x.shape(), DType::kF32);
-  const Gemm input_grad = gemm_of(MatmulInputGrad{exps, op.weight, unscaled_dx});
-  const Gemm weight_grad = gemm_of(MatmulWeightGrad{exps, scaled_x, op.dweight, op.accumulate});
-  Blas& blas = launch.gpu().blas();
-  if (!blas.supports(input_grad) || (op.dweight && !blas.supports(weight_grad))) return false;
+__global__ void __launch_bounds__(kThreads)
+    cast_exps_kernel(CastRef cast, const bf16* __restrict__ exps, const float* __restrict__ factors) {
+  await_previous_kernel();
+  const Patch::Place at = Patch::place_in(cast);
+  if (!at.is_inside) return;
+  Patch patch;
+  float unused_largest = 0;
+#pragma unroll
+  for (int i = 0; i < Patch::kRows; ++i) {
+    const Floats<8> values = Pack8::load(exps + (at.row + i) * cast.cols + at.col).floats();
+    patch.set(i, to_fp8_pack<DType::kE5M2>(values, factors[at.row + i], unused_largest));
+  }
+  patch.store(cast, at.row, at.col);
+}
 
-  const auto column_tiles = static_cast<int>(ceil_div(exps.cols(), kGemmCols));
+/// The tensors between the forward matmul and the two backward ones.
+struct Scratch {
+  Scratch(Call& call, const HeadLoss& op)
+      : exps(call.scratch({op.x.rows(), op.weight.rows()}, DType::kBF16)),
+        scaled_x(op.dweight ? call.scratch(op.x.shape(), DType::kBF16) : Tensor()),
+        unscaled_dx(call.scratch(op.x.shape(), DType::kF32)) {}
+
+  Tensor exps, scaled_x, unscaled_dx;
+};
+
+bool can_take(const Launch& launch, const HeadLoss& op) {
+  return gemm_can_take(launch, op.x, op.weight, op.dx) && op.weight.rows() % 8 == 0;
+}
+
+/// Fills the losses, E and the scaled x. Only FP8 has a `cast_scale`.
+Head find_losses(const Launch& launch, const HeadLoss& op, const Scratch& scratch,
+                 const Tensor& cast_scale = {}) {
+  const int64_t rows = op.x.rows();
+  const auto column_tiles = static_cast<int>(ceil_div(op.weight.rows(), kGemmCols));
   const Head h{.x = op.x.as<bf16>(),
                .weight = op.weight.as<bf16>(),
                .targets = op.targets.as<int32_t>(),
                .loss_weights = op.loss_weights.as<float>(),
                .losses = op.losses.as<float>(),
-               .exps = exps.as<bf16>(),
+               .exps = scratch.exps.as<bf16>(),
                .partial_sums = launch.scratch<float>(column_tiles * rows),
                .target_logits = launch.scratch<float>(rows),
                .factors = launch.scratch<float>(rows),
-               .scaled_x = scaled_x.as<bf16>(),
+               .cast_factors = cast_scale ? launch.scratch<float>(rows) : nullptr,
+               .cast_scale = static_cast<Fp8Scale*>(cast_scale.data()),
+               .scaled_x = scratch.scaled_x.as<bf16>(),
                .rows = static_cast<int>(rows),
                .channels = static_cast<int>(op.x.cols()),
                .vocab = static_cast<int>(op.vocab),
-               .padded_vocab = static_cast<int>(exps.cols())};
+               .padded_vocab = static_cast<int>(op.weight.rows())};
   launch(target_logits_kernel, {ceil_div(rows * kWarp, kThreads), kThreads, 0, Start::kEarly}, h);
-  gemm<ForwardGemm>(launch, op.x, op.weight, ExpEpilogue{tensor_map(exps, kWarpRows), h});
+  gemm<ForwardGemm>(launch, op.x, op.weight, ExpEpilogue{tensor_map(scratch.exps, kWarpRows), h});
   launch(losses_kernel, {ceil_div(rows, kWarp), kWarp * kWarp, 0, Start::kEarly}, h, column_tiles);
+  return h;
+}
+
+void scale_dx(const Launch& launch, const Head& h, const Tensor& dx, const Tensor& unscaled) {
+  launch(scale_rows_kernel, {ceil_div(dx.size() / 4, kThreads), kThreads, 0, Start::kEarly}, h,
+         dx.as<bf16>(), unscaled.as<float>());
+}
+
+bool head_loss(Launch& launch, const HeadLoss& op) {
+  if (!can_take(launch, op)) return false;
+  Call& call = launch.call();
+  const Scratch scratch(call, op);
+  const Gemm input_grad = gemm_of(MatmulInputGrad{scratch.exps, op.weight, scratch.unscaled_dx});
+  const Gemm weight_grad =
+      gemm_of(MatmulWeightGrad{scratch.exps, scratch.scaled_x, op.dweight, op.accumulate});
+  Blas& blas = launch.gpu().blas();
+  if (!blas.supports(input_grad) || (op.dweight && !blas.supports(weight_grad))) return false;
+
+  const Head h = find_losses(launch, op, scratch);
   blas.multiply(call, input_grad);
-  launch(scale_rows_kernel, {ceil_div(op.x.size() / 4, kThreads), kThreads, 0, Start::kEarly}, h,
-         op.dx.as<bf16>(), unscaled_dx.as<float>());
+  scale_dx(launch, h, op.dx, scratch.unscaled_dx);
   if (op.dweight) blas.multiply(call, weight_grad);
+  return true;
+}
+
+bool fp8_head_loss(Launch& launch, const Fp8HeadLoss& fp8_op) {
+  const HeadLoss& op = fp8_op.plain;
+  const int64_t rows = op.x.rows();
+  const int64_t tokens = op.weight.rows();
+  if (!can_take(launch, op) || rows % Patch::kRows != 0) return false;
+  Call& call = launch.call();
+  const Scratch scratch(call, op);
+  const auto columns = [&](int64_t count, DType format) {
+    return op.dweight ? call.scratch({count, rows}, format) : Tensor();
+  };
+  const Fp8Tensor exps{call.scratch({rows, tokens}, DType::kE5M2), columns(tokens, DType::kE5M2),
+                       call.scratch({1, kScaleFloats}), {}};
+  const Fp8Tensor x{{}, columns(op.x.cols(), DType::kE4M3), call.scratch({1, kScaleFloats}),
+                    call.scratch({1})};
+  const Gemm input_grad = gemm_of(Fp8Matmul{
+      {exps.rows, exps.scale, fp8_op.transposed, fp8_op.transposed_scale}, {}, scratch.unscaled_dx});
+  const Gemm weight_grad = gemm_of(
+      Fp8Matmul{{exps.columns, exps.scale, x.columns, x.scale}, {}, op.dweight, op.accumulate});
+  Blas& blas = launch.gpu().blas();
+  if (!blas.supports(input_grad) || (op.dweight && !blas.supports(weight_grad))) return false;
+
+  const Head h = find_losses(launch, op, scratch, exps.scale);
+  launch(cast_exps_kernel,
+         {ceil_div(Patch::warps_for(rows, tokens), kThreads / kWarp), kThreads, 0, Start::kEarly},
+         CastRef::of(exps, scratch.exps), h.exps, h.cast_factors);
+  blas.multiply(call, input_grad);
+  scale_dx(launch, h, op.dx, scratch.unscaled_dx);
+  if (!op.dweight) return true;
+  // The parts of this variant are no ops of their own, so no observer sees them.
+  Arena no_memory;
+  Executor inner(launch.gpu(), no_memory, {.dry = launch.dry()});
+  cast_with_own_scale(inner, scratch.scaled_x, x);
+  blas.multiply(call, weight_grad);
   return true;
 }
 
 const Registration<Variant> kVariants([] {
   return in_tier(Tier::kHopper,
-                 {variant("hopper", head_loss, {"vocab", "no dweight", "accumulate"})});
+                 {variant("hopper", head_loss, {"vocab", "no dweight", "accumulate"}),
+variant("hopper", fp8_head_loss, {"vocab", "no dweight", "accumulate"})});
 });
 
 }  // namespace

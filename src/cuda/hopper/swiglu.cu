@@ -121,13 +121,21 @@ struct BackwardInputs : GatedEpilogue {
     bring_tile_to_l2(pre, of_values(place(tile, slab)));
   }
 
+  /// A slab's gates and values, of which a step loads its own part.
+  struct Operands {
+    Slab gates, values;
+
+    __device__ void load(const GemmTile& tile, int buffer, int step) {
+      load_blocks(gates.pairs + 4 * step, Slab::in_rows(tile.buffer(buffer), step));
+      load_blocks(values.pairs + 4 * step, Slab::in_rows(tile.buffer(buffer + 1), step));
+    }
+  };
+
   /// For the 16 columns of one step. `dy` becomes the gates' gradient.
-  __device__ static void differentiate(const GemmTile& tile, int buffer, int step, float* dy,
+  __device__ static void differentiate(const Operands& operands, int step, float* dy,
                                        float (&dup)[8], uint32_t* y_pairs) {
-    uint32_t gates[4];
-    uint32_t values[4];
-    load_blocks(gates, Slab::in_rows(tile.buffer(buffer), step));
-    load_blocks(values, Slab::in_rows(tile.buffer(buffer + 1), step));
+    const uint32_t* gates = operands.gates.step(step);
+    const uint32_t* values = operands.values.step(step);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const SwigluPoint<bf16> low(low_of(gates[i]), low_of(values[i]));
@@ -166,11 +174,13 @@ struct BackwardEpilogue : BackwardInputs {
       bring_to_l2(tile, slab + 2);
       tile.loaded[slab].wait(tile.turn);
       Slab result;
+      Operands operands;
 #pragma unroll
       for (int step = 0; step < Slab::kSteps; ++step) {
         float* dy = sums[slab % kGemmHalves] + slab / kGemmHalves * 2 * Slab::kPairs + 8 * step;
         float dup[8];
-        differentiate(tile, buffer, step, dy, dup, result.pairs + 4 * step);
+        operands.load(tile, buffer, step);
+        differentiate(operands, step, dy, dup, result.pairs + 4 * step);
         replace(dy, tile.buffer(buffer), step);
         replace(dup, tile.buffer(buffer + 1), step);
       }
@@ -205,26 +215,41 @@ struct CastingBackwardEpilogue : BackwardInputs {
     const CastBuffers of_gates = CastBuffers::of(tile, 0);
     const CastBuffers of_ups = CastBuffers::of(tile, 1);
     float largest = 0;
-    const auto stage = [&](const float* values, int step, const CastBuffers& to) {
-      largest = fmaxf(largest, CastTiles::stage_step<DType::kE5M2>(
-                                   values, step, factor, tile.warp % 4, to.rows_tile, to.columns_tile));
-    };
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       bring_to_l2(tile, slab + 3);
-      wait_stores_read<0>();
-      tile.sync_warpgroup();
       tile.loaded[slab].wait(tile.turn);
+      // Once the first slab's sums are gone, there are registers to empty the buffers at once.
+      Operands operands;
+      if (slab > 0) {
+#pragma unroll
+        for (int step = 0; step < Slab::kSteps; ++step) operands.load(tile, 0, step);
+        pin(operands.gates.pairs);
+        pin(operands.values.pairs);
+        __syncwarp();
+        if (slab + 1 < kSlabs) fetch(tile, slab + 1, 0);
+      }
+      uint2 dgates[Slab::kSteps];
+      uint2 dups[Slab::kSteps];
 #pragma unroll
       for (int step = 0; step < Slab::kSteps; ++step) {
         float* dy = sums[slab % kGemmHalves] + slab / kGemmHalves * 2 * Slab::kPairs + 8 * step;
         float dup[8];
         uint32_t unused_y[4];
-        differentiate(tile, 0, step, dy, dup, unused_y);
-        stage(dy, step, of_gates);
-        stage(dup, step, of_ups);
+        if (slab == 0) operands.load(tile, 0, step);
+        differentiate(operands, step, dy, dup, unused_y);
+        dgates[step] = CastTiles::encode<DType::kE5M2>(dy, factor, largest);
+        dups[step] = CastTiles::encode<DType::kE5M2>(dup, factor, largest);
       }
-      if (slab + 1 < kSlabs) fetch(tile, slab + 1, 0);
+      if (slab == 0) fetch(tile, 1, 0);
+      wait_stores_read<0>();
+      tile.sync_warpgroup();
+#pragma unroll
+      for (int step = 0; step < Slab::kSteps; ++step) {
+        CastTiles::stage_step(dgates[step], step, tile.warp % 4, of_gates.rows_tile,
+                              of_gates.columns_tile);
+        CastTiles::stage_step(dups[step], step, tile.warp % 4, of_ups.rows_tile, of_ups.columns_tile);
+      }
       publish_shared();
       tile.sync_warpgroup();
       if (const Coordinates at = place(tile, slab); threadIdx.x % kWarpgroup == 0 && at.col < width) {

@@ -46,22 +46,48 @@ inline DType format_of(const Fp8Tensor& cast) {
   return (cast.rows ? cast.rows : cast.columns).dtype();
 }
 
-/// A thread's 16 rows of 8 columns. That is enough to write both layouts from registers.
+/// Eight values times `factor`, as FP8. `largest` rises to their largest magnitude.
 template <DType Format>
+__device__ uint2 to_fp8_pack(const Floats<8>& values, float factor, float& largest) {
+#pragma unroll
+  for (const float value : values.at) largest = fmaxf(largest, fabsf(value));
+  const auto word = [&](int j) {
+    return __byte_perm(to_fp8_pair<Format>(values[j] * factor, values[j + 1] * factor),
+                       to_fp8_pair<Format>(values[j + 2] * factor, values[j + 3] * factor), 0x5410);
+  };
+  return {word(0), word(4)};
+}
+
+/// A thread's 16 rows of 8 columns in FP8. That is enough to write both layouts from registers.
 class Patch {
  public:
   static constexpr int kRows = 16;
   static constexpr int kCols = 8;
+  /// A warp takes 4 × 8 patches, so it writes 64 bytes in a row.
+  static constexpr int kWarpSide = 64;
 
-  __device__ void set(int row, const Floats<kCols>& values, float factor) {
-#pragma unroll
-    for (int j = 0; j < kCols; j += 4) {
-      words_[row][j / 4] =
-          __byte_perm(to_fp8_pair<Format>(values[j] * factor, values[j + 1] * factor),
-                      to_fp8_pair<Format>(values[j + 2] * factor, values[j + 3] * factor), 0x5410);
-    }
-#pragma unroll
-    for (int j = 0; j < kCols; ++j) largest_ = fmaxf(largest_, fabsf(values[j]));
+  struct Place {
+    int64_t band;  ///< The warp's, counted down the matrix.
+    int64_t row, col;
+    bool is_inside;
+  };
+  static int64_t warps_for(int64_t rows, int64_t cols) {
+    return ceil_div(rows, kWarpSide) * ceil_div(cols, kWarpSide);
+  }
+  /// This thread's patch, in a grid of so many warps.
+  __device__ static Place place_in(const CastRef& cast) {
+    const int64_t lane = threadIdx.x % kWarp;
+    const auto across = static_cast<unsigned>(ceil_div(cast.cols, kWarpSide));
+    const auto warp = static_cast<unsigned>(thread_index() / kWarp);
+    const int64_t band = warp / across;
+    const int64_t row = band * kWarpSide + lane / 8 * kRows;
+    const int64_t col = int64_t{warp % across} * kWarpSide + lane % 8 * kCols;
+    return {band, row, col, row < cast.rows && col < cast.cols};
+  }
+
+  __device__ void set(int row, uint2 codes) {
+    words_[row][0] = codes.x;
+    words_[row][1] = codes.y;
   }
 
   __device__ void store(const CastRef& to, int64_t row, int64_t col) const {
@@ -79,8 +105,6 @@ class Patch {
       store_columns<false>(to.by_columns + col * to.rows + row, to.rows);
     }
   }
-
-  [[nodiscard]] __device__ float largest() const { return largest_; }
 
  private:
   template <bool Interleaved>
@@ -100,10 +124,9 @@ class Patch {
   }
 
   uint32_t words_[kRows][2];
-  float largest_ = 0;
 };
 
-/// A kernel that works row by row leaves so many in shared memory, and then casts them together.
+/// A kernel that works row by row leaves so many in shared memory, as FP8, and then stores them together.
 /// Their transpose fills a 32-byte sector for each column.
 inline constexpr int kStagedRows = 32;
 
@@ -112,27 +135,19 @@ inline bool fits_patches(const Tensor& like, const Fp8Tensor& cast) {
          rows_are_packed(like, cast.rows, cast.columns);
 }
 
-/// The whole block casts the staged rows, which start at `first`. Returns the thread's largest.
-template <DType Format>
-__device__ float cast_staged(const CastRef& cast, const bf16* staged, int64_t first) {
-  using P = Patch<Format>;
-  const auto cols = static_cast<int>(cast.cols);
-  const float factor = cast.scale->factor;
-  float largest = 0;
+/// The whole block stores the staged rows, which start at `first`.
+__device__ inline void store_staged(const CastRef& cast, const uint2* staged, int64_t first) {
+  const auto packs = static_cast<int>(cast.cols / Patch::kCols);
   __syncthreads();
-  for (auto index = static_cast<int>(threadIdx.x); index < 2 * cols / P::kCols;
+  for (auto index = static_cast<int>(threadIdx.x); index < 2 * packs;
        index += static_cast<int>(blockDim.x)) {
-    const int row = index % 2 * P::kRows;
-    const int col = index / 2 * P::kCols;
+    const int row = index % 2 * Patch::kRows;
     if (first + row >= cast.rows) continue;
-    P patch;
+    Patch patch;
 #pragma unroll
-    for (int i = 0; i < P::kRows; ++i)
-      patch.set(i, Pack<bf16, P::kCols>::load(staged + (row + i) * cols + col).floats(), factor);
-    patch.store(cast, first + row, col);
-    largest = fmaxf(largest, patch.largest());
+    for (int i = 0; i < Patch::kRows; ++i) patch.set(i, staged[(row + i) * packs + index / 2]);
+    patch.store(cast, first + row, index / 2 * Patch::kCols);
   }
-  return largest;
 }
 
 }  // namespace kiln::cuda

@@ -7,7 +7,6 @@ namespace kiln::cuda {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kWarpSide = 64;  ///< A warp takes 4 × 8 patches, so it writes 64 bytes in a row.
 
 enum class Source : uint8_t { kPlain, kGelu, kGeluBackward };
 
@@ -16,17 +15,12 @@ template <DType Format, Source From>
 __global__ void __launch_bounds__(kThreads)
     patch_kernel(CastRef cast, const bf16* __restrict__ x, const bf16* __restrict__ pre,
                  float* sums) {
-  using P = Patch<Format>;
+  using P = Patch;
   using Row = Pack<bf16, P::kCols>;
   await_previous_kernel();
-  const int64_t lane = threadIdx.x % kWarp;
-  const auto across = static_cast<unsigned>(ceil_div(cast.cols, kWarpSide));
-  const auto warp = static_cast<unsigned>(thread_index() / kWarp);
-  const int64_t band = warp / across;
-  const int64_t row = band * kWarpSide + lane / 8 * P::kRows;
-  const int64_t col = int64_t{warp % across} * kWarpSide + lane % 8 * P::kCols;
-  const bool inside = row < cast.rows && col < cast.cols;
-  P patch;
+  const auto [band, row, col, inside] = Patch::place_in(cast);
+  Patch patch;
+  float largest = 0;
   Floats<P::kCols> sum{};
   if (inside) {
     const float factor = cast.scale->factor;
@@ -41,25 +35,25 @@ __global__ void __launch_bounds__(kThreads)
         if constexpr (From == Source::kGeluBackward) values[j] *= gelu_slope<bf16>(slope_at[j]);
       }
       sum += values;
-      patch.set(i, values, factor);
+      patch.set(i, to_fp8_pack<Format>(values, factor, largest));
     }
     patch.store(cast, row, col);
   }
-  cast.report(patch.largest());
+  cast.report(largest);
   if constexpr (From == Source::kGeluBackward) {
 #pragma unroll
     for (int j = 0; j < P::kCols; ++j) {
       sum[j] += __shfl_xor_sync(kAllLanes, sum[j], 8);
       sum[j] += __shfl_xor_sync(kAllLanes, sum[j], 16);
     }
-    if (inside && lane < 8) Pack<float, P::kCols>::of(sum).store(sums + band * cast.cols + col);
+    if (inside && threadIdx.x % kWarp < 8) Pack<float, P::kCols>::of(sum).store(sums + band * cast.cols + col);
   }
 }
 
 template <DType Format, Source From>
 void cast_in_patches(Launch& launch, const Tensor& x, const Fp8Tensor& cast, const Tensor& pre = {},
                      const Tensor& sums = {}) {
-  const int64_t warps = ceil_div(x.rows(), kWarpSide) * ceil_div(x.cols(), kWarpSide);
+  const int64_t warps = Patch::warps_for(x.rows(), x.cols());
   launch(patch_kernel<Format, From>,
          {ceil_div(warps, kThreads / kWarp), kThreads, 0, Start::kEarly}, CastRef::of(cast, x),
          x.as<bf16>(), pre.as<bf16>(), sums.as<float>());
@@ -85,7 +79,7 @@ bool gelu_patches(Launch& launch, const Fp8MatmulGelu& op) {
 bool gelu_backward_patches(Launch& launch, const Fp8MatmulGeluBackward& op) {
   if (!fits_patches(op.pre, op.cast)) return false;
   const Tensor dy = launch.call().scratch(op.pre.shape(), op.pre.dtype());
-  const Tensor sums = launch.call().scratch({ceil_div(dy.rows(), kWarpSide), dy.cols()});
+  const Tensor sums = launch.call().scratch({ceil_div(dy.rows(), Patch::kWarpSide), dy.cols()});
   launch.call().executor().run(Fp8Matmul{op.product, {}, dy});
   cast_in_patches<DType::kE5M2, Source::kGeluBackward>(launch, dy, op.cast, op.pre, sums);
   sum_columns(launch, {sums, op.dbias, op.accumulate});

@@ -31,8 +31,9 @@ struct Problem {
 };
 
 /// A row that stays in registers, `Packs` for each thread. A warp has the row, or else the block.
-template <int Packs, bool ByBlock = false, class T>
-__device__ void normalise_row(const Problem<T>& p, int64_t row, T* out) {
+/// `store(column, values)` takes the results.
+template <int Packs, bool ByBlock = false, class T, class Store>
+__device__ void normalise_row(const Problem<T>& p, int64_t row, const Store& store) {
   constexpr int kW = kPackWidth<T>;
   using P = Pack<T, kW>;
   const int64_t base = row * p.channels;
@@ -78,7 +79,7 @@ __device__ void normalise_row(const Problem<T>& p, int64_t row, T* out) {
     Floats<kW> y;
 #pragma unroll
     for (int j = 0; j < kW; ++j) y[j] = (x[i][j] - mean) * rstd * weight[j] + bias[j];
-    P::of(y).store(out + c);
+    store(c, y);
   });
   if (own == 0) {
     if (p.mean != nullptr) p.mean[row] = mean;
@@ -86,11 +87,18 @@ __device__ void normalise_row(const Problem<T>& p, int64_t row, T* out) {
   }
 }
 
+template <int Packs, bool ByBlock = false, class T>
+__device__ void normalise_row(const Problem<T>& p, int64_t row) {
+  normalise_row<Packs, ByBlock>(p, row, [&](int c, const Floats<kPackWidth<T>>& y) {
+    Pack<T, kPackWidth<T>>::of(y).store(p.y + row * p.channels + c);
+  });
+}
+
 template <class T, int Packs, int MaxThreads>
 __global__ void __launch_bounds__(MaxThreads) in_registers_kernel(Problem<T> p) {
   await_previous_kernel();
   const int64_t row = thread_index() / kWarp;
-  if (row < p.rows) normalise_row<Packs>(p, row, p.y + row * p.channels);
+  if (row < p.rows) normalise_row<Packs>(p, row);
 }
 
 constexpr int kWidePacks = 4;
@@ -98,7 +106,7 @@ constexpr int kWidePacks = 4;
 template <class T>
 __global__ void __launch_bounds__(1024) wide_kernel(Problem<T> p) {
   await_previous_kernel();
-  normalise_row<kWidePacks, true>(p, blockIdx.x, p.y + int64_t{blockIdx.x} * p.channels);
+  normalise_row<kWidePacks, true>(p, blockIdx.x);
 }
 
 constexpr int kCastingThreads = 256;
@@ -107,13 +115,18 @@ template <int Packs>
 __global__ void __launch_bounds__(kCastingThreads, 16 / Packs)
     casting_kernel(Problem<bf16> p, CastRef cast) {
   await_previous_kernel();
-  auto* staged = shared_memory<bf16>();
+  auto* staged = shared_memory<uint2>();
+  const float factor = cast.scale->factor;
+  float largest = 0;
   const int64_t first = int64_t{blockIdx.x} * kStagedRows;
   for (auto i = static_cast<int>(threadIdx.x / kWarp); i < kStagedRows && first + i < p.rows;
        i += kCastingThreads / kWarp) {
-    normalise_row<Packs>(p, first + i, staged + i * p.channels);
+    normalise_row<Packs>(p, first + i, [&](int c, const Floats<8>& y) {
+      staged[(i * p.channels + c) / 8] = to_fp8_pack<DType::kE4M3>(y, factor, largest);
+    });
   }
-  cast.report(cast_staged<DType::kE4M3>(cast, staged, first));
+  store_staged(cast, staged, first);
+  cast.report(largest);
 }
 
 /// A warp for each row, which it reads three times, one element at a time. Any width works.
@@ -159,7 +172,7 @@ bool fits_registers(const LayerNorm& op) { return packs_for_lane(op) <= 8 && is_
 
 bool staged(Launch& launch, const Fp8LayerNorm& op) {
   const Tensor& x = op.plain.x;
-  const int64_t shared_bytes = kStagedRows * x.cols() * 2;
+  const int64_t shared_bytes = kStagedRows * x.cols();
   if (!fits_registers(op.plain) || !fits_patches(x, op.cast) || op.plain.y ||
       shared_bytes > launch.shared_limit())
     return false;

@@ -21,7 +21,7 @@ struct Problem {
         dx(op.dx.as<T>()),
         rows(op.x.rows()),
         channels(static_cast<int>(op.x.cols())),
-        rms(op.rms) {}
+        rms(op.rms), pf(getenv("K_PF") ? atoi(getenv("K_PF")) : 1) {}
 
   [[nodiscard]] __device__ float mean_of(int64_t row) const { return rms ? 0 : mean[row]; }
   /// RMSNorm subtracts no mean, so its gradient lacks the term that comes from one.
@@ -32,7 +32,7 @@ struct Problem {
   T* dx;
   int64_t rows;
   int channels;
-  bool rms;
+  bool rms; int pf;
 };
 
 constexpr int kSums = 3;  // dweight, dbias and dx_bias.
@@ -131,13 +131,14 @@ struct RowPack {
   }
 };
 
-/// Without dskip, too few bytes would be in flight to keep memory busy.
+/// Otherwise too few bytes would be in flight to keep memory busy.
 template <class T>
 __device__ void prefetch_rows(const Problem<T>& p, int64_t row, int col) {
-  if (p.dskip != nullptr || row + 1 >= p.rows) return;
+  if ((p.dskip != nullptr && !p.pf) || row + 1 >= p.rows) return;
   const int64_t next = row * p.channels + kRowsAtOnce * col;
   bring_to_l2(p.dy + next);
   bring_to_l2(p.x + next);
+  if (p.dskip != nullptr) bring_to_l2(p.dskip + next);
   if (!p.rms) bring_to_l2(p.mean + row);
   bring_to_l2(p.rstd + row);
 }
@@ -157,11 +158,16 @@ __global__ void __launch_bounds__(MaxThreads, 1)
   const Floats<kW> weight = active ? Pack<float, kW>::load(p.weight + c).floats() : Floats<kW>{};
   const float per_channel = 1 / static_cast<float>(p.channels);
   Floats<kW> columns[kSums]{};
+  const float factor = Casts ? cast.scale->factor : 0;
+  float largest = 0;
   const auto store = [&](int64_t row, const RowPack<T>& pack, float g_sum, float gx_sum) {
     const Floats<kW> dx = pack.dx(weight, p.unless_rms(g_sum * per_channel), gx_sum * per_channel);
     columns[2] += dx;
     P::of(dx).store(p.dx + row * p.channels + c);
-    if constexpr (Casts) P::of(dx).store(shared_memory<T>() + row % kStagedRows * p.channels + c);
+    if constexpr (Casts) {
+      shared_memory<uint2>()[(row % kStagedRows * p.channels + c) / kW] =
+          to_fp8_pack<DType::kE5M2>(dx, factor, largest);
+    }
   };
 
   static_assert(kRowsAtOnce == 2);
@@ -182,13 +188,16 @@ __global__ void __launch_bounds__(MaxThreads, 1)
     turn ^= 1U;
   };
   if constexpr (Casts) {
-    float largest = 0;
     for (int64_t first = int64_t{blockIdx.x} * kStagedRows; first < p.rows;
          first += int64_t{gridDim.x} * kStagedRows) {
       for (int64_t row = first + group.index * kRowsAtOnce; row < min(first + kStagedRows, p.rows);
-           row += groups * kRowsAtOnce)
+           row += groups * kRowsAtOnce) {
+        const int64_t next = row + groups * kRowsAtOnce;
+        const int64_t own_first = first + int64_t{gridDim.x} * kStagedRows + group.index * kRowsAtOnce;
+        if (active) prefetch_rows(p, next < first + kStagedRows ? next : own_first, c);
         take_rows(row);
-      largest = fmaxf(largest, cast_staged<DType::kE5M2>(cast, shared_memory<T>(), first));
+      }
+      store_staged(cast, shared_memory<uint2>(), first);
       __syncthreads();
     }
     cast.report(largest);
@@ -212,7 +221,7 @@ bool launch_one_pass(Launch& launch, const LayerNormBackward& op, const Fp8Tenso
   const int64_t groups = std::clamp<int64_t>(launch.block_size(256) / group_threads, 1, kMaxGroups);
   const auto threads = static_cast<int>(groups * group_threads);
   const int64_t shared_bytes =
-      std::max(threads * (64 / size_of(op.x.dtype())), cast ? kStagedRows * op.x.cols() * 2 : 0);
+      std::max(threads * (64 / size_of(op.x.dtype())), cast ? kStagedRows * op.x.cols() : 0);
   if (cast && (threads > kRoomy || shared_bytes + 1024 > launch.shared_limit())) return false;
   const int64_t blocks = std::min(int64_t{launch.multiprocessors()} * std::max(1, kRoomy / threads),
                                   ceil_div(op.x.rows(), cast ? kStagedRows : groups * kRowsAtOnce));

@@ -45,5 +45,9 @@ __device__ float block_reduce(float value) {
 __device__ inline void named_barrier(unsigned id, unsigned threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
+/// Counts towards those threads, and goes on.
+__device__ inline void arrive_at_barrier(unsigned id, unsigned threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
 
 }  // namespace kiln::cuda

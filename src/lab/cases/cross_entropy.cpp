@@ -41,10 +41,22 @@ HeadLoss head(Maker& m) {
           .accumulate = m.s.accumulate};
 }
 
+template <bool Frozen>
+Fp8HeadLoss fp8_head(Maker& m) {
+  HeadLoss plain = head<Frozen>(m);
+  // A few likely tokens then weigh as much in the gradient as the target does.
+  plain.x = m.normal(plain.x.shape(), 3);
+  Fp8Tensor cast = m.cast(plain.weight.shape(), DType::kE4M3);
+  cast.scale = m.scale(32);
+  cast.interleaved = false;
+  m.ran(Fp8Cast{plain.weight, cast});
+  return {plain, cast.columns, cast.scale};
+}
+
 const Registration<Case> kCases([] {
   return std::vector{make_case(cross_entropy<true>, "with gradient"),
                      make_case(cross_entropy<false>, "loss only"), make_case(head<false>),
-                     make_case(head<true>, "frozen")};
+                     make_case(head<true>, "frozen"), make_case(fp8_head<false>), make_case(fp8_head<true>, "frozen")};
 });
 
 }  // namespace

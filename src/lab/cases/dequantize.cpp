@@ -19,8 +19,21 @@ Dequantize dequantize(Maker& m) {
           Fp8};
 }
 
+/// The forward pass takes a weight's rows, and the backward pass its columns.
+template <bool Fp8, bool Forward>
+Fp8Dequantize to_fp8(Maker& m) {
+  Dequantize plain = dequantize<Fp8>(m);
+  Fp8Tensor cast = m.cast(plain.y.shape(), DType::kE4M3);
+  cast.scale = m.scale(0.25F);  // The codes take all of E4M3's range.
+  cast.interleaved = false;
+  plain.y = (Forward ? cast.columns : cast.rows) = {};
+  return {plain, cast};
+}
+
 const Registration<Case> kCases([] {
-  return std::vector{make_case(dequantize<false>, "nf4"), make_case(dequantize<true>, "fp8")};
+  return std::vector{make_case(dequantize<false>, "nf4"), make_case(dequantize<true>, "fp8"),
+                     make_case(to_fp8<true, true>, "fp8"), make_case(to_fp8<true, false>, "fp8, transposed"),
+                     make_case(to_fp8<false, true>, "nf4")};
 });
 
 }  // namespace

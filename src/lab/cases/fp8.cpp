@@ -20,6 +20,12 @@ Fp8Cast cast_weight(Maker& m) {
   return {weight, cast};
 }
 
+Fp8Cast measure(Maker& m) {
+  Fp8Cast op = cast_gradient(m);
+  op.cast.rows = op.cast.columns = {};
+  return op;
+}
+
 template <Projection Which>
 Fp8Matmul forward(Maker& m) {
   return {m.product(m.activation(m.inputs(Which)), m.outputs(Which), DType::kE4M3),
@@ -54,7 +60,7 @@ const Registration<Case> kCases([] {
   return std::vector{make_case(cast_gradient, "gradient"),
                      make_case(cast_weight<true>, "weight"),
                      make_case(cast_weight<false>, "weight, transposed"),
-                     make_case(forward<kQkv>, "qkv"),
+                     make_case(measure, "amax alone"), make_case(forward<kQkv>, "qkv"),
                      make_case(forward<kDown>, "down"),
                      make_case(input_grad, "qkv's input gradient"),
                      make_case(weight_grad<kProj>, "proj's weight gradient"),
