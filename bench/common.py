@@ -25,3 +25,9 @@ def parser_with_kiln(description: str | None) -> argparse.ArgumentParser:
     built = Path(__file__).resolve().parents[1] / "build" / "kiln"
     parser.add_argument("--kiln", type=existing_file, default=str(built))
     return parser
+
+
+def gpu_memory_bytes() -> int:
+    """All that is in use on the first card."""
+    query = ["--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    return int(output_of("nvidia-smi", *query)) << 20

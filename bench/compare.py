@@ -1,16 +1,18 @@
-"""Times kiln's training step beside PyTorch's, Transformers' or llm.c's, with the ratios."""
+"""Times kiln's training step beside PyTorch's, Transformers', llm.c's or another kiln's."""
 
 import argparse
 import json
 import re
-import shutil
+import shlex
 import statistics
+import subprocess
 import sys
 import tempfile
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from common import existing_file, output_of, parser_with_kiln
+from common import existing_file, gpu_memory_bytes, output_of, parser_with_kiln
 
 HERE = Path(__file__).resolve().parent
 MIB = 1 << 20
@@ -26,7 +28,8 @@ class Timing:
 def step_flags(args: argparse.Namespace) -> list[object]:
     shape = ["--model", args.model, "--batch", args.batch, "--seq", args.seq]
     lora = ["--lora", args.lora] if args.lora else []
-    return [*shape, *lora, "--data", args.data, "--device", args.device]
+    recompute = ["--recompute", "block"] if args.recompute else []
+    return [*shape, *lora, *recompute, "--data", args.data, "--device", args.device]
 
 
 def time_step(program: str, command: list[object], args: argparse.Namespace) -> Timing:
@@ -35,21 +38,36 @@ def time_step(program: str, command: list[object], args: argparse.Namespace) -> 
     return Timing(program, result["ms"], result["memory_bytes"])
 
 
-def time_kiln(args: argparse.Namespace, folder: Path, precision: str) -> Timing:
-    settings = ["--precision", precision, "--json"]
-    if not args.train:
-        return time_step("kiln bench step", [args.kiln, "bench", "step", *settings], args)
-    run = folder / "run"
-    flags = ["--steps", args.warmup + args.steps, "--out", run, *settings]
-    result = json.loads(output_of(args.kiln, "train", *step_flags(args), *flags))
-    lines = (run / "metrics.jsonl").read_text().splitlines()[args.warmup :]
-    shutil.rmtree(run)
-    median = statistics.median(json.loads(line)["ms"] for line in lines)
-    return Timing("kiln train", median, result["memory_bytes"])
+def time_training(name: str, command: list[object], args: argparse.Namespace) -> Timing:
+    """Stops a long run after its first steps, since a large model's checkpoint takes minutes."""
+    steps = args.warmup + args.steps
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
+        metrics = Path(folder, "run", "metrics.jsonl")
+        flags = [*step_flags(args), "--steps", 1000 * steps, "--warmup", steps]
+        flags += ["--val-every", 0, "--out", metrics.parent]
+        with subprocess.Popen(list(map(str, command + flags)), stdout=log, stderr=log) as run:
+            try:
+                while not metrics.exists() or metrics.read_text().count("\n") < steps:
+                    if run.poll() is not None:
+                        log.seek(0)
+                        sys.exit(f"{name} failed:\n{log.read()[-2000:]}")
+                    time.sleep(0.1)
+                memory = gpu_memory_bytes() if args.device == "cuda" else 0
+            finally:
+                run.kill()
+        lines = metrics.read_text().splitlines()[args.warmup : steps]
+    return Timing(name, statistics.median(json.loads(line)["ms"] for line in lines), memory)
+
+
+def time_kiln(args: argparse.Namespace, precision: str) -> Timing:
+    settings: list[object] = ["--precision", precision, *shlex.split(args.kiln_flags)]
+    if args.train:
+        return time_training("kiln train", [args.kiln, "train", *settings], args)
+    return time_step("kiln bench step", [args.kiln, "bench", "step", "--json", *settings], args)
 
 
 def time_torch(args: argparse.Namespace) -> list[Timing]:
-    name = "Transformers" if args.model.endswith(".json") else "PyTorch"
+    name = "Transformers" if Path(args.model).exists() else "PyTorch"
     script = "transformers_step.py" if name == "Transformers" else "torch_step.py"
     command: list[object] = [sys.executable, HERE / script]
     if args.liger:
@@ -95,13 +113,16 @@ def main() -> None:
     parser = parser_with_kiln(__doc__)
     parser.add_argument("--data", type=existing_file, required=True, help="an llm.c token shard")
     parser.add_argument("--llmc", type=existing_file, help="train_gpt2cu, built with cuDNN")
+    parser.add_argument("--release", type=existing_file, help="another kiln, at each precision")
+    parser.add_argument("--kiln-flags", default="", help="more flags for kiln alone, in one string")
+    parser.add_argument("--recompute", action="store_true", help="each block, on both sides")
     parser.add_argument("--no-torch", action="store_true", help="leave PyTorch out")
     parser.add_argument("--train", action="store_true", help="time `kiln train` itself")
     parser.add_argument(
         "--fp8", action="store_true", help="time kiln in FP8 too; its peers stay in bf16"
     )
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda")
-    parser.add_argument("--model", default="d12", help="a preset, or a config in bench/models")
+    parser.add_argument("--model", default="d12", help="a preset, a folder or bench/models/*.json")
     parser.add_argument("--lora", type=int, help="train adapters of this rank; the peer is PEFT")
     parser.add_argument("--liger", action="store_true", help="give Transformers Liger's kernels")
     parser.add_argument("--batch", type=int, default=64)
@@ -109,20 +130,22 @@ def main() -> None:
     parser.add_argument("--warmup", type=int, default=5)
     parser.add_argument("--steps", type=int, default=30)
     args = parser.parse_args()
-    if (args.lora or args.liger) and not args.model.endswith(".json"):
-        parser.error("--lora and --liger need a config as --model")
+    if (args.lora or args.liger or args.recompute) and not Path(args.model).exists():
+        parser.error("--lora, --liger and --recompute need a config or a folder as --model")
     if args.llmc and args.device == "cpu":
         parser.error("--llmc is llm.c's GPU program, so it needs --device cuda")
 
     print(f"{args.model}, {args.batch} × {args.seq}, {args.device}", flush=True)
+    precisions = ["auto", "fp8"] if args.fp8 else ["auto"]
+    ours = {precision: time_kiln(args, precision) for precision in precisions}
     with tempfile.TemporaryDirectory() as name:
-        precisions = ["auto", "fp8"] if args.fp8 else ["auto"]
-        ours = {precision: time_kiln(args, Path(name), precision) for precision in precisions}
         peers = time_llmc(args, Path(name)) if args.llmc else []
     peers += [] if args.no_torch else time_torch(args)
     for precision, kiln in ours.items():
         print(f"--precision {precision}")
-        print_table(kiln, peers)
+        other = [args.release, "train", "--precision", precision]
+        release = [time_training("the other kiln", other, args)] if args.release else []
+        print_table(kiln, peers + release)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from common import gpu_memory_bytes
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -51,6 +52,5 @@ def time_steps(
             torch.cuda.synchronize()
         milliseconds.append(1000 * (time.perf_counter() - start))
 
-    free, total = torch.cuda.mem_get_info() if gpu else (0, 0)
     median = statistics.median(milliseconds[args.warmup :])
-    print(json.dumps({"ms": median, "memory_bytes": total - free}))
+    print(json.dumps({"ms": median, "memory_bytes": gpu_memory_bytes() if gpu else 0}))

@@ -17,7 +17,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 def main() -> None:
     parser = step_parser(__doc__)
-    parser.add_argument("--model", required=True, help="a config.json")
+    parser.add_argument("--model", required=True, help="a config.json, or its folder")
+    parser.add_argument("--recompute", choices=["block"], help="gradient checkpointing")
     parser.add_argument("--lora", type=int, help="the adapters' rank")
     parser.add_argument("--liger", action="store_true", help="it needs liger-kernel")
     args = parser.parse_args()
@@ -28,6 +29,8 @@ def main() -> None:
     factory: Any = AutoModelForCausalLM
     with torch.device(args.device):
         model = factory.from_config(AutoConfig.from_pretrained(args.model), dtype=dtype)
+    if args.recompute:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
     if args.lora:
         peft: Any = importlib.import_module("peft")
         lora = peft.LoraConfig(r=args.lora, lora_alpha=2 * args.lora, target_modules="all-linear")

@@ -86,6 +86,7 @@ class Quantiser final : public Observer {
       // FP8 forms this from transposed copies, which the reference has no need to trust.
       cpu_.run(MatmulWeightGrad{checked(dy(), weight_grad->dy, 0x1p-3), undone().a,
                                 weight_grad->dweight});
+      ++backward_done_;
     } else if (in_block_ && input_grad != nullptr) {
       cpu_.run(MatmulInputGrad{dy(), undone().b, input_grad->dx});
       ++backward_done_;
@@ -95,10 +96,10 @@ class Quantiser final : public Observer {
   }
 
  private:
-  [[nodiscard]] const Tensor& dy() const { return backward_[2 * backward_done_ + 1].a; }
-  /// The forward product that the backward pass has come to.
+  [[nodiscard]] const Tensor& dy() const { return backward_[backward_done_ / 2 * 2 + 1].a; }
+  /// The forward product that the backward pass has come to. Its two gradients come in either order.
   [[nodiscard]] const Factors& undone() const {
-    return forward_[forward_.size() - 1 - backward_done_];
+    return forward_[forward_.size() - 1 - backward_done_ / 2];
   }
 
   std::span<const Factors> forward_, backward_;

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "infer/batch_generator.h"
 #include "lab/compare.h"
 #include "lab/verify.h"
 #include "support.h"
@@ -87,6 +88,80 @@ TEST_P(Generating, EachSampleEndsAtItsOwnStopAndIsStreamedWhole) {
     const auto stop =
         std::find_first_of(all.begin(), all.end() - 1, settings.stop.begin(), settings.stop.end());
     EXPECT_EQ(stopped.samples[sample], std::vector(all.begin(), stop + 1));
+  }
+}
+
+/// Each request's new tokens, from one generator in planned memory.
+std::vector<std::vector<int32_t>> answers(const Compute& on, const Config& config, const BatchLimits& limits,
+                                          const std::vector<CompletionRequest>& requests) {
+  std::vector<std::vector<int32_t>> all;
+  const auto work = [&](Executor& executor) {
+    const Weights weights = load_weights(executor, noisy_weights(config), on.dtype);
+    BatchGenerator generator(executor, weights, config.vocab, limits);
+    if (executor.dry()) return;
+    std::vector<std::shared_ptr<Completion>> completions;
+    for (const CompletionRequest& request : requests)
+      generator.add(completions.emplace_back(std::make_shared<Completion>(request)));
+    while (generator.size() > 0) generator.step();
+    for (const std::shared_ptr<Completion>& completion : completions) {
+      all.emplace_back();
+      for (const ScoredToken& token : completion->take().tokens) all.back().push_back(token.id);
+    }
+  };
+  Workspace workspace(on, plan_bytes(on, work));
+  work(workspace.executor());
+  return all;
+}
+
+/// Prompts that begin alike, of lengths on either side of a page's end, with several ways to sample.
+std::vector<CompletionRequest> mixed_requests(const Config& config) {
+  const Tensor text = lab::random_tokens({80}, config.vocab, Random(1, Purpose::kLab));
+  std::vector<CompletionRequest> requests;
+  for (const int64_t size : {70, 70, 65, 64, 1, 33, 33}) {
+    const int64_t i = std::ssize(requests);
+    requests.push_back({.prompt = {text.as<int32_t>(), text.as<int32_t>() + size},
+                        .max_tokens = 3 + 6 * i,
+                        .sampler = {.sampling = {i % 3 == 0 ? 0 : 0.8F, i % 2 * 20},
+                                    .min_p = i == 4 ? 0.2F : 0, .sample = i}});
+  }
+  return requests;
+}
+
+TEST_P(Generating, BurstsAndSharedPagesGiveTheTokensThatTheHostPicksForEachAlone) {
+  if (compute().dtype != DType::kF32) GTEST_SKIP() << "in bf16, a batch rounds otherwise";
+  for (const Config& config : {kSmall, kQwen3}) {
+    std::vector<CompletionRequest> requests = mixed_requests(config);
+    const auto together = answers(compute(), config, {.sequences = 5, .burst = 8}, requests);
+    for (CompletionRequest& request : requests) request.logprobs = 0;
+    EXPECT_EQ(together, answers(compute(), config, {.sequences = 1}, requests));
+    EXPECT_THAT(together.back(), testing::SizeIs(requests.back().max_tokens));
+  }
+}
+
+TEST_P(Generating, EachGreedyTokenOfABatchIsTheLikeliestByTheWholePass) {
+  const Compute on = compute();
+  Executor executor(*on.backend, *on.backend);
+  for (const auto& [config, sequences] : {std::pair{kSmall, 1}, {kSmall, 7}, {kQwen3, 1}, {kQwen3, 14}}) {
+    std::vector<CompletionRequest> requests = mixed_requests(config);
+    for (CompletionRequest& request : requests) request.sampler = {.sampling = {0}};
+    for (std::size_t i = 0; i < 7; ++i) requests.push_back(CompletionRequest(requests[i]));
+    const auto found = answers(on, config, {.sequences = sequences, .burst = 8}, requests);
+    const Weights weights = load_weights(executor, noisy_weights(config), on.dtype);
+    for (std::size_t i = 0; i < requests.size(); ++i) {
+      std::vector<int32_t> ids = requests[i].prompt;
+      ids.insert(ids.end(), found[i].begin(), found[i].end());
+      const Tensor tokens = executor.allocate({1, std::ssize(ids)}, DType::kI32);
+      on.backend->upload({ids.data(), tokens.shape(), DType::kI32}, tokens);
+      const Tensor logits =
+          on.backend->download(logits_of(executor, weights, hidden_states(executor, weights, {tokens}))).matrix();
+      for (int64_t t = std::ssize(requests[i].prompt); t < std::ssize(ids); ++t) {
+        const std::span<float> row = elements<float>(logits.slice(t - 1, 1)).first(config.vocab);
+        // Two logits may each be off by twice what the test above allows on average.
+        const double roundoff = on.dtype == DType::kBF16 ? 0x1p-8 : 0x1p-24 * std::sqrt(512);
+        const double largest = std::ranges::max(row);
+        EXPECT_GE(row[ids[t]], largest - 4 * roundoff * std::sqrt(2 * 20) * largest) << i << " " << t;
+      }
+    }
   }
 }
 

@@ -77,7 +77,9 @@ TEST_F(NodeLauncher, WorksBesideCudnnAndCublasltNodes) {
   const auto work = [&] {
     MatmulInput input = x;
     const Tensor qkv = op.linear(input, {.weight = {weight}});
-    executor.run(Convert{op.attention(qkv, {2, 2, 64}, {}, {}, 0).y.plain, attended});
+    Block block;
+    block.attention = {2, 2, 64};
+    executor.run(Convert{op.attention(qkv, block, {}, {}, 0).y.plain, attended});
     device.zero(y);
     foreign::add_noise(device, attended, y, seed, &draws);
   };

@@ -188,6 +188,11 @@ TEST_P(EveryOp, DecodingWideAndManyRows) {
   check({1, 60000, 8, 1, 1}, {{DecodeAttention::kName}});
   check({2, 33, 264, 1, 1}, {{DecodeAttention::kName, PagedAttention::kName}});
   check({3, 258, 128, 2, 1}, {{DecodeAttention::kName, PagedAttention::kName}});
+  check({.batch = 2, .seq = 1, .channels = 4096, .heads = 1, .vocab = 131, .head_size = 64, .mlp = 333}, {{DecodeMatmul::kName}});
+  // Sequences long enough to split, and more query heads than one block takes.
+  const Extras paged{{PagedAttention::kName, PagedDecodeAttention::kName}};
+  check({3, 1700, 256, 2, 1}, paged);
+  check({.batch = 2, .seq = 600, .channels = 704, .heads = 11, .kv_heads = 1}, paged);
 }
 
 TEST_P(EveryOp, DecodingAModelAtTheWidthsOfGpt2) {
@@ -246,22 +251,20 @@ TEST_P(EveryOp, ClassifierGradientsAddUpToZeroFarFromZero) {
 
 TEST_P(EveryOp, SamplesByEachFilterAndNeverPadding) {
   Backend& backend = *compute().backend;
-  for (const Sampling& sampling : {Sampling{0},
-                                   {1},
-                                   {0.3F},
-                                   {1e-30F},
-                                   {1e6F, 1},
-                                   {2, 7},
-                                   {2, 999},
-                                   {1, 0, 0.5F},
-                                   {1, 0, 1e-9F}}) {
-    auto op = make<Sample>({64, 5, 8, 1, 131});
-    op.sampling = sampling;
+  const std::array<RowSampling, 11> settings{{{0, 0, 1, 0}, {1, 0, 1, 0}, {0.3F, 0, 1, 0}, {1e-30F, 0, 1, 0},
+      {1e6F, 1, 1, 0}, {2, 7, 1, 0}, {2, 999, 1, 0}, {1, 0, 0.5F, 0}, {1, 0, 1e-9F, 0}, {2, 0, 1, 0.3F}, {2, 9, 0.9F, 0.1F}}};
+  for (std::size_t shift = 0; shift < settings.size(); ++shift) {
+    const auto op = make<Sample>({64, 5, 8, 1, 131});
+    const Tensor of_rows = host_tensor(op.settings.shape());
+    for (int64_t row = 0; row < of_rows.rows(); ++row)
+      static_cast<RowSampling*>(of_rows.data())[row] = settings.at((row + shift) % settings.size());
+    backend.upload(of_rows, op.settings);
     const Tensor logits = backend.download(op.logits);
     for (int64_t i = 0; i < logits.size(); ++i) {
       float& logit = logits.as<float>()[i];
       logit = i % logits.cols() < op.vocab ? std::round(4 * logit) / 4 - 100 : 1000;  // With ties.
     }
+    logits.as<float>()[130] = shift % 2 == 0 ? NAN : -INFINITY;  // The first row gets no token.
     backend.upload(logits, op.logits);
     check_all_variants(backend, op);
   }

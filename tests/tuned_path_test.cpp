@@ -4,6 +4,7 @@
 #include <set>
 
 #include "support.h"
+#include "system/environment.h"
 #include "train/step.h"
 
 namespace kiln::test {
@@ -28,6 +29,7 @@ class TunedPath : public GpuTest {
     const std::string& name = compute_for(kGpuBf16).backend->info().name;
     if (name.find("H100") == std::string::npos && name.find("H200") == std::string::npos)
       GTEST_SKIP() << "the tuned kernels are for Hopper";
+    if (environment("KILN_NO_HOPPER").value_or("0") != "0") GTEST_SKIP() << "KILN_NO_HOPPER is set";
   }
 
   /// Each OP=VARIANT that `work` chooses, on a dry run. An unfused op shows as its parts.
@@ -51,7 +53,11 @@ class TunedPath : public GpuTest {
     return choices_of([&](Executor& executor) {
       const Weights weights = load_weights(executor, {config_of(model)}, DType::kBF16);
       const Tensor ids = executor.allocate({rows, 1}, DType::kI32);
-      std::ignore = decode(executor, weights, ids, ids, {executor, weights, rows, 264});
+      const KvCache cache(executor, weights, rows, 256);
+      std::ignore = rows == 1 && !weights.config().rotary()
+                        ? decode(executor, weights, ids, ids, cache)
+                        : decode_sequences(executor, weights,
+                                           {.tokens = ids, .positions = ids, .page_tables = ids}, cache);
     });
   }
 
@@ -67,7 +73,7 @@ Choices with(Choices choices, const Choices& more) {
 }
 
 Choices in_every_step() {
-  return {"encoder=packed", "sort_tokens=radix",  "encoder_backward=sorted", "attention=cudnn",
+  return {"encoder=packed", "sort_tokens=radix",  "encoder_backward=sorted", "attention=hopper",
           "head=hopper",    "global_norm=packed", "screen=one_block",        "adamw=packed"};
 }
 
@@ -109,20 +115,26 @@ TEST_F(TunedPath, TrainsLlama) {
   const Choices wanted = with(
       in_every_step(), {"layernorm=in_registers", "layernorm_backward=one_pass", "matmul=cublaslt",
                         "matmul_dinput=cublaslt", "matmul_dweight=cublaslt", "rope=packed",
-                        "swiglu=packed", "swiglu_backward=packed", "attention_backward=cudnn"});
+                        "matmul_swiglu=hopper", "matmul_swiglu_backward=hopper", "attention_backward=hopper"});
   EXPECT_EQ(but_convert(in_training(kSmolLm, 32, 2048)), wanted);
   EXPECT_EQ(but_convert(in_training(kLlama1b, 8, 2048)), wanted);
+}
+
+TEST_F(TunedPath, TrainsLlamaInFp8) {
+  EXPECT_THAT(in_training(kLlama1b, 8, 2048, true),
+              testing::IsSupersetOf({"fp8_matmul_swiglu=hopper", "fp8_matmul_swiglu_backward=hopper",
+                                     "fp8_layernorm=staged", "fp8_layernorm_backward=staged",
+                                     "fp8_head=hopper"}));
 }
 
 TEST_F(TunedPath, Decodes) {
   for (const std::string_view model : {"d12", "d48"}) {
     EXPECT_EQ(in_decoding(model, 1), Choices({"encoder=packed", "decode_model=hopper"}));
     EXPECT_EQ(in_decoding(model, 8),
-              Choices({"encoder=packed", "decode_matmul=staged", "decode_attention=in_registers"}));
+              Choices({"encoder=packed", "decode_matmul=staged", "layernorm=in_registers", "paged_decode_attention=mma"}));
   }
   EXPECT_EQ(in_decoding(kLlama1b, 1),
-            Choices({"encoder=packed", "decode_matmul=staged", "rope=packed",
-                     "decode_attention=in_registers", "swiglu=packed"}));
+            Choices({"encoder=packed", "decode_matmul=staged", "paged_decode_attention=mma"}));
 }
 
 }  // namespace

@@ -45,6 +45,7 @@ int run_bench_decode(const BenchDecodeFlags& flags) {
   GenerationSettings settings{flags.tokens, config.context, config.vocab,
                               request_for({}, flags.answer).sampler.sampling};
   settings.samples = flags.batch;
+  settings.shares_prompt = false;  // Shared pages would be read once for all samples.
   settings.graph = !flags.no_graph;
   const double rate =
       with_loaded_model(compute, model, [&](Executor& executor, const Weights& weights) {

@@ -113,7 +113,7 @@ void print_json(const Generation& generation, const Continuation& continuation) 
 }
 
 int run_generate(const GenerateFlags& flags) {
-  if (flags.no_cache && (flags.needs_batch_generator() || !flags.prompts.empty()))
+  if (flags.no_cache && (flags.needs_requests() || !flags.prompts.empty()))
     reject("--no-cache does not go with --prompts, --stop, --min-p, --logprobs or a penalty");
   if (!flags.prompts.empty()) {
     generate_for_file(flags);
@@ -130,7 +130,7 @@ int run_generate(const GenerateFlags& flags) {
   const std::vector<int32_t> stop = flags.no_stop ? std::vector<int32_t>() : asked.stop_tokens;
   std::string opening = flags.prompt_ids.empty() ? text : tokenizer.decode(prompt);
   if (flags.chat) opening.clear();
-  if (flags.needs_batch_generator()) {
+  if (flags.needs_requests()) {
     CompletionRequest request = request_for({prompt, stop}, flags.answer);
     request.logprobs = flags.logprobs;
     generate_samples(flags, model, tokenizer, request, opening);
@@ -159,6 +159,7 @@ int run_generate(const GenerateFlags& flags) {
       flags.compute.open_for_generation(), model, [&](Executor& executor, const Weights& weights) {
         return generate(executor, weights, prompt, settings, stream);
       });
+  if (!generation.is_finite) std::ignore = finish_reason(Finish::kNotFinite);  // This throws.
   if (flags.compute.json) {
     print_json(generation, first);
     return 0;
@@ -176,7 +177,7 @@ void add_generate(Command& program) {
   Command command = program.add(
       {"generate", "Continue a prompt, or answer a file of them",
        "--model HuggingFaceTB/SmolLM2-135M-Instruct --chat --prompt \"What is a kiln?\""},
-      [flags] { return run_generate(*flags); });
+      [flags] { flags->limits.graph = !flags->no_graph; return run_generate(*flags); });
   command.section("The model and the prompt");
   command.text("--model", flags->model, kModelHelp);
   command.require("--model");

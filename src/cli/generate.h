@@ -19,8 +19,8 @@ struct GenerateFlags {
   bool no_graph = false;
   ComputeFlags compute;
 
-  /// Whether they ask for what only a `BatchGenerator` does.
-  [[nodiscard]] bool needs_batch_generator() const {
+  /// Whether they ask for what only a `CompletionRequest` can say.
+  [[nodiscard]] bool needs_requests() const {
     return !answer.stop.empty() || answer.min_p > 0 ||
            request_for({}, answer).sampler.has_penalty() || logprobs || limits.cache_mib;
   }

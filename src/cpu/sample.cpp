@@ -77,15 +77,22 @@ bool sample(Call& call, const Sample& op) {
   for_pieces(op.logits.rows(), 1, [&](int64_t row, int64_t) {
     const int64_t place =
         row * op.draws.cols() + op.positions.as<int32_t>()[row]++ % op.draws.cols();
-    op.tokens.as<int32_t>()[row] = op.history.as<int32_t>()[place] =
-        draw_token({op.logits.as<float>() + row * op.logits.cols(), vocab}, op.sampling, 0,
-                   op.draws.as<float>()[place], {sorted.as<float>() + row * op.vocab, vocab});
+    const std::span<const float> logits(op.logits.as<float>() + row * op.logits.cols(), vocab);
+    const RowSampling own = static_cast<const RowSampling*>(op.settings.data())[row];
+    const int32_t token =
+        std::ranges::all_of(logits, [](float logit) { return std::isfinite(logit); })
+            ? draw_token(logits, {own.temperature, static_cast<int64_t>(own.top_k), own.top_p},
+                         own.min_p, op.draws.as<float>()[place],
+                         {sorted.as<float>() + row * op.vocab, vocab})
+            : kNotFiniteToken;
+    op.history.as<int32_t>()[place] = token;
+    op.tokens.as<int32_t>()[row] = std::max(token, 0);
   });
   return true;
 }
 
 const Registration<Variant> kVariants([] {
-  return in_tier(Tier::kCpu, {variant("cpu", sample, {"vocab", "temperature", "top_k", "top_p"})});
+  return in_tier(Tier::kCpu, {variant("cpu", sample, {"vocab"})});
 });
 
 }  // namespace

@@ -1,133 +1,80 @@
 #include "infer/batch_generator.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "core/check.h"
 #include "core/host_tensor.h"
-#include "model/transformer.h"
-#include "system/log.h"
 
 namespace kiln {
-namespace {
 
-constexpr int64_t kPageTokens = 32;
-constexpr int64_t kUsualSequence = 2048;
+/// A model that the generator has brought to the device itself.
+struct BatchGenerator::Loaded {
+  Loaded(const Compute& compute, const InferenceWeights& source, const BatchLimits& limits)
+      : sizes(step_sizes_that_fit(compute, source, limits)),
+        workspace(compute, generation_bytes(compute, source, sizes)),
+        weights(source.load(workspace.executor())) {}
 
-/// A copy on the device, or nothing for no ids.
-Tensor upload_ids(Executor& executor, const std::vector<int32_t>& ids, const Shape& shape) {
-  if (ids.empty()) return {};
-  Tensor device = executor.allocate(shape, DType::kI32);
-  const Tensor host = host_tensor(shape, DType::kI32);
-  std::ranges::copy(ids, host.as<int32_t>());
-  executor.backend().upload(host, device);
-  return device;
-}
-
-void dry_step(Executor& executor, const Weights& weights, const KvCache& cache, int64_t rows,
-              int64_t wanted) {
-  const auto ids = [&](const Shape& shape) { return executor.allocate(shape, DType::kI32); };
-  const Batch batch{.tokens = ids({rows, 1}),
-                    .positions = ids({rows, 1}),
-                    .page_tables = ids({rows, ceil_div(weights.config().context, kPageTokens)})};
-  std::ignore = extend_sequences(executor, weights, batch, cache, ids({1, wanted}));
-}
-
-}  // namespace
-
-BatchGenerator::Sizes BatchGenerator::plan(const Compute& compute, const InferenceWeights& source,
-                                           const BatchLimits& limits) {
-  const Config& config = source.config();
-  // Beside a token for each sequence, a step has room for a part of a prompt. That part is short
-  // enough that the others hardly notice it.
-  const int64_t step_tokens = limits.sequences + (compute.backend->info().is_gpu ? 1024 : 128);
-  const int64_t step_logits = limits.sequences + 64;
-  const int64_t weight_bytes =
-      plan_bytes(compute, [&](Executor& executor) { std::ignore = source.load(executor); });
-  const int64_t with_step = plan_bytes(compute, [&](Executor& executor) {
-    const Weights weights = source.load(executor);
-    const KvCache cache(executor, weights, 1, kPageTokens);
-    dry_step(executor, weights, cache, step_tokens, step_logits);
-    dry_step(executor, weights, cache, 1, 1);
-  });
-  // Smaller steps place their tensors otherwise, and leave other gaps.
-  const int64_t fixed_bytes =
-      weight_bytes + 2 * (with_step - weight_bytes) + config.layers * kAlignment;
-  const int64_t page_bytes =
-      config.layers * kPageTokens * 2 * config.kv_heads * config.head_size * size_of(compute.dtype);
-  const int64_t longest_pages = ceil_div(std::min(config.context, limits.longest), kPageTokens);
-  const int64_t usual_pages =
-      std::max(longest_pages, limits.sequences * kUsualSequence / kPageTokens);
-  const int64_t room =
-      std::max<int64_t>((usable_bytes(*compute.backend) - fixed_bytes) / 2 / page_bytes, 1);
-  const int64_t pages = std::min(
-      limits.sequences * longest_pages,
-      limits.cache_mib ? (*limits.cache_mib << 20) / page_bytes : std::min(usual_pages, room));
-  if (pages == 0)
-    reject("--cache-memory is too small: {} tokens take {}", kPageTokens, format_bytes(page_bytes));
-  if (pages < longest_pages)
-    notice_once(
-        fmt::format("the cache has room for sequences of {} tokens at most", pages * kPageTokens));
-  return {limits.sequences,
-          step_tokens,
-          step_logits,
-          pages,
-          std::min(config.context, pages * kPageTokens),
-          fixed_bytes + pages * page_bytes};
-}
+  StepSizes sizes;
+  Workspace workspace;
+  Weights weights;
+};
 
 BatchGenerator::BatchGenerator(const Compute& compute, const ModelSource& model, int64_t vocab,
                                const BatchLimits& limits)
-    : BatchGenerator(compute, InferenceWeights(compute, model), vocab, limits) {}
+    : BatchGenerator(std::make_shared<Loaded>(compute, InferenceWeights(compute, model), limits), vocab,
+                     limits) {}
 
-BatchGenerator::BatchGenerator(const Compute& compute, const InferenceWeights& source,
-                               int64_t vocab, const BatchLimits& limits)
-    : vocab_(std::min(vocab, source.config().vocab)),
-      sizes_(plan(compute, source, limits)),
-      workspace_(compute, sizes_.bytes),
-      weights_(source.load(workspace_.executor())),
-      cache_(workspace_.executor(), weights_, sizes_.pages, kPageTokens),
-      free_pages_(sizes_.pages) {
-  std::iota(free_pages_.rbegin(), free_pages_.rend(), 0);
-  compute.backend->synchronize();  // Decoding reads the weights early, so they must be in place.
-}
+BatchGenerator::BatchGenerator(std::shared_ptr<Loaded> loaded, int64_t vocab, const BatchLimits& limits)
+    : loaded_(std::move(loaded)),
+      model_vocab_(loaded_->weights.config().vocab),
+      vocab_(std::min(vocab, model_vocab_)),
+      shares_prefixes_(limits.shares_prefixes),
+      sizes_(loaded_->sizes),
+      runner_(loaded_->workspace.executor(), loaded_->weights, sizes_, vocab_),
+      pool_(sizes_.pages) {}
+
+BatchGenerator::BatchGenerator(Executor& executor, const Weights& weights, int64_t vocab,
+                               const BatchLimits& limits)
+    : model_vocab_(weights.config().vocab),
+      vocab_(std::min(vocab, model_vocab_)),
+      shares_prefixes_(limits.shares_prefixes),
+      sizes_(step_sizes(executor.backend(), weights.config(), limits)),
+      runner_(executor, weights, sizes_, vocab_),
+      pool_(sizes_.pages) {}
 
 void BatchGenerator::check(const CompletionRequest& request) const {
   const std::vector<int32_t>& prompt = request.prompt;
   if (prompt.empty()) reject("the prompt is empty");
-  if (std::ssize(prompt) > context())
+  if (std::ssize(prompt) > context() && !request.slides)
     reject("the prompt has {} tokens, and the context holds {}", prompt.size(), context());
-  const int64_t vocab = weights_.config().vocab;
   for (const int32_t id : prompt) {
-    if (id < 0 || id >= vocab)
-      reject("the prompt has the id {}, and the model's vocabulary ends at {}", id, vocab - 1);
+    if (id < 0 || id >= model_vocab_)
+      reject("the prompt has the id {}, and the model's vocabulary ends at {}", id, model_vocab_ - 1);
   }
 }
 
 void BatchGenerator::add(std::shared_ptr<Completion> completion) {
   check(completion->request());
   std::vector<int32_t> prompt = completion->request().prompt;
-  waiting_.push_back({std::move(completion), std::move(prompt)});
+  const int64_t start = std::max<int64_t>(std::ssize(prompt) - context(), 0);
+  waiting_.push_back({std::move(completion), std::move(prompt), start});
+}
+
+bool BatchGenerator::Sequence::needs_host() const {
+  return request().logprobs || request().scores_prompt || request().sampler.has_penalty();
 }
 
 bool BatchGenerator::Sequence::wants_logits(int64_t position) const {
-  const CompletionRequest& request = completion->request();
-  return position + 1 == std::ssize(tokens) || (request.scores_prompt && position + 1 >= scored &&
-                                                position + 1 < std::ssize(request.prompt));
+  return position + 1 == length() || (request().scores_prompt && position + 1 >= scored &&
+                                      position + 1 < std::ssize(request().prompt));
 }
 
-bool BatchGenerator::take_pages(Sequence& sequence) {
-  const int64_t lacking =
-      ceil_div(std::ssize(sequence.tokens), kPageTokens) - std::ssize(sequence.pages);
-  if (lacking > std::ssize(free_pages_)) return false;
-  sequence.pages.insert(sequence.pages.end(), free_pages_.rbegin(), free_pages_.rbegin() + lacking);
-  free_pages_.resize(free_pages_.size() - lacking);
-  return true;
+bool BatchGenerator::take_pages(Sequence& sequence, int64_t ahead) {
+  return pool_.grow(sequence.pages, ceil_div(sequence.length() + ahead, kPageTokens));
 }
 
 void BatchGenerator::release_pages(Sequence& sequence) {
-  free_pages_.insert(free_pages_.end(), sequence.pages.begin(), sequence.pages.end());
-  sequence.pages.clear();
+  pool_.release(sequence.pages);
   sequence.cached = 0;
 }
 
@@ -154,16 +101,36 @@ void BatchGenerator::update_batch() {
     running_.push_back(std::move(waiting_.front()));
     waiting_.pop_front();
   }
+  if (shares_prefixes_) share_prefixes();
 }
 
-std::vector<BatchGenerator::Row> BatchGenerator::next_rows() {
+void BatchGenerator::share_prefixes() {
+  for (std::size_t i = 0; i < running_.size(); ++i) {
+    Sequence& sequence = running_[i];
+    sequence.awaits_prefix = false;
+    if (i == 0 || sequence.cached > 0 || sequence.request().scores_prompt) continue;
+    const Sequence& older = running_[i - 1];
+    const std::span own = std::span(sequence.tokens).subspan(sequence.start);
+    const auto differs = std::ranges::mismatch(own, std::span(older.tokens).subspan(older.start)).in1;
+    // Neither one's last token is shared, since each has yet to add it to the cache.
+    const int64_t pages =
+        std::min({differs - own.begin(), sequence.length() - 1, older.length() - 1}) / kPageTokens;
+    sequence.awaits_prefix = older.cached < pages * kPageTokens;
+    if (sequence.awaits_prefix) continue;
+    pool_.share(older.pages, pages, sequence.pages);
+    sequence.cached = pages * kPageTokens;
+  }
+}
+
+std::vector<BatchGenerator::Row> BatchGenerator::next_rows(bool with_logits) {
   std::vector<Row> rows;
   int64_t logits = 0;
   // Those that are generating come first, so that no prompt holds them up.
   for (const bool generating : {true, false}) {
     for (Sequence& sequence : running_) {
-      if ((sequence.cached + 1 == std::ssize(sequence.tokens)) != generating) continue;
-      for (int64_t position = sequence.cached; position < std::ssize(sequence.tokens); ++position) {
+      if (sequence.is_generating() != generating || sequence.awaits_prefix) continue;
+      const int64_t end = sequence.length() - (with_logits ? 0 : 1);
+      for (int64_t position = sequence.cached; position < end; ++position) {
         logits += sequence.wants_logits(position) ? 1 : 0;
         if (std::ssize(rows) == sizes_.step_tokens || logits > sizes_.step_logits) return rows;
         rows.push_back({&sequence, position});
@@ -173,75 +140,114 @@ std::vector<BatchGenerator::Row> BatchGenerator::next_rows() {
   return rows;
 }
 
-Tensor BatchGenerator::run_model(const std::vector<Row>& rows) {
-  int64_t width = 0;
-  for (const Row& row : rows) width = std::max(width, row.position / kPageTokens + 1);
-  std::vector<int32_t> tokens;
-  std::vector<int32_t> positions;
-  std::vector<int32_t> tables;
-  std::vector<int32_t> wanted;
-  for (const auto& [sequence, position] : rows) {
-    if (sequence->wants_logits(position)) wanted.push_back(static_cast<int32_t>(tokens.size()));
-    tokens.push_back(sequence->tokens[position]);
-    positions.push_back(static_cast<int32_t>(position));
-    tables.insert(tables.end(), sequence->pages.begin(),
-                  sequence->pages.begin() + position / kPageTokens + 1);
-    tables.resize(tokens.size() * width);
+bool BatchGenerator::read(bool with_logits) {
+  if (running_.empty()) return false;
+  Sequence& first = running_.front();
+  const int64_t whole = std::min(first.length() - 1, runner_.prefill_limit());
+  if (first.cached == 0 && whole > 0 && !first.request().scores_prompt) {
+    runner_.prefill(std::span(first.tokens).subspan(first.start, whole));
+    first.cached = whole;
+    return true;
   }
-  Executor& executor = workspace_.executor();
-  const int64_t count = std::ssize(rows);
-  const Batch batch{.tokens = upload_ids(executor, tokens, {count, 1}),
-                    .positions = upload_ids(executor, positions, {count, 1}),
-                    .page_tables = upload_ids(executor, tables, {count, width})};
-  const Tensor logits =
-      extend_sequences(executor, weights_, batch, cache_,
-                       upload_ids(executor, wanted, {1, std::max<int64_t>(std::ssize(wanted), 1)}));
-  return logits ? executor.backend().download(logits).matrix() : Tensor();
+  std::vector<StepRunner::Row> inputs;
+  std::vector<int32_t> wanted;
+  std::vector<Row> with_results;
+  for (const Row& row : next_rows(with_logits)) {
+    if (row.sequence->wants_logits(row.position)) {
+      wanted.push_back(static_cast<int32_t>(inputs.size()));
+      with_results.push_back(row);
+    }
+    inputs.push_back(row.sequence->row(row.position));
+    ++row.sequence->cached;
+  }
+  if (inputs.empty()) return false;
+  use_logits(with_results, runner_.read(inputs, wanted));
+  return true;
 }
 
-void BatchGenerator::use_logits(const std::vector<Row>& rows, const Tensor& logits) const {
+void BatchGenerator::use_logits(const std::vector<Row>& rows, const Tensor& logits) {
   std::vector<std::optional<ScoredToken>> results(rows.size());
 #pragma omp parallel for schedule(dynamic) if (rows.size() > 1)
   for (int64_t i = 0; i < std::ssize(rows); ++i) {
     const Sequence& sequence = *rows[i].sequence;
-    const CompletionRequest& request = sequence.completion->request();
-    const Tensor own = logits.slice(i, 1).flat().slice(0, weights_.config().vocab);
+    const CompletionRequest& request = sequence.request();
+    const Tensor own = logits.slice(i, 1).flat().slice(0, model_vocab_);
     if (!is_all_finite(own)) continue;
     const int64_t next = rows[i].position + 1;
     std::vector<float> allowed(own.as<float>(), own.as<float>() + vocab_);
     const int32_t id =
-        next < std::ssize(sequence.tokens)
-            ? sequence.tokens[next]
+        next < sequence.length()
+            ? sequence.row(next).token
             : pick_token(allowed, sequence.tokens, request.prompt.size(), request.sampler);
     results[i] = request.logprobs ? score_token(elements<float>(own), id, *request.logprobs)
                                   : ScoredToken{id};
   }
   for (std::size_t i = 0; i < rows.size(); ++i) {
     Sequence& sequence = *rows[i].sequence;
-    Completion& completion = *sequence.completion;
     const std::optional<ScoredToken>& token = results[i];
-    if (!token) {
-      completion.end(Finish::kNotFinite);
-    } else if (rows[i].position + 1 < std::ssize(sequence.tokens)) {
-      completion.add_prompt_score(*token);
+    if (token && rows[i].position + 1 < sequence.length()) {
+      sequence.completion->add_prompt_score(*token);
       ++sequence.scored;
     } else {
-      sequence.tokens.push_back(token->id);
-      if (completion.request().max_tokens > 0) completion.add(*token);
-      if (completion.request().max_tokens == 0 || std::ssize(sequence.tokens) > context())
-        completion.end(Finish::kLength);
+      append(sequence, token);
+    }
+  }
+}
+
+void BatchGenerator::append(Sequence& sequence, const std::optional<ScoredToken>& token) {
+  Completion& completion = *sequence.completion;
+  if (!token) {
+    completion.end(Finish::kNotFinite);
+    return;
+  }
+  sequence.tokens.push_back(token->id);
+  if (sequence.request().max_tokens == 0) completion.end(Finish::kLength);
+  completion.add(*token);
+  if (sequence.length() <= context()) return;
+  if (!sequence.request().slides) completion.end(Finish::kLength);
+  sequence.start = std::ssize(sequence.tokens) - ceil_div(context(), 2);
+  release_pages(sequence);
+}
+
+void BatchGenerator::decode_on_device() {
+  std::vector<Sequence*> sequences;
+  int64_t steps = sizes_.burst;
+  for (Sequence& sequence : running_) {
+    if (sequence.is_generating()) sequences.push_back(&sequence);
+    const int64_t left = sequence.request().max_tokens - sequence.generated();
+    // A prompt that is still being read gets its turn after each step.
+    steps = std::min({steps, sequence.is_generating() ? std::max<int64_t>(left, 1) : 1,
+                      context() + 1 - sequence.length()});
+  }
+  if (sequences.empty()) return;
+  if (!std::ranges::all_of(sequences, [&](Sequence* each) { return take_pages(*each, steps - 1); }))
+    steps = 1;
+  std::vector<StepRunner::Decoded> rows;
+  for (const Sequence* sequence : sequences) {
+    const SamplerSettings& sampler = sequence->request().sampler;
+    rows.push_back(
+        {sequence->row(sequence->cached), RowSampling::of(sampler.sampling, sampler.min_p), {}});
+    for (int64_t step = 0; step < steps; ++step)
+      rows.back().draws.push_back(sampler.draw(sequence->generated() + step));
+  }
+  const std::vector<std::vector<int32_t>> picked = runner_.decode(rows, steps);
+  for (std::size_t i = 0; i < sequences.size(); ++i) {
+    for (const int32_t id : picked[i]) {
+      ++sequences[i]->cached;
+      append(*sequences[i], id == kNotFiniteToken ? std::nullopt : std::optional(ScoredToken{id}));
     }
   }
 }
 
 void BatchGenerator::step() {
   update_batch();
-  std::vector<Row> rows = next_rows();
-  if (rows.empty()) return;
-  const Tensor logits = run_model(rows);
-  for (const Row& row : rows) ++row.sequence->cached;
-  std::erase_if(rows, [](const Row& row) { return !row.sequence->wants_logits(row.position); });
-  use_logits(rows, logits);
+  const bool on_host = std::ranges::any_of(running_, &Sequence::needs_host);
+  read(on_host);
+  if (!on_host) decode_on_device();
+}
+
+void BatchGenerator::read_prompts() {
+  for (update_batch(); read(false);) update_batch();
 }
 
 void BatchGenerator::clear() {
@@ -281,14 +287,6 @@ void complete_all(BatchGenerator& generator, const Tokenizer& tokenizer,
     for (; !unused.empty() && unused.front()->has_ended(); unused.pop_front())
       use(used++, unused.front()->take());
   }
-}
-
-BatchLimits limits_for(const std::vector<CompletionRequest>& requests, BatchLimits limits) {
-  limits.sequences = std::clamp<int64_t>(std::ssize(requests), 1, limits.sequences);
-  limits.longest = 1;
-  for (const CompletionRequest& request : requests)
-    limits.longest = std::max(limits.longest, std::ssize(request.prompt) + request.max_tokens);
-  return limits;
 }
 
 }  // namespace kiln

@@ -2,32 +2,28 @@
 
 #include <deque>
 
-#include "infer/completion.h"
-#include "infer/loaded_model.h"
-#include "model/kv_cache.h"
-#include "ops/plan.h"
+#include "infer/batch_limits.h"
+#include "infer/page_pool.h"
 
 namespace kiln {
-
-struct BatchLimits {
-  int64_t sequences = 32;  ///< The most that run at once.
-  /// The cache's memory. By default it holds 2048 tokens for each sequence and at least one whole
-  /// context, but takes no more than half of the memory that the model leaves.
-  std::optional<int64_t> cache_mib{};
-  int64_t longest = INT32_MAX;  ///< No sequence will have more tokens, so the cache may be smaller.
-};
 
 /// Generates for many sequences at once, which join and leave between its steps. Their keys and
 /// values share a cache of pages. If that runs out, the youngest sequence gives up its pages, and
 /// is read again once there is room. A long prompt is read a part at a time, beside the others.
+///
+/// Tokens are picked on the device, several steps in a row. Only while some sequence needs its logits
+/// on the host, for a penalty or for log-probabilities, all are picked there, a step at a time.
 class BatchGenerator {
  public:
   /// Ids from `vocab` on are never drawn.
   BatchGenerator(const Compute& compute, const ModelSource& model, int64_t vocab,
                  const BatchLimits& limits);
+  /// For weights that are on the device already, and outlive it. Its cache holds all sequences at
+  /// their longest. A dry run only takes the memory.
+  BatchGenerator(Executor& executor, const Weights& weights, int64_t vocab, const BatchLimits& limits);
 
   /// The most tokens that a sequence can look back on, by the model and by the cache.
-  [[nodiscard]] int64_t context() const { return sizes_.context; }
+  [[nodiscard]] int64_t context() const { return sizes_.longest; }
   /// Rejects a prompt that is empty or too long, or has ids that the model lacks. Any thread may
   /// call it.
   void check(const CompletionRequest& request) const;
@@ -36,49 +32,63 @@ class BatchGenerator {
   void add(std::shared_ptr<Completion> completion);
   /// Those that run or wait.
   [[nodiscard]] int64_t size() const { return std::ssize(running_) + std::ssize(waiting_); }
-  /// Gives each running sequence its next token, or reads more of its prompt.
+  /// Gives each running sequence its next tokens, or reads more of its prompt.
   void step();
+  /// Reads the prompts of those that run, up to their last tokens, and picks none.
+  void read_prompts();
+  /// The part of the time so far that went into preparing steps of new sizes.
+  [[nodiscard]] double setup_seconds() const { return runner_.setup_seconds(); }
   /// Cancels all that run or wait.
   void clear();
 
  private:
-  struct Sizes {
-    int64_t sequences, step_tokens, step_logits, pages, context, bytes;
-  };
+  struct Loaded;
   struct Sequence {
     std::shared_ptr<Completion> completion;
     std::vector<int32_t> tokens;  ///< The prompt and all that followed.
-    std::vector<int32_t> pages{};
-    int64_t cached = 0;  ///< So many of the tokens are in the cache.
+    int64_t start = 0;            ///< So many of them have slid out of the context.
+    PagePool::Pages pages{};
+    int64_t cached = 0;  ///< So many of the rest are in the cache.
     int64_t scored = 1;  ///< The first token of the prompt that has yet to get its log-probability.
+    bool awaits_prefix = false;  ///< Its neighbour has yet to read what they will share.
 
+    [[nodiscard]] const CompletionRequest& request() const { return completion->request(); }
+    [[nodiscard]] int64_t length() const { return std::ssize(tokens) - start; }
+    [[nodiscard]] int64_t generated() const { return std::ssize(tokens) - std::ssize(request().prompt); }
+    /// Whether all but its last token are in the cache.
+    [[nodiscard]] bool is_generating() const { return cached + 1 == length(); }
+    [[nodiscard]] bool needs_host() const;
     /// Whether the logits after the token at this position have a use.
     [[nodiscard]] bool wants_logits(int64_t position) const;
+    [[nodiscard]] StepRunner::Row row(int64_t position) const {
+      return {tokens[start + position], position, pages};
+    }
   };
   struct Row {
     Sequence* sequence;
     int64_t position;
   };
 
-  BatchGenerator(const Compute& compute, const InferenceWeights& source, int64_t vocab,
-                 const BatchLimits& limits);
-  [[nodiscard]] static Sizes plan(const Compute& compute, const InferenceWeights& source,
-                                  const BatchLimits& limits);
+  BatchGenerator(std::shared_ptr<Loaded> loaded, int64_t vocab, const BatchLimits& limits);
 
-  bool take_pages(Sequence& sequence);
+  bool take_pages(Sequence& sequence, int64_t ahead = 0);
   void release_pages(Sequence& sequence);
   void update_batch();
-  [[nodiscard]] std::vector<Row> next_rows();
-  /// Returns host logits for those rows that want them.
-  [[nodiscard]] Tensor run_model(const std::vector<Row>& rows);
-  void use_logits(const std::vector<Row>& rows, const Tensor& logits) const;
+  void share_prefixes();
+  /// Without `with_logits`, each sequence's last token is left out.
+  [[nodiscard]] std::vector<Row> next_rows(bool with_logits);
+  /// Returns false if there was nothing to read.
+  bool read(bool with_logits);
+  void use_logits(const std::vector<Row>& rows, const Tensor& logits);
+  void decode_on_device();
+  void append(Sequence& sequence, const std::optional<ScoredToken>& token);
 
-  int64_t vocab_;
-  Sizes sizes_;
-  Workspace workspace_;
-  Weights weights_;
-  KvCache cache_;
-  std::vector<int32_t> free_pages_;
+  std::shared_ptr<Loaded> loaded_;  ///< Null if the weights are another's.
+  int64_t model_vocab_, vocab_;
+  bool shares_prefixes_;
+  StepSizes sizes_;
+  StepRunner runner_;
+  PagePool pool_;
   std::deque<Sequence> running_, waiting_;  ///< The oldest come first.
 };
 
@@ -91,9 +101,5 @@ class BatchGenerator {
 void complete_all(BatchGenerator& generator, const Tokenizer& tokenizer,
                   const std::vector<CompletionRequest>& requests,
                   const std::function<void(std::size_t index, const CompletionPart&)>& use);
-
-/// The limits with `longest` and `sequences` lowered to what these requests need.
-[[nodiscard]] BatchLimits limits_for(const std::vector<CompletionRequest>& requests,
-                                     BatchLimits limits);
 
 }  // namespace kiln

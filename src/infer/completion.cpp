@@ -19,10 +19,10 @@ void CompletionPart::append(const CompletionPart& later) {
 }
 
 Completion::Completion(const Tokenizer& tokenizer, CompletionRequest request)
-    : request_(std::move(request)), decoder_(tokenizer) {
+    : request_(std::move(request)) {
   // A decoder takes the space off the start of a text, so it must see the prompt go by.
-  std::ignore = decoder_.push(request_.prompt);
-  std::ignore = decoder_.finish();
+  std::ignore = decoder_.emplace(tokenizer).push(request_.prompt);
+  std::ignore = finish_text();
 }
 
 bool Completion::has_ended() const {
@@ -40,7 +40,7 @@ void Completion::add(ScoredToken token) {
   if (has_ended_) return;
   const int32_t id = token.id;
   untaken_.tokens.push_back(std::move(token));
-  if (std::ranges::count(request_.stop_tokens, id) > 0 || add_text(decoder_.push({&id, 1}))) {
+  if (std::ranges::count(request_.stop_tokens, id) > 0 || (decoder_ && add_text(decoder_->push({&id, 1})))) {
     end_while_locked(Finish::kStop);
   } else if (++count_ >= request_.max_tokens) {
     end_while_locked(Finish::kLength);
@@ -61,7 +61,7 @@ bool Completion::add_text(const std::string& text) {
   while (stop == std::string::npos && safe < held_.size() && !may_begin_stop(safe)) ++safe;
   untaken_.text += held_.substr(0, stop == std::string::npos ? safe : stop);
   held_.erase(0, stop == std::string::npos ? safe : stop + held_.size());
-  if (stop != std::string::npos) std::ignore = decoder_.finish();
+  if (stop != std::string::npos) std::ignore = finish_text();
   return stop != std::string::npos;
 }
 
@@ -72,7 +72,7 @@ void Completion::end(Finish finish) {
 }
 
 void Completion::end_while_locked(Finish finish) {
-  untaken_.text += std::exchange(held_, {}) + decoder_.finish();
+  untaken_.text += std::exchange(held_, {}) + finish_text();
   untaken_.finish = finish;
   has_ended_ = true;
 }

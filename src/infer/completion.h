@@ -18,6 +18,9 @@ struct CompletionRequest {
   /// If set, each token gets its log-probability, and those of so many of the likeliest tokens.
   std::optional<int64_t> logprobs{};
   bool scores_prompt = false;  ///< So do the prompt's tokens, after its first.
+  /// A prompt that is longer than the context loses its start, and whenever the context is full, its
+  /// older half goes. Otherwise the answer ends there.
+  bool slides = false;
 };
 
 enum class Finish : uint8_t { kNo, kStop, kLength, kCancelled, kNotFinite };
@@ -42,6 +45,8 @@ struct CompletionPart {
 class Completion {
  public:
   Completion(const Tokenizer& tokenizer, CompletionRequest request);
+  /// One that has only tokens, and no text.
+  explicit Completion(CompletionRequest request) : request_(std::move(request)) {}
 
   [[nodiscard]] const CompletionRequest& request() const { return request_; }
   [[nodiscard]] bool has_ended() const;
@@ -59,12 +64,13 @@ class Completion {
  private:
   /// Returns whether a stop text has appeared.
   bool add_text(const std::string& text);
+  std::string finish_text() { return decoder_ ? decoder_->finish() : ""; }
   void end_while_locked(Finish finish);
 
   CompletionRequest request_;
   mutable std::mutex mutex_;
   std::condition_variable changed_;
-  TextDecoder decoder_;
+  std::optional<TextDecoder> decoder_;
   std::string held_;  ///< The end of the text, which may yet turn out to begin a stop text.
   CompletionPart untaken_;
   int64_t count_ = 0;

@@ -4,6 +4,7 @@
 #include <chrono>
 
 #include "core/host_tensor.h"
+#include "infer/batch_generator.h"
 
 namespace kiln {
 namespace {
@@ -14,162 +15,85 @@ double seconds_since(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
 }
 
-/// A step reads its tokens and positions from the device and leaves the next ones there, so a GPU
-/// runs a burst of steps with no word from the host.
-class Generator {
+/// The most that the model will look back on.
+int64_t window_for(std::span<const int32_t> prompt, const GenerationSettings& settings) {
+  return std::min(settings.window, std::ssize(prompt) + settings.max_tokens - 1);
+}
+
+/// A sample's answer for each number, and what has been taken from them.
+class Samples {
  public:
-  Generator(Executor& executor, const Weights& weights, std::span<const int32_t> prompt,
-            const GenerationSettings& settings)
-      : executor_(executor),
-        backend_(executor.backend()),
-        weights_(weights),
-        settings_(settings),
-        rows_(settings.samples, {prompt.begin(), prompt.end()}),
-        ended_(settings.samples),
-        held_(std::min(std::ssize(prompt), settings.window)),
-        capacity_(std::min(settings.window, held_ + settings.max_tokens - 1)),
-        burst_(backend_.info().is_gpu && settings.cache ? 32 : 1),
-        tokens_(executor.allocate({settings.samples, 1}, DType::kI32)),
-        positions_(executor.allocate({settings.samples}, DType::kI32)),
-        draws_(executor.allocate({settings.samples, burst_}, DType::kF32)),
-        history_(executor.allocate(draws_.shape(), DType::kI32)) {
-    if (settings.cache) cache_ = {executor, weights, settings.samples, capacity_};
-  }
-
-  void plan() {
-    read_window(1);
-    step();
-    if (held_ + settings_.max_tokens - 1 == capacity_) return;
-    held_ = half_window();
-    read_window(settings_.samples);
-  }
-
-  Generation run(const TokenListener& listener) {
-    const Replay replay = prepare_step();
-    Generation result{std::vector<std::vector<int32_t>>(settings_.samples)};
-    Clock::time_point start = Clock::now();
-    read_window(1);
-    result.prefill_seconds = seconds_since(start);
-    start = Clock::now();
-    for (int64_t made = 0;
-         made < settings_.max_tokens && std::count(ended_.begin(), ended_.end(), false) > 0;) {
-      if (held_ > capacity_) {
-        held_ = half_window();
-        read_window(settings_.samples);
-      }
-      const int64_t count = std::min({burst_, settings_.max_tokens - made, capacity_ + 1 - held_});
-      run_burst(replay, made, count);
-      for (int64_t sample = 0; sample < settings_.samples; ++sample)
-        hand_over(sample, count, result, listener);
-      made += count;
+  Samples(std::span<const int32_t> prompt, const GenerationSettings& settings)
+      : result{std::vector<std::vector<int32_t>>(settings.samples)} {
+    for (int64_t sample = 0; sample < settings.samples; ++sample) {
+      completions.push_back(std::make_shared<Completion>(
+          CompletionRequest{.prompt = {prompt.begin(), prompt.end()},
+                            .max_tokens = settings.max_tokens,
+                            .sampler = {.sampling = settings.sampling, .sample = sample, .draws = &settings.draws},
+                            .stop_tokens = settings.stop,
+                            .slides = true}));
     }
-    result.seconds = seconds_since(start);
-    return result;
   }
 
- private:
-  [[nodiscard]] int64_t half_window() const { return ceil_div(capacity_, 2); }
-  [[nodiscard]] bool dry() const { return executor_.dry(); }
-
-  /// The first `count` tokens of the window, for the first `rows` rows, on the device. Zeros pad
-  /// them to `width`, which is harmless since attention is causal.
-  [[nodiscard]] Tensor upload_window(int64_t rows, int64_t count, int64_t width) const {
-    Tensor device = executor_.allocate({rows, width}, DType::kI32);
-    if (dry()) return device;
-    const Tensor host = host_tensor(device.shape(), DType::kI32);
-    for (int64_t row = 0; row < rows; ++row)
-      std::copy_n(rows_[row].end() - held_, count, host.as<int32_t>() + row * width);
-    backend_.upload(host, device);
-    return device;
-  }
-
-  /// The window's last token is left to the next step. `rows` is 1 while all rows are alike.
-  void read_window(int64_t rows) {
-    if (settings_.cache && held_ > 1) {
-      // On a GPU, each new width costs a plan of cuDNN's.
-      const int64_t width =
-          std::min(capacity_, round_up(held_ - 1, backend_.info().is_gpu ? 64 : 1));
-      prefill(executor_, weights_, upload_window(rows, held_ - 1, width), cache_);
+  /// Takes their new tokens. Returns whether any sample goes on.
+  bool hand_over(const TokenListener& listener) {
+    bool goes_on = false;
+    for (std::size_t sample = 0; sample < completions.size(); ++sample) {
+      const CompletionPart part = completions[sample]->take();
+      std::vector<int32_t>& tokens = result.samples[sample];
+      for (const ScoredToken& token : part.tokens) tokens.push_back(token.id);
+      if (listener && !part.tokens.empty())
+        listener(static_cast<int64_t>(sample), std::span(tokens).last(part.tokens.size()));
+      result.is_finite = result.is_finite && part.finish != Finish::kNotFinite;
+      goes_on = goes_on || !completions[sample]->has_ended();
     }
-    if (dry()) return;
-    const Tensor host = host_tensor(positions_.shape(), DType::kI32);
-    std::transform(rows_.begin(), rows_.end(), host.as<int32_t>(),
-                   [](const auto& row) { return row.back(); });
-    backend_.upload(host, tokens_);
-    std::fill_n(host.as<int32_t>(), host.size(), held_ - 1);
-    backend_.upload(host, positions_);
+    return goes_on;
   }
 
-  [[nodiscard]] Tensor logits_without_cache() const {
-    const Tensor hidden =
-        hidden_states(executor_, weights_, {upload_window(settings_.samples, held_, capacity_)})
-            .matrix();
-    const Tensor last = executor_.allocate({settings_.samples, hidden.cols()}, hidden.dtype());
-    for (int64_t row = 0; row < settings_.samples; ++row) {
-      executor_.copy(hidden.slice(row * capacity_ + held_ - 1, 1), last.slice(row, 1));
-    }
-    return logits_of(executor_, weights_, last);
-  }
-
-  void step() const {
-    const Tensor logits = settings_.cache ? decode(executor_, weights_, tokens_, positions_, cache_)
-                                          : logits_without_cache();
-    executor_.run(
-        Sample{logits, draws_, positions_, tokens_, history_, settings_.vocab, settings_.sampling});
-  }
-
-  Replay prepare_step() {
-    const auto eagerly = [this] { step(); };
-    if (burst_ == 1) return eagerly;
-    for (const Tensor& tensor : {tokens_, positions_, draws_, history_})
-      backend_.fill_bytes(tensor, 0);
-    backend_.synchronize();  // Decoding reads the weights early, so they must be in place.
-    step();                  // Loads the kernels, outside the recording and the timing.
-    return settings_.graph ? backend_.record(eagerly) : eagerly;
-  }
-
-  void run_burst(const Replay& replay, int64_t made, int64_t count) {
-    const auto place = [&](int64_t sample, int64_t i) {
-      return sample * burst_ + (held_ - 1 + i) % burst_;
-    };
-    const Tensor draws = host_tensor(draws_.shape());
-    for (int64_t sample = 0; sample < settings_.samples; ++sample) {
-      for (int64_t i = 0; i < count; ++i)
-        draws.as<float>()[place(sample, i)] = settings_.draws(sample, made + i);
-    }
-    backend_.copy(draws, draws_);
-    for (int64_t i = 0; i < count; ++i) replay();
-    const Tensor history = backend_.download(history_);
-    for (int64_t sample = 0; sample < settings_.samples; ++sample) {
-      for (int64_t i = 0; i < count; ++i)
-        rows_[sample].push_back(history.as<int32_t>()[place(sample, i)]);
-    }
-    held_ += count;
-  }
-
-  void hand_over(int64_t sample, int64_t count, Generation& result, const TokenListener& listener) {
-    if (ended_[sample]) return;
-    std::span<const int32_t> fresh = std::span(rows_[sample]).last(count);
-    if (const auto stop = std::ranges::find_first_of(fresh, settings_.stop); stop != fresh.end()) {
-      fresh = {fresh.begin(), stop + 1};
-      ended_[sample] = true;
-    }
-    result.samples[sample].insert(result.samples[sample].end(), fresh.begin(), fresh.end());
-    if (listener) listener(sample, fresh);
-  }
-
-  Executor& executor_;
-  Backend& backend_;
-  const Weights& weights_;
-  const GenerationSettings& settings_;
-  std::vector<std::vector<int32_t>> rows_;  ///< The prompt and all that followed.
-  std::vector<bool> ended_;
-  int64_t held_;  ///< How many of a row's last tokens are in the window.
-  int64_t capacity_;
-  int64_t burst_;
-  Tensor tokens_, positions_, draws_, history_;
-  KvCache cache_;
+  std::vector<std::shared_ptr<Completion>> completions;
+  Generation result;
 };
+
+/// Host logits after a window of tokens, by training's forward pass. Zeros pad it to `width`, which is
+/// harmless since attention is causal.
+Tensor logits_after(Executor& executor, const Weights& weights, std::span<const int32_t> window,
+                    int64_t width) {
+  const Tensor host = host_tensor({1, width}, DType::kI32);
+  std::ranges::copy(window, host.as<int32_t>());
+  const Tensor tokens = executor.allocate(host.shape(), DType::kI32);
+  executor.upload(host, tokens);
+  const Tensor hidden = hidden_states(executor, weights, {tokens}).matrix();
+  const Tensor logits = logits_of(executor, weights, hidden.slice(std::ssize(window) - 1, 1));
+  return executor.dry() ? Tensor() : executor.backend().download(logits).flat();
+}
+
+/// A check on the generator, which shares neither its cache nor its steps.
+Generation generate_without_cache(Executor& executor, const Weights& weights,
+                                  std::span<const int32_t> prompt, const GenerationSettings& settings,
+                                  const TokenListener& listener) {
+  const int64_t width = window_for(prompt, settings);
+  if (executor.dry()) {
+    std::ignore = logits_after(executor, weights, prompt.first(1), width);
+    return {};
+  }
+  const Clock::time_point start = Clock::now();
+  Samples samples(prompt, settings);
+  for (const std::shared_ptr<Completion>& completion : samples.completions) {
+    std::vector<int32_t> tokens(prompt.begin(), prompt.end());
+    for (int64_t held = std::min(std::ssize(tokens), width); !completion->has_ended();
+         held = held < width ? held + 1 : ceil_div(width, 2)) {
+      const Tensor logits =
+          logits_after(executor, weights, std::span(tokens).last(held), width).slice(0, settings.vocab);
+      if (!is_all_finite(logits)) completion->end(Finish::kNotFinite);
+      tokens.push_back(
+          pick_token(elements<float>(logits), tokens, prompt.size(), completion->request().sampler));
+      completion->add({tokens.back()});
+      samples.hand_over(listener);
+    }
+  }
+  samples.result.seconds = seconds_since(start);
+  return samples.result;
+}
 
 }  // namespace
 
@@ -187,10 +111,24 @@ double Generation::tokens_per_second() const {
 
 Generation generate(Executor& executor, const Weights& weights, std::span<const int32_t> prompt,
                     const GenerationSettings& settings, const TokenListener& listener) {
-  Generator generator(executor, weights, prompt, settings);
-  if (!executor.dry()) return generator.run(listener);
-  generator.plan();
-  return {};
+  if (!settings.cache) return generate_without_cache(executor, weights, prompt, settings, listener);
+  // No sequence waits to join, so a GPU can take long bursts.
+  BatchGenerator generator(executor, weights, settings.vocab,
+                           {.sequences = settings.samples,
+                            .longest = window_for(prompt, settings),
+                            .burst = executor.backend().info().is_gpu ? kPageTokens : 1,
+                            .graph = settings.graph,
+                            .shares_prefixes = settings.shares_prompt});
+  if (executor.dry()) return {};
+  Samples samples(prompt, settings);
+  for (const std::shared_ptr<Completion>& completion : samples.completions) generator.add(completion);
+  Clock::time_point start = Clock::now();
+  generator.read_prompts();
+  samples.result.prefill_seconds = seconds_since(start);
+  start = Clock::now();
+  while (samples.hand_over(listener)) generator.step();
+  samples.result.seconds = seconds_since(start) - generator.setup_seconds();
+  return samples.result;
 }
 
 }  // namespace kiln

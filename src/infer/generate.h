@@ -4,13 +4,11 @@
 
 #include <span>
 
+#include "infer/sampler.h"
 #include "model/transformer.h"
-#include "ops/sample.h"
 
 namespace kiln {
 
-/// The uniform number in [0, 1) that picks a sample's token.
-using Draws = std::function<float(int64_t sample, int64_t index)>;
 [[nodiscard]] Draws seeded_draws(uint64_t seed);
 
 struct GenerationSettings {
@@ -25,12 +23,14 @@ struct GenerationSettings {
   std::vector<int32_t> stop{};  ///< A sample ends with any of these tokens.
   bool cache = true;            ///< Or else each token takes a pass over the whole window.
   bool graph = true;
+  bool shares_prompt = true;  ///< Or else each sample reads it into pages of its own.
 };
 
 struct Generation {
   std::vector<std::vector<int32_t>> samples;  ///< The new tokens.
   double prefill_seconds = 0;
   double seconds = 0;  ///< After the prompt was read.
+  bool is_finite = true;  ///< A sample ends early if its logits are not.
 
   [[nodiscard]] double tokens_per_second() const;
 };
@@ -38,7 +38,7 @@ struct Generation {
 /// Gets a sample's tokens as they come.
 using TokenListener = std::function<void(int64_t sample, std::span<const int32_t>)>;
 
-/// Continues the prompt, which must not be empty. A dry run only takes the memory.
+/// Continues one prompt, which must not be empty, as ids. A dry run only takes the memory.
 [[nodiscard]] Generation generate(Executor& executor, const Weights& weights,
                                   std::span<const int32_t> prompt,
                                   const GenerationSettings& settings,

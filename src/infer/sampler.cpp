@@ -26,13 +26,16 @@ void apply_penalties(std::span<float> logits, std::span<const int32_t> tokens,
 
 }  // namespace
 
+float SamplerSettings::draw(int64_t index) const {
+  return draws != nullptr ? (*draws)(sample, index) : Random(seed, Purpose::kSampling, 0, sample).uniform_float(index);
+}
+
 int32_t pick_token(std::span<float> logits, std::span<const int32_t> tokens,
                    std::size_t prompt_size, const SamplerSettings& settings) {
   if (settings.has_penalty()) apply_penalties(logits, tokens, prompt_size, settings);
-  const Random draws(settings.seed, Purpose::kSampling, 0, settings.sample);
   std::vector<float> sorted(logits.size());
   return cpu::draw_token(logits, settings.sampling, settings.min_p,
-                         draws.uniform_float(tokens.size() - prompt_size), sorted);
+                         settings.draw(std::ssize(tokens.subspan(prompt_size))), sorted);
 }
 
 ScoredToken score_token(std::span<const float> logits, int32_t id, int64_t likeliest) {

@@ -1,11 +1,15 @@
 #pragma once
 
+#include <functional>
 #include <span>
 #include <vector>
 
 #include "ops/sample.h"
 
 namespace kiln {
+
+/// The uniform number in [0, 1) that picks a sample's token.
+using Draws = std::function<float(int64_t sample, int64_t index)>;
 
 /// How one sequence picks its tokens. The penalties apply first, and `min_p` last.
 struct SamplerSettings {
@@ -18,7 +22,11 @@ struct SamplerSettings {
   float frequency_penalty = 0;  ///< The same, for each time that it has.
   uint64_t seed = 0;
   int64_t sample = 0;  ///< Each number gives other draws from the same seed.
+  /// Takes the seed's place. It is asked once for each token, in order, and may be asked for some more.
+  const Draws* draws = nullptr;
 
+  /// The uniform number in [0, 1) that picks the new token with this index.
+  [[nodiscard]] float draw(int64_t index) const;
   [[nodiscard]] bool has_penalty() const {
     return repetition_penalty != 1 || presence_penalty != 0 || frequency_penalty != 0;
   }

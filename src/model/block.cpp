@@ -15,7 +15,7 @@ void forward_to_hidden(Ops& op, const Block& w, const Batch& batch, const Tensor
                        Saved& s) {
   s.n1 = op.add_norm(std::exchange(r, {}), w.norm1);
   s.qkv = op.qk_norm(op.linear(s.n1.y, w.qkv), w);
-  s.att = op.attention(op.rope(s.qkv.y, w, batch), w.attention, batch, cache, attention_site(w));
+  s.att = op.attention(s.qkv.y, w, batch, cache, attention_site(w));
   s.n2 = op.add_norm({s.n1.x, op.dropout(op.linear(s.att.y, w.proj), proj_site(w))}, w.norm2);
   s.up = op.linear_activation(s.n2.y, w.up, w.gated);
 }

@@ -22,6 +22,13 @@ class KvCache {
     return layers_.empty() ? Tensor() : layers_[block.layer];
   }
 
+  /// The same memory, for one sequence that takes the pages in their order.
+  [[nodiscard]] KvCache as_one_row() const {
+    KvCache joined = *this;
+    for (Tensor& layer : joined.layers_) layer = layer.reshape({1, layer.rows(), layer.cols()});
+    return joined;
+  }
+
  private:
   std::vector<Tensor> layers_;
 };

@@ -69,15 +69,15 @@ Normed Ops::add_norm(const Residual& r, const Norm& w) {
   return n;
 }
 
-Tensor Ops::decode_linear(const MatmulInput& x, const Linear& w, DType dtype, bool gelu) {
+Tensor Ops::decode_linear(const MatmulInput& x, const Linear& w, DType dtype, Then then) {
   const LayerNorm norm = x.deferred_norm.value_or(LayerNorm{.x = x.plain});
-  Tensor y = output_for(x, w.weight.value.rows(), dtype);
+  Tensor y = output_for(x, w.weight.value.rows() / (then == Then::kSwiglu ? 2 : 1), dtype);
   run(DecodeMatmul{
       norm.x,
       norm.branch,
       norm.sum,
       y,
-      {norm.weight, norm.bias, w.weight.value, w.bias.value, norm.epsilon, norm.rms, gelu}});
+      {norm.weight, norm.bias, w.weight.value, w.bias.value, norm.epsilon, norm.rms, then == Then::kGelu, then == Then::kSwiglu}});
   return y;
 }
 
@@ -93,6 +93,8 @@ Tensor Ops::linear(MatmulInput& x, const Linear& w) {
 
 Activated Ops::linear_activation(MatmulInput& x, const Linear& w, bool gated) {
   const Tensor& weight = w.weight.value;
+  if (pass_.decoding && !w.is_lora_base)
+    return {{}, decode_linear(x, w, output_dtype(x, weight), gated ? Then::kSwiglu : Then::kGelu)};
   if (gated) return linear_swiglu(x, w);
   if (w.is_lora_base) {
     const Tensor pre = linear(x, w);
@@ -100,7 +102,6 @@ Activated Ops::linear_activation(MatmulInput& x, const Linear& w, bool gated) {
     run(Gelu{pre, y});
     return {pre, y};
   }
-  if (pass_.decoding) return {{}, decode_linear(x, w, output_dtype(x, weight), true)};
   const Tensor pre = output_for(x, weight.rows(), output_dtype(x, weight));
   if (in_fp8(w.fp8)) {
     const Fp8Tensor y = allocate_cast(pre.shape(), w.fp8, Fp8State::kOutput);
@@ -121,18 +122,24 @@ HeadsNormed Ops::qk_norm(const Tensor& qkv, const Block& w) {
   return n;
 }
 
-Tensor Ops::rope(const Tensor& qkv, const Block& w, const Batch& batch, bool inverse) {
+void Ops::rope(const Tensor& qkv, const Block& w, const Batch& batch, bool inverse) {
   if (w.rotary.frequencies)
     run(Rope{qkv, batch.positions, w.rotary.frequencies, w.attention.without_window(),
              w.rotary.factor, inverse});
-  return qkv;
 }
 
-Attended Ops::attention(const Tensor& qkv, AttentionShape shape, const Batch& batch,
-                        const Tensor& cache, int64_t dropout_site) {
+Attended Ops::attention(const Tensor& qkv, const Block& w, const Batch& batch, const Tensor& cache,
+                        int64_t dropout_site) {
+  const AttentionShape& shape = w.attention;
   Attended a{like(qkv, shape.query_width()), {}};
+  const PagedAttention paged{qkv, batch.positions, batch.page_tables, cache, a.y.plain, shape};
+  if (pass_.one_per_sequence) {
+    run(PagedDecodeAttention{paged, w.rotary.frequencies, w.rotary.factor});
+    return a;
+  }
+  rope(qkv, w, batch);
   if (batch.page_tables) {
-    run(PagedAttention{qkv, batch.positions, batch.page_tables, cache, a.y.plain, shape});
+    run(paged);
     return a;
   }
   if (pass_.decoding) {

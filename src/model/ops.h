@@ -50,6 +50,7 @@ struct Activated {
 struct Pass {
   bool training = false;    ///< Keep what the backward pass needs.
   bool decoding = false;    ///< Each row has one new token, and the earlier ones are in the cache.
+  bool one_per_sequence = false;  ///< No two rows of a paged batch belong to one sequence.
   bool accumulate = false;  ///< Add to the parameters' gradients.
   float dropout = 0;
   const StepClock* clock = nullptr;
@@ -81,11 +82,10 @@ class Ops {
   /// These two leave in `x` the form of it that their backward pass takes.
   Tensor linear(MatmulInput& x, const Linear& w);
   Activated linear_activation(MatmulInput& x, const Linear& w, bool gated);
-  /// These two pass qkv on as it is if the block has no such step. `rope` works in place.
+  /// It passes qkv on as it is if the block has no such step.
   HeadsNormed qk_norm(const Tensor& qkv, const Block& w);
-  Tensor rope(const Tensor& qkv, const Block& w, const Batch& batch, bool inverse = false);
-  /// A `cache` gets the keys and values. When decoding, it also gives those of earlier tokens.
-  Attended attention(const Tensor& qkv, AttentionShape shape, const Batch& batch,
+  /// RoPE and then attention. A `cache` gets the keys and values. When decoding, it also gives those of earlier tokens.
+  Attended attention(const Tensor& qkv, const Block& w, const Batch& batch,
                      const Tensor& cache, int64_t dropout_site);
   /// In place. `site` numbers the places in the model where dropout applies.
   Tensor dropout(const Tensor& x, int64_t site);
@@ -124,7 +124,10 @@ class Ops {
   [[nodiscard]] DropoutSite dropout_at(int64_t site, float rate) const;
   /// With no window if the rows are too short for it to matter, since more kernels take that.
   [[nodiscard]] static AttentionShape shape_for(const Tensor& qkv, AttentionShape shape);
-  Tensor decode_linear(const MatmulInput& x, const Linear& w, DType dtype, bool gelu = false);
+  /// In place, if the block has rotary positions.
+  void rope(const Tensor& qkv, const Block& w, const Batch& batch, bool inverse = false);
+  enum class Then : uint8_t { kNothing, kGelu, kSwiglu };
+  Tensor decode_linear(const MatmulInput& x, const Linear& w, DType dtype, Then then = Then::kNothing);
 
   // The gated MLP, in ops_swiglu.cpp.
   Activated linear_swiglu(MatmulInput& x, const Linear& w);

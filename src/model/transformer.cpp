@@ -11,6 +11,8 @@ namespace kiln {
 namespace {
 
 constexpr int64_t kEmbeddingSite = 0;
+/// With so few rows, the kernels that only stream the weights are the faster ones.
+constexpr int64_t kMostDecodedRows = 8;
 
 /// From the embedding x to the final norm. `keep` is given what each block saved.
 Normed run_blocks(Ops& op, const Weights& w, const Batch& batch, const KvCache& cache, Tensor x,
@@ -53,7 +55,7 @@ Fp8Tensor transposed_head(Executor& executor, const Weights& w) {
   // For a narrower head, casting the logits' gradient costs about what the matmuls save.
   constexpr int64_t kLeastChannels = 1024;
   const Tensor& head = w.head.value;
-  if (!w.buffers.fp8 || head.cols() < kLeastChannels || getenv("K_NOHEAD")) return {};
+  if (!w.buffers.fp8 || head.cols() < kLeastChannels) return {};
   const Fp8Tensor cast{{},
                        executor.allocate({head.cols(), head.rows()}, DType::kE4M3),
                        executor.allocate({1, kScaleFloats}, DType::kF32),
@@ -205,10 +207,13 @@ Tensor decode(Executor& executor, const Weights& w, const Tensor& tokens, const 
   return logits;
 }
 
+Tensor decode_sequences(Executor& executor, const Weights& w, const Batch& batch, const KvCache& cache) {
+  Ops op(executor, {.decoding = batch.tokens.rows() <= kMostDecodedRows, .one_per_sequence = true});
+  return op.logits(run_blocks(op, w, batch, cache, op.embedding(batch, w)).y, w.head.value);
+}
+
 Tensor extend_sequences(Executor& executor, const Weights& w, const Batch& batch,
                         const KvCache& cache, const Tensor& wanted) {
-  // With so few rows, the kernels that only stream the weights are the faster ones.
-  constexpr int64_t kMostDecodedRows = 8;
   const int64_t rows = batch.tokens.rows();
   const bool decoding = rows <= kMostDecodedRows && wanted.size() == rows;
   Ops op(executor, {.decoding = decoding});

@@ -69,6 +69,11 @@ void prefill(Executor& executor, const Weights& w, const Tensor& tokens, const K
 [[nodiscard]] Tensor decode(Executor& executor, const Weights& w, const Tensor& tokens,
                             const Tensor& positions, const KvCache& cache);
 
+/// The same for one token of each of R sequences in a paged cache. The batch has `tokens` (R, 1),
+/// `positions` and `page_tables`.
+[[nodiscard]] Tensor decode_sequences(Executor& executor, const Weights& w, const Batch& batch,
+                                      const KvCache& cache);
+
 /// Adds tokens of any sequences to a paged cache. The batch has `tokens` (R, 1), `positions` and
 /// `page_tables`. Returns the logits after the rows that `wanted` (1, W) lists in ascending order,
 /// or nothing if that is empty.

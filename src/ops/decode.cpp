@@ -4,6 +4,7 @@
 #include "ops/gelu.h"
 #include "ops/matmul.h"
 #include "ops/norm.h"
+#include "ops/swiglu.h"
 
 namespace kiln {
 namespace {
@@ -27,7 +28,11 @@ bool decode_matmul(Call& call, const DecodeMatmul& op) {
     executor.run(
         DecodeMatmul{.x = normed,
                      .y = op.y,
-                     .layer = {.weight = layer.weight, .bias = layer.bias, .gelu = layer.gelu}});
+                     .layer = {.weight = layer.weight, .bias = layer.bias, .gelu = layer.gelu, .gated = layer.gated}});
+  } else if (layer.gated) {
+    const Tensor pre = call.scratch(op.y.shape().with(-1, layer.weight.rows()), op.y.dtype());
+    executor.run(DecodeMatmul{.x = op.x, .y = pre, .layer = {.weight = layer.weight, .bias = layer.bias}});
+    executor.run(Swiglu{pre, op.y});
   } else if (layer.gelu) {
     executor.run(
         MatmulGelu{op.x, layer.weight, layer.bias, call.scratch(op.y.shape(), op.y.dtype()), op.y});
@@ -65,7 +70,7 @@ const Registration<Variant> kVariants([] {
   return in_tier(
       Tier::kUnfused,
       {variant("unfused", decode_matmul,
-               {"branch", "sum", "norm_weight", "norm_bias", "bias", "epsilon", "rms", "gelu"}),
+               {"branch", "sum", "norm_weight", "norm_bias", "bias", "epsilon", "rms", "gelu", "gated"}),
        variant("unfused", decode_model, {kPassedOn})});
 });
 
@@ -81,7 +86,7 @@ std::vector<DecodeStage> stages_of(const std::vector<Op>& ops) {
       const bool follows = matmul->layer.norm_weight
                                ? matmul->x.data() == stream && matmul->branch.data() == previous
                                : matmul->x.data() == previous;
-      if (!follows) return {};
+      if (!follows || matmul->layer.gated) return {};
       if (matmul->sum) stream = matmul->sum.data();
       previous = matmul->y.data();
       stages.push_back({matmul->layer});

@@ -11,12 +11,13 @@
 
 namespace kiln {
 
-/// A linear layer with the norm before it, if it has one, and the GELU after it.
+/// A linear layer with the norm before it, if it has one, and the GELU or SwiGLU after it.
 struct DecodeLayer {
   Tensor norm_weight{}, norm_bias{}, weight{}, bias{};
   float epsilon = 0;
   bool rms = false;
   bool gelu = false;
+  bool gated = false;  ///< SwiGLU leaves half as many outputs as the weight has rows.
 
   auto fields() {
     return std::array{optional(in("norm_weight", norm_weight)),
@@ -25,7 +26,7 @@ struct DecodeLayer {
                       optional(in("bias", bias)),
                       setting("epsilon", epsilon),
                       setting("rms", rms),
-                      setting("gelu", gelu)};
+                      setting("gelu", gelu), setting("gated", gated)};
   }
 };
 
@@ -40,10 +41,12 @@ struct DecodeMatmul {
     return std::array{in("x", x), optional(in("branch", branch)), optional(out("sum", sum)),
                       out("y", y), nested(layer)};
   }
-  [[nodiscard]] double flops() const { return matmul_flops(y.size(), x.cols()); }
+  [[nodiscard]] double flops() const { return matmul_flops(x.rows(), layer.weight.size()); }
   [[nodiscard]] int roundings(std::string_view output) const {
     if (output != "y") return 0;
-    return (branch ? 1 : 0) + (layer.norm_weight ? 1 : 0) + (layer.gelu ? 1 : 0);
+    const int of_input = (branch ? 1 : 0) + (layer.norm_weight ? 1 : 0);
+    // SwiGLU multiplies two outputs, each with its own errors.
+    return layer.gated ? 2 * (of_input + 1) : of_input + (layer.gelu ? 1 : 0);
   }
 };
 

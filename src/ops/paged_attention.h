@@ -25,6 +25,27 @@ struct PagedAttention {
                       nested(shape)};
   }
   static double flops() { return 0; }
+  /// The probabilities are rounded before they meet the values.
+  static int roundings(std::string_view output) { return output == "y" ? 1 : 0; }
+};
+
+/// PagedAttention for rows that all belong to different sequences. With `frequencies`, it takes the
+/// queries and keys as the op Rope would leave them. The positions and the tables are read while
+/// earlier ops still run, so none of those may write them.
+struct PagedDecodeAttention {
+  static constexpr std::string_view kName = "paged_decode_attention";
+  PagedAttention plain;
+  Tensor frequencies{};
+  float factor = 1;
+
+  auto fields() {
+    return std::array{nested(plain), optional(in("frequencies", frequencies)),
+                      setting("factor", factor != 1)};
+  }
+  static double flops() { return 0; }
+  [[nodiscard]] int roundings(std::string_view output) const {
+    return PagedAttention::roundings(output) + (frequencies && output == "y" ? 2 : 0);
+  }
 };
 
 }  // namespace kiln

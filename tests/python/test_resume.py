@@ -106,6 +106,24 @@ def test_fp8_resumes_bit_for_bit(kiln, tmp_path, optimizer):
     assert "step_00000147" in run.finish(run.stopped_at(147, tmp_path / "run"))
 
 
+@pytest.mark.gpu
+@pytest.mark.usefixtures("gpu")
+def test_a_bf16_state_resumes_bit_for_bit_from_a_smaller_file(kiln, tmp_path):
+    run = Run(kiln, tmp_path, "cuda", "--optimizer-state", "bf16")
+    out = run.stopped_at(147, tmp_path / "run")
+    stored = (out / "step_00000147" / "optimizer.safetensors").read_bytes()
+    assert b'"BF16"' in stored
+    assert b'"F32"' not in stored
+    kiln.run("train", "--resume", "--out", out)
+    assert run.outcome(out) == run.expected
+
+
+@pytest.mark.parametrize(("optimizer", "cause"), [("adamw", "a GPU"), ("muon", "for AdamW")])
+def test_a_bf16_state_is_refused_where_it_cannot_be_kept(kiln, run, tmp_path, optimizer, cause):
+    flags = ["--optimizer-state", "bf16", "--optimizer", optimizer]
+    assert cause in kiln.run(*run.command(tmp_path / "run", *flags), status=2).stderr
+
+
 def test_fp8_without_the_hardware_says_what_it_needs(kiln, run, tmp_path):
     done = kiln.run(*run.command(tmp_path / "run", "--precision", "fp8"), status=2)
     assert "compute capability 8.9" in done.stderr

@@ -7,8 +7,6 @@
 namespace kiln::cuda::hopper::attention {
 namespace {
 
-int knob(const char* name, int otherwise) { const char* v = getenv(name); return v ? atoi(v) : otherwise; }
-
 /// The first query after `key` that does not see it, or the padded row's end.
 __device__ int query_end(const BackwardProblem& p, int batch, int key) {
   int end = min(key + p.sizes.window, p.tiles * kQueries);
@@ -159,7 +157,6 @@ void launch_backward(const Launch& launch, const AttentionBackward& op, const Fp
       .sizes = sizes,
       .order = JobOrder::of(launch, sizes, blocks, largest_set),
       .tiles = static_cast<int>(2 * blocks),
-      .skip = knob("K_SKIP", 0),
       .cast = Casts ? CastTiles::of(cast) : CastTiles{}};
   constexpr int kPrepareThreads = 256;
   launch(prepare_kernel<Shared::kHeadSize>,

@@ -47,7 +47,6 @@ struct BackwardProblem {
   Sizes sizes;
   JobOrder order;
   int tiles;       ///< Of queries, rounded up to whole jobs.
-  int skip;
   CastTiles cast;  ///< Takes the place of dqkv, in the kernel that casts.
 };
 

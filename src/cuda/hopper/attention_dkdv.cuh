@@ -6,11 +6,25 @@
 
 namespace kiln::cuda::hopper::attention {
 
-/// The stat of the column that fp32 result i lies in, from the four that its lane has read.
-__device__ inline float stat_for(float4 four, int i) {
-  const float2 two = i % 8 < 4 ? float2{four.x, four.y} : float2{four.z, four.w};
-  return i % 2 == 0 ? two.x : two.y;
-}
+/// A lane's part of one of a tile's stats.
+class LaneStats {
+ public:
+  /// The matmuls keep shared memory busy, so these loads are slow, and should start early.
+  __device__ explicit LaneStats(const float4 (&stat)[4][4]) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      asm volatile("ld.volatile.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+                   : "=f"(at_[4 * i]), "=f"(at_[4 * i + 1]), "=f"(at_[4 * i + 2]), "=f"(at_[4 * i + 3])
+                   : "r"(shared_address(&stat[i][lane_index() % 4]))
+                   : "memory");
+    }
+  }
+  /// That of the column that fp32 result i lies in.
+  __device__ float operator[](int i) const { return at_[i / 4 * 2 + i % 2]; }
+
+ private:
+  float at_[16];
+};
 
 template <class Shared, bool Casts>
 class KeyWarp {
@@ -100,14 +114,14 @@ class KeyWarp {
     if constexpr (Shared::kNarrow) start_product(dp, v_, s_.v[half_], s_.dy[slot]);
     if (!first) s_.query_ring.empty(step_ - 1).arrive_as_warp();
 
+    const LaneStats lse(s_.stats[slot].lse);
     wait_matmuls<Shared::kNarrow ? 1 : 0>();
     pin(scores);
     hide_unseen(scores, tile, diagonal);
 #pragma unroll
-    for (int i = 0; i < 32; ++i) {
-      const float shift = stat_for(s_.stats[slot].lse[i / 8][lane_index() % 4], i);
-      scores[i] = fast_exp2(fmaf(scores[i], kScale<kHeadSize> * kLog2E, shift));
-    }
+    for (int i = 0; i < 32; ++i)
+      scores[i] = fast_exp2(fmaf(scores[i], kScale<kHeadSize> * kLog2E, lse[i]));
+    const LaneStats delta(s_.stats[slot].delta);
     Slab probabilities;
     if constexpr (Shared::kNarrow) {
       // This wait is a loop. It keeps the assembler from moving the next one before the exponentials.
@@ -126,7 +140,7 @@ class KeyWarp {
     pin(dp);
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
-      dp[i] = scores[i] * (dp[i] - stat_for(s_.stats[slot].delta[i / 8][lane_index() % 4], i));
+      dp[i] = scores[i] * (dp[i] - delta[i]);
     }
     if constexpr (!Shared::kNarrow) {  // dS takes P's registers.
       pin(dp);

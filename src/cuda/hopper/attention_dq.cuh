@@ -139,7 +139,7 @@ __device__ void add_dq_part(const BackwardProblem& p, Shared& s, const BackwardJ
   const int index = job.tile_index(p, tile, head) * Shared::kChunks + chunk;
   float* total = p.dq + int64_t{index} * (kPartBytes / 4);
   const int rank = job.rank(p, tile);
-  if (p.skip != 2) await_parts(p.parts_added + index, rank);
+  await_parts(p.parts_added + index, rank);
   if (job.completes(tile)) {
     ready.arrive_expecting(rank > 0 ? kPartBytes : 0);
     if (rank > 0) load_bytes(buffer, total, kPartBytes, ready);
@@ -154,8 +154,7 @@ __device__ void add_dq_part(const BackwardProblem& p, Shared& s, const BackwardJ
     return;
   }
   s.dq_ring.wait_full(part);
-  if (p.skip == 2) return;
-  if (rank == 0 || p.skip == 1) {
+  if (rank == 0) {
     store_bytes(total, buffer, kPartBytes);
   } else {
     add_floats(total, buffer, kPartBytes);

@@ -21,7 +21,6 @@ struct ForwardProblem {
   Sizes sizes;
   JobOrder order;
   int units;
-  int turns;
 };
 
 struct ForwardJob {
@@ -145,7 +144,6 @@ class QueryWarp {
       : p_(problem), s_(shared), warp_(warp) {}
 
   __device__ void run() {
-    if (warp_ / 4 == Shared::kGroups - 1) pass_turn();
     for (uint32_t turn = 0;; ++turn) {
       const ForwardJob job = s_.jobs.take(turn);
       if (job.last_unit < 0) break;
@@ -166,21 +164,11 @@ class QueryWarp {
   }
 
  private:
-  // The warpgroups take turns to start their matmuls, once for each block of keys. Otherwise they
-  // fall into step, and all want the tensor cores and then all the exponentials.
-  __device__ void await_turn() const { if (p_.turns) named_barrier(1 + warp_ / 4, 2 * kWarpgroup); }
-  __device__ void pass_turn() const {
-    if (p_.turns) arrive_at_barrier(1 + (warp_ / 4 + 1) % Shared::kGroups, 2 * kWarpgroup);
-  }
-
   /// Passes over keys and values that only the job's other units see.
   __device__ void skip_to(uint32_t end) {
     for (; step_ != end; ++step_) {
       s_.kv_ring.wait_full(step_);
       s_.kv_ring.empty(step_).arrive_as_warp();
-      if (step_ % 2 != 0) continue;
-      await_turn();
-      pass_turn();
     }
   }
 
@@ -200,7 +188,6 @@ class QueryWarp {
     float scores[64];
     float y[HeadSize / 2]{};
     start_scores(scores, step_);
-    pass_turn();
     wait_matmuls<0>();
     take_scores(scores, step_, block, first_keys);
     hide_later_keys(scores, own_row - block * kKeys);
@@ -210,7 +197,6 @@ class QueryWarp {
     for (--block; block >= first_block; --block, step_ += 2) {
       start_scores(scores, step_ + 2);
       start_adding_values(y, weights, step_ + 1);
-      pass_turn();
       wait_matmuls<1>();
       take_scores(scores, step_ + 2, block, first_keys);
       const float2 correction = softmax.add(scores);
@@ -232,7 +218,6 @@ class QueryWarp {
   __device__ void start_scores(float (&scores)[64], uint32_t step) {
     const Tile* keys = s_.kv[step % Shared::kSlots];
     s_.kv_ring.wait_full(step);
-    await_turn();
     begin_matmuls();
     if constexpr (Shared::kQueriesStay) {
       multiply<Inner::kAlongRows>(scores, q_tile_, keys->address(), false);
@@ -356,7 +341,7 @@ void launch_forward(const Launch& launch, const Attention& op) {
       .sizes = sizes,
       .order =
           JobOrder::of(launch, sizes, ceil_div(units, Shared::kGroups), kSetBytes / head_bytes),
-      .units = static_cast<int>(units), .turns = getenv("K_TURNS") ? atoi(getenv("K_TURNS")) : 1};
+      .units = static_cast<int>(units)};
   launch(reset_counter_kernel, {1, 1, 0, Start::kEarly}, p.order.counter);
   launch(forward_kernel<HeadSize>,
          {p.order.blocks(launch), (Shared::kGroups + 1) * kWarpgroup, sizeof(Shared),

@@ -4,8 +4,11 @@
 
 #include <cuda_pipeline_primitives.h>
 
+#include <bit>
+
 #include "cuda/kernels/decode_matmul.cuh"
 #include "cuda/kernels/gelu.cuh"
+#include "cuda/kernels/swiglu.cuh"
 #include "ops/decode.h"
 
 namespace kiln::cuda {
@@ -29,7 +32,13 @@ struct Problem {
   int tiles,
       width;  ///< A block has `tiles` of `width` outputs, which is less than 8 for long rows.
   bool gelu;
+  bool gated;  ///< Then outputs are counted with each gate followed by its value.
   NormSettings norm;
+  int row_warps;  ///< Those that read a row for the norm.
+
+  [[nodiscard]] __device__ int64_t weight_row(int output) const {
+    return gated ? output / 2 + output % 2 * (outputs / 2) : output;
+  }
 
   [[nodiscard]] __host__ __device__ int weight_packs() const { return tiles * width * inputs / kW; }
   [[nodiscard]] __host__ __device__ int normed_packs() const {
@@ -54,8 +63,8 @@ __device__ void for_own_packs(const Problem& p, int tile, const Body& body) {
 
 __device__ void start_copying_weights(const Problem& p, int first_output, P* slots) {
   for (int tile = 0; tile < p.tiles && lane_group() < p.width; ++tile) {
-    const int64_t output = min(first_output + tile * p.width + lane_group(), p.outputs - 1);
-    const bf16* from = p.weight + output * p.inputs + lane_pack() * kW;
+    const int output = min(first_output + tile * p.width + lane_group(), p.outputs - 1);
+    const bf16* from = p.weight + p.weight_row(output) * p.inputs + lane_pack() * kW;
     for_own_packs(p, tile, [&](int slot, int chunk) {
       __pipeline_memcpy_async(slots + slot, from + chunk * kChunk, sizeof(P));
     });
@@ -63,30 +72,63 @@ __device__ void start_copying_weights(const Problem& p, int first_output, P* slo
   __pipeline_commit();
 }
 
-/// Each block normalises the rows for itself, with one pack for each thread.
+/// A warp's part of one row, with the branch added, goes to shared memory. Returns its Σ x and Σ x².
+__device__ float2 read_rows(const Problem& p, P* sums) {
+  constexpr int kInFlight = 3;
+  const int row_threads = p.row_warps * kWarp;
+  const int row = static_cast<int>(threadIdx.x) / row_threads;
+  const int end = row < p.rows ? (row + 1) * p.inputs / kW : 0;
+  float2 moments{};
+  for (int first = row * p.inputs / kW + static_cast<int>(threadIdx.x) % row_threads; first < end;
+       first += kInFlight * row_threads) {
+    P skip[kInFlight];
+    P branch[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int pack = first + i * row_threads;
+      skip[i] = pack < end ? P::load(p.x + pack * kW) : P{};
+      branch[i] = pack < end && p.branch != nullptr ? P::load(p.branch + pack * kW) : P{};
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int pack = first + i * row_threads;
+      if (pack >= end) break;
+      const P sum = sums[pack] = rounded_sum(skip[i], branch[i]);
+      if (p.sum != nullptr && blockIdx.x == 0) sum.store(p.sum + pack * kW);
+#pragma unroll
+      for (int j = 0; j < kW; ++j) moments = {moments.x + sum[j], moments.y + sum[j] * sum[j]};
+    }
+  }
+  return {warp_reduce<Add>(moments.x), warp_reduce<Add>(moments.y)};
+}
+
+/// Each block normalises the rows for itself.
 __device__ void await_and_normalise(const Problem& p, P* normed) {
-  __shared__ float2 of_warp[kMostRows][kWarps];
-  const int c = static_cast<int>(threadIdx.x) * kW;
-  const bool active = c < p.inputs;
-  const auto weight = NormPack::load(p.norm_weight + (active ? c : 0));
-  const auto bias =
-      p.norm_bias != nullptr ? NormPack::load(p.norm_bias + (active ? c : 0)) : NormPack{};
+  __shared__ float2 of_warp[kWarps];
+  const int own_first = static_cast<int>(threadIdx.x) * kW;
+  NormPack weight{};
+  NormPack bias{};
+  const auto load_parameters = [&](int c) {
+    if (c >= p.inputs) return;
+    weight = NormPack::load(p.norm_weight + c);
+    if (p.norm_bias != nullptr) bias = NormPack::load(p.norm_bias + c);
+  };
+  load_parameters(own_first);
+  if (own_first + kThreads * kW < p.inputs) bring_to_l2(p.norm_weight + own_first + kThreads * kW);
 
   await_previous_kernel();
-  for (int row = 0; row < p.rows; ++row) {
-    const int at = row * p.inputs + c;
-    const P skip = active ? P::load(p.x + at) : P{};
-    const P branch = active && p.branch != nullptr ? P::load(p.branch + at) : P{};
-    const P sum = rounded_sum(skip, branch);
-    if (active) normed[at / kW] = sum;
-    if (active && p.sum != nullptr && blockIdx.x == 0) sum.store(p.sum + at);
-    const float2 moments = warp_moments(sum);
-    if (threadIdx.x % kWarp == 0) of_warp[row][threadIdx.x / kWarp] = moments;
-  }
+  const float2 own = read_rows(p, normed);
+  if (threadIdx.x % kWarp == 0) of_warp[threadIdx.x / kWarp] = own;
   __syncthreads();
-  for (int row = 0; active && row < p.rows; ++row) {
-    P& own = normed[(row * p.inputs + c) / kW];
-    own = normalised<kWarps>(own, of_warp[row], p.norm, weight, bias);
+  for (int c = own_first; c < p.inputs; c += kThreads * kW, load_parameters(c)) {
+#pragma unroll 2
+    for (int row = 0; row < p.rows; ++row) {
+      float2 moments{};
+      for (int warp = row * p.row_warps; warp < (row + 1) * p.row_warps; ++warp)
+        moments = {moments.x + of_warp[warp].x, moments.y + of_warp[warp].y};
+      P& pack = normed[(row * p.inputs + c) / kW];
+      pack = normalised(pack, moments, p.norm, weight, bias);
+    }
   }
 }
 
@@ -104,7 +146,7 @@ __device__ void await_and_fetch(const Problem& p) {
 }
 
 template <bool Normed>
-__global__ void __launch_bounds__(kThreads, 5) staged_kernel(Problem p) {
+__global__ void __launch_bounds__(kThreads, 4) staged_kernel(Problem p) {
   release_next_kernel();
   P* slots = shared_memory<P>();
   P* normed = slots + p.weight_packs();
@@ -118,7 +160,7 @@ __global__ void __launch_bounds__(kThreads, 5) staged_kernel(Problem p) {
       first_output + result / (p.rows * kTileOutputs) * p.width + result % kTileOutputs;
   const bool stores = result < p.results() && result % kTileOutputs < p.width && output < p.outputs;
   const int64_t place = int64_t{result / kTileOutputs % p.rows} * p.outputs + output;
-  const bf16 bias = stores && p.bias != nullptr ? p.bias[output] : bf16{0.0F};
+  const bf16 bias = stores && p.bias != nullptr ? p.bias[p.weight_row(output)] : bf16{0.0F};
   if constexpr (Normed) {
     await_and_normalise(p, normed);
     __syncthreads();
@@ -148,29 +190,40 @@ __global__ void __launch_bounds__(kThreads, 5) staged_kernel(Problem p) {
           .store(partial + threadIdx.x / kWarp * p.results() + at);
   }
   __syncthreads();
-  if (!stores) return;
   float y = bias;
 #pragma unroll
-  for (int warp = 0; warp < kWarps; ++warp) y += partial[warp * p.results() + result];
-  p.y.put(place, p.gelu ? gelu<bf16>(y) : y);
+  for (int warp = 0; warp < kWarps; ++warp) y += stores ? partial[warp * p.results() + result] : 0;
+  const float neighbour = __shfl_down_sync(kAllLanes, y, 1);
+  if (!stores) return;
+  if (!p.gated) {
+    p.y.put(place, p.gelu ? gelu<bf16>(y) : y);
+  } else if (output % 2 == 0) {
+    p.y.put(place / 2, SwigluPoint<bf16>(y, neighbour).y());
+  }
 }
 
 bool staged(Launch& launch, const DecodeMatmul& op) {
   const DecodeLayer& layer = op.layer;
   const int64_t inputs = op.x.cols();
   if (op.x.dtype() != DType::kBF16 || op.x.rows() > kMostRows || inputs % kChunk != 0 ||
-      (layer.norm_weight && inputs > kThreads * kW) ||
       !all_aligned(op.x, op.branch, layer.norm_weight, layer.norm_bias, layer.weight, op.sum)) {
     return false;
   }
   // About a block for each multiprocessor, but small enough that the next kernel's fit beside it.
   // A block reads all of x, so the long rows of the plain matmuls repay a larger one.
-  const int64_t block_bytes = (layer.norm_weight ? 52 : 104) << 10;
+  const auto knob = [](const char* name, int otherwise) { const char* v = getenv(name); return v ? atoi(v) : otherwise; };
+  const int64_t block_bytes = (layer.norm_weight ? knob("K_NB", 52) : knob("K_PB", 104)) << 10;
 
-  const int64_t most = std::min(ceil_div(op.y.cols(), launch.multiprocessors()),
-                                std::max<int64_t>(block_bytes / (2 * inputs), 1));
-  const int64_t tiles = std::min<int64_t>(ceil_div(most, kTileOutputs), kMostTiles);
-  const int64_t width = std::min<int64_t>(ceil_div(most, tiles), kTileOutputs);
+  const int64_t outputs = layer.weight.rows();
+  const int64_t unit = layer.gated ? 2 : 1;  // A gate and its value stay together.
+  const int64_t most = std::min(ceil_div(outputs / unit, launch.multiprocessors()),
+                                std::max<int64_t>(block_bytes / (2 * inputs * unit), 1));
+  const int64_t tiles = std::min<int64_t>(ceil_div(most * unit, kTileOutputs), kMostTiles);
+  const int64_t width = std::min<int64_t>(unit * ceil_div(most, tiles), kTileOutputs);
+  // With blocks in several waves, each one's own norm of many rows costs more than a kernel for it.
+  const int64_t blocks = ceil_div(outputs, tiles * width);
+  if (layer.norm_weight && op.x.rows() * inputs > knob("K_NR", 4096) && blocks > 2 * launch.multiprocessors())
+    return false;
 
   const auto narrow = [](int64_t value) { return static_cast<int>(value); };
   const Problem p{op.x.as<bf16>(),
@@ -183,17 +236,19 @@ bool staged(Launch& launch, const DecodeMatmul& op) {
                   GradRef::of(op.y, false),
                   narrow(op.x.rows()),
                   narrow(inputs),
-                  narrow(op.y.cols()),
+                  narrow(outputs),
                   narrow(tiles),
                   narrow(width),
                   layer.gelu,
-                  {1 / static_cast<float>(inputs), layer.epsilon, layer.rms}};
+layer.gated,
+                  {1 / static_cast<float>(inputs), layer.epsilon, layer.rms},
+kWarps / static_cast<int>(std::bit_ceil(static_cast<unsigned>(op.x.rows())))};
   const int64_t shared_bytes =
       (p.weight_packs() + p.normed_packs()) * int64_t{sizeof(P)} + kWarps * p.results() * 4;
   if (shared_bytes > launch.shared_limit()) return false;
   auto* kernel = layer.norm_weight ? staged_kernel<true> : staged_kernel<false>;
   launch.prefer_shared_memory(kernel);
-  launch(kernel, {ceil_div(p.outputs, tiles * width), kThreads, shared_bytes, Start::kEarly}, p);
+  launch(kernel, {blocks, kThreads, shared_bytes, Start::kEarly}, p);
   return true;
 }
 
@@ -201,7 +256,7 @@ const Registration<Variant> kVariants([] {
   return in_tier(
       Tier::kGeneric,
       {variant("staged", staged,
-               {"branch", "sum", "norm_weight", "norm_bias", "bias", "epsilon", "rms", "gelu"})});
+               {"branch", "sum", "norm_weight", "norm_bias", "bias", "epsilon", "rms", "gelu", "gated"})});
 });
 
 }  // namespace

@@ -24,19 +24,25 @@ struct NormSettings {
   bool rms;
 };
 
-/// LayerNorm or RMSNorm, given the moments of each of the row's warps.
-template <int Warps>
-__device__ Bf16Pack normalised(const Bf16Pack& x, const float2* of_warp, const NormSettings& norm,
-                               const NormPack& weight, const NormPack& bias) {
-  float2 moments{};
-#pragma unroll
-  for (int i = 0; i < Warps; ++i) moments = {moments.x + of_warp[i].x, moments.y + of_warp[i].y};
+/// LayerNorm or RMSNorm, given the row's moments.
+__device__ inline Bf16Pack normalised(const Bf16Pack& x, float2 moments, const NormSettings& norm,
+                                      const NormPack& weight, const NormPack& bias) {
   const float mean = norm.rms ? 0 : moments.x * norm.per_channel;
   const float rstd = rsqrtf(fmaxf(moments.y * norm.per_channel - mean * mean, 0) + norm.epsilon);
   auto y = x.floats();
 #pragma unroll
   for (int j = 0; j < kPackWidth<bf16>; ++j) y[j] = (y[j] - mean) * rstd * weight[j] + bias[j];
   return Bf16Pack::of(y);
+}
+
+/// The same, given the moments of each of the row's warps.
+template <int Warps>
+__device__ Bf16Pack normalised(const Bf16Pack& x, const float2* of_warp, const NormSettings& norm,
+                               const NormPack& weight, const NormPack& bias) {
+  float2 moments{};
+#pragma unroll
+  for (int i = 0; i < Warps; ++i) moments = {moments.x + of_warp[i].x, moments.y + of_warp[i].y};
+  return normalised(x, moments, norm, weight, bias);
 }
 
 /// The tensor cores' 16 × 8 × 16 product. Lane 4g + t holds four of the 16 terms: of a's row g in

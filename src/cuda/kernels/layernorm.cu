@@ -96,6 +96,7 @@ __device__ void normalise_row(const Problem<T>& p, int64_t row) {
 
 template <class T, int Packs, int MaxThreads>
 __global__ void __launch_bounds__(MaxThreads) in_registers_kernel(Problem<T> p) {
+  release_next_kernel_if_small();
   await_previous_kernel();
   const int64_t row = thread_index() / kWarp;
   if (row < p.rows) normalise_row<Packs>(p, row);
@@ -105,6 +106,7 @@ constexpr int kWidePacks = 4;
 
 template <class T>
 __global__ void __launch_bounds__(1024) wide_kernel(Problem<T> p) {
+  release_next_kernel_if_small();
   await_previous_kernel();
   normalise_row<kWidePacks, true>(p, blockIdx.x);
 }

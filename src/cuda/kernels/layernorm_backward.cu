@@ -21,7 +21,7 @@ struct Problem {
         dx(op.dx.as<T>()),
         rows(op.x.rows()),
         channels(static_cast<int>(op.x.cols())),
-        rms(op.rms), pf(getenv("K_PF") ? atoi(getenv("K_PF")) : 1) {}
+        rms(op.rms) {}
 
   [[nodiscard]] __device__ float mean_of(int64_t row) const { return rms ? 0 : mean[row]; }
   /// RMSNorm subtracts no mean, so its gradient lacks the term that comes from one.
@@ -32,7 +32,7 @@ struct Problem {
   T* dx;
   int64_t rows;
   int channels;
-  bool rms; int pf;
+  bool rms;
 };
 
 constexpr int kSums = 3;  // dweight, dbias and dx_bias.
@@ -134,7 +134,7 @@ struct RowPack {
 /// Otherwise too few bytes would be in flight to keep memory busy.
 template <class T>
 __device__ void prefetch_rows(const Problem<T>& p, int64_t row, int col) {
-  if ((p.dskip != nullptr && !p.pf) || row + 1 >= p.rows) return;
+  if (row + 1 >= p.rows) return;
   const int64_t next = row * p.channels + kRowsAtOnce * col;
   bring_to_l2(p.dy + next);
   bring_to_l2(p.x + next);

@@ -1,38 +1,11 @@
-#include "cuda/kernels/pack.cuh"
+#include "cuda/kernels/paged_attention.cuh"
 #include "cuda/kernels/reduce.cuh"
-#include "ops/paged_attention.h"
 
 namespace kiln::cuda {
 namespace {
 
 constexpr int kKeysAtOnce = 128;        // A block has a thread for each.
 constexpr int64_t kLargestHead = 4096;  // Its query and its sums must fit in shared memory.
-
-template <class T>
-struct PagedProblem {
-  explicit PagedProblem(const PagedAttention& op)
-      : qkv(op.qkv.as<T>()),
-        positions(op.positions.as<int32_t>()),
-        page_tables(op.page_tables.as<int32_t>()),
-        cache(op.cache.as<T>()),
-        y(op.y.as<T>()),
-        shape(op.shape),
-        table_width(op.page_tables.cols()),
-        page_size(static_cast<int>(op.cache.shape()[1])) {}
-
-  /// Where the keys of token t of a row's sequence start in the cache.
-  [[nodiscard]] __device__ int64_t offset_of(int64_t row, int t) const {
-    const int64_t page = page_tables[row * table_width + t / page_size];
-    return (page * page_size + t % page_size) * 2 * shape.kv_width();
-  }
-
-  const T* qkv;
-  const int32_t *positions, *page_tables;
-  T *cache, *y;
-  AttentionShape shape;
-  int64_t table_width;
-  int page_size;
-};
 
 /// A block for each row.
 template <class T>
@@ -96,22 +69,29 @@ __global__ void __launch_bounds__(kKeysAtOnce) attend_to_pages_kernel(PagedProbl
 
 bool paged_simple(Launch& launch, const PagedAttention& op) {
   if (op.shape.head_size > kLargestHead) return false;
+  store_in_pages(launch, op);
   dispatch(op.y.dtype(), [&]<class T>(T) {
-    const PagedProblem<T> problem(op);
-    launch(store_in_pages_kernel<T>, {op.y.rows(), kKeysAtOnce}, problem);
     launch(attend_to_pages_kernel<T>,
            {op.y.rows() * op.shape.heads, kKeysAtOnce,
             2 * op.shape.head_size * int64_t{sizeof(float)}},
-           problem);
+PagedProblem<T>(op));
   });
   return true;
 }
 
 const Registration<Variant> kVariants([] {
   return in_tier(Tier::kGeneric,
-                 {variant("simple", paged_simple, {"heads", "kv_heads", "head_size", "window"})});
+                 {variant("mma", mma_paged_attention, {"heads", "kv_heads", "head_size", "window"}),
+ variant("simple", paged_simple, {"heads", "kv_heads", "head_size", "window"}, Use::kLastResort),
+ variant("mma", mma_paged_decode_attention, {"heads", "kv_heads", "head_size", "window", "frequencies", "factor"})});
 });
 
 }  // namespace
+
+void store_in_pages(const Launch& launch, const PagedAttention& op) {
+  dispatch(op.y.dtype(), [&]<class T>(T) {
+    launch(store_in_pages_kernel<T>, {op.y.rows(), kKeysAtOnce}, PagedProblem<T>(op));
+  });
+}
 
 }  // namespace kiln::cuda

@@ -56,6 +56,7 @@ struct Head {
 
 template <class T, int W>
 __global__ void __launch_bounds__(1024) forward_kernel(Problem<T> p, T* y, float epsilon) {
+  release_next_kernel_if_small();
   await_previous_kernel();
   const Head<W> head(p);
   float squares = 0;

@@ -16,7 +16,7 @@ struct Problem {
   const float *logits, *draws;
   int32_t *positions, *tokens, *history;
   int cols, vocab, ring;
-  Sampling sampling;
+  const RowSampling* settings;
 };
 
 /// Numbers the floats in their order.
@@ -32,14 +32,16 @@ __device__ float ranked(int64_t rank) {
 template <int W>
 class Distribution {
  public:
-  __device__ Distribution(const float* logits, int vocab, const Sampling& sampling)
+  __device__ Distribution(const float* logits, int vocab, const RowSampling& sampling)
       : logits_(logits), vocab_(vocab), sampling_(sampling) {
     int best = 0;
     for_each_logit([&](int id, float logit) {
+      is_finite_ = is_finite_ && (id >= vocab_ || isfinite(logit));
       best = logit > own_first_ ? id : best;
       own_second_ = logit > own_second_ ? fminf(logit, own_first_) : own_second_;
       own_first_ = fmaxf(own_first_, logit);
     });
+    is_finite_ = __syncthreads_and(is_finite_ ? 1 : 0) != 0;
     largest_ = block_reduce<Max>(own_first_);
     // Ids are below 2²⁴, so a float holds them exactly.
     likeliest_ = -static_cast<int>(
@@ -48,14 +50,17 @@ class Distribution {
   }
 
   __device__ int pick(float draw) {
-    if (sampling_.temperature == 0 || !isfinite(largest_)) return likeliest_;
-    if (sampling_.top_k > 0 && sampling_.top_k < vocab_) {
-      raise_floor(static_cast<float>(sampling_.top_k), [](float) { return 1.0F; });
+    if (!is_finite_) return kNotFiniteToken;
+    if (sampling_.temperature == 0) return likeliest_;
+    if (sampling_.top_k > 0 && sampling_.top_k < static_cast<float>(vocab_)) {
+      raise_floor(sampling_.top_k, [](float) { return 1.0F; });
     }
     if (sampling_.top_p < 1) {
       const auto measure = [this](float logit) { return weight(logit); };
       raise_floor(sampling_.top_p * sum_from(floor_, measure), measure);
     }
+    if (sampling_.min_p > 0)
+      floor_ = fmaxf(floor_, largest_ + sampling_.temperature * logf(sampling_.min_p));
     return invert(draw);
   }
 
@@ -148,7 +153,8 @@ class Distribution {
 
   const float* logits_;
   int vocab_;
-  Sampling sampling_;
+  RowSampling sampling_;
+  bool is_finite_ = true;
   float own_first_ = kLowest;  ///< This thread's two largest logits.
   float own_second_ = kLowest;
   float largest_ = 0;
@@ -164,9 +170,10 @@ __global__ void __launch_bounds__(kThreads) sample_kernel(Problem p) {
   const int32_t position = p.positions[row];
   const int64_t place = row * p.ring + position % p.ring;
   const float draw = p.draws[place];
-  const int token = Distribution<W>(p.logits + row * p.cols, p.vocab, p.sampling).pick(draw);
+  const int token = Distribution<W>(p.logits + row * p.cols, p.vocab, p.settings[row]).pick(draw);
   if (threadIdx.x > 0) return;
-  p.tokens[row] = p.history[place] = token;
+  p.history[place] = token;
+  p.tokens[row] = max(token, 0);
   p.positions[row] = position + 1;
 }
 
@@ -179,7 +186,7 @@ bool by_bisection(Launch& launch, const Sample& op) {
                   static_cast<int>(op.logits.cols()),
                   static_cast<int>(op.vocab),
                   static_cast<int>(op.draws.cols()),
-                  op.sampling};
+                  static_cast<const RowSampling*>(op.settings.data())};
   launch(rows_are_packed(op.logits) ? sample_kernel<4> : sample_kernel<1>,
          {op.logits.rows(), kThreads, 0, Start::kEarly}, p);
   return true;
@@ -187,7 +194,7 @@ bool by_bisection(Launch& launch, const Sample& op) {
 
 const Registration<Variant> kVariants([] {
   return in_tier(Tier::kGeneric,
-                 {variant("bisection", by_bisection, {"vocab", "temperature", "top_k", "top_p"})});
+                 {variant("bisection", by_bisection, {"vocab"})});
 });
 
 }  // namespace

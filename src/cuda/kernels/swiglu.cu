@@ -20,6 +20,7 @@ struct Place {
 
 template <class T, int W>
 __global__ void __launch_bounds__(1024) forward_kernel(T* y, const T* x, int width) {
+  release_next_kernel_if_small();
   await_previous_kernel();
   const Place at = Place::of<W>(width);
   if (!at.is_inside) return;

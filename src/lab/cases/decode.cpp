@@ -1,4 +1,5 @@
 #include "ops/decode.h"
+#include "core/host_tensor.h"
 #include "lab/cases/maker.h"
 #include "ops/sample.h"
 
@@ -41,6 +42,14 @@ DecodeMatmul plain(Maker& m) {
 template <Projection Which, bool WithBranch, bool Rms = false>
 DecodeMatmul normed(Maker& m) {
   return matmul_of(m, with_norm(m, layer_of(m, Which), Rms), WithBranch);
+}
+
+template <bool WithNorm>
+DecodeMatmul gated(Maker& m) {
+  const DecodeLayer layer{.weight = m.matrix(2 * m.s.mlp, m.s.channels), .gated = true};
+  DecodeMatmul op = matmul_of(m, WithNorm ? with_norm(m, layer, true) : layer, WithNorm);
+  op.y = m.blank(op.x.shape().with(-1, m.s.mlp));
+  return op;
 }
 
 DecodeMatmul head(Maker& m) { return matmul_of(m, with_norm(m, head_of(m)), true); }
@@ -86,13 +95,16 @@ template <bool Greedy>
 Sample sample(Maker& m) {
   constexpr int64_t kRing = 3;
   const CaseShape& s = m.s;
+  const Tensor settings = host_tensor({s.batch, kSamplingFloats});
+  std::fill_n(static_cast<RowSampling*>(settings.data()), s.batch,
+              RowSampling::of(Greedy ? Sampling{0} : Sampling{1.5F, 50, 0.9F}));
   return {.logits = m.normal({s.batch, m.padded_vocab()}, 3, 0, DType::kF32),
+          .settings = m.upload(settings),
           .draws = m.uniform({s.batch, kRing}),
           .positions = m.counts(s.batch, s.seq - 1),
           .tokens = m.blank({s.batch}, DType::kI32),
           .history = m.counts(s.batch * kRing, 0).reshape({s.batch, kRing}),
-          .vocab = s.vocab,
-          .sampling = Greedy ? Sampling{0} : Sampling{1.5F, 50, 0.9F}};
+          .vocab = s.vocab};
 }
 
 const Registration<Case> kCases([] {
@@ -101,7 +113,7 @@ const Registration<Case> kCases([] {
                      make_case(plain<kProj>, "proj"),
                      make_case(normed<kUp, true>, "up"),
                      make_case(plain<kUp>, "up, no norm"),
-                     make_case(plain<kDown>, "down"),
+                     make_case(gated<true>, "gated up"), make_case(gated<false>, "gated up, no norm"), make_case(plain<kDown>, "down"),
                      make_case(head, "head"),
                      make_case(fill_cache<true>, "one prompt"),
                      make_case(fill_cache<false>, "each row"),

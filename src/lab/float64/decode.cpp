@@ -3,6 +3,7 @@
 #include "lab/float64/arithmetic.h"
 #include "ops/gelu.h"
 #include "ops/norm.h"
+#include "ops/swiglu.h"
 
 namespace kiln::lab::float64 {
 namespace {
@@ -20,6 +21,13 @@ void compute(const DecodeMatmul& op, Values& v) {
         LayerNorm{.x = op.x, .branch = op.branch, .epsilon = layer.epsilon, .rms = layer.rms},
         norm);
   v["sum"] = norm["sum"];
+  if (layer.gated) {
+    Values swiglu{{"x", Vector(2 * v["y"].size())}};
+    add_linear(swiglu["x"], norm["y"], v["weight"], v["bias"], layer.weight.cols());
+    apply_in_float64(Swiglu{{}, op.y}, swiglu);
+    v["y"] = swiglu["y"];
+    return;
+  }
   add_linear(v["y"], norm["y"], v["weight"], v["bias"], layer.weight.cols());
   if (!layer.gelu) return;
   Values gelu{{"x", v["y"]}, {"y", v["y"]}};

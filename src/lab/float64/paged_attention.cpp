@@ -2,6 +2,7 @@
 
 #include "lab/float64/arithmetic.h"
 #include "ops/decode.h"
+#include "ops/rope.h"
 
 namespace kiln::lab::float64 {
 namespace {
@@ -29,8 +30,15 @@ void compute(const PagedAttention& op, Values& v) {
   }
 }
 
+void compute(const PagedDecodeAttention& op, Values& v) {
+  const PagedAttention& plain = op.plain;
+  if (op.frequencies)
+    apply_in_float64(Rope{plain.qkv, plain.positions, op.frequencies, plain.shape, op.factor}, v);
+  compute(plain, v);
+}
+
 const Registration<Reference> kReferences([] {
-  return std::vector{reference<PagedAttention>(compute)};
+  return std::vector{reference<PagedAttention>(compute), reference<PagedDecodeAttention>(compute)};
 });
 
 }  // namespace

@@ -1,0 +1,41 @@
+#pragma once
+
+#include "cuda/kernels/pack.cuh"
+#include "ops/paged_attention.h"
+
+namespace kiln::cuda {
+
+template <class T>
+struct PagedProblem {
+  explicit PagedProblem(const PagedAttention& op)
+      : qkv(op.qkv.as<T>()),
+        positions(op.positions.as<int32_t>()),
+        page_tables(op.page_tables.as<int32_t>()),
+        cache(op.cache.as<T>()),
+        y(op.y.as<T>()),
+        shape(op.shape),
+        table_width(op.page_tables.cols()),
+        page_size(static_cast<int>(op.cache.shape()[1])) {}
+
+  /// Where the keys of token t of a row's sequence start in the cache.
+  [[nodiscard]] __device__ int64_t offset_of(int64_t row, int t) const {
+    const int64_t page = page_tables[row * table_width + t / page_size];
+    return (page * page_size + t % page_size) * 2 * shape.kv_width();
+  }
+
+  const T* qkv;
+  const int32_t *positions, *page_tables;
+  T *cache, *y;
+  AttentionShape shape;
+  int64_t table_width;
+  int page_size;
+};
+
+/// Copies each row's key and value to its place in the cache.
+void store_in_pages(const Launch& launch, const PagedAttention& op);
+
+// The variants on tensor cores, in paged_attention_mma.cu.
+bool mma_paged_attention(Launch& launch, const PagedAttention& op);
+bool mma_paged_decode_attention(Launch& launch, const PagedDecodeAttention& op);
+
+}  // namespace kiln::cuda

@@ -1,0 +1,307 @@
+// Attention over pages, on the tensor cores. A block has one head of keys of one row, with up to eight
+// of the query heads that it serves, so it reads each key once for all of them. Its warps take tiles of
+// 16 keys in turn, straight from global memory to registers. With few rows and long sequences, several
+// blocks split the keys, and a second kernel joins their results.
+
+#include "cuda/kernels/decode_matmul.cuh"
+#include "cuda/kernels/paged_attention.cuh"
+
+namespace kiln::cuda {
+namespace {
+
+using P = Bf16Pack;
+constexpr int kThreads = 256;
+constexpr int kWarps = kThreads / kWarp;
+constexpr int kTileKeys = 16;
+constexpr int kSetHeads = 8;
+/// Fewer keys than this are not worth a block of their own.
+constexpr int kSplitKeys = 512;
+constexpr float kNoScore = -1e30F;
+
+struct Problem : PagedProblem<bf16> {
+  const float* frequencies;
+  float factor;
+  int sets, splits;
+  float* parts;  ///< (rows, heads, splits, head size + 2), as `Part` describes. Only with splits.
+};
+
+/// One head's softmax-weighted sum over some keys, relative to the largest of their scores, which are
+/// in powers of 2.
+template <int Size>
+struct Part {
+  float values[Size];
+  float largest, weights;
+};
+
+/// Column c of the sum of `count` parts that lie `stride` apart, with its largest score and weights.
+template <int Size>
+__device__ float3 join(const Part<Size>* parts, int count, int stride, int c) {
+  float largest = kNoScore;
+  for (int i = 0; i < count; ++i) largest = fmaxf(largest, parts[i * stride].largest);
+  float value = 0;
+  float weights = 0;
+  for (int i = 0; i < count; ++i) {
+    const Part<Size>& part = parts[i * stride];
+    const float factor = fast_exp2(part.largest - largest);
+    value += factor * part.values[c];
+    weights += factor * part.weights;
+  }
+  return {value, largest, weights};
+}
+
+/// What one block works on.
+struct Share {
+  __device__ explicit Share(const Problem& p) {
+    const auto group = static_cast<int>(p.shape.group());
+    const auto kv_heads = static_cast<unsigned>(p.shape.kv_heads);
+    const auto set = static_cast<int>(blockIdx.x / p.splits % p.sets);
+    split = static_cast<int>(blockIdx.x % p.splits);
+    kv_head = static_cast<int>(blockIdx.x / p.splits / p.sets % kv_heads);
+    row = blockIdx.x / p.splits / p.sets / kv_heads;
+    first_head = kv_head * group + set * kSetHeads;
+    heads = min(kSetHeads, group - set * kSetHeads);
+    position = __ldcg(p.positions + row);
+    first_key = static_cast<int>(p.shape.first_key(position));
+    const int all_end = position / kTileKeys + 1;
+    const int each = max((all_end - first_key / kTileKeys + p.splits - 1) / p.splits, kWarps);
+    first_tile = first_key / kTileKeys + split * each;
+    end_tile = min(first_tile + each, all_end);
+  }
+
+  [[nodiscard]] __device__ bool has_newest() const {
+    return first_tile < end_tile && end_tile * kTileKeys > position;
+  }
+
+  int64_t row;
+  int split, kv_head, first_head, heads, position, first_key, first_tile, end_tile;
+};
+
+/// Waits for qkv, and leaves the queries in shared memory. With `Decodes`, it also turns them and the
+/// key by RoPE, and adds the key and the value to the cache.
+template <int Size, bool Decodes>
+__device__ void take_newest(const Problem& p, const Share& share, bf16* queries) {
+  constexpr int kHalf = Size / 2;
+  const auto i = static_cast<int>(threadIdx.x % kHalf);
+  float sine = 0;
+  float cosine = 1;
+  if (Decodes && p.frequencies != nullptr) {
+    sincosf(static_cast<float>(share.position) * p.frequencies[i], &sine, &cosine);
+    sine *= p.factor;
+    cosine *= p.factor;
+  }
+  bf16* cached = p.cache + p.offset_of(share.row, share.position) + share.kv_head * Size;
+  await_previous_kernel();
+  const bf16* qkv = p.qkv + share.row * p.shape.qkv_width();
+  const int vectors = share.heads + (Decodes && share.has_newest() ? 2 : 0);
+  for (auto vector = static_cast<int>(threadIdx.x / kHalf); vector < vectors; vector += kThreads / kHalf) {
+    const bool is_query = vector < share.heads;
+    const bool is_value = vector > share.heads;
+    const int64_t in_cache = is_value ? p.shape.kv_width() : 0;
+    const bf16* from = qkv + (is_query ? (share.first_head + vector) * Size
+                                       : p.shape.query_width() + in_cache + share.kv_head * Size);
+    bf16* to = is_query ? queries + vector * Size : cached + in_cache;
+    const float low = from[i];
+    const float high = from[kHalf + i];
+    to[i] = is_value ? low : low * cosine - high * sine;
+    to[kHalf + i] = is_value ? high : high * cosine + low * sine;
+  }
+  __syncthreads();
+}
+
+/// A warp's running sums. Lane 4g + t works for query head g.
+template <int Size>
+class WarpSums {
+ public:
+  __device__ WarpSums(const bf16* queries, int heads) {
+#pragma unroll
+    for (int i = 0; i < kKeyPacks; ++i)
+      query_[i] = g() < heads ? P::load(queries + g() * Size + (4 * i + t()) * 8) : P{};
+  }
+
+  /// `keys` points at the tile's first. Only those from `low` to `high` in the tile are seen.
+  __device__ void add_tile(const bf16* keys, int kv_width, int low, int high) {
+    // What lies outside may be anything, so its loads repeat a key that is seen.
+    const auto load = [&](int key, int column) {
+      const bf16* from = keys + min(max(key, low), high) * 2 * kv_width + column;
+      return same_bits<P>(__ldcg(reinterpret_cast<const uint4*>(from)));
+    };
+    P k[2][kKeyPacks];
+    P v[4][kChunks];
+#pragma unroll
+    for (int i = 0; i < 2 * kKeyPacks; ++i)
+      k[i % 2][i / 2] = load(g() + i % 2 * 8, (i / 2 * 4 + t()) * 8);
+#pragma unroll
+    for (int i = 0; i < 4 * kChunks; ++i)
+      v[i % 4][i / 4] = load(own_key(i % 4), kv_width + i / 4 * 64 + g() * 8);
+
+    Floats<4> dots[2]{};
+#pragma unroll
+    for (int i = 0; i < 4 * kKeyPacks; ++i) {
+      const int word = i / 2 % 2 * 2;
+      const P& query = query_[i / 4];
+      const P& key = k[i % 2][i / 4];
+      multiply_add(dots[i % 2], {{query.words[word], 0, query.words[word + 1], 0}}, key.words[word],
+                   key.words[word + 1]);
+    }
+    const P weights = softmax({dots[0][0], dots[0][1], dots[1][0], dots[1][1]}, low, high);
+    // Product j takes element j of each lane's packs, so its column g is the head's 8g + j.
+#pragma unroll
+    for (int j = 0; j < 8 * kChunks; ++j) {
+      const auto pair = [&](int first) {
+        return __byte_perm(v[first][j / 8].words[j % 8 / 2], v[first + 1][j / 8].words[j % 8 / 2],
+                           j % 2 == 0 ? 0x5410 : 0x7632);
+      };
+      Floats<4> sums{{values_[j].x, values_[j].y, 0, 0}};
+      multiply_add(sums, weights, pair(0), pair(2));
+      values_[j] = {sums[0], sums[1]};
+    }
+  }
+
+  __device__ void store(Part<Size>* of_head, int heads) const {
+    const float weights = warp_reduce<Add, 4>(weights_);
+    if (g() >= heads) return;
+    Part<Size>& part = of_head[g()];
+#pragma unroll
+    for (int j = 0; j < 8 * kChunks; ++j) {
+      part.values[j / 8 * 64 + 16 * t() + j % 8] = values_[j].x;
+      part.values[j / 8 * 64 + 16 * t() + 8 + j % 8] = values_[j].y;
+    }
+    if (t() != 0) return;
+    part.largest = largest_;
+    part.weights = weights;
+  }
+
+ private:
+  static constexpr int kKeyPacks = Size / 32;
+  static constexpr int kChunks = Size / 64;
+
+  __device__ static int g() { return static_cast<int>(threadIdx.x % kWarp / 4); }
+  __device__ static int t() { return static_cast<int>(threadIdx.x % 4); }
+  /// The four keys of a tile whose scores this lane gets.
+  __device__ static int own_key(int i) { return 2 * t() + i % 2 + i / 2 * 8; }
+
+  /// Returns the keys' weights as a matmul's left operand, and scales the sums so far to match.
+  __device__ P softmax(Floats<4> scores, int low, int high) {
+    const float scale = kLog2E * rsqrtf(static_cast<float>(Size));
+    float largest = largest_;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      scores[i] = own_key(i) >= low && own_key(i) <= high ? scale * scores[i] : -INFINITY;
+      largest = fmaxf(largest, scores[i]);
+    }
+    largest = warp_reduce<Max, 4>(largest);
+    const float shrink = fast_exp2(largest_ - largest);
+    largest_ = largest;
+    weights_ *= shrink;
+#pragma unroll
+    for (float2& value : values_) value = {value.x * shrink, value.y * shrink};
+#pragma unroll
+    for (float& score : scores.at) weights_ += score = fast_exp2(score - largest);
+    return {{to_bf16_pair(scores[0], scores[1]), 0, to_bf16_pair(scores[2], scores[3]), 0}};
+  }
+
+  P query_[kKeyPacks];
+  float2 values_[8 * kChunks]{};
+  float largest_ = kNoScore;
+  float weights_ = 0;  ///< Of this lane's keys.
+};
+
+template <int Size, bool Decodes>
+__global__ void __launch_bounds__(kThreads, 2) attend_kernel(const __grid_constant__ Problem p) {
+  __shared__ __align__(16) bf16 queries[kSetHeads * Size];
+  if constexpr (Decodes) release_next_kernel();
+  const Share share(p);
+  const auto kv_width = static_cast<int>(p.shape.kv_width());
+  const bf16* cache = p.cache + share.kv_head * Size;
+  // The weights have pushed the cache out of L2 since the last token.
+  const int own_key = share.first_tile * kTileKeys + static_cast<int>(threadIdx.x);
+  if (Decodes && own_key < min(share.end_tile * kTileKeys, share.position)) {
+    const bf16* key = cache + p.offset_of(share.row, own_key);
+#pragma unroll
+    for (int i = 0; i < Size / 32; ++i) bring_to_l2(key + i % 2 * kv_width + i / 2 * 64);
+  }
+  take_newest<Size, Decodes>(p, share, queries);
+
+  const auto warp = static_cast<int>(threadIdx.x / kWarp);
+  WarpSums<Size> sums(queries, share.heads);
+  for (int tile = share.first_tile + warp; tile < share.end_tile; tile += kWarps) {
+    const int first = tile * kTileKeys;
+    sums.add_tile(cache + p.offset_of(share.row, first), kv_width, share.first_key - first,
+                  share.position - first);
+  }
+  auto* parts = shared_memory<Part<Size>>();
+  sums.store(parts + warp * share.heads, share.heads);
+  __syncthreads();
+  for (auto i = static_cast<int>(threadIdx.x); i < share.heads * Size; i += kThreads) {
+    const float3 sum = join(parts + i / Size, kWarps, share.heads, i % Size);
+    const int64_t head = share.row * p.shape.heads + share.first_head + i / Size;
+    if (p.splits == 1) {
+      p.y[head * Size + i % Size] = __fdividef(sum.x, sum.z);
+      continue;
+    }
+    Part<Size>& part = reinterpret_cast<Part<Size>*>(p.parts)[head * p.splits + share.split];
+    part.values[i % Size] = sum.x;
+    if (i % Size != 0) continue;
+    part.largest = sum.y;
+    part.weights = sum.z;
+  }
+}
+
+/// A block for each head of each row.
+template <int Size>
+__global__ void join_splits_kernel(bf16* y, const float* parts, int splits) {
+  release_next_kernel();
+  await_previous_kernel();
+  const float3 sum = join(reinterpret_cast<const Part<Size>*>(parts) + int64_t{blockIdx.x} * splits,
+                          splits, 1, static_cast<int>(threadIdx.x));
+  y[thread_index()] = __fdividef(sum.x, sum.z);
+}
+
+template <int Size, bool Decodes>
+void attend(const Launch& launch, const PagedDecodeAttention& decoding) {
+  const PagedAttention& op = decoding.plain;
+  const int64_t sets = ceil_div(op.shape.group(), kSetHeads);
+  const int64_t blocks = op.y.rows() * op.shape.kv_heads * sets;
+  const int64_t longest = op.page_tables.cols() * op.cache.shape()[1];
+  const int64_t splits =
+      std::clamp<int64_t>(launch.multiprocessors() / blocks, 1, ceil_div(longest, kSplitKeys));
+  const int64_t heads = op.y.rows() * op.shape.heads;
+  const Problem p{PagedProblem<bf16>(op),
+                  decoding.frequencies.as<float>(),
+                  decoding.factor,
+                  static_cast<int>(sets),
+                  static_cast<int>(splits),
+                  splits > 1 ? launch.scratch<float>(heads * splits * (Size + 2)) : nullptr};
+  const int64_t shared_bytes =
+      kWarps * std::min<int64_t>(op.shape.group(), kSetHeads) * int64_t{sizeof(Part<Size>)};
+  if (!Decodes) store_in_pages(launch, op);
+  launch.prefer_shared_memory(attend_kernel<Size, Decodes>);
+  launch(attend_kernel<Size, Decodes>,
+         {blocks * splits, kThreads, shared_bytes, Decodes ? Start::kEarly : Start::kAfterPrevious}, p);
+  if (splits == 1) return;
+  launch.prefer_shared_memory(join_splits_kernel<Size>);
+  launch(join_splits_kernel<Size>, {heads, Size, 0, Start::kEarly}, p.y, p.parts, p.splits);
+}
+
+template <bool Decodes>
+bool attend_if_it_fits(const Launch& launch, const PagedDecodeAttention& op) {
+  const PagedAttention& plain = op.plain;
+  const int64_t size = plain.shape.head_size;
+  if (plain.y.dtype() != DType::kBF16 || (size != 64 && size != 128) ||
+      plain.cache.shape()[1] % kTileKeys != 0 || !all_aligned(plain.cache))
+    return false;
+  size == 64 ? attend<64, Decodes>(launch, op) : attend<128, Decodes>(launch, op);
+  return true;
+}
+
+}  // namespace
+
+bool mma_paged_attention(Launch& launch, const PagedAttention& op) {
+  return attend_if_it_fits<false>(launch, {op});
+}
+
+bool mma_paged_decode_attention(Launch& launch, const PagedDecodeAttention& op) {
+  return attend_if_it_fits<true>(launch, op);
+}
+
+}  // namespace kiln::cuda

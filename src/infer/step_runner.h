@@ -1,0 +1,81 @@
+#pragma once
+
+#include <map>
+#include <span>
+
+#include "model/kv_cache.h"
+#include "ops/sample.h"
+
+namespace kiln {
+
+inline constexpr int64_t kPageTokens = 32;
+
+/// The most that a generator's steps hold.
+struct StepSizes {
+  int64_t sequences = 1;
+  int64_t step_tokens = 1;  ///< Those that one step reads.
+  int64_t step_logits = 1;  ///< Those of them whose logits go to the host.
+  int64_t longest = 1;      ///< The tokens of one sequence.
+  int64_t pages = 1;
+  int64_t burst = 1;  ///< Decoding steps in a row, with no word from the host. At most a page's tokens.
+  bool graph = true;
+};
+
+/// The device's side of generation: the cache, and the steps that fill it.
+class StepRunner {
+ public:
+  /// A token, and the pages of its sequence.
+  struct Row {
+    int32_t token;
+    int64_t position;
+    std::span<const int32_t> pages;
+  };
+  /// The last token of a sequence that is to go on, with a draw for each step.
+  struct Decoded {
+    Row row;
+    RowSampling sampling;
+    std::vector<float> draws;
+  };
+
+  /// Ids from `vocab` on are never drawn. A dry run also takes the memory that the steps will need.
+  StepRunner(Executor& executor, const Weights& weights, const StepSizes& sizes, int64_t vocab);
+  StepRunner(const StepRunner&) = delete;
+  StepRunner& operator=(const StepRunner&) = delete;
+
+  /// Adds the rows to the cache. Returns host logits for those that `wanted` lists.
+  Tensor read(const std::vector<Row>& rows, const std::vector<int32_t>& wanted);
+
+  /// The most tokens that `prefill` takes, or 0.
+  [[nodiscard]] int64_t prefill_limit() const;
+  /// Reads the start of the only sequence with training's attention, which is the faster one.
+  void prefill(std::span<const int32_t> tokens);
+
+  /// Takes `steps` steps that pick their tokens on the device, and returns each row's.
+  [[nodiscard]] std::vector<std::vector<int32_t>> decode(const std::vector<Decoded>& rows,
+                                                         int64_t steps);
+
+  /// The time so far for tuning and recording steps, which happens once for each size.
+  [[nodiscard]] double setup_seconds() const { return setup_seconds_; }
+
+ private:
+  /// A recorded step's sizes: its rows, and the width of their tables.
+  using Key = std::pair<int64_t, int64_t>;
+  struct Inputs;
+
+  [[nodiscard]] bool on_gpu() const { return executor_.backend().info().is_gpu; }
+  [[nodiscard]] Key key_for(int64_t rows, int64_t tokens) const;
+  [[nodiscard]] int64_t most_scratch_bytes() const;
+  void decode_once(Executor& executor, const Key& key) const;
+  const Replay& step_for(const Key& key, const Tensor& staged);
+
+  Executor& executor_;
+  const Weights& weights_;
+  StepSizes sizes_;
+  int64_t vocab_;
+  KvCache cache_;  ///< It has one more page, for the rows that only fill up a recorded step.
+  Tensor inputs_, history_, staging_;
+  std::map<Key, Replay> steps_;
+  double setup_seconds_ = 0;
+};
+
+}  // namespace kiln
