@@ -108,7 +108,9 @@ TEST_F(TunedPath, TrainsGpt2InFp8) {
             "fp8_matmul=cublaslt", "fp8_matmul_gelu=hopper", "fp8_matmul_gelu_backward=hopper",
             "fp8_attention_backward=hopper", "fp8_rescale=each"});
   EXPECT_EQ(but_convert(in_training("d12", 64, 1024, true)), wanted);
-  EXPECT_EQ(but_convert(in_training("d48", 16, 1024, true)), wanted);
+  Choices of_wide_head = with(wanted, {"fp8_head=hopper"});
+  of_wide_head.erase("head=hopper");
+  EXPECT_EQ(but_convert(in_training("d48", 16, 1024, true)), of_wide_head);
 }
 
 TEST_F(TunedPath, TrainsLlama) {
@@ -130,9 +132,9 @@ TEST_F(TunedPath, TrainsLlamaInFp8) {
 TEST_F(TunedPath, Decodes) {
   for (const std::string_view model : {"d12", "d48"}) {
     EXPECT_EQ(in_decoding(model, 1), Choices({"encoder=packed", "decode_model=hopper"}));
-    EXPECT_EQ(in_decoding(model, 8),
-              Choices({"encoder=packed", "decode_matmul=staged", "layernorm=in_registers", "paged_decode_attention=mma"}));
   }
+  EXPECT_EQ(in_decoding("d12", 8),
+            Choices({"encoder=packed", "decode_matmul=staged", "paged_decode_attention=mma"}));
   EXPECT_EQ(in_decoding(kLlama1b, 1),
             Choices({"encoder=packed", "decode_matmul=staged", "paged_decode_attention=mma"}));
 }

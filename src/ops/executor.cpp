@@ -12,7 +12,9 @@ namespace {
 
 /// How many ops the side stream may lag behind: about one block's weight gradients.
 constexpr std::size_t kMaxSideOps = 4;
-/// Each of those records two events, so a ring of this size never reuses one that is still awaited.
+/// A larger matmul fills the GPU for so long that running beside another only slows both.
+constexpr double kMaxSideFlops = 4e11;
+/// Each side op records two events, so a ring of this size never reuses one that is still awaited.
 constexpr std::size_t kEventRing = 2 * (kMaxSideOps + 1);
 
 class ProfilerRange {
@@ -48,7 +50,7 @@ void Executor::fill_bytes(const Tensor& tensor, uint8_t value) const {
 void Executor::run(const Op& op) { dispatch(op, Stream::kMain); }
 
 void Executor::run_on_side_stream(const Op& op) {
-  if (!options_.side_stream || !backend_.info().is_gpu) {
+  if (!options_.side_stream || !backend_.info().is_gpu || op.flops() > kMaxSideFlops) {
     run(op);
     return;
   }

@@ -1,6 +1,10 @@
 // Decoding reads each weight once for a handful of rows, in kernels so short that waiting for the
-// one before takes as long as the work. So a kernel starts at once, copies its weights to shared
-// memory while its predecessors still run, and only then waits for its input.
+// one before takes as long as the work. So a kernel starts at once, fills a ring in shared memory with
+// its first weights while its predecessors still run, and only then waits for its input.
+//
+// Each multiprocessor gets one block, with an even share of the outputs, and has room for the next
+// kernel's block beside it. A block takes its outputs a tile of eight at a time. Its warps split the
+// inputs, and each keeps its own part of the ring full.
 
 #include <cuda_pipeline_primitives.h>
 
@@ -14,187 +18,161 @@
 namespace kiln::cuda {
 namespace {
 
+using P = Bf16Pack;
 constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / kWarp;
 constexpr int kW = kPackWidth<bf16>;
 constexpr int kMostRows = 8;
 constexpr int kTileOutputs = 8;  // The n of the tensor cores' 16 × 8 × 16 product.
-constexpr int kMostTiles = kThreads / (kMostRows * kTileOutputs);  // A thread for each result.
-constexpr int kChunk = 32;  // Inputs that a warp takes at a time: four lanes of one pack.
-using P = Bf16Pack;
+constexpr int kChunkPacks = 4;   // Two such products take a pack from each of four lanes.
+/// A stage of the ring has so many packs of each of a tile's weight rows for each warp.
+constexpr int kWarpPacks = 16;
+constexpr int kStagePacks = kWarps * kTileOutputs * kWarpPacks;
 
 struct Problem {
   const bf16 *x, *branch, *weight, *bias;
   const float *norm_weight, *norm_bias;
   bf16* sum;
   GradRef y;
-  int rows, inputs, outputs;
-  int tiles,
-      width;  ///< A block has `tiles` of `width` outputs, which is less than 8 for long rows.
+  int rows, packs;  ///< A row of x has so many packs.
+  int outputs;
+  int share;  ///< The outputs of a block.
+  int tile_stages, ring_stages;
   bool gelu;
   bool gated;  ///< Then outputs are counted with each gate followed by its value.
   NormSettings norm;
   int row_warps;  ///< Those that read a row for the norm.
+  int throttle;
 
-  [[nodiscard]] __device__ int64_t weight_row(int output) const {
+  [[nodiscard]] __device__ int weight_row(int output) const {
     return gated ? output / 2 + output % 2 * (outputs / 2) : output;
   }
-
-  [[nodiscard]] __host__ __device__ int weight_packs() const { return tiles * width * inputs / kW; }
-  [[nodiscard]] __host__ __device__ int normed_packs() const {
-    return norm_weight != nullptr ? rows * inputs / kW : 0;
+  /// In shared memory. The padding puts neighbouring rows in different banks.
+  [[nodiscard]] __host__ __device__ int row_stride() const { return packs + kChunkPacks; }
+  /// Shared memory has x, the norm's parameters in fp32, and then the ring.
+  [[nodiscard]] __host__ __device__ int packs_before_ring() const {
+    return rows * row_stride() + (norm_weight != nullptr ? 2 * packs : 0) +
+           (norm_bias != nullptr ? 2 * packs : 0);
   }
-  [[nodiscard]] __host__ __device__ int results() const { return tiles * rows * kTileOutputs; }
 };
 
-/// Within a warp, lane 4g + t holds pack t of a chunk, for output g and for row g.
-__device__ int lane_group() { return static_cast<int>(threadIdx.x % kWarp / 4); }
-__device__ int lane_pack() { return static_cast<int>(threadIdx.x % 4); }
+__device__ int lane() { return static_cast<int>(threadIdx.x % kWarp); }
+__device__ int warp() { return static_cast<int>(threadIdx.x / kWarp); }
 
-/// Calls `body(slot, chunk)` for this thread's packs of a tile. Each thread has slots of its own.
-template <class Body>
-__device__ void for_own_packs(const Problem& p, int tile, const Body& body) {
-  const int chunks = p.inputs / kChunk;
-#pragma unroll 4
-  for (auto chunk = static_cast<int>(threadIdx.x / kWarp); chunk < chunks; chunk += kWarps) {
-    body((tile * chunks + chunk) * 4 * p.width + static_cast<int>(threadIdx.x % kWarp), chunk);
-  }
+/// By the whole block.
+__device__ void start_copying(P* to, const void* from, int packs) {
+#pragma unroll 1
+  for (auto i = static_cast<int>(threadIdx.x); i < packs; i += kThreads)
+    __pipeline_memcpy_async(to + i, static_cast<const P*>(from) + i, sizeof(P));
 }
 
-__device__ void start_copying_weights(const Problem& p, int first_output, P* slots) {
-  for (int tile = 0; tile < p.tiles && lane_group() < p.width; ++tile) {
-    const int output = min(first_output + tile * p.width + lane_group(), p.outputs - 1);
-    const bf16* from = p.weight + p.weight_row(output) * p.inputs + lane_pack() * kW;
-    for_own_packs(p, tile, [&](int slot, int chunk) {
-      __pipeline_memcpy_async(slots + slot, from + chunk * kChunk, sizeof(P));
-    });
-  }
-  __pipeline_commit();
-}
+/// A warp's part of the ring.
+class WeightRing {
+ public:
+  __device__ WeightRing(const Problem& p, P* ring, int first_output, int end_output)
+      : p_(p), own_(ring + warp() * kTileOutputs * kWarpPacks), next_output_(first_output), end_(end_output) {}
 
-/// A warp's part of one row, with the branch added, goes to shared memory. Returns its Σ x and Σ x².
-__device__ float2 read_rows(const Problem& p, P* sums) {
+  /// Starts copying the next stage, if there is one. Half a warp takes 256 bytes of one row.
+  __device__ void fill(int slot) {
+    const int pack = (next_stage_ * kWarps + warp()) * kWarpPacks + lane() % kWarpPacks;
+#pragma unroll
+    for (int i = 0; i < kTileOutputs; i += 2) {
+      const int row = i + lane() / kWarpPacks;
+      if (pack >= p_.packs || next_output_ + row >= end_) continue;
+      const int64_t from = int64_t{p_.weight_row(next_output_ + row)} * p_.packs + pack;
+      __pipeline_memcpy_async(place(slot, row, lane() % kWarpPacks), p_.weight + from * kW, sizeof(P));
+    }
+    __pipeline_commit();
+    if (++next_stage_ < p_.tile_stages) return;
+    next_stage_ = 0;
+    next_output_ += kTileOutputs;
+  }
+
+  /// Lane 4g + t has pack t of each chunk, for output g and for row g. An output past the block's end
+  /// gets whatever its place holds, which reaches no other output.
+  __device__ void multiply(Floats<4>& sums, int slot, int stage, const P* x) const {
+    const int g = lane() / 4;
+    const int first = (stage * kWarps + warp()) * kWarpPacks;
+#pragma unroll
+    for (int chunk = 0; chunk < kWarpPacks; chunk += kChunkPacks) {
+      if (first + chunk >= p_.packs) break;
+      const int pack = chunk + lane() % 4;
+      const P input = g < p_.rows ? x[g * p_.row_stride() + first + pack] : P{};
+      const P weight = *place(slot, g, pack);
+#pragma unroll
+      for (int i = 0; i < 4; i += 2)
+        multiply_add(sums, {{input.words[i], 0, input.words[i + 1], 0}}, weight.words[i], weight.words[i + 1]);
+    }
+  }
+
+ private:
+  /// Odd rows swap neighbouring chunks, so that two rows' packs lie in different banks.
+  [[nodiscard]] __device__ P* place(int slot, int row, int pack) const {
+    return own_ + slot * kStagePacks + row * kWarpPacks + (pack ^ (row % 2 * kChunkPacks));
+  }
+
+  const Problem& p_;
+  P* own_;
+  int next_output_, end_;
+  int next_stage_ = 0;
+};
+
+/// Each block normalises the rows for itself. The norm's parameters follow x in shared memory.
+__device__ void normalise(const Problem& p, P* x) {
   constexpr int kInFlight = 3;
+  __shared__ float2 of_warp[kWarps];
   const int row_threads = p.row_warps * kWarp;
   const int row = static_cast<int>(threadIdx.x) / row_threads;
-  const int end = row < p.rows ? (row + 1) * p.inputs / kW : 0;
+  const int own = static_cast<int>(threadIdx.x) % row_threads;
+  const int end = row < p.rows ? p.packs : 0;
+  const int base = row * p.packs * kW;
+  P* sums = x + row * p.row_stride();
   float2 moments{};
-  for (int first = row * p.inputs / kW + static_cast<int>(threadIdx.x) % row_threads; first < end;
-       first += kInFlight * row_threads) {
+  for (int first = own; first < end; first += kInFlight * row_threads) {
     P skip[kInFlight];
     P branch[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       const int pack = first + i * row_threads;
-      skip[i] = pack < end ? P::load(p.x + pack * kW) : P{};
-      branch[i] = pack < end && p.branch != nullptr ? P::load(p.branch + pack * kW) : P{};
+      skip[i] = pack < end ? P::load(p.x + base + pack * kW) : P{};
+      branch[i] = pack < end && p.branch != nullptr ? P::load(p.branch + base + pack * kW) : P{};
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       const int pack = first + i * row_threads;
       if (pack >= end) break;
       const P sum = sums[pack] = rounded_sum(skip[i], branch[i]);
-      if (p.sum != nullptr && blockIdx.x == 0) sum.store(p.sum + pack * kW);
+      if (p.sum != nullptr && blockIdx.x == 0) sum.store(p.sum + base + pack * kW);
 #pragma unroll
       for (int j = 0; j < kW; ++j) moments = {moments.x + sum[j], moments.y + sum[j] * sum[j]};
     }
   }
-  return {warp_reduce<Add>(moments.x), warp_reduce<Add>(moments.y)};
-}
-
-/// Each block normalises the rows for itself.
-__device__ void await_and_normalise(const Problem& p, P* normed) {
-  __shared__ float2 of_warp[kWarps];
-  const int own_first = static_cast<int>(threadIdx.x) * kW;
-  NormPack weight{};
-  NormPack bias{};
-  const auto load_parameters = [&](int c) {
-    if (c >= p.inputs) return;
-    weight = NormPack::load(p.norm_weight + c);
-    if (p.norm_bias != nullptr) bias = NormPack::load(p.norm_bias + c);
-  };
-  load_parameters(own_first);
-  if (own_first + kThreads * kW < p.inputs) bring_to_l2(p.norm_weight + own_first + kThreads * kW);
-
-  await_previous_kernel();
-  const float2 own = read_rows(p, normed);
-  if (threadIdx.x % kWarp == 0) of_warp[threadIdx.x / kWarp] = own;
+  moments = {warp_reduce<Add>(moments.x), warp_reduce<Add>(moments.y)};
+  if (lane() == 0) of_warp[warp()] = moments;
+  __pipeline_wait_prior(p.ring_stages);
   __syncthreads();
-  for (int c = own_first; c < p.inputs; c += kThreads * kW, load_parameters(c)) {
-#pragma unroll 2
-    for (int row = 0; row < p.rows; ++row) {
-      float2 moments{};
-      for (int warp = row * p.row_warps; warp < (row + 1) * p.row_warps; ++warp)
-        moments = {moments.x + of_warp[warp].x, moments.y + of_warp[warp].y};
-      P& pack = normed[(row * p.inputs + c) / kW];
-      pack = normalised(pack, moments, p.norm, weight, bias);
-    }
+  moments = {};
+  for (int other = row * p.row_warps; other < (row + 1) * p.row_warps; ++other)
+    moments = {moments.x + of_warp[other].x, moments.y + of_warp[other].y};
+  const auto* weights = reinterpret_cast<const NormPack*>(x + p.rows * p.row_stride());
+#pragma unroll kInFlight
+  for (int pack = own; pack < end; pack += row_threads) {
+    sums[pack] = normalised(sums[pack], moments, p.norm, weights[pack],
+                            p.norm_bias != nullptr ? weights[p.packs + pack] : NormPack{});
   }
 }
 
-/// All threads bring x into L1 at once, where the few lanes that use it then find it.
-__device__ void await_and_fetch(const Problem& p) {
-  constexpr int kSector = 32 / sizeof(bf16);
-  await_previous_kernel();
-  uint32_t seen = 0;
-#pragma unroll 2
-  for (int i = static_cast<int>(threadIdx.x) * kSector; i < p.rows * p.inputs;
-       i += kThreads * kSector) {
-    seen |= *reinterpret_cast<const uint32_t*>(p.x + i);
-  }
-  __syncthreads_or(static_cast<int>(seen));  // A use, so that the loads stay.
-}
-
-template <bool Normed>
-__global__ void __launch_bounds__(kThreads, 4) staged_kernel(Problem p) {
-  release_next_kernel();
-  P* slots = shared_memory<P>();
-  P* normed = slots + p.weight_packs();
-  auto* partial = reinterpret_cast<float*>(normed + p.normed_packs());  // (warps, results)
-  const int first_output = static_cast<int>(blockIdx.x) * p.tiles * p.width;
-  start_copying_weights(p, first_output, slots);
-
-  // Results are numbered by tile, row and output.
-  const auto result = static_cast<int>(threadIdx.x);
-  const int output =
-      first_output + result / (p.rows * kTileOutputs) * p.width + result % kTileOutputs;
-  const bool stores = result < p.results() && result % kTileOutputs < p.width && output < p.outputs;
-  const int64_t place = int64_t{result / kTileOutputs % p.rows} * p.outputs + output;
-  const bf16 bias = stores && p.bias != nullptr ? p.bias[p.weight_row(output)] : bf16{0.0F};
-  if constexpr (Normed) {
-    await_and_normalise(p, normed);
-    __syncthreads();
-  } else {
-    await_and_fetch(p);
-  }
-
-  __pipeline_wait_prior(0);
-
-  const bool has_row = lane_group() < p.rows;
-  const bool has_output = lane_group() < p.width;
-  const P* input = (Normed ? normed : reinterpret_cast<const P*>(p.x)) +
-                   lane_group() * (p.inputs / kW) + lane_pack();
-  for (int tile = 0; tile < p.tiles; ++tile) {
-    Floats<4> sums{};
-    for_own_packs(p, tile, [&](int slot, int chunk) {
-      const P x = has_row ? input[chunk * (kChunk / kW)] : P{};
-      const P weight = has_output ? slots[slot] : P{};
-#pragma unroll
-      for (int i = 0; i < 4; i += 2)
-        multiply_add(sums, {{x.words[i], 0, x.words[i + 1], 0}}, weight.words[i],
-                     weight.words[i + 1]);
-    });
-    const int at = (tile * p.rows + lane_group()) * kTileOutputs + 2 * lane_pack();
-    if (has_row)
-      Pack<float, 2>::of({sums[0], sums[1]})
-          .store(partial + threadIdx.x / kWarp * p.results() + at);
-  }
-  __syncthreads();
+/// A thread for each row and output of a tile adds up the warps' sums, and stores the result.
+__device__ void store_tile(const Problem& p, const float (&of_warp)[kWarps][kMostRows * kTileOutputs],
+                           int first_output, int end_output, float bias) {
+  const auto row = static_cast<int>(threadIdx.x / kTileOutputs);
+  const int output = first_output + static_cast<int>(threadIdx.x % kTileOutputs);
   float y = bias;
 #pragma unroll
-  for (int warp = 0; warp < kWarps; ++warp) y += stores ? partial[warp * p.results() + result] : 0;
+  for (const auto& sums : of_warp) y += sums[threadIdx.x];
   const float neighbour = __shfl_down_sync(kAllLanes, y, 1);
-  if (!stores) return;
+  if (row >= p.rows || output >= end_output) return;
+  const int64_t place = int64_t{row} * p.outputs + output;
   if (!p.gated) {
     p.y.put(place, p.gelu ? gelu<bf16>(y) : y);
   } else if (output % 2 == 0) {
@@ -202,53 +180,107 @@ __global__ void __launch_bounds__(kThreads, 4) staged_kernel(Problem p) {
   }
 }
 
+__global__ void __launch_bounds__(kThreads, 4) staged_kernel(const __grid_constant__ Problem p) {
+  // Two take turns, so that one barrier for each tile is enough.
+  __shared__ __align__(8) float of_warp[2][kWarps][kMostRows * kTileOutputs];
+  release_next_kernel();
+  P* x = shared_memory<P>();
+  P* parameters = x + p.rows * p.row_stride();
+  if (p.norm_weight != nullptr) start_copying(parameters, p.norm_weight, 2 * p.packs);
+  if (p.norm_bias != nullptr) start_copying(parameters + 2 * p.packs, p.norm_bias, 2 * p.packs);
+  __pipeline_commit();
+  const int first_output = static_cast<int>(blockIdx.x) * p.share;
+  const int end_output = min(first_output + p.share, p.outputs);
+  WeightRing ring(p, x + p.packs_before_ring(), first_output, end_output);
+#pragma unroll 1
+  for (int slot = 0; slot < p.ring_stages; ++slot) {
+    if (slot >= p.throttle) __pipeline_wait_prior(p.throttle - 1);
+    ring.fill(slot);
+  }
+  const auto bias_of = [&](int tile_output) {
+    const int output = tile_output + static_cast<int>(threadIdx.x % kTileOutputs);
+    const bool is_wanted = p.bias != nullptr && warp() < 2 && output < end_output;
+    return is_wanted ? p.bias[p.weight_row(output)] : bf16{0.0F};
+  };
+  // Each tile's bias is loaded two tiles ahead.
+  bf16 bias = bias_of(first_output);
+  bf16 next_bias = bias_of(first_output + kTileOutputs);
+
+  await_previous_kernel();
+  if (p.norm_weight != nullptr) {
+    normalise(p, x);
+  } else {
+#pragma unroll 1
+    for (int row = 0; row < p.rows; ++row)
+      start_copying(x + row * p.row_stride(), p.x + row * p.packs * kW, p.packs);
+    __pipeline_commit();
+    __pipeline_wait_prior(0);
+  }
+  __syncthreads();
+
+  int slot = 0;
+  for (int output = first_output, turn = 0; output < end_output; output += kTileOutputs, turn ^= 1) {
+    const bf16 later_bias = bias_of(output + 2 * kTileOutputs);
+    Floats<4> sums{};
+#pragma unroll 1
+    for (int stage = 0; stage < p.tile_stages; ++stage) {
+      __pipeline_wait_prior(p.ring_stages - 1);
+      __syncwarp();
+      ring.multiply(sums, slot, stage, x);
+      __syncwarp();
+      ring.fill(slot);
+      slot = slot + 1 < p.ring_stages ? slot + 1 : 0;
+    }
+    Pack<float, 2>::of({sums[0], sums[1]}).store(&of_warp[turn][warp()][2 * lane()]);
+    __syncthreads();
+    if (warp() < 2) store_tile(p, of_warp[turn], output, end_output, bias);
+    bias = next_bias;
+    next_bias = later_bias;
+  }
+}
+
 bool staged(Launch& launch, const DecodeMatmul& op) {
   const DecodeLayer& layer = op.layer;
   const int64_t inputs = op.x.cols();
-  if (op.x.dtype() != DType::kBF16 || op.x.rows() > kMostRows || inputs % kChunk != 0 ||
+  if (op.x.dtype() != DType::kBF16 || op.x.rows() > kMostRows || inputs % (kChunkPacks * kW) != 0 ||
       !all_aligned(op.x, op.branch, layer.norm_weight, layer.norm_bias, layer.weight, op.sum)) {
     return false;
   }
-  // About a block for each multiprocessor, but small enough that the next kernel's fit beside it.
-  // A block reads all of x, so the long rows of the plain matmuls repay a larger one.
   const auto knob = [](const char* name, int otherwise) { const char* v = getenv(name); return v ? atoi(v) : otherwise; };
-  const int64_t block_bytes = (layer.norm_weight ? knob("K_NB", 52) : knob("K_PB", 104)) << 10;
-
-  const int64_t outputs = layer.weight.rows();
-  const int64_t unit = layer.gated ? 2 : 1;  // A gate and its value stay together.
-  const int64_t most = std::min(ceil_div(outputs / unit, launch.multiprocessors()),
-                                std::max<int64_t>(block_bytes / (2 * inputs * unit), 1));
-  const int64_t tiles = std::min<int64_t>(ceil_div(most * unit, kTileOutputs), kMostTiles);
-  const int64_t width = std::min<int64_t>(unit * ceil_div(most, tiles), kTileOutputs);
-  // With blocks in several waves, each one's own norm of many rows costs more than a kernel for it.
-  const int64_t blocks = ceil_div(outputs, tiles * width);
-  if (layer.norm_weight && op.x.rows() * inputs > knob("K_NR", 4096) && blocks > 2 * launch.multiprocessors())
-    return false;
-
   const auto narrow = [](int64_t value) { return static_cast<int>(value); };
-  const Problem p{op.x.as<bf16>(),
-                  op.branch.as<bf16>(),
-                  layer.weight.as<bf16>(),
-                  layer.bias.as<bf16>(),
-                  layer.norm_weight.as<float>(),
-                  layer.norm_bias.as<float>(),
-                  op.sum.as<bf16>(),
-                  GradRef::of(op.y, false),
-                  narrow(op.x.rows()),
-                  narrow(inputs),
-                  narrow(outputs),
-                  narrow(tiles),
-                  narrow(width),
-                  layer.gelu,
-layer.gated,
-                  {1 / static_cast<float>(inputs), layer.epsilon, layer.rms},
-kWarps / static_cast<int>(std::bit_ceil(static_cast<unsigned>(op.x.rows())))};
-  const int64_t shared_bytes =
-      (p.weight_packs() + p.normed_packs()) * int64_t{sizeof(P)} + kWarps * p.results() * 4;
-  if (shared_bytes > launch.shared_limit()) return false;
-  auto* kernel = layer.norm_weight ? staged_kernel<true> : staged_kernel<false>;
-  launch.prefer_shared_memory(kernel);
-  launch(kernel, {blocks, kThreads, shared_bytes, Start::kEarly}, p);
+  const int64_t outputs = layer.weight.rows();
+  // A gate and its value stay together.
+  const int64_t share = round_up(ceil_div(outputs, launch.multiprocessors()), layer.gated ? 2 : 1);
+  Problem p{.x = op.x.as<bf16>(),
+            .branch = op.branch.as<bf16>(),
+            .weight = layer.weight.as<bf16>(),
+            .bias = layer.bias.as<bf16>(),
+            .norm_weight = layer.norm_weight.as<float>(),
+            .norm_bias = layer.norm_bias.as<float>(),
+            .sum = op.sum.as<bf16>(),
+            .y = GradRef::of(op.y, false),
+            .rows = narrow(op.x.rows()),
+            .packs = narrow(inputs / kW),
+            .outputs = narrow(outputs),
+            .share = narrow(share),
+            .tile_stages = narrow(ceil_div(inputs / kW, kWarps * kWarpPacks)),
+            .ring_stages = 0,
+            .gelu = layer.gelu,
+            .gated = layer.gated,
+            .norm = {1 / static_cast<float>(inputs), layer.epsilon, layer.rms},
+            .row_warps = kWarps / static_cast<int>(std::bit_ceil(static_cast<unsigned>(op.x.rows()))),
+            .throttle = knob("K_TH", 8)};
+  // With the static part, two blocks of this size fit on one of Hopper's multiprocessors.
+  const int64_t room = std::min<int64_t>(knob("K_KB", 108) << 10, launch.shared_limit() - (4 << 10)) / 16;
+  // Fewer stages than this leave too few bytes in flight.
+  constexpr int64_t kFewestStages = 2;
+  const int64_t all_stages = ceil_div(share, kTileOutputs) * p.tile_stages;
+  const int64_t stages = std::min(all_stages, (room - p.packs_before_ring()) / kStagePacks);
+  if (stages < std::min(all_stages, kFewestStages)) return false;
+  p.ring_stages = narrow(stages);
+  launch.prefer_shared_memory(staged_kernel);
+  launch(staged_kernel,
+         {ceil_div(outputs, share), kThreads, 16 * (p.packs_before_ring() + stages * kStagePacks), Start::kEarly}, p);
   return true;
 }
 
