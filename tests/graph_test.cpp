@@ -66,7 +66,7 @@ TEST_F(NodeLauncher, WorksBesideCudnnAndCublasltNodes) {
   } seen;
   Device device = gpu();
   Executor executor(DeviceAccess::backend(device), DeviceAccess::memory(device),
-                    {.observer = &seen});
+                    {.kernels = {{"attention", {"cudnn"}}}, .observer = &seen});
   Ops op(executor, {});
   const Tensor x = random(device, {2, 64, 128}, 1, DType::kBF16);
   const Tensor weight = random(device, {3 * 128, 128}, 2, DType::kBF16);

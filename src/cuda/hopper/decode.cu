@@ -90,11 +90,6 @@ __device__ void stream_weights(const Problem& p, Shared& shared) {
   }
 }
 
-/// The order in which the shared input holds a pack's words, so that it is a fragment as it lies.
-__device__ P as_fragment(const P& pack) {
-  return {{pack.words[0], pack.words[2], pack.words[1], pack.words[3]}};
-}
-
 /// A warp's copy of a strip's inputs, `Packs` for each lane.
 template <int Packs>
 class StripInput {

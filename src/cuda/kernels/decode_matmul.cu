@@ -27,6 +27,8 @@ constexpr int kTileOutputs = 8;  // The n of the tensor cores' 16 × 8 × 16 pro
 constexpr int kChunkPacks = 4;   // Two such products take a pack from each of four lanes.
 /// A stage of the ring has so many packs of each of a tile's weight rows for each warp.
 constexpr int kWarpPacks = 16;
+constexpr int kMostStages = 6;
+constexpr int kChunks = kWarpPacks / kChunkPacks;
 constexpr int kStagePacks = kWarps * kTileOutputs * kWarpPacks;
 
 struct Problem {
@@ -37,6 +39,7 @@ struct Problem {
   int rows, packs;  ///< A row of x has so many packs.
   int outputs;
   int share;  ///< The outputs of a block.
+  int round_outputs;  ///< Those of them that are finished together.
   int tile_stages, ring_stages;
   bool gelu;
   bool gated;  ///< Then outputs are counted with each gate followed by its value.
@@ -66,42 +69,80 @@ __device__ void start_copying(P* to, const void* from, int packs) {
     __pipeline_memcpy_async(to + i, static_cast<const P*>(from) + i, sizeof(P));
 }
 
-/// A warp's part of the ring.
+/// Waits for all but this thread's latest `pending` groups of copies. The instruction needs a constant.
+template <int Most = kMostStages>
+__device__ void await_all_but(int pending) {
+  asm volatile("{ .reg .pred is; setp.eq.s32 is, %0, %1; @is cp.async.wait_group %1; }" ::"r"(pending), "n"(Most)
+               : "memory");
+  if constexpr (Most > 0) await_all_but<Most - 1>(pending);
+}
+
+/// Words 0 and 1 of two packs meet in the upper half of one product, and words 2 and 3 in the lower half
+/// of another.
+struct TileSums {
+  Floats<4> upper{}, lower{};
+
+  [[nodiscard]] __device__ Floats<2> total() const { return {{upper[0] + lower[2], upper[1] + lower[3]}}; }
+};
+
+/// A warp's part of the ring. A block has few warps, so a stage's instructions form one short run
+/// with no branch. It must take far less time than memory does, to catch up after a wait.
 class WeightRing {
  public:
   __device__ WeightRing(const Problem& p, P* ring, int first_output, int end_output)
-      : p_(p), own_(ring + warp() * kTileOutputs * kWarpPacks), next_output_(first_output), end_(end_output) {}
+      : p_(p),
+        own_(ring + warp() * kTileOutputs * kWarpPacks),
+        rows_left_(end_output - first_output - lane() / kWarpPacks),
+        row_step_((p.gated ? 1 : 2) * p.packs),
+        next_row_(reinterpret_cast<const P*>(p.weight) +
+                  int64_t{p.weight_row(first_output + lane() / kWarpPacks)} * p.packs) {}
 
-  /// Starts copying the next stage, if there is one. Half a warp takes 256 bytes of one row.
+  /// Starts copying the next stage. Half a warp takes 256 bytes of every other row. What lies past the
+  /// end of a row or of the block's share becomes zeros.
   __device__ void fill(int slot) {
     const int pack = (next_stage_ * kWarps + warp()) * kWarpPacks + lane() % kWarpPacks;
+    const auto to = static_cast<uint32_t>(
+        __cvta_generic_to_shared(place(slot, lane() / kWarpPacks, lane() % kWarpPacks)));
 #pragma unroll
-    for (int i = 0; i < kTileOutputs; i += 2) {
-      const int row = i + lane() / kWarpPacks;
-      if (pack >= p_.packs || next_output_ + row >= end_) continue;
-      const int64_t from = int64_t{p_.weight_row(next_output_ + row)} * p_.packs + pack;
-      __pipeline_memcpy_async(place(slot, row, lane() % kWarpPacks), p_.weight + from * kW, sizeof(P));
+    for (int i = 0; i < kTileOutputs / 2; ++i) {
+      const bool exists = pack < p_.packs && 2 * i < rows_left_;
+      const void* from = exists ? static_cast<const void*>(next_row_ + i * row_step_ + pack) : p_.weight;
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to + 2 * i * kWarpPacks * 16),
+                   "l"(from), "r"(exists ? 16 : 0)
+                   : "memory");
     }
     __pipeline_commit();
-    if (++next_stage_ < p_.tile_stages) return;
-    next_stage_ = 0;
-    next_output_ += kTileOutputs;
+    const bool ends_tile = ++next_stage_ == p_.tile_stages;
+    next_stage_ = ends_tile ? 0 : next_stage_;
+    rows_left_ -= ends_tile ? kTileOutputs : 0;
+    next_row_ += ends_tile ? kTileOutputs / 2 * row_step_ : 0;
   }
 
-  /// Lane 4g + t has pack t of each chunk, for output g and for row g. An output past the block's end
-  /// gets whatever its place holds, which reaches no other output.
-  __device__ void multiply(Floats<4>& sums, int slot, int stage, const P* x) const {
-    const int g = lane() / 4;
-    const int first = (stage * kWarps + warp()) * kWarpPacks;
+  /// Adds the oldest stage's products to the sums, and starts to fill its slot again. Lane 4g + t has
+  /// pack t of each chunk, for output g and for row g, whose inputs start at `x`.
+  __device__ void multiply(TileSums& sums, int slot, int stage, const P* x) {
+    await_all_but(p_.ring_stages - 1);
+    __syncwarp();
+    P inputs[kChunks];
+    P weights[kChunks];
 #pragma unroll
-    for (int chunk = 0; chunk < kWarpPacks; chunk += kChunkPacks) {
-      if (first + chunk >= p_.packs) break;
-      const int pack = chunk + lane() % 4;
-      const P input = g < p_.rows ? x[g * p_.row_stride() + first + pack] : P{};
-      const P weight = *place(slot, g, pack);
+    for (int i = 0; i < kChunks; ++i) {
+      const int pack = i * kChunkPacks + lane() % 4;
+      // Past the row's end, any input serves, since the weights are zeros.
+      inputs[i] = x[min((stage * kWarps + warp()) * kWarpPacks + pack, p_.packs - 1)];
+      weights[i] = *place(slot, lane() / 4, pack);
+    }
+    __syncwarp();
+    if (rows_left_ + lane() / kWarpPacks > 0) {
+      fill(slot);
+    } else {
+      __pipeline_commit();
+    }
 #pragma unroll
-      for (int i = 0; i < 4; i += 2)
-        multiply_add(sums, {{input.words[i], 0, input.words[i + 1], 0}}, weight.words[i], weight.words[i + 1]);
+    for (int i = 0; i < kChunks; ++i) {
+      const P fragment = as_fragment(inputs[i]);
+      multiply_add(sums.upper, fragment, weights[i].words[0], weights[i].words[1]);
+      multiply_add(sums.lower, fragment, weights[i].words[2], weights[i].words[3]);
     }
   }
 
@@ -113,7 +154,9 @@ class WeightRing {
 
   const Problem& p_;
   P* own_;
-  int next_output_, end_;
+  int rows_left_;  ///< From this lane's first row of the next tile on.
+  int row_step_;   ///< In packs, from one output's weights to those of the next but one.
+  const P* next_row_;
   int next_stage_ = 0;
 };
 
@@ -149,7 +192,7 @@ __device__ void normalise(const Problem& p, P* x) {
   }
   moments = {warp_reduce<Add>(moments.x), warp_reduce<Add>(moments.y)};
   if (lane() == 0) of_warp[warp()] = moments;
-  __pipeline_wait_prior(p.ring_stages);
+  await_all_but(p.ring_stages);
   __syncthreads();
   moments = {};
   for (int other = row * p.row_warps; other < (row + 1) * p.row_warps; ++other)
@@ -162,27 +205,35 @@ __device__ void normalise(const Problem& p, P* x) {
   }
 }
 
-/// A thread for each row and output of a tile adds up the warps' sums, and stores the result.
-__device__ void store_tile(const Problem& p, const float (&of_warp)[kWarps][kMostRows * kTileOutputs],
-                           int first_output, int end_output, float bias) {
-  const auto row = static_cast<int>(threadIdx.x / kTileOutputs);
-  const int output = first_output + static_cast<int>(threadIdx.x % kTileOutputs);
-  float y = bias;
-#pragma unroll
-  for (const auto& sums : of_warp) y += sums[threadIdx.x];
-  const float neighbour = __shfl_down_sync(kAllLanes, y, 1);
-  if (row >= p.rows || output >= end_output) return;
-  const int64_t place = int64_t{row} * p.outputs + output;
-  if (!p.gated) {
-    p.y.put(place, p.gelu ? gelu<bf16>(y) : y);
-  } else if (output % 2 == 0) {
-    p.y.put(place / 2, SwigluPoint<bf16>(y, neighbour).y());
-  }
-}
+/// The warps' sums for a round of tiles are added up by a thread for each tile, row and output.
+class Result {
+ public:
+  __device__ Result(const Problem& p, int round_output, int end_output)
+      : row_(static_cast<int>(threadIdx.x / kTileOutputs) % p.rows),
+        output_(round_output + static_cast<int>(threadIdx.x / kTileOutputs) / p.rows * kTileOutputs +
+                static_cast<int>(threadIdx.x % kTileOutputs)),
+        is_wanted_(output_ < min(end_output, round_output + p.round_outputs)),
+        bias_(is_wanted_ && p.bias != nullptr ? p.bias[p.weight_row(output_)] : bf16{0.0F}) {}
 
-__global__ void __launch_bounds__(kThreads, 4) staged_kernel(const __grid_constant__ Problem p) {
-  // Two take turns, so that one barrier for each tile is enough.
-  __shared__ __align__(8) float of_warp[2][kWarps][kMostRows * kTileOutputs];
+  __device__ void store(const Problem& p, const float (&of_warp)[kWarps][kThreads]) const {
+    float y = bias_;
+#pragma unroll
+    for (const auto& sums : of_warp) y += sums[threadIdx.x];
+    const float neighbour = __shfl_down_sync(kAllLanes, y, 1);
+    const int64_t place = int64_t{row_} * p.outputs + output_;
+    if (is_wanted_ && !p.gated) p.y.put(place, p.gelu ? gelu<bf16>(y) : y);
+    if (is_wanted_ && p.gated && output_ % 2 == 0)
+      p.y.put(place / 2, SwigluPoint<bf16>(y, neighbour).y());
+  }
+
+ private:
+  int row_, output_;
+  bool is_wanted_;
+  bf16 bias_;
+};
+
+__global__ void __launch_bounds__(kThreads, 2) staged_kernel(const __grid_constant__ Problem p) {
+  __shared__ __align__(8) float of_warp[kWarps][kThreads];
   release_next_kernel();
   P* x = shared_memory<P>();
   P* parameters = x + p.rows * p.row_stride();
@@ -194,17 +245,10 @@ __global__ void __launch_bounds__(kThreads, 4) staged_kernel(const __grid_consta
   WeightRing ring(p, x + p.packs_before_ring(), first_output, end_output);
 #pragma unroll 1
   for (int slot = 0; slot < p.ring_stages; ++slot) {
-    if (slot >= p.throttle) __pipeline_wait_prior(p.throttle - 1);
+    if (slot >= p.throttle) await_all_but(p.throttle - 1);
     ring.fill(slot);
   }
-  const auto bias_of = [&](int tile_output) {
-    const int output = tile_output + static_cast<int>(threadIdx.x % kTileOutputs);
-    const bool is_wanted = p.bias != nullptr && warp() < 2 && output < end_output;
-    return is_wanted ? p.bias[p.weight_row(output)] : bf16{0.0F};
-  };
-  // Each tile's bias is loaded two tiles ahead.
-  bf16 bias = bias_of(first_output);
-  bf16 next_bias = bias_of(first_output + kTileOutputs);
+  Result result(p, first_output, end_output);
 
   await_previous_kernel();
   if (p.norm_weight != nullptr) {
@@ -216,26 +260,26 @@ __global__ void __launch_bounds__(kThreads, 4) staged_kernel(const __grid_consta
     __pipeline_commit();
     __pipeline_wait_prior(0);
   }
-  __syncthreads();
 
+  const P* own_row = x + min(lane() / 4, p.rows - 1) * p.row_stride();
   int slot = 0;
-  for (int output = first_output, turn = 0; output < end_output; output += kTileOutputs, turn ^= 1) {
-    const bf16 later_bias = bias_of(output + 2 * kTileOutputs);
-    Floats<4> sums{};
-#pragma unroll 1
-    for (int stage = 0; stage < p.tile_stages; ++stage) {
-      __pipeline_wait_prior(p.ring_stages - 1);
-      __syncwarp();
-      ring.multiply(sums, slot, stage, x);
-      __syncwarp();
-      ring.fill(slot);
-      slot = slot + 1 < p.ring_stages ? slot + 1 : 0;
-    }
-    Pack<float, 2>::of({sums[0], sums[1]}).store(&of_warp[turn][warp()][2 * lane()]);
+  for (int round = first_output;; result = Result(p, round, end_output)) {
     __syncthreads();
-    if (warp() < 2) store_tile(p, of_warp[turn], output, end_output, bias);
-    bias = next_bias;
-    next_bias = later_bias;
+    float* own_sums = &of_warp[warp()][2 * lane()];
+    const int end = min(round + p.round_outputs, end_output);
+#pragma unroll 1
+    for (; round < end; round += kTileOutputs, own_sums += p.rows * kTileOutputs) {
+      TileSums sums;
+#pragma unroll 1
+      for (int stage = 0; stage < p.tile_stages; ++stage) {
+        ring.multiply(sums, slot, stage, own_row);
+        slot = slot + 1 < p.ring_stages ? slot + 1 : 0;
+      }
+      if (lane() / 4 < p.rows) Pack<float, 2>::of(sums.total()).store(own_sums);
+    }
+    __syncthreads();
+    result.store(p, of_warp);
+    if (round >= end_output) break;
   }
 }
 
@@ -263,6 +307,7 @@ bool staged(Launch& launch, const DecodeMatmul& op) {
             .packs = narrow(inputs / kW),
             .outputs = narrow(outputs),
             .share = narrow(share),
+            .round_outputs = narrow(kThreads / kTileOutputs / op.x.rows() * kTileOutputs),
             .tile_stages = narrow(ceil_div(inputs / kW, kWarps * kWarpPacks)),
             .ring_stages = 0,
             .gelu = layer.gelu,
@@ -271,11 +316,11 @@ bool staged(Launch& launch, const DecodeMatmul& op) {
             .row_warps = kWarps / static_cast<int>(std::bit_ceil(static_cast<unsigned>(op.x.rows()))),
             .throttle = knob("K_TH", 8)};
   // With the static part, two blocks of this size fit on one of Hopper's multiprocessors.
-  const int64_t room = std::min<int64_t>(knob("K_KB", 108) << 10, launch.shared_limit() - (4 << 10)) / 16;
+  const int64_t room = std::min<int64_t>(knob("K_KB", 105) << 10, launch.shared_limit() - (8 << 10)) / 16;
   // Fewer stages than this leave too few bytes in flight.
   constexpr int64_t kFewestStages = 2;
   const int64_t all_stages = ceil_div(share, kTileOutputs) * p.tile_stages;
-  const int64_t stages = std::min(all_stages, (room - p.packs_before_ring()) / kStagePacks);
+  const int64_t stages = std::min({all_stages, int64_t{kMostStages}, (room - p.packs_before_ring()) / kStagePacks});
   if (stages < std::min(all_stages, kFewestStages)) return false;
   p.ring_stages = narrow(stages);
   launch.prefer_shared_memory(staged_kernel);
