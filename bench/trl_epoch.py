@@ -18,8 +18,8 @@ def main() -> None:
     peft: Any = importlib.import_module("peft")
     trl: Any = importlib.import_module("trl")
 
-    # TRL joins a batch's rows into one. SDPA would then score all pairs, so it gets a row at a time.
-    rows = 1 if args.attention == "sdpa" else args.batch
+    # TRL joins a batch's rows into one. SDPA would then score all pairs, so it gets two at a time.
+    rows = 2 if args.attention == "sdpa" else args.batch
     gpu = torch.cuda.is_available()
     config = trl.SFTConfig(
         output_dir=args.out,

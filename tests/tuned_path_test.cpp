@@ -101,16 +101,15 @@ TEST_F(TunedPath, TrainsGpt2InBf16) {
 
 TEST_F(TunedPath, TrainsGpt2InFp8) {
   // The final norm and the first block's input gradient are not cast. cuBLASLt has the long sums.
-  const Choices wanted =
+  Choices wanted =
       with(in_every_step(),
-           {"layernorm=in_registers", "layernorm_backward=one_pass", "fp8_layernorm=staged",
+           {"fp8_head=hopper", "layernorm=in_registers", "layernorm_backward=one_pass", "fp8_layernorm=staged",
             "fp8_layernorm_backward=staged", "fp8_cast=patches", "fp8_matmul=hopper",
             "fp8_matmul=cublaslt", "fp8_matmul_gelu=hopper", "fp8_matmul_gelu_backward=hopper",
             "fp8_attention_backward=hopper", "fp8_rescale=each"});
+  wanted.erase("head=hopper");
   EXPECT_EQ(but_convert(in_training("d12", 64, 1024, true)), wanted);
-  Choices of_wide_head = with(wanted, {"fp8_head=hopper"});
-  of_wide_head.erase("head=hopper");
-  EXPECT_EQ(but_convert(in_training("d48", 16, 1024, true)), of_wide_head);
+  EXPECT_EQ(but_convert(in_training("d48", 16, 1024, true)), wanted);
 }
 
 TEST_F(TunedPath, TrainsLlama) {

@@ -53,7 +53,7 @@ void embedding_backward(Executor& executor, const Weights& w, const Batch& batch
 /// The head's weight for its backward matmuls in FP8, or nothing if they stay as they are.
 Fp8Tensor transposed_head(Executor& executor, const Weights& w) {
   // For a narrower head, casting the logits' gradient costs about what the matmuls save.
-  const int64_t kLeastChannels = getenv("K_HEAD") ? 768 : 1024;
+  constexpr int64_t kLeastChannels = 768;
   const Tensor& head = w.head.value;
   if (!w.buffers.fp8 || head.cols() < kLeastChannels) return {};
   const Fp8Tensor cast{{},

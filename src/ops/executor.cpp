@@ -119,16 +119,18 @@ std::vector<Tensor> Executor::dispatch(const Op& op, Stream stream) {
 
 std::optional<std::vector<Tensor>> Executor::attempt(const Variant& variant, const Op& op,
                                                      Stream stream, int block_size) {
-  const auto invoke = [&](bool dry) -> std::optional<std::vector<Tensor>> {
-    Call call(*this, stream, dry, block_size);
+  const auto invoke = [&](Executor& executor) -> std::optional<std::vector<Tensor>> {
+    Call call(executor, stream, executor.dry(), block_size);
     if (!variant.run(call, op)) return std::nullopt;
     return call.held_scratch();
   };
-  if (options_.observer == nullptr || variant.tier == Tier::kUnfused) return invoke(options_.dry);
-  if (!invoke(true)) return std::nullopt;
+  if (options_.observer == nullptr || variant.tier == Tier::kUnfused) return invoke(*this);
+  // While a variant is only asked, the ops that it runs itself must neither run nor be seen.
+  Executor asking(backend_, memory_, {.kernels = options_.kernels, .dry = true});
+  if (!invoke(asking)) return std::nullopt;
   // The variant has taken the op, even if the observer runs something else in its place.
   std::optional<std::vector<Tensor>> scratch(std::in_place);
-  options_.observer->observe(op, variant.name, [&] { scratch = invoke(options_.dry); });
+  options_.observer->observe(op, variant.name, [&] { scratch = invoke(*this); });
   return scratch;
 }
 

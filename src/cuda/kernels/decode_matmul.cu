@@ -232,7 +232,7 @@ class Result {
   bf16 bias_;
 };
 
-__global__ void __launch_bounds__(kThreads, 2) staged_kernel(const __grid_constant__ Problem p) {
+__global__ void __launch_bounds__(kThreads, 3) staged_kernel(const __grid_constant__ Problem p) {
   __shared__ __align__(8) float of_warp[kWarps][kThreads];
   release_next_kernel();
   P* x = shared_memory<P>();
@@ -314,7 +314,7 @@ bool staged(Launch& launch, const DecodeMatmul& op) {
             .gated = layer.gated,
             .norm = {1 / static_cast<float>(inputs), layer.epsilon, layer.rms},
             .row_warps = kWarps / static_cast<int>(std::bit_ceil(static_cast<unsigned>(op.x.rows()))),
-            .throttle = knob("K_TH", 8)};
+            .throttle = knob("K_TH", 2)};
   // With the static part, two blocks of this size fit on one of Hopper's multiprocessors.
   const int64_t room = std::min<int64_t>(knob("K_KB", 105) << 10, launch.shared_limit() - (8 << 10)) / 16;
   // Fewer stages than this leave too few bytes in flight.

@@ -1,6 +1,8 @@
 // A block for each row. Both filters keep the logits from some floor up, so they find that floor by
 // bisection and sort nothing.
 
+#include <cfloat>
+
 #include "cuda/kernels/pack.cuh"
 #include "cuda/kernels/reduce.cuh"
 #include "ops/sample.h"
@@ -35,13 +37,14 @@ class Distribution {
   __device__ Distribution(const float* logits, int vocab, const RowSampling& sampling)
       : logits_(logits), vocab_(vocab), sampling_(sampling) {
     int best = 0;
+    float zero = 0;  // It turns to NaN at a logit that is not finite.
     for_each_logit([&](int id, float logit) {
-      is_finite_ = is_finite_ && (id >= vocab_ || isfinite(logit));
+      zero = fmaf(logit, 0, zero);
       best = logit > own_first_ ? id : best;
       own_second_ = logit > own_second_ ? fminf(logit, own_first_) : own_second_;
       own_first_ = fmaxf(own_first_, logit);
     });
-    is_finite_ = __syncthreads_and(is_finite_ ? 1 : 0) != 0;
+    is_finite_ = __syncthreads_and(zero == 0 ? 1 : 0) != 0;
     largest_ = block_reduce<Max>(own_first_);
     // Ids are below 2²⁴, so a float holds them exactly.
     likeliest_ = -static_cast<int>(
@@ -71,7 +74,7 @@ class Distribution {
     for (int first = static_cast<int>(threadIdx.x) * W; first < vocab_; first += kThreads * W) {
       const auto pack = Pack<float, W>::load(logits_ + first);
 #pragma unroll
-      for (int j = 0; j < W; ++j) body(first + j, first + j < vocab_ ? pack[j] : -INFINITY);
+      for (int j = 0; j < W; ++j) body(first + j, first + j < vocab_ ? pack[j] : -FLT_MAX);
     }
   }
 
