@@ -45,7 +45,7 @@ def main() -> None:
     parser = parser_with_kiln(__doc__)
     parser.add_argument("--model", type=Path, required=True, help="a folder with a chat template")
     parser.add_argument("--text", type=existing_file, required=True)
-    parser.add_argument("--chats", type=int, default=2500)
+    parser.add_argument("--chats", type=int, default=2000)
     parser.add_argument("--attention", nargs="+", default=["sdpa", "flex_attention"], help="TRL's")
     args = parser.parse_args()
 

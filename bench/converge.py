@@ -29,8 +29,11 @@ class Point:
     loss: float
 
 
-def tokenize_sources(args: argparse.Namespace, folder: Path) -> None:
-    """Distinct files in a seeded order. Validation has files of its own."""
+def tokenize_sources(args: argparse.Namespace, folder: Path, token_bytes: float = 3) -> None:
+    """Distinct files in a seeded order. Validation has files of its own.
+
+    `token_bytes` is more than a token's mean size. For GPT-2's, Python takes a little over two.
+    """
     paths = sorted(path for path in args.sources.rglob("*.py") if path.is_file())
     random.Random(0).shuffle(paths)
     seen: set[str] = set()
@@ -43,7 +46,7 @@ def tokenize_sources(args: argparse.Namespace, folder: Path) -> None:
                 if source not in seen:
                     seen.add(source)
                     out.write(json.dumps({"text": source}) + "\n")
-                if out.tell() > 3 * tokens:  # Python takes a little over two bytes a token.
+                if out.tell() > token_bytes * tokens:
                     break
         flags = [text, "--tokenizer", args.tokenizer, "--out", folder / f"{name}.bin"]
         found = json.loads(output_of(args.kiln, "tokenize", *flags, "--json"))["tokens"]

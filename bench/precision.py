@@ -20,12 +20,12 @@ def main() -> None:
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--batch", type=int, default=16)
-    parser.add_argument("--tokens", type=int, default=10_000_000)
+    parser.add_argument("--tokens", type=int, default=8_000_000)
     parser.add_argument("--val-tokens", type=int, default=1 << 19)
     args = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as name:
-        tokenize_sources(args, Path(name))
+        tokenize_sources(args, Path(name), token_bytes=5)
 
         def final_loss(flags: list[str]) -> float:
             settings = ["--tokenizer", args.tokenizer, "--lr", "6e-4", "--warmup", "150", *flags]

@@ -134,14 +134,19 @@ TEST_P(Training, StateInBf16KeepsUpdatesThatAreFarBelowItsRounding) {
 
 TEST_P(Training, StateInBf16TakesEightBytesAParameterEvenWithAccumulation) {
   if (compute().dtype != DType::kBF16) GTEST_SKIP() << "it needs bf16";
-  const StepSettings settings{.batch = 1, .seq = 8, .micro_batches = 2,
-                              .recompute = Recompute::kBlock, .optimizer_state = DType::kBF16};
+  const StepSettings settings{.batch = 1,
+                              .seq = 8,
+                              .micro_batches = 2,
+                              .recompute = Recompute::kBlock,
+                              .optimizer_state = DType::kBF16};
   Config deep = kSmall;
   deep.layers += 50;
   const int64_t more =
       training_bytes(compute(), deep, settings) - training_bytes(compute(), kSmall, settings);
   // The norms' fp32 copies and one activation for each block come on top.
-  EXPECT_NEAR(static_cast<double>(more) / static_cast<double>(deep.parameter_count() - kSmall.parameter_count()), 8, 0.25);
+  EXPECT_NEAR(static_cast<double>(more) /
+                  static_cast<double>(deep.parameter_count() - kSmall.parameter_count()),
+              8, 0.25);
 }
 
 TEST_P(Training, MicroBatchesAddUpToTheWholeBatch) {

@@ -97,7 +97,8 @@ class Quantiser final : public Observer {
 
  private:
   [[nodiscard]] const Tensor& dy() const { return backward_[backward_done_ / 2 * 2 + 1].a; }
-  /// The forward product that the backward pass has come to. Its two gradients come in either order.
+  /// The forward product that the backward pass has come to. Its two gradients come in either
+  /// order.
   [[nodiscard]] const Factors& undone() const {
     return forward_[forward_.size() - 1 - backward_done_ / 2];
   }

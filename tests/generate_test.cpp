@@ -92,7 +92,8 @@ TEST_P(Generating, EachSampleEndsAtItsOwnStopAndIsStreamedWhole) {
 }
 
 /// Each request's new tokens, from one generator in planned memory.
-std::vector<std::vector<int32_t>> answers(const Compute& on, const Config& config, const BatchLimits& limits,
+std::vector<std::vector<int32_t>> answers(const Compute& on, const Config& config,
+                                          const BatchLimits& limits,
                                           const std::vector<CompletionRequest>& requests) {
   std::vector<std::vector<int32_t>> all;
   const auto work = [&](Executor& executor) {
@@ -113,7 +114,8 @@ std::vector<std::vector<int32_t>> answers(const Compute& on, const Config& confi
   return all;
 }
 
-/// Prompts that begin alike, of lengths on either side of a page's end, with several ways to sample.
+/// Prompts that begin alike, of lengths on either side of a page's end, with several ways to
+/// sample.
 std::vector<CompletionRequest> mixed_requests(const Config& config) {
   const Tensor text = lab::random_tokens({80}, config.vocab, Random(1, Purpose::kLab));
   std::vector<CompletionRequest> requests;
@@ -122,7 +124,8 @@ std::vector<CompletionRequest> mixed_requests(const Config& config) {
     requests.push_back({.prompt = {text.as<int32_t>(), text.as<int32_t>() + size},
                         .max_tokens = 3 + 6 * i,
                         .sampler = {.sampling = {i % 3 == 0 ? 0 : 0.8F, i % 2 * 20},
-                                    .min_p = i == 4 ? 0.2F : 0, .sample = i}});
+                                    .min_p = i == 4 ? 0.2F : 0,
+                                    .sample = i}});
   }
   return requests;
 }
@@ -141,7 +144,8 @@ TEST_P(Generating, BurstsAndSharedPagesGiveTheTokensThatTheHostPicksForEachAlone
 TEST_P(Generating, EachGreedyTokenOfABatchIsTheLikeliestByTheWholePass) {
   const Compute on = compute();
   Executor executor(*on.backend, *on.backend);
-  for (const auto& [config, sequences] : {std::pair{kSmall, 1}, {kSmall, 7}, {kQwen3, 1}, {kQwen3, 14}}) {
+  for (const auto& [config, sequences] :
+       {std::pair{kSmall, 1}, {kSmall, 7}, {kQwen3, 1}, {kQwen3, 14}}) {
     std::vector<CompletionRequest> requests = mixed_requests(config);
     for (CompletionRequest& request : requests) request.sampler = {.sampling = {0}};
     for (std::size_t i = 0; i < 7; ++i) requests.push_back(CompletionRequest(requests[i]));
@@ -153,13 +157,16 @@ TEST_P(Generating, EachGreedyTokenOfABatchIsTheLikeliestByTheWholePass) {
       const Tensor tokens = executor.allocate({1, std::ssize(ids)}, DType::kI32);
       on.backend->upload({ids.data(), tokens.shape(), DType::kI32}, tokens);
       const Tensor logits =
-          on.backend->download(logits_of(executor, weights, hidden_states(executor, weights, {tokens}))).matrix();
+          on.backend
+              ->download(logits_of(executor, weights, hidden_states(executor, weights, {tokens})))
+              .matrix();
       for (int64_t t = std::ssize(requests[i].prompt); t < std::ssize(ids); ++t) {
         const std::span<float> row = elements<float>(logits.slice(t - 1, 1)).first(config.vocab);
         // Two logits may each be off by twice what the test above allows on average.
         const double roundoff = on.dtype == DType::kBF16 ? 0x1p-8 : 0x1p-24 * std::sqrt(512);
         const double largest = std::ranges::max(row);
-        EXPECT_GE(row[ids[t]], largest - 4 * roundoff * std::sqrt(2 * 20) * largest) << i << " " << t;
+        EXPECT_GE(row[ids[t]], largest - 4 * roundoff * std::sqrt(2 * 20) * largest)
+            << i << " " << t;
       }
     }
   }

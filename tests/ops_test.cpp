@@ -178,7 +178,8 @@ TEST_P(EveryOp, SwigluWithPartTilesAndSeveralBands) {
   if (compute().dtype != DType::kBF16) return;
   check({.batch = 13, .seq = 1008, .channels = 64, .heads = 1, .mlp = 640}, fused);
   // Nine tiles across, each of whose weights take 3 MiB, make two bands.
-  check({.batch = 1, .seq = 1792, .channels = 8192, .heads = 1, .mlp = 832}, {{MatmulSwiglu::kName}});
+  check({.batch = 1, .seq = 1792, .channels = 8192, .heads = 1, .mlp = 832},
+        {{MatmulSwiglu::kName}});
 }
 
 TEST_P(EveryOp, DecodingWideAndManyRows) {
@@ -188,7 +189,14 @@ TEST_P(EveryOp, DecodingWideAndManyRows) {
   check({1, 60000, 8, 1, 1}, {{DecodeAttention::kName}});
   check({2, 33, 264, 1, 1}, {{DecodeAttention::kName, PagedAttention::kName}});
   check({3, 258, 128, 2, 1}, {{DecodeAttention::kName, PagedAttention::kName}});
-  check({.batch = 2, .seq = 1, .channels = 4096, .heads = 1, .vocab = 131, .head_size = 64, .mlp = 333}, {{DecodeMatmul::kName}});
+  check({.batch = 2,
+         .seq = 1,
+         .channels = 4096,
+         .heads = 1,
+         .vocab = 131,
+         .head_size = 64,
+         .mlp = 333},
+        {{DecodeMatmul::kName}});
   // Sequences long enough to split, and more query heads than one block takes.
   const Extras paged{{PagedAttention::kName, PagedDecodeAttention::kName}};
   check({3, 1700, 256, 2, 1}, paged);
@@ -251,8 +259,17 @@ TEST_P(EveryOp, ClassifierGradientsAddUpToZeroFarFromZero) {
 
 TEST_P(EveryOp, SamplesByEachFilterAndNeverPadding) {
   Backend& backend = *compute().backend;
-  const std::array<RowSampling, 11> settings{{{0, 0, 1, 0}, {1, 0, 1, 0}, {0.3F, 0, 1, 0}, {1e-30F, 0, 1, 0},
-      {1e6F, 1, 1, 0}, {2, 7, 1, 0}, {2, 999, 1, 0}, {1, 0, 0.5F, 0}, {1, 0, 1e-9F, 0}, {2, 0, 1, 0.3F}, {2, 9, 0.9F, 0.1F}}};
+  const std::array<RowSampling, 11> settings{{{0, 0, 1, 0},
+                                              {1, 0, 1, 0},
+                                              {0.3F, 0, 1, 0},
+                                              {1e-30F, 0, 1, 0},
+                                              {1e6F, 1, 1, 0},
+                                              {2, 7, 1, 0},
+                                              {2, 999, 1, 0},
+                                              {1, 0, 0.5F, 0},
+                                              {1, 0, 1e-9F, 0},
+                                              {2, 0, 1, 0.3F},
+                                              {2, 9, 0.9F, 0.1F}}};
   for (std::size_t shift = 0; shift < settings.size(); ++shift) {
     const auto op = make<Sample>({64, 5, 8, 1, 131});
     const Tensor of_rows = host_tensor(op.settings.shape());

@@ -54,10 +54,11 @@ class TunedPath : public GpuTest {
       const Weights weights = load_weights(executor, {config_of(model)}, DType::kBF16);
       const Tensor ids = executor.allocate({rows, 1}, DType::kI32);
       const KvCache cache(executor, weights, rows, 256);
-      std::ignore = rows == 1 && !weights.config().rotary()
-                        ? decode(executor, weights, ids, ids, cache)
-                        : decode_sequences(executor, weights,
-                                           {.tokens = ids, .positions = ids, .page_tables = ids}, cache);
+      std::ignore =
+          rows == 1 && !weights.config().rotary()
+              ? decode(executor, weights, ids, ids, cache)
+              : decode_sequences(executor, weights,
+                                 {.tokens = ids, .positions = ids, .page_tables = ids}, cache);
     });
   }
 
@@ -101,31 +102,32 @@ TEST_F(TunedPath, TrainsGpt2InBf16) {
 
 TEST_F(TunedPath, TrainsGpt2InFp8) {
   // The final norm and the first block's input gradient are not cast. cuBLASLt has the long sums.
-  Choices wanted =
-      with(in_every_step(),
-           {"fp8_head=hopper", "layernorm=in_registers", "layernorm_backward=one_pass", "fp8_layernorm=staged",
-            "fp8_layernorm_backward=staged", "fp8_cast=patches", "fp8_matmul=hopper",
-            "fp8_matmul=cublaslt", "fp8_matmul_gelu=hopper", "fp8_matmul_gelu_backward=hopper",
-            "fp8_attention_backward=hopper", "fp8_rescale=each"});
+  Choices wanted = with(
+      in_every_step(),
+      {"fp8_head=hopper", "layernorm=in_registers", "layernorm_backward=one_pass",
+       "fp8_layernorm=staged", "fp8_layernorm_backward=staged", "fp8_cast=patches",
+       "fp8_matmul=hopper", "fp8_matmul=cublaslt", "fp8_matmul_gelu=hopper",
+       "fp8_matmul_gelu_backward=hopper", "fp8_attention_backward=hopper", "fp8_rescale=each"});
   wanted.erase("head=hopper");
   EXPECT_EQ(but_convert(in_training("d12", 64, 1024, true)), wanted);
   EXPECT_EQ(but_convert(in_training("d48", 16, 1024, true)), wanted);
 }
 
 TEST_F(TunedPath, TrainsLlama) {
-  const Choices wanted = with(
-      in_every_step(), {"layernorm=in_registers", "layernorm_backward=one_pass", "matmul=cublaslt",
-                        "matmul_dinput=cublaslt", "matmul_dweight=cublaslt", "rope=packed",
-                        "matmul_swiglu=hopper", "matmul_swiglu_backward=hopper", "attention_backward=hopper"});
+  const Choices wanted =
+      with(in_every_step(),
+           {"layernorm=in_registers", "layernorm_backward=one_pass", "matmul=cublaslt",
+            "matmul_dinput=cublaslt", "matmul_dweight=cublaslt", "rope=packed",
+            "matmul_swiglu=hopper", "matmul_swiglu_backward=hopper", "attention_backward=hopper"});
   EXPECT_EQ(but_convert(in_training(kSmolLm, 32, 2048)), wanted);
   EXPECT_EQ(but_convert(in_training(kLlama1b, 8, 2048)), wanted);
 }
 
 TEST_F(TunedPath, TrainsLlamaInFp8) {
   EXPECT_THAT(in_training(kLlama1b, 8, 2048, true),
-              testing::IsSupersetOf({"fp8_matmul_swiglu=hopper", "fp8_matmul_swiglu_backward=hopper",
-                                     "fp8_layernorm=staged", "fp8_layernorm_backward=staged",
-                                     "fp8_head=hopper"}));
+              testing::IsSupersetOf({"fp8_matmul_swiglu=hopper",
+                                     "fp8_matmul_swiglu_backward=hopper", "fp8_layernorm=staged",
+                                     "fp8_layernorm_backward=staged", "fp8_head=hopper"}));
 }
 
 TEST_F(TunedPath, Decodes) {

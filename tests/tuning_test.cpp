@@ -10,8 +10,9 @@ namespace {
 
 TEST(Cards, HaveAPeakSpeedOnlyIfTheyAreKnownExactly) {
   EXPECT_EQ(cuda::info_by_name("NVIDIA H100 80GB HBM3").peak_bf16_flops, 989e12);
-  for (const char* name : {"NVIDIA H100 80GB HBM3 MIG 3g.40gb", "NVIDIA GeForce RTX 4090 Laptop GPU",
-                           "NVIDIA RTX A1000", "NVIDIA GH200 480GB"})
+  for (const char* name :
+       {"NVIDIA H100 80GB HBM3 MIG 3g.40gb", "NVIDIA GeForce RTX 4090 Laptop GPU",
+        "NVIDIA RTX A1000", "NVIDIA GH200 480GB"})
     EXPECT_FALSE(cuda::info_by_name(name).peak_bf16_flops) << name;
 }
 

@@ -47,6 +47,8 @@ int run_bench_decode(const BenchDecodeFlags& flags) {
   settings.samples = flags.batch;
   settings.shares_prompt = false;  // Shared pages would be read once for all samples.
   settings.graph = !flags.no_graph;
+  // This goes first, since copies are slower for a while after a large model has been freed.
+  const double copy_rate = lab::measure_copy_rate(*compute.backend);
   const double rate =
       with_loaded_model(compute, model, [&](Executor& executor, const Weights& weights) {
         std::vector<double> rates;
@@ -59,7 +61,7 @@ int run_bench_decode(const BenchDecodeFlags& flags) {
         return median(rates);
       });
   const DType storage = InferenceWeights(compute, model).storage();
-  const double limit = static_cast<double>(flags.batch) * lab::measure_copy_rate(*compute.backend) /
+  const double limit = static_cast<double>(flags.batch) * copy_rate /
                        bytes_of_a_step(config, flags, storage, compute.dtype);
   const std::string& device = compute.backend->info().name;
   if (flags.compute.json) {

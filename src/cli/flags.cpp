@@ -55,7 +55,8 @@ void declare_step(Command& command, TrainSettings& settings) {
   command.section(kOptimizerSection);
   command.settings(
       table, {{"--optimizer", "muon is Muon for the blocks' matrices, and AdamW for the rest"},
-              {"--optimizer-state", "bf16 keeps no master weights, and halves a parameter's memory. Default: fp32"},
+              {"--optimizer-state",
+               "bf16 keeps no master weights, and halves a parameter's memory. Default: fp32"},
               {"--muon-momentum", "Muon's decay of the mean"}});
 }
 

@@ -177,7 +177,10 @@ void add_generate(Command& program) {
   Command command = program.add(
       {"generate", "Continue a prompt, or answer a file of them",
        "--model HuggingFaceTB/SmolLM2-135M-Instruct --chat --prompt \"What is a kiln?\""},
-      [flags] { flags->limits.graph = !flags->no_graph; return run_generate(*flags); });
+      [flags] {
+        flags->limits.graph = !flags->no_graph;
+        return run_generate(*flags);
+      });
   command.section("The model and the prompt");
   command.text("--model", flags->model, kModelHelp);
   command.require("--model");

@@ -38,7 +38,8 @@ bool swiglu_backward(Call& call, const SwigluBackward& op) {
   for_pieces(op.dy.rows(), 1, [&](int64_t row, int64_t) {
     backward_row(op.dy.as<float>() + row * width, op.x.as<float>() + 2 * row * width,
                  op.dx.as<float>() + 2 * row * width, width);
-    if (op.y) forward_row(op.x.as<float>() + 2 * row * width, op.y.as<float>() + row * width, width);
+    if (op.y)
+      forward_row(op.x.as<float>() + 2 * row * width, op.y.as<float>() + row * width, width);
   });
   return true;
 }

@@ -21,10 +21,11 @@ struct BatchGenerator::Loaded {
 
 BatchGenerator::BatchGenerator(const Compute& compute, const ModelSource& model, int64_t vocab,
                                const BatchLimits& limits)
-    : BatchGenerator(std::make_shared<Loaded>(compute, InferenceWeights(compute, model), limits), vocab,
-                     limits) {}
+    : BatchGenerator(std::make_shared<Loaded>(compute, InferenceWeights(compute, model), limits),
+                     vocab, limits) {}
 
-BatchGenerator::BatchGenerator(std::shared_ptr<Loaded> loaded, int64_t vocab, const BatchLimits& limits)
+BatchGenerator::BatchGenerator(std::shared_ptr<Loaded> loaded, int64_t vocab,
+                               const BatchLimits& limits)
     : loaded_(std::move(loaded)),
       model_vocab_(loaded_->weights.config().vocab),
       vocab_(std::min(vocab, model_vocab_)),
@@ -49,7 +50,8 @@ void BatchGenerator::check(const CompletionRequest& request) const {
     reject("the prompt has {} tokens, and the context holds {}", prompt.size(), context());
   for (const int32_t id : prompt) {
     if (id < 0 || id >= model_vocab_)
-      reject("the prompt has the id {}, and the model's vocabulary ends at {}", id, model_vocab_ - 1);
+      reject("the prompt has the id {}, and the model's vocabulary ends at {}", id,
+             model_vocab_ - 1);
   }
 }
 
@@ -111,7 +113,8 @@ void BatchGenerator::share_prefixes() {
     if (i == 0 || sequence.cached > 0 || sequence.request().scores_prompt) continue;
     const Sequence& older = running_[i - 1];
     const std::span own = std::span(sequence.tokens).subspan(sequence.start);
-    const auto differs = std::ranges::mismatch(own, std::span(older.tokens).subspan(older.start)).in1;
+    const auto differs =
+        std::ranges::mismatch(own, std::span(older.tokens).subspan(older.start)).in1;
     // Neither one's last token is shared, since each has yet to add it to the cache.
     const int64_t pages =
         std::min({differs - own.begin(), sequence.length() - 1, older.length() - 1}) / kPageTokens;

@@ -11,8 +11,9 @@ namespace kiln {
 /// values share a cache of pages. If that runs out, the youngest sequence gives up its pages, and
 /// is read again once there is room. A long prompt is read a part at a time, beside the others.
 ///
-/// Tokens are picked on the device, several steps in a row. Only while some sequence needs its logits
-/// on the host, for a penalty or for log-probabilities, all are picked there, a step at a time.
+/// Tokens are picked on the device, several steps in a row. Only while some sequence needs its
+/// logits on the host, for a penalty or for log-probabilities, all are picked there, a step at a
+/// time.
 class BatchGenerator {
  public:
   /// Ids from `vocab` on are never drawn.
@@ -20,7 +21,8 @@ class BatchGenerator {
                  const BatchLimits& limits);
   /// For weights that are on the device already, and outlive it. Its cache holds all sequences at
   /// their longest. A dry run only takes the memory.
-  BatchGenerator(Executor& executor, const Weights& weights, int64_t vocab, const BatchLimits& limits);
+  BatchGenerator(Executor& executor, const Weights& weights, int64_t vocab,
+                 const BatchLimits& limits);
 
   /// The most tokens that a sequence can look back on, by the model and by the cache.
   [[nodiscard]] int64_t context() const { return sizes_.longest; }
@@ -54,7 +56,9 @@ class BatchGenerator {
 
     [[nodiscard]] const CompletionRequest& request() const { return completion->request(); }
     [[nodiscard]] int64_t length() const { return std::ssize(tokens) - start; }
-    [[nodiscard]] int64_t generated() const { return std::ssize(tokens) - std::ssize(request().prompt); }
+    [[nodiscard]] int64_t generated() const {
+      return std::ssize(tokens) - std::ssize(request().prompt);
+    }
     /// Whether all but its last token are in the cache.
     [[nodiscard]] bool is_generating() const { return cached + 1 == length(); }
     [[nodiscard]] bool needs_host() const;

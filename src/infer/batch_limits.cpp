@@ -39,16 +39,18 @@ StepSizes step_sizes_that_fit(const Compute& compute, const InferenceWeights& so
   const int64_t page_bytes =
       config.layers * kPageTokens * 2 * config.kv_heads * config.head_size * size_of(compute.dtype);
   const int64_t longest_pages = ceil_div(sizes.longest, kPageTokens);
-  const int64_t usual_pages = std::max(longest_pages, limits.sequences * kUsualSequence / kPageTokens);
+  const int64_t usual_pages =
+      std::max(longest_pages, limits.sequences * kUsualSequence / kPageTokens);
   const int64_t left = usable_bytes(*compute.backend) - generation_bytes(compute, source, sizes);
   const int64_t room = std::max<int64_t>(left / 2 / page_bytes, 1);
-  sizes.pages = std::min(
-      most_pages, limits.cache_mib ? (*limits.cache_mib << 20) / page_bytes : std::min(usual_pages, room));
+  sizes.pages = std::min(most_pages, limits.cache_mib ? (*limits.cache_mib << 20) / page_bytes
+                                                      : std::min(usual_pages, room));
   if (sizes.pages == 0)
     reject("--cache-memory is too small: {} tokens take {}", kPageTokens, format_bytes(page_bytes));
   if (sizes.pages < longest_pages) {
     sizes.longest = sizes.pages * kPageTokens;
-    notice_once(fmt::format("the cache has room for sequences of {} tokens at most", sizes.longest));
+    notice_once(
+        fmt::format("the cache has room for sequences of {} tokens at most", sizes.longest));
   }
   return sizes;
 }

@@ -12,8 +12,8 @@ struct BatchLimits {
   /// context, but takes no more than half of the memory that the model leaves.
   std::optional<int64_t> cache_mib{};
   int64_t longest = INT32_MAX;  ///< No sequence will have more tokens, so the cache may be smaller.
-  /// Steps that follow each other on the device, while no sequence joins or leaves. By default it is 8
-  /// on a GPU and 1 on the CPU.
+  /// Steps that follow each other on the device, while no sequence joins or leaves. By default it
+  /// is 8 on a GPU and 1 on the CPU.
   std::optional<int64_t> burst{};
   bool graph = true;
   bool shares_prefixes = true;  ///< Neighbours that begin alike share those pages.

@@ -40,7 +40,8 @@ void Completion::add(ScoredToken token) {
   if (has_ended_) return;
   const int32_t id = token.id;
   untaken_.tokens.push_back(std::move(token));
-  if (std::ranges::count(request_.stop_tokens, id) > 0 || (decoder_ && add_text(decoder_->push({&id, 1})))) {
+  if (std::ranges::count(request_.stop_tokens, id) > 0 ||
+      (decoder_ && add_text(decoder_->push({&id, 1})))) {
     end_while_locked(Finish::kStop);
   } else if (++count_ >= request_.max_tokens) {
     end_while_locked(Finish::kLength);

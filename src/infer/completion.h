@@ -18,8 +18,8 @@ struct CompletionRequest {
   /// If set, each token gets its log-probability, and those of so many of the likeliest tokens.
   std::optional<int64_t> logprobs{};
   bool scores_prompt = false;  ///< So do the prompt's tokens, after its first.
-  /// A prompt that is longer than the context loses its start, and whenever the context is full, its
-  /// older half goes. Otherwise the answer ends there.
+  /// A prompt that is longer than the context loses its start, and whenever the context is full,
+  /// its older half goes. Otherwise the answer ends there.
   bool slides = false;
 };
 

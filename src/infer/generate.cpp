@@ -26,12 +26,12 @@ class Samples {
   Samples(std::span<const int32_t> prompt, const GenerationSettings& settings)
       : result{std::vector<std::vector<int32_t>>(settings.samples)} {
     for (int64_t sample = 0; sample < settings.samples; ++sample) {
-      completions.push_back(std::make_shared<Completion>(
-          CompletionRequest{.prompt = {prompt.begin(), prompt.end()},
-                            .max_tokens = settings.max_tokens,
-                            .sampler = {.sampling = settings.sampling, .sample = sample, .draws = &settings.draws},
-                            .stop_tokens = settings.stop,
-                            .slides = true}));
+      completions.push_back(std::make_shared<Completion>(CompletionRequest{
+          .prompt = {prompt.begin(), prompt.end()},
+          .max_tokens = settings.max_tokens,
+          .sampler = {.sampling = settings.sampling, .sample = sample, .draws = &settings.draws},
+          .stop_tokens = settings.stop,
+          .slides = true}));
     }
   }
 
@@ -54,8 +54,8 @@ class Samples {
   Generation result;
 };
 
-/// Host logits after a window of tokens, by training's forward pass. Zeros pad it to `width`, which is
-/// harmless since attention is causal.
+/// Host logits after a window of tokens, by training's forward pass. Zeros pad it to `width`, which
+/// is harmless since attention is causal.
 Tensor logits_after(Executor& executor, const Weights& weights, std::span<const int32_t> window,
                     int64_t width) {
   const Tensor host = host_tensor({1, width}, DType::kI32);
@@ -69,7 +69,8 @@ Tensor logits_after(Executor& executor, const Weights& weights, std::span<const 
 
 /// A check on the generator, which shares neither its cache nor its steps.
 Generation generate_without_cache(Executor& executor, const Weights& weights,
-                                  std::span<const int32_t> prompt, const GenerationSettings& settings,
+                                  std::span<const int32_t> prompt,
+                                  const GenerationSettings& settings,
                                   const TokenListener& listener) {
   const int64_t width = window_for(prompt, settings);
   if (executor.dry()) {
@@ -82,11 +83,11 @@ Generation generate_without_cache(Executor& executor, const Weights& weights,
     std::vector<int32_t> tokens(prompt.begin(), prompt.end());
     for (int64_t held = std::min(std::ssize(tokens), width); !completion->has_ended();
          held = held < width ? held + 1 : ceil_div(width, 2)) {
-      const Tensor logits =
-          logits_after(executor, weights, std::span(tokens).last(held), width).slice(0, settings.vocab);
+      const Tensor logits = logits_after(executor, weights, std::span(tokens).last(held), width)
+                                .slice(0, settings.vocab);
       if (!is_all_finite(logits)) completion->end(Finish::kNotFinite);
-      tokens.push_back(
-          pick_token(elements<float>(logits), tokens, prompt.size(), completion->request().sampler));
+      tokens.push_back(pick_token(elements<float>(logits), tokens, prompt.size(),
+                                  completion->request().sampler));
       completion->add({tokens.back()});
       samples.hand_over(listener);
     }
@@ -121,7 +122,8 @@ Generation generate(Executor& executor, const Weights& weights, std::span<const 
                             .shares_prefixes = settings.shares_prompt});
   if (executor.dry()) return {};
   Samples samples(prompt, settings);
-  for (const std::shared_ptr<Completion>& completion : samples.completions) generator.add(completion);
+  for (const std::shared_ptr<Completion>& completion : samples.completions)
+    generator.add(completion);
   Clock::time_point start = Clock::now();
   generator.read_prompts();
   samples.result.prefill_seconds = seconds_since(start);

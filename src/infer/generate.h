@@ -29,7 +29,7 @@ struct GenerationSettings {
 struct Generation {
   std::vector<std::vector<int32_t>> samples;  ///< The new tokens.
   double prefill_seconds = 0;
-  double seconds = 0;  ///< After the prompt was read.
+  double seconds = 0;     ///< After the prompt was read.
   bool is_finite = true;  ///< A sample ends early if its logits are not.
 
   [[nodiscard]] double tokens_per_second() const;

@@ -7,8 +7,8 @@
 
 namespace kiln {
 
-/// Counts the sequences that use each page of the cache. A sequence that is alone gets pages 0, 1, 2
-/// and so on.
+/// Counts the sequences that use each page of the cache. A sequence that is alone gets pages 0, 1,
+/// 2 and so on.
 class PagePool {
  public:
   using Pages = std::vector<int32_t>;
@@ -20,7 +20,8 @@ class PagePool {
   /// Lengthens a sequence's list to `count` pages, or returns false and leaves it as it is.
   bool grow(Pages& pages, int64_t count) {
     if (count - std::ssize(pages) > std::ssize(free_)) return false;
-    for (; std::ssize(pages) < count; free_.pop_back()) users_[pages.emplace_back(free_.back())] = 1;
+    for (; std::ssize(pages) < count; free_.pop_back())
+      users_[pages.emplace_back(free_.back())] = 1;
     return true;
   }
 

@@ -27,7 +27,8 @@ void apply_penalties(std::span<float> logits, std::span<const int32_t> tokens,
 }  // namespace
 
 float SamplerSettings::draw(int64_t index) const {
-  return draws != nullptr ? (*draws)(sample, index) : Random(seed, Purpose::kSampling, 0, sample).uniform_float(index);
+  return draws != nullptr ? (*draws)(sample, index)
+                          : Random(seed, Purpose::kSampling, 0, sample).uniform_float(index);
 }
 
 int32_t pick_token(std::span<float> logits, std::span<const int32_t> tokens,

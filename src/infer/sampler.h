@@ -22,7 +22,8 @@ struct SamplerSettings {
   float frequency_penalty = 0;  ///< The same, for each time that it has.
   uint64_t seed = 0;
   int64_t sample = 0;  ///< Each number gives other draws from the same seed.
-  /// Takes the seed's place. It is asked once for each token, in order, and may be asked for some more.
+  /// Takes the seed's place. It is asked once for each token, in order, and may be asked for some
+  /// more.
   const Draws* draws = nullptr;
 
   /// The uniform number in [0, 1) that picks the new token with this index.

@@ -57,8 +57,8 @@ StepRunner::StepRunner(Executor& executor, const Weights& weights, const StepSiz
       sizes_(sizes),
       vocab_(vocab),
       cache_(executor, weights, sizes.pages + 1, kPageTokens),
-      inputs_(executor.allocate({Inputs::size(key_for(sizes.sequences, sizes.longest), sizes.burst)},
-                                DType::kI32)),
+      inputs_(executor.allocate(
+          {Inputs::size(key_for(sizes.sequences, sizes.longest), sizes.burst)}, DType::kI32)),
       history_(executor.allocate({sizes.sequences, sizes.burst}, DType::kI32)) {
   if (executor.dry()) {
     // Steps of other sizes place their tensors otherwise, and leave other gaps.
@@ -74,8 +74,9 @@ StepRunner::Key StepRunner::key_for(int64_t rows, int64_t tokens) const {
   if (!on_gpu()) return {rows, ceil_div(tokens, kPageTokens)};
   // Each size needs a graph of its own, so there are few. Attention is quicker for short tables.
   constexpr int64_t kShort = 512;
-  return {std::min(usual_size(rows), sizes_.sequences),
-          ceil_div(tokens <= kShort ? std::min(kShort, sizes_.longest) : sizes_.longest, kPageTokens)};
+  return {
+      std::min(usual_size(rows), sizes_.sequences),
+      ceil_div(tokens <= kShort ? std::min(kShort, sizes_.longest) : sizes_.longest, kPageTokens)};
 }
 
 int64_t StepRunner::most_scratch_bytes() const {
@@ -88,8 +89,8 @@ int64_t StepRunner::most_scratch_bytes() const {
     const int64_t rows = std::min(limit, sizes_.step_tokens);
     const Batch batch{
         .tokens = ids({rows, 1}), .positions = ids({rows, 1}), .page_tables = ids({rows, width})};
-    std::ignore =
-        extend_sequences(dry, weights_, batch, cache_, ids({1, std::min(rows, sizes_.step_logits)}));
+    std::ignore = extend_sequences(dry, weights_, batch, cache_,
+                                   ids({1, std::min(rows, sizes_.step_logits)}));
     if (limit < 2 * sizes_.sequences)
       decode_once(dry, key_for(std::min(rows, sizes_.sequences), sizes_.longest));
   }
@@ -114,9 +115,9 @@ Tensor StepRunner::read(const std::vector<Row>& rows, const std::vector<int32_t>
   const Batch batch{.tokens = upload_ids(executor_, tokens, {count, 1}),
                     .positions = upload_ids(executor_, positions, {count, 1}),
                     .page_tables = upload_ids(executor_, tables, {count, width})};
-  const Tensor logits =
-      extend_sequences(executor_, weights_, batch, cache_,
-                       upload_ids(executor_, wanted, {1, std::max<int64_t>(std::ssize(wanted), 1)}));
+  const Tensor logits = extend_sequences(
+      executor_, weights_, batch, cache_,
+      upload_ids(executor_, wanted, {1, std::max<int64_t>(std::ssize(wanted), 1)}));
   executor_.backend().synchronize();
   return logits ? executor_.backend().download(logits).matrix() : Tensor();
 }
@@ -130,7 +131,8 @@ int64_t StepRunner::prefill_limit() const {
 void StepRunner::prefill(std::span<const int32_t> tokens) {
   // Each new width may cost a plan of cuDNN's. Padding is harmless, since attention is causal.
   const int64_t width = std::min(round_up(std::ssize(tokens), 64), prefill_limit());
-  kiln::prefill(executor_, weights_, upload_ids(executor_, tokens, {1, width}), cache_.as_one_row());
+  kiln::prefill(executor_, weights_, upload_ids(executor_, tokens, {1, width}),
+                cache_.as_one_row());
   executor_.backend().synchronize();
 }
 
@@ -140,9 +142,9 @@ void StepRunner::decode_once(Executor& executor, const Key& key) const {
   const Tensor logits =
       sizes_.sequences == 1 && !weights_.config().rotary()
           ? kiln::decode(executor, weights_, in.tokens, in.positions, cache_.as_one_row())
-          : decode_sequences(executor, weights_,
-                             {.tokens = in.tokens, .positions = in.positions, .page_tables = in.tables},
-                             cache_);
+          : decode_sequences(
+                executor, weights_,
+                {.tokens = in.tokens, .positions = in.positions, .page_tables = in.tables}, cache_);
   executor.run(Sample{logits, in.settings, in.draws, in.positions, in.tokens,
                       history_.slice(0, key.first), vocab_});
 }
@@ -163,7 +165,8 @@ const Replay& StepRunner::step_for(const Key& key, const Tensor& staged) {
   return steps_[key] = step;
 }
 
-std::vector<std::vector<int32_t>> StepRunner::decode(const std::vector<Decoded>& rows, int64_t steps) {
+std::vector<std::vector<int32_t>> StepRunner::decode(const std::vector<Decoded>& rows,
+                                                     int64_t steps) {
   int64_t longest = 0;
   for (const Decoded& each : rows) longest = std::max(longest, each.row.position + steps);
   const Key key = key_for(std::ssize(rows), longest);

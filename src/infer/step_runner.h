@@ -17,7 +17,8 @@ struct StepSizes {
   int64_t step_logits = 1;  ///< Those of them whose logits go to the host.
   int64_t longest = 1;      ///< The tokens of one sequence.
   int64_t pages = 1;
-  int64_t burst = 1;  ///< Decoding steps in a row, with no word from the host. At most a page's tokens.
+  int64_t burst =
+      1;  ///< Decoding steps in a row, with no word from the host. At most a page's tokens.
   bool graph = true;
 };
 

@@ -72,12 +72,12 @@ Normed Ops::add_norm(const Residual& r, const Norm& w) {
 Tensor Ops::decode_linear(const MatmulInput& x, const Linear& w, DType dtype, Then then) {
   const LayerNorm norm = x.deferred_norm.value_or(LayerNorm{.x = x.plain});
   Tensor y = output_for(x, w.weight.value.rows() / (then == Then::kSwiglu ? 2 : 1), dtype);
-  run(DecodeMatmul{
-      norm.x,
-      norm.branch,
-      norm.sum,
-      y,
-      {norm.weight, norm.bias, w.weight.value, w.bias.value, norm.epsilon, norm.rms, then == Then::kGelu, then == Then::kSwiglu}});
+  run(DecodeMatmul{norm.x,
+                   norm.branch,
+                   norm.sum,
+                   y,
+                   {norm.weight, norm.bias, w.weight.value, w.bias.value, norm.epsilon, norm.rms,
+                    then == Then::kGelu, then == Then::kSwiglu}});
   return y;
 }
 

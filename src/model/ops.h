@@ -48,10 +48,10 @@ struct Activated {
 
 /// What a pass over one micro-batch needs besides tensors.
 struct Pass {
-  bool training = false;    ///< Keep what the backward pass needs.
-  bool decoding = false;    ///< Each row has one new token, and the earlier ones are in the cache.
+  bool training = false;  ///< Keep what the backward pass needs.
+  bool decoding = false;  ///< Each row has one new token, and the earlier ones are in the cache.
   bool one_per_sequence = false;  ///< No two rows of a paged batch belong to one sequence.
-  bool accumulate = false;  ///< Add to the parameters' gradients.
+  bool accumulate = false;        ///< Add to the parameters' gradients.
   float dropout = 0;
   const StepClock* clock = nullptr;
   int64_t micro_batch = 0;
@@ -84,9 +84,10 @@ class Ops {
   Activated linear_activation(MatmulInput& x, const Linear& w, bool gated);
   /// It passes qkv on as it is if the block has no such step.
   HeadsNormed qk_norm(const Tensor& qkv, const Block& w);
-  /// RoPE and then attention. A `cache` gets the keys and values. When decoding, it also gives those of earlier tokens.
-  Attended attention(const Tensor& qkv, const Block& w, const Batch& batch,
-                     const Tensor& cache, int64_t dropout_site);
+  /// RoPE and then attention. A `cache` gets the keys and values. When decoding, it also gives
+  /// those of earlier tokens.
+  Attended attention(const Tensor& qkv, const Block& w, const Batch& batch, const Tensor& cache,
+                     int64_t dropout_site);
   /// In place. `site` numbers the places in the model where dropout applies.
   Tensor dropout(const Tensor& x, int64_t site);
   /// In fp32. GPT-2's logits lie near −100, where bf16 has steps of 0.5.
@@ -127,7 +128,8 @@ class Ops {
   /// In place, if the block has rotary positions.
   void rope(const Tensor& qkv, const Block& w, const Batch& batch, bool inverse = false);
   enum class Then : uint8_t { kNothing, kGelu, kSwiglu };
-  Tensor decode_linear(const MatmulInput& x, const Linear& w, DType dtype, Then then = Then::kNothing);
+  Tensor decode_linear(const MatmulInput& x, const Linear& w, DType dtype,
+                       Then then = Then::kNothing);
 
   // The gated MLP, in ops_swiglu.cpp.
   Activated linear_swiglu(MatmulInput& x, const Linear& w);

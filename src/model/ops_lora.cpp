@@ -59,7 +59,8 @@ void Ops::adapter_grads(const Tensor& dy, const LowRankTerm& term, const MatmulI
   executor_.run_on_side_stream(MatmulWeightGrad{dy, low_rank, db});
   executor_.run_on_side_stream(
       BlockDiagonalBackward{db, adapter.b.grad, adapter.outputs, adapter.scale, pass_.accumulate});
-  executor_.run_on_side_stream(MatmulWeightGrad{term.left, input, adapter.a.grad, pass_.accumulate});
+  executor_.run_on_side_stream(
+      MatmulWeightGrad{term.left, input, adapter.a.grad, pass_.accumulate});
 }
 
 Tensor Ops::lora_linear(MatmulInput& x, const Linear& w) {
@@ -73,9 +74,8 @@ Tensor Ops::lora_linear(MatmulInput& x, const Linear& w) {
   Tensor y = like(x.plain, w.shape()[0]);
   const bool adapted = static_cast<bool>(w.adapter);
   if (const LowRankTerm term = adapter_term(x, w)) run(Matmul{term.left, term.right, {}, y});
-  in_fp8(w.base_fp8)
-      ? run(Fp8Matmul{frozen_product(x.plain, w, false), w.bias.value, y, adapted})
-      : run(Matmul{x.plain, base_weight(w), w.bias.value, y, adapted});
+  in_fp8(w.base_fp8) ? run(Fp8Matmul{frozen_product(x.plain, w, false), w.bias.value, y, adapted})
+                     : run(Matmul{x.plain, base_weight(w), w.bias.value, y, adapted});
   return y;
 }
 

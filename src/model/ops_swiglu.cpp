@@ -1,5 +1,5 @@
-// The part of Ops for the gated MLP. In training, SwiGLU is fused with the matmul before it, and its
-// gradient with the matmul after it.
+// The part of Ops for the gated MLP. In training, SwiGLU is fused with the matmul before it, and
+// its gradient with the matmul after it.
 
 #include "model/ops.h"
 #include "ops/matmul.h"
@@ -23,9 +23,8 @@ Activated Ops::linear_swiglu(MatmulInput& x, const Linear& w) {
   const Tensor pre = like(x.plain, 2 * width);
   const Tensor y = like(pre, width);
   const LowRankTerm term = adapter_term(x, w);
-  in_fp8(w.base_fp8)
-      ? run(Fp8MatmulSwiglu{frozen_product(x.plain, w, false), term, pre, y, {}})
-      : run(MatmulSwiglu{x.plain, base_weight(w), term, pre, y});
+  in_fp8(w.base_fp8) ? run(Fp8MatmulSwiglu{frozen_product(x.plain, w, false), term, pre, y, {}})
+                     : run(MatmulSwiglu{x.plain, base_weight(w), term, pre, y});
   return {pre, y};
 }
 
@@ -36,7 +35,8 @@ MatmulInput Ops::swiglu_linear_backward(const MatmulInput& dy, const Activated& 
   if (in_fp8(down.fp8) && !w.up.bias.grad) {
     const Fp8Tensor dpre = allocate_cast(pre.shape(), w.up.fp8, Fp8State::kOutputGrad);
     run_casting(
-        Fp8MatmulSwigluBackward{backward_product(dy.cast, saved.y.cast, down), {}, pre, {}, {}, dpre},
+        Fp8MatmulSwigluBackward{
+            backward_product(dy.cast, saved.y.cast, down), {}, pre, {}, {}, dpre},
         dpre);
     return {{}, dpre};
   }
@@ -52,8 +52,8 @@ MatmulInput Ops::swiglu_linear_backward(const MatmulInput& dy, const Activated& 
   }
   const LowRankTerm term = adapter_term_backward(dy.plain, down);
   in_fp8(down.base_fp8)
-      ? run(Fp8MatmulSwigluBackward{frozen_product(dy.plain, down, true), term, pre,
-                                    dpre, y_again, {}})
+      ? run(Fp8MatmulSwigluBackward{
+            frozen_product(dy.plain, down, true), term, pre, dpre, y_again, {}})
       : run(MatmulSwigluBackward{dy.plain, base_weight(down), term, pre, dpre, y_again});
   if (term) adapter_grads(dy.plain, term, y, down);
   if (down.weight.grad)

@@ -26,7 +26,7 @@ struct Snapshot {
   /// For each site of each of the table's FP8 modules. If empty, a run in FP8 measures these before
   /// its first step.
   std::vector<float> amax_history{};
-  bool weights_only = false;  ///< It serves as a model, and not to go on training.
+  bool weights_only = false;         ///< It serves as a model, and not to go on training.
   DType moment_dtype = DType::kF32;  ///< What holds the moments exactly.
 
   [[nodiscard]] const Config& config() const { return table.config; }

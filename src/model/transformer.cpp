@@ -101,14 +101,14 @@ Tensor cross_entropy_backward(Executor& executor, const Weights& w, const Batch&
   for (int64_t first = 0; first < hidden.rows(); first += chunk) {
     const int64_t count = std::min(chunk, hidden.rows() - first);
     const HeadLoss op{.x = hidden.matrix().slice(first, count),
-                          .weight = w.head.value,
-                          .targets = batch.targets.flat().slice(first, count),
-                          .loss_weights = batch.loss_weights.flat().slice(first, count),
-                          .losses = losses.flat().slice(first, count),
-                          .dx = dx.matrix().slice(first, count),
-                          .dweight = total,
-                          .vocab = w.config().vocab,
-                          .accumulate = pass.accumulate || first > 0};
+                      .weight = w.head.value,
+                      .targets = batch.targets.flat().slice(first, count),
+                      .loss_weights = batch.loss_weights.flat().slice(first, count),
+                      .losses = losses.flat().slice(first, count),
+                      .dx = dx.matrix().slice(first, count),
+                      .dweight = total,
+                      .vocab = w.config().vocab,
+                      .accumulate = pass.accumulate || first > 0};
     in_fp8 ? executor.run(Fp8HeadLoss{op, in_fp8.columns, in_fp8.scale}) : executor.run(op);
   }
   if (widen) executor.run(Convert{total, grad});
@@ -207,7 +207,8 @@ Tensor decode(Executor& executor, const Weights& w, const Tensor& tokens, const 
   return logits;
 }
 
-Tensor decode_sequences(Executor& executor, const Weights& w, const Batch& batch, const KvCache& cache) {
+Tensor decode_sequences(Executor& executor, const Weights& w, const Batch& batch,
+                        const KvCache& cache) {
   Ops op(executor, {.decoding = batch.tokens.rows() <= kMostDecodedRows, .one_per_sequence = true});
   return op.logits(run_blocks(op, w, batch, cache, op.embedding(batch, w)).y, w.head.value);
 }

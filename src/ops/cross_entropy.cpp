@@ -25,7 +25,7 @@ bool in_working_precision(Call& call, const Fp8HeadLoss& op) {
 const Registration<Variant> kVariants([] {
   return in_tier(Tier::kUnfused,
                  {variant("unfused", head_loss, {"vocab", "no dweight", "accumulate"}),
-variant("unfused", in_working_precision, {kPassedOn})});
+                  variant("unfused", in_working_precision, {kPassedOn})});
 });
 
 }  // namespace
@@ -34,7 +34,8 @@ int64_t head_chunk_rows(int64_t rows, int64_t padded_vocab, int64_t least_rows) 
   // 8192 rows of GPT-2's logits are enough to fill a GPU in all three of the head's matmuls.
   constexpr int64_t kMaxLogits = int64_t{8192} * 50304;
   constexpr int64_t kTileRows = 256;
-  const int64_t chunks = ceil_div(rows * padded_vocab, std::max(kMaxLogits, least_rows * padded_vocab));
+  const int64_t chunks =
+      ceil_div(rows * padded_vocab, std::max(kMaxLogits, least_rows * padded_vocab));
   return std::min(rows, round_up(ceil_div(rows, chunks), kTileRows));
 }
 

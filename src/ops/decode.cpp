@@ -25,13 +25,15 @@ bool decode_matmul(Call& call, const DecodeMatmul& op) {
                            .rstd = call.scratch(per_row),
                            .epsilon = layer.epsilon,
                            .rms = layer.rms});
-    executor.run(
-        DecodeMatmul{.x = normed,
-                     .y = op.y,
-                     .layer = {.weight = layer.weight, .bias = layer.bias, .gelu = layer.gelu, .gated = layer.gated}});
+    executor.run(DecodeMatmul{
+        .x = normed,
+        .y = op.y,
+        .layer = {
+            .weight = layer.weight, .bias = layer.bias, .gelu = layer.gelu, .gated = layer.gated}});
   } else if (layer.gated) {
     const Tensor pre = call.scratch(op.y.shape().with(-1, layer.weight.rows()), op.y.dtype());
-    executor.run(DecodeMatmul{.x = op.x, .y = pre, .layer = {.weight = layer.weight, .bias = layer.bias}});
+    executor.run(
+        DecodeMatmul{.x = op.x, .y = pre, .layer = {.weight = layer.weight, .bias = layer.bias}});
     executor.run(Swiglu{pre, op.y});
   } else if (layer.gelu) {
     executor.run(
@@ -67,11 +69,10 @@ bool decode_model(Call& call, const DecodeModel& op) {
 }
 
 const Registration<Variant> kVariants([] {
-  return in_tier(
-      Tier::kUnfused,
-      {variant("unfused", decode_matmul,
-               {"branch", "sum", "norm_weight", "norm_bias", "bias", "epsilon", "rms", "gelu", "gated"}),
-       variant("unfused", decode_model, {kPassedOn})});
+  return in_tier(Tier::kUnfused, {variant("unfused", decode_matmul,
+                                          {"branch", "sum", "norm_weight", "norm_bias", "bias",
+                                           "epsilon", "rms", "gelu", "gated"}),
+                                  variant("unfused", decode_model, {kPassedOn})});
 });
 
 }  // namespace

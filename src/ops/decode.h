@@ -26,7 +26,8 @@ struct DecodeLayer {
                       optional(in("bias", bias)),
                       setting("epsilon", epsilon),
                       setting("rms", rms),
-                      setting("gelu", gelu), setting("gated", gated)};
+                      setting("gelu", gelu),
+                      setting("gated", gated)};
   }
 };
 

@@ -108,8 +108,10 @@ std::vector<Tensor> Executor::dispatch(const Op& op, Stream stream) {
     const auto scratch = attempt(variant, op, stream, 0);
     if (!scratch) continue;
     if (variant.use == Use::kLastResort && !dry()) {
-      notice_once(fmt::format("{} takes its slow variant '{}', since no faster one handles this "
-                              "size or these settings", name, variant.name));
+      notice_once(
+          fmt::format("{} takes its slow variant '{}', since no faster one handles this "
+                      "size or these settings",
+                      name, variant.name));
     }
     return *scratch;
   }

@@ -30,8 +30,8 @@ struct PagedAttention {
 };
 
 /// PagedAttention for rows that all belong to different sequences. With `frequencies`, it takes the
-/// queries and keys as the op Rope would leave them. The positions and the tables are read while
-/// earlier ops still run, so none of those may write them.
+/// queries and keys as the op Rope would leave them. The positions, the tables and the cache are
+/// read while earlier ops still run, so none of those may write them.
 struct PagedDecodeAttention {
   static constexpr std::string_view kName = "paged_decode_attention";
   PagedAttention plain;

@@ -27,19 +27,19 @@ inline constexpr int64_t kSamplingFloats = sizeof(RowSampling) / sizeof(float);
 /// What `history` gets for logits that are not all finite.
 inline constexpr int32_t kNotFiniteToken = -1;
 
-/// Picks each row's next token from its first `vocab` fp32 logits, by its row of `settings`: the first
-/// id whose cumulative probability exceeds the draw. `draws` (fp32 in [0, 1)) and `history` are (R,
-/// N) rings, indexed by position mod N. The token goes to `history`, and to `tokens` as an id that
-/// the model has. The position grows by 1.
+/// Picks each row's next token from its first `vocab` fp32 logits, by its row of `settings`: the
+/// first id whose cumulative probability exceeds the draw. `draws` (fp32 in [0, 1)) and `history`
+/// are (R, N) rings, indexed by position mod N. The token goes to `history`, and to `tokens` as an
+/// id that the model has. The position grows by 1.
 struct Sample {
   static constexpr std::string_view kName = "sample";
   Tensor logits, settings, draws, positions, tokens, history;
   int64_t vocab = 0;
 
   auto fields() {
-    return std::array{in("logits", logits),  in("settings", settings),
-                      in("draws", draws),    out("positions", positions, true),
-                      out("tokens", tokens), patched("history", history),
+    return std::array{in("logits", logits),   in("settings", settings),
+                      in("draws", draws),     out("positions", positions, true),
+                      out("tokens", tokens),  patched("history", history),
                       setting("vocab", vocab)};
   }
   static double flops() { return 0; }

@@ -20,13 +20,15 @@ struct SwigluBackward {
   static constexpr std::string_view kName = "swiglu_backward";
   Tensor dy{}, x{}, dx{}, y{};
 
-  auto fields() { return std::array{in("dy", dy), in("x", x), out("dx", dx), optional(out("y", y))}; }
+  auto fields() {
+    return std::array{in("dy", dy), in("x", x), out("dx", dx), optional(out("y", y))};
+  }
   static double flops() { return 0; }
 };
 
 /// A second product that is added to a matmul's, as a LoRA adapter's is. It has both tensors or
-/// neither. `right` lies as the layer's weight does: (outputs, rank) in the forward pass, and (rank,
-/// inputs) in the backward pass.
+/// neither. `right` lies as the layer's weight does: (outputs, rank) in the forward pass, and
+/// (rank, inputs) in the backward pass.
 struct LowRankTerm {
   Tensor left{}, right{};
 
@@ -99,7 +101,8 @@ struct Fp8MatmulSwigluBackward {
   Fp8Tensor cast;
 
   auto fields() {
-    return std::array{nested(product),       nested(term), in("pre", pre), optional(out("dpre", dpre)),
+    return std::array{nested(product),       nested(term),
+                      in("pre", pre),        optional(out("dpre", dpre)),
                       optional(out("y", y)), nested(cast)};
   }
   [[nodiscard]] double flops() const { return product.flops(); }

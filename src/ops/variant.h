@@ -49,9 +49,9 @@ class Call {
 };
 
 enum class Use : uint8_t {
-  kAutomatic,  ///< Tried in order when the user names none.
+  kAutomatic,   ///< Tried in order when the user names none.
   kLastResort,  ///< Likewise, but it is much slower than the others, so taking it gets a notice.
-  kOnRequest,  ///< For comparison, or not deterministic.
+  kOnRequest,   ///< For comparison, or not deterministic.
 };
 
 /// Where a variant runs. A GPU prefers its tiers in this order, and all devices end with the last.

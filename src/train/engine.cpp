@@ -148,7 +148,7 @@ Snapshot Engine::snapshot() {
                     .hf_config = hf_config_,
                     .windows = {windows.as<float>(), windows.as<float>() + windows.size()},
                     .window_count = *backend_.download(state_.window_count).as<int32_t>(),
-.moment_dtype = state_.optimizer.state_dtype()};
+                    .moment_dtype = state_.optimizer.state_dtype()};
   if (has_scales_) {
     const Tensor scales = backend_.download(state_.weights.buffers.fp8.scales);
     for (const Fp8Scale& scale :

@@ -135,8 +135,8 @@ void check_parameters_fit(const Compute& compute, const Config& config, DType op
   // parameter takes at least half a byte.
   const int64_t trained = config.trainable_count();
   const bool is_wide = optimizer_state == DType::kF32;
-  const int64_t needed =
-      4 * trained + (is_wide ? 12 : 4) * trained / compute.ranks() + (config.parameter_count() - trained) / 2;
+  const int64_t needed = 4 * trained + (is_wide ? 12 : 4) * trained / compute.ranks() +
+                         (config.parameter_count() - trained) / 2;
   if (needed > usable_bytes(*compute.backend)) {
     reject("for its weights and optimizer alone, this model {}; use a smaller one, {}or --lora",
            describe_shortfall(*compute.backend, needed),

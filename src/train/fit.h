@@ -39,7 +39,8 @@ using BytesFor = std::function<int64_t(const StepSettings&)>;
                                                   int64_t needed);
 
 /// Rejects a model whose parameters alone do not fit, without the wait for a plan of its step.
-void check_parameters_fit(const Compute& compute, const Config& config, DType optimizer_state = DType::kF32);
+void check_parameters_fit(const Compute& compute, const Config& config,
+                          DType optimizer_state = DType::kF32);
 
 /// By level, as --recompute spells them.
 inline constexpr std::array<std::string_view, 4> kRecomputeNames{"none", "norms", "mlp", "block"};

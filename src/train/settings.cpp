@@ -35,7 +35,8 @@ std::set<std::string> chosen_names(TrainSettings& settings) {
 /// Leaves the first choice out of the stored settings, so that a run from before the flag shows no
 /// change.
 template <class Enum>
-Setting later_choice(const std::string& name, Enum& member, std::span<const std::string_view> names) {
+Setting later_choice(const std::string& name, Enum& member,
+                     std::span<const std::string_view> names) {
   Setting setting = Setting::choice(name, member, names);
   setting.get = [&member, name_of = setting.get] {
     return member == Enum{} ? Setting::Values() : name_of();

@@ -17,8 +17,8 @@ Weights weights_of(const Optimizer& optimizer, const Compute& compute, const Exe
   return {table, buffers};
 }
 
-/// A bf16 gradient is rounded once. A sum over micro-batches would be rounded each time, so it is as
-/// wide as the optimizer's state.
+/// A bf16 gradient is rounded once. A sum over micro-batches would be rounded each time, so it is
+/// as wide as the optimizer's state.
 DType gradient_dtype(const Compute& compute, const StepSettings& settings) {
   return settings.micro_batches > compute.ranks() ? settings.optimizer_state : compute.dtype;
 }

@@ -35,8 +35,7 @@ inline CUtensorMap tensor_map(const Tensor& tensor, int box_rows, int64_t batche
   CUtensorMap map{};
   check(driver().encode_tensor_map(
             &map, bytes ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 3,
-            tensor.data(), extents, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-            swizzle,
+            tensor.data(), extents, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "describing a tensor for TMA");
   return map;

@@ -133,7 +133,8 @@ __global__ void __launch_bounds__(4 * kWarpgroup, 1)
 }
 
 template <class Shared, bool Casts = false>
-void launch_backward(const Launch& launch, const AttentionBackward& op, const Fp8Tensor& cast = {}) {
+void launch_backward(const Launch& launch, const AttentionBackward& op,
+                     const Fp8Tensor& cast = {}) {
   const Sizes sizes = Sizes::of(op);
   const int64_t blocks = ceil_div(sizes.seq, kKeys);
   const int64_t row_tiles = sizes.batch * 2 * blocks;

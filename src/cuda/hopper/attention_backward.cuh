@@ -4,8 +4,8 @@
 // once.
 //
 // A job is a block of 128 keys. It walks over the tiles of 64 queries that see those keys, from the
-// last down to the diagonal, and at each tile takes a step for each query head of the group. A block
-// has four warpgroups:
+// last down to the diagonal, and at each tile takes a step for each query head of the group. A
+// block has four warpgroups:
 //
 //   two for keys  Each keeps 64 rows of dK and dV in registers. In a step it forms Pᵀ and dSᵀ, adds
 //                 to dV and dK, and leaves dSᵀ in shared memory (attention_dkdv.cuh).

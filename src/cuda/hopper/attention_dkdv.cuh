@@ -14,7 +14,8 @@ class LaneStats {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       asm volatile("ld.volatile.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
-                   : "=f"(at_[4 * i]), "=f"(at_[4 * i + 1]), "=f"(at_[4 * i + 2]), "=f"(at_[4 * i + 3])
+                   : "=f"(at_[4 * i]), "=f"(at_[4 * i + 1]), "=f"(at_[4 * i + 2]),
+                     "=f"(at_[4 * i + 3])
                    : "r"(shared_address(&stat[i][lane_index() % 4]))
                    : "memory");
     }
@@ -37,8 +38,8 @@ class KeyWarp {
       const BackwardJob job = s_.jobs.take(turn);
       if (job.first_tile < 0) break;
       const int diagonal = job.first_tile + half_;
-      const int* ends =
-          p_.query_ends + (job.batch * p_.tiles + diagonal) * kQueries + first_row() + lane_index() / 4;
+      const int* ends = p_.query_ends + (job.batch * p_.tiles + diagonal) * kQueries + first_row() +
+                        lane_index() / 4;
       query_ends_ = {ends[0], ends[8]};
       s_.key_ring.wait_full(turn);
       if constexpr (Shared::kNarrow) {
@@ -124,9 +125,10 @@ class KeyWarp {
     const LaneStats delta(s_.stats[slot].delta);
     Slab probabilities;
     if constexpr (Shared::kNarrow) {
-      // This wait is a loop. It keeps the assembler from moving the next one before the exponentials.
+      // This wait is a loop. It keeps the assembler from moving the next one before the
+      // exponentials.
       pin(scores);
- s_.score_ring.wait_empty(step_);
+      s_.score_ring.wait_empty(step_);
       wait_matmuls<0>();
       probabilities = Slab::of(scores);
     } else {
@@ -206,15 +208,17 @@ class KeyWarp {
   /// This also casts, and sums the columns for the bias's gradient.
   __device__ void store_narrow(const BackwardJob& job, const Sums& dk, const Sums& dv) {
     const int tile = job.first_tile + half_;
-    const auto cast_tile = [&](int index) { return s_.outgoing(half_) + index * CastTiles::kBytes; };
+    const auto cast_tile = [&](int index) {
+      return s_.outgoing(half_) + index * CastTiles::kBytes;
+    };
     if constexpr (Casts) wait_stores_read<0>();
     named_barrier(1 + half_, kWarpgroup);  // The last job's sums and tiles have been read.
     const auto store_one = [&](int which, const float* values, float scale) {
       if constexpr (Casts) {
         const float factor = scale * p_.cast.ref.scale->factor;
-        largest_ = fmaxf(largest_,
-                         scale * CastTiles::stage<DType::kE5M2>(values, factor, warp_ % 4,
-                                                                cast_tile(which), cast_tile(which + 2)));
+        largest_ = fmaxf(largest_, scale * CastTiles::stage<DType::kE5M2>(values, factor, warp_ % 4,
+                                                                          cast_tile(which),
+                                                                          cast_tile(which + 2)));
       } else {
         write(job, which, 0, values);
       }

@@ -1,10 +1,10 @@
 // Attention's forward pass for heads of 64 and 128, with an online softmax.
 //
 // A unit is 64 queries of one head. The units that share a head of keys are numbered tile by tile,
-// and a job is as many neighbouring units as the block has warpgroups that multiply. So with grouped
-// queries they mostly have the same keys to see. One more thread loads blocks of 128 keys and
-// values for all of them, from the diagonal backwards. A warpgroup takes the softmax of one block
-// while the tensor cores multiply the block before by its values.
+// and a job is as many neighbouring units as the block has warpgroups that multiply. So with
+// grouped queries they mostly have the same keys to see. One more thread loads blocks of 128 keys
+// and values for all of them, from the diagonal backwards. A warpgroup takes the softmax of one
+// block while the tensor cores multiply the block before by its values.
 
 #include "cuda/hopper/attention.cuh"
 #include "ops/attention.h"
@@ -334,19 +334,18 @@ void launch_forward(const Launch& launch, const Attention& op) {
   const Sizes sizes = Sizes::of(op);
   const int64_t units = ceil_div(sizes.seq, kQueries) * sizes.group;
   const int64_t head_bytes = int64_t{sizes.seq} * HeadSize * 2 * 2;
-  const ForwardProblem p{
-      .qkv = tensor_map(op.qkv, kQueries, sizes.batch),
-      .y = tensor_map(op.y, kWarpRows, sizes.batch),
-      .lse = op.lse.as<float>(),
-      .sizes = sizes,
-      .order =
-          JobOrder::of(launch, sizes, ceil_div(units, Shared::kGroups), kSetBytes / head_bytes),
-      .units = static_cast<int>(units)};
+  const ForwardProblem p{.qkv = tensor_map(op.qkv, kQueries, sizes.batch),
+                         .y = tensor_map(op.y, kWarpRows, sizes.batch),
+                         .lse = op.lse.as<float>(),
+                         .sizes = sizes,
+                         .order = JobOrder::of(launch, sizes, ceil_div(units, Shared::kGroups),
+                                               kSetBytes / head_bytes),
+                         .units = static_cast<int>(units)};
   launch(reset_counter_kernel, {1, 1, 0, Start::kEarly}, p.order.counter);
-  launch(forward_kernel<HeadSize>,
-         {p.order.blocks(launch), (Shared::kGroups + 1) * kWarpgroup, sizeof(Shared),
-          Start::kEarly},
-         p);
+  launch(
+      forward_kernel<HeadSize>,
+      {p.order.blocks(launch), (Shared::kGroups + 1) * kWarpgroup, sizeof(Shared), Start::kEarly},
+      p);
 }
 
 bool forward(Launch& launch, const Attention& op) {
@@ -356,9 +355,10 @@ bool forward(Launch& launch, const Attention& op) {
 }
 
 const Registration<Variant> kVariants([] {
-  return in_tier(Tier::kHopper, {variant("hopper", forward,
-                                         {"heads", "kv_heads", "head_size", "window",
-                                          "sequence_starts", "no lse"})});
+  return in_tier(
+      Tier::kHopper,
+      {variant("hopper", forward,
+               {"heads", "kv_heads", "head_size", "window", "sequence_starts", "no lse"})});
 });
 
 }  // namespace

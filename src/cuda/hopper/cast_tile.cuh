@@ -60,9 +60,10 @@ struct CastTiles {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const uint32_t word = i == 0 ? codes.x : codes.y;
-      asm volatile("st.shared.u16 [%0], %1; st.shared.u16 [%0 + %3], %2;" ::"r"(
-                       chunk + 8 * i + lane % 4 * 2),
-                   "h"(static_cast<uint16_t>(word)), "h"(static_cast<uint16_t>(word >> 16U)), "n"(8 * Cols)
+      asm volatile("st.shared.u16 [%0], %1; st.shared.u16 [%0 + %3], %2;" ::"r"(chunk + 8 * i +
+                                                                                lane % 4 * 2),
+                   "h"(static_cast<uint16_t>(word)), "h"(static_cast<uint16_t>(word >> 16U)),
+                   "n"(8 * Cols)
                    : "memory");
     }
     // Rows r and r + 8 of a column move as one 16-bit element.

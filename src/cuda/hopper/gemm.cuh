@@ -48,8 +48,8 @@ struct GemmShared {
   Barrier loaded[kConsumerWarps][kGemmHalves * kGemmChunks];
 };
 
-/// What is settled at compile time. FP8 operands are passed as bf16 of half the width, since copying
-/// them is the same.
+/// What is settled at compile time. FP8 operands are passed as bf16 of half the width, since
+/// copying them is the same.
 template <Inner LayoutB, DType FormatA = DType::kBF16>
 struct GemmForm {
   static constexpr Inner kLayoutB = LayoutB;  ///< Along its rows for a · bᵀ, and otherwise a · b.
@@ -108,9 +108,9 @@ __device__ void copy_stages(const GemmOperands& from, Coordinates tile, GemmShar
     // Each block of the pair fetches half of B for both.
     if constexpr (LayoutB == Inner::kAlongRows) {
       const int first = rank * kGemmCols / 2;
-      load_tile_for_pair(shared.b[slot].address(first), from.b,
-                         Gated ? Coordinates{k, tile.col / 2, rank} : Coordinates{k, tile.col + first},
-                         full);
+      load_tile_for_pair(
+          shared.b[slot].address(first), from.b,
+          Gated ? Coordinates{k, tile.col / 2, rank} : Coordinates{k, tile.col + first}, full);
     } else {
       const int first = rank * kGemmDepth / 2;
 #pragma unroll
@@ -137,7 +137,8 @@ __device__ void copy_operands(const GemmProblem& p, GemmShared& shared) {
 
 /// Leaves the last stage in flight, so that the other warpgroup can start without a gap.
 template <Inner LayoutB, DType FormatA>
-__device__ void multiply_tile(GemmSums& sums, GemmShared& shared, uint32_t first_turn, int depth, bool add) {
+__device__ void multiply_tile(GemmSums& sums, GemmShared& shared, uint32_t first_turn, int depth,
+                              bool add) {
   for (int stage = 0; stage < depth; ++stage) {
     const uint32_t turn = first_turn + stage;
     const uint32_t slot = turn % kGemmStages;
@@ -238,9 +239,10 @@ inline int64_t gemm_tile_rows(int64_t rows) { return 2 * ceil_div(rows, int64_t{
 
 inline GemmOperands gemm_operands(const Tensor& a, const Tensor& b, Inner layout_b, bool gated) {
   if (!a) return {};
-  return {tensor_map(a, kGemmRows),
-          tensor_map(b, (layout_b == Inner::kAlongRows ? kGemmCols : kGemmDepth) / 2, gated ? 2 : 1),
-          static_cast<int>(ceil_div(a.cols(), kGemmDepth))};
+  return {
+      tensor_map(a, kGemmRows),
+      tensor_map(b, (layout_b == Inner::kAlongRows ? kGemmCols : kGemmDepth) / 2, gated ? 2 : 1),
+      static_cast<int>(ceil_div(a.cols(), kGemmDepth))};
 }
 
 /// The product of a and b, plus that of `left` and `right` if they are given. The epilogue stores

@@ -17,8 +17,8 @@ struct ProductScales {
   [[nodiscard]] __device__ float inverse() const { return a->inverse * b->inverse; }
 };
 
-/// One of the two pairs of tiles in which a warpgroup stages casts. They lie in the last two of each
-/// warp's four buffers.
+/// One of the two pairs of tiles in which a warpgroup stages casts. They lie in the last two of
+/// each warp's four buffers.
 struct CastBuffers {
   uint32_t rows_tile, columns_tile;
 
@@ -28,9 +28,9 @@ struct CastBuffers {
   }
 };
 
-/// Casts `Cols` columns, of which `at` is the warp's first place. The two pairs of tiles take turns.
-/// The barrier also tells all that the other pair has been read, for which each warp's latest
-/// `Pending` stores must be its only others.
+/// Casts `Cols` columns, of which `at` is the warp's first place. The two pairs of tiles take
+/// turns. The barrier also tells all that the other pair has been read, for which each warp's
+/// latest `Pending` stores must be its only others.
 template <DType Format, int Pending, int Cols = kTileCols>
 __device__ float write_cast(const CastTiles& cast, const GemmTile& tile, int turn, Coordinates at,
                             const float* values, float factor) {

@@ -32,8 +32,8 @@ struct Head {
   bf16* exps;
   float* partial_sums;  ///< (column tiles, rows)
   float* target_logits;
-  float* factors;  ///< w/S
-  float* cast_factors;  ///< For each row of E, only in FP8.
+  float* factors;        ///< w/S
+  float* cast_factors;   ///< For each row of E, only in FP8.
   Fp8Scale* cast_scale;  ///< What is left of those factors in the cast.
   bf16* scaled_x;
   int rows, channels, vocab, padded_vocab;
@@ -132,7 +132,8 @@ __device__ void finish_row(const Head& h, int64_t row, float sum) {
   const bf16 of_target = expf(-excess) - sum;
   float factor = target == kNoTarget ? 0 : h.loss_weights[row] / sum;
   if (h.cast_factors != nullptr) {
-    // For a sure answer the subtraction leaves only rounding errors, and other entries may be larger.
+    // For a sure answer the subtraction leaves only rounding errors, and other entries may be
+    // larger.
     const float divisor = target == kNoTarget ? 1 : fmaxf(fabsf(of_target), 0x1p-16F * sum);
     factor *= divisor;
     if (lane_index() == 0) h.cast_factors[row] = kFp8Target / divisor;
@@ -178,7 +179,8 @@ __global__ void scale_rows_kernel(Head h, bf16* dx, const float* unscaled) {
 }
 
 __global__ void __launch_bounds__(kThreads)
-    cast_exps_kernel(CastRef cast, const bf16* __restrict__ exps, const float* __restrict__ factors) {
+    cast_exps_kernel(CastRef cast, const bf16* __restrict__ exps,
+                     const float* __restrict__ factors) {
   await_previous_kernel();
   const Patch::Place at = Patch::place_in(cast);
   if (!at.is_inside) return;
@@ -265,12 +267,16 @@ bool fp8_head_loss(Launch& launch, const Fp8HeadLoss& fp8_op) {
   const auto columns = [&](int64_t count, DType format) {
     return op.dweight ? call.scratch({count, rows}, format) : Tensor();
   };
-  const Fp8Tensor exps{call.scratch({rows, tokens}, DType::kE5M2), columns(tokens, DType::kE5M2),
-                       call.scratch({1, kScaleFloats}), {}};
-  const Fp8Tensor x{{}, columns(op.x.cols(), DType::kE4M3), call.scratch({1, kScaleFloats}),
-                    call.scratch({1})};
-  const Gemm input_grad = gemm_of(Fp8Matmul{
-      {exps.rows, exps.scale, fp8_op.transposed, fp8_op.transposed_scale}, {}, scratch.unscaled_dx});
+  const Fp8Tensor exps{call.scratch({rows, tokens}, DType::kE5M2),
+                       columns(tokens, DType::kE5M2),
+                       call.scratch({1, kScaleFloats}),
+                       {}};
+  const Fp8Tensor x{
+      {}, columns(op.x.cols(), DType::kE4M3), call.scratch({1, kScaleFloats}), call.scratch({1})};
+  const Gemm input_grad =
+      gemm_of(Fp8Matmul{{exps.rows, exps.scale, fp8_op.transposed, fp8_op.transposed_scale},
+                        {},
+                        scratch.unscaled_dx});
   const Gemm weight_grad = gemm_of(
       Fp8Matmul{{exps.columns, exps.scale, x.columns, x.scale}, {}, op.dweight, op.accumulate});
   Blas& blas = launch.gpu().blas();
@@ -294,7 +300,7 @@ bool fp8_head_loss(Launch& launch, const Fp8HeadLoss& fp8_op) {
 const Registration<Variant> kVariants([] {
   return in_tier(Tier::kHopper,
                  {variant("hopper", head_loss, {"vocab", "no dweight", "accumulate"}),
-variant("hopper", fp8_head_loss, {"vocab", "no dweight", "accumulate"})});
+                  variant("hopper", fp8_head_loss, {"vocab", "no dweight", "accumulate"})});
 });
 
 }  // namespace

@@ -83,7 +83,8 @@ struct GeluBackwardEpilogue {
         tile.loaded[slab].wait(tile.turn);
         apply_gelu_slope(values, Slab::load(tile.buffer(slab % 2)));
         columns.add(values);
-        largest = fmaxf(largest, write_cast<DType::kE5M2, 0>(cast, tile, slab, tile.slab(half, chunk), values, factor));
+        largest = fmaxf(largest, write_cast<DType::kE5M2, 0>(
+                                     cast, tile, slab, tile.slab(half, chunk), values, factor));
         if (slab + 2 < kSlabs) fetch_slab(pre, tile, slab + 2, slab % 2);
       }
       const float2 total = columns.total();
@@ -114,7 +115,8 @@ bool fp8_matmul(Launch& launch, const Fp8Matmul& op) {
 }
 
 bool matmul_gelu(Launch& launch, const Fp8MatmulGelu& op) {
-  if (!fp8_gemm_can_take(launch, op.product, op.bias, op.pre) || !CastTiles::can_take(op.cast)) return false;
+  if (!fp8_gemm_can_take(launch, op.product, op.bias, op.pre) || !CastTiles::can_take(op.cast))
+    return false;
   fp8_gemm<GemmForm<Inner::kAlongRows, DType::kE4M3>>(
       launch, op.product,
       GeluEpilogue{linear_epilogue(op.product, op.bias, op.pre), CastTiles::of(op.cast)});
@@ -125,9 +127,10 @@ bool matmul_gelu_backward(Launch& launch, const Fp8MatmulGeluBackward& op) {
   if (!fp8_gemm_can_take(launch, op.product, op.pre) || !CastTiles::can_take(op.cast)) return false;
   const PartialSums dbias = make_partial_sums(launch, gemm_tile_rows(op.pre.rows()), op.pre.cols(),
                                               {op.dbias}, op.accumulate);
-  fp8_gemm<GemmForm<Inner::kAlongRows, DType::kE5M2>>(launch, op.product,
-                         GeluBackwardEpilogue{tensor_map(op.pre, kWarpRows), CastTiles::of(op.cast),
-                                              ProductScales::of(op.product), dbias});
+  fp8_gemm<GemmForm<Inner::kAlongRows, DType::kE5M2>>(
+      launch, op.product,
+      GeluBackwardEpilogue{tensor_map(op.pre, kWarpRows), CastTiles::of(op.cast),
+                           ProductScales::of(op.product), dbias});
   finish_column_sums(launch, dbias);
   return true;
 }

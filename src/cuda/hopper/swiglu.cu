@@ -1,5 +1,5 @@
-// The gated MLP's matmuls, in bf16 and FP8, with SwiGLU or its gradient in the epilogue. An adapter's
-// term joins the matmul as one more stage.
+// The gated MLP's matmuls, in bf16 and FP8, with SwiGLU or its gradient in the epilogue. An
+// adapter's term joins the matmul as one more stage.
 
 #include "cuda/hopper/gemm_fp8.cuh"
 #include "cuda/kernels/swiglu.cuh"
@@ -71,7 +71,8 @@ struct ForwardEpilogue : GatedEpilogue {
     if constexpr (Casts) cast.ref.report(largest);
   }
 
-  /// The two halves take turns with the warp's buffers. Returns the largest magnitude that it casts.
+  /// The two halves take turns with the warp's buffers. Returns the largest magnitude that it
+  /// casts.
   __device__ float write(const GemmTile& tile, int half, Coordinates at, float* gates,
                          float* values) const {
     const uint32_t buffer = tile.buffer(Casts ? half : 2 * half);
@@ -248,11 +249,13 @@ struct CastingBackwardEpilogue : BackwardInputs {
       for (int step = 0; step < Slab::kSteps; ++step) {
         CastTiles::stage_step(dgates[step], step, tile.warp % 4, of_gates.rows_tile,
                               of_gates.columns_tile);
-        CastTiles::stage_step(dups[step], step, tile.warp % 4, of_ups.rows_tile, of_ups.columns_tile);
+        CastTiles::stage_step(dups[step], step, tile.warp % 4, of_ups.rows_tile,
+                              of_ups.columns_tile);
       }
       publish_shared();
       tile.sync_warpgroup();
-      if (const Coordinates at = place(tile, slab); threadIdx.x % kWarpgroup == 0 && at.col < width) {
+      if (const Coordinates at = place(tile, slab);
+          threadIdx.x % kWarpgroup == 0 && at.col < width) {
         cast.store(at, of_gates.rows_tile, of_gates.columns_tile);
         cast.store(of_values(at), of_ups.rows_tile, of_ups.columns_tile);
       }
@@ -269,7 +272,8 @@ struct ForwardForm : GemmForm<Inner::kAlongRows, Format> {
 
 /// In FP8 the weight comes transposed.
 template <DType Format>
-struct BackwardForm : GemmForm<Format == DType::kBF16 ? Inner::kDownColumns : Inner::kAlongRows, Format> {
+struct BackwardForm
+    : GemmForm<Format == DType::kBF16 ? Inner::kDownColumns : Inner::kAlongRows, Format> {
   static constexpr bool kTakesTerm = true;
   static constexpr Inner kLayoutTerm = Inner::kDownColumns;
 };
@@ -307,7 +311,7 @@ bool forward(Launch& launch, const MatmulSwiglu& op) {
 bool backward(Launch& launch, const MatmulSwigluBackward& op) {
   if (!fits(launch, op) || !gemm_can_take(launch, op.dy, op.weight, op.dpre)) return false;
   gemm<BackwardForm<DType::kBF16>>(launch, op.dy, op.weight, backward_epilogue(op), op.term.left,
-                                    op.term.right);
+                                   op.term.right);
   return true;
 }
 

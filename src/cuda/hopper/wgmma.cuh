@@ -67,12 +67,12 @@ __device__ void pin(uint32_t (&values)[N]) {
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
   "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 
-#define KILN_MATMUL_192(shape_and_types, layouts)                                \
-  asm volatile(                                                                  \
-      "{ .reg .pred add; setp.ne.b32 add, %98, 0;"                               \
-      "wgmma.mma_async.sync.aligned.m64n192" shape_and_types " {" KILN_FIRST_96  \
-      "}, %96, %97, add, 1, 1" layouts "; }"                                     \
-      : KILN_32(d, 0), KILN_32(d, 32), KILN_32(d, 64)                            \
+#define KILN_MATMUL_192(shape_and_types, layouts)                               \
+  asm volatile(                                                                 \
+      "{ .reg .pred add; setp.ne.b32 add, %98, 0;"                              \
+      "wgmma.mma_async.sync.aligned.m64n192" shape_and_types " {" KILN_FIRST_96 \
+      "}, %96, %97, add, 1, 1" layouts "; }"                                    \
+      : KILN_32(d, 0), KILN_32(d, 32), KILN_32(d, 64)                           \
       : "l"(a), "l"(b), "r"(static_cast<int>(add)), "n"(static_cast<int>(LayoutB)))
 
 /// d (64 × 192) = a · b, plus d if `add`. Both operands are in shared memory. If a is FP8, b is

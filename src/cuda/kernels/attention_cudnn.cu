@@ -116,7 +116,7 @@ const Registration<Variant> kVariants([] {
       {variant("cudnn", forward, {"heads", "kv_heads", "head_size", "window", "dropout", "no lse"}),
        variant("cudnn", backward<Cudnn::Pass::kBackward>,
                {"heads", "kv_heads", "head_size", "window", "dropout", "no dbias", "accumulate"}),
-variant("cudnn_atomic", backward<Cudnn::Pass::kAtomicBackward>,
+       variant("cudnn_atomic", backward<Cudnn::Pass::kAtomicBackward>,
                {"heads", "kv_heads", "head_size", "window", "dropout", "no dbias", "accumulate"})});
 });
 

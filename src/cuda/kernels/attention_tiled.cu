@@ -269,12 +269,13 @@ const Registration<Variant> kVariants([] {
        variant("mma", mma_attention_backward,
                {"heads", "kv_heads", "head_size", "window", "sequence_starts", "no dbias",
                 "accumulate"}),
-       variant(
-           "tiled", forward,
-           {"heads", "kv_heads", "head_size", "window", "sequence_starts", "dropout", "no lse"}, Use::kLastResort),
+       variant("tiled", forward,
+               {"heads", "kv_heads", "head_size", "window", "sequence_starts", "dropout", "no lse"},
+               Use::kLastResort),
        variant("tiled", backward,
                {"heads", "kv_heads", "head_size", "window", "sequence_starts", "dropout",
-                "no dbias", "accumulate"}, Use::kLastResort)});
+                "no dbias", "accumulate"},
+               Use::kLastResort)});
 });
 
 }  // namespace

@@ -126,8 +126,8 @@ class Patch {
   uint32_t words_[kRows][2];
 };
 
-/// A kernel that works row by row leaves so many in shared memory, as FP8, and then stores them together.
-/// Their transpose fills a 32-byte sector for each column.
+/// A kernel that works row by row leaves so many in shared memory, as FP8, and then stores them
+/// together. Their transpose fills a 32-byte sector for each column.
 inline constexpr int kStagedRows = 32;
 
 inline bool fits_patches(const Tensor& like, const Fp8Tensor& cast) {

@@ -1,10 +1,10 @@
 // Decoding reads each weight once for a handful of rows, in kernels so short that waiting for the
-// one before takes as long as the work. So a kernel starts at once, fills a ring in shared memory with
-// its first weights while its predecessors still run, and only then waits for its input.
+// one before takes as long as the work. So a kernel starts at once, fills a ring in shared memory
+// with its first weights while its predecessors still run, and only then waits for its input.
 //
 // Each multiprocessor gets one block, with an even share of the outputs, and has room for the next
-// kernel's block beside it. A block takes its outputs a tile of eight at a time. Its warps split the
-// inputs, and each keeps its own part of the ring full.
+// kernel's block beside it. A block takes its outputs a tile of eight at a time. Its warps split
+// the inputs, and each keeps its own part of the ring full.
 
 #include <cuda_pipeline_primitives.h>
 
@@ -27,7 +27,9 @@ constexpr int kTileOutputs = 8;  // The n of the tensor cores' 16 × 8 × 16 pro
 constexpr int kChunkPacks = 4;   // Two such products take a pack from each of four lanes.
 /// A stage of the ring has so many packs of each of a tile's weight rows for each warp.
 constexpr int kWarpPacks = 16;
-constexpr int kMostStages = 6;
+constexpr int kMostStages = 4;
+/// While a kernel waits for its turn. With more, the running kernel's reads queue behind them.
+constexpr int kEarlyStagesInFlight = 2;
 constexpr int kChunks = kWarpPacks / kChunkPacks;
 constexpr int kStagePacks = kWarps * kTileOutputs * kWarpPacks;
 
@@ -38,14 +40,13 @@ struct Problem {
   GradRef y;
   int rows, packs;  ///< A row of x has so many packs.
   int outputs;
-  int share;  ///< The outputs of a block.
+  int share;          ///< The outputs of a block.
   int round_outputs;  ///< Those of them that are finished together.
   int tile_stages, ring_stages;
   bool gelu;
   bool gated;  ///< Then outputs are counted with each gate followed by its value.
   NormSettings norm;
   int row_warps;  ///< Those that read a row for the norm.
-  int throttle;
 
   [[nodiscard]] __device__ int weight_row(int output) const {
     return gated ? output / 2 + output % 2 * (outputs / 2) : output;
@@ -69,20 +70,25 @@ __device__ void start_copying(P* to, const void* from, int packs) {
     __pipeline_memcpy_async(to + i, static_cast<const P*>(from) + i, sizeof(P));
 }
 
-/// Waits for all but this thread's latest `pending` groups of copies. The instruction needs a constant.
+/// Waits for all but this thread's latest `pending` groups of copies. The instruction needs a
+/// constant.
 template <int Most = kMostStages>
 __device__ void await_all_but(int pending) {
-  asm volatile("{ .reg .pred is; setp.eq.s32 is, %0, %1; @is cp.async.wait_group %1; }" ::"r"(pending), "n"(Most)
-               : "memory");
+  asm volatile(
+      "{ .reg .pred is; setp.eq.s32 is, %0, %1; @is cp.async.wait_group %1; }" ::"r"(pending),
+      "n"(Most)
+      : "memory");
   if constexpr (Most > 0) await_all_but<Most - 1>(pending);
 }
 
-/// Words 0 and 1 of two packs meet in the upper half of one product, and words 2 and 3 in the lower half
-/// of another.
+/// Words 0 and 1 of two packs meet in the upper half of one product, and words 2 and 3 in the lower
+/// half of another.
 struct TileSums {
   Floats<4> upper{}, lower{};
 
-  [[nodiscard]] __device__ Floats<2> total() const { return {{upper[0] + lower[2], upper[1] + lower[3]}}; }
+  [[nodiscard]] __device__ Floats<2> total() const {
+    return {{upper[0] + lower[2], upper[1] + lower[3]}};
+  }
 };
 
 /// A warp's part of the ring. A block has few warps, so a stage's instructions form one short run
@@ -97,8 +103,8 @@ class WeightRing {
         next_row_(reinterpret_cast<const P*>(p.weight) +
                   int64_t{p.weight_row(first_output + lane() / kWarpPacks)} * p.packs) {}
 
-  /// Starts copying the next stage. Half a warp takes 256 bytes of every other row. What lies past the
-  /// end of a row or of the block's share becomes zeros.
+  /// Starts copying the next stage. Half a warp takes 256 bytes of every other row. What lies past
+  /// the end of a row or of the block's share becomes zeros.
   __device__ void fill(int slot) {
     const int pack = (next_stage_ * kWarps + warp()) * kWarpPacks + lane() % kWarpPacks;
     const auto to = static_cast<uint32_t>(
@@ -106,10 +112,12 @@ class WeightRing {
 #pragma unroll
     for (int i = 0; i < kTileOutputs / 2; ++i) {
       const bool exists = pack < p_.packs && 2 * i < rows_left_;
-      const void* from = exists ? static_cast<const void*>(next_row_ + i * row_step_ + pack) : p_.weight;
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to + 2 * i * kWarpPacks * 16),
-                   "l"(from), "r"(exists ? 16 : 0)
-                   : "memory");
+      const void* from =
+          exists ? static_cast<const void*>(next_row_ + i * row_step_ + pack) : p_.weight;
+      asm volatile(
+          "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to + 2 * i * kWarpPacks * 16),
+          "l"(from), "r"(exists ? 16 : 0)
+          : "memory");
     }
     __pipeline_commit();
     const bool ends_tile = ++next_stage_ == p_.tile_stages;
@@ -118,8 +126,8 @@ class WeightRing {
     next_row_ += ends_tile ? kTileOutputs / 2 * row_step_ : 0;
   }
 
-  /// Adds the oldest stage's products to the sums, and starts to fill its slot again. Lane 4g + t has
-  /// pack t of each chunk, for output g and for row g, whose inputs start at `x`.
+  /// Adds the oldest stage's products to the sums, and starts to fill its slot again. Lane 4g + t
+  /// has pack t of each chunk, for output g and for row g, whose inputs start at `x`.
   __device__ void multiply(TileSums& sums, int slot, int stage, const P* x) {
     await_all_but(p_.ring_stages - 1);
     __syncwarp();
@@ -210,7 +218,8 @@ class Result {
  public:
   __device__ Result(const Problem& p, int round_output, int end_output)
       : row_(static_cast<int>(threadIdx.x / kTileOutputs) % p.rows),
-        output_(round_output + static_cast<int>(threadIdx.x / kTileOutputs) / p.rows * kTileOutputs +
+        output_(round_output +
+                static_cast<int>(threadIdx.x / kTileOutputs) / p.rows * kTileOutputs +
                 static_cast<int>(threadIdx.x % kTileOutputs)),
         is_wanted_(output_ < min(end_output, round_output + p.round_outputs)),
         bias_(is_wanted_ && p.bias != nullptr ? p.bias[p.weight_row(output_)] : bf16{0.0F}) {}
@@ -245,7 +254,7 @@ __global__ void __launch_bounds__(kThreads, 3) staged_kernel(const __grid_consta
   WeightRing ring(p, x + p.packs_before_ring(), first_output, end_output);
 #pragma unroll 1
   for (int slot = 0; slot < p.ring_stages; ++slot) {
-    if (slot >= p.throttle) await_all_but(p.throttle - 1);
+    if (slot >= kEarlyStagesInFlight) await_all_but(kEarlyStagesInFlight - 1);
     ring.fill(slot);
   }
   Result result(p, first_output, end_output);
@@ -290,50 +299,51 @@ bool staged(Launch& launch, const DecodeMatmul& op) {
       !all_aligned(op.x, op.branch, layer.norm_weight, layer.norm_bias, layer.weight, op.sum)) {
     return false;
   }
-  const auto knob = [](const char* name, int otherwise) { const char* v = getenv(name); return v ? atoi(v) : otherwise; };
   const auto narrow = [](int64_t value) { return static_cast<int>(value); };
   const int64_t outputs = layer.weight.rows();
   // A gate and its value stay together.
   const int64_t share = round_up(ceil_div(outputs, launch.multiprocessors()), layer.gated ? 2 : 1);
-  Problem p{.x = op.x.as<bf16>(),
-            .branch = op.branch.as<bf16>(),
-            .weight = layer.weight.as<bf16>(),
-            .bias = layer.bias.as<bf16>(),
-            .norm_weight = layer.norm_weight.as<float>(),
-            .norm_bias = layer.norm_bias.as<float>(),
-            .sum = op.sum.as<bf16>(),
-            .y = GradRef::of(op.y, false),
-            .rows = narrow(op.x.rows()),
-            .packs = narrow(inputs / kW),
-            .outputs = narrow(outputs),
-            .share = narrow(share),
-            .round_outputs = narrow(kThreads / kTileOutputs / op.x.rows() * kTileOutputs),
-            .tile_stages = narrow(ceil_div(inputs / kW, kWarps * kWarpPacks)),
-            .ring_stages = 0,
-            .gelu = layer.gelu,
-            .gated = layer.gated,
-            .norm = {1 / static_cast<float>(inputs), layer.epsilon, layer.rms},
-            .row_warps = kWarps / static_cast<int>(std::bit_ceil(static_cast<unsigned>(op.x.rows()))),
-            .throttle = knob("K_TH", 2)};
+  Problem p{
+      .x = op.x.as<bf16>(),
+      .branch = op.branch.as<bf16>(),
+      .weight = layer.weight.as<bf16>(),
+      .bias = layer.bias.as<bf16>(),
+      .norm_weight = layer.norm_weight.as<float>(),
+      .norm_bias = layer.norm_bias.as<float>(),
+      .sum = op.sum.as<bf16>(),
+      .y = GradRef::of(op.y, false),
+      .rows = narrow(op.x.rows()),
+      .packs = narrow(inputs / kW),
+      .outputs = narrow(outputs),
+      .share = narrow(share),
+      .round_outputs = narrow(kThreads / kTileOutputs / op.x.rows() * kTileOutputs),
+      .tile_stages = narrow(ceil_div(inputs / kW, kWarps * kWarpPacks)),
+      .ring_stages = 0,
+      .gelu = layer.gelu,
+      .gated = layer.gated,
+      .norm = {1 / static_cast<float>(inputs), layer.epsilon, layer.rms},
+      .row_warps = kWarps / static_cast<int>(std::bit_ceil(static_cast<unsigned>(op.x.rows())))};
   // With the static part, two blocks of this size fit on one of Hopper's multiprocessors.
-  const int64_t room = std::min<int64_t>(knob("K_KB", 105) << 10, launch.shared_limit() - (8 << 10)) / 16;
+  const int64_t room = std::min<int64_t>(105 << 10, launch.shared_limit() - (8 << 10)) / 16;
   // Fewer stages than this leave too few bytes in flight.
   constexpr int64_t kFewestStages = 2;
   const int64_t all_stages = ceil_div(share, kTileOutputs) * p.tile_stages;
-  const int64_t stages = std::min({all_stages, int64_t{kMostStages}, (room - p.packs_before_ring()) / kStagePacks});
+  const int64_t stages =
+      std::min({all_stages, int64_t{kMostStages}, (room - p.packs_before_ring()) / kStagePacks});
   if (stages < std::min(all_stages, kFewestStages)) return false;
   p.ring_stages = narrow(stages);
   launch.prefer_shared_memory(staged_kernel);
   launch(staged_kernel,
-         {ceil_div(outputs, share), kThreads, 16 * (p.packs_before_ring() + stages * kStagePacks), Start::kEarly}, p);
+         {ceil_div(outputs, share), kThreads, 16 * (p.packs_before_ring() + stages * kStagePacks),
+          Start::kEarly},
+         p);
   return true;
 }
 
 const Registration<Variant> kVariants([] {
-  return in_tier(
-      Tier::kGeneric,
-      {variant("staged", staged,
-               {"branch", "sum", "norm_weight", "norm_bias", "bias", "epsilon", "rms", "gelu", "gated"})});
+  return in_tier(Tier::kGeneric, {variant("staged", staged,
+                                          {"branch", "sum", "norm_weight", "norm_bias", "bias",
+                                           "epsilon", "rms", "gelu", "gated"})});
 });
 
 }  // namespace

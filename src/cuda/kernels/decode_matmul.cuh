@@ -55,7 +55,8 @@ __device__ inline void multiply_add(Floats<4>& sums, const Bf16Pack& a, uint32_t
       : "r"(a.words[0]), "r"(a.words[1]), "r"(a.words[2]), "r"(a.words[3]), "r"(b0), "r"(b1));
 }
 
-/// A pack as the left operand of that product, with words 0 and 1 in row g, and 2 and 3 in row g + 8.
+/// A pack as the left operand of that product, with words 0 and 1 in row g, and 2 and 3 in row g
+/// + 8.
 __device__ inline Bf16Pack as_fragment(const Bf16Pack& pack) {
   return {{pack.words[0], pack.words[2], pack.words[1], pack.words[3]}};
 }

@@ -46,7 +46,8 @@ __global__ void __launch_bounds__(kThreads)
       sum[j] += __shfl_xor_sync(kAllLanes, sum[j], 8);
       sum[j] += __shfl_xor_sync(kAllLanes, sum[j], 16);
     }
-    if (inside && threadIdx.x % kWarp < 8) Pack<float, P::kCols>::of(sum).store(sums + band * cast.cols + col);
+    if (inside && threadIdx.x % kWarp < 8)
+      Pack<float, P::kCols>::of(sum).store(sums + band * cast.cols + col);
   }
 }
 
@@ -151,13 +152,14 @@ bool rescale_each(Launch& launch, const Fp8Rescale& op) {
 }
 
 const Registration<Variant> kVariants([] {
-  return in_tier(Tier::kGeneric,
-                 {variant("patches", cast_patches, {"no rows", "no columns", "in order"}),
-                  variant("scalar", cast_scalar, {"no rows", "no columns", "in order"}, Use::kLastResort),
-                  variant("patches", gelu_patches, {"no bias"}),
-                  variant("patches", gelu_backward_patches, {"no dbias", "accumulate"}),
-                  variant("widened", widened, {"bias", "accumulate"}, Use::kLastResort),
-                  variant("each", rescale_each, {"keep"})});
+  return in_tier(
+      Tier::kGeneric,
+      {variant("patches", cast_patches, {"no rows", "no columns", "in order"}),
+       variant("scalar", cast_scalar, {"no rows", "no columns", "in order"}, Use::kLastResort),
+       variant("patches", gelu_patches, {"no bias"}),
+       variant("patches", gelu_backward_patches, {"no dbias", "accumulate"}),
+       variant("widened", widened, {"bias", "accumulate"}, Use::kLastResort),
+       variant("each", rescale_each, {"keep"})});
 });
 
 }  // namespace

@@ -221,7 +221,8 @@ const Registration<Variant> kVariants([] {
       Tier::kGeneric,
       {variant("in_registers", in_registers, {"branch", "bias", "sum", "mean", "epsilon", "rms"}),
        variant("wide", wide, {"branch", "bias", "sum", "mean", "epsilon", "rms"}),
-       variant("simple", simple, {"branch", "bias", "sum", "mean", "epsilon", "rms"}, Use::kLastResort),
+       variant("simple", simple, {"branch", "bias", "sum", "mean", "epsilon", "rms"},
+               Use::kLastResort),
        variant("staged", staged, {"branch", "bias", "sum", "mean", "epsilon", "rms", "no y"})});
 });
 

@@ -193,7 +193,8 @@ __global__ void __launch_bounds__(MaxThreads, 1)
       for (int64_t row = first + group.index * kRowsAtOnce; row < min(first + kStagedRows, p.rows);
            row += groups * kRowsAtOnce) {
         const int64_t next = row + groups * kRowsAtOnce;
-        const int64_t own_first = first + int64_t{gridDim.x} * kStagedRows + group.index * kRowsAtOnce;
+        const int64_t own_first =
+            first + int64_t{gridDim.x} * kStagedRows + group.index * kRowsAtOnce;
         if (active) prefetch_rows(p, next < first + kStagedRows ? next : own_first, c);
         take_rows(row);
       }
@@ -307,7 +308,8 @@ const Registration<Variant> kVariants([] {
                  {variant("one_pass", one_pass,
                           {"dskip", "mean", "dweight", "dbias", "dx_bias", "rms", "accumulate"}),
                   variant("simple", simple,
-                          {"dskip", "mean", "dweight", "dbias", "dx_bias", "rms", "accumulate"}, Use::kLastResort),
+                          {"dskip", "mean", "dweight", "dbias", "dx_bias", "rms", "accumulate"},
+                          Use::kLastResort),
                   variant("staged", staged,
                           {"dskip", "mean", "dweight", "dbias", "dx_bias", "rms", "accumulate"})});
 });

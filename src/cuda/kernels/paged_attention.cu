@@ -74,7 +74,7 @@ bool paged_simple(Launch& launch, const PagedAttention& op) {
     launch(attend_to_pages_kernel<T>,
            {op.y.rows() * op.shape.heads, kKeysAtOnce,
             2 * op.shape.head_size * int64_t{sizeof(float)}},
-PagedProblem<T>(op));
+           PagedProblem<T>(op));
   });
   return true;
 }
@@ -82,8 +82,10 @@ PagedProblem<T>(op));
 const Registration<Variant> kVariants([] {
   return in_tier(Tier::kGeneric,
                  {variant("mma", mma_paged_attention, {"heads", "kv_heads", "head_size", "window"}),
- variant("simple", paged_simple, {"heads", "kv_heads", "head_size", "window"}, Use::kLastResort),
- variant("mma", mma_paged_decode_attention, {"heads", "kv_heads", "head_size", "window", "frequencies", "factor"})});
+                  variant("simple", paged_simple, {"heads", "kv_heads", "head_size", "window"},
+                          Use::kLastResort),
+                  variant("mma", mma_paged_decode_attention,
+                          {"heads", "kv_heads", "head_size", "window", "frequencies", "factor"})});
 });
 
 }  // namespace

@@ -1,7 +1,7 @@
-// Attention over pages, on the tensor cores. A block has one head of keys of one row, with up to eight
-// of the query heads that it serves, so it reads each key once for all of them. Its warps take tiles of
-// 16 keys in turn, straight from global memory to registers. With few rows and long sequences, several
-// blocks split the keys, and a second kernel joins their results.
+// Attention over pages, on the tensor cores. A block has one head of keys of one row, with up to
+// eight of the query heads that it serves, so it reads each key once for all of them. Its warps
+// take tiles of 16 keys in turn, straight from global memory to registers. With few rows and long
+// sequences, several blocks split the keys, and a second kernel joins their results.
 
 #include "cuda/kernels/decode_matmul.cuh"
 #include "cuda/kernels/paged_attention.cuh"
@@ -25,15 +25,16 @@ struct Problem : PagedProblem<bf16> {
   float* parts;  ///< (rows, heads, splits, head size + 2), as `Part` describes. Only with splits.
 };
 
-/// One head's softmax-weighted sum over some keys, relative to the largest of their scores, which are
-/// in powers of 2.
+/// One head's softmax-weighted sum over some keys, relative to the largest of their scores, which
+/// are in powers of 2.
 template <int Size>
 struct Part {
   float values[Size];
   float largest, weights;
 };
 
-/// Column c of the sum of `count` parts that lie `stride` apart, with its largest score and weights.
+/// Column c of the sum of `count` parts that lie `stride` apart, with its largest score and
+/// weights.
 template <int Size>
 __device__ float3 join(const Part<Size>* parts, int count, int stride, int c) {
   float largest = kNoScore;
@@ -76,10 +77,11 @@ struct Share {
   int split, kv_head, first_head, heads, position, first_key, first_tile, end_tile;
 };
 
-/// Waits for qkv, and leaves the queries in shared memory. With `Decodes`, it also turns them and the
-/// key by RoPE, and adds the key and the value to the cache.
-template <int Size, bool Decodes>
-__device__ void take_newest(const Problem& p, const Share& share, bf16* queries) {
+/// Waits for qkv, and leaves the queries in shared memory. With `Decodes`, it also turns them and
+/// the key by RoPE, and puts the key and the value after them and in the cache.
+template <int Size, bool Decodes, class Work>
+__device__ void take_newest(const Problem& p, const Share& share, bf16* queries,
+                            const Work& before_waiting) {
   constexpr int kHalf = Size / 2;
   const auto i = static_cast<int>(threadIdx.x % kHalf);
   float sine = 0;
@@ -90,60 +92,97 @@ __device__ void take_newest(const Problem& p, const Share& share, bf16* queries)
     cosine *= p.factor;
   }
   bf16* cached = p.cache + p.offset_of(share.row, share.position) + share.kv_head * Size;
+  before_waiting();
   await_previous_kernel();
   const bf16* qkv = p.qkv + share.row * p.shape.qkv_width();
   const int vectors = share.heads + (Decodes && share.has_newest() ? 2 : 0);
-  for (auto vector = static_cast<int>(threadIdx.x / kHalf); vector < vectors; vector += kThreads / kHalf) {
+  for (auto vector = static_cast<int>(threadIdx.x / kHalf); vector < vectors;
+       vector += kThreads / kHalf) {
     const bool is_query = vector < share.heads;
     const bool is_value = vector > share.heads;
     const int64_t in_cache = is_value ? p.shape.kv_width() : 0;
     const bf16* from = qkv + (is_query ? (share.first_head + vector) * Size
                                        : p.shape.query_width() + in_cache + share.kv_head * Size);
-    bf16* to = is_query ? queries + vector * Size : cached + in_cache;
     const float low = from[i];
     const float high = from[kHalf + i];
-    to[i] = is_value ? low : low * cosine - high * sine;
-    to[kHalf + i] = is_value ? high : high * cosine + low * sine;
+    const auto put = [&](bf16* to) {
+      to[i] = is_value ? low : low * cosine - high * sine;
+      to[kHalf + i] = is_value ? high : high * cosine + low * sine;
+    };
+    put(queries + vector * Size);
+    if (!is_query) put(cached + in_cache);
   }
   __syncthreads();
 }
 
-/// A warp's running sums. Lane 4g + t works for query head g.
+// In a warp, lane 4g + t works for query head g.
+__device__ int g() { return static_cast<int>(threadIdx.x % kWarp / 4); }
+__device__ int t() { return static_cast<int>(threadIdx.x % 4); }
+/// The four keys of a tile whose scores this lane gets.
+__device__ int own_key(int i) { return 2 * t() + i % 2 + i / 2 * 8; }
+
+/// A lane's packs of a tile's keys and values, as the tensor cores take them.
+template <int Size>
+struct KeyTile {
+  static constexpr int kKeyPacks = Size / 32;
+  static constexpr int kChunks = Size / 64;
+  P k[2][kKeyPacks];
+  P v[4][kChunks];
+  int low,
+      high;  ///< The first and the last key that the query sees, counted from the tile's first.
+
+  __device__ void load(const Problem& p, const Share& share, int tile) {
+    const int first = tile * kTileKeys;
+    const auto kv_width = static_cast<int>(p.shape.kv_width());
+    const bf16* keys = p.cache + p.offset_of(share.row, first) + share.kv_head * Size;
+    low = share.first_key - first;
+    high = share.position - first;
+    // What lies outside may be anything, so its loads repeat a key that is seen.
+    for_each_pack([&](P& pack, int key, int which, int column) {
+      const bf16* from = keys + (2 * min(max(key, low), high) + which) * kv_width + column;
+      pack = same_bits<P>(__ldcg(reinterpret_cast<const uint4*>(from)));
+    });
+  }
+
+  /// The newest key and value, which follow each other there, may not have been in the cache yet.
+  __device__ void take_newest(const bf16* newest) {
+    if (high >= kTileKeys) return;
+    for_each_pack([&](P& pack, int key, int which, int column) {
+      if (max(key, low) >= high) pack = P::load(newest + which * Size + column);
+    });
+  }
+
+ private:
+  /// Calls body(pack, its key, 1 for a value and otherwise 0, its column).
+  template <class Body>
+  __device__ void for_each_pack(const Body& body) {
+#pragma unroll
+    for (int i = 0; i < 2 * kKeyPacks; ++i)
+      body(k[i % 2][i / 2], g() + i % 2 * 8, 0, (i / 2 * 4 + t()) * 8);
+#pragma unroll
+    for (int i = 0; i < 4 * kChunks; ++i)
+      body(v[i % 4][i / 4], own_key(i % 4), 1, i / 4 * 64 + g() * 8);
+  }
+};
+
+/// A warp's running sums.
 template <int Size>
 class WarpSums {
  public:
-  __device__ WarpSums(const bf16* queries, int heads) {
-#pragma unroll
-    for (int i = 0; i < kKeyPacks; ++i)
-      query_[i] = g() < heads ? P::load(queries + g() * Size + (4 * i + t()) * 8) : P{};
-  }
-
-  /// `keys` points at the tile's first. Only those from `low` to `high` in the tile are seen.
-  __device__ void add_tile(const bf16* keys, int kv_width, int low, int high) {
-    // What lies outside may be anything, so its loads repeat a key that is seen.
-    const auto load = [&](int key, int column) {
-      const bf16* from = keys + min(max(key, low), high) * 2 * kv_width + column;
-      return same_bits<P>(__ldcg(reinterpret_cast<const uint4*>(from)));
-    };
-    P k[2][kKeyPacks];
-    P v[4][kChunks];
-#pragma unroll
-    for (int i = 0; i < 2 * kKeyPacks; ++i)
-      k[i % 2][i / 2] = load(g() + i % 2 * 8, (i / 2 * 4 + t()) * 8);
-#pragma unroll
-    for (int i = 0; i < 4 * kChunks; ++i)
-      v[i % 4][i / 4] = load(own_key(i % 4), kv_width + i / 4 * 64 + g() * 8);
-
+  __device__ void add(const KeyTile<Size>& tile, const bf16* queries, int heads) {
+    const auto& v = tile.v;
     Floats<4> dots[2]{};
 #pragma unroll
     for (int i = 0; i < 4 * kKeyPacks; ++i) {
       const int word = i / 2 % 2 * 2;
-      const P& query = query_[i / 4];
-      const P& key = k[i % 2][i / 4];
+      // The lanes of heads that the set lacks repeat its last.
+      const P query = P::load(queries + min(g(), heads - 1) * Size + (i / 4 * 4 + t()) * 8);
+      const P& key = tile.k[i % 2][i / 4];
       multiply_add(dots[i % 2], {{query.words[word], 0, query.words[word + 1], 0}}, key.words[word],
                    key.words[word + 1]);
     }
-    const P weights = softmax({dots[0][0], dots[0][1], dots[1][0], dots[1][1]}, low, high);
+    const P weights =
+        softmax({dots[0][0], dots[0][1], dots[1][0], dots[1][1]}, tile.low, tile.high);
     // Product j takes element j of each lane's packs, so its column g is the head's 8g + j.
 #pragma unroll
     for (int j = 0; j < 8 * kChunks; ++j) {
@@ -172,13 +211,8 @@ class WarpSums {
   }
 
  private:
-  static constexpr int kKeyPacks = Size / 32;
-  static constexpr int kChunks = Size / 64;
-
-  __device__ static int g() { return static_cast<int>(threadIdx.x % kWarp / 4); }
-  __device__ static int t() { return static_cast<int>(threadIdx.x % 4); }
-  /// The four keys of a tile whose scores this lane gets.
-  __device__ static int own_key(int i) { return 2 * t() + i % 2 + i / 2 * 8; }
+  static constexpr int kKeyPacks = KeyTile<Size>::kKeyPacks;
+  static constexpr int kChunks = KeyTile<Size>::kChunks;
 
   /// Returns the keys' weights as a matmul's left operand, and scales the sums so far to match.
   __device__ P softmax(Floats<4> scores, int low, int high) {
@@ -200,34 +234,48 @@ class WarpSums {
     return {{to_bf16_pair(scores[0], scores[1]), 0, to_bf16_pair(scores[2], scores[3]), 0}};
   }
 
-  P query_[kKeyPacks];
   float2 values_[8 * kChunks]{};
   float largest_ = kNoScore;
   float weights_ = 0;  ///< Of this lane's keys.
 };
 
+/// A thread for each key from a tile on. The weights have pushed the cache out of L2 since the last
+/// token.
+template <int Size>
+__device__ void prefetch_keys(const Problem& p, const Share& share, int tile) {
+  const int own = tile * kTileKeys + static_cast<int>(threadIdx.x);
+  if (own >= min(share.end_tile * kTileKeys, share.position)) return;
+  const bf16* key = p.cache + p.offset_of(share.row, own) + share.kv_head * Size;
+#pragma unroll
+  for (int i = 0; i < Size / 32; ++i) bring_to_l2(key + i % 2 * p.shape.kv_width() + i / 2 * 64);
+}
+
 template <int Size, bool Decodes>
 __global__ void __launch_bounds__(kThreads, 2) attend_kernel(const __grid_constant__ Problem p) {
-  __shared__ __align__(16) bf16 queries[kSetHeads * Size];
+  constexpr int kAtOnce = 128 / Size;  // The tiles that a warp's registers hold.
+  __shared__ __align__(16) bf16 queries[(kSetHeads + 2) * Size];
   if constexpr (Decodes) release_next_kernel();
   const Share share(p);
-  const auto kv_width = static_cast<int>(p.shape.kv_width());
-  const bf16* cache = p.cache + share.kv_head * Size;
-  // The weights have pushed the cache out of L2 since the last token.
-  const int own_key = share.first_tile * kTileKeys + static_cast<int>(threadIdx.x);
-  if (Decodes && own_key < min(share.end_tile * kTileKeys, share.position)) {
-    const bf16* key = cache + p.offset_of(share.row, own_key);
-#pragma unroll
-    for (int i = 0; i < Size / 32; ++i) bring_to_l2(key + i % 2 * kv_width + i / 2 * 64);
-  }
-  take_newest<Size, Decodes>(p, share, queries);
-
   const auto warp = static_cast<int>(threadIdx.x / kWarp);
-  WarpSums<Size> sums(queries, share.heads);
-  for (int tile = share.first_tile + warp; tile < share.end_tile; tile += kWarps) {
-    const int first = tile * kTileKeys;
-    sums.add_tile(cache + p.offset_of(share.row, first), kv_width, share.first_key - first,
-                  share.position - first);
+  KeyTile<Size> tiles[kAtOnce];
+  const auto for_each_tile = [&](int first, const auto& body) {
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (first + i * kWarps < share.end_tile) body(tiles[i], first + i * kWarps);
+    }
+  };
+  const auto load = [&](KeyTile<Size>& tile, int index) { tile.load(p, share, index); };
+  const int first_tile = share.first_tile + warp;
+  if constexpr (Decodes) prefetch_keys<Size>(p, share, share.first_tile + kAtOnce * kWarps);
+  take_newest<Size, Decodes>(p, share, queries, [&] { for_each_tile(first_tile, load); });
+
+  WarpSums<Size> sums;
+  for (int first = first_tile; first < share.end_tile; first += kAtOnce * kWarps) {
+    for_each_tile(first, [&](KeyTile<Size>& tile, int /*index*/) {
+      if constexpr (Decodes) tile.take_newest(queries + share.heads * Size);
+      sums.add(tile, queries, share.heads);
+    });
+    for_each_tile(first + kAtOnce * kWarps, load);
   }
   auto* parts = shared_memory<Part<Size>>();
   sums.store(parts + warp * share.heads, share.heads);
@@ -277,7 +325,8 @@ void attend(const Launch& launch, const PagedDecodeAttention& decoding) {
   if (!Decodes) store_in_pages(launch, op);
   launch.prefer_shared_memory(attend_kernel<Size, Decodes>);
   launch(attend_kernel<Size, Decodes>,
-         {blocks * splits, kThreads, shared_bytes, Decodes ? Start::kEarly : Start::kAfterPrevious}, p);
+         {blocks * splits, kThreads, shared_bytes, Decodes ? Start::kEarly : Start::kAfterPrevious},
+         p);
   if (splits == 1) return;
   launch.prefer_shared_memory(join_splits_kernel<Size>);
   launch(join_splits_kernel<Size>, {heads, Size, 0, Start::kEarly}, p.y, p.parts, p.splits);

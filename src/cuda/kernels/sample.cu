@@ -196,8 +196,7 @@ bool by_bisection(Launch& launch, const Sample& op) {
 }
 
 const Registration<Variant> kVariants([] {
-  return in_tier(Tier::kGeneric,
-                 {variant("bisection", by_bisection, {"vocab"})});
+  return in_tier(Tier::kGeneric, {variant("bisection", by_bisection, {"vocab"})});
 });
 
 }  // namespace

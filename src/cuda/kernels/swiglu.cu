@@ -33,7 +33,8 @@ __global__ void __launch_bounds__(1024) forward_kernel(T* y, const T* x, int wid
 }
 
 template <class T, int W>
-__global__ void __launch_bounds__(1024) backward_kernel(T* dx, T* y, const T* dy, const T* x, int width) {
+__global__ void __launch_bounds__(1024)
+    backward_kernel(T* dx, T* y, const T* dy, const T* x, int width) {
   await_previous_kernel();
   const Place at = Place::of<W>(width);
   if (!at.is_inside) return;
@@ -74,8 +75,9 @@ bool forward(Launch& launch, const Swiglu& op) {
 bool backward(Launch& launch, const SwigluBackward& op) {
   dispatch_width(op.dy.dtype(), rows_are_packed(op.dy, op.x, op.dx, op.y),
                  [&]<class T, int W>(T, Constant<W>) {
-                   launch(backward_kernel<T, W>, grid_for(launch, op.dy, W), op.dx.as<T>(), op.y.as<T>(),
-                          op.dy.as<T>(), op.x.as<T>(), static_cast<int>(op.dy.cols()));
+                   launch(backward_kernel<T, W>, grid_for(launch, op.dy, W), op.dx.as<T>(),
+                          op.y.as<T>(), op.dy.as<T>(), op.x.as<T>(),
+                          static_cast<int>(op.dy.cols()));
                  });
   return true;
 }

@@ -38,8 +38,8 @@ class GraphBuilder {
     const Node k = input(Cudnn::kK);
     const Node v = input(Cudnn::kV);
     if (key_.pass >= Cudnn::Pass::kBackward) {
-      auto options =
-          common<fe::graph::SDPA_backward_attributes>().set_deterministic_algorithm(key_.pass == Cudnn::Pass::kBackward);
+      auto options = common<fe::graph::SDPA_backward_attributes>().set_deterministic_algorithm(
+          key_.pass == Cudnn::Pass::kBackward);
       const auto [dq, dk, dv] = graph_.sdpa_backward(q, k, v, input(Cudnn::kY), input(Cudnn::kDy),
                                                      input(Cudnn::kLse), options);
       describe(dq->set_output(true), Cudnn::kDq);

@@ -55,8 +55,11 @@ Fp8HeadLoss fp8_head(Maker& m) {
 
 const Registration<Case> kCases([] {
   return std::vector{make_case(cross_entropy<true>, "with gradient"),
-                     make_case(cross_entropy<false>, "loss only"), make_case(head<false>),
-                     make_case(head<true>, "frozen"), make_case(fp8_head<false>), make_case(fp8_head<true>, "frozen")};
+                     make_case(cross_entropy<false>, "loss only"),
+                     make_case(head<false>),
+                     make_case(head<true>, "frozen"),
+                     make_case(fp8_head<false>),
+                     make_case(fp8_head<true>, "frozen")};
 });
 
 }  // namespace

@@ -32,7 +32,8 @@ Fp8Dequantize to_fp8(Maker& m) {
 
 const Registration<Case> kCases([] {
   return std::vector{make_case(dequantize<false>, "nf4"), make_case(dequantize<true>, "fp8"),
-                     make_case(to_fp8<true, true>, "fp8"), make_case(to_fp8<true, false>, "fp8, transposed"),
+                     make_case(to_fp8<true, true>, "fp8"),
+                     make_case(to_fp8<true, false>, "fp8, transposed"),
                      make_case(to_fp8<false, true>, "nf4")};
 });
 

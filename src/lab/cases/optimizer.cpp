@@ -72,9 +72,12 @@ OutlierCheck outlier_check(Maker& m) {
 }
 
 const Registration<Case> kCases([] {
-  return std::vector{make_case(global_norm), make_case(adamw<false>), make_case(adamw<true>, "no master copy"),
+  return std::vector{make_case(global_norm),
+                     make_case(adamw<false>),
+                     make_case(adamw<true>, "no master copy"),
                      make_case(muon<Projection::kQkv>, "qkv"),
-                     make_case(muon<Projection::kDown>, "down"), make_case(outlier_check)};
+                     make_case(muon<Projection::kDown>, "down"),
+                     make_case(outlier_check)};
 });
 
 }  // namespace

@@ -6,7 +6,8 @@
 namespace kiln::lab {
 namespace {
 
-/// B tokens near the end of T. Each `Run` of them are neighbours in one sequence, whose pages are scattered.
+/// B tokens near the end of T. Each `Run` of them are neighbours in one sequence, whose pages are
+/// scattered.
 template <bool GroupedWithWindow, int64_t Run = 2>
 PagedAttention paged_attention(Maker& m) {
   constexpr int64_t kPageSize = 16;
@@ -42,7 +43,9 @@ PagedDecodeAttention decoding(Maker& m) {
 
 const Registration<Case> kCases([] {
   return std::vector{make_case(paged_attention<false>),
-                     make_case(paged_attention<true>, "grouped, window"), make_case(decoding<false, false>), make_case(decoding<true, false>, "rope"), make_case(decoding<true, true>, "rope, grouped, window")};
+                     make_case(paged_attention<true>, "grouped, window"),
+                     make_case(decoding<false, false>), make_case(decoding<true, false>, "rope"),
+                     make_case(decoding<true, true>, "rope, grouped, window")};
 });
 
 }  // namespace

@@ -45,7 +45,8 @@ void compute(const Fp8HeadLoss& op, Values& v) { compute(op.plain, v); }
 double objective(const Fp8HeadLoss& op, Values& v) { return objective(op.plain, v); }
 
 const Registration<Reference> kReferences([] {
-  return std::vector{reference<CrossEntropy>(compute), reference<HeadLoss>(compute, objective), reference<Fp8HeadLoss>(compute, objective)};
+  return std::vector{reference<CrossEntropy>(compute), reference<HeadLoss>(compute, objective),
+                     reference<Fp8HeadLoss>(compute, objective)};
 });
 
 }  // namespace

@@ -6,7 +6,8 @@ namespace kiln::lab::float64 {
 namespace {
 
 int64_t pick(Vector logits, const RowSampling& s, double draw) {
-  if (!std::ranges::all_of(logits, [](double logit) { return std::isfinite(logit); })) return kNotFiniteToken;
+  if (!std::ranges::all_of(logits, [](double logit) { return std::isfinite(logit); }))
+    return kNotFiniteToken;
   if (s.temperature == 0) return std::max_element(logits.begin(), logits.end()) - logits.begin();
   Vector best = logits;
   std::sort(best.rbegin(), best.rend());
@@ -18,11 +19,13 @@ int64_t pick(Vector logits, const RowSampling& s, double draw) {
     for (const double logit : best) mass += weight_above(floor, logit);
     return mass;
   };
-  double floor = s.top_k > 0 && whole(s.top_k) < std::ssize(best) ? best[whole(s.top_k) - 1] : best.back();
+  double floor =
+      s.top_k > 0 && whole(s.top_k) < std::ssize(best) ? best[whole(s.top_k) - 1] : best.back();
   const double wanted = s.top_p * mass_above(floor);
   floor = *std::partition_point(best.begin(), best.end(),
                                 [&](double logit) { return mass_above(logit) < wanted; });
-  for (double& logit : logits) logit = weight_above(floor, logit) >= s.min_p ? weight_above(floor, logit) : 0;
+  for (double& logit : logits)
+    logit = weight_above(floor, logit) >= s.min_p ? weight_above(floor, logit) : 0;
   std::partial_sum(logits.begin(), logits.end(), logits.begin());
   return std::upper_bound(logits.begin(), logits.end(), draw * logits.back()) - logits.begin();
 }
