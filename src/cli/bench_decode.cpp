@@ -47,7 +47,7 @@ int run_bench_decode(const BenchDecodeFlags& flags) {
   settings.samples = flags.batch;
   settings.shares_prompt = false;  // Shared pages would be read once for all samples.
   settings.graph = !flags.no_graph;
-  // This goes first, since copies are slower for a while after a large model has been freed.
+  // This goes first, since copies can be slower for a while after a large model has been freed.
   const double copy_rate = lab::measure_copy_rate(*compute.backend);
   const double rate =
       with_loaded_model(compute, model, [&](Executor& executor, const Weights& weights) {
