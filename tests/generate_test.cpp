@@ -148,7 +148,8 @@ TEST_P(Generating, EachGreedyTokenOfABatchIsTheLikeliestByTheWholePass) {
        {std::pair{kSmall, 1}, {kSmall, 7}, {kQwen3, 1}, {kQwen3, 14}}) {
     std::vector<CompletionRequest> requests = mixed_requests(config);
     for (CompletionRequest& request : requests) request.sampler = {.sampling = {0}};
-    for (std::size_t i = 0; i < 7; ++i) requests.push_back(CompletionRequest(requests[i]));
+    const std::vector<CompletionRequest> again = requests;
+    requests.insert(requests.end(), again.begin(), again.end());
     const auto found = answers(on, config, {.sequences = sequences, .burst = 8}, requests);
     const Weights weights = load_weights(executor, noisy_weights(config), on.dtype);
     for (std::size_t i = 0; i < requests.size(); ++i) {

@@ -292,8 +292,9 @@ class QueryWarp {
 #pragma unroll
     for (int chunk = 0; chunk < Shared::kChunks; ++chunk) {
       Slab::of(y + 32 * chunk)
-          .write<Shared::kChunks - 1>(p_.y, {head * HeadSize + chunk * kTileCols, top_row, batch},
-                                      s_.outgoing[warp_][chunk].address());
+          .template write<Shared::kChunks - 1>(
+              p_.y, {head * HeadSize + chunk * kTileCols, top_row, batch},
+              s_.outgoing[warp_][chunk].address());
     }
   }
 

@@ -194,8 +194,7 @@ __device__ void normalise(const Problem& p, P* x) {
       if (pack >= end) break;
       const P sum = sums[pack] = rounded_sum(skip[i], branch[i]);
       if (p.sum != nullptr && blockIdx.x == 0) sum.store(p.sum + base + pack * kW);
-#pragma unroll
-      for (int j = 0; j < kW; ++j) moments = {moments.x + sum[j], moments.y + sum[j] * sum[j]};
+      add_moments(moments, sum);
     }
   }
   moments = {warp_reduce<Add>(moments.x), warp_reduce<Add>(moments.y)};

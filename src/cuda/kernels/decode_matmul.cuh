@@ -9,12 +9,17 @@ namespace kiln::cuda {
 
 using NormPack = Pack<float, kPackWidth<bf16>>;
 
+/// Adds a pack's Σ x and Σ x².
+__device__ inline void add_moments(float2& moments, const Bf16Pack& x) {
+#pragma unroll
+  for (int j = 0; j < kPackWidth<bf16>; ++j) moments = {moments.x + x[j], moments.y + x[j] * x[j]};
+}
+
 /// Σ x and Σ x² over the warp. The variance comes from these, which saves a barrier and errs far
 /// less than bf16 does.
 __device__ inline float2 warp_moments(const Bf16Pack& x) {
   float2 moments{};
-#pragma unroll
-  for (int j = 0; j < kPackWidth<bf16>; ++j) moments = {moments.x + x[j], moments.y + x[j] * x[j]};
+  add_moments(moments, x);
   return {warp_reduce<Add>(moments.x), warp_reduce<Add>(moments.y)};
 }
 

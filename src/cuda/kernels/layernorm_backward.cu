@@ -143,6 +143,13 @@ __device__ void prefetch_rows(const Problem<T>& p, int64_t row, int col) {
   bring_to_l2(p.rstd + row);
 }
 
+/// The row that a group takes after this one, when its block stages the rows from `first` on.
+__device__ int64_t next_staged_row(int64_t row, int64_t first, int64_t groups, unsigned group) {
+  const int64_t next = row + groups * kRowsAtOnce;
+  const int64_t own_first = first + int64_t{gridDim.x} * kStagedRows + group * kRowsAtOnce;
+  return next < first + kStagedRows ? next : own_first;
+}
+
 /// One pass over memory. A thread keeps its columns from row to row, so their sums stay in its
 /// registers, and few of those however wide the model is.
 template <class T, int MaxThreads, bool Casts = false>
@@ -172,7 +179,8 @@ __global__ void __launch_bounds__(MaxThreads, 1)
 
   static_assert(kRowsAtOnce == 2);
   unsigned turn = 0;
-  const auto take_rows = [&](int64_t row) {
+  const auto take_rows = [&](int64_t row, int64_t next_row) {
+    if (active) prefetch_rows(p, next_row, c);
     const bool has_second = active && row + 1 < p.rows;
     RowPack<T> first;
     RowPack<T> second;
@@ -191,13 +199,8 @@ __global__ void __launch_bounds__(MaxThreads, 1)
     for (int64_t first = int64_t{blockIdx.x} * kStagedRows; first < p.rows;
          first += int64_t{gridDim.x} * kStagedRows) {
       for (int64_t row = first + group.index * kRowsAtOnce; row < min(first + kStagedRows, p.rows);
-           row += groups * kRowsAtOnce) {
-        const int64_t next = row + groups * kRowsAtOnce;
-        const int64_t own_first =
-            first + int64_t{gridDim.x} * kStagedRows + group.index * kRowsAtOnce;
-        if (active) prefetch_rows(p, next < first + kStagedRows ? next : own_first, c);
-        take_rows(row);
-      }
+           row += groups * kRowsAtOnce)
+        take_rows(row, next_staged_row(row, first, groups, group.index));
       store_staged(cast, shared_memory<uint2>(), first);
       __syncthreads();
     }
@@ -205,10 +208,8 @@ __global__ void __launch_bounds__(MaxThreads, 1)
   } else {
     const int64_t stride = gridDim.x * groups * kRowsAtOnce;
     for (int64_t row = (blockIdx.x * groups + group.index) * kRowsAtOnce; row < p.rows;
-         row += stride) {
-      if (active) prefetch_rows(p, row + stride, c);
-      take_rows(row);
-    }
+         row += stride)
+      take_rows(row, row + stride);
   }
   store_block_sums(sums, group, columns, active);
 }
