@@ -5,6 +5,7 @@
 
 #include "core/host_tensor.h"
 #include "infer/batch_generator.h"
+#include "infer/step_runner.h"
 
 namespace kiln {
 namespace {
@@ -20,7 +21,7 @@ int64_t window_for(std::span<const int32_t> prompt, const GenerationSettings& se
   return std::min(settings.window, std::ssize(prompt) + settings.max_tokens - 1);
 }
 
-/// A sample's answer for each number, and what has been taken from them.
+/// One completion for each sample of a prompt, and the tokens collected from them so far.
 class Samples {
  public:
   Samples(std::span<const int32_t> prompt, const GenerationSettings& settings)
@@ -58,10 +59,7 @@ class Samples {
 /// is harmless since attention is causal.
 Tensor logits_after(Executor& executor, const Weights& weights, std::span<const int32_t> window,
                     int64_t width) {
-  const Tensor host = host_tensor({1, width}, DType::kI32);
-  std::ranges::copy(window, host.as<int32_t>());
-  const Tensor tokens = executor.allocate(host.shape(), DType::kI32);
-  executor.upload(host, tokens);
+  const Tensor tokens = upload_ids(executor, window, {1, width});
   const Tensor hidden = hidden_states(executor, weights, {tokens}).matrix();
   const Tensor logits = logits_of(executor, weights, hidden.slice(std::ssize(window) - 1, 1));
   return executor.dry() ? Tensor() : executor.backend().download(logits).flat();
@@ -100,7 +98,7 @@ Generation generate_without_cache(Executor& executor, const Weights& weights,
 
 Draws seeded_draws(uint64_t seed) {
   return [seed](int64_t sample, int64_t index) {
-    return Random(seed, Purpose::kSampling, 0, sample).uniform_float(index);
+    return SamplerSettings{.seed = seed, .sample = sample}.draw(index);
   };
 }
 

@@ -10,7 +10,14 @@
 namespace kiln {
 namespace {
 
-/// A copy on the device, or nothing for no ids. Zeros fill up the shape.
+/// The next of 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on.
+int64_t usual_size(int64_t count) {
+  const auto power = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(count)));
+  return count <= power / 4 * 3 ? power / 4 * 3 : power;
+}
+
+}  // namespace
+
 Tensor upload_ids(Executor& executor, std::span<const int32_t> ids, const Shape& shape) {
   if (ids.empty()) return {};
   Tensor device = executor.allocate(shape, DType::kI32);
@@ -20,18 +27,10 @@ Tensor upload_ids(Executor& executor, std::span<const int32_t> ids, const Shape&
   return device;
 }
 
-/// The next of 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on.
-int64_t usual_size(int64_t count) {
-  const auto power = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(count)));
-  return count <= power / 4 * 3 ? power / 4 * 3 : power;
-}
-
-}  // namespace
-
 /// What a decoding step reads, as views of one int32 tensor, which a single copy can move.
 struct StepRunner::Inputs {
   Inputs(const Tensor& flat, const Key& key, int64_t burst) {
-    const int64_t rows = key.first;
+    const int64_t rows = key.rows;
     int64_t used = 0;
     const auto next = [&](int64_t cols, DType dtype) {
       return flat.view(4 * std::exchange(used, used + rows * cols), {rows, cols}, dtype);
@@ -40,11 +39,11 @@ struct StepRunner::Inputs {
     positions = next(1, DType::kI32);
     settings = next(kSamplingFloats, DType::kF32);
     draws = next(burst, DType::kF32);
-    tables = next(key.second, DType::kI32);
+    tables = next(key.table_width, DType::kI32);
     all = flat.slice(0, used);
   }
   static int64_t size(const Key& key, int64_t burst) {
-    return key.first * (2 + kSamplingFloats + burst + key.second);
+    return key.rows * (2 + kSamplingFloats + burst + key.table_width);
   }
 
   Tensor tokens, positions, settings, draws, tables, all;
@@ -146,7 +145,7 @@ void StepRunner::decode_once(Executor& executor, const Key& key) const {
                 executor, weights_,
                 {.tokens = in.tokens, .positions = in.positions, .page_tables = in.tables}, cache_);
   executor.run(Sample{logits, in.settings, in.draws, in.positions, in.tokens,
-                      history_.slice(0, key.first), vocab_});
+                      history_.slice(0, key.rows), vocab_});
 }
 
 const Replay& StepRunner::step_for(const Key& key, const Tensor& staged) {
@@ -176,7 +175,7 @@ std::vector<std::vector<int32_t>> StepRunner::decode(const std::vector<Decoded>&
   const auto place = [&](int64_t index, int64_t position) {
     return index * sizes_.burst + position % sizes_.burst;
   };
-  for (int64_t i = 0; i < key.first; ++i) {
+  for (int64_t i = 0; i < key.rows; ++i) {
     const auto& [row, sampling, draws] = i < std::ssize(rows) ? rows[i] : filler;
     in.tokens.as<int32_t>()[i] = row.token;
     in.positions.as<int32_t>()[i] = static_cast<int32_t>(row.position);
@@ -184,12 +183,12 @@ std::vector<std::vector<int32_t>> StepRunner::decode(const std::vector<Decoded>&
     for (int64_t step = 0; step < steps; ++step)
       in.draws.as<float>()[place(i, row.position + step)] = draws[step];
     std::copy_n(row.pages.begin(), ceil_div(row.position + steps, kPageTokens),
-                in.tables.as<int32_t>() + i * key.second);
+                in.tables.as<int32_t>() + i * key.table_width);
   }
   const Replay& replay = step_for(key, in.all);
   executor_.copy(in.all, inputs_.slice(0, in.all.size()));
   for (int64_t step = 0; step < steps; ++step) replay();
-  const Tensor history = executor_.backend().download(history_.slice(0, key.first));
+  const Tensor history = executor_.backend().download(history_.slice(0, key.rows));
   std::vector<std::vector<int32_t>> tokens(rows.size());
   for (int64_t i = 0; i < std::ssize(rows); ++i) {
     for (int64_t step = 0; step < steps; ++step)

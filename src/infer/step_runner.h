@@ -1,5 +1,6 @@
 #pragma once
 
+#include <compare>
 #include <map>
 #include <span>
 
@@ -17,10 +18,14 @@ struct StepSizes {
   int64_t step_logits = 1;  ///< Those of them whose logits go to the host.
   int64_t longest = 1;      ///< The tokens of one sequence.
   int64_t pages = 1;
-  int64_t burst =
-      1;  ///< Decoding steps in a row, with no word from the host. At most a page's tokens.
+  /// The decoding steps that run before the host reads their tokens. At most `kPageTokens`.
+  int64_t burst = 1;
   bool graph = true;
 };
+
+/// A copy on the device, or nothing for no ids. Zeros fill up the shape.
+[[nodiscard]] Tensor upload_ids(Executor& executor, std::span<const int32_t> ids,
+                                const Shape& shape);
 
 /// The device's side of generation: the cache, and the steps that fill it.
 class StepRunner {
@@ -59,8 +64,12 @@ class StepRunner {
   [[nodiscard]] double setup_seconds() const { return setup_seconds_; }
 
  private:
-  /// A recorded step's sizes: its rows, and the width of their tables.
-  using Key = std::pair<int64_t, int64_t>;
+  /// A recorded step's sizes.
+  struct Key {
+    int64_t rows;
+    int64_t table_width;  ///< The pages that each row's table has room for.
+    auto operator<=>(const Key&) const = default;
+  };
   struct Inputs;
 
   [[nodiscard]] bool on_gpu() const { return executor_.backend().info().is_gpu; }
