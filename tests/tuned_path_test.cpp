@@ -133,9 +133,9 @@ TEST_F(TunedPath, TrainsLlamaInFp8) {
 TEST_F(TunedPath, Decodes) {
   for (const std::string_view model : {"d12", "d48"}) {
     EXPECT_EQ(in_decoding(model, 1), Choices({"encoder=packed", "decode_model=hopper"}));
+    EXPECT_EQ(in_decoding(model, 8),
+              Choices({"encoder=packed", "decode_matmul=staged", "paged_decode_attention=mma"}));
   }
-  EXPECT_EQ(in_decoding("d12", 8),
-            Choices({"encoder=packed", "decode_matmul=staged", "paged_decode_attention=mma"}));
   EXPECT_EQ(in_decoding(kLlama1b, 1),
             Choices({"encoder=packed", "decode_matmul=staged", "paged_decode_attention=mma"}));
 }
