@@ -20,7 +20,7 @@ Values values_of(Backend& backend, const Op& op) {
   return lab::float64::values_of(lab::host_copy(backend, op));
 }
 
-void expect_outputs(Backend& backend, Op op, const Values& expected) {
+void expect_outputs(Backend& backend, Op op, const Values& expected, std::string_view variant) {
   lab::float64::ListReader next(expected);
   for (const Operand& operand : op.operands()) {
     if (operand.access == Access::kRead) continue;
@@ -32,7 +32,7 @@ void expect_outputs(Backend& backend, Op op, const Values& expected) {
     }
     const Tensor narrowed = host_tensor(found.shape());
     std::copy(wanted.begin(), wanted.end(), narrowed.as<float>());
-    const double tolerance = lab::tolerance_for(op, operand.name);
+    const double tolerance = lab::tolerance_for(op, operand.name, variant);
     const lab::Comparison result = lab::compare_to_scale(found, narrowed, tolerance);
     EXPECT_TRUE(result.passed) << operand.name << ": " << result.mismatches
                                << " mismatches, largest " << result.max_error << ", RMSE "

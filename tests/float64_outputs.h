@@ -14,6 +14,6 @@ using lab::float64::Vector;
 Values values_of(Backend& backend, const Op& op);
 
 /// Fails the test unless the outputs of an op that has run match.
-void expect_outputs(Backend& backend, Op op, const Values& expected);
+void expect_outputs(Backend& backend, Op op, const Values& expected, std::string_view variant = {});
 
 }  // namespace kiln::test

@@ -70,7 +70,7 @@ void check_variant(Backend& backend, const Op& op, const Op& before, const Value
   Executor executor(backend, scratch, {{{std::string(op.name()), choice}}});
   executor.run(op);
   executor.join();
-  expect_outputs(backend, op, expected);
+  expect_outputs(backend, op, expected, choice.variant);
   scratch.expect_intact();
 }
 

@@ -5,6 +5,8 @@
 #include <cmath>
 
 #include "lab/kernel_bench.h"
+#include "ops/cross_entropy.h"
+#include "ops/paged_attention.h"
 #include "support.h"
 
 namespace kiln::test {
@@ -208,6 +210,17 @@ TEST(RecordedMetric, NanOnEitherSideFails) {
   EXPECT_FALSE(lab::compare_as_recorded(tensor_of({NAN}), tensor_of({0})).passed);
   EXPECT_FALSE(lab::compare_as_recorded(tensor_of({0}), tensor_of({NAN})).passed);
   EXPECT_FALSE(lab::compare_to_scale(tensor_of({NAN}), tensor_of({NAN}), 1).passed);
+}
+
+TEST(Tolerance, AVariantGetsNoRoomForRoundingsThatOnlyAnotherMakes) {
+  const Tensor t = host_tensor({16, 16}, DType::kBF16);
+  const HeadLoss head{t, t, t, t, t, t, t};
+  const Fp8HeadLoss narrow{head, t, t};
+  EXPECT_EQ(lab::tolerance_for(narrow, "dx", "unfused"), lab::tolerance_for(head, "dx"));
+  EXPECT_GT(lab::tolerance_for(narrow, "dx", "hopper"), lab::tolerance_for(head, "dx"));
+  const PagedAttention paged{t, t, t, t, t};
+  EXPECT_DOUBLE_EQ(lab::tolerance_for(paged, "y", "simple") + 0x1p-8,
+                   lab::tolerance_for(paged, "y", "mma"));
 }
 
 TEST(KernelBench, DoesNotTimeAVariantThatIsWrong) {

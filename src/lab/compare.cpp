@@ -111,7 +111,7 @@ Comparison compare_to_scale(const Tensor& actual, const Tensor& expected, double
   return result;
 }
 
-double tolerance_for(Op op, std::string_view output) {
+double tolerance_for(Op op, std::string_view output, std::string_view variant) {
   bool works_in_bf16 = false;
   bool stores_bf16 = false;
   int64_t longest = 1;
@@ -130,7 +130,7 @@ double tolerance_for(Op op, std::string_view output) {
   // An fp32 sum of n terms errs by about √n roundoffs. No thread adds more than 65536 in a row.
   // Up to four sums follow each other in an op, and the reference errs as much again.
   const double summation = 8 * kFp32Roundoff * std::sqrt(std::clamp<int64_t>(longest, 16, 65536));
-  const int roundings = (works_in_bf16 ? op.roundings(output) : 0) + (stores_bf16 ? 1 : 0);
+  const int roundings = (works_in_bf16 ? op.roundings(output, variant) : 0) + (stores_bf16 ? 1 : 0);
   return summation + roundings * kBf16Roundoff + from_fp8;
 }
 

@@ -35,7 +35,8 @@ struct Comparison {
 [[nodiscard]] Comparison compare_to_scale(const Tensor& actual, const Tensor& expected,
                                           double tolerance);
 
-/// What the number formats allow for one output of an op, given exact inputs.
-[[nodiscard]] double tolerance_for(Op op, std::string_view output);
+/// What the number formats allow for one output of an op, given exact inputs. Without a variant, it
+/// serves them all.
+[[nodiscard]] double tolerance_for(Op op, std::string_view output, std::string_view variant = {});
 
 }  // namespace kiln::lab

@@ -38,7 +38,7 @@ void check_all(const Compute& compute, const Op& op, std::vector<KernelTiming>& 
     Executor executor(backend, backend, with_choice(compute, op, candidate).options);
     executor.run(op);
     executor.join();
-    candidate.check = compare_outputs(backend, op, expected);
+    candidate.check = compare_outputs(backend, op, expected, candidate.variant);
   }
 }
 

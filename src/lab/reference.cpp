@@ -55,12 +55,12 @@ Op expected_of(Backend& backend, const Op& op) {
   return host;
 }
 
-Comparison compare_outputs(Backend& backend, Op op, Op expected) {
+Comparison compare_outputs(Backend& backend, Op op, Op expected, std::string_view variant) {
   Comparison result;
   for_each_output(op, expected, [&](const Operand& output, const Tensor& wanted) {
     const Tensor found = backend.download(*output.tensor);
     result.merge(is_real(found.dtype())
-                     ? compare_to_scale(found, wanted, tolerance_for(op, output.name))
+                     ? compare_to_scale(found, wanted, tolerance_for(op, output.name, variant))
                      : compare_exactly(found, wanted));
   });
   return result;

@@ -13,7 +13,8 @@ namespace kiln::lab {
 [[nodiscard]] Op expected_of(Backend& backend, const Op& op);
 
 /// Compares the outputs of an op that has run with those of a host op.
-[[nodiscard]] Comparison compare_outputs(Backend& backend, Op op, Op expected);
+[[nodiscard]] Comparison compare_outputs(Backend& backend, Op op, Op expected,
+                                         std::string_view variant);
 
 /// Uploads those operands of a host op that the op writes, or only those that it also reads.
 void upload_outputs(Backend& backend, Op op, Op host, bool only_updated = false);

@@ -23,7 +23,7 @@ class AgainstReference final : public Observer {
     const Op expected = expected_of(backend_, op);
     run();
     findings_.push_back({layer_, std::string(op.name()), std::string(variant),
-                         compare_outputs(backend_, op, expected)});
+                         compare_outputs(backend_, op, expected, variant)});
     upload_outputs(backend_, op, expected);
   }
 

@@ -60,9 +60,9 @@ struct Fp8HeadLoss {
                       in("transposed_scale", transposed_scale)};
   }
   [[nodiscard]] double flops() const { return plain.flops(); }
-  /// A rounding to E5M2 errs as much as 32 to bf16, and one to E4M3 as 16.
-  static int roundings(std::string_view output) {
-    return HeadLoss::roundings(output) + (output == "losses" ? 0 : 32 + 16);
+  /// A rounding to E5M2 errs as much as 32 to bf16, and one to E4M3 as 16. `unfused` uses no FP8.
+  static int roundings(std::string_view output, std::string_view variant) {
+    return HeadLoss::roundings(output) + (output == "losses" || variant == "unfused" ? 0 : 32 + 16);
   }
 };
 

@@ -17,6 +17,7 @@ namespace kiln {
 
 /// What an op's struct must have. It may also have `int roundings(output)`: how often a kernel may
 /// round to the working precision on the way to that output, before the rounding that stores it.
+/// If its variants differ in that, it takes the variant's name as a second argument.
 template <class T>
 concept OpStruct = requires(T op) {
   { T::kName } -> std::convertible_to<std::string_view>;
@@ -40,8 +41,9 @@ class Op {
 
   [[nodiscard]] std::string_view name() const { return type_->name; }
   [[nodiscard]] double flops() const { return type_->flops(held_); }
-  [[nodiscard]] int roundings(std::string_view output) const {
-    return type_->roundings(held_, output);
+  /// Without a variant, it is the most that any of them needs.
+  [[nodiscard]] int roundings(std::string_view output, std::string_view variant = {}) const {
+    return type_->roundings(held_, output, variant);
   }
 
   /// The tensors that are not empty. They point into this op.
@@ -69,12 +71,14 @@ class Op {
     std::string_view name;
     Field (*fields)(std::any&);
     double (*flops)(const std::any&);
-    int (*roundings)(const std::any&, std::string_view);
+    int (*roundings)(const std::any&, std::string_view, std::string_view);
   };
 
   template <class T>
-  static int roundings_of(const std::any& held, std::string_view output) {
-    if constexpr (requires(const T& op) { op.roundings(output); }) {
+  static int roundings_of(const std::any& held, std::string_view output, std::string_view variant) {
+    if constexpr (requires(const T& op) { op.roundings(output, variant); }) {
+      return std::any_cast<const T&>(held).roundings(output, variant);
+    } else if constexpr (requires(const T& op) { op.roundings(output); }) {
       return std::any_cast<const T&>(held).roundings(output);
     } else {
       return 0;

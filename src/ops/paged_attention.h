@@ -25,8 +25,10 @@ struct PagedAttention {
                       nested(shape)};
   }
   static double flops() { return 0; }
-  /// The probabilities are rounded before they meet the values.
-  static int roundings(std::string_view output) { return output == "y" ? 1 : 0; }
+  /// The tensor cores need the probabilities rounded. `simple` keeps them in fp32.
+  static int roundings(std::string_view output, std::string_view variant = {}) {
+    return output == "y" && variant != "simple" ? 1 : 0;
+  }
 };
 
 /// PagedAttention for rows that all belong to different sequences. With `frequencies`, it takes the
