@@ -114,7 +114,9 @@ void print_json(const Generation& generation, const Continuation& continuation) 
 
 int run_generate(const GenerateFlags& flags) {
   if (flags.no_cache && (flags.needs_requests() || !flags.prompts.empty()))
-    reject("--no-cache does not go with --prompts, --stop, --min-p, --logprobs or a penalty");
+    reject(
+        "--no-cache does not go with --prompts, --stop, --min-p, --logprobs, --cache-memory or a "
+        "penalty");
   if (!flags.prompts.empty()) {
     generate_for_file(flags);
     return 0;

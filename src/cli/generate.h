@@ -19,7 +19,7 @@ struct GenerateFlags {
   bool no_graph = false;
   ComputeFlags compute;
 
-  /// Whether they ask for what only a `CompletionRequest` can say.
+  /// Whether they ask for something that plain generation lacks, and so need the batching engine.
   [[nodiscard]] bool needs_requests() const {
     return !answer.stop.empty() || answer.min_p > 0 ||
            request_for({}, answer).sampler.has_penalty() || logprobs || limits.cache_mib;

@@ -1,5 +1,6 @@
 """Generation and HellaSwag against Transformers."""
 
+import copy
 import json
 import random
 from collections import Counter
@@ -155,3 +156,14 @@ def test_fine_tuning_gpt2_leaves_a_model_that_transformers_opens(kiln, gpt2, tmp
     assert found["tokens"] == expected[0, ids.shape[1] :].tolist()
     losses = [line["val_loss"] for line in metrics_of(tmp_path / "run")]
     assert losses[-1] < losses[0]
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-cache"], ["--stop", "x"]])
+def test_logits_that_overflow_are_an_error_and_no_text(kiln, model, device, flags, tmp_path):
+    huge = copy.deepcopy(model)
+    with torch.no_grad():
+        huge.transformer.ln_f.weight.fill_(3e38)
+    huge.save_pretrained(tmp_path)
+    done = kiln.run("generate", "--model", tmp_path, "--device", device, "--json", *flags, status=1)
+    assert "logits are not finite" in done.stderr
+    assert done.stdout == ""

@@ -322,14 +322,19 @@ bool staged(Launch& launch, const DecodeMatmul& op) {
       .gated = layer.gated,
       .norm = {1 / static_cast<float>(inputs), layer.epsilon, layer.rms},
       .row_warps = kWarps / static_cast<int>(std::bit_ceil(static_cast<unsigned>(op.x.rows())))};
-  // With the static part, two blocks of this size fit on one of Hopper's multiprocessors.
-  const int64_t room = std::min<int64_t>(105 << 10, launch.shared_limit() - (8 << 10)) / 16;
-  // Fewer stages than this leave too few bytes in flight.
-  constexpr int64_t kFewestStages = 2;
   const int64_t all_stages = ceil_div(share, kTileOutputs) * p.tile_stages;
-  const int64_t stages =
-      std::min({all_stages, int64_t{kMostStages}, (room - p.packs_before_ring()) / kStagePacks});
-  if (stages < std::min(all_stages, kFewestStages)) return false;
+  const auto stages_in = [&](int64_t bytes) {
+    const int64_t fitting = (bytes / 16 - p.packs_before_ring()) / kStagePacks;
+    return std::min({all_stages, int64_t{kMostStages}, fitting});
+  };
+  // Fewer than two stages leave too few bytes in flight.
+  const int64_t fewest_stages = std::min<int64_t>(all_stages, 2);
+  // With the static part, two blocks of 105 KiB fit on one of Hopper's multiprocessors. Rows that
+  // are too long for that get a whole one.
+  const int64_t most_bytes = launch.shared_limit() - (8 << 10);
+  int64_t stages = stages_in(std::min<int64_t>(105 << 10, most_bytes));
+  if (stages < fewest_stages) stages = stages_in(most_bytes);
+  if (stages < fewest_stages) return false;
   p.ring_stages = narrow(stages);
   launch.prefer_shared_memory(staged_kernel);
   launch(staged_kernel,
