@@ -1,125 +1,203 @@
-"""Loss against wall time for bf16 with AdamW, FP8 with AdamW, and FP8 with Muon, on a GPU."""
+"""How much sooner a k preset reaches the final loss of a tuned GPT-2 with AdamW.
+
+The baseline's rate, warm-up and batch, and the length of the preset's run, are chosen on one set
+of validation files and with one seed. The results come from other files and other seeds.
+"""
 
 import argparse
+import functools
 import itertools
 import json
-import random
-import shutil
+import statistics
 import sys
 import sysconfig
 import tempfile
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from common import output_of, parser_with_kiln
+from whole_runs import SEQ, Corpus, Run, distinct_texts
 
-# Each optimizer gets as many short runs to choose its rate with.
-TRIALS = {
-    "adamw": [["--lr", rate] for rate in ("3e-4", "6e-4", "1.2e-3", "2.4e-3")],
-    "muon": [["--muon-lr-factor", factor] for factor in ("1", "2", "4", "8")],
-}
-SEQ = 1024
-VALIDATIONS = 20
+Flags = list[object]
+TUNING_SEED = ["--seed", 100]
+SEEDS = (0, 1, 2)
+STAGES = ("tune", "seeds", "other-text", "sizes", "ingredients")
 
 
-@dataclass(frozen=True)
-class Point:
-    step: int
-    seconds: float
-    loss: float
+def climb(loss_at: Callable[[int], float], start: int = 0) -> int:
+    """Walks along the whole numbers, until both neighbours have a higher loss."""
+    best = start
+    for direction in (1, -1):
+        while loss_at(best + direction) < loss_at(best):
+            best += direction
+    return best
 
 
-def tokenize_sources(args: argparse.Namespace, folder: Path, token_bytes: float = 3) -> None:
-    """Distinct files in a seeded order. Validation has files of its own.
+@dataclass
+class Comparison:
+    args: argparse.Namespace
+    corpus: Corpus
 
-    `token_bytes` is more than a token's mean size. For GPT-2's, Python takes a little over two.
-    """
-    paths = sorted(path for path in args.sources.rglob("*.py") if path.is_file())
-    random.Random(0).shuffle(paths)
-    seen: set[str] = set()
-    remaining = iter(paths)
-    for name, tokens in (("val", args.val_tokens), ("train", args.tokens)):
-        text = folder / f"{name}.jsonl"
-        with text.open("w") as out:
-            for path in remaining:
-                source = path.read_text(errors="replace")
-                if source not in seen:
-                    seen.add(source)
-                    out.write(json.dumps({"text": source}) + "\n")
-                if out.tell() > token_bytes * tokens:
-                    break
-        flags = [text, "--tokenizer", args.tokenizer, "--out", folder / f"{name}.bin"]
-        found = json.loads(output_of(args.kiln, "tokenize", *flags, "--json"))["tokens"]
-        if found <= tokens:
-            sys.exit(f"{args.sources} gave {found} tokens for {name}; expected over {tokens}")
+    def baseline(self, rate: int = 0, warmup: int = 0, batch: int = 0) -> Flags:
+        """Each argument counts doublings. The warm-up keeps its tokens when the batch changes."""
+        args = self.args
+        rows = max(round(args.batch * 2.0**batch), 1)
+        warmup_steps = round(args.warmup * 2.0**warmup * args.batch / rows)
+        flags: Flags = ["--model", args.baseline, "--batch", rows, "--tokens", args.tokens]
+        flags += ["--lr", args.lr * 2.0**rate]
+        return [*flags, "--warmup", min(warmup_steps, args.tokens // (rows * SEQ))]
+
+    def preset(self, tokens: int, depth_change: int = 0) -> Flags:
+        return ["--model", f"k{self.args.depth + depth_change}", "--tokens", tokens]
+
+    def planned(self, flags: Flags, key: str) -> float:
+        plan = output_of(*self.corpus.command("tune", [*flags, "--dry-run", "--json"]))
+        return float(json.loads(plan)[key])
+
+    def tune_baseline(self) -> tuple[Flags, float]:
+        """Doubles or halves the rate, the warm-up and the batch, until no such change helps."""
+
+        @functools.cache
+        def loss_of(*flags: object) -> float:
+            return self.corpus.train("tune", *flags, *TUNING_SEED).loss
+
+        def improved(rate: int, warmup: int, batch: int) -> tuple[int, int, int]:
+            rate = climb(lambda r: loss_of(*self.baseline(r, warmup, batch)), rate)
+            warmup = climb(lambda w: loss_of(*self.baseline(rate, w, batch)), warmup)
+            return rate, warmup, climb(lambda b: loss_of(*self.baseline(rate, warmup, b)), batch)
+
+        best = (0, 0, 0)
+        while (better := improved(*best)) != best:
+            best = better
+        return self.baseline(*best), loss_of(*self.baseline(*best))
+
+    def tokens_to_reach(self, goal: float) -> int:
+        """The preset's shortest whole run that ends at `goal` or below, to within a fifth."""
+
+        def tokens_at(rung: int) -> int:
+            return round(self.args.tokens / 2 ** (rung / 4))
+
+        @functools.cache
+        def reaches(rung: int) -> bool:
+            flags = self.preset(tokens_at(rung))
+            return self.corpus.train("tune", *flags, *TUNING_SEED).loss <= goal
+
+        quarter = 8
+        if reaches(quarter):
+            return tokens_at(next(r for r in itertools.count(quarter) if not reaches(r + 1)))
+        rung = next((r for r in range(quarter - 1, -1, -1) if reaches(r)), None)
+        if rung is None:
+            sys.exit("the preset does not reach the baseline's loss on as many tokens")
+        return tokens_at(rung)
+
+    def ingredients(self, preset: Flags) -> dict[str, Flags]:
+        """Each takes one ingredient out of the preset. AdamW gets a rate of its own."""
+        rate = self.planned(preset, "lr")
+
+        def adamw(rung: int) -> Flags:
+            return ["--optimizer", "adamw", "--lr", rate * 2.0**rung]
+
+        @functools.cache
+        def adamw_loss(rung: int) -> float:
+            return self.corpus.train("tune", *preset, *adamw(rung), *TUNING_SEED).loss
+
+        return {
+            "Muon": adamw(climb(adamw_loss, -1)),
+            "Zero initialisation": ["--init", "normal"],
+            "The embedding's own rate": ["--embedding-lr-factor", 1],
+            "The document mask": ["--document-mask", "off"],
+            "Linear decay to 0": ["--schedule", "cosine", "--final-lr-fraction", 0.1],
+        }
 
 
-def train(
-    args: argparse.Namespace, folder: Path, tokens: int, settings: list[str], validations: int
-) -> list[Point]:
-    steps = -(-tokens // (args.batch * SEQ))
-    run = folder / "run"
-    flags = ["--model", args.model, "--data", folder / "train*.bin", "--val", folder / "val*.bin"]
-    flags += ["--batch", args.batch, "--seq", SEQ, "--steps", steps, "--sample-tokens", 0]
-    flags += ["--val-every", -(-steps // validations), "--val-tokens", args.val_tokens]
-    output_of(args.kiln, "train", *flags, *settings, "--out", run)
-    lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-    shutil.rmtree(run)
-    clock = itertools.accumulate(line["ms"] / 1000 for line in lines)
-    points = [
-        Point(line["step"], seconds, line["val_loss"])
-        for line, seconds in zip(lines, clock, strict=True)
-        if "val_loss" in line
-    ]
-    end = points[-1]
-    print(f"{' '.join(settings)}: {end.loss:.4f} after {end.step} steps in {end.seconds:.1f} s")
-    return points
+def row(name: str, runs: Sequence[Run], baseline: Sequence[Run]) -> str:
+    def timed(seconds_of: Callable[[Run], float]) -> str:
+        own, theirs = (statistics.mean(map(seconds_of, side)) for side in (runs, baseline))
+        return f"{own:.1f} s, {theirs / own:.2f}×"
+
+    losses = ", ".join(f"{run.loss:.3f}" for run in runs)
+    mean = statistics.mean(run.loss for run in runs)
+    times = f"{timed(lambda run: run.step_seconds)} | {timed(lambda run: run.command_seconds)}"
+    return f"| {name} | {losses} | {mean:.3f} | {times} |"
 
 
-def print_curves(curves: dict[str, list[Point]]) -> None:
-    print("\n| Step | " + " | ".join(f"{name}: s | Loss" for name in curves) + " |")
-    for points in zip(*curves.values(), strict=True):
-        cells = " | ".join(f"{point.seconds:.1f} | {point.loss:.3f}" for point in points)
-        print(f"| {points[0].step} | {cells} |")
+def report(comparison: Comparison, baseline: Flags, tokens: int) -> list[str]:
+    args, corpus, preset = comparison.args, comparison.corpus, comparison.preset(tokens)
+
+    @functools.cache
+    def seeded(*flags: object) -> list[Run]:
+        return [corpus.train("report", *flags, "--seed", seed) for seed in SEEDS]
+
+    rows = []
+    if "seeds" in args.stages:
+        theirs = seeded(*baseline)
+        rows += [row("GPT-2", theirs, theirs), row(f"k{args.depth}", seeded(*preset), theirs)]
+    if "other-text" in args.stages:
+        other = filled_corpus(args, corpus.folder / "other", args.other_sources, args.other_files)
+        theirs, ours = ([other.train("report", *flags)] for flags in (baseline, preset))
+        rows += [row("Other text: GPT-2", theirs, theirs)]
+        rows += [row(f"Other text: k{args.depth}", ours, theirs)]
+    if "sizes" in args.stages:
+        own = [corpus.train("report", *preset)]
+        for change in (change for change in (-4, 4) if args.depth + change >= 2):
+            runs = [corpus.train("report", *comparison.preset(tokens, change))]
+            rows.append(row(f"k{args.depth + change}, beside k{args.depth}", runs, own))
+    if "ingredients" in args.stages:
+        whole = seeded(*preset)
+        rows.append(row("With every ingredient", whole, whole))
+        for name, flags in comparison.ingredients(preset).items():
+            rows.append(row(f"Without: {name}", seeded(*preset, *flags), whole))
+    return rows
 
 
-def main() -> None:
+def filled_corpus(args: argparse.Namespace, folder: Path, sources: Path, files: str) -> Corpus:
+    corpus = Corpus(args.kiln, folder, args.tokenizer, args.val_tokens)
+    sizes = {"report": args.val_tokens, "tune": args.val_tokens, "train": args.tokens}
+    corpus.fill(distinct_texts(sources, files), sizes)
+    return corpus
+
+
+def parsed_arguments() -> argparse.Namespace:
     parser = parser_with_kiln(__doc__)
     packages = Path(sysconfig.get_path("purelib"))
     parser.add_argument("--sources", type=Path, default=packages, help="a folder with .py files")
+    parser.add_argument("--other-sources", type=Path, help="a folder with another kind of text")
+    parser.add_argument("--other-files", default="*.txt")
     parser.add_argument("--tokenizer", default="gpt2")
-    parser.add_argument("--model", default="d12")
-    parser.add_argument("--batch", type=int, default=64)
-    parser.add_argument("--tokens", type=int, default=40_000_000)
-    parser.add_argument("--trial-tokens", type=int, default=10_000_000)
+    parser.add_argument("--baseline", default="d12")
+    parser.add_argument("--depth", type=int, default=12, help="of the preset")
+    parser.add_argument("--batch", type=int, default=64, help="where tuning starts")
+    parser.add_argument("--tokens", type=int, default=40_000_000, help="the baseline's")
     parser.add_argument("--val-tokens", type=int, default=1 << 19)
+    parser.add_argument("--lr", type=float, default=6e-4, help="where tuning starts")
+    parser.add_argument("--warmup", type=int, default=250, help="where tuning starts")
+    parser.add_argument("--preset-tokens", type=int, help="needed without the stage tune")
+    parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)
     args = parser.parse_args()
+    if "other-text" in args.stages and not args.other_sources:
+        parser.error("the stage other-text needs --other-sources")
+    if ("tune" in args.stages) == bool(args.preset_tokens):
+        parser.error("give either the stage tune or --preset-tokens")
+    return args
 
+
+def main() -> None:
+    args = parsed_arguments()
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        tokenize_sources(args, folder)
-
-        def best_trial(optimizer: str) -> list[str]:
-            def final_loss(flags: list[str]) -> float:
-                settings = ["--precision", "fp8", *flags]
-                return train(args, folder, args.trial_tokens, settings, 1)[-1].loss
-
-            return min((["--optimizer", optimizer, *t] for t in TRIALS[optimizer]), key=final_loss)
-
-        def whole_run(precision: str, *flags: str) -> list[Point]:
-            return train(args, folder, args.tokens, ["--precision", precision, *flags], VALIDATIONS)
-
-        adamw, muon = best_trial("adamw"), best_trial("muon")
-        bf16, fp8 = whole_run("bf16", *adamw), whole_run("fp8", *adamw)
-        reseeded, with_muon = whole_run("bf16", *adamw, "--seed", "1"), whole_run("fp8", *muon)
-
-    print_curves({"bf16, AdamW": bf16, "FP8, AdamW": fp8, "FP8, Muon": with_muon})
-    print(f"\nFP8's final loss against bf16's: {fp8[-1].loss / bf16[-1].loss - 1:+.2%}")
-    print(f"Another seed's: {reseeded[-1].loss / bf16[-1].loss - 1:+.2%}")
-    for label, goal in (("FP8", fp8[-1]), ("bf16", bf16[-1])):
-        when = next((point.seconds for point in with_muon if point.loss <= goal.loss), None)
-        verdict = f"after {when:.1f} s, {goal.seconds / when:.2f}× sooner" if when else "never"
-        print(f"Muon reaches the final loss of AdamW in {label} {verdict}")
+        comparison = Comparison(args, filled_corpus(args, Path(name), args.sources, "*.py"))
+        baseline, tokens = comparison.baseline(), args.preset_tokens
+        if "tune" in args.stages:
+            baseline, goal = comparison.tune_baseline()
+            tokens = comparison.tokens_to_reach(goal)
+        ours, theirs = (
+            comparison.planned(flags, "parameters")
+            for flags in (comparison.preset(tokens), baseline)
+        )
+        rows = report(comparison, baseline, tokens)
+    print("\nThe baseline:", *baseline)
+    print(f"The preset: {tokens} tokens, and {ours / theirs:.2f}× the parameters")
+    print("| Run | Losses | Mean | In steps | From the command's start |", *rows, sep="\n")
 
 
 if __name__ == "__main__":

@@ -1,15 +1,16 @@
-"""The final loss with a bf16 optimizer state and in FP8, beside three seeds of the default."""
+"""Final losses with a bf16 optimizer state and in FP8, beside the default's, on three seeds."""
 
+import statistics
 import sysconfig
 import tempfile
 from pathlib import Path
 
 from common import parser_with_kiln
-from converge import tokenize_sources, train
+from whole_runs import Corpus, distinct_texts
 
 # It is wide enough that FP8 takes the head too.
 MODEL = "arch=llama,layers=6,heads=16,kv_heads=4,channels=1024,mlp=2816,context=1024"
-SEEDS = [["--seed", seed] for seed in ("0", "1", "2")]
+SEEDS = (0, 1, 2)
 NARROWER = [["--optimizer-state", "bf16"], ["--precision", "fp8"]]
 
 
@@ -25,18 +26,23 @@ def main() -> None:
     args = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as name:
-        tokenize_sources(args, Path(name), token_bytes=5)
+        corpus = Corpus(args.kiln, Path(name), args.tokenizer, args.val_tokens)
+        sizes = {"val": args.val_tokens, "train": args.tokens}
+        corpus.fill(distinct_texts(args.sources, "*.py"), sizes)
+        shared = ["--model", args.model, "--batch", args.batch, "--tokens", args.tokens]
+        shared += ["--lr", "6e-4", "--warmup", 150]
 
-        def final_loss(flags: list[str]) -> float:
-            settings = ["--tokenizer", args.tokenizer, "--lr", "6e-4", "--warmup", "150", *flags]
-            return train(args, Path(name), args.tokens, settings, 1)[-1].loss
+        def final_losses(flags: list[str]) -> list[float]:
+            return [corpus.train("val", *shared, *flags, "--seed", seed).loss for seed in SEEDS]
 
-        seeds = [final_loss(flags) for flags in SEEDS]
-        narrower = {" ".join(flags): final_loss(flags) for flags in NARROWER}
-    print(f"Three seeds end from {min(seeds):.4f} to {max(seeds):.4f}")
-    for flags, loss in narrower.items():
-        verdict = "within" if min(seeds) <= loss <= max(seeds) else "outside"
-        print(f"{flags}: {loss:.4f}, {loss / seeds[0] - 1:+.2%} from seed 0, {verdict} that range")
+        default = final_losses([])
+        narrower = {" ".join(flags): final_losses(flags) for flags in NARROWER}
+    print(f"The default's seeds end from {min(default):.4f} to {max(default):.4f}")
+    for flags, losses in narrower.items():
+        mean = statistics.mean(losses)
+        verdict = "within" if min(default) <= mean <= max(default) else "outside"
+        changes = ", ".join(f"{a / b - 1:+.2%}" for a, b in zip(losses, default, strict=True))
+        print(f"{flags}: the mean is {mean:.4f}, {verdict} that range. By seed: {changes}")
 
 
 if __name__ == "__main__":

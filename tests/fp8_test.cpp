@@ -209,6 +209,29 @@ TEST_P(Fp8, AnAdaptersGradientsAreThoseOfTheQuantisedReference) {
   }
 }
 
+// Most scales start from a peak of 0 here, and the tensors then grow many times in a step.
+TEST_P(Fp8, WeightsThatStartAtZeroLearnAsFastAsWithoutIt) {
+  const Batch batch = random_batch(kQwen3, 2, 64);
+  const auto losses_with = [&](bool fp8) {
+    Compute on = compute();
+    on.fp8 = fp8;
+    Engine engine(on, zero_initialised(kQwen3, 0), {.batch = 2, .seq = 64, .muon = MuonSettings()});
+    std::vector<double> losses;
+    engine.run(
+        12, [&](int64_t) -> const Batch& { return batch; },
+        {.decay = Decay::kConstant, .peak = 2e-3},
+        [&](const StepResult& result) { losses.push_back(result.loss); });
+    const HostWeights gradients = lab::download_gradients(*on.backend, engine.state().weights);
+    for (const Parameter& parameter : gradients.parameters())
+      EXPECT_GT(lab::rms_of(gradients[parameter]), 0) << parameter.name();
+    return losses;
+  };
+  const std::vector<double> plain = losses_with(false);
+  const std::vector<double> narrow = losses_with(true);
+  // The scales follow their tensors a step late, so that is the most that FP8 may fall behind.
+  EXPECT_LT(narrow.back(), plain[plain.size() - 2]);
+}
+
 INSTANTIATE_TEST_SUITE_P(On, Fp8, testing::Values(kCpu, kGpuBf16),
                          testing::PrintToStringParamName());
 

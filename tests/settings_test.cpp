@@ -23,7 +23,7 @@ Setting::Values another_value(const Setting& setting) {
     case Setting::Type::kTexts:
       return {"a", "b"};
     case Setting::Type::kReal:
-      return {setting.name == "--rank-timeout" ? "7" : "0.123456"};
+      return {setting.name == "--rank-timeout" || setting.name == "--tokens" ? "7" : "0.123456"};
     default:
       return {"7"};
   }

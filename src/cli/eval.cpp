@@ -22,6 +22,7 @@ struct EvalFlags {
   ExampleOptions examples;
   int64_t batch = 4;
   std::optional<int64_t> seq;
+  DocumentMaskChoice document_mask = DocumentMaskChoice::kAuto;
   ComputeFlags compute;
 };
 
@@ -30,15 +31,6 @@ struct Loss {
   int64_t bytes;  ///< Of the text that was scored.
 };
 
-template <class Data>
-Evaluation loss_on(const Data& data, const ModelSource& model, int64_t seq,
-                   const EvalFlags& flags) {
-  return with_loaded_model(flags.compute.open(), model,
-                           [&](Executor& executor, const Weights& weights) {
-                             return evaluate(executor, weights, data, flags.batch, seq);
-                           });
-}
-
 Loss loss_on_text(const std::vector<Path>& files, const Tokenizer& tokenizer,
                   const ModelSource& model, const EvalFlags& flags) {
   reject_example_settings(flags.examples);
@@ -46,11 +38,17 @@ Loss loss_on_text(const std::vector<Path>& files, const Tokenizer& tokenizer,
   const TokenStream stream(files, tokenizer, model.config().vocab, flags.text.reading);
   if (stream.size() < 2)
     reject("--data {} has {} tokens; expected at least 2", flags.data[0], stream.size());
-  return {loss_on(stream, model, seq, flags), scored_bytes(stream, tokenizer)};
+  std::optional<DocumentMask> mask;
+  if (flags.document_mask == DocumentMaskChoice::kOn) mask.emplace(tokenizer);
+  const auto score = [&](Executor& executor, const Weights& weights) {
+    return evaluate(executor, weights, stream, flags.batch, seq, {}, mask);
+  };
+  return {with_loaded_model(flags.compute.open(), model, score), scored_bytes(stream, tokenizer)};
 }
 
 Examples examples_in(const std::vector<Path>& files, const Tokenizer& tokenizer,
                      const ModelSource& model, const EvalFlags& flags) {
+  check_mask_for_examples(flags.document_mask);
   const Config& config = model.config();
   const int64_t longest_row = resolve_seq(flags.seq, config, config.context);
   Examples examples =
@@ -68,8 +66,11 @@ Loss loss_on_examples(const Examples& examples, const ModelSource& model, const 
   const ExampleCounts counts = examples.counts();
   const int64_t usual =
       std::clamp<int64_t>(counts.tokens, counts.longest, std::max<int64_t>(counts.longest, 1024));
-  return {loss_on(examples, model, resolve_seq(flags.seq, model.config(), usual), flags),
-          scored_bytes(examples)};
+  const int64_t seq = resolve_seq(flags.seq, model.config(), usual);
+  const auto score = [&](Executor& executor, const Weights& weights) {
+    return evaluate(executor, weights, examples, flags.batch, seq);
+  };
+  return {with_loaded_model(flags.compute.open(), model, score), scored_bytes(examples)};
 }
 
 std::string describe_score(std::string_view name, const Score& score, bool json) {
@@ -135,6 +136,8 @@ int run_eval(const EvalFlags& flags) {
   if (flags.data.empty() && flags.hellaswag.empty() && flags.choices.empty())
     reject("--data, --choices or --hellaswag is required (see --help)");
   if (flags.exact_match && flags.data.empty()) reject("--exact-match needs --data");
+  if (flags.document_mask != DocumentMaskChoice::kAuto && flags.data.empty())
+    reject("--document-mask needs --data");
   const auto on_data = flags.exact_match ? measure_exact_match : measure_loss;
   fmt::print("{}\n", flags.data.empty() ? measure_choices(flags) : on_data(flags));
   return 0;
@@ -162,6 +165,10 @@ void add_eval(Command& program) {
   command.number(
       "--seq", flags->seq, kExtent,
       "Tokens in a window. Default: the model's context, up to 1024 or the longest example");
+  command.settings(
+      {Setting::choice("--document-mask", flags->document_mask, kDocumentMaskNames)},
+      {{"--document-mask",
+        "on hides the documents in a window from each other, as a k preset's run does"}});
   declare_examples(command, flags->examples);
   declare_text(command, flags->text);
   flags->compute.declare(command);

@@ -20,15 +20,28 @@ struct TrainFlags {
 void declare_run(Command& command, TrainFlags& flags) {
   const SettingsTable table = table_of(flags.settings);
   command.section(kDataSection);
-  command.settings(table, {{"--weights", "Each --data's share of the rows. Default: by size"}});
+  command.settings(
+      table,
+      {{"--weights", "Each --data's share of the rows. Default: by size"},
+       {"--document-mask",
+        "Whether documents that share a row are hidden from each other. auto is on for a k preset"},
+       {"--init",
+        "For fresh weights. zero starts the head and each block's output at 0, and is a k preset's "
+        "auto"}});
   command.section("The run");
   command.settings(
       table,
       {{"--out", "The run directory. Default: runs/DATE-TIME"},
        {"--resume",
         "Go on from --out's last checkpoint, if it has one. Flags left out stay as they were"},
-       {"--steps", "Default: one pass over the data, or up to three for trained weights"},
+       {"--steps",
+        "Default: one pass over the data, or up to three for trained weights, or four for a k "
+        "preset"},
        {"--epochs", "Passes over the data, in the place of --steps"},
+       {"--tokens", "A budget of tokens, such as 2e9. Without --model, it chooses a k preset"},
+       {"--minutes",
+        "A budget of time for the steps, of which kiln times a few first. It also chooses a k "
+        "preset"},
        {"--dry-run", "Say what the run would do, and stop"}});
   command.text("--config", flags.config, "A TOML file of these settings, which flags override");
   command.section("The learning rate");
@@ -36,7 +49,7 @@ void declare_run(Command& command, TrainFlags& flags) {
       table,
       {{"--lr",
         "The peak rate. Default: 6e-4, or 5e-5 for trained weights. With --lora, up to 1e-3 by the "
-        "model's width"},
+        "model's width. A k preset has its own, and its own optimizer, schedule and step"},
        {"--warmup", "Steps. Default: 5% of --steps"},
        {"--schedule", "What follows the warm-up"},
        {"--final-lr-fraction", "Where the decay ends, as a share of --lr"}});
@@ -44,15 +57,19 @@ void declare_run(Command& command, TrainFlags& flags) {
 
 void declare_upkeep(Command& command, const SettingsTable& table) {
   command.section(kOptimizerSection);
-  command.settings(table,
-                   {{"--muon-lr-factor",
-                     "Muon's rate, in multiples of --lr. Default: 8, or 1 for trained weights"},
-                    {"--weight-decay", "On matrices and embeddings"},
-                    {"--beta1", "AdamW's decay of the mean"},
-                    {"--beta2", "AdamW's decay of the square"},
-                    {"--clip", "The largest gradient norm; 0 for no limit"},
-                    {"--skip-loss-z", "Skip a step whose loss has a higher z-score; 0 for none"},
-                    {"--skip-norm-z", "The same for the gradient's norm"}});
+  command.settings(
+      table,
+      {{"--muon-lr-factor",
+        "Muon's rate, in multiples of --lr. Default: 8, or 1 for trained weights or a k preset"},
+       {"--embedding-lr-factor",
+        "The embeddings' rate, in multiples of --lr. Default: 1, or 10 for a k preset"},
+       {"--head-lr-factor", "The same for a head that is not tied. Default: 1"},
+       {"--weight-decay", "On matrices and embeddings"},
+       {"--beta1", "AdamW's decay of the mean"},
+       {"--beta2", "AdamW's decay of the square"},
+       {"--clip", "The largest gradient norm; 0 for no limit"},
+       {"--skip-loss-z", "Skip a step whose loss has a higher z-score; 0 for none"},
+       {"--skip-norm-z", "The same for the gradient's norm"}});
   command.section("Validation and samples");
   command.settings(
       table,

@@ -28,14 +28,15 @@ KILN_SIMD void update_piece(const AdamW& op, AdamWRule rule, int64_t first, int6
 
 bool adamw(Call& call, const AdamW& op) {
   if (call.dry() || !std::isfinite(*op.norm.as<float>())) return true;
-  const AdamWRule rule = AdamWRule::at(op.settings, *op.clock);
+  const AdamWRule rule = AdamWRule::at(op.settings, *op.clock, op.rate_factor);
   for_pieces(op.master.size(), kPiece,
              [&](int64_t first, int64_t count) { update_piece(op, rule, first, count); });
   return true;
 }
 
 const Registration<Variant> kVariants([] {
-  return in_tier(Tier::kCpu, {variant("cpu", adamw, {"rounded", "settings", "clock"})});
+  return in_tier(Tier::kCpu,
+                 {variant("cpu", adamw, {"rounded", "settings", "clock", "rate_factor"})});
 });
 
 }  // namespace

@@ -8,6 +8,7 @@
 #include "formats/hf_model.h"
 #include "formats/hf_names.h"
 #include "formats/llmc_model.h"
+#include "model/presets.h"
 #include "system/log.h"
 
 namespace kiln {
@@ -51,6 +52,13 @@ ModelSource::ModelSource(const std::string& spec) {
   attach_adapter(folder);
 }
 
+ModelSource ModelSource::of_k_preset(int64_t depth, int64_t vocab) {
+  ModelSource source;
+  source.spec_ = k_preset_name(depth);
+  source.config_ = k_preset(depth, vocab);
+  return source;
+}
+
 // A folder may hold a whole model too. Transformers then also takes the adapter.
 bool ModelSource::is_adapter() const { return !hub_ && !path_.empty() && is_adapter_folder(path_); }
 
@@ -69,10 +77,11 @@ void ModelSource::open(const std::string& spec) {
     config_ = read_hf_config(path_ / kHfConfigName).config;
   } else {
     reject(
-        "--model {}: no such file or folder, and not a preset ({}), a hub id such as "
+        "--model {}: no such file or folder, and not a preset ({}, or k{} to k{} in steps of 2), a "
+        "hub id such as "
         "openai-community/gpt2, or a shape such as "
         "layers=2,heads=2,channels=64,context=64",
-        spec_, preset_names());
+        spec_, gpt2_preset_names(), kLeastDepth, kMostDepth);
   }
 }
 
@@ -144,6 +153,8 @@ void ModelSource::open_file() {
   }
   config_ = stored_.config;
 }
+
+bool ModelSource::is_k_preset() const { return is_fresh() && k_preset_depth(spec_); }
 
 void ModelSource::set_default_vocab(int64_t vocab) {
   if (is_fresh() && stored_.hf_config.empty())

@@ -13,6 +13,8 @@ namespace kiln {
 class ModelSource {
  public:
   explicit ModelSource(const std::string& spec);
+  /// The preset, even if there is a folder of its name.
+  [[nodiscard]] static ModelSource of_k_preset(int64_t depth, int64_t vocab);
 
   /// Serves a shape that names no vocabulary.
   void set_default_vocab(int64_t vocab);
@@ -37,6 +39,7 @@ class ModelSource {
 
   [[nodiscard]] const Config& config() const { return config_; }
   [[nodiscard]] bool is_fresh() const { return path_.empty() && !adapter_; }
+  [[nodiscard]] bool is_k_preset() const;
   /// The seed matters only for a fresh model. A tensor that is not finite is rejected when it is
   /// read. An attached adapter is merged, unless it is to be trained.
   [[nodiscard]] WeightSource weights(uint64_t seed) const;
@@ -46,6 +49,8 @@ class ModelSource {
   [[nodiscard]] std::optional<Tokenizer> tokenizer() const;
 
  private:
+  ModelSource() = default;
+
   void open(const std::string& spec);
   void open_folder();
   /// Whether `open` has found an adapter's folder, of which it reads nothing.

@@ -14,12 +14,15 @@ namespace {
 
 /// Over each token after the first.
 double summed_loss(Executor& executor, const Weights& weights, const TokenStream& stream,
-                   int64_t batch, int64_t seq) {
+                   int64_t batch, int64_t seq, const std::optional<DocumentMask>& mask) {
   const int64_t scored = stream.size() - 1;
   const Tensor tokens = host_tensor({std::min(batch, ceil_div(scored, seq)), seq}, DType::kI32);
   const Tensor targets = host_tensor(tokens.shape(), DType::kI32);
+  const auto score = [&, rows = Batch{tokens, targets}] {
+    return losses_of(executor, weights, mask ? mask->applied_to(rows) : rows);
+  };
   if (executor.dry()) {
-    std::ignore = losses_of(executor, weights, {tokens, targets});
+    std::ignore = score();
     return 0;
   }
   double total = 0;
@@ -30,7 +33,7 @@ double summed_loss(Executor& executor, const Weights& weights, const TokenStream
     std::fill_n(targets.as<int32_t>(), targets.size(), kNoTarget);
     stream.read(first, elements<int32_t>(tokens).first(count));
     stream.read(first + 1, elements<int32_t>(targets).first(count));
-    const Tensor losses = losses_of(executor, weights, {tokens, targets});
+    const Tensor losses = score();
     total = std::accumulate(losses.as<float>(), losses.as<float>() + count, total);
     if (first + count < scored)
       status.update(fmt::format("evaluating: {} of {} tokens", first + count, scored));
@@ -71,7 +74,8 @@ Tensor losses_of(Executor& executor, const Weights& weights, const Batch& host) 
 }
 
 Evaluation evaluate(Executor& executor, const Weights& weights, const TokenStream& stream,
-                    int64_t batch, int64_t seq, const distributed::ProcessGroup& group) {
+                    int64_t batch, int64_t seq, const distributed::ProcessGroup& group,
+                    const std::optional<DocumentMask>& mask) {
   const int64_t scored = stream.size() - 1;
   if (scored < 1) reject("evaluation needs at least 2 tokens, found {}", stream.size());
   double total = 0;
@@ -80,7 +84,7 @@ Evaluation evaluate(Executor& executor, const Weights& weights, const TokenStrea
     if (windows.count == 0) return;
     const int64_t first = windows.first * seq;
     const int64_t count = std::min(windows.count * seq, scored - first);
-    total = summed_loss(executor, weights, stream.slice(first, count + 1), batch, seq);
+    total = summed_loss(executor, weights, stream.slice(first, count + 1), batch, seq, mask);
   };
   if (executor.dry()) {
     score_own_windows();

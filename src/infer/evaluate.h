@@ -1,5 +1,6 @@
 #pragma once
 
+#include "data/document_mask.h"
 #include "data/examples.h"
 #include "data/token_stream.h"
 #include "distributed/process_group.h"
@@ -19,7 +20,8 @@ struct Evaluation {
 /// The group's ranks split the windows. A dry run only takes the memory.
 [[nodiscard]] Evaluation evaluate(Executor& executor, const Weights& weights,
                                   const TokenStream& stream, int64_t batch, int64_t seq,
-                                  const distributed::ProcessGroup& group = {});
+                                  const distributed::ProcessGroup& group = {},
+                                  const std::optional<DocumentMask>& mask = {});
 
 /// The same for the scored tokens of examples, which are packed into rows of `seq`.
 [[nodiscard]] Evaluation evaluate(Executor& executor, const Weights& weights,

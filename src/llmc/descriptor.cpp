@@ -5,6 +5,7 @@
 #include "core/check.h"
 #include "core/host_tensor.h"
 #include "llmc/random.h"
+#include "model/presets.h"
 
 namespace kiln::llmc {
 namespace {
@@ -31,10 +32,8 @@ Config config_of(const std::string& descriptor) {
   }
   const std::string preset =
       descriptor.starts_with("gpt2:") ? descriptor.substr(descriptor.find(':') + 1) : descriptor;
-  if (const auto config =
-          preset.find('=') == std::string::npos ? parse_config(preset, kGpt2Vocab) : std::nullopt)
-    return *config;
-  reject("-e {}: expected a .bin file, or one of {}{}", descriptor, preset_names(), sizes);
+  if (const std::optional<Config> config = gpt2_preset(preset)) return *config;
+  reject("-e {}: expected a .bin file, or one of {}{}", descriptor, gpt2_preset_names(), sizes);
 }
 
 WeightSource initial_weights(const Config& config) {

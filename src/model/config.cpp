@@ -8,23 +8,10 @@
 #include "core/check.h"
 #include "core/parse.h"
 #include "model/parameter_table.h"
+#include "model/presets.h"
 
 namespace kiln {
 namespace {
-
-struct Preset {
-  std::string_view name;
-  int64_t layers, heads, channels;
-};
-constexpr std::array<Preset, 8> kPresets{{{"d6", 6, 6, 384},
-                                          {"d12", 12, 12, 768},
-                                          {"d24", 24, 16, 1024},
-                                          {"d36", 36, 20, 1280},
-                                          {"d48", 48, 25, 1600},
-                                          {"d60", 60, 30, 1920},
-                                          {"d72", 72, 30, 2880},
-                                          {"d84", 84, 36, 3456}}};
-constexpr int64_t kPresetContext = 1024;
 
 template <class Number>
 struct Range {
@@ -258,11 +245,9 @@ std::string to_string(const Config& config) {
 }
 
 std::optional<Config> parse_config(std::string_view spec, int64_t default_vocab) {
-  for (const Preset& preset : kPresets) {
-    if (spec == preset.name) {
-      return Config{preset.layers, preset.heads, preset.channels, kPresetContext, kGpt2Vocab};
-    }
-  }
+  if (const std::optional<Config> preset = gpt2_preset(spec)) return preset;
+  if (const std::optional<int64_t> depth = k_preset_depth(spec))
+    return k_preset(*depth, default_vocab);
   if (spec.find('=') == std::string_view::npos) return std::nullopt;
   ShapeText shape(spec);
   const auto read = [&](std::string_view name, auto& field, const auto& range) {
@@ -276,14 +261,6 @@ std::optional<Config> parse_config(std::string_view spec, int64_t default_vocab)
   shape.reject_the_rest();
   config.validate(fmt::format("model '{}'", spec));
   return config;
-}
-
-std::string preset_names() {
-  std::string names;
-  for (const Preset& preset : kPresets) {
-    names += fmt::format("{}{}", names.empty() ? "" : ", ", preset.name);
-  }
-  return names;
 }
 
 }  // namespace kiln

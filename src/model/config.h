@@ -74,11 +74,9 @@ struct Config {
 /// out.
 [[nodiscard]] std::string to_string(const Config& config);
 
-/// Reads a preset (`d12`) or a shape (`layers=2,heads=2,channels=64,context=64`). A shape with no
-/// `vocab` gets `default_vocab`. Returns nothing for text that is neither.
+/// Reads a preset (`d12`, `k12`) or a shape (`layers=2,heads=2,channels=64,context=64`). A k
+/// preset, and a shape with no `vocab`, get `default_vocab`. Returns nothing for text that is
+/// neither.
 [[nodiscard]] std::optional<Config> parse_config(std::string_view spec, int64_t default_vocab);
-
-/// For messages.
-[[nodiscard]] std::string preset_names();
 
 }  // namespace kiln

@@ -30,6 +30,19 @@ void add_low_rank(const Tensor& matrix, float scale, const Tensor& b, const Tens
   }
 }
 
+WeightSource drawn_weights(const Config& config, uint64_t seed,
+                           const std::function<float(const Parameter&)>& deviation_of) {
+  return {config, [seed, deviation_of](const Parameter& parameter) {
+            if (parameter.is_adapter()) return fresh_adapter(parameter, seed);
+            Tensor values = constant_start(parameter);
+            if (const float deviation = deviation_of(parameter); deviation > 0) {
+              fill_normal(values.as<float>(), values.size(), deviation,
+                          Random(seed, Purpose::kInit, 0, parameter.index));
+            }
+            return values;
+          }};
+}
+
 }  // namespace
 
 float initial_deviation(Role role, const Config& config) {
@@ -59,15 +72,19 @@ Tensor fresh_adapter(const Parameter& parameter, uint64_t seed) {
 }
 
 WeightSource fresh_weights(const Config& config, uint64_t seed) {
-  return {config, [config, seed](const Parameter& parameter) {
-            if (parameter.is_adapter()) return fresh_adapter(parameter, seed);
-            Tensor values = constant_start(parameter);
-            if (const float deviation = initial_deviation(parameter.role, config); deviation > 0) {
-              fill_normal(values.as<float>(), values.size(), deviation,
-                          Random(seed, Purpose::kInit, 0, parameter.index));
-            }
-            return values;
-          }};
+  return drawn_weights(config, seed, [config](const Parameter& parameter) {
+    return initial_deviation(parameter.role, config);
+  });
+}
+
+WeightSource zero_initialised(const Config& config, uint64_t seed) {
+  return drawn_weights(config, seed, [config](const Parameter& parameter) {
+    if (parameter.role == Role::kMatrix)
+      return 1 / std::sqrt(static_cast<float>(parameter.shape[-1]));
+    if (parameter.role != Role::kEmbedding) return 0.0F;
+    // As a head, an embedding of this size would start with huge logits.
+    return config.tied ? initial_deviation(parameter.role, config) : 1;
+  });
 }
 
 WeightSource with_vocab(WeightSource source, int64_t vocab) {

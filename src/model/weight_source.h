@@ -25,6 +25,10 @@ struct WeightSource {
 /// GPT-2's initialisation, which serves all families.
 [[nodiscard]] WeightSource fresh_weights(const Config& config, uint64_t seed);
 
+/// The head and the matrices that write to the residual stream are zero, so that each block starts
+/// as the identity and each token as equally likely. The others keep the scale of their inputs.
+[[nodiscard]] WeightSource zero_initialised(const Config& config, uint64_t seed);
+
 /// The same model with more tokens. Each new row is the mean of the old ones, so that a new token
 /// starts out unremarkable, and the old ones' probabilities hardly change.
 [[nodiscard]] WeightSource with_vocab(WeightSource source, int64_t vocab);

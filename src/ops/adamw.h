@@ -33,6 +33,7 @@ struct AdamW {
   Tensor grad, norm, decays, m, v, master, rounded;
   AdamWSettings settings{};
   const StepClock* clock = nullptr;
+  float rate_factor = 1;  ///< It multiplies the clock's rate for the update, but not for the decay.
 
   auto fields() {
     return std::array{in("grad", grad),
@@ -43,7 +44,8 @@ struct AdamW {
                       out("master", master, true),
                       optional(out("rounded", rounded)),
                       setting("settings", true),
-                      setting("clock", clock)};
+                      setting("clock", clock),
+                      setting("rate_factor", rate_factor != 1)};
   }
   static double flops() { return 0; }
   /// Stochastic rounding may go to the farther neighbour.
@@ -55,14 +57,15 @@ struct AdamW {
 /// AdamW's arithmetic for one step, shared by the back ends.
 struct AdamWRule {
   AdamWSettings settings;
-  float step_size = 0;     ///< lr / (1 − β1ᵗ)
+  float step_size = 0;     ///< lr · rate_factor / (1 − β1ᵗ)
   float v_correction = 0;  ///< 1 / (1 − β2ᵗ)
   float shrink = 0;        ///< lr · weight decay
   Random rounding;
 
-  static AdamWRule at(const AdamWSettings& settings, const StepClock& clock) {
+  static AdamWRule at(const AdamWSettings& settings, const StepClock& clock, float rate_factor) {
     const auto t = static_cast<double>(clock.step + 1);
-    return {settings, static_cast<float>(clock.learning_rate / (1 - std::pow(settings.beta1, t))),
+    const float rate = clock.learning_rate * rate_factor;
+    return {settings, static_cast<float>(rate / (1 - std::pow(settings.beta1, t))),
             static_cast<float>(1 / (1 - std::pow(settings.beta2, t))),
             clock.learning_rate * settings.weight_decay,
             Random(clock.seed, Purpose::kRounding, clock.step)};

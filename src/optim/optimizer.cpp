@@ -31,15 +31,32 @@ Optimizer::Optimizer(const Compute& compute, const Executor& executor, const Par
     weights_.fp32_vectors = needs_copy ? floats(vectors_.count) : part_of(master_, vectors_);
   }
   exp_avg_ = executor.allocate({partition_.size()}, settings.state);
-  adamw_.count =
+  // Muon's matrices come last, so AdamW has the stretch before them.
+  const int64_t adamw_end =
       settings.muon ? partition_.own_region(Layout::kFirstBlock).first : partition_.size();
-  exp_avg_sq_ = executor.allocate({std::max(adamw_.count, kParameterGranule)}, settings.state);
+  exp_avg_sq_ = executor.allocate({std::max(adamw_end, kParameterGranule)}, settings.state);
   decays_ = executor.allocate({exp_avg_sq_.size() / kParameterGranule}, DType::kU8);
   for (const Parameter& parameter : table.parameters) {
     if (parameter.trainable && parameter.decays() && keeps(Part::kExpAvgSq, parameter))
       decaying_.push_back(partition_.share_of(parameter).own);
   }
+  find_adamw_groups(adamw_end);
   if (settings.muon) find_muon_groups(table);
+}
+
+void Optimizer::find_adamw_groups(int64_t end) {
+  const Span head = partition_.own_region(Layout::kHead);
+  const RateFactors& factors = settings_.rate_factors;
+  for (const AdamWGroup& group :
+       {AdamWGroup{partition_.own_region(Layout::kEmbeddings), factors.embedding},
+        AdamWGroup{head, factors.head}, AdamWGroup{{head.end(), end - head.end()}, 1}}) {
+    if (group.own.count == 0) continue;
+    if (adamw_groups_.empty() || adamw_groups_.back().rate_factor != group.rate_factor) {
+      adamw_groups_.push_back(group);
+    } else {
+      adamw_groups_.back().own.count += group.own.count;
+    }
+  }
 }
 
 void Optimizer::find_muon_groups(const ParameterTable& table) {
@@ -119,10 +136,11 @@ void Optimizer::finish_reducing(Executor& executor, const Tensor& norm) const {
 }
 
 void Optimizer::update(Executor& executor, const Tensor& norm, const StepClock& clock) const {
-  if (adamw_.count > 0) {
-    executor.run(AdamW{part_of(own_grads_, adamw_), norm, decays_, part_of(exp_avg_, adamw_),
-                       exp_avg_sq_, part_of(master_, adamw_), part_of(rounded_, adamw_),
-                       settings_.adamw, &clock});
+  for (const auto& [own, rate_factor] : adamw_groups_) {
+    const Span granules{own.first / kParameterGranule, own.count / kParameterGranule};
+    executor.run(AdamW{part_of(own_grads_, own), norm, part_of(decays_, granules),
+                       part_of(exp_avg_, own), part_of(exp_avg_sq_, own), part_of(master_, own),
+                       part_of(rounded_, own), settings_.adamw, &clock, rate_factor});
   }
   run_muon(executor, norm, clock);
 }

@@ -9,12 +9,19 @@
 
 namespace kiln {
 
+/// Learning rates, as multiples of the schedule's. A head that is tied has the embedding's.
+struct RateFactors {
+  float embedding = 1;
+  float head = 1;
+};
+
 struct OptimizerSettings {
   AdamWSettings adamw{};
   std::optional<MuonSettings> muon{};  ///< For the blocks' matrices, in AdamW's place.
   bool fp32_norms = true;  ///< Otherwise the norms use the rounded weights, like the other layers.
   /// With bf16 the moments are in bf16, and the working weights are the only ones.
   DType state = DType::kF32;
+  RateFactors rate_factors{};
 };
 
 /// Owns the trainable parameters, their gradients, and this rank's share of the master weights and
@@ -68,8 +75,15 @@ class Optimizer {
     std::vector<Matrix> matrices;
   };
 
+  /// A stretch of the own layout that one AdamW op updates.
+  struct AdamWGroup {
+    Span own;
+    float rate_factor;
+  };
+
   [[nodiscard]] const Tensor& tensor_of(Part part) const;
   [[nodiscard]] bool keeps(Part part, const Parameter& parameter) const;
+  void find_adamw_groups(int64_t end);
   void find_muon_groups(const ParameterTable& table);
 
   OptimizerSettings settings_;
@@ -79,9 +93,9 @@ class Optimizer {
   Tensor grads_;
   // These are in the own layout. If the state is in the working precision, nothing is rounded.
   Tensor own_grads_, rounded_, master_, exp_avg_;
-  Span adamw_;  ///< Muon's matrices come last, so AdamW has the stretch before them.
   Tensor exp_avg_sq_, decays_;
   std::vector<Span> decaying_;
+  std::vector<AdamWGroup> adamw_groups_;
   std::vector<MuonGroup> muon_groups_;
 };
 

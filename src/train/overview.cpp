@@ -40,6 +40,10 @@ std::string overview_of(const RunPlan& plan) {
     text += fmt::format("LoRA of rank {} with alpha {} trains {:.4g}M parameters\n",
                         config.lora.rank, config.lora.alpha, millions(config.trainable_count()));
   }
+  if (plan.starts_preset) {
+    text += fmt::format("The preset {} trains with {} at a rate of {:.3g}\n", plan.settings.model,
+                        plan.step.muon ? "Muon" : "AdamW", plan.schedule.peak);
+  }
   if (examples) text += describe(examples->train.counts(), plan.step.seq) + "\n";
   text += fmt::format("{} steps of {} × {} × {} tokens, ", plan.schedule.steps,
                       plan.step.micro_batches, plan.step.batch, plan.step.seq);
@@ -59,7 +63,8 @@ std::string overview_of(const RunPlan& plan) {
 
 Json overview_json(const RunPlan& plan) {
   const Config& config = plan.model.config();
-  Json json{{"parameters", config.without_lora().parameter_count()},
+  Json json{{"model", plan.settings.model},
+            {"parameters", config.without_lora().parameter_count()},
             {"trainable", config.trainable_count()},
             {"steps", plan.schedule.steps},
             {"steps_per_epoch", plan.steps_per_epoch},

@@ -11,10 +11,10 @@ namespace {
 
 using Resumed = RunDirectory::Resumed;
 
-/// If one of these changed, a step would get other rows, or the saved state would not fit.
-constexpr std::array<std::string_view, 8> kFixedFlags{
-    "--seq",  "--tokens-per-step", "--seed",     "--optimizer",
-    "--lora", "--rslora",          "--quantize", "--train-embeddings"};
+/// If one of these changed, a step would get other rows, or the saved state would not match it.
+constexpr std::array<std::string_view, 10> kFixedFlags{
+    "--seq",      "--tokens-per-step",  "--seed", "--optimizer",    "--lora", "--rslora",
+    "--quantize", "--train-embeddings", "--init", "--document-mask"};
 
 /// These say only where and how a run is carried out. A job that is queued again may change them,
 /// and must still find that its run is finished.

@@ -141,6 +141,7 @@ void add_validation(const TokenStream& all, const std::vector<DataSource>& sourc
 
 void add_examples(const TrainSettings& settings, const RunSources& sources, ModelSource& model,
                   const std::optional<RunDirectory::Resumed>& resumed, RunData& data) {
+  check_mask_for_examples(settings.document_mask);
   const RunExamples& examples =
       data.examples.emplace(open_run_examples(settings, sources, data.tokenizer, model.config()));
   const Tokenizer& for_chats = examples.train.tokenizer;

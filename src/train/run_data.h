@@ -2,6 +2,7 @@
 
 // Opens a run's data, splits off the validation set, and identifies both by their tokens.
 
+#include "data/document_mask.h"
 #include "data/hellaswag.h"
 #include "data/loader.h"
 #include "train/run_directory.h"
@@ -27,6 +28,7 @@ struct RunData {
   /// What the rows are drawn from: each source with its share of --weights, or else just `train`.
   std::vector<WeightedStream> mixture;
   std::vector<ValidationSource> validation_sources;
+  std::optional<DocumentMask> document_mask;  ///< For text, in training and validation alike.
   std::vector<Question> hellaswag;
   int64_t seq = 0;  ///< Tokens in a row. Its default depends on how much data there is.
   /// The size and checksum of `train`, and the weights. A run stores this, and refuses to resume

@@ -8,11 +8,14 @@
 #include "infer/evaluate.h"
 #include "infer/generate.h"
 #include "infer/hellaswag.h"
+#include "model/presets.h"
 #include "system/log.h"
 #include "system/progress_counter.h"
+#include "train/advice.h"
+#include "train/preset_defaults.h"
 #include "train/progress.h"
 #include "train/resume.h"
-#include "train/step_size.h"
+#include "train/run_size.h"
 
 namespace kiln {
 namespace {
@@ -38,6 +41,11 @@ TrainSettings agreed_settings(const TrainSettings& requested, const RunDirectory
 }
 
 ModelSource open_model(const TrainSettings& settings, const RunDirectory& directory) {
+  // The smallest preset stands in, until the data and the device are known.
+  if (leaves_size_open(settings)) {
+    if (settings.lora.rank) reject("--lora needs a --model to adapt");
+    return ModelSource::of_k_preset(kLeastDepth, kGpt2Vocab);
+  }
   ModelSource model(settings.model);
   const auto& resumed = directory.resumed();
   if (resumed && resumed->snapshot.config().lora) model.attach_adapter(resumed->folder);
@@ -70,20 +78,18 @@ double default_rate(const Config& config, bool fine_tuning) {
   return fine_tuning ? 5e-5 : 6e-4;
 }
 
-/// By default a run is one epoch. Fine-tuning takes up to three, to get near 1000 steps.
-Schedule schedule_for(const TrainSettings& settings, const Config& config, int64_t steps_per_epoch,
-                      bool fine_tuning) {
-  constexpr int64_t kEnoughFineTuningSteps = 1000;
-  int64_t steps = settings.steps.value_or(
-      fine_tuning ? std::clamp(kEnoughFineTuningSteps, steps_per_epoch, 3 * steps_per_epoch)
-                  : steps_per_epoch);
-  if (settings.epochs) {
-    const double exact = *settings.epochs * static_cast<double>(steps_per_epoch);
-    steps =
-        std::max<int64_t>(std::llround(std::min(exact, static_cast<double>(kPositive.high))), 1);
-  }
+Schedule schedule_for(const TrainSettings& settings, const Config& config, bool fine_tuning) {
+  const int64_t steps = settings.steps.value_or(1);
   return {settings.schedule, settings.lr.value_or(default_rate(config, fine_tuning)),
           settings.final_lr_fraction, settings.warmup.value_or(steps / 20), steps};
+}
+
+/// An adapter's base is drawn again whenever it is loaded, and always in the usual way.
+void check_init(const TrainSettings& settings, const ModelSource& model) {
+  if (settings.init == InitChoice::kAuto) return;
+  if (!model.is_fresh()) reject("--init is for fresh weights, and {} is trained", settings.model);
+  if (settings.init == InitChoice::kZero && settings.lora.rank)
+    reject("--init zero and --lora exclude each other");
 }
 
 /// The opening of the validation text, or all of its first example that comes before the answer.
@@ -110,13 +116,16 @@ RunSettings stored_settings(const RunPlan& plan) {
     if (before.contains("--tokenizer")) flags.emplace("--tokenizer", before.at("--tokenizer"));
   }
   const Compute& compute = plan.compute;
-  return {std::move(flags),
-          {{"model shape", to_string(plan.model.config())},
-           {"data", plan.data.identity},
-           {"device", fmt::format("{}{} in {}", ranks_of(compute), compute.backend->info().name,
-                                  compute.precision())}},
-          DataRules::kLatest,
-          plan.schedule.rewarm};
+  RunSettings stored{std::move(flags),
+                     {{"model shape", to_string(plan.model.config())},
+                      {"data", plan.data.identity},
+                      {"device", fmt::format("{}{} in {}", ranks_of(compute),
+                                             compute.backend->info().name, compute.precision())}},
+                     DataRules::kLatest,
+                     plan.schedule.rewarm};
+  if (plan.step_milliseconds)
+    stored.facts[kStepTimeFact] = fmt::format("{}", *plan.step_milliseconds);
+  return stored;
 }
 
 void check_early_stopping(const TrainSettings& settings) {
@@ -171,8 +180,14 @@ RunPlan::RunPlan(const TrainSettings& requested, distributed::ProcessGroup proce
       directory(open_directory(requested, group)),
       settings(agreed_settings(requested, directory, group)),
       model(open_model(settings, directory)),
+      starts_preset(model.is_k_preset() && !directory.resumed() && !settings.lora.rank),
       data(open_run_data(settings, model, directory.resumed())) {
   const bool fine_tuning = !model.is_fresh();
+  const bool chose_warmup = settings.warmup.has_value();
+  check_init(settings, model);
+  if (starts_preset) settings = with_preset_defaults(settings);
+  if (settings.document_mask == DocumentMaskChoice::kOn && !data.examples)
+    data.document_mask.emplace(data.tokenizer);
   if (settings.lora.rank && data.has_untrained_tokens && !directory.resumed() &&
       !std::exchange(settings.lora.train_embeddings, true))
     notice_once("the embedding and the head train too, so that the model learns its new tokens");
@@ -193,10 +208,7 @@ RunPlan::RunPlan(const TrainSettings& requested, distributed::ProcessGroup proce
     settings.muon_lr_factor = fine_tuning ? 1 : 8;
   sample_tokens = settings.sample_tokens.value_or(data.tokenizer.is_bytes() ? 256 : 64);
 
-  step = fit_step(
-      settings, model.config(), compute,
-      [this](const StepSettings& sizes) { return device_bytes(sizes); }, group,
-      data.examples.has_value());
+  size_run(*this);
   settings.tokens_per_step = step.tokens();
   if (step.micro_batches % compute.ranks() != 0) {
     notice_once(fmt::format("{} ranks do not divide a step's {} micro-batches, so some will wait",
@@ -205,10 +217,7 @@ RunPlan::RunPlan(const TrainSettings& requested, distributed::ProcessGroup proce
 
   if (model.config().lora.quantization != Quantization::kNone) settings.recompute = step.recompute;
 
-  steps_per_epoch = data.examples ? ceil_div(data.examples->rows, step.rows())
-                                  : ceil_div(data.train.size() - 1, step.tokens());
-  schedule = schedule_for(settings, model.config(), steps_per_epoch, fine_tuning);
-  settings.steps = schedule.steps;
+  schedule = schedule_for(settings, model.config(), fine_tuning);
   settings.lr = schedule.peak;
   settings.warmup = schedule.warmup;
   val_every = settings.val_every.value_or(
@@ -221,6 +230,7 @@ RunPlan::RunPlan(const TrainSettings& requested, distributed::ProcessGroup proce
     schedule.rewarm = rewarm_for(schedule, *resumed);
   stored = stored_settings(*this);
   check_changes(*this);
+  advise_on(*this, chose_warmup);
 }
 
 Tokenizer RunPlan::saved_tokenizer() const {
@@ -240,10 +250,10 @@ bool RunPlan::stops_early(const std::optional<BestModel>& best_so_far, int64_t s
 
 OtherWork RunPlan::other_work(const StepSettings& sizes) const {
   return [this, sizes](Executor& executor, const Weights& weights) {
-    std::ignore =
-        data.examples
-            ? evaluate(executor, weights, data.examples->validation, sizes.batch, sizes.seq, group)
-            : evaluate(executor, weights, data.validation, sizes.batch, sizes.seq, group);
+    std::ignore = data.examples ? evaluate(executor, weights, data.examples->validation,
+                                           sizes.batch, sizes.seq, group)
+                                : evaluate(executor, weights, data.validation, sizes.batch,
+                                           sizes.seq, group, data.document_mask);
     std::ignore = score_hellaswag(executor, weights, data.hellaswag, group);
     if (sample_tokens > 0) std::ignore = sample(executor, weights);
   };

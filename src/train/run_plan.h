@@ -40,11 +40,13 @@ struct RunPlan {
   RunDirectory directory;
   TrainSettings settings;  ///< As they are stored, with the defaults that were worked out.
   ModelSource model;
+  bool starts_preset;  ///< It is a new run of a k preset, which has defaults of its own.
   RunData data;
   Compute compute;
   StepSettings step;
   Schedule schedule;
   int64_t steps_per_epoch = 0;
+  std::optional<double> step_milliseconds;  ///< As they were timed for --minutes.
   int64_t val_every = 0;
   int64_t sample_tokens = 0;
   RunSettings stored;  ///< What goes into run.json and each checkpoint.

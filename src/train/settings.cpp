@@ -16,20 +16,20 @@ constexpr std::array<std::string_view, 5> kFormatNames{"auto", "text", "jsonl", 
 constexpr std::array<std::string_view, 3> kBareIdNames{"auto", "uint16", "uint32"};
 constexpr std::array<std::string_view, 2> kOptimizerNames{"adamw", "muon"};
 constexpr std::array<std::string_view, 2> kStateNames{"fp32", "bf16"};
+constexpr std::array<std::string_view, 3> kInitNames{"auto", "normal", "zero"};
 
 constexpr Bounds<float> kMomentum{0, 0.99999F};
 constexpr Bounds<float> kLimit{0, 1e9F};
+constexpr Bounds<double> kFactor{0, 1e6};
 
-/// Returns the names of the settings that the user has set, to a new value or explicitly.
-std::set<std::string> chosen_names(TrainSettings& settings) {
-  TrainSettings defaults;
-  const SettingsTable default_rows = table_of(defaults);
-  const SettingsTable rows = table_of(settings);
-  std::set<std::string> names = settings.given;
-  for (std::size_t i = 0; i < rows.size(); ++i) {
-    if (rows[i].get() != default_rows[i].get()) names.insert(rows[i].name);
-  }
-  return names;
+/// Returns those that are set of the flags which say how long a run is.
+std::vector<std::string> length_flags(const TrainSettings& settings) {
+  std::vector<std::string> flags;
+  if (settings.epochs) flags.emplace_back("--epochs");
+  if (settings.steps) flags.emplace_back("--steps");
+  if (settings.tokens) flags.emplace_back("--tokens");
+  if (settings.minutes) flags.emplace_back("--minutes");
+  return flags;
 }
 
 /// Leaves the first choice out of the stored settings, so that a run from before the flag shows no
@@ -75,6 +75,7 @@ SettingsTable table_of(TextSettings& settings) {
 SettingsTable table_of(TrainSettings& settings) {
   SettingsTable table{
       Setting::text("--model", settings.model).with_scope(Scope::kPath),
+      later_choice("--init", settings.init, kInitNames),
       Setting::texts("--data", settings.data).with_scope(Scope::kPath),
       Setting::numbers("--weights", settings.weights, {0, 1e15}),
       Setting::texts("--val", settings.val).with_scope(Scope::kPath),
@@ -83,6 +84,7 @@ SettingsTable table_of(TrainSettings& settings) {
       Setting::number_or_auto("--batch", settings.batch, kExtent),
       Setting::number("--seq", settings.seq, kExtent),
       Setting::number("--tokens-per-step", settings.tokens_per_step, kPositive),
+      later_choice("--document-mask", settings.document_mask, kDocumentMaskNames),
       Setting::number("--dropout", settings.dropout, {0, 0.99F}),
       Setting::choice("--recompute", settings.recompute, kRecomputeNames),
       Setting::number("--seed", settings.seed, {0, INT64_MAX}),
@@ -95,12 +97,16 @@ SettingsTable table_of(TrainSettings& settings) {
       Setting::number("--beta2", settings.beta2, kMomentum),
       Setting::number("--clip", settings.clip, kLimit),
       Setting::number("--muon-momentum", settings.muon_momentum, kMomentum),
-      Setting::number("--muon-lr-factor", settings.muon_lr_factor, {0, 1e6}),
+      Setting::number("--muon-lr-factor", settings.muon_lr_factor, kFactor),
+      Setting::number("--embedding-lr-factor", settings.embedding_lr_factor, kFactor),
+      Setting::number("--head-lr-factor", settings.head_lr_factor, kFactor),
       Setting::number("--skip-loss-z", settings.skip_loss_z, kLimit),
       Setting::number("--skip-norm-z", settings.skip_norm_z, kLimit),
 
       Setting::number("--steps", settings.steps, kPositive),
       Setting::number("--epochs", settings.epochs, {1e-9, 1e9}).with_scope(Scope::kProcess),
+      Setting::number("--tokens", settings.tokens, {1, 1e15}).with_scope(Scope::kProcess),
+      Setting::number("--minutes", settings.minutes, {1e-3, 1e6}).with_scope(Scope::kProcess),
       Setting::number("--warmup", settings.warmup, kCount),
       Setting::number("--lr", settings.lr, {0, 1e30}),
       Setting::choice("--schedule", settings.schedule, kDecayNames),
@@ -131,14 +137,31 @@ SettingsTable table_of(TrainSettings& settings) {
   return table;
 }
 
+std::set<std::string> chosen_names(TrainSettings settings) {
+  TrainSettings defaults;
+  const SettingsTable default_rows = table_of(defaults);
+  const SettingsTable rows = table_of(settings);
+  std::set<std::string> names = settings.given;
+  for (std::size_t i = 0; i < rows.size(); ++i) {
+    if (rows[i].get() != default_rows[i].get()) names.insert(rows[i].name);
+  }
+  return names;
+}
+
 void validate(TrainSettings settings) {
   const SettingsTable table = table_of(settings);
   check_ranges(table);
   for (const std::string& name : settings.given) {
     if (find_setting(table, name) == nullptr) reject("there is no setting named {}", name);
   }
-  if (settings.epochs && settings.steps) reject("--epochs and --steps exclude each other");
+  if (const std::vector<std::string> flags = length_flags(settings); flags.size() > 1)
+    reject("{} and {} exclude each other", flags[0], flags[1]);
   if (settings.resume && settings.out.empty()) reject("--resume needs --out, the run's directory");
+}
+
+void check_mask_for_examples(DocumentMaskChoice choice) {
+  if (choice == DocumentMaskChoice::kOff)
+    reject("--document-mask off applies to text; chats and pairs never attend to each other");
 }
 
 StoredFlags to_stored(TrainSettings settings) {
@@ -156,7 +179,8 @@ StoredFlags to_stored(TrainSettings settings) {
 
 TrainSettings merged_with(TrainSettings settings, const StoredFlags& stored) {
   std::set<std::string> chosen = chosen_names(settings);
-  if (settings.steps || settings.epochs) chosen.insert({"--steps", "--epochs"});
+  if (!length_flags(settings).empty())
+    chosen.insert({"--steps", "--epochs", "--tokens", "--minutes"});
   for (const Setting& setting : table_of(settings)) {
     const auto found = stored.find(setting.name);
     if (found == stored.end() || chosen.contains(setting.name)) continue;

@@ -19,6 +19,10 @@ namespace kiln {
 /// `kMuon` is Muon for the blocks' matrices, and AdamW for the other parameters.
 enum class OptimizerChoice : uint8_t { kAdamW, kMuon };
 enum class StateChoice : uint8_t { kFp32, kBf16 };
+/// How fresh weights are drawn. See `fresh_weights` and `zero_initialised`.
+enum class InitChoice : uint8_t { kAuto, kNormal, kZero };
+enum class DocumentMaskChoice : uint8_t { kAuto, kOff, kOn };
+inline constexpr std::array<std::string_view, 3> kDocumentMaskNames{"auto", "off", "on"};
 
 /// All that a user can ask of a training run. The members are named after the flags of `kiln
 /// train`, which docs/training.md describes. An optional that is left empty gets a default that
@@ -26,6 +30,7 @@ enum class StateChoice : uint8_t { kFp32, kBf16 };
 struct TrainSettings {
   // The model and the data.
   std::string model = "d12";
+  InitChoice init = InitChoice::kAuto;
   std::vector<std::string> data, val;
   std::vector<double> weights;  ///< One for each of `data`. If empty, all rows are equally likely.
   std::string hellaswag;
@@ -36,6 +41,7 @@ struct TrainSettings {
   // One step.
   std::optional<int64_t> batch = 4;  ///< Rows in a micro-batch. Empty takes the most that fit.
   std::optional<int64_t> seq, tokens_per_step;
+  DocumentMaskChoice document_mask = DocumentMaskChoice::kAuto;
   float dropout = 0;
   Recompute recompute = Recompute::kNone;
   int64_t seed = 0;
@@ -49,13 +55,13 @@ struct TrainSettings {
   float beta2 = AdamWSettings().beta2;
   float clip = AdamWSettings().clip;
   float muon_momentum = MuonSettings().momentum;
-  std::optional<double> muon_lr_factor;
+  std::optional<double> muon_lr_factor, embedding_lr_factor, head_lr_factor;
   float skip_loss_z = 0;
   float skip_norm_z = 0;
 
   // The learning rate's schedule.
   std::optional<int64_t> steps, warmup;
-  std::optional<double> epochs;  ///< It gives `steps`, and is not stored itself.
+  std::optional<double> epochs, tokens, minutes;  ///< Each gives `steps`, and is not stored itself.
   std::optional<double> lr;
   Decay schedule = Decay::kCosine;
   double final_lr_fraction = 0.1;
@@ -93,13 +99,19 @@ struct TrainSettings {
 /// Rejects a value that is out of range, with the message that its flag would get.
 void validate(TrainSettings settings);
 
+/// Rejects `kOff`, since chats and pairs are always hidden from each other.
+void check_mask_for_examples(DocumentMaskChoice choice);
+
+/// Returns the names of the settings that the user has set, to a new value or explicitly.
+[[nodiscard]] std::set<std::string> chosen_names(TrainSettings settings);
+
 /// Settings as run.json and checkpoints store them: a list of strings under each flag's name.
 using StoredFlags = std::map<std::string, Setting::Values>;
 
 /// Leaves out the settings that are not set, and those that apply only to this process.
 [[nodiscard]] StoredFlags to_stored(TrainSettings settings);
 /// Gives the stored values to the settings that the user left alone. See `TrainSettings::given`.
-/// Choosing either of --steps and --epochs overrides both.
+/// Choosing any of --steps, --epochs, --tokens and --minutes overrides them all.
 [[nodiscard]] TrainSettings merged_with(TrainSettings settings, const StoredFlags& stored);
 /// Writes each value as `to_stored` would, so that 0.10 and 0.1 compare as equal.
 [[nodiscard]] StoredFlags normalized(StoredFlags stored);

@@ -57,6 +57,8 @@ WeightSource starting_weights(const RunPlan& plan) {
   // A resumed adapter is attached to the plan's model, which has its base.
   if (resumed && !plan.model.config().lora) return resumed->snapshot.weights();
   WeightSource weights = plan.model.weights(plan.step.seed);
+  if (plan.settings.init == InitChoice::kZero)
+    weights.read = zero_initialised(weights.config, plan.step.seed).read;
   if (plan.data.examples) weights = watching_the_stop_token(weights, plan.data.examples->train);
   // Fresh weights follow from the shape and the seed, which the ranks have compared already.
   if (plan.group.ranks() == 1 || plan.model.is_fresh()) return weights;

@@ -15,6 +15,7 @@ struct StepSettings {
   Recompute recompute = Recompute::kNone;
   AdamWSettings adamw{};
   std::optional<MuonSettings> muon{};  ///< For the blocks' matrices, in AdamW's place.
+  RateFactors rate_factors{};
   OutlierLimits outliers{};
   uint64_t seed = 0;
   bool graph = true;

@@ -12,6 +12,17 @@ bool chose_recompute(const TrainSettings& settings) {
   return settings.recompute != Recompute::kNone || settings.given.contains("--recompute");
 }
 
+RateFactors rate_factors(const TrainSettings& settings, const Config& config) {
+  if (settings.head_lr_factor && config.tied)
+    reject("--head-lr-factor: this model's head is its embedding; use --embedding-lr-factor");
+  if ((settings.embedding_lr_factor || settings.head_lr_factor) && config.lora &&
+      !config.lora.trains_embeddings) {
+    reject("--embedding-lr-factor and --head-lr-factor need --train-embeddings with --lora");
+  }
+  return {static_cast<float>(settings.embedding_lr_factor.value_or(1)),
+          static_cast<float>(settings.head_lr_factor.value_or(1))};
+}
+
 }  // namespace
 
 int64_t resolve_seq(std::optional<int64_t> seq, const Config& config, int64_t usual) {
@@ -29,6 +40,7 @@ StepSettings step_settings(const TrainSettings& settings, const Config& config) 
                               .beta2 = settings.beta2,
                               .weight_decay = settings.weight_decay,
                               .clip = settings.clip},
+                    .rate_factors = rate_factors(settings, config),
                     .outliers = {settings.skip_loss_z, settings.skip_norm_z},
                     .seed = static_cast<uint64_t>(settings.seed),
                     .graph = !settings.no_graph};
@@ -48,16 +60,16 @@ StepSettings step_settings(const TrainSettings& settings, const Config& config) 
 
 StepSettings fit_step(const TrainSettings& settings, const Config& config, const Compute& compute,
                       const BytesFor& bytes_for, const distributed::ProcessGroup& group,
-                      bool packed) {
+                      bool has_examples) {
   StepSettings unsized = step_settings(settings, config);
-  unsized.packed = packed;
+  unsized.packed = has_examples || settings.document_mask == DocumentMaskChoice::kOn;
   if (unsized.optimizer_state == DType::kBF16 && compute.dtype != DType::kBF16)
     reject("--optimizer-state bf16 needs a GPU and --precision bf16 or fp8; this run is in fp32");
   check_parameters_fit(compute, config, unsized.optimizer_state);
   const Backend& backend = *compute.backend;
   const auto fit_to = [&](std::optional<int64_t> batch, std::optional<int64_t> tokens) {
-    return fit_batch(unsized, {batch, tokens, group.ranks(), packed || config.lora}, bytes_for,
-                     usable_by_rank(backend, group), [&](int64_t needed) {
+    return fit_batch(unsized, {batch, tokens, group.ranks(), has_examples || config.lora},
+                     bytes_for, usable_by_rank(backend, group), [&](int64_t needed) {
                        return describe_rank_shortfall(backend, group, needed);
                      });
   };

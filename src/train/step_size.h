@@ -19,6 +19,6 @@ namespace kiln {
 [[nodiscard]] StepSettings fit_step(const TrainSettings& settings, const Config& config,
                                     const Compute& compute, const BytesFor& bytes_for,
                                     const distributed::ProcessGroup& group = {},
-                                    bool packed = false);
+                                    bool has_examples = false);
 
 }  // namespace kiln

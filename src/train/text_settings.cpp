@@ -45,8 +45,10 @@ Tokenizer suited_to(ModelSource& model, TokenizerUse use) {
   if (model.is_fresh() && use == TokenizerUse::kEncoding) {
     Tokenizer bytes = Tokenizer::bytes();
     model.set_default_vocab(bytes.vocab());
-    if (model.config().vocab != kGpt2Vocab) return bytes;
-    return gpt2_if_available("the text is read as bytes instead").value_or(bytes);
+    if (model.config().vocab != kGpt2Vocab && !model.is_k_preset()) return bytes;
+    Tokenizer chosen = gpt2_if_available("the text is read as bytes instead").value_or(bytes);
+    model.set_default_vocab(chosen.vocab());
+    return chosen;
   }
   const int64_t vocab = model.config().vocab;
   const std::optional<Tokenizer> own = use == TokenizerUse::kIds ? std::nullopt : model.tokenizer();

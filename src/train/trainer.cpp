@@ -3,8 +3,6 @@
 #include <csignal>
 
 #include "core/statistics.h"
-#include "data/example_loader.h"
-#include "data/loader.h"
 #include "formats/tensorboard.h"
 #include "infer/evaluate.h"
 #include "infer/hellaswag.h"
@@ -12,6 +10,7 @@
 #include "train/best_keeper.h"
 #include "train/overview.h"
 #include "train/progress.h"
+#include "train/run_loader.h"
 #include "train/starting_weights.h"
 
 namespace kiln {
@@ -21,11 +20,6 @@ std::string_view reason_for(Skip skip) {
   constexpr std::array<std::string_view, 4> kReasons{"", "not finite", "loss outlier",
                                                      "norm outlier"};
   return kReasons.at(static_cast<std::size_t>(skip));
-}
-
-Span own_rows(const TrainingState& state) {
-  const int64_t batch = state.settings.batch;
-  return {state.own_batches.first * batch, state.own_batches.count * batch};
 }
 
 std::string what_is_left_of(const RunDirectory& directory) {
@@ -43,14 +37,9 @@ class RunCallbacks final : public TrainCallbacks {
         engine_(engine),
         listener_(listener),
         keeper_(plan),
+        loader_(plan.data, engine),
         throughput_(plan.compute, weights().config(), plan.step),
         progress_(throughput_, plan.schedule.steps) {
-    const StepSettings& step = plan.step;
-    if (plan.data.examples) {
-      examples_.emplace(plan.data.examples->train, step.rows(), step.seq, step.seed);
-    } else {
-      text_.emplace(plan.data.mixture, step.rows(), step.seq, step.seed, own_rows(engine.state()));
-    }
     if (plan.group.is_root()) {
       metrics_.emplace(plan.directory.path() / kMetricsName);
       samples_.emplace(plan.directory.path() / kSamplesName);
@@ -100,10 +89,7 @@ class RunCallbacks final : public TrainCallbacks {
             was_stopped};
   }
 
-  Batch rows(int64_t step) override {
-    if (examples_) return examples_->batch(step);
-    return text_ ? Batch::of_rows(text_->rows(step)) : Batch();
-  }
+  Batch rows(int64_t step) override { return loader_.batch(step); }
 
   void report(const StepResult& result) override {
     line_ = {{"step", result.step},
@@ -169,7 +155,7 @@ class RunCallbacks final : public TrainCallbacks {
     std::string shown;
     for (const ValidationSource& source : sources) {
       const double own = evaluate(engine_.executor(), weights(), source.tokens, plan_.step.batch,
-                                  plan_.step.seq, plan_.group)
+                                  plan_.step.seq, plan_.group, plan_.data.document_mask)
                              .loss;
       loss += source.weight / total_weight * own;
       by_source[source.name] = own;
@@ -238,8 +224,7 @@ class RunCallbacks final : public TrainCallbacks {
   BestKeeper keeper_;
   std::optional<double> starting_loss_;
   bool has_ended_early_ = false;
-  std::optional<Loader> text_;  ///< There is either this or the next.
-  std::optional<ExampleLoader> examples_;
+  RunLoader loader_;
   Throughput throughput_;
   Progress progress_;
   std::optional<LogFile> metrics_, samples_;  ///< Only rank 0 opens these, and the next.

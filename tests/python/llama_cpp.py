@@ -9,6 +9,7 @@ import subprocess
 import time
 from pathlib import Path
 
+import torch
 from conftest import skip_unless_required
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
@@ -64,3 +65,14 @@ def serving(file, context=128):
             yield server
         finally:
             process.kill()
+
+
+def next_token_error(server, model, ids):
+    """The largest error in the log-probabilities of the 20 likeliest next tokens."""
+    # The server answers only with whole characters. The bias does not enter these probabilities.
+    answer = server.ask("/completion", prompt=ids, n_predict=1, n_probs=20, logit_bias=[[97, 99]])
+    top = answer["completion_probabilities"][0]["top_logprobs"]
+    with torch.no_grad():
+        logits = model.eval()(torch.tensor([ids])).logits[0, -1]
+    wanted = logits.double().log_softmax(-1)
+    return max(abs(entry["logprob"] - wanted[entry["id"]]) for entry in top) / logits.std()

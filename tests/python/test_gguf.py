@@ -36,17 +36,6 @@ def export(kiln, model, folder, *flags, **options):
     ), out
 
 
-def next_token_error(server, model, ids):
-    """The largest error in the log-probabilities of the 20 likeliest next tokens."""
-    # The server answers only with whole characters. The bias does not enter these probabilities.
-    answer = server.ask("/completion", prompt=ids, n_predict=1, n_probs=20, logit_bias=[[97, 99]])
-    top = answer["completion_probabilities"][0]["top_logprobs"]
-    with torch.no_grad():
-        logits = model.eval()(torch.tensor([ids])).logits[0, -1]
-    wanted = logits.double().log_softmax(-1)
-    return max(abs(entry["logprob"] - wanted[entry["id"]]) for entry in top) / logits.std()
-
-
 @pytest.mark.parametrize("name", MODELS)
 def test_each_family_gives_transformers_probabilities(kiln, name, tmp_path):
     model = oracle.random_model(MODELS[name])
@@ -56,7 +45,7 @@ def test_each_family_gives_transformers_probabilities(kiln, name, tmp_path):
     with llama_cpp.serving(out) as server:
         # GGML takes GELU from a table in fp16. A wrong layout errs by about 1.
         limit = 2**-10 if name == "gpt2" else 2**-14
-        assert next_token_error(server, model, list(b"A kiln is an oven")) < limit
+        assert llama_cpp.next_token_error(server, model, list(b"A kiln is an oven")) < limit
 
 
 @pytest.mark.parametrize(
@@ -70,7 +59,7 @@ def test_narrow_types_err_by_their_rounding(kiln, dtype, roundoff, tmp_path):
     assert json.loads(done.stdout)["max_logit_difference"] > 0
     with llama_cpp.serving(out) as server:
         # Nine matmuls lie on the way, and llama.cpp rounds both inputs of each.
-        error = next_token_error(server, model, list(b"A kiln is an oven"))
+        error = llama_cpp.next_token_error(server, model, list(b"A kiln is an oven"))
     assert roundoff / 18 < error < 18 * roundoff
 
 

@@ -64,7 +64,9 @@ bool adamw_packed(Launch& launch, const AdamW& op) {
     dispatch_width(op.master.dtype(), packed, [&]<class S, int W>(S, Constant<W>) {
       launch.node(
           adamw_kernel<G, S, W>, {ceil_div(state.count, int64_t{threads} * W), threads},
-          [settings = op.settings, clock = op.clock] { return AdamWRule::at(settings, *clock); },
+          [settings = op.settings, clock = op.clock, factor = op.rate_factor] {
+            return AdamWRule::at(settings, *clock, factor);
+          },
           state, op.grad.as<G>());
     });
   });
@@ -72,8 +74,8 @@ bool adamw_packed(Launch& launch, const AdamW& op) {
 }
 
 const Registration<Variant> kVariants([] {
-  return in_tier(Tier::kGeneric,
-                 {variant("packed", adamw_packed, {"rounded", "settings", "clock"})});
+  return in_tier(Tier::kGeneric, {variant("packed", adamw_packed,
+                                          {"rounded", "settings", "clock", "rate_factor"})});
 });
 
 }  // namespace

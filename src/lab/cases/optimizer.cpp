@@ -41,6 +41,12 @@ AdamW adamw(Maker& m) {
           .clock = &kClock};
 }
 
+AdamW adamw_at_own_rate(Maker& m) {
+  AdamW op = adamw<false>(m);
+  op.rate_factor = 30;
+  return op;
+}
+
 /// The weights are small beside the update, so that a wrong update shows.
 template <Projection Which>
 Muon muon(Maker& m) {
@@ -75,6 +81,7 @@ const Registration<Case> kCases([] {
   return std::vector{make_case(global_norm),
                      make_case(adamw<false>),
                      make_case(adamw<true>, "no master copy"),
+                     make_case(adamw_at_own_rate, "a rate of its own"),
                      make_case(muon<Projection::kQkv>, "qkv"),
                      make_case(muon<Projection::kDown>, "down"),
                      make_case(outlier_check)};

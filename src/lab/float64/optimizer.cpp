@@ -20,7 +20,8 @@ void compute(const AdamW& op, Values& v) {
     const double direction = m / (1 - std::pow(s.beta1, t)) /
                              (std::sqrt(square / (1 - std::pow(s.beta2, t))) + s.epsilon);
     const double decay = v["decays"][i / kParameterGranule] * s.weight_decay;
-    v["master"][i] -= op.clock->learning_rate * (direction + decay * v["master"][i]);
+    v["master"][i] -=
+        op.clock->learning_rate * (op.rate_factor * direction + decay * v["master"][i]);
   }
   v["rounded"] = v["master"];
 }

@@ -1,0 +1,98 @@
+#include "train/preset_defaults.h"
+
+#include <cmath>
+#include <numeric>
+
+#include "model/presets.h"
+
+namespace kiln {
+namespace {
+
+/// A step has about this many times the square root of the run's tokens. So a run that is four
+/// times as long takes twice as many steps, of twice the size. Smaller steps learn more from each
+/// token, but on a GPU the optimizer would take much of their time.
+double step_factor(const Compute& compute) { return compute.backend->info().is_gpu ? 5 : 2; }
+
+/// The embedding and the head are left out, since their size follows the tokenizer's.
+double compute_optimal_tokens(const Config& config) {
+  constexpr double kTokensPerParameter = 20;
+  const int64_t in_blocks = config.parameter_count() - 2 * config.vocab * config.channels;
+  return kTokensPerParameter * static_cast<double>(in_blocks);
+}
+
+/// A power of two has many ways to split into micro-batches. Each rank gets as many rows.
+int64_t rows_per_step(double tokens, int64_t seq, const Compute& compute) {
+  constexpr double kMostStepTokens = 1 << 22;
+  const double rows = std::min(step_factor(compute) * std::sqrt(tokens), kMostStepTokens) /
+                      static_cast<double>(seq);
+  return round_up(int64_t{1} << std::lround(std::log2(std::max(rows, 1.0))),
+                  int64_t{compute.ranks()});
+}
+
+}  // namespace
+
+bool leaves_size_open(const TrainSettings& settings) {
+  return (settings.tokens || settings.minutes) && !chosen_names(settings).contains("--model");
+}
+
+int64_t depth_for_budget(int64_t vocab, const std::function<double(const Config&)>& tokens_for) {
+  const auto mismatch = [&](int64_t depth) {
+    const Config config = k_preset(depth, vocab);
+    return std::abs(std::log(tokens_for(config) / compute_optimal_tokens(config)));
+  };
+  int64_t depth = kLeastDepth;
+  while (depth < kMostDepth && mismatch(depth + 2) < mismatch(depth)) depth += 2;
+  return depth;
+}
+
+double default_preset_tokens(const Config& config, int64_t tokens_per_epoch) {
+  return std::min(compute_optimal_tokens(config),
+                  static_cast<double>(kMostUsefulEpochs * tokens_per_epoch));
+}
+
+double preset_tokens_in(int64_t steps, const Compute& compute) {
+  return std::pow(step_factor(compute) * static_cast<double>(steps), 2);
+}
+
+TrainSettings with_preset_defaults(TrainSettings settings) {
+  const std::set<std::string> chosen = chosen_names(settings);
+  const auto offer = [&](const char* flag, auto& member, const auto& value) {
+    if (!chosen.contains(flag)) member = value;
+  };
+  if (settings.init == InitChoice::kAuto) settings.init = InitChoice::kZero;
+  if (settings.document_mask == DocumentMaskChoice::kAuto)
+    settings.document_mask = DocumentMaskChoice::kOn;
+  // Muon keeps its state in fp32.
+  if (settings.optimizer_state == StateChoice::kFp32)
+    offer("--optimizer", settings.optimizer, OptimizerChoice::kMuon);
+  if (settings.optimizer == OptimizerChoice::kMuon)
+    offer("--muon-lr-factor", settings.muon_lr_factor, 1);
+  // This embedding starts 50 times as large as the usual one, so it needs larger steps.
+  if (settings.init == InitChoice::kZero)
+    offer("--embedding-lr-factor", settings.embedding_lr_factor, 10);
+  offer("--schedule", settings.schedule, Decay::kLinear);
+  offer("--final-lr-fraction", settings.final_lr_fraction, 0);
+  offer("--batch", settings.batch, std::nullopt);
+  return settings;
+}
+
+TrainSettings with_sized_defaults(TrainSettings settings, const Config& config, double tokens,
+                                  const Compute& compute) {
+  constexpr int64_t kChannelsOfK12 = 768;
+  if (!settings.lr)
+    settings.lr = 5e-3 * std::sqrt(kChannelsOfK12 / static_cast<double>(config.channels));
+  const DeviceInfo& device = compute.backend->info();
+  const int64_t seq = settings.seq.value_or(config.context);
+  if (!settings.batch && !settings.tokens_per_step)
+    settings.tokens_per_step = rows_per_step(tokens, seq, compute) * seq;
+  // On the CPU a larger micro-batch is no faster, and would only take more memory.
+  if (!device.is_gpu && !settings.batch && !settings.given.contains("--batch"))
+    settings.batch = std::gcd(settings.tokens_per_step.value_or(seq) / seq / compute.ranks(), 4);
+  constexpr int64_t kNarrowestForFp8 = 576;  // SmolLM2-135M's, where FP8 was measured to pay.
+  if (settings.compute.precision == PrecisionChoice::kAuto && device.is_gpu && device.has_fp8 &&
+      config.channels >= kNarrowestForFp8)
+    settings.compute.precision = PrecisionChoice::kFp8;
+  return settings;
+}
+
+}  // namespace kiln
