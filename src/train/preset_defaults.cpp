@@ -9,9 +9,8 @@ namespace kiln {
 namespace {
 
 /// A step has about this many times the square root of the run's tokens. So a run that is four
-/// times as long takes twice as many steps, of twice the size. Smaller steps learn more from each
-/// token, but on a GPU the optimizer would take much of their time.
-double step_factor(const Compute& compute) { return compute.backend->info().is_gpu ? 5 : 2; }
+/// times as long takes twice as many steps, of twice the size.
+constexpr double kStepFactor = 2.5;
 
 /// The embedding and the head are left out, since their size follows the tokenizer's.
 double compute_optimal_tokens(const Config& config) {
@@ -21,12 +20,14 @@ double compute_optimal_tokens(const Config& config) {
 }
 
 /// A power of two has many ways to split into micro-batches. Each rank gets as many rows.
-int64_t rows_per_step(double tokens, int64_t seq, const Compute& compute) {
-  constexpr double kMostStepTokens = 1 << 22;
-  const double rows = std::min(step_factor(compute) * std::sqrt(tokens), kMostStepTokens) /
-                      static_cast<double>(seq);
-  return round_up(int64_t{1} << std::lround(std::log2(std::max(rows, 1.0))),
-                  int64_t{compute.ranks()});
+int64_t rows_per_step(double tokens, const Config& config, int64_t seq, int64_t ranks) {
+  // For each weight, Muon takes about 25 · channels FLOPs in a step, and each token takes 6. In a
+  // smaller step than this, Muon would add over a quarter to the blocks' arithmetic.
+  const auto least = static_cast<double>(16 * config.channels);
+  constexpr double kMost = 1 << 22;
+  const double rows =
+      std::clamp(kStepFactor * std::sqrt(tokens), least, kMost) / static_cast<double>(seq);
+  return round_up(int64_t{1} << std::lround(std::log2(rows)), ranks);
 }
 
 }  // namespace
@@ -50,8 +51,8 @@ double default_preset_tokens(const Config& config, int64_t tokens_per_epoch) {
                   static_cast<double>(kMostUsefulEpochs * tokens_per_epoch));
 }
 
-double preset_tokens_in(int64_t steps, const Compute& compute) {
-  return std::pow(step_factor(compute) * static_cast<double>(steps), 2);
+double preset_tokens_in(int64_t steps) {
+  return std::pow(kStepFactor * static_cast<double>(steps), 2);
 }
 
 TrainSettings with_preset_defaults(TrainSettings settings) {
@@ -84,7 +85,7 @@ TrainSettings with_sized_defaults(TrainSettings settings, const Config& config, 
   const DeviceInfo& device = compute.backend->info();
   const int64_t seq = settings.seq.value_or(config.context);
   if (!settings.batch && !settings.tokens_per_step)
-    settings.tokens_per_step = rows_per_step(tokens, seq, compute) * seq;
+    settings.tokens_per_step = rows_per_step(tokens, config, seq, compute.ranks()) * seq;
   // On the CPU a larger micro-batch is no faster, and would only take more memory.
   if (!device.is_gpu && !settings.batch && !settings.given.contains("--batch"))
     settings.batch = std::gcd(settings.tokens_per_step.value_or(seq) / seq / compute.ranks(), 4);

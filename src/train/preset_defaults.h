@@ -21,7 +21,7 @@ namespace kiln {
 [[nodiscard]] double default_preset_tokens(const Config& config, int64_t tokens_per_epoch);
 
 /// Returns the tokens of a run of so many steps, if their size is the preset's to choose.
-[[nodiscard]] double preset_tokens_in(int64_t steps, const Compute& compute);
+[[nodiscard]] double preset_tokens_in(int64_t steps);
 
 /// Fills in the optimizer, the schedule and the other defaults that all sizes share.
 [[nodiscard]] TrainSettings with_preset_defaults(TrainSettings settings);

@@ -66,17 +66,20 @@ double flops_per_token(const Config& config, const RunData& data) {
 /// Starts from the settings that were `asked`, and fits a preset's step to its length.
 void size_preset(RunPlan& plan, const TrainSettings& asked,
                  const std::function<double(const Config&)>& tokens_for) {
+  // Passes beyond the useful ones earn neither a larger model nor a larger step.
+  const auto useful_tokens = [&](const Config& config) {
+    return std::min(tokens_for(config),
+                    static_cast<double>(kMostUsefulEpochs * tokens_per_epoch(plan.data)));
+  };
   plan.settings = asked;
   if (leaves_size_open(asked)) {
-    const auto useful = static_cast<double>(kMostUsefulEpochs * tokens_per_epoch(plan.data));
     const int64_t vocab = plan.model.config().vocab;
-    const int64_t depth = depth_for_budget(
-        vocab, [&](const Config& config) { return std::min(tokens_for(config), useful); });
+    const int64_t depth = depth_for_budget(vocab, useful_tokens);
     plan.model = ModelSource::of_k_preset(depth, vocab);
     plan.settings.model = k_preset_name(depth);
   }
   const Config& config = plan.model.config();
-  plan.settings = with_sized_defaults(plan.settings, config, tokens_for(config), plan.compute);
+  plan.settings = with_sized_defaults(plan.settings, config, useful_tokens(config), plan.compute);
   plan.compute.fp8 = plan.settings.compute.precision == PrecisionChoice::kFp8;
   plan.group.require_same({{"the precision", std::string(plan.compute.precision())}});
   fit_the_step(plan);
@@ -103,9 +106,8 @@ double size_preset_for_minutes(RunPlan& plan, double minutes) {
 }
 
 /// For a preset with any length but --minutes.
-double preset_tokens(const TrainSettings& settings, const Config& config, const RunPlan& plan) {
-  const RunData& data = plan.data;
-  if (settings.steps) return preset_tokens_in(*settings.steps, plan.compute);
+double preset_tokens(const TrainSettings& settings, const Config& config, const RunData& data) {
+  if (settings.steps) return preset_tokens_in(*settings.steps);
   if (settings.epochs) return *settings.epochs * static_cast<double>(tokens_per_epoch(data));
   return settings.tokens.value_or(default_preset_tokens(config, tokens_per_epoch(data)));
 }
@@ -120,7 +122,7 @@ double exact_steps(const RunPlan& plan) {
   if (settings.minutes && plan.step_milliseconds)
     return *settings.minutes * kMillisecondsPerMinute / *plan.step_milliseconds;
   if (settings.tokens || plan.starts_preset) {
-    return preset_tokens(settings, plan.model.config(), plan) /
+    return preset_tokens(settings, plan.model.config(), plan.data) /
            static_cast<double>(plan.step.tokens());
   }
   return plan.model.is_fresh() ? epoch : std::clamp(kEnoughFineTuningSteps, epoch, 3 * epoch);
@@ -139,7 +141,7 @@ void size_run(RunPlan& plan) {
     plan.step_milliseconds = size_preset_for_minutes(plan, *asked.minutes);
   } else {
     size_preset(plan, asked,
-                [&](const Config& config) { return preset_tokens(asked, config, plan); });
+                [&](const Config& config) { return preset_tokens(asked, config, plan.data); });
   }
   if (!asked.steps) {
     plan.settings.steps = static_cast<int64_t>(

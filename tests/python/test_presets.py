@@ -64,7 +64,7 @@ def test_a_preset_learns_and_opens_in_transformers_and_llama_cpp(
     kiln, train, texts, documents, device, tmp_path
 ):
     exact = ["--device", device, "--precision", "fp32"]
-    result = kiln.json(*train, "--model", "k2", "--steps", 20, *exact)
+    result = kiln.json(*train, "--model", "k2", "--steps", 20, "--batch", 4, *exact)
     # A head of zeros finds each token as likely.
     assert metrics_of(tmp_path / "run")[0]["loss"] == pytest.approx(math.log(257), rel=2**-22)
     # The texts have 15 different tokens, so anything less needs their context or frequencies.
@@ -121,7 +121,7 @@ def test_a_flag_overrides_a_presets_default_even_with_the_usual_value(kiln, trai
     assert metrics_of(tmp_path / "run")[0]["loss"] != pytest.approx(math.log(257), rel=2**-22)
 
 
-def test_k12_has_at_most_a_third_more_parameters_than_gpt2_and_d12_is_as_it_was(kiln):
+def test_k12_has_at_most_30_percent_more_parameters_than_gpt2_and_d12_is_as_it_was(kiln):
     flags = ["train", "--data", FIXTURES / "run_v1" / "metrics.jsonl", "--format", "text"]
     flags += ["--tokenizer", "bytes", "--dry-run", "--steps", 200, "--device", "cpu"]
     d12, k12 = (kiln.json(*flags, "--model", model) for model in ("d12", "k12"))
@@ -146,7 +146,9 @@ def test_a_budget_of_tokens_is_kept_and_chooses_a_size_that_the_data_can_feed(ki
     assert small["micro_batches"] < big["micro_batches"]
     per_step = big["micro_batches"] * big["batch"] * big["seq"]
     assert big["steps"] * per_step <= 6e7 < (big["steps"] + 1) * per_step
-    assert plan([WORDS], "--tokens", 6e7)["model"] == "k2"
+    starved = plan([WORDS], "--tokens", 6e7)
+    assert starved["model"] == "k2"
+    assert starved["micro_batches"] < small["micro_batches"]
     assert plan([WORDS], "--tokens", 1000, "--model", "d6")["steps"] == 1000 // (4 * SEQ)
 
 
@@ -161,7 +163,10 @@ def test_minutes_become_steps_by_one_timing_which_a_resume_keeps(kiln, train, mo
     first = kiln.run(*command, "--json")
     assert "timing a few steps" in first.stderr
     facts = json.loads((tmp_path / "run" / "run.json").read_text())["facts"]
-    steps_in = lambda ms: max(int(ms / float(facts["ms per step"])), 1)  # noqa: E731
+
+    def steps_in(milliseconds):
+        return max(int(milliseconds / float(facts["ms per step"])), 1)
+
     assert json.loads(first.stdout)["steps"] == steps_in(300)
     again = kiln.run(*command).stderr
     assert "already finished" in again
@@ -183,7 +188,7 @@ def test_ranks_agree_on_a_budget_and_train_as_one_does(kiln, train, tmp_path):
 
 @pytest.mark.parametrize("again", ["the same command", "no flags", "its config"])
 def test_a_presets_run_repeats_bit_for_bit(kiln, train, again, device, tmp_path):
-    command = [*train, "--tokens", 3000, "--save-every", 3, "--device", device, "--resume"]
+    command = [*train, "--tokens", 5 * 2048, "--save-every", 3, "--device", device, "--resume"]
     last = Path(kiln.json(*command)["model"])
     whole = (last / "model.safetensors").read_bytes()
     shutil.rmtree(last)
@@ -250,7 +255,7 @@ def test_what_cannot_be_honoured_is_refused(kiln, documents, flags, cause, tmp_p
         ([*TINY, "--steps", 611, "--warmup", 30], "--warmup", False),
         ([*TINY, "--steps", 611, "--optimizer", "muon"], "--warmup", False),
         ([*TINY, "--steps", 5000], "--warmup", False),
-        (["--model", "k2", "--epochs", 5], "5.0 passes", True),
+        (["--model", "k2", "--batch", 1, "--epochs", 5], "5.0 passes", True),
         (["--model", "k2"], "passes", False),
     ],
 )
