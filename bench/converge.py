@@ -103,11 +103,10 @@ class Comparison:
             return self.corpus.train("tune", *preset, *adamw(rung), *TUNING_SEED).loss
 
         return {
-            "Muon": adamw(climb(adamw_loss, -1)),
+            "Muon": adamw(climb(adamw_loss, -2)),
             "Zero initialisation": ["--init", "normal"],
             "The embedding's own rate": ["--embedding-lr-factor", 1],
             "The document mask": ["--document-mask", "off"],
-            "Linear decay to 0": ["--schedule", "cosine", "--final-lr-fraction", 0.1],
         }
 
 
@@ -140,7 +139,7 @@ def report(comparison: Comparison, baseline: Flags, tokens: int) -> list[str]:
         rows += [row(f"Other text: k{args.depth}", ours, theirs)]
     if "sizes" in args.stages:
         own = [corpus.train("report", *preset)]
-        for change in (change for change in (-4, 4) if args.depth + change >= 2):
+        for change in (change for change in (-2, 2) if args.depth + change >= 2):
             runs = [corpus.train("report", *comparison.preset(tokens, change))]
             rows.append(row(f"k{args.depth + change}, beside k{args.depth}", runs, own))
     if "ingredients" in args.stages:

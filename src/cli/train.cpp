@@ -49,7 +49,7 @@ void declare_run(Command& command, TrainFlags& flags) {
       table,
       {{"--lr",
         "The peak rate. Default: 6e-4, or 5e-5 for trained weights. With --lora, up to 1e-3 by the "
-        "model's width. A k preset has its own, and its own optimizer, schedule and step"},
+        "model's width. A k preset has its own, and its own optimizer and step"},
        {"--warmup", "Steps. Default: 5% of --steps"},
        {"--schedule", "What follows the warm-up"},
        {"--final-lr-fraction", "Where the decay ends, as a share of --lr"}});

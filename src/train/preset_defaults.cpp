@@ -71,8 +71,6 @@ TrainSettings with_preset_defaults(TrainSettings settings) {
   // This embedding starts 50 times as large as the usual one, so it needs larger steps.
   if (settings.init == InitChoice::kZero)
     offer("--embedding-lr-factor", settings.embedding_lr_factor, 10);
-  offer("--schedule", settings.schedule, Decay::kLinear);
-  offer("--final-lr-fraction", settings.final_lr_fraction, 0);
   offer("--batch", settings.batch, std::nullopt);
   return settings;
 }
@@ -80,8 +78,9 @@ TrainSettings with_preset_defaults(TrainSettings settings) {
 TrainSettings with_sized_defaults(TrainSettings settings, const Config& config, double tokens,
                                   const Compute& compute) {
   constexpr int64_t kChannelsOfK12 = 768;
+  const double rate_of_k12 = settings.optimizer == OptimizerChoice::kMuon ? 5e-3 : 1.25e-3;
   if (!settings.lr)
-    settings.lr = 5e-3 * std::sqrt(kChannelsOfK12 / static_cast<double>(config.channels));
+    settings.lr = rate_of_k12 * std::sqrt(kChannelsOfK12 / static_cast<double>(config.channels));
   const DeviceInfo& device = compute.backend->info();
   const int64_t seq = settings.seq.value_or(config.context);
   if (!settings.batch && !settings.tokens_per_step)

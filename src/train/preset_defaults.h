@@ -23,7 +23,7 @@ namespace kiln {
 /// Returns the tokens of a run of so many steps, if their size is the preset's to choose.
 [[nodiscard]] double preset_tokens_in(int64_t steps);
 
-/// Fills in the optimizer, the schedule and the other defaults that all sizes share.
+/// Fills in the optimizer, the initialisation and the other defaults that all sizes share.
 [[nodiscard]] TrainSettings with_preset_defaults(TrainSettings settings);
 
 /// Fills in the rate, the size of a step and the precision, for a run of about `tokens`.

@@ -112,7 +112,7 @@ def test_the_embedding_and_the_head_have_rates_of_their_own(kiln, train, device,
 
 
 def test_a_flag_overrides_a_presets_default_even_with_the_usual_value(kiln, train, tmp_path):
-    usual = {"--optimizer": "adamw", "--schedule": "cosine", "--final-lr-fraction": "0.1"}
+    usual = {"--optimizer": "adamw", "--embedding-lr-factor": "1"}
     usual |= {"--batch": "4", "--init": "normal", "--document-mask": "off", "--lr": "0.001"}
     kiln.run(*train, "--model", "k2", "--steps", 1, *(word for f in usual.items() for word in f))
     stored = flags_of(tmp_path / "run")
