@@ -76,7 +76,7 @@ class Comparison:
         """The preset's shortest whole run that ends at `goal` or below, to within a fifth."""
 
         def tokens_at(rung: int) -> int:
-            return round(self.args.tokens / 2 ** (rung / 4))
+            return round(float(self.args.tokens / 2 ** (rung / 4)))
 
         @functools.cache
         def reaches(rung: int) -> bool:

@@ -10,7 +10,6 @@ import chats
 import llama_cpp
 import oracle
 import pytest
-import torch
 from families import CONFIGS, YARN, rope, sizes
 from safetensors.torch import load_file, save_file
 from tokenizer_families import random_text, write_family
