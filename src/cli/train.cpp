@@ -52,24 +52,23 @@ void declare_run(Command& command, TrainFlags& flags) {
         "model's width. A k preset has its own, and its own optimizer and step"},
        {"--warmup", "Steps. Default: 5% of --steps"},
        {"--schedule", "What follows the warm-up"},
-       {"--final-lr-fraction", "Where the decay ends, as a share of --lr"}});
+       {"--final-lr-fraction", "Where the decay ends, as a share of --lr"},
+       {"--muon-lr-factor",
+        "Muon's rate, in multiples of --lr. Default: 8, or 1 for trained weights or a k preset"},
+       {"--embedding-lr-factor",
+        "The embeddings' rate, in multiples of --lr. Default: 1, or 10 for a k preset"},
+       {"--head-lr-factor", "The same for a head that is not tied. Default: 1"}});
 }
 
 void declare_upkeep(Command& command, const SettingsTable& table) {
   command.section(kOptimizerSection);
-  command.settings(
-      table,
-      {{"--muon-lr-factor",
-        "Muon's rate, in multiples of --lr. Default: 8, or 1 for trained weights or a k preset"},
-       {"--embedding-lr-factor",
-        "The embeddings' rate, in multiples of --lr. Default: 1, or 10 for a k preset"},
-       {"--head-lr-factor", "The same for a head that is not tied. Default: 1"},
-       {"--weight-decay", "On matrices and embeddings"},
-       {"--beta1", "AdamW's decay of the mean"},
-       {"--beta2", "AdamW's decay of the square"},
-       {"--clip", "The largest gradient norm; 0 for no limit"},
-       {"--skip-loss-z", "Skip a step whose loss has a higher z-score; 0 for none"},
-       {"--skip-norm-z", "The same for the gradient's norm"}});
+  command.settings(table,
+                   {{"--weight-decay", "On matrices and embeddings"},
+                    {"--beta1", "AdamW's decay of the mean"},
+                    {"--beta2", "AdamW's decay of the square"},
+                    {"--clip", "The largest gradient norm; 0 for no limit"},
+                    {"--skip-loss-z", "Skip a step whose loss has a higher z-score; 0 for none"},
+                    {"--skip-norm-z", "The same for the gradient's norm"}});
   command.section("Validation and samples");
   command.settings(
       table,
