@@ -60,6 +60,7 @@ def loss_with_documents_apart(model, texts):
     return pytest.approx(total / (len(ids) - 1), rel=8 * 2**-24)
 
 
+@pytest.mark.heavy
 def test_a_preset_learns_and_opens_in_transformers_and_llama_cpp(
     kiln, train, texts, documents, device, tmp_path
 ):
@@ -121,6 +122,7 @@ def test_a_flag_overrides_a_presets_default_even_with_the_usual_value(kiln, trai
     assert metrics_of(tmp_path / "run")[0]["loss"] != pytest.approx(math.log(257), rel=2**-22)
 
 
+@pytest.mark.heavy
 def test_k12_has_at_most_30_percent_more_parameters_than_gpt2_and_d12_is_as_it_was(kiln):
     flags = ["train", "--data", FIXTURES / "run_v1" / "metrics.jsonl", "--format", "text"]
     flags += ["--tokenizer", "bytes", "--dry-run", "--steps", 200, "--device", "cpu"]
@@ -130,6 +132,7 @@ def test_k12_has_at_most_30_percent_more_parameters_than_gpt2_and_d12_is_as_it_w
     assert with_gpt2_tokens <= 1.3 * d12["parameters"]
 
 
+@pytest.mark.heavy
 def test_a_budget_of_tokens_is_kept_and_chooses_a_size_that_the_data_can_feed(kiln, tmp_path):
     large = tmp_path / "large.bin"
     with large.open("wb") as file:
@@ -175,6 +178,7 @@ def test_minutes_become_steps_by_one_timing_which_a_resume_keeps(kiln, train, mo
     assert kiln.json(*longer)["steps"] == steps_in(600_000)
 
 
+@pytest.mark.heavy
 def test_ranks_agree_on_a_budget_and_train_as_one_does(kiln, train, tmp_path):
     assert kiln.json(*train, "--minutes", 0.005, "--gpus", 3, "--device", "cpu")["steps"] >= 1
     assert int(flags_of(tmp_path / "run")["--tokens-per-step"]) % (3 * SEQ) == 0
@@ -187,6 +191,7 @@ def test_ranks_agree_on_a_budget_and_train_as_one_does(kiln, train, tmp_path):
 
 
 @pytest.mark.parametrize("again", ["the same command", "no flags", "its config"])
+@pytest.mark.heavy
 def test_a_presets_run_repeats_bit_for_bit(kiln, train, again, device, tmp_path):
     command = [*train, "--tokens", 5 * 2048, "--save-every", 3, "--device", device, "--resume"]
     last = Path(kiln.json(*command)["model"])
