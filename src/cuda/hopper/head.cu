@@ -16,7 +16,7 @@
 namespace kiln::cuda::hopper {
 namespace {
 
-/// A row with a larger S, which means a loss above 55, is done again around its true maximum.
+/// A row with a larger S, which means a loss above 55, is scaled down.
 /// Below this, neither E · weight overflows nor x · w/S underflows.
 constexpr float kLargestSum = 0x1p80F;
 constexpr int kThreads = 256;
@@ -107,17 +107,38 @@ struct ExpEpilogue {
   }
 };
 
-/// Rewrites a row of E around its largest logit, which it returns with the new S. It is slow.
-__device__ float2 redo_row(const Head& h, int64_t row) {
-  float largest = Max::kNeutral;
-  for (int token = 0; token < h.vocab; ++token) largest = fmaxf(largest, h.logit(row, token));
-  float sum = 0;
-  for (int token = 0; token < h.vocab; ++token) {
-    const float value = expf(h.logit(row, token) - largest);
-    if (lane_index() == 0) h.exps[row * h.padded_vocab + token] = value;
-    sum += value;
-  }
-  return {largest, sum};
+/// By the whole warp. Divides a row of E by a power of two that brings its largest entries near 1,
+/// and returns the divisor's logarithm with the new S. Only a tile that overflowed needs its logits
+/// again, which is slow, but takes a loss above 88.
+__device__ float2 shrink_row(const Head& h, int64_t row) {
+  constexpr float kOverflow = 0x1p127F;
+  const auto for_each_tile = [&](const auto& with_sum, const auto& with_exponent) {
+    for (int first = 0; first < h.vocab; first += kGemmCols) {
+      const int end = min(first + kGemmCols, h.vocab);
+      const float sum = h.partial_sums[int64_t{first / kGemmCols} * h.rows + row];
+      if (sum < kOverflow) with_sum(sum, first, end);
+      for (int token = first; sum >= kOverflow && token < end; ++token)
+        with_exponent(token, kLog2E * (h.logit(row, token) - h.target_logits[row]));
+    }
+  };
+  float shift = 0;
+  for_each_tile([&](float sum, int, int) { shift = fmaxf(shift, ceilf(log2f(sum))); },
+                [&](int, float exponent) { shift = fmaxf(shift, ceilf(exponent)); });
+  bf16* exps = h.exps + row * h.padded_vocab;
+  float total = 0;
+  for_each_tile(
+      [&](float sum, int first, int end) {
+        total += ldexpf(sum, static_cast<int>(-shift));
+        for (int token = first + lane_index(); token < end; token += kWarp)
+          exps[token] = ldexpf(exps[token], static_cast<int>(-shift));
+      },
+      [&](int token, float exponent) {
+        const float value = exp2f(exponent - shift);
+        if (lane_index() == 0) exps[token] = value;
+        total += value;
+      });
+  __syncwarp();
+  return {shift / kLog2E, total};
 }
 
 /// By the whole warp.
@@ -125,9 +146,9 @@ __device__ void finish_row(const Head& h, int64_t row, float sum) {
   const int32_t target = h.targets[row];
   float excess = 0;  // Of the logit that was subtracted, over the target's.
   if (sum > kLargestSum) {
-    const float2 redone = redo_row(h, row);
-    excess = redone.x - h.target_logits[row];
-    sum = redone.y;
+    const float2 shrunk = shrink_row(h, row);
+    excess = shrunk.x;
+    sum = shrunk.y;
   }
   const bf16 of_target = expf(-excess) - sum;
   float factor = target == kNoTarget ? 0 : h.loss_weights[row] / sum;
