@@ -50,14 +50,20 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=120)
     parser.add_argument("--tokens", type=int, default=64, help="in each answer")
     parser.add_argument("--leaving", type=float, default=0.2, help="the share of requests")
+    parser.add_argument("--precision", default="auto")
     args = parser.parse_args()
 
     command = [args.kiln, "serve", "--model", args.model, "--tokenizer", args.tokenizer]
+    command += ["--precision", args.precision]
     with subprocess.Popen([*command, "--port", "0"], stdout=subprocess.PIPE, text=True) as server:
         try:
             assert server.stdout is not None
             port = int(server.stdout.readline().rpartition(":")[2])
             alone = [streamed(port, prompt, args.tokens, False) for prompt in PROMPTS]
+            with ThreadPoolExecutor(args.clients) as pool:
+                # The first step at each batch size is tuned and recorded, which is not timed.
+                for i in range(args.clients):
+                    pool.submit(streamed, port, PROMPTS[0], args.tokens - i % args.tokens, False)
             start = time.monotonic()
 
             def client(seed: int) -> Counter[str]:

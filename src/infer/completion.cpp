@@ -46,7 +46,6 @@ void Completion::add(ScoredToken token) {
   } else if (++count_ >= request_.max_tokens) {
     end_while_locked(Finish::kLength);
   }
-  changed_.notify_all();
 }
 
 bool Completion::add_text(const std::string& text) {

@@ -55,6 +55,8 @@ class Completion {
   /// Ends it if the token completes a stop text, is a stop token, or is the last that was asked
   /// for.
   void add(ScoredToken token);
+  /// Wakes a reader that waits in `take`. That is slow beside `add`, so it comes once a step.
+  void wake_reader() { changed_.notify_all(); }
   /// Does nothing if it has ended already.
   void end(Finish finish);
 
