@@ -3,8 +3,8 @@
 import itertools
 import json
 import random
-import shutil
 import sys
+import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -68,14 +68,14 @@ class Corpus:
         words: list[object] = [self.kiln, "train", "--tokenizer", self.tokenizer, "--seq", SEQ]
         words += ["--data", self.folder / "train-*.bin", "--val", self.folder / f"{split}-*.bin"]
         words += ["--val-every", 0, "--val-tokens", self.val_tokens, "--sample-tokens", 0]
-        return [*words, "--no-keep-best", "--out", self.folder / "run", *flags]
+        return [*words, "--no-keep-best", *flags]
 
     def train(self, split: str, *flags: object) -> Run:
-        start = time.perf_counter()
-        output_of(*self.command(split, flags))
-        seconds = time.perf_counter() - start
-        log = (self.folder / "run" / "metrics.jsonl").read_text()
-        shutil.rmtree(self.folder / "run")
+        with tempfile.TemporaryDirectory(dir=self.folder) as out:
+            start = time.perf_counter()
+            output_of(*self.command(split, flags), "--out", out)
+            seconds = time.perf_counter() - start
+            log = Path(out, "metrics.jsonl").read_text()
         lines = [json.loads(line) for line in log.splitlines()]
         run = Run(lines[-1]["val_loss"], sum(line["ms"] for line in lines) / 1000, seconds)
         shown = " ".join(str(flag) for flag in flags)

@@ -1,10 +1,10 @@
 // Runs a model on given rows and writes all that the PyTorch oracle compares.
 //
-//   kiln_probe MODEL ROWS.safetensors cpu|cudnn|no-cudnn fp32|bf16 adamw|muon EPSILON
-//   OUT.safetensors
+//   kiln_probe cpu|cudnn|no-cudnn fp32|bf16 adamw|muon EPSILON FOLDER...
 //
-// ROWS holds "tokens" and "targets", each (steps · B, T). The first B rows give the logits, losses
-// and gradients. Then each B rows give one optimizer step.
+// Each folder has a `model` and `rows.safetensors`, and gets `results.safetensors`. The rows are
+// "tokens" and "targets", each (steps · B, T). The first B rows give the logits, losses and
+// gradients. Then each B rows give one optimizer step.
 
 #include <cstdio>
 
@@ -27,17 +27,14 @@ LazyTensor named(std::string name, const Tensor& tensor) {
   return {std::move(name), tensor.shape(), [tensor] { return tensor; }};
 }
 
-void probe(const std::vector<std::string>& args) {
-  const WeightSource weights = ModelSource(args.at(1)).weights(0);
-  const SafetensorsReader file({args.at(2)});
+void probe(const Compute& compute, StepSettings settings, const Path& folder) {
+  const WeightSource weights = ModelSource((folder / "model").string()).weights(0);
+  const SafetensorsReader file({folder / "rows.safetensors"});
   const Tensor tokens = host_tensor(file.shape_of("tokens"), DType::kI32);
   const Tensor targets = host_tensor(tokens.shape(), DType::kI32);
   file.read("tokens", tokens);
   file.read("targets", targets);
   const int64_t batch = tokens.rows() / kSteps;
-  const Compute compute{
-      args.at(3) == "cpu" ? cpu::make_backend() : cuda::make_backend({args.at(3) == "cudnn"}),
-      args.at(4) == "bf16" ? DType::kBF16 : DType::kF32};
 
   const lab::WholePass pass =
       lab::run_whole_pass(compute, weights, {tokens.slice(0, batch), targets.slice(0, batch)});
@@ -45,9 +42,8 @@ void probe(const std::vector<std::string>& args) {
   results.push_back(named("logits", pass.logits));
   results.push_back(named("losses", pass.losses));
 
-  StepSettings settings{
-      .batch = batch, .seq = tokens.cols(), .adamw = {.epsilon = std::stof(args.at(6))}};
-  if (args.at(5) == "muon") settings.muon = {.rate_factor = 1};
+  settings.batch = batch;
+  settings.seq = tokens.cols();
   Engine engine(compute, weights, settings);
   const Tensor step_losses = host_tensor(tokens.shape());
   for (int64_t step = 0; step < kSteps; ++step) {
@@ -61,7 +57,16 @@ void probe(const std::vector<std::string>& args) {
   for (LazyTensor& tensor : hf_tensors(engine.snapshot().weights(), "trained.")) {
     results.push_back(std::move(tensor));
   }
-  write_safetensors(results, args.at(7));
+  write_safetensors(results, folder / "results.safetensors");
+}
+
+void probe_all(const std::vector<std::string>& args) {
+  const Compute compute{
+      args.at(1) == "cpu" ? cpu::make_backend() : cuda::make_backend({args.at(1) == "cudnn"}),
+      args.at(2) == "bf16" ? DType::kBF16 : DType::kF32};
+  StepSettings settings{.adamw = {.epsilon = std::stof(args.at(4))}};
+  if (args.at(3) == "muon") settings.muon = {.rate_factor = 1};
+  for (const std::string& folder : std::span(args).subspan(5)) probe(compute, settings, folder);
 }
 
 }  // namespace
@@ -70,7 +75,7 @@ void probe(const std::vector<std::string>& args) {
 int main(int argc, char** argv) {
   kiln::log_to_stderr();
   try {
-    kiln::probe({argv, argv + argc});
+    kiln::probe_all({argv, argv + argc});
     return 0;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "kiln_probe: %s\n", error.what());

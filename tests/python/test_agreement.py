@@ -1,16 +1,14 @@
 """kiln against Transformers: logits, losses, all gradients, and ten optimizer steps."""
 
 import math
-import os
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import oracle
 import pytest
 import torch
 from families import CONFIGS
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, save_file
 from transformers import PretrainedConfig
 
 
@@ -32,7 +30,7 @@ CASES = {
 }
 MUON_CASES = ["gpt2-odd", "qwen3"]
 # In bf16, a few elements make most of a short vector's error after ten steps, so one draw's ratio
-# is mostly luck. Draws are pooled until a vector of the model's width has this many elements.
+# is mostly luck. Draws are pooled until the model's shortest vector has this many elements.
 POOLED_ELEMENTS = 2048
 
 
@@ -52,23 +50,23 @@ class Draw:
     def in_torch(self, dtype, device="cpu", muon=False):
         return oracle.run(self.model, self.tokens, self.targets, dtype, device, muon)
 
-    def in_kiln(self, kiln, path, precision, optimizer="adamw", epsilon=oracle.EPSILON):
-        out = self.folder / f"{path}-{precision}.safetensors"
-        files = [self.folder / "model", self.folder / "rows.safetensors"]
-        how = [path, precision, optimizer, str(epsilon)]
-        subprocess.run([kiln.probe, *files, *how, out], check=True, timeout=300)
-        return load_file(out)
-
     def errors(self, results):
         """Each tensor's distance from its value in float64."""
         assert results.keys() == self.exact.keys()
         return {name: (results[name].double() - e).norm().item() for name, e in self.exact.items()}
 
 
-def pooled_errors(draws, results_of, workers=1):
+def in_kiln(kiln, draws, path, precision, optimizer="adamw", epsilon=oracle.EPSILON):
+    """Each draw's results. One process takes them all, since starting CUDA is slow."""
+    folders = [draw.folder for draw in draws]
+    how = [path, precision, optimizer, str(epsilon)]
+    subprocess.run([kiln.probe, *how, *folders], check=True, timeout=300)
+    return [load((folder / "results.safetensors").read_bytes()) for folder in folders]
+
+
+def pooled_errors(draws, results):
     """Each tensor's error, as if its draws were joined into one long tensor."""
-    with ThreadPoolExecutor(workers) as pool:
-        errors = list(pool.map(lambda draw: draw.errors(results_of(draw)), draws))
+    errors = [draw.errors(of_draw) for draw, of_draw in zip(draws, results, strict=True)]
     return {name: math.hypot(*(of_draw[name] for of_draw in errors)) for name in errors[0]}
 
 
@@ -85,51 +83,44 @@ def test_fp32(kiln, name, device, tmp_path):
     # row errs by about √n roundoffs, and PyTorch's cascades by about √log n. With n up to 1024
     # that is a factor of 10. One TF32 matmul would show as a factor of thousands.
     draw = Draw(CASES[name], tmp_path, device=device)
-    ours = draw.errors(draw.in_kiln(kiln, "cpu" if device == "cpu" else "cudnn", "fp32"))
-    assert not beyond(10, ours, draw.errors(draw.in_torch(torch.float32)))
+    [ours] = in_kiln(kiln, [draw], "cpu" if device == "cpu" else "cudnn", "fp32")
+    assert not beyond(10, draw.errors(ours), draw.errors(draw.in_torch(torch.float32)))
 
 
 @pytest.fixture(scope="module", params=CASES)
 def draws_on_gpu(request, gpu, tmp_path_factory):
     """The draws of one case, and the pooled errors of PyTorch's bf16 autocast on them."""
     case, folder = CASES[request.param], tmp_path_factory.mktemp(request.param)
-    seeds = range(math.ceil(POOLED_ELEMENTS / case.config.hidden_size))
+    shortest = min(p.numel() for p in oracle.random_model(case.config).parameters())
+    seeds = range(math.ceil(POOLED_ELEMENTS / shortest))
     draws = [Draw(case, folder, seed, "cuda") for seed in seeds]
-    return draws, pooled_errors(draws, lambda draw: draw.in_torch(torch.bfloat16, "cuda"))
+    return draws, pooled_errors(draws, (draw.in_torch(torch.bfloat16, "cuda") for draw in draws))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("path", ["cudnn", "no-cudnn"])
 def test_bf16_errs_at_most_twice_as_much_as_autocast(kiln, draws_on_gpu, path):
     draws, theirs = draws_on_gpu
-    # Most of a probe's time goes into starting CUDA on the host, so several run at once.
-    workers = min(8, len(os.sched_getaffinity(0)))
-    ours = pooled_errors(draws, lambda draw: draw.in_kiln(kiln, path, "bf16"), workers)
-    assert not beyond(2, ours, theirs)
+    assert not beyond(2, pooled_errors(draws, in_kiln(kiln, draws, path, "bf16")), theirs)
 
 
 @pytest.mark.heavy
 def test_the_bf16_limit_catches_a_fault_in_one_of_the_draws(kiln, tmp_path):
     """This checks the check where there is no GPU, with Adam's epsilon doubled as the fault."""
     draws = [Draw(CASES["gpt2-odd"], tmp_path, seed) for seed in range(3)]
-    theirs = pooled_errors(draws, lambda draw: draw.in_torch(torch.bfloat16))
-
-    def failures_with_a_fault_in(faulty):
-        def results_of(draw):
-            epsilon = oracle.EPSILON * (2 if draw is faulty else 1)
-            return draw.in_kiln(kiln, "cpu", "fp32", epsilon=epsilon)
-
-        return beyond(2, pooled_errors(draws, results_of), theirs)
-
-    assert not failures_with_a_fault_in(None)
-    assert any(name.startswith("trained.") for name in failures_with_a_fault_in(draws[1]))
+    theirs = pooled_errors(draws, (draw.in_torch(torch.bfloat16) for draw in draws))
+    ours = in_kiln(kiln, draws, "cpu", "fp32")
+    assert not beyond(2, pooled_errors(draws, ours), theirs)
+    [ours[1]] = in_kiln(kiln, [draws[1]], "cpu", "fp32", epsilon=2 * oracle.EPSILON)
+    failures = beyond(2, pooled_errors(draws, ours), theirs)
+    assert any(name.startswith("trained.") for name in failures)
 
 
 @pytest.mark.parametrize("name", MUON_CASES)
 def test_muon_moves_the_weights_as_pytorchs_does(kiln, name, device, tmp_path):
     draw = Draw(CASES[name], tmp_path)
     how = ("cpu", "fp32") if device == "cpu" else ("cudnn", "bf16")
-    ours = draw.in_kiln(kiln, *how, "muon")
+    [ours] = in_kiln(kiln, [draw], *how, "muon")
     theirs = draw.in_torch(torch.float32, muon=True)
     # PyTorch orthogonalises in bf16, with 17 roundings, and so does kiln on a GPU.
     tolerance = 17 * 2**-8 * (1 if device == "cpu" else 2)
