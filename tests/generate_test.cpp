@@ -49,8 +49,9 @@ TEST_P(Generating, DecodingGivesTheLogitsOfTheWholePassAtOddShapesToo) {
     prefill(executor, weights, tokens.flat().slice(0, 30).reshape({1, 30}), cache);
     for (int32_t t = 30; t < 37; ++t) {
       const Tensor position = on_device({&t, {1}, DType::kI32});
-      const Tensor found = on.backend->download(
-          decode(executor, weights, tokens.flat().slice(t, 1).reshape({1, 1}), position, cache));
+      const Tensor found = on.backend->download(decode(
+          executor, weights,
+          {.tokens = tokens.flat().slice(t, 1).reshape({1, 1}), .positions = position}, cache));
       // Each side rounds about 20 times on the way, in sums of up to 512.
       const double roundoff = on.dtype == DType::kBF16 ? 0x1p-8 : 0x1p-24 * std::sqrt(512);
       EXPECT_TRUE(

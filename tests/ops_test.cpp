@@ -208,6 +208,8 @@ TEST_P(EveryOp, DecodingAModelAtTheWidthsOfGpt2) {
   if (compute().dtype != DType::kBF16) return;
   check({1, 256, 1024, 16, 331}, {{DecodeModel::kName}});
   check({1, 257, 1600, 25, 331}, {{DecodeModel::kName}});
+  check({8, 260, 768, 12, 9000}, {{DecodeModel::kName}});
+  check({5, 3, 1024, 16, 331}, {{DecodeModel::kName}});
 }
 
 TEST_P(EveryOp, DecodingEndsOnValuesWithAllBitsSet) {
@@ -290,13 +292,15 @@ TEST_P(EveryOp, SamplesByEachFilterAndNeverPadding) {
 TEST_P(EveryOp, HeadSurvivesLogitsThatOverflowAnExponential) {
   Backend& backend = *compute().backend;
   const auto op = make<HeadLoss>({1, 4, 64, 1, 331});
-  // Small whole numbers keep the logits exact in bf16. Those of row r reach ±64r.
+  // Small whole numbers keep the logits exact in bf16. The rows' losses are near 6, 68, 99 and
+  // 387. In the third, the exponentials overflow only for the first 256 tokens.
   const Tensor x = host_tensor(op.x.shape());
   const Tensor wte = host_tensor(op.weight.shape());
   const Tensor targets = host_tensor({4}, DType::kI32);
-  for (int64_t row = 0; row < 4; ++row) x.as<float>()[row * 64] = static_cast<float>(16 * row);
+  constexpr std::array kScales{0.0F, 8.0F, 12.0F, 48.0F};
+  for (int64_t row = 0; row < 4; ++row) x.as<float>()[row * 64] = kScales.at(row);
   for (int64_t token = 0; token < 331; ++token)
-    wte.as<float>()[token * 64] = static_cast<float>(token % 9 - 4);
+    wte.as<float>()[token * 64] = static_cast<float>(token % (token < 256 ? 9 : 8) - 4);
   backend.upload(x, op.x);
   backend.upload(wte, op.weight);
   backend.upload(targets, op.targets);

@@ -54,11 +54,9 @@ class TunedPath : public GpuTest {
       const Weights weights = load_weights(executor, {config_of(model)}, DType::kBF16);
       const Tensor ids = executor.allocate({rows, 1}, DType::kI32);
       const KvCache cache(executor, weights, rows, 256);
-      std::ignore =
-          rows == 1 && !weights.config().rotary()
-              ? decode(executor, weights, ids, ids, cache)
-              : decode_sequences(executor, weights,
-                                 {.tokens = ids, .positions = ids, .page_tables = ids}, cache);
+      const Tensor tables = rows == 1 && !weights.config().rotary() ? Tensor() : ids;
+      std::ignore = decode(executor, weights,
+                           {.tokens = ids, .positions = ids, .page_tables = tables}, cache);
     });
   }
 
@@ -131,13 +129,12 @@ TEST_F(TunedPath, TrainsLlamaInFp8) {
 }
 
 TEST_F(TunedPath, Decodes) {
-  for (const std::string_view model : {"d12", "d48"}) {
+  for (const std::string_view model : {"d12", "d48"})
     EXPECT_EQ(in_decoding(model, 1), Choices({"encoder=packed", "decode_model=hopper"}));
-    EXPECT_EQ(in_decoding(model, 8),
-              Choices({"encoder=packed", "decode_matmul=staged", "paged_decode_attention=mma"}));
-  }
-  EXPECT_EQ(in_decoding(kLlama1b, 1),
-            Choices({"encoder=packed", "decode_matmul=staged", "paged_decode_attention=mma"}));
+  EXPECT_EQ(in_decoding("d12", 8), Choices({"encoder=packed", "decode_model=hopper_batch"}));
+  const Choices by_layer{"encoder=packed", "decode_matmul=staged", "paged_decode_attention=mma"};
+  EXPECT_EQ(in_decoding("d48", 8), by_layer);
+  EXPECT_EQ(in_decoding(kLlama1b, 1), by_layer);
 }
 
 }  // namespace

@@ -137,13 +137,13 @@ void StepRunner::prefill(std::span<const int32_t> tokens) {
 
 void StepRunner::decode_once(Executor& executor, const Key& key) const {
   const Inputs in(inputs_, key, sizes_.burst);
-  // GPT-2's only sequence has a kernel for the whole model, which takes no pages.
+  // GPT-2's only sequence has a kernel of its own, which takes no pages.
+  const bool is_paged = sizes_.sequences > 1 || weights_.config().rotary();
+  const Batch batch{.tokens = in.tokens,
+                    .positions = in.positions,
+                    .page_tables = is_paged ? in.tables : Tensor()};
   const Tensor logits =
-      sizes_.sequences == 1 && !weights_.config().rotary()
-          ? kiln::decode(executor, weights_, in.tokens, in.positions, cache_.as_one_row())
-          : decode_sequences(
-                executor, weights_,
-                {.tokens = in.tokens, .positions = in.positions, .page_tables = in.tables}, cache_);
+      kiln::decode(executor, weights_, batch, is_paged ? cache_ : cache_.as_one_row());
   executor.run(Sample{logits, in.settings, in.draws, in.positions, in.tokens,
                       history_.slice(0, key.rows), vocab_});
 }

@@ -184,33 +184,28 @@ void prefill(Executor& executor, const Weights& w, const Tensor& tokens, const K
   run_blocks(op, w, batch, cache, op.embedding(batch, w));
 }
 
-Tensor decode(Executor& executor, const Weights& w, const Tensor& tokens, const Tensor& positions,
-              const KvCache& cache) {
-  constexpr Pass kDecoding{.decoding = true};
-  const Batch batch{.tokens = tokens, .positions = positions};
-  Ops op(executor, kDecoding);
+Tensor decode(Executor& executor, const Weights& w, const Batch& batch, const KvCache& cache) {
+  const bool is_paged = static_cast<bool>(batch.page_tables);
+  const Pass pass{.decoding = !is_paged || batch.tokens.rows() <= kMostDecodedRows,
+                  .one_per_sequence = is_paged};
+  Ops op(executor, pass);
   const Tensor x = op.embedding(batch, w);
   const auto logits_by = [&](Ops& ops) {
     return ops.logits(run_blocks(ops, w, batch, cache, x).y, w.head.value);
   };
+  if (!pass.decoding || w.config().rotary()) return logits_by(op);
 
   // A kernel that runs the whole model learns its stages from a trace of the blocks.
   Arena no_memory;
   Executor tracer(executor.backend(), no_memory, {.dry = true});
   std::vector<Op> trace;
-  Ops tracing(tracer, kDecoding, &trace);
+  Ops tracing(tracer, pass, &trace);
   const Shape shape = logits_by(tracing).shape();
   std::vector<DecodeStage> stages = stages_of(trace);
   if (stages.empty()) return logits_by(op);
   Tensor logits = executor.allocate(shape, DType::kF32);
-  executor.run(DecodeModel{x, positions, logits, std::move(stages)});
+  executor.run(DecodeModel{x, batch.positions, logits, std::move(stages), batch.page_tables});
   return logits;
-}
-
-Tensor decode_sequences(Executor& executor, const Weights& w, const Batch& batch,
-                        const KvCache& cache) {
-  Ops op(executor, {.decoding = batch.tokens.rows() <= kMostDecodedRows, .one_per_sequence = true});
-  return op.logits(run_blocks(op, w, batch, cache, op.embedding(batch, w)).y, w.head.value);
 }
 
 Tensor extend_sequences(Executor& executor, const Weights& w, const Batch& batch,

@@ -64,15 +64,10 @@ void calibrate_fp8(Executor& executor, const Weights& w, const Batch& batch, con
 /// Fills the start of the cache from (rows, T) tokens, or from (1, T) that all rows share.
 void prefill(Executor& executor, const Weights& w, const Tensor& tokens, const KvCache& cache);
 
-/// Adds one token to each row of the cache, and returns the logits of the next. `tokens` is
-/// (rows, 1), and `positions` says where they stand.
-[[nodiscard]] Tensor decode(Executor& executor, const Weights& w, const Tensor& tokens,
-                            const Tensor& positions, const KvCache& cache);
-
-/// The same for one token of each of R sequences in a paged cache. The batch has `tokens` (R, 1),
-/// `positions` and `page_tables`.
-[[nodiscard]] Tensor decode_sequences(Executor& executor, const Weights& w, const Batch& batch,
-                                      const KvCache& cache);
+/// Adds one token to each of R sequences, and returns the logits of the next. The batch has
+/// `tokens` (R, 1) and `positions`. Without `page_tables`, each sequence has one row of the cache.
+[[nodiscard]] Tensor decode(Executor& executor, const Weights& w, const Batch& batch,
+                            const KvCache& cache);
 
 /// Adds tokens of any sequences to a paged cache. The batch has `tokens` (R, 1), `positions` and
 /// `page_tables`. Returns the logits after the rows that `wanted` (1, W) lists in ascending order,

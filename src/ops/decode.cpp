@@ -4,6 +4,7 @@
 #include "ops/gelu.h"
 #include "ops/matmul.h"
 #include "ops/norm.h"
+#include "ops/paged_attention.h"
 #include "ops/swiglu.h"
 
 namespace kiln {
@@ -63,9 +64,23 @@ bool decode_model(Call& call, const DecodeModel& op) {
     executor.run(matmul);
     if (!stage.cache) continue;
     previous = activation(stage.shape.query_width());
-    executor.run(DecodeAttention{matmul.y, op.positions, stage.cache, previous, stage.shape});
+    if (op.page_tables) {
+      executor.run(PagedDecodeAttention{
+          {matmul.y, op.positions, op.page_tables, stage.cache, previous, stage.shape}});
+    } else {
+      executor.run(DecodeAttention{matmul.y, op.positions, stage.cache, previous, stage.shape});
+    }
   }
   return true;
+}
+
+/// The operands of either kind of attention that a stage can hold.
+std::optional<DecodeAttention> attention_in(const Op& op) {
+  if (const auto* attention = op.get_if<DecodeAttention>()) return *attention;
+  const auto* paged = op.get_if<PagedDecodeAttention>();
+  if (paged == nullptr || paged->frequencies) return std::nullopt;
+  const PagedAttention& plain = paged->plain;
+  return DecodeAttention{plain.qkv, plain.positions, plain.cache, plain.y, plain.shape};
 }
 
 const Registration<Variant> kVariants([] {
@@ -93,8 +108,8 @@ std::vector<DecodeStage> stages_of(const std::vector<Op>& ops) {
       stages.push_back({matmul->layer});
       continue;
     }
-    const auto* attention = op.get_if<DecodeAttention>();
-    if (attention == nullptr || attention->qkv.data() != previous || stages.back().cache) return {};
+    const std::optional<DecodeAttention> attention = attention_in(op);
+    if (!attention || attention->qkv.data() != previous || stages.back().cache) return {};
     previous = attention->y.data();
     stages.back().cache = attention->cache;
     stages.back().shape = attention->shape;

@@ -88,15 +88,17 @@ struct DecodeStage {
 
 /// A chain of stages from the embedding x (R, 1, C) to the fp32 logits, for a kernel that runs them
 /// all. x starts the residual stream. A stage with a norm adds the output of the stage before it to
-/// the stream, and takes the sum. A stage without one takes that output itself.
+/// the stream, and takes the sum. A stage without one takes that output itself. With
+/// `page_tables`, the caches hold pages, as for PagedDecodeAttention.
 struct DecodeModel {
   static constexpr std::string_view kName = "decode_model";
   Tensor x{}, positions{}, logits{};
   std::vector<DecodeStage> stages{};
+  Tensor page_tables{};
 
   auto fields() {
-    return std::array{in("x", x), in("positions", positions), out("logits", logits),
-                      nested(stages)};
+    return std::array{in("x", x), in("positions", positions), out("logits", logits), nested(stages),
+                      optional(in("page_tables", page_tables))};
   }
   [[nodiscard]] double flops() const {
     double total = 0;

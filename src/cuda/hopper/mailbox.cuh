@@ -9,13 +9,17 @@ namespace kiln::cuda::hopper {
 
 inline constexpr uint32_t kBlank = 0xffff;  // Rounding to bf16 makes each NaN 0x7fff.
 
+__device__ inline Bf16Pack blank_pack() {
+  constexpr uint32_t kPair = kBlank << 16U | kBlank;
+  return {{kPair, kPair, kPair, kPair}};
+}
+
 /// By the whole grid, which must then meet. `size` is a whole number of packs.
 __device__ inline void blank(bf16* mail, int size) {
   constexpr int kW = kPackWidth<bf16>;
-  constexpr uint32_t kPair = kBlank << 16U | kBlank;
 #pragma unroll 1
   for (int64_t i = thread_index() * kW; i < size; i += int64_t{gridDim.x} * blockDim.x * kW)
-    Bf16Pack{{kPair, kPair, kPair, kPair}}.store(mail + i);
+    blank_pack().store(mail + i);
 }
 
 __device__ inline void post(bf16* to, float value) {
@@ -46,5 +50,21 @@ __device__ inline Bf16Pack receive(const bf16* from, Bf16Pack pack) {
   return pack;
 }
 __device__ inline Bf16Pack receive(const bf16* from) { return receive(from, peek(from)); }
+
+/// Reads each of the packs that is still blank from `address(i)`. The reads go out together, so
+/// many packs take hardly longer than one.
+template <int Count, class Address>
+__device__ void receive_all(Bf16Pack (&packs)[Count], const Address& address) {
+#pragma unroll 1
+  for (bool has_read = true; has_read;) {
+    has_read = false;
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      if (!has_blank(packs[i])) continue;
+      packs[i] = peek(address(i));
+      has_read = true;
+    }
+  }
+}
 
 }  // namespace kiln::cuda::hopper

@@ -76,8 +76,8 @@ template <class T>
 __global__ void __launch_bounds__(kThreads, 2) in_registers_kernel(Problem<T> p, int lanes) {
   release_next_kernel();
   const CachedHead<T> head = p.head();
-  const float y = attend(head, lanes, shared_memory<Mixture<kPackWidth<T>>>(), [&] {
-    head.bring_to_l2();
+  const float y = attend<T>(head, lanes, shared_memory<Mixture<kPackWidth<T>>>(), [&] {
+    bring_head_to_l2(head);
     await_previous_kernel();
     return p.newest();
   });
@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(kThreads) simple_kernel(Problem<T> p, float* s
   const auto own = static_cast<int>(threadIdx.x);
   for (int c = own; c < p.size; c += kThreads) {
     head.key(head.position)[c] = newest.key[c];
-    head.value(head.position)[c] = newest.value[c];
+    head.key(head.position)[head.channels + c] = newest.value[c];
   }
   __syncthreads();
   float largest = Max::kNeutral;
@@ -125,7 +125,7 @@ __global__ void __launch_bounds__(kThreads) simple_kernel(Problem<T> p, float* s
   for (int c = own; c < p.size; c += kThreads) {
     float sum = 0;
     for (int t = 0; t <= head.position; ++t)
-      sum += scores[t] * static_cast<float>(head.value(t)[c]);
+      sum += scores[t] * static_cast<float>(head.key(t)[head.channels + c]);
     p.store(c, sum / weights);
   }
 }

@@ -11,23 +11,24 @@ inline constexpr int kAttendingThreads = 512;
 inline constexpr int kAttendingWarps = kAttendingThreads / kWarp;
 inline constexpr int kKeysInFlight = 4;  // Keys that a thread loads before it uses any.
 
-/// A head's part of one row's cache, which holds `position` tokens so far.
+/// A head's part of one row's cache, which holds `position` tokens so far. A token's value lies
+/// `channels` after its key.
 template <class T>
 struct CachedHead {
   [[nodiscard]] __device__ T* key(int t) const { return cache + int64_t{t} * (2 * channels); }
-  [[nodiscard]] __device__ T* value(int t) const { return key(t) + channels; }
   [[nodiscard]] __device__ float scale() const { return rsqrtf(static_cast<float>(size)); }
-
-  /// The weights have pushed the cache out of L2 since the last token.
-  __device__ void bring_to_l2() const {
-#pragma unroll 1
-    for (auto i = static_cast<int>(threadIdx.x); i < 2 * position; i += kAttendingThreads)
-      cuda::bring_to_l2(cache + int64_t{i} * channels);
-  }
 
   T* cache;
   int channels, size, position;
 };
+
+/// The weights have pushed the cache out of L2 since the last token. `Head` is like CachedHead.
+template <class Head>
+__device__ void bring_head_to_l2(const Head& head) {
+#pragma unroll 1
+  for (auto i = static_cast<int>(threadIdx.x); i < 2 * head.position; i += kAttendingThreads)
+    bring_to_l2(head.key(i / 2) + i % 2 * head.channels);
+}
 
 /// The head's part of the new token's qkv.
 template <class T>
@@ -72,25 +73,27 @@ struct Keys {
         first(static_cast<int>(threadIdx.x) / lanes),
         column(static_cast<int>(threadIdx.x) % lanes * kW) {}
 
-  __device__ void load(const CachedHead<T>& p) {
-    const T* key = p.key(first) + column;
+  template <class Head>
+  __device__ void load(const Head& p) {
 #pragma unroll
-    for (int i = 0; i < kKeysInFlight; ++i, key += groups * 2 * p.channels) {
+    for (int i = 0; i < kKeysInFlight; ++i) {
       const bool wanted = first + i * groups < p.position && column < p.size;
+      const T* key = p.key(min(first + i * groups, p.position)) + column;
       keys[i] = wanted ? P::load(key) : P{};
       values[i] = wanted ? P::load(key + p.channels) : P{};
     }
   }
 
   /// The newest key and value also go to the cache.
-  __device__ void take_newest(const CachedHead<T>& p, const Newest<T>& newest) {
+  template <class Head>
+  __device__ void take_newest(const Head& p, const Newest<T>& newest) {
     const int place = p.position - first;
     if (place < 0 || place >= kKeysInFlight * groups || place % groups != 0 || column >= p.size)
       return;
     const P key = P::load(newest.key + column);
     const P value = P::load(newest.value + column);
     key.store(p.key(p.position) + column);
-    value.store(p.value(p.position) + column);
+    value.store(p.key(p.position) + p.channels + column);
 #pragma unroll
     for (int i = 0; i < kKeysInFlight; ++i) {
       if (i * groups != place) continue;
@@ -130,8 +133,8 @@ struct Keys {
 /// Adds the new token to the cache, and gives thread c column c of the head's output. The first
 /// keys are loaded before `await_newest()` returns a Newest. `of_warp` is shared memory for (warps,
 /// lanes).
-template <class T, class Await>
-__device__ float attend(const CachedHead<T>& head, int lanes, Mixture<kPackWidth<T>>* of_warp,
+template <class T, class Head, class Await>
+__device__ float attend(const Head& head, int lanes, Mixture<kPackWidth<T>>* of_warp,
                         const Await& await_newest) {
   using P = Keys<T>::P;
   constexpr int kW = Keys<T>::kW;

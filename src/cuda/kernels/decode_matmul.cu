@@ -23,8 +23,6 @@ constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / kWarp;
 constexpr int kW = kPackWidth<bf16>;
 constexpr int kMostRows = 8;
-constexpr int kTileOutputs = 8;  // The n of the tensor cores' 16 × 8 × 16 product.
-constexpr int kChunkPacks = 4;   // Two such products take a pack from each of four lanes.
 /// A stage of the ring has so many packs of each of a tile's weight rows for each warp.
 constexpr int kWarpPacks = 16;
 constexpr int kMostStages = 4;
@@ -80,16 +78,6 @@ __device__ void await_all_but(int pending) {
       : "memory");
   if constexpr (Most > 0) await_all_but<Most - 1>(pending);
 }
-
-/// Words 0 and 1 of two packs meet in the upper half of one product, and words 2 and 3 in the lower
-/// half of another.
-struct TileSums {
-  Floats<4> upper{}, lower{};
-
-  [[nodiscard]] __device__ Floats<2> total() const {
-    return {{upper[0] + lower[2], upper[1] + lower[3]}};
-  }
-};
 
 /// A warp's part of the ring. A block has few warps, so a stage's instructions form one short run
 /// with no branch. It must take far less time than memory does, to catch up after a wait.
@@ -147,11 +135,7 @@ class WeightRing {
       __pipeline_commit();
     }
 #pragma unroll
-    for (int i = 0; i < kChunks; ++i) {
-      const P fragment = as_fragment(inputs[i]);
-      multiply_add(sums.upper, fragment, weights[i].words[0], weights[i].words[1]);
-      multiply_add(sums.lower, fragment, weights[i].words[2], weights[i].words[3]);
-    }
+    for (int i = 0; i < kChunks; ++i) sums.add(inputs[i], weights[i]);
   }
 
  private:

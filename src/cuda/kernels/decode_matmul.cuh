@@ -66,4 +66,27 @@ __device__ inline Bf16Pack as_fragment(const Bf16Pack& pack) {
   return {{pack.words[0], pack.words[2], pack.words[1], pack.words[3]}};
 }
 
+inline constexpr int kTileOutputs = 8;  // The n of that product.
+inline constexpr int kChunkPacks = 4;   // Two such products take a pack from each of four lanes.
+
+/// A warp's sums for eight rows and a tile of outputs. Words 0 and 1 of two packs meet in the upper
+/// half of one product, and words 2 and 3 in the lower half of another.
+class TileSums {
+ public:
+  /// Lane 4g + t gives pack t of a chunk, from the inputs of row g and the weights of output g.
+  __device__ void add(const Bf16Pack& inputs, const Bf16Pack& weights) {
+    const Bf16Pack fragment = as_fragment(inputs);
+    multiply_add(upper_, fragment, weights.words[0], weights.words[1]);
+    multiply_add(lower_, fragment, weights.words[2], weights.words[3]);
+  }
+
+  /// Lane 4g + t gets outputs 2t and 2t + 1 of row g.
+  [[nodiscard]] __device__ Floats<2> total() const {
+    return {{upper_[0] + lower_[2], upper_[1] + lower_[3]}};
+  }
+
+ private:
+  Floats<4> upper_{}, lower_{};
+};
+
 }  // namespace kiln::cuda

@@ -74,20 +74,31 @@ DecodeAttention attention(Maker& m) {
           cache_for(m, s.batch, s.seq, shape), m.blank({s.batch, 1, shape.query_width()}), shape};
 }
 
-template <bool OneRow>
-DecodeModel model(Maker& m) {
-  const CaseShape& s = m.s;
-  const int64_t rows = OneRow ? 1 : s.batch;
-  DecodeModel op{m.normal({rows, 1, s.channels}, 1, 0.5F), m.counts(rows, s.seq - 1),
-                 m.blank({rows, 1, m.padded_vocab()}, DType::kF32)};
-  for (int64_t layer = 0; layer < std::max<int64_t>(s.layers, 2); ++layer) {
-    op.stages.push_back(
-        {with_norm(m, layer_of(m, kQkv)), cache_for(m, rows, s.seq, m.attention()), m.attention()});
+/// Each layer's cache has so many `rows`, of `capacity` tokens.
+DecodeModel model_at(Maker& m, const Tensor& positions, int64_t rows, int64_t capacity) {
+  DecodeModel op{m.normal({positions.size(), 1, m.s.channels}, 1, 0.5F), positions,
+                 m.blank({positions.size(), 1, m.padded_vocab()}, DType::kF32)};
+  for (int64_t layer = 0; layer < std::max<int64_t>(m.s.layers, 2); ++layer) {
+    op.stages.push_back({with_norm(m, layer_of(m, kQkv)),
+                         cache_for(m, rows, capacity, m.attention()), m.attention()});
     op.stages.push_back({layer_of(m, kProj)});
     op.stages.push_back({with_norm(m, layer_of(m, kUp))});
     op.stages.push_back({layer_of(m, kDown)});
   }
   op.stages.push_back({with_norm(m, head_of(m))});
+  return op;
+}
+
+template <bool OneRow>
+DecodeModel model(Maker& m) {
+  const int64_t rows = OneRow ? 1 : m.s.batch;
+  return model_at(m, m.counts(rows, m.s.seq - 1), rows, m.s.seq);
+}
+
+DecodeModel paged_model(Maker& m) {
+  const PagedRows rows = m.paged_rows(1);
+  DecodeModel op = model_at(m, rows.positions, rows.pages, PagedRows::kPageSize);
+  op.page_tables = rows.tables;
   return op;
 }
 
@@ -123,6 +134,7 @@ const Registration<Case> kCases([] {
                      make_case(attention<true>, "grouped, window"),
                      make_case(model<true>, "one row"),
                      make_case(model<false>, "each row"),
+                     make_case(paged_model, "pages"),
                      make_case(sample<true>, "greedy"),
                      make_case(sample<false>, "top-k and top-p")};
 });

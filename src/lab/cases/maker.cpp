@@ -88,6 +88,22 @@ Tensor Maker::sequence_starts() {
   return upload(host);
 }
 
+PagedRows Maker::paged_rows(int64_t run) {
+  const Tensor positions = host_tensor({s.batch}, DType::kI32);
+  const Tensor tables = host_tensor({s.batch, s.seq / PagedRows::kPageSize + 1}, DType::kI32);
+  const int64_t pages = ceil_div(s.batch, run) * tables.cols();
+  const Random order = next_random();
+  for (int64_t row = 0; row < s.batch; ++row) {
+    positions.as<int32_t>()[row] =
+        static_cast<int32_t>(std::max<int64_t>(s.seq - 1 - row / run, 0) + row % run);
+    for (int64_t i = 0; i < tables.cols(); ++i) {
+      tables.as<int32_t>()[row * tables.cols() + i] =
+          static_cast<int32_t>(permuted(row / run * tables.cols() + i, pages, order));
+    }
+  }
+  return {upload(positions), upload(tables), pages};
+}
+
 Tensor Maker::scale(float factor) const {
   const Tensor host = host_tensor({1, kScaleFloats});
   *static_cast<Fp8Scale*>(host.data()) = {1 / factor, factor};

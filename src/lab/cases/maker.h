@@ -18,6 +18,13 @@ inline constexpr StepClock kClock{.seed = 1, .step = 3, .learning_rate = 0.01F};
 /// The linear layers of a block.
 enum class Projection : uint8_t { kQkv, kProj, kUp, kDown };
 
+/// Where the tokens of a paged cache stand.
+struct PagedRows {
+  static constexpr int64_t kPageSize = 16;
+  Tensor positions, tables;
+  int64_t pages;
+};
+
 /// Makes a case's tensors on the device.
 class Maker {
  public:
@@ -47,6 +54,9 @@ class Maker {
   Tensor gradient(const Shape& shape) { return normal(shape, 1, 0, s.grad_dtype); }
   /// For rows of sequences of random lengths, from one token to most of a row.
   Tensor sequence_starts();
+  /// B tokens near the end of T. Each `run` of them are neighbours in one sequence, whose pages are
+  /// scattered.
+  PagedRows paged_rows(int64_t run);
 
   [[nodiscard]] Tensor scale(float factor) const;
   /// Its factor keeps a case's values within the range of E4M3.

@@ -3,6 +3,7 @@
 #include "lab/float64/arithmetic.h"
 #include "ops/gelu.h"
 #include "ops/norm.h"
+#include "ops/paged_attention.h"
 #include "ops/swiglu.h"
 
 namespace kiln::lab::float64 {
@@ -88,9 +89,20 @@ void compute(const DecodeModel& op, Values& v) {
     if (!stage_cache) continue;
     Values attention{{"qkv", previous},
                      {"positions", v["positions"]},
+                     {"page_tables", v["page_tables"]},
                      {"cache", next("cache", stage_cache)},
                      {"y", Vector(op.x.rows() * shape.heads * shape.head_size)}};
-    compute(DecodeAttention{{}, {}, stage_cache, {}, shape}, attention);
+    if (op.page_tables) {
+      // Only the shapes of these two count.
+      const auto rows_of = [&](int64_t cols) {
+        return Tensor(nullptr, op.x.shape().with(-1, cols), op.x.dtype());
+      };
+      apply_in_float64(PagedAttention{rows_of(shape.qkv_width()), op.positions, op.page_tables,
+                                      stage_cache, rows_of(shape.query_width()), shape},
+                       attention);
+    } else {
+      compute(DecodeAttention{{}, {}, stage_cache, {}, shape}, attention);
+    }
     cache = std::copy(attention["cache"].begin(), attention["cache"].end(), cache);
     previous = attention["y"];
   }
