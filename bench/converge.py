@@ -38,6 +38,15 @@ def climb(loss_at: Callable[[int], float], start: int = 0) -> int:
 class Comparison:
     args: argparse.Namespace
     corpus: Corpus
+    tuning_losses: dict[str, float]
+
+    def tuning_loss(self, *flags: object) -> float:
+        key, log = " ".join(map(str, flags)), self.args.tuning_log
+        if key not in self.tuning_losses:
+            self.tuning_losses[key] = self.corpus.train("tune", *flags, *TUNING_SEED).loss
+            if log:
+                log.write_text(json.dumps(self.tuning_losses, indent=2))
+        return self.tuning_losses[key]
 
     def baseline(self, rate: int = 0, warmup: int = 0, batch: int = 0) -> Flags:
         """Each argument counts doublings. The warm-up keeps its tokens when the batch changes."""
@@ -58,19 +67,18 @@ class Comparison:
     def tune_baseline(self) -> tuple[Flags, float]:
         """Doubles or halves the rate, the warm-up and the batch, until no such change helps."""
 
-        @functools.cache
-        def loss_of(*flags: object) -> float:
-            return self.corpus.train("tune", *flags, *TUNING_SEED).loss
+        def loss_at(rate: int, warmup: int, batch: int) -> float:
+            return self.tuning_loss(*self.baseline(rate, warmup, batch))
 
         def improved(rate: int, warmup: int, batch: int) -> tuple[int, int, int]:
-            rate = climb(lambda r: loss_of(*self.baseline(r, warmup, batch)), rate)
-            warmup = climb(lambda w: loss_of(*self.baseline(rate, w, batch)), warmup)
-            return rate, warmup, climb(lambda b: loss_of(*self.baseline(rate, warmup, b)), batch)
+            rate = climb(lambda r: loss_at(r, warmup, batch), rate)
+            warmup = climb(lambda w: loss_at(rate, w, batch), warmup)
+            return rate, warmup, climb(lambda b: loss_at(rate, warmup, b), batch)
 
         best = (0, 0, 0)
         while (better := improved(*best)) != best:
             best = better
-        return self.baseline(*best), loss_of(*self.baseline(*best))
+        return self.baseline(*best), loss_at(*best)
 
     def tokens_to_reach(self, goal: float) -> int:
         """The preset's shortest whole run that ends at `goal` or below, to within a fifth."""
@@ -78,10 +86,8 @@ class Comparison:
         def tokens_at(rung: int) -> int:
             return round(float(self.args.tokens / 2 ** (rung / 4)))
 
-        @functools.cache
         def reaches(rung: int) -> bool:
-            flags = self.preset(tokens_at(rung))
-            return self.corpus.train("tune", *flags, *TUNING_SEED).loss <= goal
+            return self.tuning_loss(*self.preset(tokens_at(rung))) <= goal
 
         quarter = 8
         if reaches(quarter):
@@ -98,12 +104,8 @@ class Comparison:
         def adamw(rung: int) -> Flags:
             return ["--optimizer", "adamw", "--lr", rate * 2.0**rung]
 
-        @functools.cache
-        def adamw_loss(rung: int) -> float:
-            return self.corpus.train("tune", *preset, *adamw(rung), *TUNING_SEED).loss
-
         return {
-            "Muon": adamw(climb(adamw_loss, -2)),
+            "Muon": adamw(climb(lambda rung: self.tuning_loss(*preset, *adamw(rung)), -2)),
             "Zero initialisation": ["--init", "normal"],
             "The embedding's own rate": ["--embedding-lr-factor", 1],
             "The document mask": ["--document-mask", "off"],
@@ -138,7 +140,7 @@ def report(comparison: Comparison, baseline: Flags, tokens: int) -> list[str]:
         rows += [row("Other text: GPT-2", theirs, theirs)]
         rows += [row(f"Other text: k{args.depth}", ours, theirs)]
     if "sizes" in args.stages:
-        own = [corpus.train("report", *preset)]
+        own = seeded(*preset)[:1]
         for change in (change for change in (-2, 2) if args.depth + change >= 2):
             runs = [corpus.train("report", *comparison.preset(tokens, change))]
             rows.append(row(f"k{args.depth + change}, beside k{args.depth}", runs, own))
@@ -166,12 +168,15 @@ def parsed_arguments() -> argparse.Namespace:
     parser.add_argument("--tokenizer", default="gpt2")
     parser.add_argument("--baseline", default="d12")
     parser.add_argument("--depth", type=int, default=12, help="of the preset")
-    parser.add_argument("--batch", type=int, default=64, help="where tuning starts")
+    parser.add_argument("--batch", type=int, default=32, help="where tuning starts")
     parser.add_argument("--tokens", type=int, default=40_000_000, help="the baseline's")
     parser.add_argument("--val-tokens", type=int, default=1 << 19)
     parser.add_argument("--lr", type=float, default=6e-4, help="where tuning starts")
     parser.add_argument("--warmup", type=int, default=250, help="where tuning starts")
     parser.add_argument("--preset-tokens", type=int, help="needed without the stage tune")
+    parser.add_argument(
+        "--tuning-log", type=Path, help="keeps the tuning runs' losses for a call that repeats this"
+    )
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)
     args = parser.parse_args()
     if "other-text" in args.stages and not args.other_sources:
@@ -184,7 +189,10 @@ def parsed_arguments() -> argparse.Namespace:
 def main() -> None:
     args = parsed_arguments()
     with tempfile.TemporaryDirectory() as name:
-        comparison = Comparison(args, filled_corpus(args, Path(name), args.sources, "*.py"))
+        corpus = filled_corpus(args, Path(name), args.sources, "*.py")
+        log = args.tuning_log
+        known = json.loads(log.read_text()) if log and log.exists() else {}
+        comparison = Comparison(args, corpus, known)
         baseline, tokens = comparison.baseline(), args.preset_tokens
         if "tune" in args.stages:
             baseline, goal = comparison.tune_baseline()
