@@ -11,8 +11,7 @@ namespace kiln::cli {
 inline constexpr const char* kModelHelp =
     "A Hugging Face folder or id (HuggingFaceTB/SmolLM2-135M), a run directory, an adapter, a "
     "config.json, a preset (k12, d12), a shape (layers=2,heads=2,channels=64,context=64) or an "
-    "llm.c "
-    ".bin";
+    "llm.c .bin";
 
 // Sections of the help that flags are added to from several places.
 inline constexpr const char* kDataSection = "The model and the data";

@@ -78,8 +78,7 @@ void ModelSource::open(const std::string& spec) {
   } else {
     reject(
         "--model {}: no such file or folder, and not a preset ({}, or k{} to k{} in steps of 2), a "
-        "hub id such as "
-        "openai-community/gpt2, or a shape such as "
+        "hub id such as openai-community/gpt2, or a shape such as "
         "layers=2,heads=2,channels=64,context=64",
         spec_, gpt2_preset_names(), kLeastDepth, kMostDepth);
   }

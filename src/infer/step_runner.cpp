@@ -117,8 +117,9 @@ Tensor StepRunner::read(const std::vector<Row>& rows, const std::vector<int32_t>
   const Tensor logits = extend_sequences(
       executor_, weights_, batch, cache_,
       upload_ids(executor_, wanted, {1, std::max<int64_t>(std::ssize(wanted), 1)}));
+  if (logits) return executor_.backend().download(logits).matrix();
   executor_.backend().synchronize();
-  return logits ? executor_.backend().download(logits).matrix() : Tensor();
+  return {};
 }
 
 int64_t StepRunner::prefill_limit() const {

@@ -46,9 +46,12 @@ int64_t depth_for_budget(int64_t vocab, const std::function<double(const Config&
   return depth;
 }
 
+double useful_tokens(double tokens, int64_t tokens_per_epoch) {
+  return std::min(tokens, static_cast<double>(kMostUsefulEpochs * tokens_per_epoch));
+}
+
 double default_preset_tokens(const Config& config, int64_t tokens_per_epoch) {
-  return std::min(compute_optimal_tokens(config),
-                  static_cast<double>(kMostUsefulEpochs * tokens_per_epoch));
+  return useful_tokens(compute_optimal_tokens(config), tokens_per_epoch);
 }
 
 double preset_tokens_in(int64_t steps) {
@@ -66,8 +69,6 @@ TrainSettings with_preset_defaults(TrainSettings settings) {
   // Muon keeps its state in fp32.
   if (settings.optimizer_state == StateChoice::kFp32)
     offer("--optimizer", settings.optimizer, OptimizerChoice::kMuon);
-  if (settings.optimizer == OptimizerChoice::kMuon)
-    offer("--muon-lr-factor", settings.muon_lr_factor, 1);
   // This embedding starts 50 times as large as the usual one, so it needs larger steps.
   if (settings.init == InitChoice::kZero)
     offer("--embedding-lr-factor", settings.embedding_lr_factor, 10);
@@ -85,7 +86,7 @@ TrainSettings with_sized_defaults(TrainSettings settings, const Config& config, 
   const int64_t seq = settings.seq.value_or(config.context);
   if (!settings.batch && !settings.tokens_per_step)
     settings.tokens_per_step = rows_per_step(tokens, config, seq, compute.ranks()) * seq;
-  // On the CPU a larger micro-batch is no faster, and would only take more memory.
+  // The CPU keeps the usual micro-batch, since the largest that fits would take all of its memory.
   if (!device.is_gpu && !settings.batch && !settings.given.contains("--batch"))
     settings.batch = std::gcd(settings.tokens_per_step.value_or(seq) / seq / compute.ranks(), 4);
   constexpr int64_t kNarrowestForFp8 = 576;  // SmolLM2-135M's, where FP8 was measured to pay.

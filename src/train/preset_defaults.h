@@ -33,5 +33,7 @@ namespace kiln {
 
 /// Beyond so many passes, the same text teaches little more.
 inline constexpr int64_t kMostUsefulEpochs = 4;
+/// Leaves out those of a run's tokens that lie beyond so many passes.
+[[nodiscard]] double useful_tokens(double tokens, int64_t tokens_per_epoch);
 
 }  // namespace kiln

@@ -205,7 +205,7 @@ RunPlan::RunPlan(const TrainSettings& requested, distributed::ProcessGroup proce
   settings.val_tokens = limit_validation(data, validation_tokens(settings, data.seq));
   if (data.examples) resolve_example_settings(settings, *data.examples);
   if (settings.optimizer == OptimizerChoice::kMuon && !settings.muon_lr_factor)
-    settings.muon_lr_factor = fine_tuning ? 1 : 8;
+    settings.muon_lr_factor = fine_tuning || starts_preset ? 1 : 8;
   sample_tokens = settings.sample_tokens.value_or(data.tokenizer.is_bytes() ? 256 : 64);
 
   size_run(*this);

@@ -67,19 +67,18 @@ double flops_per_token(const Config& config, const RunData& data) {
 void size_preset(RunPlan& plan, const TrainSettings& asked,
                  const std::function<double(const Config&)>& tokens_for) {
   // Passes beyond the useful ones earn neither a larger model nor a larger step.
-  const auto useful_tokens = [&](const Config& config) {
-    return std::min(tokens_for(config),
-                    static_cast<double>(kMostUsefulEpochs * tokens_per_epoch(plan.data)));
+  const auto useful_for = [&](const Config& config) {
+    return useful_tokens(tokens_for(config), tokens_per_epoch(plan.data));
   };
   plan.settings = asked;
   if (leaves_size_open(asked)) {
     const int64_t vocab = plan.model.config().vocab;
-    const int64_t depth = depth_for_budget(vocab, useful_tokens);
+    const int64_t depth = depth_for_budget(vocab, useful_for);
     plan.model = ModelSource::of_k_preset(depth, vocab);
     plan.settings.model = k_preset_name(depth);
   }
   const Config& config = plan.model.config();
-  plan.settings = with_sized_defaults(plan.settings, config, useful_tokens(config), plan.compute);
+  plan.settings = with_sized_defaults(plan.settings, config, useful_for(config), plan.compute);
   plan.compute.fp8 = plan.settings.compute.precision == PrecisionChoice::kFp8;
   plan.group.require_same({{"the precision", std::string(plan.compute.precision())}});
   fit_the_step(plan);

@@ -63,7 +63,6 @@ struct alignas(kSwizzleBytes) SharedTile {
   }
 };
 
-__device__ inline int lane_index() { return static_cast<int>(threadIdx.x % kWarp); }
 /// The shuffle tells the compiler that all lanes agree, so what follows can use uniform registers.
 __device__ inline int warp_index() {
   return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarp), 0);

@@ -29,27 +29,15 @@ struct CastTiles {
     float largest = 0;
 #pragma unroll
     for (int step = 0; step < Cols / 16; ++step) {
-      stage_step<Cols>(encode<Format>(values + 8 * step, factor, largest), step, warp, rows_tile,
-                       columns_tile);
+      stage_step<Cols>(to_fp8_pack<Format>(values + 8 * step, factor, largest), step, warp,
+                       rows_tile, columns_tile);
     }
     publish_shared();
     return largest;
   }
 
-  /// A lane's 8 values of the 16 columns of one step. Each word has two columns of its upper row,
-  /// and then of its lower.
-  template <DType Format>
-  __device__ static uint2 encode(const float* values, float factor, float& largest) {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) largest = fmaxf(largest, fabsf(values[i]));
-    const auto word = [factor](const float* v) {
-      return __byte_perm(to_fp8_pair<Format>(v[0] * factor, v[1] * factor),
-                         to_fp8_pair<Format>(v[2] * factor, v[3] * factor), 0x5410);
-    };
-    return {word(values), word(values + 4)};
-  }
-
-  /// Writes one step's codes to both tiles, and leaves them to be published.
+  /// Writes one step's 16 columns to both tiles, and leaves them to be published. Each word of a
+  /// lane's codes has two columns of its upper row, and then of its lower.
   template <int Cols = kSide>
   __device__ static void stage_step(uint2 codes, int step, int warp, uint32_t rows_tile,
                                     uint32_t columns_tile) {

@@ -15,6 +15,7 @@ inline constexpr int kGemmDepth = 64;
 inline constexpr int kGemmStages = 4;
 inline constexpr int kGemmHalves = kGemmRows / 64;
 inline constexpr int kGemmChunks = kGemmCols / kTileCols;
+inline constexpr int kSlabs = kGemmHalves * kGemmChunks;  // Of a tile, for each warp.
 inline constexpr int kWarpBuffers = 4;
 inline constexpr int kConsumerWarps = 8;
 

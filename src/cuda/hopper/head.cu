@@ -67,7 +67,7 @@ struct ExpEpilogue {
   __device__ void prefetch(const GemmTile& /*tile*/) const {}
 
   __device__ void finish(const GemmTile& tile, GemmSums& sums) const {
-    int next = static_cast<int>(tile.turn) * kGemmHalves * kGemmChunks;
+    int next = static_cast<int>(tile.turn) * kSlabs;
 #pragma unroll
     for (int half = 0; half < kGemmHalves; ++half) {
       const int top = tile.slab(half, 0).row + Slab::row_of(0);  // The lane's other row is 8 down.

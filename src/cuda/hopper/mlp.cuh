@@ -8,8 +8,6 @@
 
 namespace kiln::cuda::hopper {
 
-inline constexpr int kSlabs = kGemmHalves * kGemmChunks;
-
 /// A thread's part of the bias for 64 columns. It is 0 if there is none.
 class ChunkBias {
  public:

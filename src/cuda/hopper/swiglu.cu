@@ -99,7 +99,6 @@ struct ForwardEpilogue : GatedEpilogue {
 
 /// Each slab of gates is copied to a buffer, and its values to the next.
 struct BackwardInputs : GatedEpilogue {
-  static constexpr int kSlabs = kGemmHalves * kGemmChunks;
   CUtensorMap pre;
 
   __device__ static Coordinates place(const GemmTile& tile, int slab) {
@@ -239,8 +238,8 @@ struct CastingBackwardEpilogue : BackwardInputs {
         uint32_t unused_y[4];
         if (slab == 0) operands.load(tile, 0, step);
         differentiate(operands, step, dy, dup, unused_y);
-        dgates[step] = CastTiles::encode<DType::kE5M2>(dy, factor, largest);
-        dups[step] = CastTiles::encode<DType::kE5M2>(dup, factor, largest);
+        dgates[step] = to_fp8_pack<DType::kE5M2>(dy, factor, largest);
+        dups[step] = to_fp8_pack<DType::kE5M2>(dup, factor, largest);
       }
       if (slab == 0) fetch(tile, 1, 0);
       wait_stores_read<0>();

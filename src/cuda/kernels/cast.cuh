@@ -47,10 +47,10 @@ inline DType format_of(const Fp8Tensor& cast) {
 }
 
 /// Eight values times `factor`, as FP8. `largest` rises to their largest magnitude.
-template <DType Format>
-__device__ uint2 to_fp8_pack(const Floats<8>& values, float factor, float& largest) {
+template <DType Format, class EightFloats>
+__device__ uint2 to_fp8_pack(const EightFloats& values, float factor, float& largest) {
 #pragma unroll
-  for (const float value : values.at) largest = fmaxf(largest, fabsf(value));
+  for (int j = 0; j < 8; ++j) largest = fmaxf(largest, fabsf(values[j]));
   const auto word = [&](int j) {
     return __byte_perm(to_fp8_pair<Format>(values[j] * factor, values[j + 1] * factor),
                        to_fp8_pair<Format>(values[j + 2] * factor, values[j + 3] * factor), 0x5410);

@@ -58,7 +58,6 @@ struct Problem {
   }
 };
 
-__device__ int lane() { return static_cast<int>(threadIdx.x % kWarp); }
 __device__ int warp() { return static_cast<int>(threadIdx.x / kWarp); }
 
 /// By the whole block.
@@ -86,17 +85,17 @@ class WeightRing {
   __device__ WeightRing(const Problem& p, P* ring, int first_output, int end_output)
       : p_(p),
         own_(ring + warp() * kTileOutputs * kWarpPacks),
-        rows_left_(end_output - first_output - lane() / kWarpPacks),
+        rows_left_(end_output - first_output - lane_index() / kWarpPacks),
         row_step_((p.gated ? 1 : 2) * p.packs),
         next_row_(reinterpret_cast<const P*>(p.weight) +
-                  int64_t{p.weight_row(first_output + lane() / kWarpPacks)} * p.packs) {}
+                  int64_t{p.weight_row(first_output + lane_index() / kWarpPacks)} * p.packs) {}
 
   /// Starts copying the next stage. Half a warp takes 256 bytes of every other row. What lies past
   /// the end of a row or of the block's share becomes zeros.
   __device__ void fill(int slot) {
-    const int pack = (next_stage_ * kWarps + warp()) * kWarpPacks + lane() % kWarpPacks;
-    const auto to = static_cast<uint32_t>(
-        __cvta_generic_to_shared(place(slot, lane() / kWarpPacks, lane() % kWarpPacks)));
+    const int pack = (next_stage_ * kWarps + warp()) * kWarpPacks + lane_index() % kWarpPacks;
+    const auto to = static_cast<uint32_t>(__cvta_generic_to_shared(
+        place(slot, lane_index() / kWarpPacks, lane_index() % kWarpPacks)));
 #pragma unroll
     for (int i = 0; i < kTileOutputs / 2; ++i) {
       const bool exists = pack < p_.packs && 2 * i < rows_left_;
@@ -123,13 +122,13 @@ class WeightRing {
     P weights[kChunks];
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
-      const int pack = i * kChunkPacks + lane() % 4;
+      const int pack = i * kChunkPacks + lane_index() % 4;
       // Past the row's end, any input serves, since the weights are zeros.
       inputs[i] = x[min((stage * kWarps + warp()) * kWarpPacks + pack, p_.packs - 1)];
-      weights[i] = *place(slot, lane() / 4, pack);
+      weights[i] = *place(slot, lane_index() / 4, pack);
     }
     __syncwarp();
-    if (rows_left_ + lane() / kWarpPacks > 0) {
+    if (rows_left_ + lane_index() / kWarpPacks > 0) {
       fill(slot);
     } else {
       __pipeline_commit();
@@ -182,7 +181,7 @@ __device__ void normalise(const Problem& p, P* x) {
     }
   }
   moments = {warp_reduce<Add>(moments.x), warp_reduce<Add>(moments.y)};
-  if (lane() == 0) of_warp[warp()] = moments;
+  if (lane_index() == 0) of_warp[warp()] = moments;
   await_all_but(p.ring_stages);
   __syncthreads();
   moments = {};
@@ -253,11 +252,11 @@ __global__ void __launch_bounds__(kThreads, 3) staged_kernel(const __grid_consta
     __pipeline_wait_prior(0);
   }
 
-  const P* own_row = x + min(lane() / 4, p.rows - 1) * p.row_stride();
+  const P* own_row = x + min(lane_index() / 4, p.rows - 1) * p.row_stride();
   int slot = 0;
   for (int round = first_output;; result = Result(p, round, end_output)) {
     __syncthreads();
-    float* own_sums = &of_warp[warp()][2 * lane()];
+    float* own_sums = &of_warp[warp()][2 * lane_index()];
     const int end = min(round + p.round_outputs, end_output);
 #pragma unroll 1
     for (; round < end; round += kTileOutputs, own_sums += p.rows * kTileOutputs) {
@@ -267,7 +266,7 @@ __global__ void __launch_bounds__(kThreads, 3) staged_kernel(const __grid_consta
         ring.multiply(sums, slot, stage, own_row);
         slot = slot + 1 < p.ring_stages ? slot + 1 : 0;
       }
-      if (lane() / 4 < p.rows) Pack<float, 2>::of(sums.total()).store(own_sums);
+      if (lane_index() / 4 < p.rows) Pack<float, 2>::of(sums.total()).store(own_sums);
     }
     __syncthreads();
     result.store(p, of_warp);

@@ -131,8 +131,8 @@ struct RowPack {
   }
 };
 
-/// Brings later rows into L2, since a block's own loads keep too few bytes in flight to fill
-/// memory.
+/// Brings later rows into L2, since a block's own loads keep too few bytes in flight to use
+/// memory's bandwidth.
 template <class T>
 __device__ void prefetch_rows(const Problem<T>& p, int64_t row, int col) {
   if (row + 1 >= p.rows) return;

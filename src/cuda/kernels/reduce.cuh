@@ -9,6 +9,8 @@ namespace kiln::cuda {
 inline constexpr int kWarp = 32;
 inline constexpr unsigned kAllLanes = 0xffffffffU;
 
+__device__ inline int lane_index() { return static_cast<int>(threadIdx.x % kWarp); }
+
 struct Add {
   static constexpr float kNeutral = 0;
   __device__ float operator()(float a, float b) const { return a + b; }
