@@ -14,12 +14,23 @@
 namespace kiln::cli {
 namespace {
 
+bool generates(std::span<char*> words) {
+  const auto word = [&](std::size_t i) -> std::string_view {
+    return i < words.size() ? words[i] : "";
+  };
+  return word(1) == "generate" || word(1) == "chat" || word(1) == "serve" ||
+         (word(1) == "bench" && word(2) == "decode");
+}
+
 /// By default an OpenMP thread with nothing to do spins for milliseconds, and so keeps the core
 /// from the thread that it waits for. Two processes on the same cores then run many times slower. A
 /// short spin costs one process little. OpenMP takes that setting only from the environment, as
 /// it is loaded, so the program starts again with it. If that fails, it goes on as it is.
-void restart_with_short_spins(int /*argc*/, char** argv, char** environment) {
-  std::vector<const char*> variables{"OMP_WAIT_POLICY=passive", "GOMP_SPINCOUNT=1000"};
+void restart_with_short_spins(int argc, char** argv, char** environment) {
+  // Generation's ops take about as long as waking a thread does, so there a longer spin pays.
+  const char* spins =
+      generates({argv, argv + argc}) ? "GOMP_SPINCOUNT=30000" : "GOMP_SPINCOUNT=1000";
+  std::vector<const char*> variables{"OMP_WAIT_POLICY=passive", spins};
   for (; *environment != nullptr; ++environment) {
     const std::string_view variable = *environment;
     if (variable.starts_with("OMP_WAIT_POLICY=") || variable.starts_with("GOMP_SPINCOUNT=")) return;

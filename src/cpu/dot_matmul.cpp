@@ -10,6 +10,9 @@
 namespace kiln::cpu {
 namespace {
 
+/// For one row, so many are not worth sharing among threads.
+constexpr int64_t kFewWeights = 1 << 16;
+
 template <class Weight>
 struct Operands {
   const float* x;
@@ -20,19 +23,25 @@ struct Operands {
   bool accumulate;
 };
 
-/// The sums for `Rows` rows and a few outputs, which all stay in registers.
+/// The sums for `Rows` rows and a few outputs, which all stay in registers. The outputs lie
+/// `stride` apart, and the next tile has the one after each. So the weights are read as a few long
+/// streams, which the processor foresees.
 template <int Lanes, int Rows, class Weight>
 class Tile {
  public:
   /// AVX-512 has 32 registers, and the others 16.
   static constexpr int kOutputs = Lanes == 16 ? 6 : 3;
 
-  [[gnu::always_inline]] Tile(const Operands<Weight>& op, int64_t row, int64_t output)
-      : op_(op), x_(op.x + row * op.inputs), y_(op.y + row * op.outputs), output_(output) {
+  [[gnu::always_inline]] Tile(const Operands<Weight>& op, int64_t row, Span outputs, int64_t stride)
+      : op_(op),
+        x_(op.x + row * op.inputs),
+        y_(op.y + row * op.outputs),
+        outputs_(outputs),
+        stride_(stride) {
     // Past the last output, the tile repeats that one, and stores nothing.
 #pragma GCC unroll 6
     for (int o = 0; o < kOutputs; ++o)
-      weights_[o] = op.weight + std::min(output + o, op.outputs - 1) * op.inputs;
+      weights_[o] = op.weight + std::min(outputs.first + o * stride, outputs.end() - 1) * op.inputs;
   }
 
   [[gnu::always_inline]] void compute() {
@@ -41,11 +50,12 @@ class Tile {
     if (at < op_.inputs) add_products(at, op_.inputs - at);
 #pragma GCC unroll 6
     for (int o = 0; o < kOutputs; ++o) {
-      if (output_ + o >= op_.outputs) break;
+      const int64_t output = outputs_.first + o * stride_;
+      if (output >= outputs_.end()) break;
 #pragma GCC unroll 4
       for (int r = 0; r < Rows; ++r) {
-        float& y = y_[r * op_.outputs + output_ + o];
-        y = sums_[o][r].sum() + (op_.bias != nullptr ? op_.bias[output_ + o] : 0) +
+        float& y = y_[r * op_.outputs + output];
+        y = sums_[o][r].sum() + (op_.bias != nullptr ? op_.bias[output] : 0) +
             (op_.accumulate ? y : 0);
       }
     }
@@ -53,11 +63,6 @@ class Tile {
 
  private:
   [[gnu::always_inline]] void add_products(int64_t at, int64_t count) {
-    // A tile reads several short rows at once, which the processor fails to foresee. The next
-    // tile's weights lie right after this one's, so they are asked for as one rising stream.
-#pragma GCC unroll 6
-    for (int64_t line = 0; line < int64_t{kOutputs} * Lanes; line += kCacheLine / sizeof(Weight))
-      __builtin_prefetch(weights_[0] + kOutputs * (op_.inputs + at) + line);
     std::array<Register<Lanes>, kOutputs> weights;
 #pragma GCC unroll 6
     for (int o = 0; o < kOutputs; ++o) weights[o].load(weights_[o] + at, count);
@@ -73,7 +78,8 @@ class Tile {
   const Operands<Weight>& op_;
   const float* x_;
   float* y_;
-  int64_t output_;
+  Span outputs_;
+  int64_t stride_;
   std::array<const Weight*, kOutputs> weights_;
   std::array<std::array<Register<Lanes>, Rows>, kOutputs> sums_{};
 };
@@ -83,9 +89,10 @@ template <int Lanes, int Rows, class Weight>
 [[gnu::always_inline]] inline int64_t compute_rows(const Operands<Weight>& op, int64_t row,
                                                    Span outputs) {
   using Sums = Tile<Lanes, Rows, Weight>;
+  const int64_t stride = ceil_div(outputs.count, Sums::kOutputs);
   for (; row + Rows <= op.rows; row += Rows) {
-    for (int64_t output = outputs.first; output < outputs.end(); output += Sums::kOutputs)
-      Sums(op, row, output).compute();
+    for (int64_t i = 0; i < stride; ++i)
+      Sums(op, row, {outputs.first + i, outputs.count - i}, stride).compute();
   }
   return row;
 }
@@ -123,9 +130,11 @@ void multiply(const Matmul& op) {
                                   op.bias.as<float>(), op.y.as<float>(),
                                   op.x.rows(),         op.x.cols(),
                                   op.y.cols(),         op.accumulate};
-  // A strip has whole tiles, and its weights stay in the cache while all rows go by.
-  const int64_t width =
-      std::min<int64_t>(round_up(ceil_div(operands.outputs, omp_get_max_threads()), 6), 48);
+  // A strip has whole tiles. With several rows it is narrow, so that its weights stay in the cache
+  // while all rows go by.
+  const int threads = op.weight.size() > kFewWeights ? omp_get_max_threads() : 1;
+  const int64_t share = round_up(ceil_div(operands.outputs, threads), 6);
+  const int64_t width = operands.rows > 1 ? std::min<int64_t>(share, 48) : share;
   for_pieces(operands.outputs, width,
              [&](int64_t first, int64_t count) { strip(operands, {first, count}); });
 }

@@ -17,12 +17,14 @@ def train(tmp_path):
 
 
 def test_threads_spin_briefly_unless_the_user_says_otherwise(kiln):
-    def spins(*variables):
+    def spins(*variables, command=("--version",)):
         clean = ["env", "-u", "OMP_WAIT_POLICY", "-u", "GOMP_SPINCOUNT", "OMP_DISPLAY_ENV=verbose"]
-        shown = kiln.run("--version", before=[*clean, *variables]).stderr
+        shown = kiln.run(*command, before=[*clean, *variables]).stderr
         return int(shown.split("GOMP_SPINCOUNT = '")[1].split("'")[0])
 
     assert 0 < spins() <= 3000
+    assert spins(command=("train", "--help")) == spins()
+    assert spins(command=("chat", "--help")) == spins(command=("bench", "decode", "--help")) > 3000
     assert spins("OMP_WAIT_POLICY=active") > 10**9
 
 
