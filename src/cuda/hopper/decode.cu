@@ -225,7 +225,10 @@ bool streamed(Launch& launch, const DecodeModel& op) {
 const Registration<Variant> kVariants([] {
   return in_tier(Tier::kHopper, {variant("hopper", streamed,
                                          {"norm_weight", "norm_bias", "bias", "epsilon", "gelu",
-                                          "cache", "heads", "head_size"})});
+                                          "cache", "heads", "head_size"}),
+                                 variant("hopper_batch", streamed_batch,
+                                         {"norm_weight", "norm_bias", "bias", "epsilon", "gelu",
+                                          "cache", "heads", "head_size", "page_tables"})});
 });
 
 }  // namespace

@@ -248,6 +248,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
 }
 
+}  // namespace
+
 bool streamed_batch(Launch& launch, const DecodeModel& op) {
   const int64_t channels = op.x.cols();
   // Only the head, which has no bias, may take several rounds.
@@ -271,11 +273,4 @@ bool streamed_batch(Launch& launch, const DecodeModel& op) {
   return true;
 }
 
-const Registration<Variant> kVariants([] {
-  return in_tier(Tier::kHopper, {variant("hopper_batch", streamed_batch,
-                                         {"norm_weight", "norm_bias", "bias", "epsilon", "gelu",
-                                          "cache", "heads", "head_size", "page_tables"})});
-});
-
-}  // namespace
 }  // namespace kiln::cuda::hopper::chain

@@ -147,4 +147,7 @@ inline Problem problem_of(const Launch& launch, const DecodeModel& op, int mail_
   return p;
 }
 
+/// The variant for several sequences, which decode.cu registers after its own for one.
+bool streamed_batch(Launch& launch, const DecodeModel& op);
+
 }  // namespace kiln::cuda::hopper::chain
