@@ -247,7 +247,6 @@ void BatchGenerator::step() {
   const bool on_host = std::ranges::any_of(running_, &Sequence::needs_host);
   read(on_host);
   if (!on_host) decode_on_device();
-  for (const Sequence& sequence : running_) sequence.completion->wake_reader();
 }
 
 void BatchGenerator::read_prompts() {

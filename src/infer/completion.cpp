@@ -77,11 +77,14 @@ void Completion::end_while_locked(Finish finish) {
   has_ended_ = true;
 }
 
+void Completion::wake_reader() {
+  const std::scoped_lock lock(mutex_);
+  if (is_ready()) changed_.notify_all();
+}
+
 CompletionPart Completion::take(std::chrono::milliseconds wait) {
   std::unique_lock lock(mutex_);
-  const auto is_ready = [this] { return has_ended_ || !untaken_.tokens.empty(); };
-  // The prompt's scores come all at once, with the first token.
-  if (wait.count() > 0) changed_.wait_for(lock, wait, is_ready);
+  if (wait.count() > 0) changed_.wait_for(lock, wait, [this] { return is_ready(); });
   return is_ready() ? std::exchange(untaken_, {}) : CompletionPart();
 }
 

@@ -55,8 +55,9 @@ class Completion {
   /// Ends it if the token completes a stop text, is a stop token, or is the last that was asked
   /// for.
   void add(ScoredToken token);
-  /// Wakes a reader that waits in `take`. That is slow beside `add`, so it comes once a step.
-  void wake_reader() { changed_.notify_all(); }
+  /// Wakes a reader that waits in `take`, if there is something to take. That is slow beside `add`,
+  /// which therefore leaves it to the caller.
+  void wake_reader();
   /// Does nothing if it has ended already.
   void end(Finish finish);
 
@@ -64,6 +65,8 @@ class Completion {
   [[nodiscard]] CompletionPart take(std::chrono::milliseconds wait = {});
 
  private:
+  /// The prompt's scores come all at once, with the first token.
+  [[nodiscard]] bool is_ready() const { return has_ended_ || !untaken_.tokens.empty(); }
   /// Returns whether a stop text has appeared.
   bool add_text(const std::string& text);
   std::string finish_text() { return decoder_ ? decoder_->finish() : ""; }

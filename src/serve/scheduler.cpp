@@ -1,5 +1,7 @@
 #include "serve/scheduler.h"
 
+#include <future>
+
 #include "core/check.h"
 
 namespace kiln::serve {
@@ -30,6 +32,8 @@ std::shared_ptr<Scheduler::Ticket> Scheduler::submit(
 
 void Scheduler::run(const std::function<bool()>& should_stop) {
   constexpr std::chrono::milliseconds kCheckForStop(50);
+  std::vector<std::shared_ptr<Completion>> unended;
+  std::future<void> waking;
   while (true) {
     std::unique_lock lock(mutex_);
     if (generator_.size() == 0)
@@ -37,7 +41,7 @@ void Scheduler::run(const std::function<bool()>& should_stop) {
     is_stopping_ = is_stopping_ || should_stop();
     if (is_stopping_ && load_ == 0) return;
     for (std::shared_ptr<Completion>& completion : std::exchange(inbox_, {}))
-      generator_.add(std::move(completion));
+      generator_.add(unended.emplace_back(std::move(completion)));
     lock.unlock();
     try {
       generator_.step();
@@ -45,6 +49,12 @@ void Scheduler::run(const std::function<bool()>& should_stop) {
       has_failed_ = true;
       throw;
     }
+    if (unended.empty()) continue;
+    // Each reader takes a system call to wake, and the device would idle meanwhile.
+    waking = std::async(std::launch::async, [unended] {
+      for (const std::shared_ptr<Completion>& completion : unended) completion->wake_reader();
+    });
+    std::erase_if(unended, [](const auto& completion) { return completion->has_ended(); });
   }
 }
 
