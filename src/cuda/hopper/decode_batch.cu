@@ -38,10 +38,10 @@ struct Shared {
   Ring<kSlots> ring;
 };
 
-struct PagedHead : CachedHead<bf16> {
-  [[nodiscard]] __device__ bf16* key(int t) const {
+struct PagedSlots {
+  __device__ int operator()(int t) const {
     const int page = __ldg(pages + (t >> page_bits));
-    return CachedHead::key((page << page_bits) + (t & ((1 << page_bits) - 1)));
+    return (page << page_bits) + (t & ((1 << page_bits) - 1));
   }
 
   const int32_t* pages;
@@ -92,9 +92,10 @@ class Worker {
     for (int i = 0; i < p_.stage_count; ++i) {
       const Stage& stage = p_.stages[i];
       const bool attends = stage.cache != nullptr && first < packs_;
-      const PagedHead head{{stage.cache + first * kW, p_.channels, kHeadSize, position},
-                           sequences_.page_tables + attended * sequences_.table_width,
-                           sequences_.page_bits};
+      const PagedSlots slots{sequences_.page_tables + attended * sequences_.table_width,
+                             sequences_.page_bits};
+      const CachedHead<bf16, PagedSlots> head{stage.cache + first * kW, p_.channels, kHeadSize,
+                                              position, slots};
       if (attends) bring_head_to_l2(head);
       multiply(stage, i + 1 == p_.stage_count);
       if (attends) {

@@ -11,18 +11,26 @@ inline constexpr int kAttendingThreads = 512;
 inline constexpr int kAttendingWarps = kAttendingThreads / kWarp;
 inline constexpr int kKeysInFlight = 4;  // Keys that a thread loads before it uses any.
 
+/// A cache with no pages has token t in slot t.
+struct SlotsInOrder {
+  __device__ int operator()(int t) const { return t; }
+};
+
 /// A head's part of one row's cache, which holds `position` tokens so far. A token's value lies
 /// `channels` after its key.
-template <class T>
+template <class T, class Slots = SlotsInOrder>
 struct CachedHead {
-  [[nodiscard]] __device__ T* key(int t) const { return cache + int64_t{t} * (2 * channels); }
+  [[nodiscard]] __device__ T* key(int t) const {
+    return cache + int64_t{slot_of(t)} * (2 * channels);
+  }
   [[nodiscard]] __device__ float scale() const { return rsqrtf(static_cast<float>(size)); }
 
   T* cache;
   int channels, size, position;
+  Slots slot_of{};
 };
 
-/// The weights have pushed the cache out of L2 since the last token. `Head` is like CachedHead.
+/// The weights have pushed the cache out of L2 since the last token. `Head` is a CachedHead.
 template <class Head>
 __device__ void bring_head_to_l2(const Head& head) {
 #pragma unroll 1
