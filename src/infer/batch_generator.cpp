@@ -212,7 +212,15 @@ void BatchGenerator::append(Sequence& sequence, const std::optional<ScoredToken>
   release_pages(sequence);
 }
 
-void BatchGenerator::decode_on_device() {
+std::vector<BatchGenerator::Row> BatchGenerator::joining_rows() {
+  if (std::ranges::none_of(running_, &Sequence::is_generating)) return {};
+  std::vector<Row> rows = next_rows(false);
+  if (std::ssize(rows) > StepRunner::kMostPromptRows) rows.clear();
+  return rows;
+}
+
+void BatchGenerator::decode_on_device(const std::vector<Row>& joining) {
+  for (const Row& row : joining) ++row.sequence->cached;
   std::vector<Sequence*> sequences;
   int64_t steps = sizes_.burst;
   for (Sequence& sequence : running_) {
@@ -233,7 +241,10 @@ void BatchGenerator::decode_on_device() {
     for (int64_t step = 0; step < steps; ++step)
       rows.back().draws.push_back(sampler.draw(sequence->generated() + step));
   }
-  const std::vector<std::vector<int32_t>> picked = runner_.decode(rows, steps);
+  std::vector<StepRunner::Row> prompt_rows;
+  prompt_rows.reserve(joining.size());
+  for (const Row& row : joining) prompt_rows.push_back(row.sequence->row(row.position));
+  const std::vector<std::vector<int32_t>> picked = runner_.decode(rows, prompt_rows, steps);
   for (std::size_t i = 0; i < sequences.size(); ++i) {
     for (const int32_t id : picked[i]) {
       ++sequences[i]->cached;
@@ -244,9 +255,13 @@ void BatchGenerator::decode_on_device() {
 
 void BatchGenerator::step() {
   update_batch();
-  const bool on_host = std::ranges::any_of(running_, &Sequence::needs_host);
-  read(on_host);
-  if (!on_host) decode_on_device();
+  if (std::ranges::any_of(running_, &Sequence::needs_host)) {
+    read(true);
+    return;
+  }
+  const std::vector<Row> joining = joining_rows();
+  if (joining.empty()) read(false);
+  decode_on_device(joining);
 }
 
 void BatchGenerator::read_prompts() {

@@ -9,7 +9,8 @@ namespace kiln {
 
 /// Generates for many sequences at once, which join and leave between its steps. Their keys and
 /// values share a cache of pages. If that runs out, the youngest sequence gives up its pages, and
-/// is read again once there is room. A long prompt is read a part at a time, beside the others.
+/// is read again once there is room. A short prompt is read within a step of the others, and a long
+/// one a part at a time between their steps.
 ///
 /// Tokens are picked on the device, several steps in a row. Only while some sequence needs its
 /// logits on the host, for a penalty or for log-probabilities, all are picked there, a step at a
@@ -84,7 +85,10 @@ class BatchGenerator {
   /// Returns false if there was nothing to read.
   bool read(bool with_logits);
   void use_logits(const std::vector<Row>& rows, const Tensor& logits);
-  void decode_on_device();
+  /// The prompts' rows that the next decoding step can read, or none if they need a pass of their
+  /// own.
+  [[nodiscard]] std::vector<Row> joining_rows();
+  void decode_on_device(const std::vector<Row>& joining);
   void append(Sequence& sequence, const std::optional<ScoredToken>& token);
 
   std::shared_ptr<Loaded> loaded_;  ///< Null if the weights are another's.

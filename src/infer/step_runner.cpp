@@ -27,26 +27,38 @@ Tensor upload_ids(Executor& executor, std::span<const int32_t> ids, const Shape&
   return device;
 }
 
-/// What a decoding step reads, as views of one int32 tensor, which a single copy can move.
+/// What a decoding step reads, as views of one int32 tensor, which a single copy can move. The rows
+/// of prompts come after those that decode, which lie in the same place with or without them.
 struct StepRunner::Inputs {
   Inputs(const Tensor& flat, const Key& key, int64_t burst) {
     const int64_t rows = key.rows;
+    const int64_t all_rows = rows + key.prompt_rows;
     int64_t used = 0;
-    const auto next = [&](int64_t cols, DType dtype) {
-      return flat.view(4 * std::exchange(used, used + rows * cols), {rows, cols}, dtype);
+    const auto next = [&](int64_t count, int64_t cols, DType dtype) {
+      return flat.view(4 * std::exchange(used, used + count * cols), {count, cols}, dtype);
     };
-    tokens = next(1, DType::kI32);
-    positions = next(1, DType::kI32);
-    settings = next(kSamplingFloats, DType::kF32);
-    draws = next(burst, DType::kF32);
-    tables = next(key.table_width, DType::kI32);
+    tokens = next(rows + kMostPromptRows, 1, DType::kI32).slice(0, all_rows);
+    positions = next(rows + kMostPromptRows, 1, DType::kI32).slice(0, all_rows);
+    wanted = next(1, rows, DType::kI32);
+    settings = next(rows, kSamplingFloats, DType::kF32);
+    draws = next(rows, burst, DType::kF32);
+    tables = next(all_rows, key.table_width, DType::kI32);
     all = flat.slice(0, used);
   }
   static int64_t size(const Key& key, int64_t burst) {
-    return key.rows * (2 + kSamplingFloats + burst + key.table_width);
+    return 2 * kMostPromptRows + key.rows * (3 + kSamplingFloats + burst) +
+           (key.rows + key.prompt_rows) * key.table_width;
   }
 
-  Tensor tokens, positions, settings, draws, tables, all;
+  /// On the host. The table gets the pages for so many `steps` from the row's position.
+  void set_row(int64_t index, const Row& row, int64_t steps) const {
+    tokens.as<int32_t>()[index] = row.token;
+    positions.as<int32_t>()[index] = static_cast<int32_t>(row.position);
+    std::copy_n(row.pages.begin(), ceil_div(row.position + steps, kPageTokens),
+                tables.as<int32_t>() + index * tables.cols());
+  }
+
+  Tensor tokens, positions, wanted, settings, draws, tables, all;
 };
 
 StepRunner::StepRunner(Executor& executor, const Weights& weights, const StepSizes& sizes,
@@ -56,8 +68,7 @@ StepRunner::StepRunner(Executor& executor, const Weights& weights, const StepSiz
       sizes_(sizes),
       vocab_(vocab),
       cache_(executor, weights, sizes.pages + 1, kPageTokens),
-      inputs_(executor.allocate(
-          {Inputs::size(key_for(sizes.sequences, sizes.longest), sizes.burst)}, DType::kI32)),
+      inputs_(executor.allocate({Inputs::size(largest_key(), sizes.burst)}, DType::kI32)),
       history_(executor.allocate({sizes.sequences, sizes.burst}, DType::kI32)) {
   if (executor.dry()) {
     // Steps of other sizes place their tensors otherwise, and leave other gaps.
@@ -69,13 +80,19 @@ StepRunner::StepRunner(Executor& executor, const Weights& weights, const StepSiz
   executor.backend().synchronize();  // Decoding reads the weights early, so they must be in place.
 }
 
-StepRunner::Key StepRunner::key_for(int64_t rows, int64_t tokens) const {
-  if (!on_gpu()) return {rows, ceil_div(tokens, kPageTokens)};
+StepRunner::Key StepRunner::key_for(int64_t rows, int64_t tokens, int64_t prompt_rows) const {
+  if (!on_gpu()) return {rows, ceil_div(tokens, kPageTokens), prompt_rows};
   // Each size needs a graph of its own, so there are few. Attention is quicker for short tables.
   constexpr int64_t kShort = 512;
   return {
       std::min(usual_size(rows), sizes_.sequences),
-      ceil_div(tokens <= kShort ? std::min(kShort, sizes_.longest) : sizes_.longest, kPageTokens)};
+      ceil_div(tokens <= kShort ? std::min(kShort, sizes_.longest) : sizes_.longest, kPageTokens),
+      round_up(prompt_rows, prompt_rows <= 64 ? 32 : 64)};
+}
+
+StepRunner::Key StepRunner::largest_key() const {
+  // A sequence that is alone has no other's step to join.
+  return key_for(sizes_.sequences, sizes_.longest, sizes_.sequences > 1 ? kMostPromptRows : 0);
 }
 
 int64_t StepRunner::most_scratch_bytes() const {
@@ -93,6 +110,7 @@ int64_t StepRunner::most_scratch_bytes() const {
     if (limit < 2 * sizes_.sequences)
       decode_once(dry, key_for(std::min(rows, sizes_.sequences), sizes_.longest));
   }
+  decode_once(dry, largest_key());
   if (prefill_limit() > 0)
     kiln::prefill(dry, weights_, ids({1, prefill_limit()}), cache_.as_one_row());
   return arena.peak_bytes();
@@ -144,32 +162,35 @@ void StepRunner::decode_once(Executor& executor, const Key& key) const {
                     .positions = in.positions,
                     .page_tables = is_paged ? in.tables : Tensor()};
   const Tensor logits =
-      kiln::decode(executor, weights_, batch, is_paged ? cache_ : cache_.as_one_row());
-  executor.run(Sample{logits, in.settings, in.draws, in.positions, in.tokens,
-                      history_.slice(0, key.rows), vocab_});
+      key.prompt_rows > 0
+          ? extend_sequences(executor, weights_, batch, cache_, in.wanted)
+          : kiln::decode(executor, weights_, batch, is_paged ? cache_ : cache_.as_one_row());
+  executor.run(Sample{logits, in.settings, in.draws, in.positions.slice(0, key.rows),
+                      in.tokens.slice(0, key.rows), history_.slice(0, key.rows), vocab_});
 }
 
-const Replay& StepRunner::step_for(const Key& key, const Tensor& staged) {
+Replay StepRunner::step_for(const Key& key, const Tensor& staged) {
+  Replay step = [this, key] { decode_once(executor_, key); };
+  if (!on_gpu()) return step;
   if (const auto found = steps_.find(key); found != steps_.end()) return found->second;
   const auto start = std::chrono::steady_clock::now();
   Backend& backend = executor_.backend();
-  Replay step = [this, key] { decode_once(executor_, key); };
-  if (on_gpu()) {
-    // A trial loads the kernels and picks the matmuls. The real step overwrites what it leaves.
-    backend.copy(staged, inputs_.slice(0, staged.size()));
-    backend.tune(step);
-    backend.synchronize();
-    if (sizes_.graph) step = backend.record(step);
-  }
+  // A trial loads the kernels and picks the matmuls. The real step overwrites what it leaves.
+  backend.copy(staged, inputs_.slice(0, staged.size()));
+  backend.tune(step);
+  backend.synchronize();
+  if (sizes_.graph) step = backend.record(step);
   setup_seconds_ += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   return steps_[key] = step;
 }
 
 std::vector<std::vector<int32_t>> StepRunner::decode(const std::vector<Decoded>& rows,
+                                                     const std::vector<Row>& prompt_rows,
                                                      int64_t steps) {
   int64_t longest = 0;
   for (const Decoded& each : rows) longest = std::max(longest, each.row.position + steps);
-  const Key key = key_for(std::ssize(rows), longest);
+  for (const Row& row : prompt_rows) longest = std::max(longest, row.position + 1);
+  const Key key = key_for(std::ssize(rows), longest, std::ssize(prompt_rows));
   const Inputs in(staging_, key, sizes_.burst);
   const auto spare_page = static_cast<int32_t>(sizes_.pages);
   const Decoded filler{{0, 0, {&spare_page, 1}}, RowSampling::of({0}), std::vector<float>(steps)};
@@ -178,17 +199,18 @@ std::vector<std::vector<int32_t>> StepRunner::decode(const std::vector<Decoded>&
   };
   for (int64_t i = 0; i < key.rows; ++i) {
     const auto& [row, sampling, draws] = i < std::ssize(rows) ? rows[i] : filler;
-    in.tokens.as<int32_t>()[i] = row.token;
-    in.positions.as<int32_t>()[i] = static_cast<int32_t>(row.position);
+    in.set_row(i, row, steps);
+    in.wanted.as<int32_t>()[i] = static_cast<int32_t>(i);
     static_cast<RowSampling*>(in.settings.data())[i] = sampling;
     for (int64_t step = 0; step < steps; ++step)
       in.draws.as<float>()[place(i, row.position + step)] = draws[step];
-    std::copy_n(row.pages.begin(), ceil_div(row.position + steps, kPageTokens),
-                in.tables.as<int32_t>() + i * key.table_width);
   }
-  const Replay& replay = step_for(key, in.all);
+  for (int64_t i = 0; i < key.prompt_rows; ++i)
+    in.set_row(key.rows + i, i < std::ssize(prompt_rows) ? prompt_rows[i] : filler.row, 1);
+  const Replay first = step_for(key, in.all);
+  const Replay later = step_for({key.rows, key.table_width, 0}, in.all);
   executor_.copy(in.all, inputs_.slice(0, in.all.size()));
-  for (int64_t step = 0; step < steps; ++step) replay();
+  for (int64_t step = 0; step < steps; ++step) (step == 0 ? first : later)();
   const Tensor history = executor_.backend().download(history_.slice(0, key.rows));
   std::vector<std::vector<int32_t>> tokens(rows.size());
   for (int64_t i = 0; i < std::ssize(rows); ++i) {

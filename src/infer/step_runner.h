@@ -56,8 +56,12 @@ class StepRunner {
   /// Reads the start of the only sequence with training's attention, which is the faster one.
   void prefill(std::span<const int32_t> tokens);
 
-  /// Takes `steps` steps that pick their tokens on the device, and returns each row's.
+  /// The most tokens of prompts that a decoding step can read beside its own.
+  static constexpr int64_t kMostPromptRows = 256;
+  /// Takes `steps` steps that pick their tokens on the device, and returns each row's. The first
+  /// step also adds `prompt_rows` to the cache, so `rows` may follow on from those.
   [[nodiscard]] std::vector<std::vector<int32_t>> decode(const std::vector<Decoded>& rows,
+                                                         const std::vector<Row>& prompt_rows,
                                                          int64_t steps);
 
   /// The time so far for tuning and recording steps, which happens once for each size.
@@ -68,15 +72,17 @@ class StepRunner {
   struct Key {
     int64_t rows;
     int64_t table_width;  ///< The pages that each row's table has room for.
+    int64_t prompt_rows;
     auto operator<=>(const Key&) const = default;
   };
   struct Inputs;
 
   [[nodiscard]] bool on_gpu() const { return executor_.backend().info().is_gpu; }
-  [[nodiscard]] Key key_for(int64_t rows, int64_t tokens) const;
+  [[nodiscard]] Key key_for(int64_t rows, int64_t tokens, int64_t prompt_rows = 0) const;
+  [[nodiscard]] Key largest_key() const;
   [[nodiscard]] int64_t most_scratch_bytes() const;
   void decode_once(Executor& executor, const Key& key) const;
-  const Replay& step_for(const Key& key, const Tensor& staged);
+  Replay step_for(const Key& key, const Tensor& staged);
 
   Executor& executor_;
   const Weights& weights_;
