@@ -83,9 +83,9 @@ def main() -> None:
                     time.sleep(args.seconds / 6)
                     memory.append(resident_mib(server.pid))
                 counts = sum(results, Counter[str]())
+            rate = counts.pop("tokens") / (time.monotonic() - start)
         finally:
             server.terminate()
-    rate = counts.pop("tokens") / (time.monotonic() - start)
     print(f"{dict(counts)}, {rate:.0f} tokens/s, MiB over time {memory}")
     sys.exit(int(counts["lost"] > 0))
 
