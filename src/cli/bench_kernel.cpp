@@ -77,7 +77,7 @@ class Table {
     fmt::print("{} in {}. Ceilings: copy {:.0f} GB/s, matmul {:.4g} TFLOP/s\n",
                compute.backend->info().name, to_string(compute.dtype),
                ceilings_.bytes_per_second / 1e9, ceilings_.flops_per_second / 1e12);
-    fmt::print("{:<22}{:<25}{:<14}{:>7}{:>11}{:>17}{:>9}\n", "kernel", "case", "variant", "block",
+    fmt::print("{:<26}{:<25}{:<14}{:>7}{:>11}{:>17}{:>9}\n", "kernel", "case", "variant", "block",
                "ms", "rate", "ceiling");
   }
 
@@ -103,7 +103,7 @@ class Table {
       result_["rows"].push_back(row);
       return;
     }
-    fmt::print("{:<22}{:<25}{:<14}{:>7}", which.kernel, which.label, timing.variant,
+    fmt::print("{:<26}{:<25}{:<14}{:>7}", which.kernel, which.label, timing.variant,
                timing.block_size > 0 ? std::to_string(timing.block_size) : "default");
     if (timing.check.passed) {
       fmt::print("{:>11.4f}{:>17}{:>8.0f}%\n", ms,
