@@ -217,7 +217,7 @@ TEST(Tolerance, AVariantGetsNoRoomForRoundingsThatOnlyAnotherMakes) {
   const HeadLoss head{t, t, t, t, t, t, t};
   const Fp8HeadLoss narrow{head, t, t};
   const double in_bf16 = lab::tolerance_for(head, "dx");
-  EXPECT_DOUBLE_EQ(lab::tolerance_for(narrow, "dx", "unfused"), in_bf16 + 0x1p-5 - 0x1p-8);
+  EXPECT_EQ(lab::tolerance_for(narrow, "dx", "unfused"), in_bf16);
   EXPECT_DOUBLE_EQ(lab::tolerance_for(narrow, "dx", "hopper"), in_bf16 + 0x1p-3 + 0x1p-4);
   const PagedAttention paged{t, t, t, t, t};
   EXPECT_DOUBLE_EQ(lab::tolerance_for(paged, "y", "simple") + 0x1p-8,

@@ -55,7 +55,8 @@ Fp8Tensor transposed_head(Executor& executor, const Weights& w) {
   // For a narrower head, casting the logits' gradient costs about what the matmuls save.
   constexpr int64_t kLeastChannels = 768;
   const Tensor& head = w.head.value;
-  if (!w.buffers.fp8 || head.cols() < kLeastChannels) return {};
+  if (!w.buffers.fp8 || head.cols() < kLeastChannels || !executor.backend().info().has_fp8_head)
+    return {};
   const Fp8Tensor cast{{},
                        executor.allocate({head.cols(), head.rows()}, DType::kE4M3),
                        executor.allocate({1, kScaleFloats}, DType::kF32),

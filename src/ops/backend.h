@@ -32,8 +32,9 @@ struct DeviceInfo {
   bool is_gpu = false;
   std::optional<double> peak_bf16_flops;  ///< Dense, by the data sheet; unknown for most devices.
   std::optional<double> peak_fp32_flops;
-  int64_t cache_bytes = 0;  ///< The last level.
-  bool has_fp8 = false;     ///< In its matmul units.
+  int64_t cache_bytes = 0;    ///< The last level.
+  bool has_fp8 = false;       ///< In its matmul units.
+  bool has_fp8_head = false;  ///< Whether a kernel takes FP8 for the head's backward matmuls.
 };
 
 struct MemoryInfo {

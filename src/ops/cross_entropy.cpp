@@ -2,30 +2,40 @@
 
 #include <algorithm>
 
+#include "ops/convert.h"
 #include "ops/executor.h"
 #include "ops/matmul.h"
 
 namespace kiln {
 namespace {
 
-bool head_loss(Call& call, const HeadLoss& op) {
-  const Tensor logits = call.scratch({op.x.rows(), op.weight.rows()}, op.x.dtype());
-  call.executor().run(Matmul{op.x, op.weight, {}, logits});
-  call.executor().run(CrossEntropy{logits, op.targets, op.loss_weights, op.losses, op.vocab});
-  call.executor().run(MatmulInputGrad{logits, op.weight, op.dx});
-  if (op.dweight) call.executor().run(MatmulWeightGrad{logits, op.x, op.dweight, op.accumulate});
+bool head_loss_with(DType of_logits, Call& call, const HeadLoss& op) {
+  Executor& executor = call.executor();
+  const Tensor logits = call.scratch({op.x.rows(), op.weight.rows()}, of_logits);
+  executor.run(Matmul{op.x, op.weight, {}, logits});
+  executor.run(CrossEntropy{logits, op.targets, op.loss_weights, op.losses, op.vocab});
+  Tensor dlogits = logits;
+  if (of_logits != op.x.dtype()) {
+    dlogits = call.scratch(logits.shape(), op.x.dtype());
+    executor.run(Convert{logits, dlogits});
+  }
+  executor.run(MatmulInputGrad{dlogits, op.weight, op.dx});
+  if (op.dweight) executor.run(MatmulWeightGrad{dlogits, op.x, op.dweight, op.accumulate});
   return true;
 }
 
-bool in_working_precision(Call& call, const Fp8HeadLoss& op) {
-  call.executor().run(op.plain);
-  return true;
+bool head_loss(Call& call, const HeadLoss& op) { return head_loss_with(op.x.dtype(), call, op); }
+
+/// Like the FP8 kernel that it stands in for, this rounds no logit. Rounding one of 16 to bf16
+/// would change its probability by up to 3%.
+bool without_fp8(Call& call, const Fp8HeadLoss& op) {
+  return head_loss_with(DType::kF32, call, op.plain);
 }
 
 const Registration<Variant> kVariants([] {
   return in_tier(Tier::kUnfused,
                  {variant("unfused", head_loss, {"vocab", "no dweight", "accumulate"}),
-                  variant("unfused", in_working_precision, {kPassedOn})});
+                  variant("unfused", without_fp8, {"vocab", "no dweight", "accumulate"})});
 });
 
 }  // namespace

@@ -60,12 +60,9 @@ struct Fp8HeadLoss {
                       in("transposed_scale", transposed_scale)};
   }
   [[nodiscard]] double flops() const { return plain.flops(); }
-  /// A rounding to E5M2 errs as much as 32 to bf16, and one to E4M3 as 16. `unfused` uses no FP8,
-  /// but stores its logits. This op is checked on logits of up to 16, whose rounding changes a
-  /// probability by up to 2⁻⁵. That is as much as 8 roundings, where HeadLoss counts one.
+  /// A rounding to E5M2 errs as much as 32 to bf16, and one to E4M3 as 16. `unfused` uses no FP8.
   static int roundings(std::string_view output, std::string_view variant) {
-    if (output == "losses") return HeadLoss::roundings(output);
-    return HeadLoss::roundings(output) + (variant == "unfused" ? 8 - 1 : 32 + 16);
+    return HeadLoss::roundings(output) + (output == "losses" || variant == "unfused" ? 0 : 32 + 16);
   }
 };
 
