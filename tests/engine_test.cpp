@@ -105,50 +105,6 @@ TEST_P(Training, RecomputingSavesMemoryDownToOneTensorABlock) {
   }
 }
 
-TEST_P(Training, StateInBf16KeepsUpdatesThatAreFarBelowItsRounding) {
-  if (compute().dtype != DType::kBF16) GTEST_SKIP() << "it needs bf16";
-  // A weight near 1/16 has neighbours 2⁻¹¹ away, which is 49 of these steps.
-  constexpr double kRate = 1e-5;
-  StepSettings settings{.batch = 2, .seq = 64};
-  const Outcome wide = train(compute(), settings, 20, kSmall, kRate);
-  settings.optimizer_state = DType::kBF16;
-  const Outcome narrow = train(compute(), settings, 20, kSmall, kRate);
-  expect_same_bits(narrow, train(compute(), settings, 20, kSmall, kRate));
-
-  // Along the exact update, the rounding errors average out. Their spread is measured here too.
-  const Tensor start = flattened(noisy_weights(kSmall));
-  const Tensor rounded_start = with_dtype(with_dtype(start, DType::kBF16), DType::kF32);
-  double exact = 0;
-  double along = 0;
-  double variance = 0;
-  for (int64_t i = 0; i < start.size(); ++i) {
-    const double wanted = double{wide.master.as<float>()[i]} - start.as<float>()[i];
-    const double found = double{narrow.master.as<float>()[i]} - rounded_start.as<float>()[i];
-    exact += wanted * wanted;
-    along += wanted * found;
-    variance += std::pow(wanted * (found - wanted), 2);
-  }
-  ASSERT_LT(5 * std::sqrt(variance), exact / 4) << "the noise would hide a lost update";
-  EXPECT_NEAR(along, exact, 5 * std::sqrt(variance));
-}
-
-TEST_P(Training, StateInBf16TakesEightBytesAParameterEvenWithAccumulation) {
-  if (compute().dtype != DType::kBF16) GTEST_SKIP() << "it needs bf16";
-  const StepSettings settings{.batch = 1,
-                              .seq = 8,
-                              .micro_batches = 2,
-                              .recompute = Recompute::kBlock,
-                              .optimizer_state = DType::kBF16};
-  Config deep = kSmall;
-  deep.layers += 50;
-  const int64_t more =
-      training_bytes(compute(), deep, settings) - training_bytes(compute(), kSmall, settings);
-  // The norms' fp32 copies and one activation for each block come on top.
-  EXPECT_NEAR(static_cast<double>(more) /
-                  static_cast<double>(deep.parameter_count() - kSmall.parameter_count()),
-              8, 0.25);
-}
-
 TEST_P(Training, MicroBatchesAddUpToTheWholeBatch) {
   const Outcome whole = train(compute(), {.batch = 6, .seq = 64}, 1);
   const Outcome parts = train(compute(), {.batch = 2, .seq = 64, .micro_batches = 3}, 1);
@@ -223,6 +179,53 @@ TEST_P(Training, OddShapesKeepTheirPaddingAtZero) {
 }
 
 KILN_ON_ALL_TARGETS(Training);
+
+class Bf16Training : public TargetTest {};
+
+TEST_P(Bf16Training, StateInBf16KeepsUpdatesThatAreFarBelowItsRounding) {
+  // A weight near 1/16 has neighbours 2⁻¹¹ away, which is 49 of these steps.
+  constexpr double kRate = 1e-5;
+  StepSettings settings{.batch = 2, .seq = 64};
+  const Outcome wide = train(compute(), settings, 20, kSmall, kRate);
+  settings.optimizer_state = DType::kBF16;
+  const Outcome narrow = train(compute(), settings, 20, kSmall, kRate);
+  expect_same_bits(narrow, train(compute(), settings, 20, kSmall, kRate));
+
+  // Along the exact update, the rounding errors average out. Their spread is measured here too.
+  const Tensor start = flattened(noisy_weights(kSmall));
+  const Tensor rounded_start = with_dtype(with_dtype(start, DType::kBF16), DType::kF32);
+  double exact = 0;
+  double along = 0;
+  double variance = 0;
+  for (int64_t i = 0; i < start.size(); ++i) {
+    const double wanted = double{wide.master.as<float>()[i]} - start.as<float>()[i];
+    const double found = double{narrow.master.as<float>()[i]} - rounded_start.as<float>()[i];
+    exact += wanted * wanted;
+    along += wanted * found;
+    variance += std::pow(wanted * (found - wanted), 2);
+  }
+  ASSERT_LT(5 * std::sqrt(variance), exact / 4) << "the noise would hide a lost update";
+  EXPECT_NEAR(along, exact, 5 * std::sqrt(variance));
+}
+
+TEST_P(Bf16Training, StateInBf16TakesEightBytesAParameterEvenWithAccumulation) {
+  const StepSettings settings{.batch = 1,
+                              .seq = 8,
+                              .micro_batches = 2,
+                              .recompute = Recompute::kBlock,
+                              .optimizer_state = DType::kBF16};
+  Config deep = kSmall;
+  deep.layers += 50;
+  const int64_t more =
+      training_bytes(compute(), deep, settings) - training_bytes(compute(), kSmall, settings);
+  // The norms' fp32 copies and one activation for each block come on top.
+  EXPECT_NEAR(static_cast<double>(more) /
+                  static_cast<double>(deep.parameter_count() - kSmall.parameter_count()),
+              8, 0.25);
+}
+
+INSTANTIATE_TEST_SUITE_P(On, Bf16Training, testing::Values(kGpuBf16, kGpuBf16NoCudnn),
+                         testing::PrintToStringParamName());
 
 class Fp8AndMuon : public TargetTest {
  protected:

@@ -131,17 +131,6 @@ std::vector<CompletionRequest> mixed_requests(const Config& config) {
   return requests;
 }
 
-TEST_P(Generating, BurstsAndSharedPagesGiveTheTokensThatTheHostPicksForEachAlone) {
-  if (compute().dtype != DType::kF32) GTEST_SKIP() << "in bf16, a batch rounds otherwise";
-  for (const Config& config : {kSmall, kQwen3}) {
-    std::vector<CompletionRequest> requests = mixed_requests(config);
-    const auto together = answers(compute(), config, {.sequences = 5, .burst = 8}, requests);
-    for (CompletionRequest& request : requests) request.logprobs = 0;
-    EXPECT_EQ(together, answers(compute(), config, {.sequences = 1}, requests));
-    EXPECT_THAT(together.back(), testing::SizeIs(requests.back().max_tokens));
-  }
-}
-
 TEST_P(Generating, EachGreedyTokenOfABatchIsTheLikeliestByTheWholePass) {
   const Compute on = compute();
   Executor executor(*on.backend, *on.backend);
@@ -175,6 +164,22 @@ TEST_P(Generating, EachGreedyTokenOfABatchIsTheLikeliestByTheWholePass) {
 }
 
 INSTANTIATE_TEST_SUITE_P(On, Generating, testing::Values(kCpu, kGpuFp32, kGpuBf16),
+                         testing::PrintToStringParamName());
+
+/// In bf16, a batch rounds otherwise than a sequence alone.
+class Fp32Generating : public TargetTest {};
+
+TEST_P(Fp32Generating, BurstsAndSharedPagesGiveTheTokensThatTheHostPicksForEachAlone) {
+  for (const Config& config : {kSmall, kQwen3}) {
+    std::vector<CompletionRequest> requests = mixed_requests(config);
+    const auto together = answers(compute(), config, {.sequences = 5, .burst = 8}, requests);
+    for (CompletionRequest& request : requests) request.logprobs = 0;
+    EXPECT_EQ(together, answers(compute(), config, {.sequences = 1}, requests));
+    EXPECT_THAT(together.back(), testing::SizeIs(requests.back().max_tokens));
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(On, Fp32Generating, testing::Values(kCpu, kGpuFp32),
                          testing::PrintToStringParamName());
 
 /// Host logits after each of `tokens`, which one step of the CPU's generator takes `at_once` of.

@@ -23,13 +23,17 @@ struct ChoiceRecorder final : Observer {
 
 class TunedPath : public GpuTest {
  protected:
-  void SetUp() override {
-    GpuTest::SetUp();
-    if (IsSkipped() || HasFatalFailure()) return;
+  /// Other cards, and one with KILN_NO_HOPPER set, must find a way without Hopper's kernels.
+  static void expect_on_hopper(const Choices& found,
+                               const testing::Matcher<const Choices&>& wanted) {
     const std::string& name = compute_for(kGpuBf16).backend->info().name;
-    if (name.find("H100") == std::string::npos && name.find("H200") == std::string::npos)
-      GTEST_SKIP() << "the tuned kernels are for Hopper";
-    if (environment("KILN_NO_HOPPER").value_or("0") != "0") GTEST_SKIP() << "KILN_NO_HOPPER is set";
+    const bool is_hopper =
+        name.find("H100") != std::string::npos || name.find("H200") != std::string::npos;
+    if (is_hopper && environment("KILN_NO_HOPPER").value_or("0") == "0") {
+      EXPECT_THAT(found, wanted);
+    } else {
+      EXPECT_THAT(found, testing::Each(testing::Not(testing::HasSubstr("=hopper"))));
+    }
   }
 
   /// Each OP=VARIANT that `work` chooses, on a dry run. An unfused op shows as its parts.
@@ -92,10 +96,10 @@ TEST_F(TunedPath, TrainsGpt2InBf16) {
       in_every_step(), {"layernorm=in_registers", "layernorm_backward=one_pass", "matmul=cublaslt",
                         "matmul_dinput=cublaslt", "matmul_dweight=cublaslt", "matmul_gelu=hopper",
                         "matmul_gelu_backward=hopper", "attention_backward=hopper"});
-  EXPECT_EQ(but_convert(in_training("d12", 64, 1024)), wanted);
-  EXPECT_EQ(in_training("d12", 4, 1024), wanted);
-  EXPECT_EQ(in_training("d12", 4, 64), wanted);
-  EXPECT_EQ(but_convert(in_training("d48", 16, 1024)), wanted);
+  expect_on_hopper(but_convert(in_training("d12", 64, 1024)), wanted);
+  expect_on_hopper(in_training("d12", 4, 1024), wanted);
+  expect_on_hopper(in_training("d12", 4, 64), wanted);
+  expect_on_hopper(but_convert(in_training("d48", 16, 1024)), wanted);
 }
 
 TEST_F(TunedPath, TrainsGpt2InFp8) {
@@ -107,8 +111,8 @@ TEST_F(TunedPath, TrainsGpt2InFp8) {
        "fp8_matmul=hopper", "fp8_matmul=cublaslt", "fp8_matmul_gelu=hopper",
        "fp8_matmul_gelu_backward=hopper", "fp8_attention_backward=hopper", "fp8_rescale=each"});
   wanted.erase("head=hopper");
-  EXPECT_EQ(but_convert(in_training("d12", 64, 1024, true)), wanted);
-  EXPECT_EQ(but_convert(in_training("d48", 16, 1024, true)), wanted);
+  expect_on_hopper(but_convert(in_training("d12", 64, 1024, true)), wanted);
+  expect_on_hopper(but_convert(in_training("d48", 16, 1024, true)), wanted);
 }
 
 TEST_F(TunedPath, TrainsLlama) {
@@ -117,24 +121,25 @@ TEST_F(TunedPath, TrainsLlama) {
            {"layernorm=in_registers", "layernorm_backward=one_pass", "matmul=cublaslt",
             "matmul_dinput=cublaslt", "matmul_dweight=cublaslt", "rope=packed",
             "matmul_swiglu=hopper", "matmul_swiglu_backward=hopper", "attention_backward=hopper"});
-  EXPECT_EQ(but_convert(in_training(kSmolLm, 32, 2048)), wanted);
-  EXPECT_EQ(but_convert(in_training(kLlama1b, 8, 2048)), wanted);
+  expect_on_hopper(but_convert(in_training(kSmolLm, 32, 2048)), wanted);
+  expect_on_hopper(but_convert(in_training(kLlama1b, 8, 2048)), wanted);
 }
 
 TEST_F(TunedPath, TrainsLlamaInFp8) {
-  EXPECT_THAT(in_training(kLlama1b, 8, 2048, true),
-              testing::IsSupersetOf({"fp8_matmul_swiglu=hopper",
-                                     "fp8_matmul_swiglu_backward=hopper", "fp8_layernorm=staged",
-                                     "fp8_layernorm_backward=staged", "fp8_head=hopper"}));
+  expect_on_hopper(
+      in_training(kLlama1b, 8, 2048, true),
+      testing::IsSupersetOf({"fp8_matmul_swiglu=hopper", "fp8_matmul_swiglu_backward=hopper",
+                             "fp8_layernorm=staged", "fp8_layernorm_backward=staged",
+                             "fp8_head=hopper"}));
 }
 
 TEST_F(TunedPath, Decodes) {
   for (const std::string_view model : {"d12", "d48"})
-    EXPECT_EQ(in_decoding(model, 1), Choices({"encoder=packed", "decode_model=hopper"}));
-  EXPECT_EQ(in_decoding("d12", 8), Choices({"encoder=packed", "decode_model=hopper_batch"}));
+    expect_on_hopper(in_decoding(model, 1), Choices({"encoder=packed", "decode_model=hopper"}));
+  expect_on_hopper(in_decoding("d12", 8), Choices({"encoder=packed", "decode_model=hopper_batch"}));
   const Choices by_layer{"encoder=packed", "decode_matmul=staged", "paged_decode_attention=mma"};
-  EXPECT_EQ(in_decoding("d48", 8), by_layer);
-  EXPECT_EQ(in_decoding(kLlama1b, 1), by_layer);
+  expect_on_hopper(in_decoding("d48", 8), by_layer);
+  expect_on_hopper(in_decoding(kLlama1b, 1), by_layer);
 }
 
 }  // namespace

@@ -48,13 +48,6 @@ def tarred(name, text):
     return out.getvalue()
 
 
-def long_zstd(text):
-    zstandard = pytest.importorskip("zstandard")
-    parameters = zstandard.ZstdCompressionParameters(window_log=31, compression_level=1)
-    stream = zstandard.ZstdCompressor(compression_params=parameters).compressobj()
-    return stream.compress(text.encode()) + stream.flush()
-
-
 SAVED = {
     "array.json": json.dumps(ROWS),
     "indented.json": json.dumps(ROWS, indent=2).replace("\n", "\r\n").encode("utf-8-sig"),
@@ -76,7 +69,6 @@ SAVED = {
     "pandas.tsv": table(delimiter="\t", header=("", "text")),
     "a.csv.xz": lzma.compress(table().encode()),
     "a.json.bz2": bz2.compress(json.dumps(ROWS).encode()),
-    "long.jsonl.zst": long_zstd(LINES),
     "a.zip": zipped({"d/": "", "d/a.csv": table(), "__MACOSX/d/._a.csv": "\0"}),
     "a.tgz": tarred("a.csv", table()),
 }
@@ -89,6 +81,14 @@ def test_each_way_of_saving_gives_the_same_documents(kiln, tmp_path, name):
     assert ("above it are left out" in notices) == (
         name in ("sep.csv", "titled.csv", "details.csv")
     )
+
+
+def test_zstd_with_the_longest_window_is_read(kiln, tmp_path):
+    zstandard = pytest.importorskip("zstandard")
+    parameters = zstandard.ZstdCompressionParameters(window_log=31, compression_level=1)
+    stream = zstandard.ZstdCompressor(compression_params=parameters).compressobj()
+    packed = stream.compress(LINES.encode()) + stream.flush()
+    assert read(kiln, write(tmp_path, {"long.jsonl.zst": packed}))[0] == TEXTS
 
 
 @pytest.mark.parametrize("name", ["a.json", "a.csv", "a.jsonl"])
