@@ -25,6 +25,12 @@ TEST(Config, ReadsBackWhatItPrints) {
   EXPECT_EQ(llama_1b.parameter_count(), 1235814400);
 }
 
+TEST(Config, NamesTheSizesThatItNeeds) {
+  for (const char* spec : {"layers=2,heads=2", "heads=2,channels=8", "layers=2,channels=8"})
+    expect_rejected([&] { std::ignore = parse_config(spec, 9); },
+                    {"layers=, heads= and channels="});
+}
+
 TEST(Config, RefusesWhatItsFamilyCannotHave) {
   for (const auto& [fields, phrase] :
        std::map<std::string, std::string>{{"kv_heads=2", "gpt2 cannot have kv_heads"},

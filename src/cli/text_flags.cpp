@@ -10,9 +10,8 @@ void declare_tokenizer(Command& command, TextSettings& settings) {
   command.settings(table_of(settings), {{"--tokenizer", help}});
 }
 
-void declare_reading(Command& command, TextSettings& settings) {
+void declare_text_files(Command& command, TextSettings& settings) {
   command.section("Reading the data");
-  declare_tokenizer(command, settings);
   command.settings(
       table_of(settings),
       {{"--format", "Of text files. auto goes by the name, and then by the first line"},
@@ -22,6 +21,11 @@ void declare_reading(Command& command, TextSettings& settings) {
        {"--literal-quotes", "In CSV and TSV, quotation marks do not enclose cells"},
        {"--raw", "Keep plain text's bytes: any encoding, CRLF and byte-order marks"},
        {"--special-tokens", "Read <|endoftext|> in the text as that token"}});
+}
+
+void declare_reading(Command& command, TextSettings& settings) {
+  declare_text_files(command, settings);
+  declare_tokenizer(command, settings);
 }
 
 void declare_text(Command& command, TextSettings& settings) {

@@ -13,7 +13,9 @@ inline constexpr const char* kDataHelp =
     "input";
 
 void declare_tokenizer(Command& command, TextSettings& settings);
-/// Declares --tokenizer and the flags for reading text and records.
+/// Declares the flags for reading text and records.
+void declare_text_files(Command& command, TextSettings& settings);
+/// Declares those and --tokenizer.
 void declare_reading(Command& command, TextSettings& settings);
 /// Declares those, and the flags for turning files into a stream of tokens.
 void declare_text(Command& command, TextSettings& settings);

@@ -80,8 +80,6 @@ class WordCounter {
 };
 
 int run_train_tokenizer(const TrainTokenizerFlags& flags) {
-  if (!flags.text.tokenizer.empty())
-    reject("--tokenizer: train-tokenizer always starts from bytes; leave the flag out");
   const std::vector<Path> files = expand_paths(flags.paths, "train-tokenizer");
   for (const Path& path : files) {
     if (is_shard(path)) reject("{} holds tokens, and a tokenizer learns from text", path.string());
@@ -126,7 +124,7 @@ void add_train_tokenizer(Command& program) {
                  "How many tokens, counting the 256 bytes and end-of-text");
   command.text("--out", flags->out, "A new folder, to give as --tokenizer");
   for (const char* name : {"PATH", "--vocab", "--out"}) command.require(name);
-  declare_text(command, flags->text);
+  declare_text_files(command, flags->text);
   declare_json(command, flags->json);
 }
 

@@ -68,7 +68,10 @@ std::unique_ptr<RecordReader> open_by_content(const std::shared_ptr<Input>& inpu
         "files that look like JSON records were read as plain text",
         fmt::format("{} looks like JSON records, and is read as plain text; for records, give "
                     "--format jsonl{}",
-                    input->name(), json == JsonEvidence::kRecords ? " and --text-field" : ""));
+                    input->name(),
+                    json == JsonEvidence::kRecords
+                        ? " and --text-field, or --messages-field for chats"
+                        : ""));
     return nullptr;
   }
   const std::optional<CsvHeader> header = find_csv_header(*input, options, fields);

@@ -259,6 +259,8 @@ std::optional<Config> parse_config(std::string_view spec, int64_t default_vocab)
   if (config.channels > 0 && config.channels <= INT32_MAX) config = with_defaults(config);
   for_each_other_field(config, read);
   shape.reject_the_rest();
+  if (config.layers == 0 || config.heads == 0 || config.channels == 0)
+    reject("model '{}' needs layers=, heads= and channels=, each of at least 1", spec);
   config.validate(fmt::format("model '{}'", spec));
   return config;
 }

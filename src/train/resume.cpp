@@ -131,14 +131,9 @@ Rewarm rewarm_for(const Schedule& schedule, const Resumed& resumed) {
   if (schedule.steps <= steps_before || left < 2 ||
       schedule.rate(done - 1) <= kSmallRise * last_rate)
     return resumed.settings.rewarm;
-  const Rewarm rewarm{
-      done, std::clamp<int64_t>(std::max({schedule.warmup, left / 10, int64_t{10}}), 1, left / 2),
-      last_rate};
-  log_line(
-      fmt::format("kiln: the longer schedule lifts the rate from {:.3g} to {:.3g}, so it warms up "
-                  "again over {} steps",
-                  last_rate, schedule.rate(done + rewarm.steps - 1), rewarm.steps));
-  return rewarm;
+  return {done,
+          std::clamp<int64_t>(std::max({schedule.warmup, left / 10, int64_t{10}}), 1, left / 2),
+          last_rate};
 }
 
 void check_changes(const RunPlan& plan) {
@@ -166,6 +161,13 @@ void check_changes(const RunPlan& plan) {
   for (const Change& change : changes) {
     log_line(fmt::format("kiln: {} changes from {} to {}{}", change.flag, change.before,
                          change.after, plan.is_finished ? ", but no step is left to take" : ""));
+  }
+  if (const Rewarm& rewarm = plan.schedule.rewarm;
+      resumed && rewarm.start != resumed->settings.rewarm.start) {
+    log_line(
+        fmt::format("kiln: the longer schedule has a higher rate than the last step's {:.3g}, so "
+                    "it warms up again over {} steps",
+                    rewarm.from, rewarm.steps));
   }
 }
 

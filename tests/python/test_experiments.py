@@ -162,6 +162,8 @@ def test_tensorboard_reads_each_step_once_after_a_resume(kiln, overfitted, tmp_p
 
 def test_more_steps_warm_up_again_and_resume_exactly(kiln, overfitted, tmp_path):
     out = shutil.copytree(overfitted[0], tmp_path / "a")
+    refused = ["--steps", 200, "--optimizer", "muon"]
+    assert "up again" not in kiln.run("train", "--resume", "--out", out, *refused, status=2).stderr
     done = kiln.run(
         "train", "--resume", "--out", out, "--steps", 200, "--save-every", 3, "--keep", 0
     )
