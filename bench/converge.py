@@ -13,7 +13,7 @@ import sys
 import sysconfig
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from common import output_of, parser_with_kiln
@@ -21,7 +21,7 @@ from whole_runs import SEQ, Corpus, Run, distinct_texts
 
 Flags = list[object]
 TUNING_SEED = ["--seed", 100]
-SEEDS = (0, 1, 2)
+SEEDS = 3
 STAGES = ("tune", "seeds", "other-text", "sizes", "ingredients")
 
 
@@ -38,15 +38,25 @@ def climb(loss_at: Callable[[int], float], start: int = 0) -> int:
 class Comparison:
     args: argparse.Namespace
     corpus: Corpus
-    tuning_losses: dict[str, float]
+    tuning_losses: dict[str, float] = field(default_factory=dict)
 
     def tuning_loss(self, *flags: object) -> float:
-        key, log = " ".join(map(str, flags)), self.args.tuning_log
+        key = " ".join(map(str, flags))
         if key not in self.tuning_losses:
             self.tuning_losses[key] = self.corpus.train("tune", *flags, *TUNING_SEED).loss
-            if log:
-                log.write_text(json.dumps(self.tuning_losses, indent=2))
         return self.tuning_losses[key]
+
+    def logged_loss(self, flags: Flags) -> float:
+        """Only the baseline's runs are logged, since a preset's defaults may change."""
+        log: Path | None = self.args.tuning_log
+        if log is None:
+            return self.tuning_loss(*flags)
+        known: dict[str, float] = json.loads(log.read_text()) if log.exists() else {}
+        key = " ".join(map(str, [self.corpus.digest(), *flags]))
+        if key not in known:
+            known[key] = self.tuning_loss(*flags)
+            log.write_text(json.dumps(known, indent=2))
+        return known[key]
 
     def baseline(self, rate: int = 0, warmup: int = 0, batch: int = 0) -> Flags:
         """Each argument counts doublings. The warm-up keeps its tokens when the batch changes."""
@@ -65,15 +75,15 @@ class Comparison:
         return float(json.loads(plan)[key])
 
     def tune_baseline(self) -> tuple[Flags, float]:
-        """Doubles or halves the rate, the warm-up and the batch, until no such change helps."""
+        """Doubles or halves the batch, the rate and the warm-up, until no such change helps."""
 
         def loss_at(rate: int, warmup: int, batch: int) -> float:
-            return self.tuning_loss(*self.baseline(rate, warmup, batch))
+            return self.logged_loss(self.baseline(rate, warmup, batch))
 
         def improved(rate: int, warmup: int, batch: int) -> tuple[int, int, int]:
+            batch = climb(lambda b: loss_at(rate, warmup, b), batch)
             rate = climb(lambda r: loss_at(r, warmup, batch), rate)
-            warmup = climb(lambda w: loss_at(rate, w, batch), warmup)
-            return rate, warmup, climb(lambda b: loss_at(rate, warmup, b), batch)
+            return rate, climb(lambda w: loss_at(rate, w, batch), warmup), batch
 
         best = (0, 0, 0)
         while (better := improved(*best)) != best:
@@ -97,18 +107,33 @@ class Comparison:
             sys.exit("the preset does not reach the baseline's loss on as many tokens")
         return tokens_at(rung)
 
-    def ingredients(self, preset: Flags) -> dict[str, Flags]:
+    def with_narrower_heads(self, run: Run) -> Flags:
+        """The same settings and matrices, with twice as many heads of half the size."""
+        shape = json.loads(run.shape)
+        shape["head_dim"] //= 2
+        shape["num_attention_heads"] *= 2
+        shape["num_key_value_heads"] *= 2
+        settings, model = self.corpus.folder / "preset.toml", self.corpus.folder / "narrower.json"
+        settings.write_text(run.settings)
+        model.write_text(json.dumps(shape))
+        return ["--config", settings, "--model", model]
+
+    def ingredients(self, preset: Flags, run: Run) -> dict[str, Flags]:
         """Each takes one ingredient out of the preset. AdamW gets a rate of its own."""
         rate = self.planned(preset, "lr")
 
         def adamw(rung: int) -> Flags:
-            return ["--optimizer", "adamw", "--lr", rate * 2.0**rung]
+            return [*preset, "--optimizer", "adamw", "--lr", rate * 2.0**rung]
 
         return {
-            "Muon": adamw(climb(lambda rung: self.tuning_loss(*preset, *adamw(rung)), -2)),
-            "Zero initialisation": ["--init", "normal"],
-            "The embedding's own rate": ["--embedding-lr-factor", 1],
-            "The document mask": ["--document-mask", "off"],
+            "Muon": adamw(climb(lambda rung: self.tuning_loss(*adamw(rung)), -2)),
+            "Zero initialisation": [*preset, "--init", "normal"],
+            "The embedding's own rate": [*preset, "--embedding-lr-factor", 1],
+            "The document mask": [*preset, "--document-mask", "off"],
+            "Wide heads": self.with_narrower_heads(run),
+            "Less momentum": [*preset, "--muon-momentum", 0.95, "--beta1", 0.9],
+            "A larger beta2": [*preset, "--beta2", 0.95],
+            "More weight decay": [*preset, "--weight-decay", 0.1],
         }
 
 
@@ -126,29 +151,30 @@ def row(name: str, runs: Sequence[Run], baseline: Sequence[Run]) -> str:
 def report(comparison: Comparison, baseline: Flags, tokens: int) -> list[str]:
     args, corpus, preset = comparison.args, comparison.corpus, comparison.preset(tokens)
 
-    @functools.cache
-    def seeded(*flags: object) -> list[Run]:
-        return [corpus.train("report", *flags, "--seed", seed) for seed in SEEDS]
+    train = functools.cache(corpus.train)
+
+    def seeded(flags: Flags, seeds: int = SEEDS) -> list[Run]:
+        return [train("report", *flags, "--seed", seed) for seed in range(seeds)]
 
     rows = []
     if "seeds" in args.stages:
-        theirs = seeded(*baseline)
-        rows += [row("GPT-2", theirs, theirs), row(f"k{args.depth}", seeded(*preset), theirs)]
+        theirs = seeded(baseline)
+        rows += [row("GPT-2", theirs, theirs), row(f"k{args.depth}", seeded(preset), theirs)]
     if "other-text" in args.stages:
         other = filled_corpus(args, corpus.folder / "other", args.other_sources, args.other_files)
         theirs, ours = ([other.train("report", *flags)] for flags in (baseline, preset))
         rows += [row("Other text: GPT-2", theirs, theirs)]
         rows += [row(f"Other text: k{args.depth}", ours, theirs)]
     if "sizes" in args.stages:
-        own = seeded(*preset)[:1]
+        own = seeded(preset, 1)
         for change in (change for change in (-2, 2) if args.depth + change >= 2):
             runs = [corpus.train("report", *comparison.preset(tokens, change))]
             rows.append(row(f"k{args.depth + change}, beside k{args.depth}", runs, own))
     if "ingredients" in args.stages:
-        whole = seeded(*preset)
+        whole = seeded(preset, args.ingredient_seeds)
         rows.append(row("With every ingredient", whole, whole))
-        for name, flags in comparison.ingredients(preset).items():
-            rows.append(row(f"Without: {name}", seeded(*preset, *flags), whole))
+        for name, flags in comparison.ingredients(preset, whole[0]).items():
+            rows.append(row(f"Without: {name}", seeded(flags, len(whole)), whole))
     return rows
 
 
@@ -167,7 +193,8 @@ def parsed_arguments() -> argparse.Namespace:
     parser.add_argument("--other-files", default="*.txt")
     parser.add_argument("--tokenizer", default="gpt2")
     parser.add_argument("--baseline", default="d12")
-    parser.add_argument("--depth", type=int, default=12, help="of the preset")
+    parser.add_argument("--depth", type=int, default=8, help="of the preset")
+    parser.add_argument("--ingredient-seeds", type=int, choices=range(1, SEEDS + 1), default=SEEDS)
     parser.add_argument("--batch", type=int, default=32, help="where tuning starts")
     parser.add_argument("--tokens", type=int, default=40_000_000, help="the baseline's")
     parser.add_argument("--val-tokens", type=int, default=1 << 19)
@@ -175,7 +202,7 @@ def parsed_arguments() -> argparse.Namespace:
     parser.add_argument("--warmup", type=int, default=250, help="where tuning starts")
     parser.add_argument("--preset-tokens", type=int, help="needed without the stage tune")
     parser.add_argument(
-        "--tuning-log", type=Path, help="keeps the tuning runs' losses for a call that repeats this"
+        "--tuning-log", type=Path, help="keeps the baseline's tuning runs for a later call"
     )
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)
     args = parser.parse_args()
@@ -190,9 +217,7 @@ def main() -> None:
     args = parsed_arguments()
     with tempfile.TemporaryDirectory() as name:
         corpus = filled_corpus(args, Path(name), args.sources, "*.py")
-        log = args.tuning_log
-        known = json.loads(log.read_text()) if log and log.exists() else {}
-        comparison = Comparison(args, corpus, known)
+        comparison = Comparison(args, corpus)
         baseline, tokens = comparison.baseline(), args.preset_tokens
         if "tune" in args.stages:
             baseline, goal = comparison.tune_baseline()

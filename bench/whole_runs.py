@@ -1,5 +1,6 @@
 """A corpus made from a folder's files, and whole training runs on it."""
 
+import hashlib
 import itertools
 import json
 import random
@@ -20,6 +21,8 @@ class Run:
     loss: float
     step_seconds: float
     command_seconds: float
+    settings: str  # The run's config.toml.
+    shape: str  # The model's config.json.
 
 
 def distinct_texts(sources: Path, pattern: str) -> Iterator[str]:
@@ -63,6 +66,11 @@ class Corpus:
         flags = ["--tokenizer", self.tokenizer, "--out", records.with_suffix(".bin"), "--json"]
         return int(json.loads(output_of(self.kiln, "tokenize", records, *flags))["tokens"])
 
+    def digest(self) -> str:
+        """Tells this corpus from one with other files or other tokens."""
+        shards = sorted(self.folder.glob("*.bin"))
+        return hashlib.sha256(b"".join(path.read_bytes() for path in shards)).hexdigest()[:12]
+
     def command(self, split: str, flags: Sequence[object]) -> list[object]:
         """Every run is scored on the same windows of the split, and only at its end."""
         words: list[object] = [self.kiln, "train", "--tokenizer", self.tokenizer, "--seq", SEQ]
@@ -76,8 +84,12 @@ class Corpus:
             output_of(*self.command(split, flags), "--out", out)
             seconds = time.perf_counter() - start
             log = Path(out, "metrics.jsonl").read_text()
+            settings = Path(out, "config.toml").read_text()
+            shape = next(Path(out).glob("step_*/config.json")).read_text()
         lines = [json.loads(line) for line in log.splitlines()]
-        run = Run(lines[-1]["val_loss"], sum(line["ms"] for line in lines) / 1000, seconds)
+        in_steps = sum(line["ms"] for line in lines) / 1000
+        run = Run(lines[-1]["val_loss"], in_steps, seconds, settings, shape)
         shown = " ".join(str(flag) for flag in flags)
-        print(f"{split} | {shown}: {run.loss:.4f} in {run.step_seconds:.1f} s", flush=True)
+        times = f"{in_steps:.1f} s, or {seconds:.1f} s from the start"
+        print(f"{split} | {shown}: {run.loss:.4f} in {times}", flush=True)
         return run
