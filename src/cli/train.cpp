@@ -56,7 +56,7 @@ void declare_run(Command& command, TrainFlags& flags) {
        {"--muon-lr-factor",
         "Muon's rate, in multiples of --lr. Default: 8, or 1 for trained weights or a k preset"},
        {"--embedding-lr-factor",
-        "The embeddings' rate, in multiples of --lr. Default: 1, or 10 for a k preset"},
+        "The embeddings' rate, in multiples of --lr. Default: 1, or more for a k preset"},
        {"--head-lr-factor", "The same for a head that is not tied. Default: 1"}});
 }
 

@@ -45,14 +45,15 @@ std::optional<int64_t> k_preset_depth(std::string_view name) {
 std::string k_preset_name(int64_t depth) { return fmt::format("k{}", depth); }
 
 Config k_preset(int64_t depth, int64_t vocab) {
-  constexpr int64_t kHeadSize = 64;
+  const int64_t channels = 64 * depth;
+  const int64_t heads = channels / (depth >= kLeastGpuDepth ? 128 : 64);
   Config config{.layers = depth,
-                .heads = depth,
-                .channels = kHeadSize * depth,
+                .heads = heads,
+                .channels = channels,
                 .context = kPresetContext,
                 .vocab = vocab,
                 .arch = Architecture::kQwen3,
-                .kv_heads = depth / 2,
+                .kv_heads = heads % 2 == 0 ? heads / 2 : heads,
                 .tied = false};
   // Hopper's kernels for SwiGLU work on tiles of 128 hidden channels.
   config.mlp = round_up(config.mlp, 128);

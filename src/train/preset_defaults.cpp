@@ -30,6 +30,27 @@ int64_t rows_per_step(double tokens, const Config& config, int64_t seq, int64_t 
   return round_up(int64_t{1} << std::lround(std::log2(rows)), ranks);
 }
 
+void set_optimizer_defaults(TrainSettings& settings, const Config& config) {
+  const std::set<std::string> chosen = chosen_names(settings);
+  const auto offer = [&](const char* flag, auto& member, const auto& value) {
+    if (!chosen.contains(flag)) member = value;
+  };
+  const bool is_for_gpu = config.layers >= kLeastGpuDepth;
+  const bool has_muon = settings.optimizer == OptimizerChoice::kMuon;
+  const double rate =
+      (is_for_gpu ? 3.2e-3 : 5e-3) * std::sqrt(768 / static_cast<double>(config.channels));
+  offer("--lr", settings.lr, has_muon ? rate : rate / 4);
+  // This embedding starts 50 times as large as the usual one, so it needs larger steps.
+  if (settings.init == InitChoice::kZero)
+    offer("--embedding-lr-factor", settings.embedding_lr_factor, is_for_gpu ? 30 : 10);
+  if (!is_for_gpu) return;
+  // A larger step's gradient is less noisy, and needs less averaging.
+  if (has_muon) offer("--muon-momentum", settings.muon_momentum, 0.88F);
+  offer("--beta1", settings.beta1, 0.75F);
+  // Most tokens are missing from most steps, so AdamW must remember their gradients' size for long.
+  offer("--beta2", settings.beta2, 0.995F);
+}
+
 }  // namespace
 
 bool leaves_size_open(const TrainSettings& settings) {
@@ -60,28 +81,19 @@ double preset_tokens_in(int64_t steps) {
 
 TrainSettings with_preset_defaults(TrainSettings settings) {
   const std::set<std::string> chosen = chosen_names(settings);
-  const auto offer = [&](const char* flag, auto& member, const auto& value) {
-    if (!chosen.contains(flag)) member = value;
-  };
   if (settings.init == InitChoice::kAuto) settings.init = InitChoice::kZero;
   if (settings.document_mask == DocumentMaskChoice::kAuto)
     settings.document_mask = DocumentMaskChoice::kOn;
   // Muon keeps its state in fp32.
-  if (settings.optimizer_state == StateChoice::kFp32)
-    offer("--optimizer", settings.optimizer, OptimizerChoice::kMuon);
-  // This embedding starts 50 times as large as the usual one, so it needs larger steps.
-  if (settings.init == InitChoice::kZero)
-    offer("--embedding-lr-factor", settings.embedding_lr_factor, 10);
-  offer("--batch", settings.batch, std::nullopt);
+  if (settings.optimizer_state == StateChoice::kFp32 && !chosen.contains("--optimizer"))
+    settings.optimizer = OptimizerChoice::kMuon;
+  if (!chosen.contains("--batch")) settings.batch = std::nullopt;
   return settings;
 }
 
 TrainSettings with_sized_defaults(TrainSettings settings, const Config& config, double tokens,
                                   const Compute& compute) {
-  constexpr int64_t kChannelsOfK12 = 768;
-  const double rate_of_k12 = settings.optimizer == OptimizerChoice::kMuon ? 5e-3 : 1.25e-3;
-  if (!settings.lr)
-    settings.lr = rate_of_k12 * std::sqrt(kChannelsOfK12 / static_cast<double>(config.channels));
+  set_optimizer_defaults(settings, config);
   const DeviceInfo& device = compute.backend->info();
   const int64_t seq = settings.seq.value_or(config.context);
   if (!settings.batch && !settings.tokens_per_step)
@@ -94,6 +106,15 @@ TrainSettings with_sized_defaults(TrainSettings settings, const Config& config, 
       config.channels >= kNarrowestForFp8)
     settings.compute.precision = PrecisionChoice::kFp8;
   return settings;
+}
+
+float preset_weight_decay(const TrainSettings& settings, const Config& config) {
+  if (config.layers < kLeastGpuDepth || chosen_names(settings).contains("--weight-decay"))
+    return settings.weight_decay;
+  // Decay alone shrinks a weight e-fold in 1 / (lr · decay) steps. This aims at a third of the run.
+  const double decay =
+      3 / (settings.lr.value_or(0) * static_cast<double>(settings.steps.value_or(0)));
+  return static_cast<float>(std::round(100 * std::clamp(decay, 0.1, 0.4)) / 100);
 }
 
 }  // namespace kiln

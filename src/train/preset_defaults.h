@@ -26,10 +26,13 @@ namespace kiln {
 /// Fills in the optimizer, the initialisation and the other defaults that all sizes share.
 [[nodiscard]] TrainSettings with_preset_defaults(TrainSettings settings);
 
-/// Fills in the rate, the size of a step and the precision, for a run of about `tokens`.
-/// `settings.seq` must be set.
+/// Fills in the optimizer's settings, the size of a step and the precision, for a run of about
+/// `tokens`. `settings.seq` must be set.
 [[nodiscard]] TrainSettings with_sized_defaults(TrainSettings settings, const Config& config,
                                                 double tokens, const Compute& compute);
+
+/// Returns the weight decay, once the rate and the number of steps are set.
+[[nodiscard]] float preset_weight_decay(const TrainSettings& settings, const Config& config);
 
 /// Beyond so many passes, the same text teaches little more.
 inline constexpr int64_t kMostUsefulEpochs = 4;

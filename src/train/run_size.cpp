@@ -146,6 +146,10 @@ void size_run(RunPlan& plan) {
     plan.settings.steps = static_cast<int64_t>(
         std::clamp(exact_steps(plan), 1.0, static_cast<double>(kPositive.high)));
   }
+  if (plan.starts_preset) {
+    plan.settings.weight_decay = preset_weight_decay(plan.settings, plan.model.config());
+    plan.step.adamw.weight_decay = plan.settings.weight_decay;
+  }
 }
 
 }  // namespace kiln

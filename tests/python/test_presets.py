@@ -61,9 +61,7 @@ def loss_with_documents_apart(model, texts):
 
 
 @pytest.mark.heavy
-def test_a_preset_learns_and_opens_in_transformers_and_llama_cpp(
-    kiln, train, texts, documents, device, tmp_path
-):
+def test_a_preset_learns_and_opens_in_transformers(kiln, train, texts, documents, device, tmp_path):
     exact = ["--device", device, "--precision", "fp32"]
     result = kiln.json(*train, "--model", "k2", "--steps", 20, "--batch", 4, *exact)
     # A head of zeros finds each token as likely.
@@ -78,6 +76,11 @@ def test_a_preset_learns_and_opens_in_transformers_and_llama_cpp(
     assert kiln.json(*evaluate, "--document-mask", "on")["loss"] == result["val_loss"]
     assert kiln.json(*evaluate)["loss"] != loss_with_documents_apart(model, texts)
 
+
+@pytest.mark.heavy
+def test_a_preset_opens_in_llama_cpp(kiln, train, tmp_path):
+    result = kiln.json(*train, "--model", "k6", "--steps", 3, "--batch", 2, "--device", "cpu")
+    model = AutoModelForCausalLM.from_pretrained(result["model"]).eval()
     out = tmp_path / "model.gguf"
     kiln.run("convert", "--model", result["model"], "--to", "gguf", "--dtype", "f32", "--out", out)
     with llama_cpp.serving(out) as server:
@@ -112,14 +115,40 @@ def test_the_embedding_and_the_head_have_rates_of_their_own(kiln, train, device,
         assert moved == pytest.approx(1e-3 * factors.get(name, 1), rel=2**-12), name
 
 
+@pytest.mark.heavy
 def test_a_flag_overrides_a_presets_default_even_with_the_usual_value(kiln, train, tmp_path):
-    usual = {"--optimizer": "adamw", "--embedding-lr-factor": "1"}
+    usual = {"--optimizer": "adamw", "--embedding-lr-factor": "1", "--weight-decay": "0.1"}
+    usual |= {"--beta1": "0.9", "--beta2": "0.95"}
     usual |= {"--batch": "4", "--init": "normal", "--document-mask": "off", "--lr": "0.001"}
-    kiln.run(*train, "--model", "k2", "--steps", 1, *(word for f in usual.items() for word in f))
+    kiln.run(*train, "--model", "k6", "--steps", 1, *(word for f in usual.items() for word in f))
     stored = flags_of(tmp_path / "run")
     assert {name: stored[name] for name in usual} == usual
     assert stored["--tokens-per-step"] == str(4 * SEQ)
     assert metrics_of(tmp_path / "run")[0]["loss"] != pytest.approx(math.log(257), rel=2**-22)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(("lr", "decay"), [(0.01, "0.4"), (6, "0.25"), (20, "0.1")])
+def test_a_presets_decay_falls_with_the_sum_of_its_rates(kiln, train, lr, decay, tmp_path):
+    """The run must train with the decay that it stores."""
+    flags = [
+        "--model",
+        "k6",
+        "--steps",
+        2,
+        "--lr",
+        lr,
+        "--batch",
+        1,
+        "--optimizer",
+        "adamw",
+        "--device",
+        "cpu",
+    ]
+    by_default = kiln.json(*train, *flags)["val_loss"]
+    assert flags_of(tmp_path / "run")["--weight-decay"] == decay
+    shutil.rmtree(tmp_path / "run")
+    assert kiln.json(*train, *flags, "--weight-decay", decay)["val_loss"] == by_default
 
 
 @pytest.mark.heavy
