@@ -22,6 +22,7 @@ from whole_runs import SEQ, Corpus, Run, distinct_texts
 Flags = list[object]
 TUNING_SEED = ["--seed", 100]
 SEEDS = 3
+LONGER = 2**0.25  # From one length of the preset's run to the next.
 STAGES = ("tune", "seeds", "other-text", "sizes", "ingredients")
 
 
@@ -94,7 +95,7 @@ class Comparison:
         """The preset's shortest whole run that ends at `goal` or below, to within a fifth."""
 
         def tokens_at(rung: int) -> int:
-            return round(float(self.args.tokens / 2 ** (rung / 4)))
+            return round(float(self.args.tokens / LONGER**rung))
 
         def reaches(rung: int) -> bool:
             return self.tuning_loss(*self.preset(tokens_at(rung))) <= goal
@@ -162,9 +163,14 @@ def report(comparison: Comparison, baseline: Flags, tokens: int) -> list[str]:
         rows += [row("GPT-2", theirs, theirs), row(f"k{args.depth}", seeded(preset), theirs)]
     if "other-text" in args.stages:
         other = filled_corpus(args, corpus.folder / "other", args.other_sources, args.other_files)
-        theirs, ours = ([other.train("report", *flags)] for flags in (baseline, preset))
-        rows += [row("Other text: GPT-2", theirs, theirs)]
-        rows += [row(f"Other text: k{args.depth}", ours, theirs)]
+        theirs = [other.train("report", *baseline)]
+        rows.append(row("Other text: GPT-2", theirs, theirs))
+        # A run that ends above the baseline gives no ratio, so longer ones follow it.
+        for length in (round(tokens * LONGER**rung) for rung in itertools.count()):
+            run = other.train("report", *comparison.preset(length))
+            rows.append(row(f"Other text: k{args.depth}, {length} tokens", [run], theirs))
+            if run.loss <= theirs[0].loss or length >= args.tokens:
+                break
     if "sizes" in args.stages:
         own = seeded(preset, 1)
         for change in (change for change in (-2, 2) if args.depth + change >= 2):
