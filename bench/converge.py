@@ -13,7 +13,6 @@ import sys
 import sysconfig
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from common import output_of, parser_with_kiln
@@ -22,7 +21,7 @@ from whole_runs import SEQ, Corpus, Run, distinct_texts
 Flags = list[object]
 TUNING_SEED = ["--seed", 100]
 SEEDS = 3
-LONGER = 2**0.25  # From one length of the preset's run to the next.
+LENGTH_RATIO = 2**0.25  # Between neighbouring lengths that are tried for the preset's run.
 STAGES = ("tune", "seeds", "other-text", "sizes", "ingredients")
 
 
@@ -35,17 +34,14 @@ def climb(loss_at: Callable[[int], float], start: int = 0) -> int:
     return best
 
 
-@dataclass
 class Comparison:
-    args: argparse.Namespace
-    corpus: Corpus
-    tuning_losses: dict[str, float] = field(default_factory=dict)
+    def __init__(self, args: argparse.Namespace, corpus: Corpus) -> None:
+        self.args, self.corpus = args, corpus
+        # The searches and the stages ask for many runs more than once.
+        self.train = functools.cache(corpus.train)
 
     def tuning_loss(self, *flags: object) -> float:
-        key = " ".join(map(str, flags))
-        if key not in self.tuning_losses:
-            self.tuning_losses[key] = self.corpus.train("tune", *flags, *TUNING_SEED).loss
-        return self.tuning_losses[key]
+        return self.train("tune", *flags, *TUNING_SEED).loss
 
     def logged_loss(self, flags: Flags) -> float:
         """Only the baseline's runs are logged, since a preset's defaults may change."""
@@ -53,7 +49,7 @@ class Comparison:
         if log is None:
             return self.tuning_loss(*flags)
         known: dict[str, float] = json.loads(log.read_text()) if log.exists() else {}
-        key = " ".join(map(str, [self.corpus.digest(), *flags]))
+        key = " ".join(map(str, [self.corpus.digest, *flags]))
         if key not in known:
             known[key] = self.tuning_loss(*flags)
             log.write_text(json.dumps(known, indent=2))
@@ -95,7 +91,7 @@ class Comparison:
         """The preset's shortest whole run that ends at `goal` or below, to within a fifth."""
 
         def tokens_at(rung: int) -> int:
-            return round(float(self.args.tokens / LONGER**rung))
+            return round(float(self.args.tokens / LENGTH_RATIO**rung))
 
         def reaches(rung: int) -> bool:
             return self.tuning_loss(*self.preset(tokens_at(rung))) <= goal
@@ -152,10 +148,8 @@ def row(name: str, runs: Sequence[Run], baseline: Sequence[Run]) -> str:
 def report(comparison: Comparison, baseline: Flags, tokens: int) -> list[str]:
     args, corpus, preset = comparison.args, comparison.corpus, comparison.preset(tokens)
 
-    train = functools.cache(corpus.train)
-
     def seeded(flags: Flags, seeds: int = SEEDS) -> list[Run]:
-        return [train("report", *flags, "--seed", seed) for seed in range(seeds)]
+        return [comparison.train("report", *flags, "--seed", seed) for seed in range(seeds)]
 
     rows = []
     if "seeds" in args.stages:
@@ -166,7 +160,7 @@ def report(comparison: Comparison, baseline: Flags, tokens: int) -> list[str]:
         theirs = [other.train("report", *baseline)]
         rows.append(row("Other text: GPT-2", theirs, theirs))
         # A run that ends above the baseline gives no ratio, so longer ones follow it.
-        for length in (round(tokens * LONGER**rung) for rung in itertools.count()):
+        for length in (round(tokens * LENGTH_RATIO**rung) for rung in itertools.count()):
             run = other.train("report", *comparison.preset(length))
             rows.append(row(f"Other text: k{args.depth}, {length} tokens", [run], theirs))
             if run.loss <= theirs[0].loss or length >= args.tokens:

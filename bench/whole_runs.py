@@ -1,5 +1,6 @@
 """A corpus made from a folder's files, and whole training runs on it."""
 
+import functools
 import hashlib
 import itertools
 import json
@@ -66,8 +67,9 @@ class Corpus:
         flags = ["--tokenizer", self.tokenizer, "--out", records.with_suffix(".bin"), "--json"]
         return int(json.loads(output_of(self.kiln, "tokenize", records, *flags))["tokens"])
 
+    @functools.cached_property
     def digest(self) -> str:
-        """Tells this corpus from one with other files or other tokens."""
+        """A hash of the tokens, to be read only once the corpus is filled."""
         shards = sorted(self.folder.glob("*.bin"))
         return hashlib.sha256(b"".join(path.read_bytes() for path in shards)).hexdigest()[:12]
 
