@@ -37,17 +37,20 @@ void set_optimizer_defaults(TrainSettings& settings, const Config& config) {
   };
   const bool is_for_gpu = config.layers >= kLeastGpuDepth;
   const bool has_muon = settings.optimizer == OptimizerChoice::kMuon;
-  const double rate =
-      (is_for_gpu ? 3.2e-3 : 5e-3) * std::sqrt(768 / static_cast<double>(config.channels));
+  // The rate is stated for k12, and falls with the square root of the model's width.
+  constexpr double kChannelsOfK12 = 768;
+  const double rate = (is_for_gpu ? 3.2e-3 : 5e-3) *
+                      std::sqrt(kChannelsOfK12 / static_cast<double>(config.channels));
   offer("--lr", settings.lr, has_muon ? rate : rate / 4);
   // This embedding starts 50 times as large as the usual one, so it needs larger steps.
   if (settings.init == InitChoice::kZero)
     offer("--embedding-lr-factor", settings.embedding_lr_factor, is_for_gpu ? 30 : 10);
   if (!is_for_gpu) return;
-  // A larger step's gradient is less noisy, and needs less averaging.
+  // These presets take larger batches, whose gradients are less noisy and need less momentum.
   if (has_muon) offer("--muon-momentum", settings.muon_momentum, 0.88F);
   offer("--beta1", settings.beta1, 0.75F);
-  // Most tokens are missing from most steps, so AdamW must remember their gradients' size for long.
+  // Most of the vocabulary is missing from any one batch, so the second moments of its embeddings
+  // must average over many steps.
   offer("--beta2", settings.beta2, 0.995F);
 }
 
@@ -111,7 +114,8 @@ TrainSettings with_sized_defaults(TrainSettings settings, const Config& config, 
 float preset_weight_decay(const TrainSettings& settings, const Config& config) {
   if (config.layers < kLeastGpuDepth || chosen_names(settings).contains("--weight-decay"))
     return settings.weight_decay;
-  // Decay alone shrinks a weight e-fold in 1 / (lr · decay) steps. This aims at a third of the run.
+  // Weight decay makes the weights forget an update over about 1 / (lr · decay) steps. The decay is
+  // chosen so that this is a third of the run.
   const double decay =
       3 / (settings.lr.value_or(0) * static_cast<double>(settings.steps.value_or(0)));
   return static_cast<float>(std::round(100 * std::clamp(decay, 0.1, 0.4)) / 100);

@@ -131,20 +131,8 @@ def test_a_flag_overrides_a_presets_default_even_with_the_usual_value(kiln, trai
 @pytest.mark.parametrize(("lr", "decay"), [(0.01, "0.4"), (6, "0.25"), (20, "0.1")])
 def test_a_presets_decay_falls_with_the_sum_of_its_rates(kiln, train, lr, decay, tmp_path):
     """The run must train with the decay that it stores."""
-    flags = [
-        "--model",
-        "k6",
-        "--steps",
-        2,
-        "--lr",
-        lr,
-        "--batch",
-        1,
-        "--optimizer",
-        "adamw",
-        "--device",
-        "cpu",
-    ]
+    flags = ["--model", "k6", "--steps", 2, "--lr", lr, "--batch", 1]
+    flags += ["--optimizer", "adamw", "--device", "cpu"]
     by_default = kiln.json(*train, *flags)["val_loss"]
     assert flags_of(tmp_path / "run")["--weight-decay"] == decay
     shutil.rmtree(tmp_path / "run")
