@@ -29,12 +29,15 @@ def step_flags(args: argparse.Namespace) -> list[object]:
     shape = ["--model", args.model, "--batch", args.batch, "--seq", args.seq]
     lora = ["--lora", args.lora] if args.lora else []
     recompute = ["--recompute", "block"] if args.recompute else []
-    return [*shape, *lora, *recompute, "--data", args.data, "--device", args.device]
+    tokens = ["--tokens-per-step", args.tokens_per_step] if args.tokens_per_step else []
+    return [*shape, *lora, *recompute, *tokens, "--data", args.data, "--device", args.device]
 
 
-def time_step(program: str, command: list[object], args: argparse.Namespace) -> Timing:
+def time_step(
+    program: str, command: list[object], args: argparse.Namespace, overrides: str = ""
+) -> Timing:
     counts = ["--warmup", args.warmup, "--steps", args.steps]
-    result = json.loads(output_of(*command, *step_flags(args), *counts))
+    result = json.loads(output_of(*command, *step_flags(args), *counts, *shlex.split(overrides)))
     return Timing(program, result["ms"], result["memory_bytes"])
 
 
@@ -72,9 +75,9 @@ def time_torch(args: argparse.Namespace) -> list[Timing]:
     command: list[object] = [sys.executable, HERE / script]
     if args.liger:
         name, command = "Liger", [*command, "--liger"]
-    timings = [time_step(f"{name}, compiled", command, args)]
+    timings = [time_step(f"{name}, compiled", command, args, args.torch_flags)]
     if args.device == "cpu":  # There, compiling does not always help.
-        timings.append(time_step(f"{name}, eager", [*command, "--eager"], args))
+        timings.append(time_step(f"{name}, eager", [*command, "--eager"], args, args.torch_flags))
     return timings
 
 
@@ -85,6 +88,7 @@ def time_llmc(args: argparse.Namespace, folder: Path) -> list[Timing]:
     steps = args.warmup + args.steps
     flags = ["-e", model, "-i", args.data, "-j", args.data, "-b", args.batch, "-t", args.seq]
     flags += ["-x", steps, "-v", steps, "-m", 1, "-s", 0, "-r", 0]
+    flags += ["-d", args.tokens_per_step] if args.tokens_per_step else []
     timings = []
     for fusion in (0, 2):
         text = output_of(args.llmc, *flags, "-ge", fusion, cwd=folder)
@@ -115,6 +119,7 @@ def main() -> None:
     parser.add_argument("--llmc", type=existing_file, help="train_gpt2cu, built with cuDNN")
     parser.add_argument("--release", type=existing_file, help="another kiln, at each precision")
     parser.add_argument("--kiln-flags", default="", help="more flags for kiln alone, in one string")
+    parser.add_argument("--torch-flags", default="", help="the same for PyTorch's script")
     parser.add_argument("--recompute", action="store_true", help="each block, on both sides")
     parser.add_argument("--no-torch", action="store_true", help="leave PyTorch out")
     parser.add_argument("--train", action="store_true", help="time `kiln train` itself")
@@ -127,11 +132,14 @@ def main() -> None:
     parser.add_argument("--liger", action="store_true", help="give Transformers Liger's kernels")
     parser.add_argument("--batch", type=int, default=64)
     parser.add_argument("--seq", type=int, default=1024)
+    parser.add_argument("--tokens-per-step", type=int, help="of several batches, on both sides")
     parser.add_argument("--warmup", type=int, default=5)
     parser.add_argument("--steps", type=int, default=30)
     args = parser.parse_args()
     if (args.lora or args.liger or args.recompute) and not Path(args.model).exists():
         parser.error("--lora, --liger and --recompute need a config or a folder as --model")
+    if args.torch_flags and not args.tokens_per_step:
+        parser.error("--torch-flags needs --tokens-per-step, so that both sides' steps stay alike")
     if args.llmc and args.device == "cpu":
         parser.error("--llmc is llm.c's GPU program, so it needs --device cuda")
 

@@ -1,7 +1,7 @@
 """How much sooner a k preset reaches the final loss of a tuned GPT-2 with AdamW.
 
-The baseline's rate, warm-up and batch, and the length of the preset's run, are chosen on one set
-of validation files and with one seed. The results come from other files and other seeds.
+The baseline's batch and optimizer settings, and the length of the preset's run, are chosen on one
+set of validation files and with one seed. The results come from other files and other seeds.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import sysconfig
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from common import output_of, parser_with_kiln
 from whole_runs import SEQ, Corpus, Run, distinct_texts
@@ -23,6 +24,17 @@ TUNING_SEED = ["--seed", 100]
 SEEDS = 3
 LENGTH_RATIO = 2**0.25  # Between neighbouring lengths that are tried for the preset's run.
 STAGES = ("tune", "seeds", "other-text", "sizes", "ingredients")
+
+
+class Rungs(NamedTuple):
+    """How far each of the baseline's settings lies above its flag. They are tuned in this order."""
+
+    batch: int = 0
+    rate: int = 0
+    warmup: int = 0
+    beta2: int = 0
+    beta1: int = 0
+    weight_decay: int = 0
 
 
 def climb(loss_at: Callable[[int], float], start: int = 0) -> int:
@@ -55,14 +67,17 @@ class Comparison:
             log.write_text(json.dumps(known, indent=2))
         return known[key]
 
-    def baseline(self, rate: int = 0, warmup: int = 0, batch: int = 0) -> Flags:
-        """Each argument counts doublings. The warm-up keeps its tokens when the batch changes."""
+    def baseline(self, rungs: Rungs) -> Flags:
+        """The warm-up keeps its tokens when the batch changes."""
         args = self.args
-        rows = max(round(args.batch * 2.0**batch), 1)
-        warmup_steps = round(args.warmup * 2.0**warmup * args.batch / rows)
+        rows = max(round(args.batch * 2.0**rungs.batch), 1)
+        warmup = round(args.warmup * 2.0**rungs.warmup * args.batch / rows)
         flags: Flags = ["--model", args.baseline, "--batch", rows, "--tokens", args.tokens]
-        flags += ["--lr", args.lr * 2.0**rate]
-        return [*flags, "--warmup", min(warmup_steps, args.tokens // (rows * SEQ))]
+        flags += ["--lr", args.lr * 2.0**rungs.rate]
+        flags += ["--warmup", min(warmup, args.tokens // (rows * SEQ))]
+        flags += ["--beta1", round(1 - (1 - args.beta1) / 2.0**rungs.beta1, 6)]
+        flags += ["--beta2", round(1 - (1 - args.beta2) / 5.0**rungs.beta2, 6)]
+        return [*flags, "--weight-decay", args.weight_decay * 4.0**rungs.weight_decay]
 
     def preset(self, tokens: int, depth_change: int = 0) -> Flags:
         return ["--model", f"k{self.args.depth + depth_change}", "--tokens", tokens]
@@ -72,20 +87,18 @@ class Comparison:
         return float(json.loads(plan)[key])
 
     def tune_baseline(self) -> tuple[Flags, float]:
-        """Doubles or halves the batch, the rate and the warm-up, until no such change helps."""
+        """Tunes each setting in turn, and then the rate and the warm-up until neither moves."""
 
-        def loss_at(rate: int, warmup: int, batch: int) -> float:
-            return self.logged_loss(self.baseline(rate, warmup, batch))
+        def improved(rungs: Rungs, name: str) -> Rungs:
+            def loss_at(rung: int) -> float:
+                return self.logged_loss(self.baseline(rungs._replace(**{name: rung})))
 
-        def improved(rate: int, warmup: int, batch: int) -> tuple[int, int, int]:
-            batch = climb(lambda b: loss_at(rate, warmup, b), batch)
-            rate = climb(lambda r: loss_at(r, warmup, batch), rate)
-            return rate, climb(lambda w: loss_at(rate, w, batch), warmup), batch
+            return rungs._replace(**{name: climb(loss_at, getattr(rungs, name))})
 
-        best = (0, 0, 0)
-        while (better := improved(*best)) != best:
+        best = functools.reduce(improved, Rungs._fields, Rungs())
+        while (better := functools.reduce(improved, ("rate", "warmup"), best)) != best:
             best = better
-        return self.baseline(*best), loss_at(*best)
+        return self.baseline(best), self.logged_loss(self.baseline(best))
 
     def tokens_to_reach(self, goal: float) -> int:
         """The preset's shortest whole run that ends at `goal` or below, to within a fifth."""
@@ -195,11 +208,15 @@ def parsed_arguments() -> argparse.Namespace:
     parser.add_argument("--baseline", default="d12")
     parser.add_argument("--depth", type=int, default=8, help="of the preset")
     parser.add_argument("--ingredient-seeds", type=int, choices=range(1, SEEDS + 1), default=SEEDS)
-    parser.add_argument("--batch", type=int, default=32, help="where tuning starts")
     parser.add_argument("--tokens", type=int, default=40_000_000, help="the baseline's")
     parser.add_argument("--val-tokens", type=int, default=1 << 19)
-    parser.add_argument("--lr", type=float, default=6e-4, help="where tuning starts")
-    parser.add_argument("--warmup", type=int, default=250, help="where tuning starts")
+    start = parser.add_argument_group("the baseline's settings, from which its tuning starts")
+    start.add_argument("--batch", type=int, default=32)
+    start.add_argument("--lr", type=float, default=6e-4)
+    start.add_argument("--warmup", type=int, default=250)
+    start.add_argument("--beta1", type=float, default=0.9)
+    start.add_argument("--beta2", type=float, default=0.95)
+    start.add_argument("--weight-decay", type=float, default=0.1)
     parser.add_argument("--preset-tokens", type=int, help="needed without the stage tune")
     parser.add_argument(
         "--tuning-log", type=Path, help="keeps the baseline's tuning runs for a later call"
@@ -218,7 +235,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         corpus = filled_corpus(args, Path(name), args.sources, "*.py")
         comparison = Comparison(args, corpus)
-        baseline, tokens = comparison.baseline(), args.preset_tokens
+        baseline, tokens = comparison.baseline(Rungs()), args.preset_tokens
         if "tune" in args.stages:
             baseline, goal = comparison.tune_baseline()
             tokens = comparison.tokens_to_reach(goal)

@@ -21,6 +21,7 @@ def step_parser(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--data", type=Path, required=True, help="an llm.c token shard")
     parser.add_argument("--device", choices=["cpu", "cuda"], required=True)
     parser.add_argument("--eager", action="store_true", help="do not compile")
+    parser.add_argument("--tokens-per-step", type=int, help="of several batches, added up")
     for name in ("--batch", "--seq", "--warmup", "--steps"):
         parser.add_argument(name, type=int, required=True)
     return parser
@@ -32,6 +33,9 @@ def time_steps(
     """With cuDNN's attention, clipping and fused AdamW. It prints the result as JSON."""
     gpu = args.device == "cuda"
     size = args.batch * args.seq
+    batches, rest = divmod(args.tokens_per_step or size, size)
+    if rest:
+        raise SystemExit(f"--tokens-per-step must be a multiple of {size}")
     ids = np.fromfile(args.data, dtype=np.uint16, offset=SHARD_HEADER_BYTES).astype(np.int64)
     data = torch.from_numpy(ids).to(args.device)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -41,10 +45,11 @@ def time_steps(
     milliseconds = []
     for step in range(args.warmup + args.steps):
         start = time.perf_counter()
-        window = data[step * size % (len(data) - size) :][: size + 1]
-        with sdpa_kernel(attention):
-            loss = loss_of(window[:-1].view(args.batch, -1), window[1:].view(args.batch, -1))
-        torch.autograd.backward(loss)
+        for batch in range(step * batches, (step + 1) * batches):
+            window = data[batch * size % (len(data) - size) :][: size + 1]
+            with sdpa_kernel(attention):
+                loss = loss_of(window[:-1].view(args.batch, -1), window[1:].view(args.batch, -1))
+            torch.autograd.backward(loss / batches)
         nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
