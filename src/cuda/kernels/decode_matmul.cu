@@ -25,11 +25,12 @@ constexpr int kW = kPackWidth<bf16>;
 constexpr int kMostRows = 8;
 /// A stage of the ring has so many packs of each of a tile's weight rows for each warp.
 constexpr int kWarpPacks = 16;
-constexpr int kMostStages = 4;
 /// While a kernel waits for its turn. With more, the running kernel's reads queue behind them.
-constexpr int kEarlyStagesInFlight = 2;
+constexpr int kEarlyStagesInFlight = 1;
 constexpr int kChunks = kWarpPacks / kChunkPacks;
-constexpr int kStagePacks = kWarps * kTileOutputs * kWarpPacks;
+constexpr int kPackBytes = sizeof(P);
+constexpr int kStageRowPacks = kWarps * kWarpPacks;
+constexpr int kStageBytes = kTileOutputs * kStageRowPacks * kPackBytes;
 
 struct Problem {
   const bf16 *x, *branch, *weight, *bias;
@@ -40,7 +41,7 @@ struct Problem {
   int outputs;
   int share;          ///< The outputs of a block.
   int round_outputs;  ///< Those of them that are finished together.
-  int tile_stages, ring_stages;
+  int tile_stages;
   bool gelu;
   bool gated;  ///< Then outputs are counted with each gate followed by its value.
   NormSettings norm;
@@ -67,91 +68,119 @@ __device__ void start_copying(P* to, const void* from, int packs) {
     __pipeline_memcpy_async(to + i, static_cast<const P*>(from) + i, sizeof(P));
 }
 
-/// Waits for all but this thread's latest `pending` groups of copies. The instruction needs a
-/// constant.
-template <int Most = kMostStages>
-__device__ void await_all_but(int pending) {
-  asm volatile(
-      "{ .reg .pred is; setp.eq.s32 is, %0, %1; @is cp.async.wait_group %1; }" ::"r"(pending),
-      "n"(Most)
-      : "memory");
-  if constexpr (Most > 0) await_all_but<Most - 1>(pending);
+/// Waits for all but this thread's latest `Pending` groups of copies.
+template <int Pending>
+__device__ void await_all_but() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
-/// A warp's part of the ring. A block has few warps, so a stage's instructions form one short run
-/// with no branch. It must take far less time than memory does, to catch up after a wait.
+/// A pack's address in shared memory. It passes through an empty asm, so that the compiler keeps it
+/// in a register and does not work it out again for each stage.
+__device__ uint32_t kept_address(const P* pack) {
+  auto address = static_cast<uint32_t>(__cvta_generic_to_shared(pack));
+  asm volatile("" : "+r"(address));
+  return address;
+}
+
+__device__ P load_shared(uint32_t address) {
+  P pack;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pack.words[0]), "=r"(pack.words[1]), "=r"(pack.words[2]), "=r"(pack.words[3])
+               : "r"(address)
+               : "memory");
+  return pack;
+}
+
+/// A warp's part of the ring. A block has too few warps to hide one instruction's wait for another,
+/// and an H200's memory delivers a stage in under 1000 cycles. So a stage is one short run with no
+/// branch, and its addresses are worked out beforehand.
+template <int Stages>
 class WeightRing {
  public:
-  __device__ WeightRing(const Problem& p, P* ring, int first_output, int end_output)
-      : p_(p),
-        own_(ring + warp() * kTileOutputs * kWarpPacks),
-        rows_left_(end_output - first_output - lane_index() / kWarpPacks),
+  __device__ WeightRing(const Problem& p, const P* x, int first_output, int end_output)
+      : tile_stages_(p.tile_stages),
         row_step_((p.gated ? 1 : 2) * p.packs),
-        next_row_(reinterpret_cast<const P*>(p.weight) +
-                  int64_t{p.weight_row(first_output + lane_index() / kWarpPacks)} * p.packs) {}
-
-  /// Starts copying the next stage. Half a warp takes 256 bytes of every other row. What lies past
-  /// the end of a row or of the block's share becomes zeros.
-  __device__ void fill(int slot) {
-    const int pack = (next_stage_ * kWarps + warp()) * kWarpPacks + lane_index() % kWarpPacks;
-    const auto to = static_cast<uint32_t>(__cvta_generic_to_shared(
-        place(slot, lane_index() / kWarpPacks, lane_index() % kWarpPacks)));
-#pragma unroll
-    for (int i = 0; i < kTileOutputs / 2; ++i) {
-      const bool exists = pack < p_.packs && 2 * i < rows_left_;
-      const void* from =
-          exists ? static_cast<const void*>(next_row_ + i * row_step_ + pack) : p_.weight;
-      asm volatile(
-          "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to + 2 * i * kWarpPacks * 16),
-          "l"(from), "r"(exists ? 16 : 0)
-          : "memory");
-    }
-    __pipeline_commit();
-    const bool ends_tile = ++next_stage_ == p_.tile_stages;
-    next_stage_ = ends_tile ? 0 : next_stage_;
-    rows_left_ -= ends_tile ? kTileOutputs : 0;
-    next_row_ += ends_tile ? kTileOutputs / 2 * row_step_ : 0;
+        rows_left_(end_output - first_output - lane_index() / kWarpPacks) {
+    // For copying, half a warp takes 256 bytes of every other row.
+    const int copied_row = lane_index() / kWarpPacks;
+    const int copied_pack = warp() * kWarpPacks + lane_index() % kWarpPacks;
+    row_ = reinterpret_cast<const P*>(p.weight) +
+           int64_t{p.weight_row(first_output + copied_row)} * p.packs + copied_pack;
+    packs_left_ = p.packs - copied_pack;
+    const P* own = x + p.packs_before_ring() + warp() * kTileOutputs * kWarpPacks;
+    // Odd rows swap neighbouring chunks, so that two rows' packs lie in different banks.
+    const auto place = [own](int row, int pack) {
+      return kept_address(own + row * kWarpPacks + (pack ^ (row % 2 * kChunkPacks)));
+    };
+    to_ = place(copied_row, lane_index() % kWarpPacks);
+    // For multiplying, lane 4g + t has pack t of each chunk, for output g and for row g.
+    const int g = lane_index() / 4;
+    const int t = lane_index() % 4;
+    first_chunks_[0] = place(g, t);
+    first_chunks_[1] = place(g, kChunkPacks + t);
+    const P* inputs = x + min(g, p.rows - 1) * p.row_stride();
+    first_input_ = kept_address(inputs + warp() * kWarpPacks + t);
+    last_input_ = kept_address(inputs + p.packs - 1);
+    // A weight is read once, so L2 should let it go before the activations and the cache.
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy_));
   }
 
-  /// Adds the oldest stage's products to the sums, and starts to fill its slot again. Lane 4g + t
-  /// has pack t of each chunk, for output g and for row g, whose inputs start at `x`.
-  __device__ void multiply(TileSums& sums, int slot, int stage, const P* x) {
-    await_all_but(p_.ring_stages - 1);
-    __syncwarp();
+  /// Starts copying the next stage to the oldest slot. What lies past the end of a row or of the
+  /// block's share is not read, and becomes zeros.
+  __device__ void fill() {
+    const int pack = next_stage_ * kStageRowPacks;
+    const int rows = pack < packs_left_ ? rows_left_ : 0;
+#pragma unroll
+    for (int i = 0; i < kTileOutputs / 2; ++i) {
+      asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(
+                       to_ + slot_ + 2 * i * kWarpPacks * kPackBytes),
+                   "l"(row_ + (i * row_step_ + pack)), "r"(2 * i < rows ? kPackBytes : 0),
+                   "l"(policy_)
+                   : "memory");
+    }
+    __pipeline_commit();
+    slot_ = slot_ == (Stages - 1) * kStageBytes ? 0 : slot_ + kStageBytes;
+    const bool ends_tile = ++next_stage_ == tile_stages_;
+    next_stage_ = ends_tile ? 0 : next_stage_;
+    rows_left_ -= ends_tile ? kTileOutputs : 0;
+    row_ += ends_tile ? kTileOutputs / 2 * row_step_ : 0;
+  }
+
+  /// Adds the products of the oldest slot, which has this stage of a tile, and fills it again.
+  __device__ void multiply(TileSums& sums, int stage) {
     P inputs[kChunks];
     P weights[kChunks];
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
-      const int pack = i * kChunkPacks + lane_index() % 4;
+      const uint32_t offset = (stage * kStageRowPacks + i * kChunkPacks) * kPackBytes;
       // Past the row's end, any input serves, since the weights are zeros.
-      inputs[i] = x[min((stage * kWarps + warp()) * kWarpPacks + pack, p_.packs - 1)];
-      weights[i] = *place(slot, lane_index() / 4, pack);
+      inputs[i] = load_shared(min(first_input_ + offset, last_input_));
     }
+    await_all_but<Stages - 1>();
     __syncwarp();
-    if (rows_left_ + lane_index() / kWarpPacks > 0) {
-      fill(slot);
-    } else {
-      __pipeline_commit();
-    }
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i)
+      weights[i] = load_shared(first_chunks_[i % 2] + slot_ + i / 2 * 2 * kChunkPacks * kPackBytes);
+    __syncwarp();
+    fill();
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) sums.add(inputs[i], weights[i]);
   }
 
  private:
-  /// Odd rows swap neighbouring chunks, so that two rows' packs lie in different banks.
-  [[nodiscard]] __device__ P* place(int slot, int row, int pack) const {
-    return own_ + slot * kStagePacks + row * kWarpPacks + (pack ^ (row % 2 * kChunkPacks));
-  }
-
-  const Problem& p_;
-  P* own_;
-  int rows_left_;  ///< From this lane's first row of the next tile on.
-  int row_step_;   ///< In packs, from one output's weights to those of the next but one.
-  const P* next_row_;
+  int tile_stages_;
+  int row_step_;    ///< In packs, from one output's weights to those of the next but one.
+  int rows_left_;   ///< From this lane's first row of the next tile on.
+  const P* row_;    ///< This lane's first pack of that row.
+  int packs_left_;  ///< From there to the row's end.
   int next_stage_ = 0;
+  uint32_t slot_ = 0;  ///< The oldest, in bytes from the first.
+  uint32_t to_, first_chunks_[2], first_input_, last_input_;
+  uint64_t policy_;
 };
 
 /// Each block normalises the rows for itself. The norm's parameters follow x in shared memory.
+template <int Stages>
 __device__ void normalise(const Problem& p, P* x) {
   constexpr int kInFlight = 3;
   __shared__ float2 of_warp[kWarps];
@@ -182,7 +211,7 @@ __device__ void normalise(const Problem& p, P* x) {
   }
   moments = {warp_reduce<Add>(moments.x), warp_reduce<Add>(moments.y)};
   if (lane_index() == 0) of_warp[warp()] = moments;
-  await_all_but(p.ring_stages);
+  await_all_but<Stages>();
   __syncthreads();
   moments = {};
   for (int other = row * p.row_warps; other < (row + 1) * p.row_warps; ++other)
@@ -223,6 +252,7 @@ class Result {
   bf16 bias_;
 };
 
+template <int Stages>
 __global__ void __launch_bounds__(kThreads, 3) staged_kernel(const __grid_constant__ Problem p) {
   __shared__ __align__(8) float of_warp[kWarps][kThreads];
   release_next_kernel();
@@ -233,17 +263,17 @@ __global__ void __launch_bounds__(kThreads, 3) staged_kernel(const __grid_consta
   __pipeline_commit();
   const int first_output = static_cast<int>(blockIdx.x) * p.share;
   const int end_output = min(first_output + p.share, p.outputs);
-  WeightRing ring(p, x + p.packs_before_ring(), first_output, end_output);
+  WeightRing<Stages> ring(p, x, first_output, end_output);
 #pragma unroll 1
-  for (int slot = 0; slot < p.ring_stages; ++slot) {
-    if (slot >= kEarlyStagesInFlight) await_all_but(kEarlyStagesInFlight - 1);
-    ring.fill(slot);
+  for (int slot = 0; slot < Stages; ++slot) {
+    if (slot >= kEarlyStagesInFlight) await_all_but<kEarlyStagesInFlight - 1>();
+    ring.fill();
   }
   Result result(p, first_output, end_output);
 
   await_previous_kernel();
   if (p.norm_weight != nullptr) {
-    normalise(p, x);
+    normalise<Stages>(p, x);
   } else {
 #pragma unroll 1
     for (int row = 0; row < p.rows; ++row)
@@ -252,8 +282,6 @@ __global__ void __launch_bounds__(kThreads, 3) staged_kernel(const __grid_consta
     __pipeline_wait_prior(0);
   }
 
-  const P* own_row = x + min(lane_index() / 4, p.rows - 1) * p.row_stride();
-  int slot = 0;
   for (int round = first_output;; result = Result(p, round, end_output)) {
     __syncthreads();
     float* own_sums = &of_warp[warp()][2 * lane_index()];
@@ -262,16 +290,14 @@ __global__ void __launch_bounds__(kThreads, 3) staged_kernel(const __grid_consta
     for (; round < end; round += kTileOutputs, own_sums += p.rows * kTileOutputs) {
       TileSums sums;
 #pragma unroll 1
-      for (int stage = 0; stage < p.tile_stages; ++stage) {
-        ring.multiply(sums, slot, stage, own_row);
-        slot = slot + 1 < p.ring_stages ? slot + 1 : 0;
-      }
+      for (int stage = 0; stage < p.tile_stages; ++stage) ring.multiply(sums, stage);
       if (lane_index() / 4 < p.rows) Pack<float, 2>::of(sums.total()).store(own_sums);
     }
     __syncthreads();
     result.store(p, of_warp);
     if (round >= end_output) break;
   }
+  await_all_but<0>();  // The last fills, of zeros, must not outlast the block.
 }
 
 bool staged(Launch& launch, const DecodeMatmul& op) {
@@ -285,7 +311,7 @@ bool staged(Launch& launch, const DecodeMatmul& op) {
   const int64_t outputs = layer.weight.rows();
   // A gate and its value stay together.
   const int64_t share = round_up(ceil_div(outputs, launch.multiprocessors()), layer.gated ? 2 : 1);
-  Problem p{
+  const Problem p{
       .x = op.x.as<bf16>(),
       .branch = op.branch.as<bf16>(),
       .weight = layer.weight.as<bf16>(),
@@ -299,32 +325,27 @@ bool staged(Launch& launch, const DecodeMatmul& op) {
       .outputs = narrow(outputs),
       .share = narrow(share),
       .round_outputs = narrow(kThreads / kTileOutputs / op.x.rows() * kTileOutputs),
-      .tile_stages = narrow(ceil_div(inputs / kW, kWarps * kWarpPacks)),
-      .ring_stages = 0,
+      .tile_stages = narrow(ceil_div(inputs / kW, kStageRowPacks)),
       .gelu = layer.gelu,
       .gated = layer.gated,
       .norm = {1 / static_cast<float>(inputs), layer.epsilon, layer.rms},
       .row_warps = kWarps / static_cast<int>(std::bit_ceil(static_cast<unsigned>(op.x.rows())))};
-  const int64_t all_stages = ceil_div(share, kTileOutputs) * p.tile_stages;
-  const auto stages_in = [&](int64_t bytes) {
-    const int64_t fitting = (bytes / 16 - p.packs_before_ring()) / kStagePacks;
-    return std::min({all_stages, int64_t{kMostStages}, fitting});
+  const int64_t bytes_before_ring = int64_t{kPackBytes} * p.packs_before_ring();
+  const auto launch_within = [&]<int Stages>(Constant<Stages>, int64_t limit) {
+    const int64_t bytes = bytes_before_ring + int64_t{Stages} * kStageBytes;
+    if (bytes > limit) return false;
+    launch.prefer_shared_memory(staged_kernel<Stages>);
+    launch(staged_kernel<Stages>, {ceil_div(outputs, share), kThreads, bytes, Start::kEarly}, p);
+    return true;
   };
-  // Fewer than two stages leave too few bytes in flight.
-  const int64_t fewest_stages = std::min<int64_t>(all_stages, 2);
   // With the static part, two blocks of 105 KiB fit on one of Hopper's multiprocessors. Rows that
-  // are too long for that get a whole one.
-  const int64_t most_bytes = launch.shared_limit() - (8 << 10);
-  int64_t stages = stages_in(std::min<int64_t>(105 << 10, most_bytes));
-  if (stages < fewest_stages) stages = stages_in(most_bytes);
-  if (stages < fewest_stages) return false;
-  p.ring_stages = narrow(stages);
-  launch.prefer_shared_memory(staged_kernel);
-  launch(staged_kernel,
-         {ceil_div(outputs, share), kThreads, 16 * (p.packs_before_ring() + stages * kStagePacks),
-          Start::kEarly},
-         p);
-  return true;
+  // are too long for that get a whole one. Fewer than two stages leave too few bytes in flight.
+  const int64_t whole = launch.shared_limit() - (8 << 10);
+  return std::ranges::any_of(
+      std::array{std::min<int64_t>(105 << 10, whole), whole}, [&](int64_t limit) {
+        return launch_within(Constant<4>(), limit) || launch_within(Constant<3>(), limit) ||
+               launch_within(Constant<2>(), limit);
+      });
 }
 
 const Registration<Variant> kVariants([] {
