@@ -186,6 +186,11 @@ TEST_P(EveryOp, DecodingWideAndManyRows) {
   check({1, 1, 1600, 1, 5000}, {{DecodeMatmul::kName}});
   check({8, 1, 768, 1, 131}, {{DecodeMatmul::kName}});
   check({9, 1, 64, 1, 131}, {{DecodeMatmul::kName}});
+  // Inputs so long that the weights' ring has only two stages, or needs a whole multiprocessor.
+  for (const int64_t mlp : {4096, 6400}) {
+    check({.batch = 8, .seq = 1, .channels = 64, .heads = 1, .vocab = 131, .mlp = mlp},
+          {{DecodeMatmul::kName}});
+  }
   check({1, 60000, 8, 1, 1}, {{DecodeAttention::kName}});
   check({2, 33, 264, 1, 1}, {{DecodeAttention::kName, PagedAttention::kName}});
   check({3, 258, 128, 2, 1}, {{DecodeAttention::kName, PagedAttention::kName}});

@@ -68,12 +68,6 @@ __device__ void start_copying(P* to, const void* from, int packs) {
     __pipeline_memcpy_async(to + i, static_cast<const P*>(from) + i, sizeof(P));
 }
 
-/// Waits for all but this thread's latest `Pending` groups of copies.
-template <int Pending>
-__device__ void await_all_but() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
-}
-
 /// A pack's address in shared memory. It passes through an empty asm, so that the compiler keeps it
 /// in a register and does not work it out again for each stage.
 __device__ uint32_t kept_address(const P* pack) {
@@ -139,7 +133,7 @@ class WeightRing {
                    : "memory");
     }
     __pipeline_commit();
-    slot_ = slot_ == (Stages - 1) * kStageBytes ? 0 : slot_ + kStageBytes;
+    slot_ = slot_ == kLastSlot ? 0 : slot_ + kStageBytes;
     const bool ends_tile = ++next_stage_ == tile_stages_;
     next_stage_ = ends_tile ? 0 : next_stage_;
     rows_left_ -= ends_tile ? kTileOutputs : 0;
@@ -156,7 +150,7 @@ class WeightRing {
       // Past the row's end, any input serves, since the weights are zeros.
       inputs[i] = load_shared(min(first_input_ + offset, last_input_));
     }
-    await_all_but<Stages - 1>();
+    __pipeline_wait_prior(Stages - 1);
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < kChunks; ++i)
@@ -168,6 +162,8 @@ class WeightRing {
   }
 
  private:
+  static constexpr uint32_t kLastSlot = (Stages - 1) * kStageBytes;
+
   int tile_stages_;
   int row_step_;    ///< In packs, from one output's weights to those of the next but one.
   int rows_left_;   ///< From this lane's first row of the next tile on.
@@ -211,7 +207,7 @@ __device__ void normalise(const Problem& p, P* x) {
   }
   moments = {warp_reduce<Add>(moments.x), warp_reduce<Add>(moments.y)};
   if (lane_index() == 0) of_warp[warp()] = moments;
-  await_all_but<Stages>();
+  __pipeline_wait_prior(Stages);
   __syncthreads();
   moments = {};
   for (int other = row * p.row_warps; other < (row + 1) * p.row_warps; ++other)
@@ -266,7 +262,7 @@ __global__ void __launch_bounds__(kThreads, 3) staged_kernel(const __grid_consta
   WeightRing<Stages> ring(p, x, first_output, end_output);
 #pragma unroll 1
   for (int slot = 0; slot < Stages; ++slot) {
-    if (slot >= kEarlyStagesInFlight) await_all_but<kEarlyStagesInFlight - 1>();
+    if (slot >= kEarlyStagesInFlight) __pipeline_wait_prior(kEarlyStagesInFlight - 1);
     ring.fill();
   }
   Result result(p, first_output, end_output);
@@ -297,7 +293,7 @@ __global__ void __launch_bounds__(kThreads, 3) staged_kernel(const __grid_consta
     result.store(p, of_warp);
     if (round >= end_output) break;
   }
-  await_all_but<0>();  // The last fills, of zeros, must not outlast the block.
+  __pipeline_wait_prior(0);  // The last fills, of zeros, must not outlast the block.
 }
 
 bool staged(Launch& launch, const DecodeMatmul& op) {
@@ -338,14 +334,15 @@ bool staged(Launch& launch, const DecodeMatmul& op) {
     launch(staged_kernel<Stages>, {ceil_div(outputs, share), kThreads, bytes, Start::kEarly}, p);
     return true;
   };
+  // Five stages are no faster than four, and one leaves too few bytes in flight.
+  const auto launch_deepest = [&](int64_t limit) {
+    return launch_within(Constant<4>(), limit) || launch_within(Constant<3>(), limit) ||
+           launch_within(Constant<2>(), limit);
+  };
   // With the static part, two blocks of 105 KiB fit on one of Hopper's multiprocessors. Rows that
-  // are too long for that get a whole one. Fewer than two stages leave too few bytes in flight.
+  // are too long for that get a whole one.
   const int64_t whole = launch.shared_limit() - (8 << 10);
-  return std::ranges::any_of(
-      std::array{std::min<int64_t>(105 << 10, whole), whole}, [&](int64_t limit) {
-        return launch_within(Constant<4>(), limit) || launch_within(Constant<3>(), limit) ||
-               launch_within(Constant<2>(), limit);
-      });
+  return launch_deepest(std::min<int64_t>(105 << 10, whole)) || launch_deepest(whole);
 }
 
 const Registration<Variant> kVariants([] {
