@@ -23,6 +23,8 @@ Flags = list[object]
 TUNING_SEED = ["--seed", 100]
 SEEDS = 3
 LENGTH_RATIO = 2**0.25  # Between neighbouring lengths that are tried for the preset's run.
+# A smaller fall in loss is no gain. Otherwise a search could follow a level slope without end.
+LEAST_GAIN = 0.001
 STAGES = ("tune", "seeds", "other-text", "sizes", "ingredients")
 
 
@@ -38,10 +40,10 @@ class Rungs(NamedTuple):
 
 
 def climb(loss_at: Callable[[int], float], start: int = 0) -> int:
-    """Walks along the whole numbers, until both neighbours have a higher loss."""
+    """Walks along the whole numbers, until neither neighbour has a lower loss."""
     best = start
     for direction in (1, -1):
-        while loss_at(best + direction) < loss_at(best):
+        while loss_at(best + direction) < loss_at(best) - LEAST_GAIN:
             best += direction
     return best
 
