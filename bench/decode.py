@@ -75,9 +75,8 @@ def main() -> None:
     trials = {name: median_seconds(peer, trial_tokens, 2) for name, peer in peers.items()}
     print(*(f"{name} took {1000 * s:.1f} ms in a trial" for name, s in trials.items()), sep="\n")
     best = min(trials, key=trials.__getitem__)
-    peer = (
-        request.batch * request.tokens / median_seconds(peers[best], request.tokens, args.repeats)
-    )
+    seconds = median_seconds(peers[best], request.tokens, args.repeats)
+    peer = request.batch * request.tokens / seconds
     print(f"{best}: {peer:.1f} tokens/s; kiln is {rate / peer:.2f}× as fast")
 
 

@@ -37,6 +37,11 @@ def attend(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, position: Tensor) -> 
     return functional.scaled_dot_product_attention(grouped, cache[0], cache[1], visible).flatten(1)
 
 
+def linear(layer: Any, x: Tensor) -> Tensor:
+    """The bias is added apart, since Inductor has kernels of its own only for a plain product."""
+    return torch.add(functional.linear(x, layer.weight), layer.bias)
+
+
 class Gpt2Decoder(Gpt2):
     def __init__(self, preset: str) -> None:
         layers, heads, channels = PRESETS[preset]
@@ -49,9 +54,10 @@ class Gpt2Decoder(Gpt2):
 
     def layer(self, block: Block, stream: Stream, cache: Tensor, position: Tensor) -> Stream:
         x = torch.add(*stream)
-        q, k, v = block.qkv(block.ln1(x)).view(len(x), 3, block.heads, -1).unbind(1)
-        x = x + block.proj(attend(q, k, v, cache, position))
-        return x, block.mlp(x)
+        q, k, v = linear(block.qkv, block.ln1(x)).view(len(x), 3, block.heads, -1).unbind(1)
+        x = x + linear(block.proj, attend(q, k, v, cache, position))
+        norm, up, gelu, down = block.mlp
+        return x, linear(down, gelu(linear(up, norm(x))))
 
     def logits(self, stream: Stream) -> Tensor:
         return functional.linear(self.body[-1](torch.add(*stream)), self.wte.weight)
