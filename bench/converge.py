@@ -29,7 +29,11 @@ STAGES = ("tune", "seeds", "other-text", "sizes", "ingredients")
 
 
 class Rungs(NamedTuple):
-    """How far each of the baseline's settings lies above its flag. They are tuned in this order."""
+    """A point of the search: how many times each setting is raised from its starting value.
+
+    One raise doubles the batch, the rate or the warm-up, divides 1 − beta2 by 5, halves 1 − beta1,
+    or multiplies the weight decay by 4. The settings are tuned in the order of these fields.
+    """
 
     batch: int = 0
     rate: int = 0

@@ -14,9 +14,9 @@ from torch_decode import GraphedDecoder, Request
 from torch_step import PRESETS
 from transformers import GPT2Config, GPT2LMHeadModel
 
-# Writes so many new tokens for each sequence.
+# Its argument is the number of new tokens for each sequence.
 Generate = Callable[[int], object]
-# So many are enough to find the quickest of the peer's variants.
+# A short trial of each of the peer's variants picks the one that is timed in full.
 TRIAL_TOKENS = 32
 
 

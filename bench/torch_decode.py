@@ -13,7 +13,7 @@ from transformers import AutoConfig
 
 # The residual stream, and the MLP's output that is still to be added to it. Leaving that sum to
 # the next block lets the compiler fuse it with that block's norm.
-Stream = tuple[Tensor, Tensor]
+Residual = tuple[Tensor, Tensor]
 
 
 @dataclass
@@ -49,18 +49,18 @@ class Gpt2Decoder(Gpt2):
         self.blocks = self.body[:-1]
         self.kv_heads, self.head_size = heads, channels // heads
 
-    def embed(self, token: Tensor, position: Tensor) -> Stream:
+    def embed(self, token: Tensor, position: Tensor) -> Residual:
         return self.wte(token), self.wpe(position.expand_as(token))
 
-    def layer(self, block: Block, stream: Stream, cache: Tensor, position: Tensor) -> Stream:
-        x = torch.add(*stream)
+    def layer(self, block: Block, residual: Residual, cache: Tensor, position: Tensor) -> Residual:
+        x = torch.add(*residual)
         q, k, v = linear(block.qkv, block.ln1(x)).view(len(x), 3, block.heads, -1).unbind(1)
         x = x + linear(block.proj, attend(q, k, v, cache, position))
         norm, up, gelu, down = block.mlp
         return x, linear(down, gelu(linear(up, norm(x))))
 
-    def logits(self, stream: Stream) -> Tensor:
-        return functional.linear(self.body[-1](torch.add(*stream)), self.wte.weight)
+    def logits(self, residual: Residual) -> Tensor:
+        return functional.linear(self.body[-1](torch.add(*residual)), self.wte.weight)
 
 
 class LlamaBlock(nn.Module):
@@ -92,7 +92,7 @@ class LlamaDecoder(nn.Module):
         exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float32) / config.head_dim
         self.frequencies = config.rope_parameters["rope_theta"] ** -exponents
 
-    def embed(self, token: Tensor, position: Tensor) -> Stream:
+    def embed(self, token: Tensor, position: Tensor) -> Residual:
         x = self.embedding(token)
         return x, torch.zeros_like(x)
 
@@ -102,16 +102,18 @@ class LlamaDecoder(nn.Module):
         low, high = x.chunk(2, dim=-1)
         return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
 
-    def layer(self, block: LlamaBlock, stream: Stream, cache: Tensor, position: Tensor) -> Stream:
-        x = torch.add(*stream)
+    def layer(
+        self, block: LlamaBlock, residual: Residual, cache: Tensor, position: Tensor
+    ) -> Residual:
+        x = torch.add(*residual)
         q, k, v = block.qkv(block.norm1(x)).view(len(x), -1, self.head_size).split(block.heads, 1)
         q, k = self.rope(q, position), self.rope(k, position)
         x = x + block.proj(attend(q, k, v, cache, position))
         gate, value = block.gate_up(block.norm2(x)).chunk(2, dim=-1)
         return x, block.down(functional.silu(gate) * value)
 
-    def logits(self, stream: Stream) -> Tensor:
-        return functional.linear(self.norm(torch.add(*stream)), self.head.weight)
+    def logits(self, residual: Residual) -> Tensor:
+        return functional.linear(self.norm(torch.add(*residual)), self.head.weight)
 
 
 def sample(logits: Tensor, request: Request) -> Tensor:
@@ -147,23 +149,23 @@ class GraphedDecoder:
             self.position = torch.zeros(1, dtype=torch.long)
         self.request = request
 
-    def finish(self, stream: Stream) -> None:
-        self.token.copy_(sample(self.model.logits(stream), self.request))
+    def finish(self, residual: Residual) -> None:
+        self.token.copy_(sample(self.model.logits(residual), self.request))
         self.position.add_(1)
 
     def record(self, attention: SDPBackend, tuned: bool) -> torch.cuda.CUDAGraph:
-        def attending(block: nn.Module, stream: Stream, cache: Tensor) -> Any:
+        def attending(block: nn.Module, residual: Residual, cache: Tensor) -> Any:
             with sdpa_kernel([attention, SDPBackend.MATH], set_priority=True):
-                return self.model.layer(block, stream, cache, self.position)
+                return self.model.layer(block, residual, cache, self.position)
 
         compiled = torch.compile(fullgraph=True, options={"coordinate_descent_tuning": tuned})
         embed, layer, finish = map(compiled, (self.model.embed, attending, self.finish))
 
         def step() -> None:
-            stream = embed(self.token, self.position)
+            residual = embed(self.token, self.position)
             for block, cache in zip(self.model.blocks, self.caches, strict=True):
-                stream = layer(block, stream, cache)
-            finish(stream)
+                residual = layer(block, residual, cache)
+            finish(residual)
 
         graph = torch.cuda.CUDAGraph()
         self.position.zero_()
