@@ -41,10 +41,6 @@ inline CUtensorMap tensor_map(const Tensor& tensor, int box_rows, int64_t batche
   return map;
 }
 
-__device__ inline uint32_t shared_address(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
-}
-
 /// The kernel's dynamic shared memory, on the boundary that swizzled tiles need.
 template <class Layout>
 __device__ Layout& shared_layout() {

@@ -71,7 +71,7 @@ __device__ void start_copying(P* to, const void* from, int packs) {
 /// A pack's address in shared memory. It passes through an empty asm, so that the compiler keeps it
 /// in a register and does not work it out again for each stage.
 __device__ uint32_t kept_address(const P* pack) {
-  auto address = static_cast<uint32_t>(__cvta_generic_to_shared(pack));
+  uint32_t address = shared_address(pack);
   asm volatile("" : "+r"(address));
   return address;
 }
@@ -171,8 +171,12 @@ class WeightRing {
   int packs_left_;  ///< From there to the row's end.
   int next_stage_ = 0;
   uint32_t slot_ = 0;  ///< The oldest, in bytes from the first.
-  uint32_t to_, first_chunks_[2], first_input_, last_input_;
-  uint64_t policy_;
+  // These are addresses in shared memory. Those in the ring are for its first slot.
+  uint32_t to_;               ///< Where this lane copies its first pack of a stage.
+  uint32_t first_chunks_[2];  ///< Its packs of the first two chunks of weights, for multiplying.
+  uint32_t first_input_;      ///< Its pack of x for the first chunk.
+  uint32_t last_input_;       ///< The last pack of that row of x.
+  uint64_t policy_;           ///< How L2 treats the weights.
 };
 
 /// Each block normalises the rows for itself. The norm's parameters follow x in shared memory.

@@ -45,8 +45,8 @@ struct MmaTile {
     return r;
   }
 
-  [[nodiscard]] __device__ unsigned address(int row, int col) const {
-    return static_cast<unsigned>(__cvta_generic_to_shared(&at[row][col]));
+  [[nodiscard]] __device__ uint32_t address(int row, int col) const {
+    return shared_address(&at[row][col]);
   }
 };
 

@@ -183,4 +183,9 @@ __device__ T* shared_memory() {
   return reinterpret_cast<T*>(dynamic_shared);
 }
 
+/// A pointer into shared memory, as the 32-bit address that PTX takes.
+__device__ inline uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
 }  // namespace kiln::cuda
