@@ -116,6 +116,23 @@ def test_the_embedding_and_the_head_have_rates_of_their_own(kiln, train, device,
 
 
 @pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("model", "lr", "values"),
+    [
+        ("k2", 0.005 * math.sqrt(768 / 128), [10, 0.95, 0.9, 0.95, 0.1]),
+        ("k6", 0.0032 * math.sqrt(768 / 384), [30, 0.88, 0.75, 0.995, 0.4]),
+    ],
+)
+def test_a_preset_has_the_defaults_in_the_manual(kiln, train, model, lr, values, tmp_path):
+    kiln.run(*train, "--model", model, "--steps", 1, "--batch", 1)
+    stored = flags_of(tmp_path / "run")
+    names = ["--embedding-lr-factor", "--muon-momentum", "--beta1", "--beta2", "--weight-decay"]
+    assert [float(stored[name]) for name in names] == values
+    # The stored text is within half a unit of an fp32 value, which is itself rounded.
+    assert float(stored["--lr"]) == pytest.approx(lr, rel=2**-23)
+
+
+@pytest.mark.heavy
 def test_a_flag_overrides_a_presets_default_even_with_the_usual_value(kiln, train, tmp_path):
     usual = {"--optimizer": "adamw", "--embedding-lr-factor": "1", "--weight-decay": "0.1"}
     usual |= {"--beta1": "0.9", "--beta2": "0.95"}
