@@ -22,7 +22,8 @@ from whole_runs import SEQ, Corpus, Run, distinct_texts
 Flags = list[object]
 TUNING_SEED = ["--seed", 100]
 SEEDS = 3
-LEAST_GPU_DEPTH = 6  # Smaller presets have heads of 64, and the usual momentum, betas and decay.
+# As in src/model/presets.h. Smaller presets have heads of 64 and the usual optimizer settings.
+LEAST_GPU_DEPTH = 6
 LENGTH_RATIO = 2**0.25  # Between neighbouring lengths that are tried for the preset's run.
 # A smaller fall in loss is no gain. Otherwise a search could follow a level slope without end.
 LEAST_GAIN = 0.001
@@ -142,15 +143,15 @@ class Comparison:
         def adamw(rung: int) -> Flags:
             return [*preset, "--optimizer", "adamw", "--lr", rate * 2.0**rung]
 
-        common: dict[str, Flags] = {
+        of_every_size: dict[str, Flags] = {
             "Muon": adamw(climb(lambda rung: self.tuning_loss(*adamw(rung)), -2)),
             "Zero initialisation": [*preset, "--init", "normal"],
             "The embedding's own rate": [*preset, "--embedding-lr-factor", 1],
             "The document mask": [*preset, "--document-mask", "off"],
         }
         if self.args.depth < LEAST_GPU_DEPTH:
-            return common
-        return common | {
+            return of_every_size
+        return of_every_size | {
             "Wide heads": self.with_narrower_heads(run),
             "Less momentum": [*preset, "--muon-momentum", 0.95, "--beta1", 0.9],
             "A larger beta2": [*preset, "--beta2", 0.95],

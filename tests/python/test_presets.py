@@ -128,7 +128,7 @@ def test_a_preset_has_the_defaults_in_the_manual(kiln, train, model, lr, values,
     stored = flags_of(tmp_path / "run")
     names = ["--embedding-lr-factor", "--muon-momentum", "--beta1", "--beta2", "--weight-decay"]
     assert [float(stored[name]) for name in names] == values
-    # The stored text is within half a unit of an fp32 value, which is itself rounded.
+    # The rate is rounded to fp32 and then to decimal text, each time by at most 2⁻²⁴ of itself.
     assert float(stored["--lr"]) == pytest.approx(lr, rel=2**-23)
 
 
