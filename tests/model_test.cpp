@@ -203,8 +203,9 @@ TEST_P(Model, PackedRowsAndAnySplitIntoMicroBatchesGiveTheSameLossAndGradients) 
         }
         // The softmax's gradient is a small difference of large terms, so no count of roundings
         // bounds the queries' and keys' in bf16. The unpacked step's own error is the yardstick.
-        EXPECT_LT(lab::compare_to_scale(found[parameter], exact[parameter], 1).rmse,
-                  2 * lab::compare_to_scale(wanted[parameter], exact[parameter], 1).rmse)
+        const double unpacked = lab::compare_to_scale(wanted[parameter], exact[parameter], 1).rmse;
+        EXPECT_TRUE(std::isfinite(unpacked)) << parameter.name();
+        EXPECT_LT(lab::compare_to_scale(found[parameter], exact[parameter], 1).rmse, 2 * unpacked)
             << parameter.name();
       }
     }

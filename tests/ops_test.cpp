@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <cmath>
+#include <map>
 #include <numeric>
 
 #include "float64_outputs.h"
@@ -21,6 +22,7 @@
 #include "ops/sample.h"
 #include "ops/swiglu.h"
 #include "support.h"
+#include "tuned_variants.h"
 
 namespace kiln::test {
 namespace {
@@ -74,17 +76,20 @@ void check_variant(Backend& backend, const Op& op, const Op& before, const Value
   scratch.expect_intact();
 }
 
-void check_all_variants(Backend& backend, const Op& op, bool block_sizes = false) {
+/// Returns OP=VARIANT for each variant that took the op and comes before another that did. Had such
+/// a variant declined, the op would still have been checked.
+std::vector<std::string> check_all_variants(Backend& backend, const Op& op,
+                                            bool block_sizes = false) {
   SCOPED_TRACE(describe(op));
   const Op before = lab::host_copy(backend, op);
   Values expected = values_of(backend, op);
   apply_in_float64(op, expected);
-  int checked = 0;
+  std::vector<std::string> checked;
   for (const Variant& variant : backend.variants()) {
     if (variant.op != op.name()) continue;
     const lab::Fit fit = lab::probe(backend, variant, op);
     if (!fit.accepts) continue;
-    ++checked;
+    checked.push_back(fmt::format("{}={}", op.name(), variant.name));
     check_variant(backend, op, before, expected, {std::string(variant.name)});
     for (const int size : lab::kBlockSizes) {
       if (block_sizes && fit.has_block_size) {
@@ -92,7 +97,9 @@ void check_all_variants(Backend& backend, const Op& op, bool block_sizes = false
       }
     }
   }
-  EXPECT_GT(checked, 0);
+  EXPECT_FALSE(checked.empty());
+  if (!checked.empty()) checked.pop_back();
+  return checked;
 }
 
 class EveryOp : public TargetTest {
@@ -103,7 +110,20 @@ class EveryOp : public TargetTest {
     bool block_sizes = false;
   };
 
-  static void check(CaseShape shape, const Extras& extras) {
+  /// A tuned kernel that began to decline an edge case would drop out of its test unnoticed. So
+  /// tuned_variants.h lists, for each test on Hopper, those that must take it, and how often.
+  void TearDown() override {
+    if (IsSkipped() || compute().dtype != DType::kBF16 || !runs_hopper_kernels()) return;
+    const std::string test = testing::UnitTest::GetInstance()->current_test_info()->name();
+    std::string found = test;
+    for (const auto& [variant, count] : tuned_) found += fmt::format(" {}:{}", variant, count);
+    const std::size_t start = std::min(kTunedVariants.find(test + " "), kTunedVariants.size());
+    const std::string_view listed =
+        kTunedVariants.substr(start, kTunedVariants.find('\n', start) - start);
+    EXPECT_EQ(tuned_.empty() ? "" : found, listed);
+  }
+
+  void check(CaseShape shape, const Extras& extras) {
     const Compute on = compute();
     shape.dtype = on.dtype;
     shape.grad_dtype = shape.accumulate ? DType::kF32 : on.dtype;
@@ -120,7 +140,8 @@ class EveryOp : public TargetTest {
         on.backend->copy(*operand.tensor, guarded);
         *operand.tensor = guarded;
       }
-      check_all_variants(*on.backend, op, extras.block_sizes);
+      for (const std::string& variant : check_all_variants(*on.backend, op, extras.block_sizes))
+        ++tuned_[variant];
       memory.expect_intact();
     }
   }
@@ -133,6 +154,9 @@ class EveryOp : public TargetTest {
     const Op op = lab::cases_named(TypedOp::kName).front().make(maker, shape);
     return op.get<TypedOp>();
   }
+
+ private:
+  std::map<std::string, int> tuned_;
 };
 
 TEST_P(EveryOp, AtEveryBlockSize) { check({2, 192, 128, 2, 1000}, {.block_sizes = true}); }
@@ -236,6 +260,7 @@ TEST_P(EveryOp, LongAttentionAndOtherHeadSizes) {
     check({.batch = 20, .seq = 450, .channels = 512, .heads = 4, .kv_heads = 2}, attention);
   check({2, 130, 192, 2, 1}, attention);
   check({1, 70, 150, 1, 1}, attention);
+  check({2, 130, 512, 2, 1}, attention);
 }
 
 TEST_P(EveryOp, LargeVocabulary) {

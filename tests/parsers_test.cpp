@@ -1,6 +1,9 @@
 // The fuzzer's targets on seeded damage, so that each run of the tests tries them too.
 
 #include "fuzz/parsers.h"
+
+#include <set>
+
 #include "core/random.h"
 #include "support.h"
 
@@ -29,17 +32,23 @@ std::string damaged(std::string bytes, Random random) {
   }
 }
 
-TEST(Parsers, TakeTheirSamplesAndMeetDamageWithAnInputError) {
+TEST(Parsers, TakeTheirSamplesAndRefuseDamageOnlyWithAnInputError) {
+  // Any bytes are text to the first. The others pass over a damaged record, and throw nothing.
+  const std::set<std::string> never_refuse{"bpe", "best_model", "checksums", "rank_messages",
+                                           "samples"};
   const TempFolder scratch;
   const Path folder = scratch / "samples";
   write_samples(folder);
   for (const Parser& parser : all_parsers()) {
     SCOPED_TRACE(parser.name);
     const std::string sample(MappedFile(folder / parser.file).text());
+    int refused = 0;
     for (uint64_t seed = 0; seed < 200; ++seed) {
       const std::string bytes = damaged(sample, Random(seed, Purpose::kLab));
-      EXPECT_NO_THROW(std::ignore = parser.accepts(folder, bytes)) << "seed " << seed;
+      EXPECT_NO_THROW(refused += parser.accepts(folder, bytes) ? 0 : 1) << "seed " << seed;
     }
+    // Some damage leaves a valid file, such as a flipped bit in a weight, so not all is refused.
+    EXPECT_EQ(refused == 0, never_refuse.contains(parser.name)) << refused << " were refused";
     EXPECT_TRUE(parser.accepts(folder, sample));
   }
 }

@@ -5,6 +5,7 @@
 #include "cpu/backend.h"
 #include "cuda/backend.h"
 #include "lab/verify.h"
+#include "system/environment.h"
 
 namespace kiln::test {
 
@@ -38,6 +39,13 @@ Path TempFolder::write(const std::string& name, std::string_view bytes) const {
   make_folder((path_ / name).parent_path());
   write_file(path_ / name, bytes);
   return path_ / name;
+}
+
+bool runs_hopper_kernels() {
+  const std::string& name = compute_for(kGpuBf16).backend->info().name;
+  const bool is_hopper =
+      name.find("H100") != std::string::npos || name.find("H200") != std::string::npos;
+  return is_hopper && environment("KILN_NO_HOPPER").value_or("0") == "0";
 }
 
 HostWeights noisy_weights(const Config& config) {

@@ -96,6 +96,9 @@ inline constexpr Config kOddQwen2{.layers = 2,
                                            .fast_turns = 32,
                                            .attention_factor = 1.125}};
 
+/// Whether the GPU is an H100 or an H200, and KILN_NO_HOPPER is not set.
+bool runs_hopper_kernels();
+
 /// Fresh weights with noise on every parameter, so that no bias is 0 and no scale is 1.
 HostWeights noisy_weights(const Config& config);
 

@@ -4,7 +4,6 @@
 #include <set>
 
 #include "support.h"
-#include "system/environment.h"
 #include "train/step.h"
 
 namespace kiln::test {
@@ -26,10 +25,7 @@ class TunedPath : public GpuTest {
   /// Other cards, and one with KILN_NO_HOPPER set, must find a way without Hopper's kernels.
   static void expect_on_hopper(const Choices& found,
                                const testing::Matcher<const Choices&>& wanted) {
-    const std::string& name = compute_for(kGpuBf16).backend->info().name;
-    const bool is_hopper =
-        name.find("H100") != std::string::npos || name.find("H200") != std::string::npos;
-    if (is_hopper && environment("KILN_NO_HOPPER").value_or("0") == "0") {
+    if (runs_hopper_kernels()) {
       EXPECT_THAT(found, wanted);
     } else {
       EXPECT_THAT(found, testing::Each(testing::Not(testing::HasSubstr("=hopper"))));

@@ -212,6 +212,20 @@ TEST(RecordedMetric, NanOnEitherSideFails) {
   EXPECT_FALSE(lab::compare_to_scale(tensor_of({NAN}), tensor_of({NAN}), 1).passed);
 }
 
+TEST(Comparison, OneValueThatIsNotFiniteMakesEachErrorInfinite) {
+  const Tensor finite = tensor_of({1, 2, 3});
+  for (const float bad : {NAN, INFINITY, -INFINITY}) {
+    const Tensor spoiled = tensor_of({1, bad, 3});
+    for (lab::Comparison result :
+         {lab::compare_to_scale(spoiled, finite, 1), lab::compare_to_scale(finite, spoiled, 1),
+          lab::compare_within(spoiled, finite, 1, 1), lab::compare_as_recorded(spoiled, spoiled)}) {
+      result.merge(lab::compare_to_scale(finite, finite, 1));
+      EXPECT_EQ(result.rmse, INFINITY) << bad;
+      EXPECT_EQ(result.max_error, INFINITY) << bad;
+    }
+  }
+}
+
 TEST(Tolerance, AVariantGetsNoRoomForRoundingsThatOnlyAnotherMakes) {
   const Tensor t = host_tensor({16, 16}, DType::kBF16);
   const HeadLoss head{t, t, t, t, t, t, t};

@@ -19,7 +19,11 @@ struct ElementError {
   bool mismatch;
 };
 
-/// `judge_row(expected row)` returns a function from (|a − e|, |e|) to a ElementError.
+/// A NaN gets an infinite error, since std::max would drop a NaN, and a check of it would then
+/// pass.
+constexpr ElementError kNotFinite{INFINITY, INFINITY, true};
+
+/// `judge_row(expected row)` returns a function from (|a − e|, |e|) to an ElementError.
 template <class JudgeRow>
 Comparison compare(const Tensor& actual, const Tensor& expected, const JudgeRow& judge_row) {
   if (actual.size() != expected.size()) {
@@ -39,11 +43,10 @@ Comparison compare(const Tensor& actual, const Tensor& expected, const JudgeRow&
     const int64_t end = std::min(first + cols, count);
     const auto judge = judge_row(e + first, e + end);
     for (int64_t i = first; i < end; ++i) {
-      if (!std::isfinite(a[i]) || !std::isfinite(e[i])) {
-        ++mismatches;
-        continue;
-      }
-      const ElementError element = judge(std::abs(double{a[i]} - e[i]), std::abs(double{e[i]}));
+      const ElementError element =
+          std::isfinite(a[i]) && std::isfinite(e[i])
+              ? judge(std::abs(double{a[i]} - e[i]), std::abs(double{e[i]}))
+              : kNotFinite;
       mismatches += element.mismatch ? 1 : 0;
       largest = std::max(largest, element.error);
       squares += element.squared;

@@ -19,7 +19,8 @@ struct Comparison {
 /// Of the finite values in an fp32 host tensor.
 [[nodiscard]] double rms_of(const Tensor& tensor);
 
-// All of these take fp32 host tensors. A value that is not finite, on either side, is a mismatch.
+// All of these take fp32 host tensors. A value that is not finite, on either side, is a mismatch,
+// and makes the largest error and the RMSE infinite.
 
 /// The metric of the kernel verification file: error = |a − e| / max(1, |e|). An error above 0.05
 /// is a mismatch, and the RMSE may be 0.001.

@@ -1,6 +1,8 @@
 """Transformers' models as the reference, and llm.c's file layouts from their description."""
 
+import contextlib
 import copy
+from unittest import mock
 
 import torch
 from files import header
@@ -59,20 +61,38 @@ def block_matrices_of(model):
     }
 
 
-def run(model, tokens, targets, dtype, device="cpu", muon=False):
-    """What kiln_probe writes, in float64, fp32, or fp32 with bf16 autocast."""
+def orthogonalised(update, coefficients, steps, epsilon):
+    """Muon's Newton-Schulz iteration in the update's own dtype. PyTorch's always takes bf16."""
+    is_tall = update.shape[0] > update.shape[1]
+    x = update.T if is_tall else update
+    x = x / x.norm().clamp(min=epsilon)
+    a, b, c = coefficients
+    for _ in range(steps):
+        gram = x @ x.T
+        x = a * x + (b * gram + c * gram @ gram) @ x
+    return x.T if is_tall else x
+
+
+def run(model, tokens, targets, dtype, device="cpu", muon=None):
+    """What kiln_probe writes, in float64, fp32, or fp32 with bf16 autocast.
+
+    `muon` is None for AdamW alone, or a dict of further arguments for torch.optim.Muon.
+    """
     model = copy.deepcopy(model).to(device, torch.float64 if dtype == torch.float64 else None)
     named = parameters_of(model)
-    by_muon = block_matrices_of(model) if muon else {}
+    by_muon = block_matrices_of(model) if muon is not None else {}
     by_adamw = [p for name, p in named.items() if name not in by_muon]
     groups = [
         {"params": [p for p in by_adamw if p.dim() == 2], "weight_decay": 0.1},
         {"params": [p for p in by_adamw if p.dim() == 1], "weight_decay": 0.0},
     ]
     optimizers = [torch.optim.AdamW(groups, lr=1e-3, betas=(0.9, 0.95), eps=EPSILON)]
-    if muon:
+    if muon is not None:
         settings = {"lr": 1e-3, "weight_decay": 0.1, "adjust_lr_fn": "match_rms_adamw"}
-        optimizers.append(torch.optim.Muon(by_muon.values(), **settings))
+        optimizers.append(torch.optim.Muon(by_muon.values(), **settings | muon))
+    full_precision_muon = mock.patch(
+        "torch.optim._muon._zeropower_via_newtonschulz", orthogonalised
+    )
     results = {}
     step_losses = []
     for x, y in zip(tokens.to(device).chunk(STEPS), targets.to(device).chunk(STEPS), strict=True):
@@ -87,8 +107,9 @@ def run(model, tokens, targets, dtype, device="cpu", muon=False):
             results |= {"logits": logits, "losses": losses}
         step_losses.append(losses)
         torch.nn.utils.clip_grad_norm_(named.values(), 1.0)
-        for optimizer in optimizers:
-            optimizer.step()
+        with contextlib.nullcontext() if dtype == torch.bfloat16 else full_precision_muon:
+            for optimizer in optimizers:
+                optimizer.step()
     results["step_losses"] = torch.cat(step_losses)
     results |= {f"trained.{name}": p for name, p in named.items()}
     return {name: value.detach().double().cpu() for name, value in results.items()}

@@ -47,7 +47,7 @@ class Draw:
         save_file(rows, self.folder / "rows.safetensors")
         self.exact = self.in_torch(torch.float64, device)
 
-    def in_torch(self, dtype, device="cpu", muon=False):
+    def in_torch(self, dtype, device="cpu", muon=None):
         return oracle.run(self.model, self.tokens, self.targets, dtype, device, muon)
 
     def errors(self, results):
@@ -118,16 +118,22 @@ def test_the_bf16_limit_catches_a_fault_in_one_of_the_draws(kiln, tmp_path):
 
 @pytest.mark.parametrize("name", MUON_CASES)
 def test_muon_moves_the_weights_as_pytorchs_does(kiln, name, device, tmp_path):
+    """Against float64, with the limits that AdamW is held to. Each control must exceed them."""
     draw = Draw(CASES[name], tmp_path)
-    how = ("cpu", "fp32") if device == "cpu" else ("cudnn", "bf16")
-    [ours] = in_kiln(kiln, [draw], *how, "muon")
-    theirs = draw.in_torch(torch.float32, muon=True)
-    # PyTorch orthogonalises in bf16, with 17 roundings, and so does kiln on a GPU.
-    tolerance = 17 * 2**-8 * (1 if device == "cpu" else 2)
-    matrices = oracle.block_matrices_of(draw.model)
+    on_cpu = device == "cpu"
+    how = ("cpu", "fp32") if on_cpu else ("cudnn", "bf16")
+    factor, dtype = (10, torch.float32) if on_cpu else (2, torch.bfloat16)
+    matrices = [f"trained.{matrix}" for matrix in oracle.block_matrices_of(draw.model)]
     assert matrices
-    for matrix, start in matrices.items():
-        key = f"trained.{matrix}"
-        moved = (theirs[key] - start).norm()
-        assert (ours[key] - theirs[key]).norm() < tolerance * moved, matrix
-        assert (draw.exact[key] - theirs[key]).norm() > tolerance * moved, matrix
+    draw.exact = draw.in_torch(torch.float64, device, muon={})
+
+    def errors(results):
+        of_all = draw.errors(results)
+        return {matrix: of_all[matrix] for matrix in matrices}
+
+    theirs = errors(draw.in_torch(dtype, device, muon={}))
+    [ours] = in_kiln(kiln, [draw], *how, "muon")
+    assert not beyond(factor, errors(ours), theirs)
+    for fault in ({"nesterov": False}, {"ns_steps": 4}, {"momentum": 0.8}):
+        faulty = draw.in_torch(torch.float64, device, muon=fault)
+        assert beyond(factor, errors(faulty), theirs), fault
