@@ -1,15 +1,15 @@
 cmake_minimum_required(VERSION 3.25)
-project(kiln VERSION 0.1.0 DESCRIPTION "Trains, fine-tunes and runs language models" LANGUAGES CXX)
+project(kiln VERSION 0.3.0 DESCRIPTION "Trains, fine-tunes and runs language models" LANGUAGES CXX)
 
-set(KILN_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF or AUTO")
+set(KILN_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO for a machine with a card")
 set(KILN_CUDNN AUTO CACHE STRING "Use cuDNN's attention: ON, OFF or AUTO")
 set(KILN_NCCL AUTO CACHE STRING "Train on several GPUs: ON, OFF or AUTO")
 set(KILN_MPI AUTO CACHE STRING "Start under mpirun: ON, OFF or AUTO")
-set(KILN_GLOO AUTO CACHE STRING "Train on several ranks: ON, OFF or AUTO")
+option(KILN_ARROW "Read Parquet and Arrow files" ON)
 option(KILN_TESTS "Build the tests" OFF)
 option(KILN_FUZZ "Build the fuzzer too, which needs Clang" OFF)
 option(KILN_WERROR "Treat warnings in kiln's source as errors" OFF)
-option(KILN_UNITY "Compile files in groups, which is quicker from scratch and needs Python" OFF)
+option(KILN_UNITY "Compile files in groups, which is quicker from scratch" OFF)
 set(KILN_KERNEL_FLAGS "" CACHE STRING "Further compiler flags for the CPU's kernels")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
@@ -28,14 +28,14 @@ include(cmake/unity.cmake)
 # What all of kiln's own code is compiled with.
 add_library(kiln_internal INTERFACE)
 target_include_directories(kiln_internal INTERFACE src include)
-target_link_libraries(kiln_internal INTERFACE fmt::fmt nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
+target_link_libraries(kiln_internal INTERFACE kiln_pinned OpenMP::OpenMP_CXX)
 add_library(kiln_warnings INTERFACE)
 # GCC 12's -Wrestrict reports std::string's own operator+, wherever that happens to be inlined.
 target_compile_options(kiln_warnings INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wpedantic;-Wshadow;$<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>;$<$<BOOL:${KILN_WERROR}>:-Werror>>"
   "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra;$<$<BOOL:${KILN_WERROR}>:-Werror=all-warnings>>")
 
-set(folders api core cpu data distributed formats formats/gguf infer lab lab/cases lab/float64 llmc model ops
+set(folders api core cpu cuda data distributed formats formats/gguf infer lab lab/cases lab/float64 llmc model ops
             optim report serve system tokenizer tokenizer/jinja train)
 list(TRANSFORM folders REPLACE ".+" "src/\\0/*.cpp")
 file(GLOB sources CONFIGURE_DEPENDS ${folders})
@@ -48,18 +48,9 @@ target_include_directories(kiln PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/i
 target_link_libraries(kiln PRIVATE kiln_internal kiln_warnings ${kiln_libraries})
 # Without errno and traps to preserve, loops with sqrt and comparisons vectorise. No value changes.
 target_compile_options(kiln PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-fno-math-errno;-fno-trapping-math;-ffp-contract=fast>")
-if(KILN_HAS_CUDA)
-  include(cmake/cuda.cmake)
-else()
-  target_sources(kiln PRIVATE src/cuda/absent.cpp src/cuda/runtime/nccl_absent.cpp)
-endif()
-if(KILN_HAS_GLOO)
-  target_sources(kiln PRIVATE src/distributed/gloo/transport.cpp)
-  target_include_directories(kiln SYSTEM PRIVATE ${GLOO_INCLUDE_DIR})
-  target_link_libraries(kiln PRIVATE ${GLOO_LIBRARY})
-else()
-  target_sources(kiln PRIVATE src/distributed/gloo/absent.cpp)
-endif()
+# The library's messages name the CUDA that its module needs.
+set(cuda_major $<IF:$<BOOL:${KILN_HAS_CUDA}>,${CUDAToolkit_VERSION_MAJOR},0>)
+set_source_files_properties(src/cuda/loader.cpp PROPERTIES COMPILE_DEFINITIONS KILN_CUDA_MAJOR=${cuda_major})
 # CI optimises little, to build quickly, except where the tests spend their time.
 if(KILN_KERNEL_FLAGS)
   file(GLOB kernels src/core/*.cpp src/cpu/*.cpp src/lab/float64/*.cpp src/lab/compare.cpp)
@@ -67,21 +58,15 @@ if(KILN_KERNEL_FLAGS)
 endif()
 kiln_unity_build(kiln)
 
-# A module that the library loads from its own folder, so that kiln starts quickly, and without MPI.
-if(KILN_HAS_MPI)
-  add_library(kiln_mpi MODULE src/distributed/mpi/module.cpp)
-  target_include_directories(kiln_mpi PRIVATE src)
-  target_link_libraries(kiln_mpi PRIVATE kiln_warnings MPI::MPI_CXX)
-  add_dependencies(kiln kiln_mpi)
-endif()
+include(cmake/modules.cmake)
 
 file(GLOB sources CONFIGURE_DEPENDS src/cli/*.cpp)
 add_executable(kiln_cli ${sources})
 set_target_properties(kiln_cli PROPERTIES OUTPUT_NAME kiln)
 kiln_describe_build(built_with)
 target_compile_definitions(kiln_cli PRIVATE KILN_VERSION="${PROJECT_VERSION}" KILN_BUILT_WITH="${built_with}")
-target_link_libraries(kiln_cli PRIVATE kiln kiln_internal kiln_warnings CLI11::CLI11
-                      PkgConfig::Editline)
+target_link_libraries(kiln_cli PRIVATE kiln kiln_internal kiln_warnings ${EDITLINE_LIBRARY})
+target_include_directories(kiln_cli SYSTEM PRIVATE ${EDITLINE_INCLUDE_DIR})
 kiln_unity_build(kiln_cli)
 
 # Under llm.c's name, the program takes llm.c's flags.

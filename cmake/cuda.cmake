@@ -1,9 +1,9 @@
-# Adds the CUDA back end to the library.
+# Builds the CUDA back end, and cuDNN's attention, as modules that the library loads when it needs them.
 
-file(GLOB sources CONFIGURE_DEPENDS src/cuda/runtime/*.cpp src/cuda/kernels/*.cu)
-list(FILTER sources EXCLUDE REGEX "/(cudnn|cudnn_absent|nccl|nccl_absent)\\.cpp$")
-target_sources(kiln PRIVATE ${sources})
-target_link_libraries(kiln PRIVATE CUDA::cudart_static CUDA::cublasLt)
+file(GLOB sources CONFIGURE_DEPENDS src/cuda/runtime/*.cpp src/cuda/runtime/*.cu src/cuda/kernels/*.cu)
+list(FILTER sources EXCLUDE REGEX "/(nccl|nccl_absent)\\.cpp$")
+kiln_add_module(cuda ${sources})
+target_link_libraries(kiln_cuda PRIVATE kiln kiln_internal CUDA::cudart_static CUDA::cublasLt)
 
 # wgmma exists only in sm_90a, whose code runs on no other card. These kernels are built for it
 # whatever the other architectures are, and their variants decline on other cards.
@@ -14,29 +14,25 @@ target_compile_options(kiln_hopper PRIVATE
                        "$<$<COMPILE_LANGUAGE:CUDA>:--generate-code=arch=compute_90a,code=sm_90a>")
 target_link_libraries(kiln_hopper PRIVATE kiln_internal kiln_warnings CUDA::toolkit)
 kiln_unity_build(kiln_hopper)
-target_sources(kiln PRIVATE $<TARGET_OBJECTS:kiln_hopper>)
+target_sources(kiln_cuda PRIVATE $<TARGET_OBJECTS:kiln_hopper>)
 
-# Both are compiled when cuDNN is on, so that the stand-in cannot fall behind.
-add_library(kiln_cudnn_absent OBJECT src/cuda/runtime/cudnn_absent.cpp)
-target_link_libraries(kiln_cudnn_absent PRIVATE kiln_internal kiln_warnings CUDA::toolkit)
-if(KILN_HAS_CUDNN)
-  target_sources(kiln PRIVATE src/cuda/runtime/cudnn.cpp)
-  # It only builds plans. Optimising it would double its compile time for nothing.
-  set_source_files_properties(src/cuda/runtime/cudnn.cpp PROPERTIES COMPILE_OPTIONS $<IF:$<BOOL:${KILN_KERNEL_FLAGS}>,-O0,-O1>
-                              COMPILE_DEFINITIONS CUDNN_FRONTEND_SKIP_JSON_LIB)
-  target_include_directories(kiln SYSTEM PRIVATE ${CUDNN_INCLUDE_DIR} ${CUDNN_FRONTEND_INCLUDE_DIR})
-  target_link_libraries(kiln PRIVATE ${CUDNN_LIBRARY} CUDA::nvrtc)
-else()
-  target_sources(kiln PRIVATE $<TARGET_OBJECTS:kiln_cudnn_absent>)
-endif()
-
-# NCCL is opened at run time: by the loader's search, or else where it is now.
+# NCCL is opened at run time, so the module is not linked with it, but does search its folder.
 if(KILN_HAS_NCCL)
-  target_sources(kiln PRIVATE src/cuda/runtime/nccl.cpp)
-  target_include_directories(kiln SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
+  target_sources(kiln_cuda PRIVATE src/cuda/runtime/nccl.cpp)
+  target_include_directories(kiln_cuda SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
   cmake_path(GET NCCL_LIBRARY PARENT_PATH nccl_folder)
-  set_source_files_properties(src/cuda/runtime/nccl.cpp PROPERTIES
-                              COMPILE_DEFINITIONS KILN_NCCL_FOLDER="${nccl_folder}")
+  target_link_directories(kiln_cuda PRIVATE ${nccl_folder})
 else()
-  target_sources(kiln PRIVATE src/cuda/runtime/nccl_absent.cpp)
+  target_sources(kiln_cuda PRIVATE src/cuda/runtime/nccl_absent.cpp)
+endif()
+kiln_unity_build(kiln_cuda)
+
+if(KILN_HAS_CUDNN)
+  kiln_add_module(cudnn src/cuda/cudnn/module.cpp)
+  # This module only builds plans. Optimising it would double its compile time for nothing.
+  target_compile_options(kiln_cudnn PRIVATE $<IF:$<BOOL:${KILN_KERNEL_FLAGS}>,-O0,-O1>)
+  target_compile_definitions(kiln_cudnn PRIVATE CUDNN_FRONTEND_SKIP_JSON_LIB)
+  target_include_directories(kiln_cudnn SYSTEM PRIVATE ${CUDNN_INCLUDE_DIR} ${KILN_CUDNN_FRONTEND}/include)
+  target_link_libraries(kiln_cudnn PRIVATE kiln_cuda kiln kiln_internal ${CUDNN_LIBRARY} CUDA::nvrtc
+                                           CUDA::cudart_static)
 endif()

@@ -1,19 +1,28 @@
 include(CMakePackageConfigHelpers)
 
 file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
-set_target_properties(kiln_cli PROPERTIES INSTALL_RPATH "$ORIGIN/${bin_to_lib}")
-# CUDA's libraries are often outside the loader's search path.
-set_target_properties(kiln PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+set_target_properties(kiln_cli PROPERTIES INSTALL_RPATH "$ORIGIN/${bin_to_lib};$ORIGIN/${bin_to_lib}/kiln-libs")
+set_target_properties(kiln ${kiln_modules} PROPERTIES INSTALL_RPATH "$ORIGIN;$ORIGIN/kiln-libs")
 
-set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/kiln)
+# An installed kiln takes the pinned libraries along, and so does not depend on the user's cache.
+foreach(library IN LISTS kiln_pinned_libraries kiln_arrow_libraries)
+  file(REAL_PATH ${library} file)
+  cmake_path(GET library FILENAME soname)
+  install(FILES ${file} DESTINATION ${CMAKE_INSTALL_LIBDIR}/kiln-libs RENAME ${soname})
+endforeach()
+set(licenses_dir ${CMAKE_INSTALL_DATAROOTDIR}/doc/kiln/licenses)
+install(DIRECTORY ${KILN_PINNED}/licenses/ DESTINATION ${licenses_dir})
+if(KILN_HAS_ARROW)
+  file(GLOB licenses ${KILN_ARROW_FOLDER}/pyarrow-*.dist-info/licenses/*.txt)
+  install(FILES ${licenses} DESTINATION ${licenses_dir}/arrow)
+endif()
+
 install(TARGETS kiln_cli)
 install(FILES ${PROJECT_BINARY_DIR}/train_gpt2cu TYPE BIN)
 install(TARGETS kiln EXPORT kiln)
-if(KILN_HAS_MPI)
-  set_target_properties(kiln_mpi PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
-  install(TARGETS kiln_mpi LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
-endif()
-include(${CMAKE_CURRENT_LIST_DIR}/arrow.cmake)
+install(TARGETS ${kiln_modules})
+
+set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/kiln)
 install(DIRECTORY include/kiln TYPE INCLUDE)
 # The library is shared and its headers need only the standard library, so users find nothing else.
 install(EXPORT kiln NAMESPACE kiln:: FILE kilnConfig.cmake DESTINATION ${package_dir})

@@ -9,6 +9,9 @@ add_executable(kiln_tokenizer_probe tokenizer_probe.cpp)
 target_link_libraries(kiln_tokenizer_probe PRIVATE kiln kiln_internal)
 target_compile_options(kiln_tokenizer_probe PRIVATE -O0)
 
+add_library(fake_driver SHARED fake_driver.cpp)
+set_target_properties(fake_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY fake_driver)
+
 file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
 list(FILTER sources EXCLUDE REGEX "/(graph|tuning)_test\\.cpp$")  # These need CUDA's headers.
 add_executable(kiln_tests ${sources} float64_outputs.cpp support.cpp fuzz/parsers.cpp)
@@ -21,7 +24,7 @@ if(KILN_HAS_CUDA)
   add_library(foreign_kernel SHARED foreign_kernel.cu)
   target_link_libraries(foreign_kernel PRIVATE kiln)
   target_sources(kiln_tests PRIVATE graph_test.cpp tuning_test.cpp)
-  target_link_libraries(kiln_tests PRIVATE foreign_kernel)
+  target_link_libraries(kiln_tests PRIVATE foreign_kernel kiln_cuda)
   target_compile_definitions(kiln_tests PRIVATE KILN_HAS_CUDNN=$<BOOL:${KILN_HAS_CUDNN}>)
 endif()
 kiln_unity_build(kiln_tests)

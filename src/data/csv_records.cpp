@@ -1,7 +1,6 @@
-#include <csv.h>
-
 #include <algorithm>
 
+#include "data/csv_rows.h"
 #include "data/record_formats.h"
 #include "data/text.h"
 #include "system/log.h"
@@ -12,71 +11,12 @@ namespace {
 
 using Cells = std::vector<std::string>;
 
-/// A separator or a quotation mark that never occurs, since UTF-8 has no such byte.
+/// A separator that never occurs, since UTF-8 has no such byte.
 constexpr char kNever = '\xff';
-constexpr std::size_t kMostColumns = 1 << 16;
 
 int64_t count_filled(const Cells& cells) {
   return std::count_if(cells.begin(), cells.end(), [](const auto& cell) { return !cell.empty(); });
 }
-
-/// Turns lines into rows of cells. libcsv drops the spaces around a cell that has no quotes.
-class RowParser {
- public:
-  enum class Result : uint8_t { kRow, kWithinQuotes, kStrayQuote };
-
-  RowParser(char separator, bool literal_quotes) {
-    csv_init(&parser_, kStrict);
-    csv_set_delim(&parser_, separator);
-    csv_set_blk_size(&parser_, 1 << 16);
-    if (literal_quotes) csv_set_quote(&parser_, kNever);
-  }
-  RowParser(const RowParser&) = delete;
-  RowParser& operator=(const RowParser&) = delete;
-  ~RowParser() { csv_free(&parser_); }
-
-  /// Takes a line without its end. After any result but kWithinQuotes, the next line starts a row.
-  Result push(std::string_view line) {
-    if (std::exchange(has_row_, false)) cells_.clear();
-    for (line.remove_prefix(parse(line)); !line.empty(); line.remove_prefix(parse(line))) {
-      if (csv_error(&parser_) != CSV_EPARSE) throw std::bad_alloc();
-      if (parser_.quoted != 0) {
-        csv_fini(&parser_, nullptr, nullptr, nullptr);
-        has_row_ = true;
-        return Result::kStrayQuote;
-      }
-      // Strict mode stops at a quotation mark within a cell that has no quotes, as in 5" disk. It
-      // can only be meant literally.
-      csv_set_opts(&parser_, CSV_REPALL_NL);
-      line.remove_prefix(parse(line.substr(0, 1)));
-      csv_set_opts(&parser_, kStrict);
-    }
-    parse("\n");
-    return has_row_ ? Result::kRow : Result::kWithinQuotes;
-  }
-
-  [[nodiscard]] Cells& cells() { return cells_; }
-
- private:
-  static constexpr unsigned char kStrict = CSV_STRICT | CSV_REPALL_NL;
-
-  /// Returns how many bytes were taken, which is all of them unless there is a fault.
-  std::size_t parse(std::string_view bytes) {
-    const auto on_cell = [](void* text, std::size_t size, void* self) {
-      Cells& cells = static_cast<RowParser*>(self)->cells_;
-      if (cells.size() <= kMostColumns) cells.emplace_back(static_cast<const char*>(text), size);
-    };
-    const auto on_row = [](int /*last_byte*/, void* self) {
-      static_cast<RowParser*>(self)->has_row_ = true;
-    };
-    return bytes.empty() ? 0
-                         : csv_parse(&parser_, bytes.data(), bytes.size(), on_cell, on_row, this);
-  }
-
-  csv_parser parser_{};
-  Cells cells_;
-  bool has_row_ = false;
-};
 
 /// A row near the start of a file that is not empty.
 struct OpeningRow {
@@ -87,15 +27,15 @@ struct OpeningRow {
 
 std::vector<OpeningRow> opening_rows(std::string_view text, char separator, bool literal_quotes) {
   constexpr int64_t kMostLines = 30;
-  RowParser parser(separator, literal_quotes);
+  CsvRowParser parser(separator, literal_quotes);
   std::vector<OpeningRow> rows;
   bool follows_empty_row = false;
   for (int64_t line = 1; line <= kMostLines && !text.empty(); ++line) {
     const std::size_t end = std::min(text.find_first_of("\r\n"), text.size());
-    const RowParser::Result result = parser.push(text.substr(0, end));
+    const CsvRowParser::Result result = parser.push(text.substr(0, end));
     text.remove_prefix(std::min(text.size(), end + (text.substr(end).starts_with("\r\n") ? 2 : 1)));
-    if (result == RowParser::Result::kWithinQuotes) continue;
-    const bool is_row = result == RowParser::Result::kRow;
+    if (result == CsvRowParser::Result::kWithinQuotes) continue;
+    const bool is_row = result == CsvRowParser::Result::kRow;
     const bool is_empty = is_row && count_filled(parser.cells()) == 0;
     if (!is_empty) rows.push_back({is_row ? parser.cells() : Cells(), line, follows_empty_row});
     follows_empty_row = is_empty;
@@ -175,13 +115,13 @@ class CsvReader final : public RecordReader {
       } catch (const InputError& error) {
         record.fault = error.what();
       }
-      const RowParser::Result result = parser_.push(*line);
-      if (result == RowParser::Result::kStrayQuote && record.fault.empty()) {
+      const CsvRowParser::Result result = parser_.push(*line);
+      if (result == CsvRowParser::Result::kStrayQuote && record.fault.empty()) {
         record.fault =
             fmt::format("{}: a quoted cell goes on after its closing mark on line {}; {}",
                         record.place(name_), line_number(), kAdvice);
       }
-      if (result != RowParser::Result::kWithinQuotes) return true;
+      if (result != CsvRowParser::Result::kWithinQuotes) return true;
       if (record.bytes > kLongestRecord) {
         reject("{}: a quoted cell goes on for over {}, which is the limit; {}", record.place(name_),
                format_bytes(kLongestRecord), kAdvice);
@@ -195,7 +135,7 @@ class CsvReader final : public RecordReader {
   std::string name_;
   Cells columns_;  ///< Without the unnamed ones at the end.
   std::vector<int> wanted_;
-  RowParser parser_;
+  CsvRowParser parser_;
   int64_t rows_;  ///< Counted as a spreadsheet does, with the header and the empty rows.
 };
 

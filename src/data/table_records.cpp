@@ -1,27 +1,22 @@
-#include <dlfcn.h>
-
 #include "data/arrow/module.h"
 #include "data/record_formats.h"
+#include "system/module.h"
 #include "system/utf8.h"
 
 namespace kiln {
 namespace {
 
-/// The module lies beside the library that this code is in.
-decltype(&kiln_open_table) load_module(const std::string& source) {
-  Dl_info own{};
-  dladdr(reinterpret_cast<void*>(&load_module), &own);
-  const Path path = Path(own.dli_fname).replace_filename("libkiln_arrow.so");
-  if (!std::filesystem::exists(path)) {
+decltype(&kiln_arrow_module) load_module(const std::string& source) {
+  const Module arrow("arrow");
+  if (!arrow.was_built()) {
     reject(
-        "{} is Parquet or Arrow, and this kiln was built without Apache Arrow; run scripts/setup "
-        "and build again, or convert the file to JSON Lines",
+        "{} is Parquet or Arrow, and this kiln was built without Apache Arrow; build it with "
+        "KILN_ARROW=ON, or convert the file to JSON Lines",
         source);
   }
-  void* module = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (module == nullptr)
-    reject("{} is Parquet or Arrow, and Apache Arrow cannot be loaded: {}", source, dlerror());
-  return reinterpret_cast<decltype(&kiln_open_table)>(dlsym(module, "kiln_open_table"));
+  if (!arrow.error().empty())
+    reject("{} is Parquet or Arrow, and Apache Arrow cannot be loaded: {}", source, arrow.error());
+  return arrow.entry_point<decltype(kiln_arrow_module)>();
 }
 
 /// Adds up the bytes of a value, and returns whether all its strings are UTF-8. As in JSON, a

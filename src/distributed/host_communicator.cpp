@@ -38,7 +38,7 @@ class HostCommunicator final : public GroupCommunicator {
   }
 
  private:
-  /// Cuts a collective into chunks, which keeps MPI's counts within an int and Gloo's buffers
+  /// Cuts a collective into chunks, which keeps MPI's counts within an int and the mesh's buffers
   /// small. For each chunk, `move` gets its offset in the whole tensor, its offset in this rank's
   /// part, and each rank's share of it. All three are counts of elements, multiplied by `width`.
   template <class Move>

@@ -6,7 +6,7 @@
 #include "core/check.h"
 #include "distributed/control_plane.h"
 #include "distributed/cores.h"
-#include "distributed/gloo.h"
+#include "distributed/mesh.h"
 #include "system/log.h"
 
 namespace kiln::distributed {
@@ -24,14 +24,13 @@ std::string value_of(const std::string& name, const std::vector<std::string>& me
 
 ProcessGroup::ProcessGroup(const Launch& launch) : ranks_(launch.ranks) {
   if (ranks_ == 1) return;
-  require_gloo();
   undo_default_binding();
   Rendezvous joined = rendezvous(launch);
   rank_ = joined.rank;
   mpi_ = joined.mpi;
   control_plane_ = std::make_shared<ControlPlane>(launch, std::move(joined));
   if (!is_root()) silence_log();
-  gloo_ = connect_with_gloo(control_plane_, rank_, launch);
+  mesh_ = connect_mesh(control_plane_, rank_, ranks_);
 
   const std::vector<std::string> machines = share(machine_name());
   const auto here = [&](int end) {
@@ -46,12 +45,12 @@ ProcessGroup::ProcessGroup(const Launch& launch) : ranks_(launch.ranks) {
 
 void ProcessGroup::all_gather(std::span<const char> own, void* whole,
                               const std::vector<int>& sizes) const {
-  if (!gloo_) {
+  if (!mesh_) {
     std::ranges::copy(own, static_cast<char*>(whole));
     return;
   }
   const Waiting waiting;
-  gloo_->all_gather(own.data(), static_cast<char*>(whole), sizes);
+  mesh_->all_gather(own.data(), static_cast<char*>(whole), sizes);
 }
 
 std::vector<std::string> ProcessGroup::share(const std::string& message) const {
@@ -64,7 +63,7 @@ std::vector<std::string> ProcessGroup::share(const std::string& message) const {
   return messages;
 }
 
-Transport& ProcessGroup::transport() const { return mpi_ != nullptr ? *mpi_ : *gloo_; }
+Transport& ProcessGroup::transport() const { return mpi_ != nullptr ? *mpi_ : *mesh_; }
 
 void ProcessGroup::all_or_throw(const std::function<void()>& work) const {
   if (!control_plane_) {

@@ -71,7 +71,7 @@ class ProcessGroup {
   /// several ranks.
   [[noreturn]] void abort(int status, const std::string& reason) const;
 
-  /// What carries tensors between CPUs: MPI if the rendezvous went through it, and otherwise Gloo.
+  /// What carries tensors between CPUs: MPI if the rendezvous went through it, and otherwise TCP.
   /// The group must have several ranks.
   [[nodiscard]] Transport& transport() const;
 
@@ -80,7 +80,7 @@ class ProcessGroup {
 
   int rank_ = 0, ranks_ = 1, local_rank_ = 0, local_ranks_ = 1;
   std::shared_ptr<ControlPlane> control_plane_;
-  std::shared_ptr<Transport> gloo_;
+  std::shared_ptr<Transport> mesh_;
   Mpi* mpi_ = nullptr;
 };
 

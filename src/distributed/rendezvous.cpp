@@ -1,6 +1,5 @@
 #include "distributed/rendezvous.h"
 
-#include <dlfcn.h>
 #include <fmt/format.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
@@ -19,6 +18,7 @@
 #include "distributed/handshake.h"
 #include "distributed/rendezvous_server.h"
 #include "system/log.h"
+#include "system/module.h"
 
 namespace kiln::distributed {
 namespace {
@@ -129,18 +129,6 @@ Rendezvous through_folder(const Launch& launch) {
   return joined;
 }
 
-/// Returns null if kiln's MPI module or MPI itself is missing. dlerror then says which.
-decltype(&kiln_start_mpi) load_mpi() {
-  Dl_info own{};
-  dladdr(reinterpret_cast<void*>(&load_mpi), &own);
-  const Path path = Path(own.dli_fname).replace_filename("libkiln_mpi.so");
-  // MPI's plug-ins need its symbols to be global.
-  void* module = dlopen(path.c_str(), RTLD_NOW | RTLD_GLOBAL);
-  return module == nullptr
-             ? nullptr
-             : reinterpret_cast<decltype(&kiln_start_mpi)>(dlsym(module, "kiln_start_mpi"));
-}
-
 std::vector<std::string> share_through(Mpi& mpi, std::string text) {
   constexpr int kBytes = 1024;
   text.resize(kBytes - 1);
@@ -170,11 +158,12 @@ class MpiDeadline {
 };
 
 Rendezvous through_mpi(const Launch& launch) {
-  const auto start_mpi = load_mpi();
+  const Module module("mpi", Module::Symbols::kGlobal);
+  const auto start_mpi = module.entry_point<decltype(kiln_mpi_module)>();
   if (start_mpi == nullptr && !launch.host.empty()) return at_address(launch);
   if (start_mpi == nullptr) {
     reject("this kiln has no MPI ({}); set MASTER_ADDR to rank 0's machine, or use --gpus",
-           dlerror());
+           module.error());
   }
   std::optional<MpiDeadline> deadline(launch.timeout);
   Mpi& mpi = *start_mpi();

@@ -111,7 +111,8 @@ std::string own_address(const Descriptor& socket) {
 
 Descriptor accept_from(const Descriptor& listener) {
   Descriptor socket(accept4(listener.get(), nullptr, nullptr, kFlags));
-  if (!socket && errno == EMFILE) fail("rank 0 needs an open file for each rank; raise ulimit -n");
+  if (!socket && errno == EMFILE)
+    fail("each rank needs an open file for each other one; raise ulimit -n");
   return without_delay(std::move(socket));
 }
 

@@ -26,4 +26,4 @@ class Mpi : public Transport {
 }  // namespace kiln::distributed
 
 /// That library's entry point, which initialises MPI.
-extern "C" kiln::distributed::Mpi* kiln_start_mpi();
+extern "C" kiln::distributed::Mpi* kiln_mpi_module();

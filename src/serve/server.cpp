@@ -45,12 +45,13 @@ void send_error(Response& response, int status, const std::string& message) {
 /// With a fixed pool, a few clients that send or read slowly would take all of its threads.
 class ThreadPerConnection final : public httplib::TaskQueue {
  public:
-  void enqueue(std::function<void()> serve) override {
+  bool enqueue(std::function<void()> serve) override {
     places_->acquire();
     std::thread([places = places_, serve = std::move(serve)] {
       serve();
       places->release();
     }).detach();
+    return true;
   }
 
   void shutdown() override {
@@ -79,7 +80,7 @@ std::string read_body(const Request& request, const httplib::ContentReader& read
   constexpr std::size_t kLongestRead = 8 * kLongestBody;
   if (request.is_multipart_form_data()) throw HttpError(kBadRequest, "the body must be JSON");
   std::string body;
-  const auto declared = request.get_header_value<uint64_t>("Content-Length");
+  const auto declared = request.get_header_value_u64("Content-Length");
   std::size_t size = declared > kLongestRead ? declared : 0;
   const bool is_whole = size == 0 && reader([&](const char* bytes, std::size_t count) {
                           size += count;

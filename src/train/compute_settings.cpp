@@ -3,7 +3,6 @@
 #include "core/check.h"
 #include "cpu/backend.h"
 #include "cuda/backend.h"
-#include "cuda/runtime/nccl.h"
 #include "distributed/host_communicator.h"
 #include "system/log.h"
 #include "system/pci.h"
@@ -15,6 +14,8 @@ namespace {
 bool takes_gpu(DeviceChoice device) {
   if (device != DeviceChoice::kAuto) return device == DeviceChoice::kCuda;
   const std::optional<std::string> reason = cuda::why_unavailable();
+  if (cuda::has_idle_card())
+    reject("this machine's GPU would stand idle: {}. To use the CPU, give --device cpu", *reason);
   if (reason && has_nvidia_card())
     notice_once(
         fmt::format("using the CPU, although this machine has an NVIDIA card: {}", *reason));

@@ -11,7 +11,7 @@
 
 namespace kiln::cuda {
 
-/// cuDNN's flash attention. Only cudnn.cpp sees cudnn-frontend, which is slow to compile.
+/// cuDNN's flash attention. It is a module of its own, since kiln's kernels can do without it.
 class Cudnn {
  public:
   /// The last adds up dQ with atomics, so its bits differ from run to run.
@@ -35,18 +35,19 @@ class Cudnn {
     std::int64_t workspace_bytes = 0;
   };
 
-  Cudnn();
-  Cudnn(const Cudnn&) = delete;
-  Cudnn& operator=(const Cudnn&) = delete;
-  ~Cudnn();
+  virtual ~Cudnn() = default;
 
   /// Builds the plan at first use.
-  [[nodiscard]] Support prepare(const Key& key);
-  void execute(const Key& key, Pointers& pointers, void* workspace, cudaStream_t stream);
-
- private:
-  struct State;
-  std::unique_ptr<State> state_;
+  [[nodiscard]] virtual Support prepare(const Key& key) = 0;
+  virtual void execute(const Key& key, Pointers& pointers, void* workspace,
+                       cudaStream_t stream) = 0;
 };
 
+/// If cuDNN is missing or does not fit, the result refuses each plan with that reason.
+[[nodiscard]] std::unique_ptr<Cudnn> load_cudnn();
+
 }  // namespace kiln::cuda
+
+/// The entry point of libkiln_cudnn.so. The caller owns the result, which is null if the cuDNN that
+/// was loaded is for another major version of CUDA.
+extern "C" kiln::cuda::Cudnn* kiln_cudnn_module();

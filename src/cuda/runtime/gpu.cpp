@@ -62,27 +62,6 @@ class StreamEvent final : public Event {
 
 }  // namespace
 
-std::optional<std::string> why_unavailable() {
-  int count = 0;
-  if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
-    cudaGetLastError();
-    int driver_version = 0;
-    cudaDriverGetVersion(&driver_version);
-    return driver_version == 0 ? "no NVIDIA driver is installed" : cudaGetErrorString(status);
-  }
-  const cudaDeviceProp properties = current_properties();
-  if (properties.major < 8) {
-    return fmt::format("{} has compute capability {}.{}, and kiln needs 8.0",
-                       info_of(properties).name, properties.major, properties.minor);
-  }
-  return std::nullopt;
-}
-
-std::unique_ptr<Backend> make_backend(const Options& options) {
-  if (const auto reason = why_unavailable()) reject("no usable GPU: {}", *reason);
-  return std::make_unique<Gpu>(options);
-}
-
 Gpu::Gpu(const Options& options)
     : options_(options),
       portable_(environment("KILN_NO_HOPPER").value_or("0") != "0"),
@@ -106,6 +85,11 @@ Gpu::Gpu(const Options& options)
 int64_t Gpu::shared_bytes() const {
   constexpr int64_t kLeastOfAnyCard = 99 << 10;
   return portable_ ? kLeastOfAnyCard : static_cast<int64_t>(properties_.sharedMemPerBlockOptin);
+}
+
+Cudnn& Gpu::cudnn() {
+  if (!cudnn_) cudnn_ = load_cudnn();
+  return *cudnn_;
 }
 
 MemoryInfo Gpu::memory() const {

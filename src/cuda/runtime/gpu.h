@@ -43,7 +43,7 @@ class Gpu final : public Backend {
   /// The most shared memory for one block, static and dynamic together.
   [[nodiscard]] int64_t shared_bytes() const;
   [[nodiscard]] Blas& blas() { return blas_; }
-  [[nodiscard]] Cudnn& cudnn() { return cudnn_; }
+  [[nodiscard]] Cudnn& cudnn();
 
  private:
   Options options_;
@@ -52,7 +52,7 @@ class Gpu final : public Backend {
   DeviceInfo info_;
   std::array<Owned<cudaStream_t, cudaStreamDestroy>, 3> streams_;
   Blas blas_;
-  Cudnn cudnn_;
+  std::unique_ptr<Cudnn> cudnn_;  ///< Loaded at first use, which most runs on Hopper never reach.
 };
 
 }  // namespace kiln::cuda

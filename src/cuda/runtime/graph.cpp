@@ -158,23 +158,22 @@ void record_child_graph(cudaStream_t stream, const std::function<void(cudaGraph_
         "adding to a recording");
 }
 
-}  // namespace kiln::cuda
-
-void kiln::detail::launch_node(const NodeConfig& config, const std::vector<void*>& arguments,
-                               const std::function<void()>& refresh) {
-  using cuda::check;
+void launch_refreshed_node(const NodeConfig& config, const std::vector<void*>& arguments,
+                           const std::function<void()>& refresh) {
   if (config.function == nullptr) reject("launch_node needs the kernel's CUfunction");
-  const bool recording = cuda::is_recording(config.stream);
-  if (recording && cuda::current_recording() == nullptr) {
+  const bool recording = is_recording(config.stream);
+  if (recording && current_recording() == nullptr) {
     fail("launch_node in a capture that Device::record did not start: nothing would refresh it");
   }
-  std::list<cuda::LiveNode> plain;
-  cuda::LiveNode& launch = (recording ? *cuda::current_recording() : plain)
-                               .emplace_back(config.function, arguments, refresh);
+  std::list<LiveNode> plain;
+  LiveNode& launch =
+      (recording ? *current_recording() : plain).emplace_back(config.function, arguments, refresh);
   if (!recording) launch.refresh();
   const auto& [grid, block] = std::tie(config.grid, config.block);
-  check(cuda::driver().launch_kernel(config.function, grid[0], grid[1], grid[2], block[0], block[1],
-                                     block[2], config.shared_bytes, config.stream,
-                                     launch.arguments.data(), nullptr),
+  check(driver().launch_kernel(config.function, grid[0], grid[1], grid[2], block[0], block[1],
+                               block[2], config.shared_bytes, config.stream,
+                               launch.arguments.data(), nullptr),
         "launching a kernel");
 }
+
+}  // namespace kiln::cuda

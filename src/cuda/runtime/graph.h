@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cuda/runtime/runtime.h"
+#include "kiln/node_launcher.h"
 #include "ops/backend.h"
 
 namespace kiln::cuda {
@@ -14,5 +15,9 @@ namespace kiln::cuda {
 
 /// Lets `fill` build a graph, and appends that to what the stream is recording.
 void record_child_graph(cudaStream_t stream, const std::function<void(cudaGraph_t)>& fill);
+
+/// Implements `detail::launch_node`.
+void launch_refreshed_node(const NodeConfig& config, const std::vector<void*>& arguments,
+                           const std::function<void()>& refresh);
 
 }  // namespace kiln::cuda

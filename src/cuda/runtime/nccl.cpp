@@ -21,10 +21,9 @@ class Nccl {
   void* library_ = open();
 
   static void* open() {
-    for (const char* name : {"libnccl.so.2", KILN_NCCL_FOLDER "/libnccl.so.2"}) {
-      if (void* library = dlopen(name, RTLD_NOW)) return library;
-    }
-    reject("several GPUs need NCCL: {}", dlerror());
+    if (void* library = dlopen("libnccl.so.2", RTLD_NOW)) return library;
+    reject("several GPUs need NCCL ({}); for a kiln from pip, run pip install nvidia-nccl-cu{}",
+           dlerror(), CUDART_VERSION / 1000);
   }
 
   template <class Function>
@@ -200,16 +199,10 @@ class NcclCommunicator final : public distributed::GroupCommunicator {
 
 }  // namespace
 
-std::shared_ptr<Communicator> make_communicator(const std::shared_ptr<Backend>& backend,
-                                                const distributed::ProcessGroup& group) {
+std::shared_ptr<Communicator> make_nccl_communicator(const std::shared_ptr<Backend>& backend,
+                                                     const distributed::ProcessGroup& group) {
   reject_shared_gpus(group);
   return std::make_shared<NcclCommunicator>(backend, group);
-}
-
-void choose_gpu(int local_rank) {
-  int count = 0;
-  check(cudaGetDeviceCount(&count), "counting GPUs");
-  check(cudaSetDevice(local_rank % count), "choosing a GPU");
 }
 
 }  // namespace kiln::cuda

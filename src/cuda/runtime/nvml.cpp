@@ -1,11 +1,12 @@
 // NVML comes with the driver, so it is opened at run time.
 
+#include "cuda/runtime/nvml.h"
+
 #include <dlfcn.h>
 #include <fmt/core.h>
 
 #include <array>
 
-#include "cuda/backend.h"
 #include "cuda/runtime/runtime.h"
 
 namespace kiln::cuda {
@@ -54,7 +55,7 @@ std::string_view cap_of(uint64_t reasons) {
 
 }  // namespace
 
-std::string describe_load() {
+std::string read_load_from_nvml() {
   static const Nvml nvml;
   if (!nvml) return "the driver's NVML library is not available";
   constexpr int kSmClock = 1;

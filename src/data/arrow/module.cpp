@@ -268,7 +268,7 @@ class IpcTable final : public BatchedTable {
 }  // namespace
 }  // namespace kiln
 
-kiln::Table* kiln_open_table(const char* path, kiln::TableKind kind) {
+kiln::Table* kiln_arrow_module(const char* path, kiln::TableKind kind) {
   using namespace kiln;
   auto file = checked(arrow::io::ReadableFile::Open(path, arrow::system_memory_pool()));
   if (kind == TableKind::kParquet) return new ParquetTable(file);

@@ -28,4 +28,4 @@ class Table {
 }  // namespace kiln
 
 /// The caller owns the table.
-extern "C" kiln::Table* kiln_open_table(const char* path, kiln::TableKind kind);
+extern "C" kiln::Table* kiln_arrow_module(const char* path, kiln::TableKind kind);

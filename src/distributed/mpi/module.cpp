@@ -42,7 +42,7 @@ class World final : public Mpi {
 }  // namespace
 }  // namespace kiln::distributed
 
-kiln::distributed::Mpi* kiln_start_mpi() {
+kiln::distributed::Mpi* kiln_mpi_module() {
   static kiln::distributed::World world;
   return &world;
 }

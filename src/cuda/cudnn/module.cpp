@@ -1,5 +1,6 @@
-#include "cuda/runtime/cudnn.h"
+// The only file that sees cuDNN, and cudnn-frontend, which is slow to compile.
 
+#include "cuda/runtime/cudnn.h"
 #include "cuda/runtime/graph.h"
 
 // The frontend calls these directly, which would tie kiln to a driver at start-up.
@@ -120,33 +121,34 @@ Cudnn::Support build(fe::graph::Graph& graph, const Cudnn::Key& key, cudnnHandle
   }
 }
 
-}  // namespace
+class FrontendCudnn final : public Cudnn {
+ public:
+  [[nodiscard]] Support prepare(const Key& key) override;
+  void execute(const Key& key, Pointers& pointers, void* workspace, cudaStream_t stream) override;
 
-struct Cudnn::State {
-  Owned<cudnnHandle_t, cudnnDestroy> handle;
-  std::map<Key, Plan> plans;
+ private:
+  Owned<cudnnHandle_t, cudnnDestroy> handle_;
+  std::map<Key, Plan> plans_;
 };
 
-Cudnn::Cudnn() : state_(std::make_unique<State>()) {}
-Cudnn::~Cudnn() = default;
-
-Cudnn::Support Cudnn::prepare(const Key& key) {
-  if (const auto found = state_->plans.find(key); found != state_->plans.end()) {
+Cudnn::Support FrontendCudnn::prepare(const Key& key) {
+  if (const auto found = plans_.find(key); found != plans_.end()) {
     return found->second.support;
   }
-  if (!state_->handle) {
+  if (!handle_) {
     cudnnHandle_t handle = nullptr;
     check_cudnn(cudnnCreate(&handle), "starting");
-    state_->handle.reset(handle);
+    handle_.reset(handle);
   }
-  Plan& plan = state_->plans[key];
-  plan.support = build(plan.graph, key, state_->handle.get());
+  Plan& plan = plans_[key];
+  plan.support = build(plan.graph, key, handle_.get());
   return plan.support;
 }
 
-void Cudnn::execute(const Key& key, Pointers& pointers, void* workspace, cudaStream_t stream) {
-  cudnnHandle_t handle = state_->handle.get();
-  fe::graph::Graph& graph = state_->plans.at(key).graph;
+void FrontendCudnn::execute(const Key& key, Pointers& pointers, void* workspace,
+                            cudaStream_t stream) {
+  cudnnHandle_t handle = handle_.get();
+  fe::graph::Graph& graph = plans_.at(key).graph;
   const auto expect = [](fe::error_t status) {
     if (status.is_bad()) fail("cuDNN, running attention: {}", status.get_message());
   };
@@ -162,4 +164,11 @@ void Cudnn::execute(const Key& key, Pointers& pointers, void* workspace, cudaStr
   }
 }
 
+}  // namespace
 }  // namespace kiln::cuda
+
+kiln::cuda::Cudnn* kiln_cudnn_module() {
+  // PyTorch for CUDA 12 and for CUDA 13 bring their cuDNN under the same name.
+  if (cudnnGetCudartVersion() / 1000 != CUDART_VERSION / 1000) return nullptr;
+  return new kiln::cuda::FrontendCudnn();
+}
