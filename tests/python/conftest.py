@@ -14,6 +14,25 @@ AS_GIVEN = dict(os.environ)
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
+LIST_FLAGS = {"--data", "--val", "--weights", "--kernel", "--stop", "--lora-targets", "--variant"}
+LIST_FLAGS |= {"--prompt-ids", "--allow-origin", "--text-field", "--ignore-field"}
+LIST_FLAGS |= {"--prompt-field", "--input-field", "--completion-field"}
+
+
+def with_overrides(args):
+    """Lets a test override a shared list of flags, which kiln itself refuses: of `--flag value`
+    given twice, the earlier is dropped. `--flag=value` is passed on as it is."""
+    words, kept = [*map(str, args)], []
+    while words:
+        word = words.pop(0)
+        has_value = word.startswith("--") and words and not words[0].startswith("--")
+        if has_value and word in words and word not in LIST_FLAGS:
+            words.pop(0)
+        else:
+            kept.append(word)
+    return kept
+
+
 class Kiln:
     """Runs the program as a user would. It reaches the hub only if `env` says so."""
 
@@ -26,7 +45,7 @@ class Kiln:
     def start(self, *args, env=None, program=BUILD / "kiln", before=(), **options):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         return subprocess.Popen(
-            [*before, program, *map(str, args)],
+            [*before, program, *with_overrides(args)],
             env=(AS_GIVEN if program.parent == BUILD else os.environ)
             | (self.env if env is None else env),
             text=True,
