@@ -4,7 +4,7 @@
 //
 // The file has a list of requests, and a list of answers is printed. A request has a "source" and
 // its "variables"; or a "tokenizer", "chats", and optionally a "template" file and a folder to
-// "save" to. An answer, or a chat's, may be an "error".
+// "save" to. A chat with "all" is scored whole. An answer, or a chat's, may be an "error".
 
 #include <cstdio>
 
@@ -45,10 +45,17 @@ Value answer_to_chat(const Value& chat, const ChatRenderer& renderer, ChatTempla
   return answer_by([&](const auto& set) {
     const std::vector<Message> messages = read_messages(chat["messages"]);
     const Value tools = read_tools(chat["tools"]);
-    set("text", renderer.render(messages, tools, false));
-    set("prompt", list_of(encoder.prompt({messages.begin(), messages.end() - 1}, tools)));
-    set("ids", list_of(encoder.example(messages, tools, TrainOn::kAll).ids));
-    set("scored", list_of(encoder.example(messages, tools, TrainOn::kAssistant).scored));
+    const Value variables = read_template_variables(chat["chat_template_kwargs"]);
+    set("text", renderer.render({messages, tools, variables}, false));
+    const TrainOn train_on = chat["all"].is_true() ? TrainOn::kAll : TrainOn::kAssistant;
+    std::vector<Value> examples;
+    for (const Example& example : encoder.examples(messages, tools, variables, train_on)) {
+      examples.push_back(Value::dict({Value("ids"), Value("scored")},
+                                     {list_of(example.ids), list_of(example.scored)}));
+    }
+    set("examples", Value::list(examples));
+    set("prompt",
+        list_of(encoder.prompt({messages.begin(), messages.end() - 1}, tools, variables)));
   });
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/check.h"
+#include "tokenizer/origins.h"
 
 namespace kiln {
 namespace {
@@ -38,6 +39,16 @@ ChatEncoder::ChatEncoder(Tokenizer tokenizer)
   matcher_ = std::make_shared<const Matcher>(std::move(matcher));
 }
 
+void ChatEncoder::set_spellers(std::vector<Speller> spellers) {
+  spellers_ = std::make_shared<const std::vector<Speller>>(std::move(spellers));
+}
+
+bool ChatEncoder::may_spell(jinja::Origin origin, int32_t id) const {
+  const Speller speller = spellers_ ? (*spellers_)[id] : Speller::kTemplate;
+  return is_templates(origin) || speller == Speller::kAnyone ||
+         (speller == Speller::kTemplateOrAssistant && is_assistants(origin));
+}
+
 ChatEncoder::Pieces ChatEncoder::split_at_all_tokens(std::string_view text) const {
   Pieces pieces;
   std::vector<int32_t> ids;
@@ -62,7 +73,7 @@ ChatEncoder::Pieces ChatEncoder::split_at_all_tokens(std::string_view text) cons
 }
 
 ChatEncoder::Pieces ChatEncoder::split(const jinja::Text& text) const {
-  // The search runs on a copy, in which each special token that a message has a part in is broken
+  // The search runs on a copy, in which each special token that a message may not spell is broken
   // by a byte that no token has. That may uncover another token within it.
   std::string searched = text.bytes;
   for (;;) {
@@ -71,7 +82,7 @@ ChatEncoder::Pieces ChatEncoder::split(const jinja::Text& text) const {
     for (const auto& [span, id] : pieces.tokens) {
       if (!tokenizer_.vocabulary().special[id]) continue;
       for (std::size_t at = span.begin; at < span.end; ++at) {
-        if (text.origins[at] % jinja::kGenerated == 0) continue;
+        if (may_spell(text.origins[at], id)) continue;
         searched[at] = '\xff';
         is_clean = false;
       }
@@ -80,32 +91,32 @@ ChatEncoder::Pieces ChatEncoder::split(const jinja::Text& text) const {
   }
 }
 
-std::vector<int32_t> ChatEncoder::encode_stretch(std::string_view text, TextSpan stretch) {
+std::vector<int32_t> ChatEncoder::encode_stretch(std::string_view text, TextSpan stretch,
+                                                 TextPlace place) {
   const EncodingRules& rules = *tokenizer_.vocabulary().rules;
-  const std::string normalized =
-      rules.normalizer.apply(text.substr(stretch.begin, stretch.end - stretch.begin), false);
+  const std::string normalized = rules.normalizer.apply(
+      text.substr(stretch.begin, stretch.end - stretch.begin), place == TextPlace::kContinued);
   std::vector<int32_t> ids;
   rules.normalized_added.split(normalized, false, ids, [&](std::string_view part) {
-    const bool is_start = stretch.begin == 0 && part.data() == normalized.data();
-    rules.pretokenizer.split(part, is_start ? TextPlace::kStart : TextPlace::kInside,
+    rules.pretokenizer.split(part, part.data() == normalized.data() ? place : TextPlace::kInside,
                              [&](std::string_view word) { words_.encode(word, ids); });
   });
   return ids;
 }
 
-void ChatEncoder::append_stretch(std::string_view text, TextSpan stretch,
+void ChatEncoder::append_stretch(std::string_view text, TextSpan stretch, TextPlace place,
                                  std::span<const TextSpan> scored, Example& example) {
   const std::vector<std::string>& spellings = tokenizer_.vocabulary().token_bytes;
-  // Normalizing moves bytes. So a place is found by the length of the tokens of all before it.
-  const auto among_tokens = [&](std::size_t place) -> std::size_t {
-    if (place <= stretch.begin) return 0;
-    if (place >= stretch.end) return SIZE_MAX;
+  // Normalizing moves bytes. So an offset is found by the length of the tokens of all before it.
+  const auto among_tokens = [&](std::size_t offset) -> std::size_t {
+    if (offset <= stretch.begin) return 0;
+    if (offset >= stretch.end) return SIZE_MAX;
     std::size_t length = 0;
-    for (const int32_t id : encode_stretch(text, {stretch.begin, place}))
+    for (const int32_t id : encode_stretch(text, {stretch.begin, offset}, place))
       length += spellings[id].size();
     return length;
   };
-  const std::vector<int32_t> ids = encode_stretch(text, stretch);
+  const std::vector<int32_t> ids = encode_stretch(text, stretch, place);
   const std::size_t first = example.ids.size();
   example.ids.insert(example.ids.end(), ids.begin(), ids.end());
   example.scored.resize(example.ids.size());
@@ -121,7 +132,7 @@ void ChatEncoder::append_stretch(std::string_view text, TextSpan stretch,
 }
 
 Example ChatEncoder::encode(std::string_view text, const Pieces& pieces,
-                            std::span<const TextSpan> scored) {
+                            std::span<const TextSpan> scored, TextPlace opening) {
   Example example;
   auto stretch = pieces.stretches.begin();
   auto token = pieces.tokens.begin();
@@ -134,7 +145,7 @@ Example ChatEncoder::encode(std::string_view text, const Pieces& pieces,
       example.ids.push_back((token++)->id);
       example.scored.push_back(!scored.empty() && scored[0].begin < span.end ? 1 : 0);
     } else {
-      append_stretch(text, span, scored, example);
+      append_stretch(text, span, span.begin == 0 ? opening : TextPlace::kInside, scored, example);
     }
   }
   return example;

@@ -1,11 +1,14 @@
 #include "tokenizer/chat_renderer.h"
 
+#include <algorithm>
+
 #include "core/check.h"
-#include "system/log.h"
 #include "tokenizer/hf_folder.h"
 #include "tokenizer/jinja/builtins.h"
 #include "tokenizer/jinja/interpreter.h"
 #include "tokenizer/jinja/parse_json.h"
+#include "tokenizer/origins.h"
+#include "tokenizer/reasoning.h"
 
 namespace kiln {
 namespace {
@@ -39,19 +42,48 @@ Value special_tokens_of(const Tokenizer& tokenizer) {
   return tokens;
 }
 
-Value message_value(const Message& message, jinja::Origin origin) {
+/// A call's name and arguments get the origin `own`. Its id and type keep theirs.
+Value call_value(const Value& call, jinja::Origin own) {
+  const auto marked = [&](const Value& object) {
+    Value copy = Value::dict(object.keys(), object.items());
+    for (const char* key : {"name", "arguments"}) {
+      if (!object[key].is_null()) copy.assign(Value(key), object[key].with_origin(own));
+    }
+    return copy;
+  };
+  Value result = marked(call);
+  if (call["function"].is(Kind::kDict)) result.assign(Value("function"), marked(call["function"]));
+  return result;
+}
+
+Value message_value(const Message& message, std::size_t number) {
   // The role counts as the template's own text, since some build a special token from it.
   if (!jinja::is_among(message.role, " system user assistant tool "))
     reject("the role \"{:.40}\" is unknown", message.role);
+  const auto origin = [&](MessagePart part) {
+    return origin_of(number, message.role == "assistant", part);
+  };
   Value result = Value::dict({Value("role")}, {Value(message.role)});
   if (message.content) {
     if (utf8_length(*message.content) < message.content->size())
       reject("the {}'s message is not UTF-8", message.role);
-    result.assign(Value("content"), jinja::Text(*message.content, origin));
+    result.assign(Value("content"), jinja::Text(*message.content, origin(MessagePart::kContent)));
   }
-  const Value fields = message.fields.with_origin(origin);
-  for (std::size_t i = 0; i < fields.keys().size(); ++i)
-    result.assign(fields.keys()[i], fields.items()[i]);
+  const Value fields = message.fields.with_origin(origin(MessagePart::kOther));
+  for (std::size_t i = 0; i < fields.keys().size(); ++i) {
+    const std::string& name = fields.keys()[i].bytes();
+    Value value = fields.items()[i];
+    if (name == "content") {
+      value = value.with_origin(origin(MessagePart::kContent));
+    } else if (is_reasoning_field(name)) {
+      value = value.with_origin(origin(MessagePart::kReasoning));
+    } else if (name == "tool_calls") {
+      std::vector<Value> calls = value.items();
+      for (Value& call : calls) call = call_value(call, origin(MessagePart::kCalls));
+      value = Value::list(std::move(calls));
+    }
+    result.assign(fields.keys()[i], value);
+  }
   return result;
 }
 
@@ -72,10 +104,15 @@ ChatRenderer::ChatRenderer(const Tokenizer& tokenizer, const std::optional<Path>
     reject("the model has no chat template; --chat-template FILE gives it one");
   templates_.push_back(parsed(file ? read_template_file(*file) : known.at("default")));
   if (!file && known.contains("tool_use")) templates_.push_back(parsed(known.at("tool_use")));
+  try {
+    std::ignore = render({std::array{Message{"user", "One"}}}, true);
+  } catch (const InputError&) {
+    no_tools_ = Value::list({});  // Any other fault of the template will show again.
+  }
 }
 
 ChatRenderer::Parsed ChatRenderer::parsed(const std::string& source) const try {
-  return {jinja::parse(source), source.find("tool_calls") != std::string::npos};
+  return {jinja::parse(source), source};
 } catch (const InputError& error) {
   reject("{}, {}", name_, error.what());
 }
@@ -84,45 +121,83 @@ const ChatRenderer::Parsed& ChatRenderer::template_for(const Value& tools) const
   return tools.is_null() ? templates_.front() : templates_.back();
 }
 
-jinja::Text ChatRenderer::render(std::span<const Message> messages, const Value& tools,
-                                 bool add_generation_prompt) const {
-  if (messages.empty() || messages.size() >= kToolsOrigin)
-    reject("a chat has {} messages; expected 1 to {}", messages.size(), kToolsOrigin - 1);
-  std::vector<Value> list;
-  for (const Message& message : messages)
-    list.push_back(message_value(message, static_cast<jinja::Origin>(list.size() + 1)));
+bool ChatRenderer::mentions(std::string_view text) const {
+  return std::any_of(templates_.begin(), templates_.end(),
+                     [&](const Parsed& one) { return one.source.find(text) != std::string::npos; });
+}
+
+void ChatRenderer::refuse_to_leave_out(std::string_view part) const {
+  reject("{} leaves out {}; --chat-template FILE gives another template", name_, part);
+}
+
+jinja::Text ChatRenderer::run(const Chat& chat, std::vector<Value> messages,
+                              bool add_generation_prompt) const try {
   const Value variables = Value::dict(special_tokens_.keys(), special_tokens_.items());
-  variables.assign(Value("messages"), Value::list(std::move(list)));
-  variables.assign(Value("tools"),
-                   tools.is_null() ? Value::none() : tools.with_origin(kToolsOrigin));
   variables.assign(Value("documents"), Value::none());
+  const Value given = chat.variables.with_origin(kVariablesOrigin);
+  for (std::size_t i = 0; i < given.keys().size(); ++i)
+    variables.assign(given.keys()[i], given.items()[i]);
+  variables.assign(Value("messages"), Value::list(std::move(messages)));
+  variables.assign(Value("tools"),
+                   chat.tools.is_null() ? no_tools_ : chat.tools.with_origin(kToolsOrigin));
   variables.assign(Value("add_generation_prompt"), Value::boolean(add_generation_prompt));
+  return jinja::render(template_for(chat.tools).root, variables, date_);
+} catch (const InputError& error) {
+  reject("{}, {}", name_, error.what());
+}
+
+jinja::Text ChatRenderer::render(const Chat& chat, bool add_generation_prompt) const {
+  constexpr std::size_t kMostMessages = 32768;
+  const std::span<const Message> messages = chat.messages;
+  if (messages.empty() || messages.size() > kMostMessages)
+    reject("a chat has {} messages; expected 1 to {}", messages.size(), kMostMessages);
+  // A template that knows no tools would fail on a call's null content, with no word of the cause.
+  if (!chat.tools.is_null() && !writes_tools()) refuse_to_leave_out("the tools");
+  std::vector<Value> list;
+  for (const Message& message : messages) {
+    list.push_back(message_value(message, list.size() + 1));
+    if (!message.fields["tool_calls"].is_null() && !mentions("tool_calls"))
+      refuse_to_leave_out(fmt::format("the tool calls of message {}", list.size()));
+  }
+  const auto opening = std::find_if(messages.begin(), messages.end(),
+                                    [](const Message& one) { return one.role != "system"; });
+  if (opening == messages.end() || opening->role != "assistant")
+    return run(chat, std::move(list), add_generation_prompt);
   try {
-    return jinja::render(template_for(tools).root, variables, date_);
-  } catch (const InputError& error) {
-    reject("{}, {}", name_, error.what());
+    return run(chat, list, add_generation_prompt);
+  } catch (const InputError&) {
+    // Gemma's and Mistral's templates insist that the user speaks first.
+    list.insert(list.begin() + (opening - messages.begin()), message_value({"user", ""}, 0));
+    return run(chat, std::move(list), add_generation_prompt);
   }
 }
 
-void ChatRenderer::check_complete(std::span<const Message> messages, const Value& tools,
-                                  const jinja::Text& text) const {
-  std::vector<uint8_t> is_written(messages.size() + 2);
-  for (const jinja::Origin origin : text.origins)
-    is_written[std::min<std::size_t>(origin % jinja::kGenerated, messages.size() + 1)] = 1;
-  const auto refuse = [&](const std::string& part) {
-    reject("{} leaves out {}; --chat-template FILE gives another template", name_, part);
-  };
-  if (!tools.is_null() && is_written.back() == 0) refuse("the tools");
-  for (std::size_t i = 0; i < messages.size(); ++i) {
-    const Message& message = messages[i];
-    if (!message.fields["tool_calls"].is_null() && !template_for(tools).reads_tool_calls)
-      refuse(fmt::format("the tool calls of message {}", i + 1));
+jinja::Text ChatRenderer::prompt(const Chat& chat) const {
+  jinja::Text text = render(chat, true);
+  check_complete(chat, text);
+  return text;
+}
+
+void ChatRenderer::check_complete(const Chat& chat, const jinja::Text& text) const {
+  std::vector<uint8_t> has_content(chat.messages.size() + 1);
+  std::vector<uint8_t> has_calls = has_content;
+  bool has_tools = false;
+  for (const jinja::Origin origin : text.origins) {
+    has_tools = has_tools || unmarked(origin) == kToolsOrigin;
+    if (part_of(origin) == MessagePart::kContent) has_content[message_of(origin)] = 1;
+    if (part_of(origin) == MessagePart::kCalls) has_calls[message_of(origin)] = 1;
+  }
+  if (!chat.tools.is_null() && !has_tools) refuse_to_leave_out("the tools");
+  for (std::size_t number = 1; number <= chat.messages.size(); ++number) {
+    const Message& message = chat.messages[number - 1];
+    if (!message.fields["tool_calls"].is_null() && has_calls[number] == 0)
+      refuse_to_leave_out(fmt::format("the tool calls of message {}", number));
+    const Value result = message.fields["content"];
     const bool has_text = !jinja::stripped(message.content.value_or(""), true, false).empty() ||
-                          message.fields["content"].is(Kind::kDict);
+                          (result.is(Kind::kDict) && result.is_true());
     // Templates drop earlier turns' reasoning on purpose, and that may be all that a turn has.
-    if (!has_text || is_written[i + 1] != 0 || message.role == "assistant") continue;
-    if (message.role != "system") refuse(fmt::format("message {}, the {}'s", i + 1, message.role));
-    notice_once(name_ + " leaves out a system message");
+    if (has_text && has_content[number] == 0 && message.role != "assistant")
+      refuse_to_leave_out(fmt::format("message {}, the {}'s", number, message.role));
   }
 }
 

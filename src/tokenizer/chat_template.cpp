@@ -3,7 +3,7 @@
 #include <array>
 
 #include "core/check.h"
-#include "tokenizer/turns.h"
+#include "tokenizer/chat_examples.h"
 
 namespace kiln {
 
@@ -30,28 +30,31 @@ ChatTemplate::ChatTemplate(const Tokenizer& tokenizer, const std::optional<Path>
   } catch (const InputError& error) {
     reject("{} (on a sample chat of a user and the assistant)", error.what());
   }
+  encoder_.set_spellers(shared.format.spellers);
   shared_ = std::make_shared<const Shared>(std::move(shared));
 }
 
 std::vector<int32_t> ChatTemplate::prompt(const std::vector<Message>& messages,
-                                          const jinja::Value& tools) {
-  const jinja::Text text = shared_->renderer.render(messages, tools, true);
-  shared_->renderer.check_complete(messages, tools, text);
+                                          const jinja::Value& tools,
+                                          const jinja::Value& variables) {
+  const jinja::Text text = shared_->renderer.prompt({messages, tools, variables});
   return encoder_.encode(text.bytes, encoder_.split(text), {}).ids;
+}
+
+std::vector<Example> ChatTemplate::examples(const std::vector<Message>& messages,
+                                            const jinja::Value& tools,
+                                            const jinja::Value& variables, TrainOn train_on) {
+  return examples_of({messages, tools, variables}, shared_->renderer, shared_->format, encoder_,
+                     train_on);
 }
 
 Example ChatTemplate::example(const std::vector<Message>& messages, const jinja::Value& tools,
                               TrainOn train_on) {
-  RenderedChat chat{messages, tools, shared_->renderer.render(messages, tools, false), {}};
-  shared_->renderer.check_complete(messages, tools, chat.text);
-  chat.pieces = encoder_.split(chat.text);
-  const std::vector<TextSpan> scored = train_on == TrainOn::kAll
-                                           ? std::vector{TextSpan{0, chat.text.size()}}
-                                           : scored_turns(chat, shared_->format, shared_->renderer);
-  Example example = encoder_.encode(chat.text.bytes, chat.pieces, scored);
-  if (!example.scored.empty()) example.scored[0] = 0;  // No token comes before it to predict it.
-  return example;
+  const std::vector<Example> all = examples(messages, tools, {}, train_on);
+  return all.empty() ? Example() : all.back();
 }
+
+bool ChatTemplate::writes_tools() const { return shared_->renderer.writes_tools(); }
 
 int32_t ChatTemplate::end_of_turn() const {
   return shared_->format.end_of_turn.value_or(shared_->end_of_text);

@@ -5,8 +5,6 @@
 
 namespace kiln {
 
-enum class TrainOn : uint8_t { kAssistant, kAll };
-
 /// The local date, as YYYY-MM-DD.
 [[nodiscard]] std::string todays_date();
 
@@ -20,14 +18,22 @@ class ChatTemplate {
   explicit ChatTemplate(const Tokenizer& tokenizer, const std::optional<Path>& file = {},
                         const std::string& date = {});
 
-  /// The chat, and then the header of the assistant's next turn. Add no start token to it.
+  /// The chat, and then the header of the assistant's next turn. Add no start token to it. `tools`
+  /// and `variables` are those of `read_tools` and `read_template_variables`.
   [[nodiscard]] std::vector<int32_t> prompt(const std::vector<Message>& messages,
-                                            const jinja::Value& tools = {});
-  /// With kAssistant, each of the assistant's turns is scored, from after its header up to and
-  /// including its end-of-turn token. A chat in which those cannot be found is rejected.
+                                            const jinja::Value& tools = {},
+                                            const jinja::Value& variables = {});
+  /// In these, each scored turn follows exactly the ids that `prompt` gives for the messages before
+  /// it, and has its whole answer and its end-of-turn token. Turns share an example for as long as
+  /// the template leaves earlier turns as they were. A chat for which this cannot hold is rejected.
+  [[nodiscard]] std::vector<Example> examples(const std::vector<Message>& messages,
+                                              const jinja::Value& tools,
+                                              const jinja::Value& variables, TrainOn train_on);
   [[nodiscard]] Example example(const std::vector<Message>& messages, const jinja::Value& tools,
                                 TrainOn train_on);
 
+  /// Whether the template has a place for tools. If not, a chat that has some is rejected.
+  [[nodiscard]] bool writes_tools() const;
   /// The token that ends an assistant's turn. If the template writes none, it is end-of-text.
   [[nodiscard]] int32_t end_of_turn() const;
   /// The tokenizer's stop tokens and the end of turn, in ascending order.

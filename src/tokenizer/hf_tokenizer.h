@@ -8,6 +8,7 @@ namespace kiln {
 inline constexpr const char* kTokenizerName = "tokenizer.json";
 inline constexpr const char* kVocabName = "vocab.json";
 inline constexpr const char* kMergesName = "merges.txt";
+inline constexpr const char* kSentencePieceName = "tokenizer.model";
 inline constexpr const char* kEndOfText = "<|endoftext|>";
 
 /// What a tokenizer.json says. It does not say which token ends a text.

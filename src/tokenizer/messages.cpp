@@ -149,4 +149,21 @@ Value read_tools(const Value& list) {
   return tools.is_true() ? tools : Value();
 }
 
+Value read_template_variables(const Value& object) {
+  if (is_absent(object)) return {};
+  const Value variables = object.is(Kind::kString) ? jinja::parse_json(object.bytes()) : object;
+  if (!variables.is(Kind::kDict)) {
+    reject("expected a JSON object as chat_template_kwargs, found {}",
+           object.is(Kind::kString) ? "a string that is none" : object.described());
+  }
+  // Transformers takes these as arguments of its own, so they never reach a template as given.
+  for (const Value& name : variables.keys()) {
+    if (jinja::is_among(
+            name.bytes(),
+            " messages tools add_generation_prompt continue_final_message chat_template "))
+      reject("chat_template_kwargs cannot set \"{}\"", name.bytes());
+  }
+  return variables.is_true() ? variables : Value();
+}
+
 }  // namespace kiln

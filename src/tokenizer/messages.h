@@ -23,4 +23,8 @@ struct Message {
 /// Reads a list of tools' schemas, or such a list as JSON in a string. With none, it is undefined.
 [[nodiscard]] jinja::Value read_tools(const jinja::Value& list);
 
+/// Reads `chat_template_kwargs`: an object of variables for the template, such as
+/// `enable_thinking`, or such an object as JSON in a string. With none, it is undefined.
+[[nodiscard]] jinja::Value read_template_variables(const jinja::Value& object);
+
 }  // namespace kiln

@@ -114,7 +114,8 @@ std::optional<int32_t> Tokenizer::document_end() const {
 }
 
 Tokenizer Tokenizer::for_trained_model() const {
-  return can_encode() ? Tokenizer(with_start_token_added(*known_)) : *this;
+  return can_encode() && chat_templates().empty() ? Tokenizer(with_start_token_added(*known_))
+                                                  : *this;
 }
 
 BpeEncoder Tokenizer::encoder(bool special_tokens, const std::string& source) const {
@@ -130,6 +131,10 @@ BpeEncoder Tokenizer::encoder(bool special_tokens, const std::string& source) co
 std::vector<int32_t> Tokenizer::encode_prompt(std::string_view text, bool special_tokens) const {
   std::vector<int32_t> tokens;
   if (!text.empty()) encoder(special_tokens, "the prompt").encode(text, tokens);
+  return as_prompt(std::move(tokens));
+}
+
+std::vector<int32_t> Tokenizer::as_prompt(std::vector<int32_t> tokens) const {
   if (tokens.empty()) return {document_start()};
   if (const std::optional<int32_t> prefix = known_->prefix; prefix && tokens[0] != *prefix)
     tokens.insert(tokens.begin(), *prefix);

@@ -45,8 +45,9 @@ class Tokenizer {
   explicit Tokenizer(Vocabulary known);
   /// Ids 0 to 255 are bytes, and 256 ends a text.
   static Tokenizer bytes();
-  /// From tokenizer.json, vocab.json with merges.txt beside it, llm.c's file, or a folder with one.
-  /// Under its usual name, a file brings tokenizer_config.json and the like from its folder.
+  /// From tokenizer.json, vocab.json with merges.txt beside it, SentencePiece's tokenizer.model,
+  /// llm.c's file, or a folder with one. Under its usual name, a file brings tokenizer_config.json
+  /// and the like from its folder.
   static Tokenizer read(const Path& path);
   /// The one in a model's folder, if there is one.
   static std::optional<Tokenizer> saved_in(const Path& folder);
@@ -76,8 +77,9 @@ class Tokenizer {
   /// What training puts after each document, so that the model learns to stop: end-of-text, or
   /// nothing if the next document starts with that anyway.
   [[nodiscard]] std::optional<int32_t> document_end() const;
-  /// This tokenizer for a model that was trained on such documents. Its post-processor adds
-  /// `document_start` and nothing else, in kiln and, once saved, in Transformers.
+  /// This tokenizer for a model that was trained from scratch on such documents. Its post-processor
+  /// adds `document_start` and nothing else, in kiln and, once saved, in Transformers. One with a
+  /// chat template stays as it is, since other programs post-process rendered chats too.
   [[nodiscard]] Tokenizer for_trained_model() const;
 
   /// Rejects a tokenizer that cannot encode, on behalf of `source`. It must outlive the encoder.
@@ -86,6 +88,8 @@ class Tokenizer {
   /// opens with one. An empty text gives `document_start` alone, and needs no rules.
   [[nodiscard]] std::vector<int32_t> encode_prompt(std::string_view text,
                                                    bool special_tokens) const;
+  /// The second half of `encode_prompt`, for a caller that has encoded the text itself.
+  [[nodiscard]] std::vector<int32_t> as_prompt(std::vector<int32_t> tokens) const;
   /// The bytes of these tokens as they stand within a text, which may end within a character. With
   /// no spellings, their ids. TextDecoder gives the text for people to read.
   [[nodiscard]] std::string decode(std::span<const int32_t> tokens) const;

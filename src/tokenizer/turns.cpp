@@ -3,182 +3,144 @@
 #include <algorithm>
 
 #include "core/check.h"
+#include "tokenizer/origins.h"
 
 namespace kiln {
 namespace {
 
-/// The number of the message that a byte is from, from 1. It is 0 for the template and the tools.
-std::size_t message_at(const jinja::Text& text, std::size_t at) {
-  const std::size_t origin = text.origins[at] % jinja::kGenerated;
-  return origin == kToolsOrigin ? 0 : origin;
+/// Rendering each turn's prompt takes quadratic time. So after this many turns, one that stands in
+/// the whole chat with the outline of a turn that was rendered is taken from there.
+constexpr std::size_t kTurnsAlwaysRendered = 16;
+constexpr std::size_t kMostOutlines = 64;
+/// Symbols below this are the template's bytes.
+constexpr char32_t kFirstRunSymbol = 256;
+
+/// The numbers of the assistant's messages that are to be scored, the last first. A template with
+/// generation marks leaves out the turns that it does not mark.
+std::vector<std::size_t> scored_messages(const Chat& chat, const jinja::Text& whole) {
+  std::vector<uint8_t> is_written(chat.messages.size() + 1);
+  std::vector<uint8_t> has_mark = is_written;
+  for (const jinja::Origin origin : whole.origins)
+    (is_marked(origin) ? has_mark : is_written)[message_of(origin)] = 1;
+  const bool uses_marks = std::find(has_mark.begin(), has_mark.end(), 1) != has_mark.end();
+  std::vector<std::size_t> numbers;
+  // No prompt comes before a first message, so that is only context.
+  for (std::size_t number = chat.messages.size(); number > 1; --number) {
+    const Message& message = chat.messages[number - 1];
+    const bool is_unmarked = uses_marks && is_written[number] != 0 && has_mark[number] == 0;
+    if (message.role == "assistant" && message.scored && !is_unmarked) numbers.push_back(number);
+  }
+  return numbers;
 }
-
-/// From each message's first byte to its last, by its number. It is {0, 0} if it has none.
-std::vector<TextSpan> extents_of(const jinja::Text& text, std::size_t messages) {
-  std::vector<TextSpan> extents(messages + 1);
-  for (std::size_t at = 0; at < text.size(); ++at) {
-    TextSpan& extent = extents[message_at(text, at)];
-    extent = {extent.end == 0 ? at : extent.begin, at + 1};
-  }
-  extents[0] = {};
-  return extents;
-}
-
-std::size_t after_last_message(const jinja::Text& text) {
-  std::size_t end = text.size();
-  while (end > 0 && message_at(text, end - 1) == 0) --end;
-  return end;
-}
-
-/// Whether the template itself wrote `wanted` at this place.
-bool template_wrote(const jinja::Text& text, std::size_t at, std::string_view wanted) {
-  if (!std::string_view(text.bytes).substr(at).starts_with(wanted)) return false;
-  for (std::size_t i = 0; i < wanted.size(); ++i) {
-    if (message_at(text, at + i) != 0) return false;
-  }
-  return true;
-}
-
-std::vector<TextSpan> marked_turns(const RenderedChat& chat) {
-  const jinja::Text& text = chat.text;
-  std::vector<TextSpan> turns;
-  for (std::size_t at = 0; at < text.size(); ++at) {
-    const std::size_t begin = at;
-    bool has_scored = false;
-    bool has_unscored = false;
-    for (; at < text.size() && text.origins[at] >= jinja::kGenerated; ++at) {
-      if (const std::size_t number = message_at(text, at); number > 0)
-        (chat.messages[number - 1].scored ? has_scored : has_unscored) = true;
-    }
-    if (has_scored && has_unscored)
-      reject("the template's generation marks join a turn that is scored to one that is not");
-    if (has_scored) turns.push_back({begin, at});
-  }
-  return turns;
-}
-
-class TurnFinder {
- public:
-  TurnFinder(const RenderedChat& chat, const TurnFormat& format, const ChatRenderer& renderer)
-      : chat_(chat),
-        format_(format),
-        renderer_(renderer),
-        extents_(extents_of(chat.text, chat.messages.size())),
-        headers_{format.header} {}
-
-  /// The turn of the message with this number. It must lie after those that were found before it.
-  TextSpan find(std::size_t number) {
-    number_ = number;
-    std::size_t begin = after_header();
-    if (template_wrote(chat_.text, begin, format_.prefill)) begin += format_.prefill.size();
-    const TextSpan own = extents_[number];
-    if (begin < done_ || (own.end > 0 && own.begin < begin)) refuse("its header is out of place");
-    done_ = after_stop_token(std::max(begin, own.end));
-    for (std::size_t at = begin; at < done_; ++at) {
-      const std::size_t origin = chat_.text.origins[at];
-      if (origin != 0 && origin != number) refuse("no end-of-turn token follows it");
-    }
-    return {begin, done_};
-  }
-
- private:
-  [[noreturn]] void refuse(std::string_view reason) const {
-    reject(
-        "cannot tell which tokens are the assistant's in message {}: in {}, {}; give --train-on "
-        "all, or a --chat-template with {{% generation %}} marks",
-        number_, renderer_.name(), reason);
-  }
-
-  std::size_t after_header() {
-    if (number_ == 1) refuse("no message comes before it");
-    // A header that has been seen before saves rendering the chat again for each turn.
-    const std::size_t previous = extents_[number_ - 1].end;
-    for (const std::string& header : headers_) {
-      if (previous > 0 && !header.empty() && template_wrote(chat_.text, previous, header))
-        return previous + header.size();
-    }
-    const jinja::Text prompt =
-        renderer_.render(chat_.messages.first(number_ - 1), chat_.tools, true);
-    const std::size_t end = after_last_message(prompt);
-    const std::size_t anchor = end == 0 ? 0 : extents_[message_at(prompt, end - 1)].end;
-    std::string header = prompt.bytes.substr(end);
-    if (header.ends_with(format_.prefill)) header.resize(header.size() - format_.prefill.size());
-    if (!template_wrote(chat_.text, anchor, header))
-      refuse("the generation prompt differs from the turn's header");
-    if (previous > 0 && anchor == previous) headers_.push_back(header);
-    return anchor + header.size();
-  }
-
-  std::size_t after_stop_token(std::size_t from) {
-    const std::vector<int32_t>& stops = format_.stop_tokens;
-    for (; next_token_ < chat_.pieces.tokens.size(); ++next_token_) {
-      const auto& [span, id] = chat_.pieces.tokens[next_token_];
-      if (span.begin >= from && std::binary_search(stops.begin(), stops.end(), id)) return span.end;
-    }
-    refuse("no end-of-turn token follows it");
-  }
-
-  const RenderedChat& chat_;
-  const TurnFormat& format_;
-  const ChatRenderer& renderer_;
-  std::vector<TextSpan> extents_;
-  std::vector<std::string> headers_;
-  std::size_t number_ = 0;
-  std::size_t done_ = 0;
-  std::size_t next_token_ = 0;
-};
 
 }  // namespace
 
-TurnFormat turn_format(const ChatRenderer& renderer, const ChatEncoder& encoder,
-                       const Tokenizer& tokenizer) {
-  const std::vector<Message> sample{
-      {"user", "One"}, {"assistant", "Two"}, {"user", "Three"}, {"assistant", "Four"}};
-  TurnFormat format{std::nullopt, tokenizer.stop_tokens(), "", ""};
-  const jinja::Text whole = renderer.render(sample, {}, false);
-  const jinja::Text prompt = renderer.render(std::span(sample).first(1), {}, true);
-  const std::vector<TextSpan> extents = extents_of(whole, sample.size());
+TurnReader::TurnReader(const Chat& chat, const ChatRenderer& renderer, const TurnFormat& format,
+                       const ChatEncoder& encoder)
+    : chat_(chat),
+      renderer_(renderer),
+      format_(format),
+      encoder_(encoder),
+      whole_(renderer.render(chat, false)),
+      numbers_(scored_messages(chat, whole_)) {}
 
-  const ChatEncoder::Pieces pieces = encoder.split(whole);
-  // A turn ends with the first special token after its text.
-  const auto add_stop_token = [&](std::size_t from, std::size_t to) -> std::optional<int32_t> {
-    std::vector<int32_t>& stops = format.stop_tokens;
-    for (const auto& [span, id] : pieces.tokens) {
-      if (from == 0 || span.begin < from || span.end > to || !tokenizer.vocabulary().special[id])
-        continue;
-      const auto place = std::lower_bound(stops.begin(), stops.end(), id);
-      if (place == stops.end() || *place != id) stops.insert(place, id);
-      return id;
+std::optional<Turn> TurnReader::next() {
+  while (!numbers_.empty()) {
+    const std::size_t number = numbers_.back();
+    numbers_.pop_back();
+    if (is_in_whole_ && rendered_ >= kTurnsAlwaysRendered && !numbers_.empty()) {
+      for (const Outline& outline : outlines_) {
+        if (std::optional<Turn> turn = by_outline(number, outline)) return turn;
+      }
     }
-    return std::nullopt;
-  };
-  format.end_of_turn = add_stop_token(extents[4].end, whole.size());
-  // Some templates end the last turn with another token than the rest.
-  if (format.end_of_turn) add_stop_token(extents[2].end, extents[3].begin);
-
-  format.header = prompt.bytes.substr(after_last_message(prompt));
-  if (extents[1].end == 0 || extents[2].begin < extents[1].end) return format;
-  const std::string gap = whole.bytes.substr(extents[1].end, extents[2].begin - extents[1].end);
-  if (format.header.starts_with(gap)) {
-    format.prefill = format.header.substr(gap.size());
-    format.header = gap;
+    if (std::optional<Turn> turn = by_rendering(number)) return turn;
   }
-  return format;
+  return std::nullopt;
 }
 
-std::vector<TextSpan> scored_turns(const RenderedChat& chat, const TurnFormat& format,
-                                   const ChatRenderer& renderer) {
-  const std::u16string& origins = chat.text.origins;
-  if (std::any_of(origins.begin(), origins.end(),
-                  [](jinja::Origin origin) { return origin >= jinja::kGenerated; }))
-    return marked_turns(chat);
-  TurnFinder finder(chat, format, renderer);
-  std::vector<TextSpan> turns;
-  for (std::size_t i = 0; i < chat.messages.size(); ++i) {
-    if (chat.messages[i].role == "assistant" && chat.messages[i].scored)
-      turns.push_back(finder.find(i + 1));
+Turn TurnReader::rest() const { return turn_of(whole_, whole_.size()); }
+
+Turn TurnReader::turn_of(const jinja::Text& text, std::size_t answer) const {
+  if (done_ == 0) return {text, false, 0, answer};
+  if (text_.size() > answer || !text.bytes.starts_with(text_))
+    return {text, false, std::min(start_of_messages(text, done_ + 1), answer), answer};
+  const std::size_t begin = text_.size() - stop_bytes_;
+  return {text.part(begin), true, stop_bytes_, answer - begin};
+}
+
+std::optional<Turn> TurnReader::by_rendering(std::size_t number) {
+  const Chat history = chat_.first(number - 1);
+  jinja::Text text;
+  try {
+    text = renderer_.prompt(history);
+  } catch (const InputError&) {
+    // A greeting is only context too, if the template makes no prompt of a system message alone.
+    if (std::all_of(history.messages.begin(), history.messages.end(),
+                    [](const Message& message) { return message.role == "system"; }))
+      return std::nullopt;
+    throw;
   }
-  return turns;
+  const Chat chat = chat_.first(number);
+  const Answer answer = answer_after(
+      text, chat, number == chat_.messages.size() ? whole_ : renderer_.render(chat, false),
+      renderer_, format_, encoder_);
+  const std::size_t asked = text.size();
+  text.append(answer.text);
+  Turn turn = turn_of(text, asked);
+  is_in_whole_ = whole_.bytes.starts_with(text.bytes);
+  if (is_in_whole_ && turn.continues)
+    remember_outline(number, asked, text.size(), answer.stop_bytes);
+  ++rendered_;
+  done_ = number;
+  text_ = std::move(text.bytes);
+  stop_bytes_ = answer.stop_bytes;
+  return turn;
+}
+
+char32_t TurnReader::symbol_at(std::size_t at) const {
+  const jinja::Origin origin = unmarked(whole_.origins[at]);
+  if (message_of(origin) <= done_) return static_cast<unsigned char>(whole_.bytes[at]);
+  return kFirstRunSymbol + origin - origin_of(done_, false, MessagePart::kContent);
+}
+
+std::size_t TurnReader::after_symbol(std::size_t at) const {
+  const char32_t symbol = symbol_at(at++);
+  while (symbol >= kFirstRunSymbol && at < whole_.size() && symbol_at(at) == symbol) ++at;
+  return at;
+}
+
+void TurnReader::remember_outline(std::size_t number, std::size_t answer, std::size_t end,
+                                  std::size_t stop_bytes) {
+  if (numbers_.size() + rendered_ <= kTurnsAlwaysRendered) return;
+  // Where the prompt ends within the message's own text, an outline cannot tell.
+  if (start_of_messages(whole_, number) < answer) return;
+  Outline outline{{}, 0, number - done_, stop_bytes};
+  for (std::size_t at = text_.size(); at < end; at = after_symbol(at)) {
+    outline.symbols += symbol_at(at);
+    if (at < answer) ++outline.answer;
+  }
+  if (outlines_.size() == kMostOutlines) outlines_.erase(outlines_.begin());
+  outlines_.push_back(std::move(outline));
+}
+
+std::optional<Turn> TurnReader::by_outline(std::size_t number, const Outline& outline) {
+  if (number - done_ != outline.messages) return std::nullopt;
+  const std::size_t begin = text_.size() - stop_bytes_;
+  std::size_t end = text_.size();
+  std::size_t answer = 0;
+  for (std::size_t i = 0; i < outline.symbols.size(); ++i, end = after_symbol(end)) {
+    if (end == whole_.size() || symbol_at(end) != outline.symbols[i]) return std::nullopt;
+    if (i == outline.answer) answer = end;
+  }
+  Turn turn{whole_.part(begin, end), true, stop_bytes_, answer - begin};
+  for (std::size_t other = done_ + 1; other <= number; ++other) {
+    if (part_left_out(chat_.messages[other - 1], other, turn.text, format_.reasoning))
+      return std::nullopt;
+  }
+  done_ = number;
+  text_.append(whole_.bytes, text_.size(), end - text_.size());
+  stop_bytes_ = outline.stop_bytes;
+  return turn;
 }
 
 }  // namespace kiln

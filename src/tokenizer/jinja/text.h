@@ -28,14 +28,14 @@ inline constexpr std::size_t kLargestValue = 64 << 20;
 void spend(std::size_t units);
 
 /// Where a byte came from. The template's own are 0, and the caller numbers the rest.
-using Origin = char16_t;
+using Origin = char32_t;
 /// This bit is added to the origin of all that is written inside `{% generation %}`.
-inline constexpr Origin kGenerated = 0x8000;
+inline constexpr Origin kGenerated = 0x80000000;
 
 /// UTF-8, with an origin for each byte.
 struct Text {
   std::string bytes;
-  std::u16string origins;
+  std::u32string origins;
 
   Text() = default;
   explicit Text(std::string_view text, Origin origin = 0) { append(text, origin); }
