@@ -1,9 +1,11 @@
 #include "data/examples.h"
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "core/check.h"
 #include "core/random.h"
+#include "data/records.h"
 
 namespace kiln {
 namespace {
@@ -17,16 +19,39 @@ Examples emptied(const Examples& from) {
   return {.tokenizer = from.tokenizer,
           .dropped = from.dropped,
           .unanswered = from.unanswered,
-          .skipped = from.skipped};
+          .skipped = from.skipped,
+          .fields = from.fields};
 }
 
 void copy_example(const Examples& from, int64_t example, int64_t seq, Examples& to) {
   const int64_t before = to.size();
-  to.add(from.ids_of(example), from.scored_of(example), seq);
+  to.add(from.ids_of(example), from.scored_of(example), seq, from.origins[example]);
   if (to.size() > before) to.is_cut.back() |= from.is_cut[example];
 }
 
+/// For each example, whether its record is among `count` that are drawn from all over the set.
+std::vector<bool> drawn_records(const Examples& examples, int64_t count) {
+  const Random always_the_same(0, Purpose::kShuffle);
+  const int64_t records = examples.records();
+  std::vector<bool> is_drawn(examples.size());
+  int64_t record = 0;
+  for (int64_t i = 0; i < examples.size(); ++i) {
+    is_drawn[i] = permuted(record, records, always_the_same) < count;
+    record += examples.ends_record(i) ? 1 : 0;
+  }
+  return is_drawn;
+}
+
+ExampleSplit split_by(const Examples& examples, const std::vector<bool>& is_held_out) {
+  ExampleSplit parts{emptied(examples), {examples.tokenizer}};
+  for (int64_t i = 0; i < examples.size(); ++i)
+    copy_example(examples, i, INT64_MAX, is_held_out[i] ? parts.held_out : parts.train);
+  return parts;
+}
+
 }  // namespace
+
+std::string ExampleOrigin::place() const { return RawRecord{row, line}.place(file); }
 
 std::span<const int32_t> Examples::ids_of(int64_t example) const {
   return {ids.begin() + offsets[example], ids.begin() + offsets[example + 1]};
@@ -36,7 +61,19 @@ std::span<const uint8_t> Examples::scored_of(int64_t example) const {
   return {scored.begin() + offsets[example], scored.begin() + offsets[example + 1]};
 }
 
-void Examples::add(std::span<const int32_t> tokens, std::span<const uint8_t> targets, int64_t seq) {
+bool Examples::ends_record(int64_t example) const {
+  return example + 1 == size() || !origins[example].is_known() ||
+         origins[example] != origins[example + 1];
+}
+
+int64_t Examples::records() const {
+  int64_t count = 0;
+  for (int64_t i = 0; i < size(); ++i) count += ends_record(i) ? 1 : 0;
+  return count;
+}
+
+void Examples::add(std::span<const int32_t> tokens, std::span<const uint8_t> targets, int64_t seq,
+                   const ExampleOrigin& origin) {
   const int64_t kept = std::min(std::ssize(tokens) - 1, seq) + 1;
   if (!has_target(targets.first(kept))) {
     ++(has_target(targets) ? dropped : unanswered);
@@ -47,6 +84,7 @@ void Examples::add(std::span<const int32_t> tokens, std::span<const uint8_t> tar
   scored[offsets.back()] = 0;
   offsets.push_back(std::ssize(ids));
   is_cut.push_back(kept < std::ssize(tokens) ? 1 : 0);
+  origins.push_back(origin);
 }
 
 void Examples::append(const Examples& other) {
@@ -67,7 +105,8 @@ ExampleCounts Examples::counts() const {
                        .tokens = std::ssize(ids),
                        .dropped = dropped,
                        .unanswered = unanswered,
-                       .skipped = skipped};
+                       .skipped = skipped,
+                       .fields = fields};
   const std::vector<int32_t>& stops = tokenizer.stop_tokens();
   for (int64_t i = 0; i < size(); ++i) {
     bool has_stop = false;
@@ -89,13 +128,48 @@ uint32_t Examples::fingerprint() const {
 }
 
 ExampleSplit Examples::split(int64_t count) const {
-  ExampleSplit parts{emptied(*this), {tokenizer}};
-  const Random always_the_same(0, Purpose::kShuffle);
+  return split_by(*this, drawn_records(*this, count));
+}
+
+ExampleSplit Examples::split_without_copies(int64_t count) const {
+  std::vector<bool> is_held_out = drawn_records(*this, count);
+  std::unordered_set<std::string_view> trained;
   for (int64_t i = 0; i < size(); ++i) {
-    const bool is_held_out = permuted(i, size(), always_the_same) < count;
-    copy_example(*this, i, INT64_MAX, is_held_out ? parts.held_out : parts.train);
+    if (!is_held_out[i]) trained.insert(bytes_of(ids_of(i)));
   }
-  return parts;
+  int64_t first = 0;
+  bool has_its_own = false;
+  for (int64_t i = 0; i < size(); ++i) {
+    has_its_own = has_its_own || !trained.contains(bytes_of(ids_of(i)));
+    if (!ends_record(i)) continue;
+    if (!has_its_own) std::fill(is_held_out.begin() + first, is_held_out.begin() + i + 1, false);
+    first = i + 1;
+    has_its_own = false;
+  }
+  return split_by(*this, is_held_out);
+}
+
+Examples Examples::without(const Examples& other) const {
+  std::unordered_set<std::string_view> known;
+  for (int64_t i = 0; i < other.size(); ++i) known.insert(bytes_of(other.ids_of(i)));
+  std::vector<bool> is_copy(size());
+  for (int64_t i = 0; i < size(); ++i) is_copy[i] = known.contains(bytes_of(ids_of(i)));
+  return split_by(*this, is_copy).train;
+}
+
+void require_within_context(const Examples& examples, int64_t context, std::string_view flag) {
+  const auto positions = [&](int64_t example) { return std::ssize(examples.ids_of(example)) - 1; };
+  int64_t too_long = 0;
+  int64_t longest = 0;
+  for (int64_t i = 0; i < examples.size(); ++i) {
+    too_long += positions(i) > context ? 1 : 0;
+    if (positions(i) > positions(longest)) longest = i;
+  }
+  if (too_long == 0) return;
+  reject(
+      "{} has {} example(s) too long for the model's context of {} tokens; the longest, in {}, "
+      "takes {}. Shorten or remove them, or give --seq {} to cut off their ends",
+      flag, too_long, context, examples.origins[longest].place(), positions(longest), context);
 }
 
 std::string describe(const ExampleCounts& counts, int64_t seq) {
@@ -115,6 +189,7 @@ std::string describe(const ExampleCounts& counts, int64_t seq) {
   if (counts.unanswered > 0)
     text += fmt::format("\nleft out for having no answer to score: {}", counts.unanswered);
   if (counts.skipped > 0) text += fmt::format("\nbad records skipped: {}", counts.skipped);
+  if (!counts.fields.summary.empty()) text += "\n" + counts.fields.summary;
   return text;
 }
 

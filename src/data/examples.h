@@ -2,22 +2,22 @@
 
 // Chats and pairs of prompt and completion, as tokens with a mask of those that count in the loss.
 
+#include "data/example_options.h"
+#include "data/field_use.h"
 #include "data/options.h"
-#include "tokenizer/chat_template.h"
 
 namespace kiln {
 
-/// How records become examples. An empty name of a field stands for the usual ones.
-struct ExampleOptions {
-  TrainOn train_on = TrainOn::kAssistant;
-  std::string chat_template{};  ///< A file that takes the place of the model's template.
-  std::string chat_date{};      ///< YYYY-MM-DD, or empty for today. A run must store a real one.
-  std::string messages_field{}, prompt_field{}, input_field{}, completion_field{};
-  std::string system_field{}, tools_field{};
+/// The record that an example comes from.
+struct ExampleOrigin {
+  std::string file{};
+  int64_t row = 0;   ///< From 1, or 0 in JSON Lines, where the line says it all.
+  int64_t line = 0;  ///< From 1, or 0 in a file that has no lines.
 
-  [[nodiscard]] bool names_fields() const {
-    return !messages_field.empty() || !prompt_field.empty() || !completion_field.empty();
-  }
+  [[nodiscard]] bool is_known() const { return row > 0 || line > 0; }
+  /// Such as "a.csv, row 3".
+  [[nodiscard]] std::string place() const;
+  bool operator==(const ExampleOrigin&) const = default;
 };
 
 /// Of the examples in a set.
@@ -32,6 +32,7 @@ struct ExampleCounts {
   int64_t dropped = 0;     ///< The cut would have left nothing scored.
   int64_t unanswered = 0;  ///< They had nothing to score, such as an empty answer.
   int64_t skipped = 0;     ///< Bad records.
+  FieldUse fields{};
 };
 
 struct ExampleSplit;
@@ -44,14 +45,21 @@ struct Examples {
   std::vector<uint8_t> scored{};    ///< 1 where that token is a target.
   std::vector<int64_t> offsets{0};  ///< Example i is [offsets[i], offsets[i + 1]).
   std::vector<uint8_t> is_cut{};    ///< By example.
+  /// By example. The examples of one record follow each other.
+  std::vector<ExampleOrigin> origins{};
   int64_t dropped = 0, unanswered = 0, skipped = 0;
+  FieldUse fields{};
 
   [[nodiscard]] int64_t size() const { return std::ssize(offsets) - 1; }
   [[nodiscard]] std::span<const int32_t> ids_of(int64_t example) const;
   [[nodiscard]] std::span<const uint8_t> scored_of(int64_t example) const;
+  /// Whether an example is the last of its record. One of unknown origin is a record by itself.
+  [[nodiscard]] bool ends_record(int64_t example) const;
+  [[nodiscard]] int64_t records() const;
 
   /// Adds an example, cut to `seq` positions. One that has nothing scored is only counted.
-  void add(std::span<const int32_t> tokens, std::span<const uint8_t> targets, int64_t seq);
+  void add(std::span<const int32_t> tokens, std::span<const uint8_t> targets, int64_t seq,
+           const ExampleOrigin& origin = {});
   void append(const Examples& other);
   /// The same set, cut to rows of `seq` positions, for a caller that chooses `seq` by the lengths.
   [[nodiscard]] Examples cut_to(int64_t seq) const;
@@ -59,9 +67,13 @@ struct Examples {
   [[nodiscard]] ExampleCounts counts() const;
   /// A CRC-32 of the ids, the mask and the bounds.
   [[nodiscard]] uint32_t fingerprint() const;
-  /// Holds out `count` whole examples from all over the set, always the same ones. Both parts keep
+  /// Holds out `count` whole records from all over the set, always the same ones. Both parts keep
   /// their order, and `train` keeps the counts of what was left out.
   [[nodiscard]] ExampleSplit split(int64_t count) const;
+  /// The same, but a record stays in `train` if that has a copy of each of its examples.
+  [[nodiscard]] ExampleSplit split_without_copies(int64_t count) const;
+  /// The examples of which `other` has no copy.
+  [[nodiscard]] Examples without(const Examples& other) const;
 };
 
 struct ExampleSplit {
@@ -79,6 +91,10 @@ struct ExampleSplit {
 [[nodiscard]] Examples read_examples(const std::vector<Path>& files, const Tokenizer& tokenizer,
                                      const TextOptions& reading, const ExampleOptions& options,
                                      int64_t seq);
+
+/// Rejects a set with an example that takes more positions than the model's context has. `flag`
+/// names the data.
+void require_within_context(const Examples& examples, int64_t context, std::string_view flag);
 
 /// A few lines for people, with no newline at the end.
 [[nodiscard]] std::string describe(const ExampleCounts& counts, int64_t seq);

@@ -12,8 +12,10 @@ enum class DataRules : uint8_t {
   /// `**` is `*`, links to folders are not followed, only JSON Lines has records, only the last
   /// text field counts, only gzip and zstd are unpacked, and validation takes the end of the data.
   kVersion1 = 1,
+  /// Examples are held out from 20 on, whether or not training has copies of them.
   kVersion2 = 2,
-  kLatest = kVersion2,
+  kVersion3 = 3,
+  kLatest = kVersion3,
 };
 
 enum class TextFormat : uint8_t { kAuto, kPlain, kJson, kCsv, kTsv };
@@ -25,9 +27,11 @@ enum class BareIdType : uint8_t { kAuto, kUint16, kUint32 };
 struct TextOptions {
   TextFormat format = TextFormat::kAuto;
   std::vector<std::string>
-      fields{};                 ///< The fields of a record that hold text. Empty means "text".
-  bool raw = false;             ///< Take plain text's bytes as they are, unchecked.
-  bool special_tokens = false;  ///< Read `<|endoftext|>` as that token.
+      fields{};      ///< The fields of a record that hold text. Empty means "text".
+  bool raw = false;  ///< Take plain text's bytes as they are, unchecked.
+  bool special_tokens =
+      false;  ///< Read `<|endoftext|>` as that token, even where it is only mentioned.
+  bool no_special_tokens = false;  ///< Read `<|endoftext|>` as plain characters.
   bool skip_bad_records = false;
   bool literal_quotes = false;  ///< In CSV and TSV, a quotation mark is a character like any other.
   BareIdType bare_id_type = BareIdType::kAuto;

@@ -35,7 +35,10 @@ Json bytes_of_flags(const RunSettings& settings) {
 }  // namespace
 
 Json RunSettings::to_json() const {
-  Json json{{"flags", flags}, {"facts", facts}, {"data_rules", static_cast<int>(data_rules)}};
+  Json json{{"flags", flags},
+            {"facts", facts},
+            {"data_rules", static_cast<int>(data_rules)},
+            {"reading", reading}};
   if (Json bytes = bytes_of_flags(*this); !bytes.empty()) json["flag_bytes"] = std::move(bytes);
   if (rewarm.steps > 0)
     json["rewarm"] = {{"start", rewarm.start}, {"steps", rewarm.steps}, {"from", rewarm.from}};
@@ -65,6 +68,8 @@ RunSettings RunSettings::from_json(const ParsedJson& json) {
         rules, static_cast<int>(DataRules::kLatest));
   }
   settings.data_rules = static_cast<DataRules>(rules);
+  settings.reading =
+      whole_number(json.value("reading", ParsedJson(1)), 1, INT32_MAX, "the run", "reading");
   if (const auto rewarm = json.find("rewarm"); rewarm != json.end()) {
     const auto count = [&](const char* key) {
       return whole_number(rewarm->at(key), 1, int64_t{1} << 40, "the run's rewarm", key);
@@ -77,6 +82,7 @@ RunSettings RunSettings::from_json(const ParsedJson& json) {
 void write_run_settings(const RunSettings& settings, const Path& run) {
   Json json{{"format", "kiln-run"}, {"version", kFormatVersion}};
   json.update(settings.to_json());
+  if (!settings.held_out.empty()) json["held_out"] = settings.held_out;
   write_file(run / kRunName, to_lines(json));
 }
 

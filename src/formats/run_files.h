@@ -19,6 +19,10 @@ inline constexpr const char* kSamplesName = "samples.jsonl";
 inline constexpr const char* kTuningName = "tuning.txt";
 inline constexpr const char* kConfigFileName = "config.toml";
 
+/// Raise this when the same files and flags may give other tokens than they did. kiln has no code
+/// for an older reading, so a run that had one goes on with the present one.
+inline constexpr int64_t kReadingVersion = 2;
+
 /// How a run was set up, in the form that run.json and each checkpoint store.
 struct RunSettings {
   /// The values of each flag, by its name, with the defaults filled in.
@@ -28,6 +32,11 @@ struct RunSettings {
   /// The rules by which the run reads its data. Files that do not say mean version 1.
   DataRules data_rules = DataRules::kLatest;
   Rewarm rewarm{};
+  int64_t reading =
+      kReadingVersion;  ///< That gave the data's checksum. Files that do not say mean 1.
+  /// The records that are not trained on, by file. Only run.json has them, and kiln never reads
+  /// them.
+  Json held_out{};
 
   [[nodiscard]] Json to_json() const;
   static RunSettings from_json(const ParsedJson& json);

@@ -86,6 +86,7 @@ Json overview_json(const RunPlan& plan) {
                    {"with_stop", counts.with_stop},
                    {"cut", counts.cut},
                    {"dropped", counts.dropped},
+                   {"unused_fields", counts.fields.unused},
                    {"rows", examples.rows},
                    {"fullness", examples.fullness}});
   return json;

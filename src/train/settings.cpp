@@ -69,6 +69,7 @@ SettingsTable table_of(TextSettings& settings) {
           .with_scope(Scope::kProcess),
       Setting::toggle("--raw", settings.reading.raw),
       Setting::toggle("--special-tokens", settings.reading.special_tokens),
+      Setting::toggle("--no-special-tokens", settings.reading.no_special_tokens),
   };
 }
 

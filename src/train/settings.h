@@ -30,6 +30,7 @@ inline constexpr std::array<std::string_view, 3> kDocumentMaskNames{"auto", "off
 struct TrainSettings {
   // The model and the data.
   std::string model = "d12";
+  std::string base;  ///< Takes the place of the base that an adapter names.
   InitChoice init = InitChoice::kAuto;
   std::vector<std::string> data, val;
   std::vector<double> weights;  ///< One for each of `data`. If empty, all rows are equally likely.
