@@ -190,22 +190,24 @@ WeightSource ModelSource::unmerged_weights(uint64_t seed) const {
   if (!adapter_ && !config_.lora) return with_vocab(base_weights(seed), config_.vocab);
   AdapterBase watcher = base_;
   watcher.name = spec_;
-  const WeightSource base = with_vocab(watcher.watching(base_weights(seed)), config_.vocab);
+  const int64_t vocab = adapter_ ? adapter_->config().vocab : config_.vocab;
+  const WeightSource base = with_vocab(watcher.watching(base_weights(seed)), vocab);
   WeightSource adapted = base;
   adapted.config = config_;
+  adapted.config.vocab = vocab;
   if (!config_.lora) adapted.config.lora = attached_lora();
   adapted.read = [base, seed, adapter = adapter_,
                   wte =
                       ParameterTable(base.config).parameters.front()](const Parameter& parameter) {
     if (adapter && adapter->has(parameter)) return adapter->read(parameter);
     if (parameter.is_adapter()) return fresh_adapter(parameter, seed);
-    return base.read(parameter.role == Role::kHead && base.config.tied ? wte : parameter);
+    const Tensor own =
+        base.read(parameter.role == Role::kHead && base.config.tied ? wte : parameter);
+    return adapter ? adapter->applied_to(parameter, own) : own;
   };
-  if (!adapter_) return adapted;
-  // Its own embeddings may have to grow too.
-  adapted.config.vocab =
-      adapter_->config().lora.trains_embeddings ? adapter_->config().vocab : config_.vocab;
-  return with_vocab(checked_finite(adapted, adapter_->folder()), config_.vocab);
+  if (adapter_) adapted = with_vocab(checked_finite(adapted, adapter_->folder()), config_.vocab);
+  // Training may take more token rows than the adapter has, and the tables hold all of them.
+  return config_.lora ? with_token_rows_from_tables(adapted) : adapted;
 }
 
 WeightSource ModelSource::weights(uint64_t seed) const {

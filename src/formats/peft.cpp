@@ -1,6 +1,7 @@
 #include "formats/peft.h"
 
 #include "core/check.h"
+#include "core/host_tensor.h"
 #include "formats/hf_names.h"
 
 namespace kiln {
@@ -30,35 +31,118 @@ StoredAdapter::StoredAdapter(const Path& folder, const Config& base)
     if (const auto [other, is_new] = unused.emplace(unwrapped_name(name), name); !is_new)
       reject("{}: {} and {} name the same tensor", folder.string(), other->second, name);
   }
-  find_embeddings(unused);
+  find_embeddings(unused, file);
   find_adapters(unused, file.target_modules);
   if (!unused.empty()) {
     reject(
-        "{}: it has the tensor {}; kiln reads adapters on the blocks' matrices that its config "
-        "names, and whole embeddings and heads",
+        "{}: it has the tensor {}; kiln reads adapters on the matrices that its config names, and "
+        "whole embeddings and heads or rows of them",
         folder.string(), unused.begin()->second);
   }
-  if (config_.lora.targets == 0) reject("{}: it holds no adapter", folder.string());
+  if (config_.lora.targets == 0 && embedding_.a.empty() && head_.a.empty())
+    reject("{}: it holds no adapter", folder.string());
   for (const Parameter& parameter : ParameterTable(config_).parameters) {
     if (has(parameter)) reader_.check(stored_names_.at(parameter.name()), parameter.shape);
     if (parameter.is_adapter() && !has(parameter)) covers_all_blocks_ = false;
   }
 }
 
-void StoredAdapter::find_embeddings(Names& unused) {
-  const Parameter wte = ParameterTable(config_).parameters.front();
-  const auto embedding = unused.extract(hf_name(wte, config_.arch).name);
-  const auto head = unused.extract(kPeftHead);
-  if (!embedding && !head) return;
-  config_.lora.trains_embeddings = true;
-  if (embedding && head)
-    config_.vocab = std::max(config_.vocab, reader_.shape_of(head.mapped())[0]);
-  const Shape shape{config_.vocab, config_.channels};
-  // PEFT trains a copy of each, which ends their tie.
-  config_.tied = config_.tied && embedding && head &&
-                 reader_.are_equal(embedding.mapped(), head.mapped(), shape);
-  if (embedding) stored_names_[wte.name()] = embedding.mapped();
-  if (head) stored_names_["head.weight"] = head.mapped();
+StoredAdapter::Table StoredAdapter::find_table(Names& unused, const Parameter& table,
+                                               const PeftConfig& file) const {
+  const std::string weight = hf_name(table, config_.arch).name;
+  const auto take = [&](const char* suffix) {
+    const auto found = unused.extract(weight.substr(0, weight.rfind('.') + 1) + suffix);
+    return found ? found.mapped() : std::string();
+  };
+  const bool is_head = table.role == Role::kHead;
+  Table found{.tokens = is_head ? file.head_tokens : file.embedding_tokens};
+  // Beside a trained table, PEFT may store the untrained one, and the trained one once more.
+  for (const char* suffix : {"token_adapter.weight", "weight", "modules_to_save.weight"}) {
+    if (std::string name = take(suffix); !name.empty()) found.whole = std::move(name);
+  }
+  if (!found.whole.empty()) take("original_module.weight");
+  take("token_adapter.trainable_tokens_original");
+  if (!found.tokens.empty() || !file.embedding_tokens.empty())
+    found.rows = take("token_adapter.trainable_tokens_delta");
+  if (file.target_modules.empty() || file.ensures_tying ||
+      is_peft_target(table, config_.arch, file.target_modules)) {
+    found.a = take(is_head ? "lora_A.weight" : "lora_embedding_A");
+    found.b = take(is_head ? "lora_B.weight" : "lora_embedding_B");
+  }
+  if (found.a.empty() != found.b.empty())
+    reject("{}: it has {}{} without LoRA's other matrix", folder_.string(), found.a, found.b);
+  return found;
+}
+
+bool StoredAdapter::keeps_tie(const PeftConfig& file) const {
+  if (file.ensures_tying) return true;
+  if (!embedding_.a.empty() || !head_.a.empty() || embedding_.tokens != head_.tokens) return false;
+  if (embedding_.whole == head_.whole) return true;
+  // PEFT trains a copy of each table in `modules_to_save`, which ends their tie.
+  return !embedding_.whole.empty() && !head_.whole.empty() &&
+         reader_.are_equal(embedding_.whole, head_.whole, reader_.shape_of(head_.whole));
+}
+
+void StoredAdapter::check(const Table& table, bool is_head) const {
+  const int64_t rank = config_.lora.rank;
+  if (!table.a.empty()) {
+    reader_.check(table.a, {rank, is_head ? config_.channels : config_.vocab});
+    reader_.check(table.b, {is_head ? config_.vocab : config_.channels, rank});
+  }
+  if (table.rows.empty() != table.tokens.empty()) {
+    reject("{}: its trainable_token_indices and its tensors disagree on the {}", folder_.string(),
+           is_head ? "head" : "embedding");
+  }
+  if (!table.rows.empty()) reader_.check(table.rows, {std::ssize(table.tokens), config_.channels});
+}
+
+void StoredAdapter::find_embeddings(Names& unused, const PeftConfig& file) {
+  const Parameter wte{.module = "wte", .part = "wte", .role = Role::kEmbedding, .shape = {}};
+  const Parameter head{.module = "head", .part = "head", .role = Role::kHead, .shape = {}};
+  embedding_ = find_table(unused, wte, file);
+  head_ = find_table(unused, head, file);
+  if (config_.tied) {
+    // The table under LoRA or under trained rows is no copy, so a tied one is the other table too.
+    for (const auto& [one, other] : {std::pair(&embedding_, &head_), {&head_, &embedding_}}) {
+      if (other->whole.empty() && !(one->a + one->rows).empty()) other->whole = one->whole;
+    }
+    if (head_.tokens.empty() || head_.tokens == embedding_.tokens) {
+      head_.tokens = embedding_.tokens;
+      head_.rows = embedding_.rows;
+    }
+    config_.tied = keeps_tie(file);
+  }
+  if (config_.tied) head_ = {};
+
+  // Resizing a model to its tokenizer may also take rows away, such as Qwen's padding.
+  if (!embedding_.whole.empty() && (config_.tied || !head_.whole.empty())) config_.vocab = 1;
+  for (const auto& [parameter, table] : {std::pair(&wte, &embedding_), {&head, &head_}}) {
+    if (table->whole.empty()) continue;
+    stored_names_[parameter->name()] = table->whole;
+    config_.vocab = std::max(config_.vocab, reader_.shape_of(table->whole)[0]);
+  }
+  // Rows just beyond the base's are those of new tokens.
+  const std::vector<int32_t>& tokens = embedding_.tokens;
+  const int64_t end = config_.vocab + std::ssize(tokens);
+  for (const std::vector<int32_t>& ids : {tokens, head_.tokens}) {
+    for (const int32_t id : ids) {
+      if (id >= end)
+        reject("{}: it trains the token {}, which its base lacks", folder_.string(), id);
+      config_.vocab = std::max<int64_t>(config_.vocab, id + 1);
+    }
+  }
+  check(embedding_, false);
+  check(head_, true);
+
+  const bool has_more = !(embedding_.whole + embedding_.a + head_.whole + head_.a).empty();
+  config_.lora.trains_embeddings = has_more || std::ssize(tokens) > TokenRows::kMost ||
+                                   (!config_.tied && tokens != head_.tokens);
+  if (config_.lora.trains_embeddings) return;
+  for (const int32_t id : tokens) config_.lora.token_rows.add(id);
+  for (const Parameter& parameter : ParameterTable(config_).parameters) {
+    if (parameter.is_token_rows)
+      stored_names_[parameter.name()] = (parameter.role == Role::kHead ? head_ : embedding_).rows;
+  }
 }
 
 void StoredAdapter::find_adapters(Names& unused, const std::vector<std::string>& target_modules) {
@@ -82,7 +166,23 @@ void StoredAdapter::find_adapters(Names& unused, const std::vector<std::string>&
 }
 
 Tensor StoredAdapter::read(const Parameter& parameter) const {
-  return reader_.read(stored_names_.at(parameter.name()), parameter.shape);
+  return applied_to(parameter, reader_.read(stored_names_.at(parameter.name()), parameter.shape));
+}
+
+Tensor StoredAdapter::applied_to(const Parameter& parameter, Tensor base) const {
+  if (!parameter.is_vocabulary()) return base;
+  const bool is_head = parameter.role == Role::kHead;
+  const Table& table = is_head ? head_ : embedding_;
+  const auto read = [&](const std::string& name) {
+    return with_dtype(reader_.read(name, reader_.shape_of(name)), DType::kF32);
+  };
+  if (!table.a.empty()) {
+    const auto scale = static_cast<float>(config_.lora.scale());
+    base = is_head
+               ? plus_low_rank(base, scale, read(table.b), read(table.a))
+               : plus_low_rank(base, scale, transposed(read(table.a)), transposed(read(table.b)));
+  }
+  return table.rows.empty() ? base : with_rows(base, table.tokens, read(table.rows));
 }
 
 void write_peft_adapter(const WeightSource& weights, const AdapterBase& base, const Path& folder) {

@@ -16,7 +16,8 @@ class StoredAdapter {
   StoredAdapter(const Path& folder, const Config& base);
 
   [[nodiscard]] const Path& folder() const { return folder_; }
-  /// The base with these adapters. Stored embeddings may give it more tokens, or a head of its own.
+  /// The base with these adapters. Stored embeddings may give it other tokens, or a head of its
+  /// own. `trains_embeddings` stands for any change to those tables that `token_rows` cannot.
   [[nodiscard]] const Config& config() const { return config_; }
   [[nodiscard]] bool has(const Parameter& parameter) const {
     return stored_names_.contains(parameter.name());
@@ -24,16 +25,31 @@ class StoredAdapter {
   /// Whether every block has the adapters that any has.
   [[nodiscard]] bool covers_all_blocks() const { return covers_all_blocks_; }
   [[nodiscard]] Tensor read(const Parameter& parameter) const;
+  /// The base's tensor for a parameter that the adapter does not have. The embedding and the head
+  /// get its changes to them.
+  [[nodiscard]] Tensor applied_to(const Parameter& parameter, Tensor base) const;
 
  private:
   using Names = std::map<std::string, std::string>;
-  void find_embeddings(Names& unused);
+  /// The stored names of what an adapter has for the embedding or for the head. Any may be empty.
+  struct Table {
+    std::string whole{};
+    std::string a{}, b{};  ///< LoRA.
+    std::string rows{};    ///< Those of `tokens`.
+    std::vector<int32_t> tokens{};
+  };
+
+  Table find_table(Names& unused, const Parameter& table, const PeftConfig& file) const;
+  void find_embeddings(Names& unused, const PeftConfig& file);
+  [[nodiscard]] bool keeps_tie(const PeftConfig& file) const;
+  void check(const Table& table, bool is_head) const;
   void find_adapters(Names& unused, const std::vector<std::string>& target_modules);
 
   Path folder_;
   SafetensorsReader reader_;
   Config config_;
   Names stored_names_;  ///< By `Parameter::name`.
+  Table embedding_, head_;
   bool covers_all_blocks_ = true;
 };
 

@@ -32,16 +32,28 @@ std::vector<Parameter> matrices_of_a_block(const Config& config) {
 
 /// Options that are read, or that the stored tensors reflect, or that matter only to how PEFT made
 /// the adapter.
-const std::set<std::string, std::less<>> kHarmless{"auto_mapping",        "base_model_name_or_path",
-                                                   "ensure_weight_tying", "eva_config",
-                                                   "exclude_modules",     "fan_in_fan_out",
-                                                   "inference_mode",      "layers_pattern",
-                                                   "layers_to_transform", "lora_alpha",
-                                                   "lora_dropout",        "megatron_core",
-                                                   "modules_to_save",     "peft_version",
-                                                   "qalora_group_size",   "r",
-                                                   "runtime_config",      "target_modules",
-                                                   "use_rslora"};
+const std::set<std::string, std::less<>> kHarmless{"auto_mapping",
+                                                   "base_model_name_or_path",
+                                                   "ensure_weight_tying",
+                                                   "eva_config",
+                                                   "exclude_modules",
+                                                   "fan_in_fan_out",
+                                                   "inference_mode",
+                                                   "layers_pattern",
+                                                   "layers_to_transform",
+                                                   "lora_alpha",
+                                                   "lora_dropout",
+                                                   "megatron_core",
+                                                   "modules_to_save",
+                                                   "peft_version",
+                                                   "qalora_group_size",
+                                                   "r",
+                                                   "runtime_config",
+                                                   "target_modules",
+                                                   "trainable_token_indices",
+                                                   "use_rslora",
+                                                   "modules_to_tie",
+                                                   "target_modules_to_tie"};
 
 bool is_plain_lora(const std::string& option, const ParsedJson& value) {
   if (kHarmless.contains(option)) return true;
@@ -53,6 +65,44 @@ bool is_plain_lora(const std::string& option, const ParsedJson& value) {
   if (option == "init_lora_weights")
     return value.is_boolean() || value == "gaussian" || value == "eva" || value == "orthogonal";
   return value == false || value.empty();
+}
+
+std::vector<int32_t> token_ids(const ParsedJson& list, const std::string& source) {
+  if (!list.is_array())
+    reject("{}: trainable_token_indices has {}; expected a list of ids", source, excerpt(list));
+  std::vector<int32_t> ids;
+  for (const ParsedJson& id : list) {
+    ids.push_back(static_cast<int32_t>(
+        whole_number(id, 0, (1 << 24) - 1, source, "an id in trainable_token_indices")));
+  }
+  if (std::set(ids.begin(), ids.end()).size() != ids.size())
+    reject("{}: trainable_token_indices has an id twice", source);
+  return ids;
+}
+
+/// `indices` is a list for the embedding, or else has a list under the name of each module.
+void read_token_indices(const ParsedJson& indices, const std::string& source, PeftConfig& config) {
+  if (indices.is_null()) return;
+  if (!indices.is_object()) {
+    config.embedding_tokens = token_ids(indices, source);
+    return;
+  }
+  for (const auto& [module, list] : indices.items()) {
+    const bool is_head = module.ends_with("lm_head");
+    if (!is_head && !module.ends_with("embed_tokens") && !module.ends_with("wte")) {
+      reject("{}: trainable_token_indices names {}; expected the embedding or the head", source,
+             excerpt(module));
+    }
+    (is_head ? config.head_tokens : config.embedding_tokens) = token_ids(list, source);
+  }
+}
+
+/// PEFT applies a plain list to the embedding, and so also to a head that is tied to it.
+Json token_indices(const Config& config) {
+  const std::span<const int32_t> ids = config.lora.token_rows.ids();
+  Json list = std::vector(ids.begin(), ids.end());
+  if (config.tied) return list;
+  return {{config.arch == Architecture::kGpt2 ? "wte" : "embed_tokens", list}, {"lm_head", list}};
 }
 
 }  // namespace
@@ -67,21 +117,25 @@ PeftConfig read_peft_config(const Path& file) {
                excerpt(value));
     }
     const ParsedJson base = json.value("base_model_name_or_path", ParsedJson());
-    if (!base.is_string() || base.get<std::string>().empty())
+    if (!base.is_string() && !base.is_null())
       reject("{}: base_model_name_or_path must name the adapter's base", source);
-    std::string spec = base;
+    std::string spec = base.is_null() ? "" : base.get<std::string>();
     // As in Transformers, a folder has no revisions.
     const ParsedJson revision = json.value("revision", ParsedJson());
     std::error_code ignored;
-    if (revision.is_string() && revision != "main" && !std::filesystem::exists(spec, ignored))
+    if (!spec.empty() && revision.is_string() && revision != "main" &&
+        !std::filesystem::exists(spec, ignored))
       spec.append("@").append(revision.get<std::string>());
     const ParsedJson targets = json.value("target_modules", ParsedJson());
-    return PeftConfig{
+    PeftConfig config{
         {.rank = whole_number(json.value("r", ParsedJson(8)), 1, 4096, source, "r"),
          .alpha = json.value("lora_alpha", 8.0),
          .rank_stabilized = json.value("use_rslora", false)},
         spec,
         targets.is_array() ? targets.get<std::vector<std::string>>() : std::vector<std::string>()};
+    read_token_indices(json.value("trainable_token_indices", ParsedJson()), source, config);
+    config.ensures_tying = json.value("ensure_weight_tying", ParsedJson()) == true;
+    return config;
   });
 }
 
@@ -96,24 +150,25 @@ void write_peft_config(const Config& config, const std::string& base, const Path
   // PEFT keeps the revision of a model on the hub apart from its id.
   const std::size_t at = base.starts_with('/') ? std::string::npos : base.find('@');
   const auto whole_alpha = static_cast<int64_t>(lora.alpha);
-  write_file(
-      file,
-      to_lines({{"peft_type", "LORA"},
-                {"task_type", "CAUSAL_LM"},
-                {"base_model_name_or_path", base.substr(0, at)},
-                {"revision", at == std::string::npos ? Json() : Json(base.substr(at + 1))},
-                {"r", lora.rank},
-                {"lora_alpha", static_cast<double>(whole_alpha) == lora.alpha ? Json(whole_alpha)
-                                                                              : Json(lora.alpha)},
-                {"use_rslora", lora.rank_stabilized},
-                {"lora_dropout", Json::parse(fmt::format("{}", lora.dropout))},
-                {"target_modules", targets},
-                {"modules_to_save", lora.trains_embeddings
-                                        ? Json::array({is_gpt2 ? "wte" : "embed_tokens", "lm_head"})
-                                        : Json()},
-                {"fan_in_fan_out", is_gpt2},
-                {"bias", "none"},
-                {"inference_mode", true}}));
+  Json json{{"peft_type", "LORA"},
+            {"task_type", "CAUSAL_LM"},
+            {"base_model_name_or_path", base.substr(0, at)},
+            {"revision", at == std::string::npos ? Json() : Json(base.substr(at + 1))},
+            {"r", lora.rank},
+            {"lora_alpha",
+             static_cast<double>(whole_alpha) == lora.alpha ? Json(whole_alpha) : Json(lora.alpha)},
+            {"use_rslora", lora.rank_stabilized},
+            {"lora_dropout", Json::parse(fmt::format("{}", lora.dropout))},
+            {"target_modules", targets},
+            {"modules_to_save", lora.trains_embeddings
+                                    ? Json::array({is_gpt2 ? "wte" : "embed_tokens", "lm_head"})
+                                    : Json()},
+            {"fan_in_fan_out", is_gpt2},
+            {"bias", "none"},
+            {"inference_mode", true}};
+  // PEFT before 0.15 does not know this option, so an adapter that does not need it leaves it out.
+  if (lora.token_rows) json["trainable_token_indices"] = token_indices(config);
+  write_file(file, to_lines(json));
 }
 
 bool is_peft_target(const Parameter& parameter, Architecture arch,

@@ -11,9 +11,12 @@ inline constexpr const char* kAdapterConfigName = "adapter_config.json";
 struct PeftConfig {
   LoraConfig
       lora;  ///< The tensors that are stored say what it adapts, so those members are not set.
-  std::string base;
+  std::string base;  ///< Empty if the file names none.
   /// Empty if `target_modules` is a pattern.
   std::vector<std::string> target_modules;
+  /// `trainable_token_indices`, for the embedding and for the head.
+  std::vector<int32_t> embedding_tokens{}, head_tokens{};
+  bool ensures_tying = false;
 };
 
 /// An option that asks for more than plain LoRA is refused by name.

@@ -26,6 +26,9 @@ class Lister {
     if (!c_.tied)
       add("head", "head", Role::kHead, {c_.vocab, c_.channels}).stored_rows = c_.padded_vocab();
     if (c_.lora) add_adapters();
+    layer_ = kNoLayer;
+    if (c_.lora.token_rows) add_token_rows("wte", Role::kEmbedding);
+    if (c_.lora.token_rows && !c_.tied) add_token_rows("head", Role::kHead);
     return std::move(parameters_);
   }
 
@@ -68,6 +71,13 @@ class Lister {
       for (auto p = first; p != end; ++p)
         add(p->module, p->part, Role::kLoraB, {p->shape[0], c_.lora.rank});
     }
+  }
+
+  void add_token_rows(const std::string& table, Role role) {
+    const TokenRows& tokens = c_.lora.token_rows;
+    Parameter& rows = add(table + "_rows", table, role, {tokens.size(), c_.channels});
+    rows.stored_rows = tokens.padded_size();
+    rows.is_token_rows = true;
   }
 
   void add_norm(const char* module, int64_t size) {
@@ -143,13 +153,16 @@ int64_t Layout::region_of(const Parameter& parameter) {
 ParameterTable::ParameterTable(const Config& model_config, const TrainableFilter& trains)
     : config(model_config), parameters(Lister(config).list()) {
   for (Parameter& parameter : parameters) {
-    const bool is_vocabulary = parameter.module == "wte" || parameter.role == Role::kHead;
-    const bool may_train =
-        !config.lora || parameter.is_adapter() || (config.lora.trains_embeddings && is_vocabulary);
+    const bool may_train = !config.lora || parameter.is_adapter() || parameter.is_token_rows ||
+                           (config.lora.trains_embeddings && parameter.is_vocabulary());
     parameter.trainable = may_train && trains(parameter);
   }
   trainable = lay_out(parameters, true, config.layers);
   frozen = lay_out(parameters, false, config.layers);
+}
+
+const Parameter& ParameterTable::table_of(const Parameter& token_rows) const {
+  return *std::ranges::find(parameters, token_rows.part, &Parameter::module);
 }
 
 std::vector<std::string> ParameterTable::fp8_modules() const {

@@ -35,7 +35,12 @@ struct Parameter {
   bool trainable = true;
   int64_t index = 0;   ///< In the table.
   int64_t offset = 0;  ///< In the flat buffer of the trainable or of the frozen ones, in elements.
+  /// It holds the rows of LoraConfig's `token_rows`, which replace those in the table of its
+  /// `part`.
+  bool is_token_rows = false;
 
+  /// Whether it is the token embedding or the head, with a row for each token.
+  [[nodiscard]] bool is_vocabulary() const { return module == "wte" || module == "head"; }
   [[nodiscard]] bool is_bias() const { return role == Role::kBias || role == Role::kNormBias; }
   [[nodiscard]] bool is_of_norm() const {
     return role == Role::kNormScale || role == Role::kNormBias;
@@ -49,6 +54,7 @@ struct Parameter {
   [[nodiscard]] int64_t stored_size() const { return shape.size() / shape[0] * stored_rows; }
   [[nodiscard]] std::string_view kind() const {
     if (is_adapter()) return role == Role::kLoraA ? "lora_A.weight" : "lora_B.weight";
+    if (is_token_rows) return "token_adapter.trainable_tokens_delta";
     return is_bias() ? "bias" : "weight";
   }
   /// kiln's own, such as "blocks.3.q.weight". Each file format maps parameters to its names.
@@ -86,6 +92,8 @@ struct ParameterTable {
   [[nodiscard]] const Layout& layout_of(const Parameter& parameter) const {
     return parameter.trainable ? trainable : frozen;
   }
+  /// The embedding or the head that a parameter with `is_token_rows` belongs to.
+  [[nodiscard]] const Parameter& table_of(const Parameter& token_rows) const;
   /// The modules that cast to FP8, such as "blocks.3.qkv", in the order of their scales.
   [[nodiscard]] std::vector<std::string> fp8_modules() const;
 

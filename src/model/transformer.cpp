@@ -6,6 +6,7 @@
 #include "ops/cross_entropy.h"
 #include "ops/decode.h"
 #include "ops/embedding.h"
+#include "ops/matmul.h"
 
 namespace kiln {
 namespace {
@@ -35,8 +36,18 @@ Tensor sorted(Executor& executor, const Tensor& ids, int64_t end) {
   return result;
 }
 
+/// Each of LoRA's token rows gets the sum of dy over the places where its token stands.
+void token_rows_backward(Executor& executor, const Weights& w, const Batch& batch, const Tensor& dy,
+                         bool accumulate) {
+  const Tensor& selector = w.buffers.selector;
+  const Tensor one_hot = executor.allocate(dy.shape().with(-1, selector.cols()), selector.dtype());
+  executor.run(Embedding{batch.tokens, selector, {}, one_hot});
+  executor.run(MatmulWeightGrad{one_hot, dy, w.wte_rows.grad, accumulate || w.config().tied});
+}
+
 void embedding_backward(Executor& executor, const Weights& w, const Batch& batch,
                         const Activations& saved, const Tensor& dy, bool accumulate) {
+  if (w.wte_rows.grad) token_rows_backward(executor, w, batch, dy, accumulate);
   // A table that is indexed by ids is only added to. If it is tied, the head has just overwritten
   // it.
   if (!accumulate && !w.config().tied) executor.fill_bytes(w.wte.grad, 0);
@@ -95,7 +106,7 @@ Tensor cross_entropy_backward(Executor& executor, const Weights& w, const Batch&
       head_chunk_rows(hidden.rows(), copies * w.head.value.rows(), least_rows / copies);
   Tensor dx = executor.allocate(hidden.shape(), hidden.dtype());
   // Chunks add up in fp32, so that a bf16 gradient is rounded once however many there are.
-  const Tensor& grad = w.head.grad;
+  const Tensor& grad = w.head_rows.grad ? w.head_rows.grad : w.head.grad;
   const bool widen =
       grad && chunk < hidden.rows() && grad.dtype() != DType::kF32 && !pass.accumulate;
   const Tensor total = widen ? executor.allocate(grad.shape(), DType::kF32) : grad;
@@ -109,7 +120,8 @@ Tensor cross_entropy_backward(Executor& executor, const Weights& w, const Batch&
                       .dx = dx.matrix().slice(first, count),
                       .dweight = total,
                       .vocab = w.config().vocab,
-                      .accumulate = pass.accumulate || first > 0};
+                      .accumulate = pass.accumulate || first > 0,
+                      .selector = w.head_rows.grad ? w.buffers.selector : Tensor()};
     in_fp8 ? executor.run(Fp8HeadLoss{op, in_fp8.columns, in_fp8.scale}) : executor.run(op);
   }
   if (widen) executor.run(Convert{total, grad});

@@ -12,24 +12,6 @@ namespace kiln {
 
 namespace {
 
-/// matrix += scale · b · a
-void add_low_rank(const Tensor& matrix, float scale, const Tensor& b, const Tensor& a) {
-  const int64_t rank = a.rows();
-  const int64_t cols = a.cols();
-#pragma omp parallel for
-  for (int64_t row = 0; row < matrix.rows(); ++row) {
-    // The small terms are summed first, so that the weight is rounded once.
-    std::vector<float> update(cols);
-    for (int64_t r = 0; r < rank; ++r) {
-      const float factor = scale * b.as<float>()[row * rank + r];
-      const float* from = a.as<float>() + r * cols;
-      for (int64_t col = 0; col < cols; ++col) update[col] += factor * from[col];
-    }
-    float* to = matrix.as<float>() + row * cols;
-    std::transform(to, to + cols, update.begin(), to, std::plus());
-  }
-}
-
 WeightSource drawn_weights(const Config& config, uint64_t seed,
                            const std::function<float(const Parameter&)>& deviation_of) {
   return {config, [seed, deviation_of](const Parameter& parameter) {
@@ -92,6 +74,7 @@ WeightSource with_vocab(WeightSource source, int64_t vocab) {
   source.read = [old = ParameterTable(source.config), read = source.read](const Parameter& wanted) {
     Tensor stored = read(old.parameters.at(wanted.index));
     if (stored.shape() == wanted.shape) return stored;
+    if (wanted.shape[0] < stored.rows()) return stored.slice(0, wanted.shape[0]);
     Tensor grown = host_tensor(wanted.shape);
     convert_on_host(stored, grown.slice(0, stored.rows()));
     const std::span<float> values = elements<float>(grown);
@@ -106,21 +89,67 @@ WeightSource with_vocab(WeightSource source, int64_t vocab) {
   return source;
 }
 
-WeightSource merged(const WeightSource& adapted) {
-  std::map<std::pair<int64_t, std::string>, std::vector<Parameter>> adapters;  // A, and then B.
-  for (const Parameter& parameter : ParameterTable(adapted.config).parameters) {
-    if (parameter.is_adapter()) adapters[{parameter.layer, parameter.part}].push_back(parameter);
+Tensor with_rows(const Tensor& table, std::span<const int32_t> tokens, const Tensor& rows) {
+  Tensor result = host_tensor(table.shape());
+  convert_on_host(table, result);
+  for (int64_t i = 0; i < std::ssize(tokens); ++i)
+    convert_on_host(rows.slice(i, 1), result.slice(tokens[i], 1));
+  return result;
+}
+
+WeightSource with_token_rows_from_tables(WeightSource source) {
+  if (!source.config.lora.token_rows) return source;
+  source.read = [all = ParameterTable(source.config), read = source.read](const Parameter& wanted) {
+    if (!wanted.is_token_rows) return read(wanted);
+    const Tensor table = read(all.table_of(wanted));
+    Tensor rows = host_tensor(wanted.shape);
+    int64_t next = 0;
+    for (const int32_t token : all.config.lora.token_rows.ids())
+      convert_on_host(table.slice(token, 1), rows.slice(next++, 1));
+    return rows;
+  };
+  return source;
+}
+
+Tensor plus_low_rank(const Tensor& matrix, float scale, const Tensor& b, const Tensor& a) {
+  Tensor sum = host_tensor(matrix.shape());
+  convert_on_host(matrix, sum);
+  const Tensor left = with_dtype(b, DType::kF32);
+  const Tensor right = with_dtype(a, DType::kF32);
+  const int64_t rank = a.rows();
+  const int64_t cols = a.cols();
+#pragma omp parallel for
+  for (int64_t row = 0; row < sum.rows(); ++row) {
+    // The small terms are summed first, so that the weight is rounded once.
+    std::vector<float> update(cols);
+    for (int64_t r = 0; r < rank; ++r) {
+      const float factor = scale * left.as<float>()[row * rank + r];
+      const float* from = right.as<float>() + r * cols;
+      for (int64_t col = 0; col < cols; ++col) update[col] += factor * from[col];
+    }
+    float* to = sum.as<float>() + row * cols;
+    std::transform(to, to + cols, update.begin(), to, std::plus());
   }
-  const auto scale = static_cast<float>(adapted.config.lora.scale());
-  const auto read = [adapters, scale, read_stored = adapted.read](const Parameter& parameter) {
+  return sum;
+}
+
+WeightSource merged(const WeightSource& adapted) {
+  // A matrix has an A and then a B, and a table has its token rows.
+  std::map<std::pair<int64_t, std::string>, std::vector<Parameter>> updates;
+  for (const Parameter& parameter : ParameterTable(adapted.config).parameters) {
+    if (parameter.is_adapter() || parameter.is_token_rows)
+      updates[{parameter.layer, parameter.part}].push_back(parameter);
+  }
+  const auto read = [updates, lora = adapted.config.lora,
+                     read_stored = adapted.read](const Parameter& parameter) {
     Tensor base = read_stored(parameter);
-    const auto found = adapters.find({parameter.layer, parameter.part});
-    if (!parameter.is_block_matrix() || found == adapters.end()) return base;
-    Tensor sum = host_tensor(base.shape());
-    convert_on_host(base, sum);
-    add_low_rank(sum, scale, with_dtype(read_stored(found->second[1]), DType::kF32),
-                 with_dtype(read_stored(found->second[0]), DType::kF32));
-    return sum;
+    const auto found = updates.find({parameter.layer, parameter.part});
+    if (parameter.is_bias() || found == updates.end()) return base;
+    const std::vector<Parameter>& parts = found->second;
+    if (parameter.is_vocabulary())
+      return with_rows(base, lora.token_rows.ids(), read_stored(parts[0]));
+    return plus_low_rank(base, static_cast<float>(lora.scale()), read_stored(parts[1]),
+                         read_stored(parts[0]));
   };
   return {adapted.config.without_lora(), read, adapted.hf_config};
 }

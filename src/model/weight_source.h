@@ -29,10 +29,20 @@ struct WeightSource {
 /// as the identity and each token as equally likely. The others keep the scale of their inputs.
 [[nodiscard]] WeightSource zero_initialised(const Config& config, uint64_t seed);
 
-/// The same model with more tokens. Each new row is the mean of the old ones, so that a new token
-/// starts out unremarkable, and the old ones' probabilities hardly change.
+/// The same model with more tokens, or without its last ones. Each new row is the mean of the old
+/// ones, so that a new token starts out unremarkable, and the old ones' probabilities hardly
+/// change.
 [[nodiscard]] WeightSource with_vocab(WeightSource source, int64_t vocab);
 
+/// A copy of a host table in fp32, in which `rows` have replaced those of these tokens.
+[[nodiscard]] Tensor with_rows(const Tensor& table, std::span<const int32_t> tokens,
+                               const Tensor& rows);
+/// The same model, whose `token_rows` start as they are in its embedding and its head.
+[[nodiscard]] WeightSource with_token_rows_from_tables(WeightSource source);
+
+/// matrix + scale · b · a, for host tensors, in fp32.
+[[nodiscard]] Tensor plus_low_rank(const Tensor& matrix, float scale, const Tensor& b,
+                                   const Tensor& a);
 /// The model without adapters that gives the same results: each W becomes W + scale · B · A, in
 /// fp32.
 [[nodiscard]] WeightSource merged(const WeightSource& adapted);

@@ -4,6 +4,8 @@
 #include <map>
 
 #include "core/check.h"
+#include "core/host_tensor.h"
+#include "ops/convert.h"
 #include "ops/dequantize.h"
 #include "ops/fp8.h"
 
@@ -60,6 +62,13 @@ QuantizedMatrix quantized_at(const Weights& weights, int64_t offset, const Shape
   return {
       all.codes.slice(code_bytes(first, format_of(all)), code_bytes(shape.size(), format_of(all))),
       all.scales.slice(first / kQuantizationBlock, shape.size() / kQuantizationBlock), shape};
+}
+
+Tensor selector_on_host(const TokenRows& tokens, const Shape& shape) {
+  Tensor selector = host_tensor(shape);
+  int64_t row = 0;
+  for (const int32_t token : tokens.ids()) selector.as<float>()[token * shape[1] + row++] = 1;
+  return selector;
 }
 
 /// Hands out the table's modules by name, each once.
@@ -170,6 +179,12 @@ Weights::Buffers Weights::Buffers::allocate(const Executor& executor, const Para
   return buffers;
 }
 
+void Weights::Buffers::set_grads(const Executor& executor, const Config& config, Tensor gradients) {
+  grads = std::move(gradients);
+  if (const TokenRows& tokens = config.lora.token_rows; grads && tokens)
+    selector = executor.allocate({config.padded_vocab(), tokens.padded_size()}, dtype);
+}
+
 Weights::Weights(ParameterTable parameter_table, Buffers memory)
     : table(std::move(parameter_table)), buffers(std::move(memory)) {
   const Config& c = table.config;
@@ -177,6 +192,8 @@ Weights::Weights(ParameterTable parameter_table, Buffers memory)
   wte = modules.linear(kNoLayer, "wte").weight;
   wpe = modules.linear(kNoLayer, "wpe").weight;
   head = c.tied ? wte : modules.linear(kNoLayer, "head").weight;
+  wte_rows = modules.linear(kNoLayer, "wte_rows").weight;
+  head_rows = c.tied ? wte_rows : modules.linear(kNoLayer, "head_rows").weight;
   for (int64_t layer = 0; layer < c.layers; ++layer) {
     blocks.push_back({.layer = layer,
                       .norm1 = modules.norm(layer, "norm1"),
@@ -205,6 +222,8 @@ void Weights::clear(const Executor& executor) const {
        {buffers.trainable.flat, buffers.trainable.fp32_vectors, buffers.frozen.flat,
         buffers.frozen.fp32_vectors, buffers.grads, buffers.fp8.scales, buffers.fp8.amax})
     executor.fill_bytes(tensor, 0);
+  if (const Tensor& selector = buffers.selector)
+    executor.upload(selector_on_host(config().lora.token_rows, selector.shape()), selector);
   if (!buffers.frequencies) return;
   std::vector<float> values = rope_frequencies(config().rope, config().head_size);
   executor.upload({values.data(), buffers.frequencies.shape(), DType::kF32}, buffers.frequencies);
@@ -212,6 +231,12 @@ void Weights::clear(const Executor& executor) const {
 
 void Weights::upload(const Executor& executor, const Parameter& parameter,
                      const Tensor& host) const {
+  if (parameter.is_token_rows) {
+    const Tensor frozen = (*this)[table.table_of(parameter)].value;
+    int64_t row = 0;
+    for (const int32_t token : config().lora.token_rows.ids())
+      executor.upload(host.slice(row++, 1), frozen.slice(token, 1));
+  }
   if (!buffers.quantized || !parameter.is_block_matrix()) {
     executor.upload(host, (*this)[parameter].value);
     return;
@@ -222,6 +247,18 @@ void Weights::upload(const Executor& executor, const Parameter& parameter,
   executor.upload(from.scales, to.scales);
 }
 
+void Weights::place_token_rows(Executor& executor) const {
+  const std::span<const int32_t> ids = config().lora.token_rows.ids();
+  // Tokens with consecutive ids move together.
+  for (int64_t first = 0, count = 1; first < std::ssize(ids); first += count) {
+    count = 1;
+    while (first + count < std::ssize(ids) && ids[first + count] == ids[first] + count) ++count;
+    executor.run(Convert{wte_rows.value.slice(first, count), wte.value.slice(ids[first], count)});
+    if (config().tied) continue;
+    executor.run(Convert{head_rows.value.slice(first, count), head.value.slice(ids[first], count)});
+  }
+}
+
 Weights load_weights(const Executor& executor, const WeightSource& source, DType dtype,
                      const LoadOptions& options) {
   const ParameterTable table(source.config, options.trains);
@@ -230,8 +267,9 @@ Weights load_weights(const Executor& executor, const WeightSource& source, DType
   buffers.dtype = dtype;
   buffers.trainable = Storage::allocate(executor, table.trainable, dtype);
   if (!options.frozen_in_bf16)
-    buffers.grads =
-        allocate_any(executor, table.trainable.size(), options.grad_dtype.value_or(dtype));
+    buffers.set_grads(
+        executor, table.config,
+        allocate_any(executor, table.trainable.size(), options.grad_dtype.value_or(dtype)));
   Weights weights(table, buffers);
   if (executor.dry()) return weights;
   weights.clear(executor);

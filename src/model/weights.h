@@ -99,10 +99,15 @@ struct Weights {
     Tensor frequencies{};
     /// If the frozen blocks' matrices are quantised, they are here, and `frozen` ends before them.
     QuantizedMatrix quantized{};
+    /// For training LoRA's token rows: (vocabulary, rows), with a 1 where a token meets its own
+    /// row. A product with it picks their share of a gradient.
+    Tensor selector{};
 
-    /// Allocates all but the trainable parameters and their gradients.
+    /// Allocates all but the trainable parameters, their gradients and the selector.
     [[nodiscard]] static Buffers allocate(const Executor& executor, const ParameterTable& table,
                                           DType dtype, bool in_fp8);
+    /// Takes the trainable parameters' gradients, and allocates the selector if they need it.
+    void set_grads(const Executor& executor, const Config& config, Tensor gradients);
   };
 
   Weights(ParameterTable parameter_table, Buffers memory);
@@ -114,11 +119,15 @@ struct Weights {
   /// Zeroes all buffers, and fills in what is not a parameter.
   void clear(const Executor& executor) const;
   void upload(const Executor& executor, const Parameter& parameter, const Tensor& host) const;
+  /// Copies LoRA's token rows into the frozen embedding and head, which are all that the forward
+  /// pass reads. It must follow each change of those rows.
+  void place_token_rows(Executor& executor) const;
 
   ParameterTable table;
   Buffers buffers;
   Param wte, wpe;
-  Param head;  ///< The same as `wte` if they are tied.
+  Param head;                 ///< The same as `wte` if they are tied.
+  Param wte_rows, head_rows;  ///< LoRA's token rows, if there are any. They are tied likewise.
   std::vector<Block> blocks;
   Norm final_norm;
 };

@@ -20,6 +20,11 @@ bool head_loss_with(DType of_logits, Call& call, const HeadLoss& op) {
     executor.run(Convert{logits, dlogits});
   }
   executor.run(MatmulInputGrad{dlogits, op.weight, op.dx});
+  if (op.selector) {
+    const Tensor selected = call.scratch({op.x.rows(), op.selector.cols()}, op.x.dtype());
+    executor.run(MatmulInputGrad{dlogits, op.selector, selected});
+    dlogits = selected;
+  }
   if (op.dweight) executor.run(MatmulWeightGrad{dlogits, op.x, op.dweight, op.accumulate});
   return true;
 }
@@ -33,9 +38,10 @@ bool without_fp8(Call& call, const Fp8HeadLoss& op) {
 }
 
 const Registration<Variant> kVariants([] {
-  return in_tier(Tier::kUnfused,
-                 {variant("unfused", head_loss, {"vocab", "no dweight", "accumulate"}),
-                  variant("unfused", without_fp8, {"vocab", "no dweight", "accumulate"})});
+  return in_tier(
+      Tier::kUnfused,
+      {variant("unfused", head_loss, {"vocab", "no dweight", "accumulate", "selector"}),
+       variant("unfused", without_fp8, {"vocab", "no dweight", "accumulate", "selector"})});
 });
 
 }  // namespace

@@ -24,11 +24,14 @@ struct CrossEntropy {
 };
 
 /// CrossEntropy on x · weightᵀ, with the gradients of Σ loss_weights · losses. No logits are kept.
+/// With a `selector` (weight's rows, n), dweight is selectorᵀ times the weight's gradient, so that
+/// a few rows can train for a small part of the cost.
 struct HeadLoss {
   static constexpr std::string_view kName = "head";
   Tensor x{}, weight{}, targets{}, loss_weights{}, losses{}, dx{}, dweight{};
   int64_t vocab = 0;
   bool accumulate = false;
+  Tensor selector{};
 
   auto fields() {
     return std::array{in("x", x),
@@ -39,10 +42,11 @@ struct HeadLoss {
                       out("dx", dx),
                       out("dweight", dweight, accumulate),
                       setting("vocab", vocab),
-                      setting("accumulate", accumulate)};
+                      setting("accumulate", accumulate),
+                      optional(in("selector", selector))};
   }
   [[nodiscard]] double flops() const {
-    return (dweight ? 3 : 2) * matmul_flops(x.size(), weight.rows());
+    return (dweight && !selector ? 3 : 2) * matmul_flops(x.size(), weight.rows());
   }
   /// The logits are rounded, then their gradient, and then the scaled x.
   static int roundings(std::string_view output) { return output == "losses" ? 1 : 3; }

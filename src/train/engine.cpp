@@ -62,7 +62,7 @@ Engine::Engine(const Compute& compute, const WeightSource& initial, const StepSe
     }
   }
   state_.optimizer.round_to_nearest(executor());
-  state_.optimizer.all_gather_weights(executor());
+  state_.publish_weights(executor());
   for (Slot& slot : slots_) {
     slot.input = backend_.allocate_staging(state_.input.shape(), DType::kI32);
     slot.losses = backend_.allocate_staging(state_.losses.shape(), DType::kF32);
@@ -167,7 +167,7 @@ void Engine::restore(const Snapshot& snapshot) {
         state_.optimizer.load(executor(), part, parameter, stored.read(parameter));
     }
   }
-  state_.optimizer.all_gather_weights(executor());
+  state_.publish_weights(executor());
   queued_ = snapshot.steps;
   const auto upload = [&](std::vector<float> values, const Tensor& to) {
     backend_.upload({values.data(), {std::ssize(values)}, DType::kF32}, to);

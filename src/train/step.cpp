@@ -13,7 +13,7 @@ Weights weights_of(const Optimizer& optimizer, const Compute& compute, const Exe
   Weights::Buffers buffers =
       Weights::Buffers::allocate(executor, table, compute.dtype, compute.fp8);
   buffers.trainable = optimizer.weights();
-  buffers.grads = optimizer.grads();
+  buffers.set_grads(executor, table.config, optimizer.grads());
   return {table, buffers};
 }
 
@@ -98,8 +98,13 @@ void TrainingState::step(Executor& executor) const {
                             .checked_norm = checked_norm,
                             .limits = settings.outliers});
   optimizer.update(executor, checked_norm, clock);
-  optimizer.all_gather_weights(executor);
+  publish_weights(executor);
   if (fp8) executor.run(Fp8Rescale{partition.stack(executor, fp8.amax), fp8.scales, kHistoryKept});
+}
+
+void TrainingState::publish_weights(Executor& executor) const {
+  optimizer.all_gather_weights(executor);
+  weights.place_token_rows(executor);
 }
 
 void TrainingState::warm_up(Executor& executor) const {

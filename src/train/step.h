@@ -41,6 +41,8 @@ struct TrainingState {
 
   /// One whole step, on `input`.
   void step(Executor& executor) const;
+  /// Hands the optimizer's weights to the model, on every rank.
+  void publish_weights(Executor& executor) const;
   /// Runs each kind of op in a step, but changes no weight and involves no other rank.
   void warm_up(Executor& executor) const;
   /// Finds FP8's scales from each rank's first micro-batch.
