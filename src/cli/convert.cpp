@@ -1,5 +1,8 @@
+#include <algorithm>
+
 #include "cli/flags.h"
 #include "formats/checkpoint.h"
+#include "formats/hf_config.h"
 #include "formats/llmc_model.h"
 #include "infer/export_gguf.h"
 #include "system/json.h"
@@ -8,10 +11,8 @@ namespace kiln::cli {
 namespace {
 
 struct ConvertFlags {
-  std::string model, to, out;
+  std::string model, base, to, out, dtype;
   TextSettings text;
-  gguf::Dtype dtype = gguf::Dtype::kF16;
-  bool has_dtype = false;
   int64_t seed = 0;
   bool json = false;
 };
@@ -32,23 +33,42 @@ void print_check(const ExportCheck& check, const ConvertFlags& flags) {
       flags.out, check.largest_difference, check.divergence, check.same_choices, check.tokens);
 }
 
-TokenizerUse tokenizer_use(const std::string& format) {
-  if (format == "gguf") return TokenizerUse::kEncoding;
-  return format == "hf" ? TokenizerUse::kDecoding : TokenizerUse::kIds;
+TokenizerUse tokenizer_use(const ConvertFlags& flags) {
+  // With less than kEncoding, GPT-2's tokenizer is left out if it cannot be had offline.
+  if (flags.to == "gguf" || (flags.to == "hf" && flags.text.tokenizer == "gpt2"))
+    return TokenizerUse::kEncoding;
+  return flags.to == "hf" ? TokenizerUse::kDecoding : TokenizerUse::kIds;
+}
+
+gguf::Dtype gguf_dtype(const std::string& name) {
+  if (name.empty()) return gguf::Dtype::kF16;
+  return static_cast<gguf::Dtype>(std::ranges::find(gguf::kDtypeNames, name) -
+                                  gguf::kDtypeNames.begin());
+}
+
+HfDtype hf_dtype(const std::string& name, const WeightSource& weights) {
+  if (name == "f32") return HfDtype::kF32;
+  if (!name.empty()) return name == "f16" ? HfDtype::kF16 : HfDtype::kBf16;
+  if (!weights.hf_config.empty()) return export_dtype(weights.hf_config);
+  // An llm.c file has no config, and one dtype for all tensors. The last is a small one.
+  const Tensor last = weights.read(ParameterTable(weights.config).parameters.back());
+  return last.dtype() == DType::kBF16 ? HfDtype::kBf16 : HfDtype::kF32;
 }
 
 int run_convert(const ConvertFlags& flags) {
-  if (flags.has_dtype && flags.to != "gguf") reject("--dtype needs --to gguf");
+  if (!flags.dtype.empty() && flags.to.starts_with("llmc"))
+    reject("--dtype needs --to hf or --to gguf; {} names its own", flags.to);
+  if (flags.dtype == "q8_0" && flags.to != "gguf") reject("--dtype q8_0 needs --to gguf");
   reject_if_taken(flags.out);
-  ModelSource source(flags.model);
-  const Tokenizer tokenizer = flags.text.tokenizer_for(source, tokenizer_use(flags.to));
+  ModelSource source(flags.model, flags.base);
+  const Tokenizer tokenizer = flags.text.tokenizer_for(source, tokenizer_use(flags));
   const WeightSource weights = source.weights(flags.seed);
   if (flags.to == "gguf") {
-    print_check(export_gguf(weights, tokenizer, flags.dtype, flags.out), flags);
+    print_check(export_gguf(weights, tokenizer, gguf_dtype(flags.dtype), flags.out), flags);
     return 0;
   }
   if (flags.to == "hf") {
-    write_model_folder(weights, tokenizer, flags.out);
+    write_model_folder(weights, tokenizer, flags.out, hf_dtype(flags.dtype, weights));
   } else {
     write_llmc_model(weights, flags.to == "llmc-bf16" ? DType::kBF16 : DType::kF32, flags.out);
   }
@@ -65,14 +85,11 @@ void add_convert(Command& program) {
       [flags] { return run_convert(*flags); });
   command.section("The model and the format");
   command.text("--model", flags->model, kModelHelp);
+  command.text("--base", flags->base, kBaseHelp);
   command.choice("--to", flags->to, {"hf", "gguf", "llmc-fp32", "llmc-bf16"}, "The format");
   command.text("--out", flags->out, "A new folder for hf, or else a new file");
-  Setting dtype = Setting::choice("--dtype", flags->dtype, gguf::kDtypeNames);
-  dtype.set = [flags, set = dtype.set](const Setting::Values& values) {
-    flags->has_dtype = true;
-    set(values);
-  };
-  command.settings({dtype}, {{"--dtype", "How a GGUF file stores the matrices"}});
+  command.choice("--dtype", flags->dtype, {gguf::kDtypeNames.begin(), gguf::kDtypeNames.end()},
+                 "How the weights are stored. Default: the model's own for hf, and f16 for gguf");
   declare_tokenizer(command, flags->text);
   command.number("--seed", flags->seed, {0, INT64_MAX}, "For a preset's or a shape's weights");
   declare_json(command, flags->json);

@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "cli/stop_signals.h"
 #include "distributed/cores.h"
 #include "system/log.h"
 
@@ -47,9 +48,10 @@ void restart_with_short_spins(int argc, char** argv, char** environment) {
     restart_with_short_spins;
 
 /// A new file gets the lowest free descriptor. If that were stderr's, messages would end up in it.
+/// The stand-ins are read-only, so that a result written to a closed stdout is still an error.
 void fill_standard_descriptors() {
   for (const int descriptor : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
-    if (fcntl(descriptor, F_GETFD) < 0) open("/dev/null", O_RDWR);
+    if (fcntl(descriptor, F_GETFD) < 0) open("/dev/null", O_RDONLY);
   }
 }
 
@@ -58,6 +60,7 @@ void fill_standard_descriptors() {
 void set_up_process() {
   fill_standard_descriptors();
   log_to_stderr();
+  clean_up_on_signals();
   std::signal(SIGXFSZ, SIG_IGN);  // So that a file size limit is an error like a full disk.
   distributed::split_cores_among(1, 1);
 }

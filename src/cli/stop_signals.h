@@ -5,6 +5,9 @@
 
 namespace kiln::cli {
 
+/// From now on, a signal that ends the process first removes its unfinished outputs.
+void clean_up_on_signals();
+
 /// While this object lives, SIGINT, SIGTERM, SIGHUP and SIGPIPE are recorded instead of ending the
 /// process, so that training can save first. A second SIGINT ends the process at once.
 class StopSignals {

@@ -1,12 +1,17 @@
 #include "formats/adapter_base.h"
 
+#include <mutex>
+
+#include "formats/checksums.h"
 #include "formats/hf_names.h"
+#include "formats/peft_config.h"
 #include "system/json.h"
 
 namespace kiln {
 namespace {
 
 constexpr int kVersion = 1;
+constexpr std::string_view kCopyPrefix = "base_";
 
 /// The CRC-32 of the CRC-32s of its pieces, so that all cores can take part.
 uint32_t checksum_of(const Tensor& tensor) {
@@ -20,6 +25,34 @@ uint32_t checksum_of(const Tensor& tensor) {
 }
 
 }  // namespace
+
+bool is_base_copy(const Path& folder) {
+  const std::string name = folder.filename();
+  return name.starts_with(kCopyPrefix) && name.size() == kCopyPrefix.size() + 8 &&
+         status_of(folder / kChecksumsName);
+}
+
+std::string name_for_base_copy(const Path& folder) {
+  if (is_base_copy(folder)) return folder.filename();
+  return fmt::format("{}{:08x}", kCopyPrefix, crc32_of(MappedFile(folder / kChecksumsName).text()));
+}
+
+std::string base_named_by(const Path& adapter) {
+  const std::string named = read_peft_config(adapter / kAdapterConfigName).base;
+  const Path beside = std::filesystem::canonical(adapter).parent_path() / Path(named).filename();
+  return is_base_copy(beside) ? beside.string() : named;
+}
+
+AdapterBase AdapterBase::kept_in(const Path& run) const {
+  if (!write_copy) return *this;
+  // A checkpoint and a best model may be written at the same time.
+  static std::mutex copying;
+  const std::scoped_lock lock(copying);
+  AdapterBase kept = *this;
+  kept.name = run / copy_name;
+  if (!is_base_copy(kept.name)) write_copy(kept.name);
+  return kept;
+}
 
 AdapterBase AdapterBase::read(const Path& folder, std::string name) {
   AdapterBase base{std::move(name)};

@@ -1,13 +1,15 @@
 #include "formats/checkpoint.h"
 
-#include <ranges>
+#include <algorithm>
 #include <set>
 
 #include "core/parse.h"
 #include "data/paths.h"
+#include "formats/best_model.h"
 #include "formats/hf_model.h"
 #include "formats/hf_names.h"
 #include "formats/peft.h"
+#include "formats/run_files.h"
 #include "model/weights.h"
 #include "ops/outlier_check.h"
 #include "system/json.h"
@@ -20,9 +22,6 @@ namespace fs = std::filesystem;
 using Part = Snapshot::Part;
 
 constexpr int kFormatVersion = 1;
-constexpr std::string_view kStepPrefix = "step_";
-constexpr const char* kStateName = "training_state.json";
-constexpr const char* kOptimizerName = "optimizer.safetensors";
 
 /// A tensor's name in the optimizer's file.
 std::string key_of(Part part, const Parameter& parameter, Architecture arch) {
@@ -30,35 +29,20 @@ std::string key_of(Part part, const Parameter& parameter, Architecture arch) {
   return kPrefixes.at(static_cast<std::size_t>(part)) + hf_name(parameter, arch).name;
 }
 
-void write_folder(const Path& folder, const std::function<void(const Path&)>& fill) {
-  reject_if_taken(folder);
-  Path whole = fs::weakly_canonical(fs::absolute(folder));
-  if (!whole.has_filename()) whole = whole.parent_path();
-  const Path partial = partial_name(whole);
-  try {
-    fill(partial);
-    fs::rename(partial, whole);
-  } catch (...) {
-    std::error_code ignored;
-    fs::remove_all(partial, ignored);
-    throw;
-  }
-  sync_to_disk(whole.parent_path());
-}
-
-void write_model_files(const WeightSource& weights, const Tokenizer& tokenizer,
-                       const Path& folder) {
-  write_hf_model(
-      weights,
-      {tokenizer.bos_token().value_or(tokenizer.document_start()), tokenizer.end_of_text()},
-      folder);
+void write_model_files(const WeightSource& weights, const Tokenizer& tokenizer, const Path& folder,
+                       std::optional<HfDtype> dtype = {}) {
+  std::optional<BoundaryTokens> tokens;
+  // A tokenizer of bare ids only guesses at these tokens, so the model's own config knows better.
+  if (tokenizer.has_token_bytes() || weights.hf_config.empty())
+    tokens = {tokenizer.bos_token().value_or(tokenizer.document_start()), tokenizer.end_of_text()};
+  write_hf_model(weights, tokens, folder, dtype);
   tokenizer.save(folder);
 }
 
 void write_trained_files(const WeightSource& weights, const AdapterBase& base,
                          const Tokenizer& tokenizer, const Path& folder) {
   if (weights.config.lora) {
-    write_peft_adapter(weights, base, folder);
+    write_peft_adapter(weights, base.kept_in(folder.parent_path()), folder);
     tokenizer.save(folder);
   } else {
     write_model_files(weights, tokenizer, folder);
@@ -70,31 +54,13 @@ void write_optimizer(const Snapshot& snapshot, const Path& path) {
   for (const Part part : snapshot.parts()) {
     for (const Parameter& parameter : snapshot.table.parameters) {
       if (part == Part::kMaster || !parameter.trainable) continue;
+      const bool is_bf16 = part == Part::kRounded || snapshot.moment_dtype == DType::kBF16;
       tensors.push_back({key_of(part, parameter, snapshot.config().arch), parameter.shape,
                          [&, part] { return snapshot.read(part, parameter); },
-                         part == Part::kRounded ? DType::kBF16 : snapshot.moment_dtype});
+                         is_bf16 ? HfDtype::kBf16 : HfDtype::kF32});
     }
   }
   write_safetensors(tensors, path);
-}
-
-/// "CRC-32 SIZE NAME"
-std::string checksum_line(const Path& path) {
-  constexpr std::size_t kPiece = 4 << 20;
-  const MappedFile file(path);
-  uint32_t sum = 0;
-  for (std::size_t first = 0; first < file.text().size(); first += kPiece) {
-    sum = crc32_of(file.text().substr(first, kPiece), sum);
-    file.release_pages();
-  }
-  return fmt::format("{:08x} {} {}", sum, file.size(), path.filename().string());
-}
-
-void write_checksums(const Path& folder) {
-  std::string lines;
-  for (const Path& path : std::set<Path>(fs::directory_iterator(folder), {}))
-    lines += checksum_line(path) + "\n";
-  write_file(folder / kChecksumsName, lines);
 }
 
 /// The stored amax histories, in the order of the table's modules. None if some module has none.
@@ -132,13 +98,13 @@ WeightSource open_own_adapter(const Path& folder, const AdapterBase& base) {
 }
 
 Snapshot snapshot_from(const ParsedJson& state, const Path& folder, const AdapterBase& base) {
-  const std::string source = folder / kStateName;
+  const std::string source = folder / kTrainingStateName;
   if (state.at("version") != kFormatVersion) {
     reject("{} has version {}, and this kiln reads {}; use a newer kiln", source,
            excerpt(state.at("version")), kFormatVersion);
   }
-  const WeightSource model =
-      is_adapter_folder(folder) ? open_own_adapter(folder, base) : open_hf_model(folder);
+  const WeightSource model = is_adapter_folder(folder) ? open_own_adapter(folder, base)
+                                                       : open_hf_model(folder, Context::kAsWritten);
   const Architecture arch = model.config.arch;
   const auto optimizer = std::make_shared<SafetensorsReader>(std::vector{folder / kOptimizerName});
   const ParameterTable table(model.config);
@@ -168,12 +134,23 @@ Snapshot snapshot_from(const ParsedJson& state, const Path& folder, const Adapte
   return snapshot;
 }
 
+/// Returns the length of the run's schedule. No checkpoint lies beyond it, whatever a folder's
+/// name.
+int64_t last_step_of(const Path& run) {
+  try {
+    const std::vector<std::string> steps = read_run_settings(run).flags["--steps"];
+    return parse_exactly<int64_t>(steps.empty() ? "" : steps[0]).value_or(INT64_MAX);
+  } catch (const InputError&) {
+    return INT64_MAX;
+  }
+}
+
 }  // namespace
 
-void write_model_folder(const WeightSource& weights, const Tokenizer& tokenizer,
-                        const Path& folder) {
+void write_model_folder(const WeightSource& weights, const Tokenizer& tokenizer, const Path& folder,
+                        HfDtype dtype) {
   write_folder(folder,
-               [&](const Path& partial) { write_model_files(weights, tokenizer, partial); });
+               [&](const Path& partial) { write_model_files(weights, tokenizer, partial, dtype); });
 }
 
 void write_checkpoint(const Checkpoint& checkpoint, const Tokenizer& tokenizer,
@@ -183,7 +160,7 @@ void write_checkpoint(const Checkpoint& checkpoint, const Tokenizer& tokenizer,
     write_trained_files(snapshot.weights(), checkpoint.base, tokenizer, partial);
     write_optimizer(snapshot, partial / kOptimizerName);
     write_file(
-        partial / kStateName,
+        partial / kTrainingStateName,
         to_line({{"format", "kiln-checkpoint"},
                  {"version", kFormatVersion},
                  {"step", snapshot.steps},
@@ -207,30 +184,44 @@ void write_model_copy(const WeightSource& weights, const AdapterBase& base,
   });
 }
 
+void link_model_copy(const Path& source, const WeightSource& weights, const Tokenizer& tokenizer,
+                     const Path& folder) {
+  try {
+    write_folder(folder, [&](const Path& partial) {
+      std::string list;
+      for (const auto& [name, line] : read_checksums(source)) {
+        if (name == kTrainingStateName || name == kOptimizerName || name == kBestName) continue;
+        fs::create_hard_link(source / name, partial / name);
+        list += line + "\n";
+      }
+      write_file(partial / kChecksumsName, list);
+    });
+  } catch (const std::exception&) {
+    write_model_copy(weights, {}, tokenizer, {}, folder);
+  }
+}
+
 Checkpoint read_checkpoint(const Path& folder) {
-  const MappedFile file(folder / kStateName);
+  const MappedFile file(folder / kTrainingStateName);
   return read_json_object(file.text(), file.name(), [&](const ParsedJson& state) {
-    const AdapterBase base =
-        is_adapter_folder(folder)
-            ? AdapterBase::read(folder, read_peft_config(folder / kAdapterConfigName).base)
-            : AdapterBase();
+    const AdapterBase base = is_adapter_folder(folder)
+                                 ? AdapterBase::read(folder, base_named_by(folder))
+                                 : AdapterBase();
     return Checkpoint{snapshot_from(state, folder, base), state.at("notes").dump(), base};
   });
 }
 
 std::optional<std::string> damage_in(const Path& folder, Need need) {
   if (need == Need::kModel && !fs::exists(folder / kChecksumsName)) return std::nullopt;
-  const std::set<std::string> of_training{kStateName, kOptimizerName};
+  const std::set<std::string> of_training{kTrainingStateName, kOptimizerName};
   std::set<std::string> unlisted{kHfConfigName, kHfWeightsName};
   try {
-    const MappedFile list(folder / kChecksumsName);
+    const std::map<std::string, std::string> lines = read_checksums(folder);
     // The list decides what the folder is, and not a file that someone has put beside it.
-    if (list.text().find(kAdapterConfigName) != std::string_view::npos)
+    if (lines.contains(kAdapterConfigName))
       unlisted = {kAdapterConfigName, kAdapterWeightsName, kAdapterBaseName};
     if (need == Need::kTrainingState) unlisted.insert(of_training.begin(), of_training.end());
-    for (std::string_view rest = list.text(); !rest.empty();) {
-      const std::string_view line = take_line(rest);
-      const std::string name = Path(line.substr(line.rfind(' ') + 1)).filename();
+    for (const auto& [name, line] : lines) {
       unlisted.erase(name);
       if (need == Need::kModel && of_training.contains(name)) continue;
       if (const std::string found = checksum_line(folder / name); found != line) {
@@ -249,19 +240,38 @@ Path checkpoint_path(const Path& run, int64_t steps) {
 }
 
 std::map<int64_t, Path> checkpoints_in(const Path& run) {
-  return numbered_entries(run, kStepPrefix);
+  std::map<int64_t, Path> all = numbered_entries(run, kStepPrefix);
+  std::erase_if(all, [](const auto& entry) {
+    const auto exists = [&](const char* name) {
+      return status_of(entry.second / name).has_value();
+    };
+    const std::array names{kHfConfigName, kAdapterConfigName, kTrainingStateName, kChecksumsName};
+    // One that a live run has just removed stays in the list, so that the caller looks again.
+    return std::ranges::none_of(names, exists) && fs::exists(fs::symlink_status(entry.second));
+  });
+  return all;
 }
 
 std::optional<Path> newest_whole_checkpoint(const Path& run, Need need) {
-  const std::map<int64_t, Path> all = checkpoints_in(run);
-  for (const auto& [step, folder] : std::views::reverse(all)) {
+  const auto list = [&] {
+    std::map<int64_t, Path> all = checkpoints_in(run);
+    if (need == Need::kModel) all.erase(all.upper_bound(last_step_of(run)), all.end());
+    return all;
+  };
+  std::map<int64_t, Path> left = list();
+  if (left.empty()) return std::nullopt;
+  while (!left.empty()) {
+    const Path folder = left.extract(std::prev(left.end())).mapped();
     const std::optional<std::string> damage = damage_in(folder, need);
+    if (!fs::exists(fs::symlink_status(folder))) {
+      left = list();  // A live run has removed the folder, and so has a newer one.
+      continue;
+    }
     if (!damage) return folder;
-    log_line(fmt::format("kiln: warning: passing over {}, which is damaged: {}", folder.string(),
-                         *damage));
+    notice_once(
+        fmt::format("warning: passing over {}, which is damaged: {}", folder.string(), *damage));
   }
-  if (!all.empty()) reject("{}: all of its checkpoints are damaged", run.string());
-  return std::nullopt;
+  reject("{}: all of its checkpoints are damaged", run.string());
 }
 
 }  // namespace kiln

@@ -4,17 +4,21 @@
 #include <optional>
 
 #include "formats/adapter_base.h"
+#include "formats/checksums.h"
+#include "formats/hf_dtype.h"
 #include "model/snapshot.h"
 #include "tokenizer/tokenizer.h"
 
 namespace kiln {
 
-inline constexpr const char* kChecksumsName = "checksums.txt";
+inline constexpr std::string_view kStepPrefix = "step_";
+inline constexpr const char* kTrainingStateName = "training_state.json";
+inline constexpr const char* kOptimizerName = "optimizer.safetensors";
 
 /// Writes a model and its tokenizer as a Hugging Face folder, which must not exist or be empty.
 /// The folder takes its name only when it is whole and on the disk.
-void write_model_folder(const WeightSource& weights, const Tokenizer& tokenizer,
-                        const Path& folder);
+void write_model_folder(const WeightSource& weights, const Tokenizer& tokenizer, const Path& folder,
+                        HfDtype dtype = HfDtype::kF32);
 
 struct Checkpoint {
   Snapshot snapshot;
@@ -27,6 +31,11 @@ void write_checkpoint(const Checkpoint& checkpoint, const Tokenizer& tokenizer, 
 /// The same with no training state, and with further files.
 void write_model_copy(const WeightSource& weights, const AdapterBase& base,
                       const Tokenizer& tokenizer, const NamedTexts& files, const Path& folder);
+/// Makes a second folder with the model that `source` has, without its training state. The files
+/// are hard links. If `source` is gone or on another file system, `weights` and `tokenizer`, which
+/// were opened from it, are written anew.
+void link_model_copy(const Path& source, const WeightSource& weights, const Tokenizer& tokenizer,
+                     const Path& folder);
 /// Reads the tensors only when the snapshot is asked for them.
 [[nodiscard]] Checkpoint read_checkpoint(const Path& folder);
 
@@ -37,7 +46,7 @@ enum class Need : uint8_t { kModel, kTrainingState };
 
 /// Where a run keeps its checkpoint after `steps` steps.
 [[nodiscard]] Path checkpoint_path(const Path& run, int64_t steps);
-/// By step.
+/// By step. An entry that has a checkpoint's name but none of its files is left out.
 [[nodiscard]] std::map<int64_t, Path> checkpoints_in(const Path& run);
 /// Warns of each damaged one that it passes over, and rejects a run that has only such.
 [[nodiscard]] std::optional<Path> newest_whole_checkpoint(const Path& run, Need need);

@@ -10,6 +10,8 @@ namespace {
 
 using enum Architecture;
 
+constexpr const char* kExportDtypeField = "kiln_export_dtype";
+
 /// The fields of one JSON object, where null counts as absent.
 class Fields {
  public:
@@ -180,7 +182,15 @@ Config llama_from(const Fields& f, Architecture arch) {
   return config;
 }
 
-Config config_from(const Fields& f) {
+/// Model cards tell users to add YaRN to the config, and to leave max_position_embeddings as it is.
+void extend_context(Config& config) {
+  constexpr double kLongest = 1 << 24;
+  if (config.rope.scaling != RopeScaling::kYarn) return;
+  const double extended = static_cast<double>(config.rope.original_context) * config.rope.factor;
+  config.context = std::max(config.context, static_cast<int64_t>(std::min(extended, kLongest)));
+}
+
+Config config_from(const Fields& f, Context context) {
   const auto arch = static_cast<Architecture>(f.choice("model_type", kArchitectureNames));
   // GPT-2's oldest files name no type. Any other JSON file would read as GPT-2 with its defaults.
   if (!f.has("model_type") && !f.has("n_embd"))
@@ -196,6 +206,7 @@ Config config_from(const Fields& f) {
   if (const double range = f.real("initializer_range", 0); range > 0)
     config.initial_deviation = range;
   config.validate(f.source());
+  if (context == Context::kExtended) extend_context(config);
   return config;
 }
 
@@ -258,17 +269,42 @@ Json llama_json(const Config& c) {
   return json;
 }
 
+std::string_view name_of(HfDtype dtype) {
+  return kTorchDtypeNames.at(static_cast<std::size_t>(dtype));
+}
+
+/// Transformers 5 reads the first of these fields, and earlier versions the second.
+Json dtype_json(HfDtype dtype) {
+  return {{"dtype", name_of(dtype)}, {"torch_dtype", name_of(dtype)}};
+}
+
 }  // namespace
 
-HfConfig read_hf_config(const Path& file) {
+HfConfig read_hf_config(const Path& file, Context context) {
   const MappedFile mapped(file);
   const std::string source = mapped.name();
   return read_json_object(mapped.text(), source, [&](const ParsedJson& json) {
-    return HfConfig{config_from({json, source}), json.dump()};
+    return HfConfig{config_from({json, source}, context), json.dump()};
   });
 }
 
-Json hf_config_json(const Config& config, const std::string& before) {
+std::string with_config_dtype(const std::string& text, HfDtype dtype) {
+  ParsedJson json = ParsedJson::parse(text);
+  json.update(ParsedJson(dtype_json(dtype)));
+  return json.dump();
+}
+
+HfDtype export_dtype(const std::string& text) {
+  const ParsedJson json = text.empty() ? ParsedJson::object() : ParsedJson::parse(text);
+  for (const char* field : {"dtype", "torch_dtype", kExportDtypeField}) {
+    for (const HfDtype narrow : {HfDtype::kF16, HfDtype::kBf16}) {
+      if (json.value(field, ParsedJson()) == std::string(name_of(narrow))) return narrow;
+    }
+  }
+  return HfDtype::kF32;
+}
+
+Json hf_config_json(const Config& config, const std::string& before, std::optional<HfDtype> dtype) {
   Json json = before.empty() ? Json::object() : Json::parse(before);
   // Transformers would give a model that has never had dropout 0.1 of it.
   if (before.empty() && config.arch == kGpt2)
@@ -277,9 +313,11 @@ Json hf_config_json(const Config& config, const std::string& before) {
   json.update(config.arch == kGpt2 ? gpt2_json(config) : llama_json(config));
   json.update(Json{{"vocab_size", config.vocab},
                    {"tie_word_embeddings", config.tied},
-                   {"initializer_range", config.initial_deviation},
-                   {"dtype", "float32"},
-                   {"torch_dtype", "float32"}});
+                   {"initializer_range", config.initial_deviation}});
+  json.update(dtype_json(dtype.value_or(HfDtype::kF32)));
+  json.erase(kExportDtypeField);
+  if (const HfDtype exported = export_dtype(before); !dtype && exported != HfDtype::kF32)
+    json[kExportDtypeField] = name_of(exported);
   return json;
 }
 

@@ -43,13 +43,19 @@ class StoredModel {
       const auto found = unused_.extract(name.name);
       reader_.check(stored_names_.emplace_back(found ? found.mapped() : name.prefix + name.name),
                     stored_shape(parameter, name));
-      if (parameter.shape.rank() == 2 && !reader_.is_bf16(stored_names_.back())) is_bf16_ = false;
+      if (parameter.shape.rank() != 2) continue;
+      std::erase_if(narrow_dtypes_, [&](HfDtype dtype) {
+        return !reader_.is_stored_as(stored_names_.back(), dtype);
+      });
     }
     check_the_rest();
   }
 
   [[nodiscard]] const Config& config() const { return config_; }
-  [[nodiscard]] bool is_bf16() const { return is_bf16_; }
+  /// The dtype of all matrices, or fp32 if they differ.
+  [[nodiscard]] HfDtype dtype() const {
+    return narrow_dtypes_.empty() ? HfDtype::kF32 : narrow_dtypes_[0];
+  }
 
   [[nodiscard]] Tensor read(const Parameter& parameter) const {
     const HfName name = hf_name(parameter, config_.arch);
@@ -96,7 +102,7 @@ class StoredModel {
   SafetensorsReader reader_;
   std::map<std::string, std::string> unused_;  ///< Stored names, by their unwrapped ones.
   std::vector<std::string> stored_names_;      ///< By the parameters' indices.
-  bool is_bf16_ = true;
+  std::vector<HfDtype> narrow_dtypes_{HfDtype::kF16, HfDtype::kBf16};  ///< That all matrices have.
 };
 
 }  // namespace
@@ -117,11 +123,11 @@ std::vector<std::string> files_in_index(const Path& index) {
   return {names.begin(), names.end()};
 }
 
-WeightSource open_hf_model(const Path& folder) {
-  const HfConfig file = read_hf_config(folder / kHfConfigName);
+WeightSource open_hf_model(const Path& folder, Context context) {
+  const HfConfig file = read_hf_config(folder / kHfConfigName, context);
   const auto model = std::make_shared<StoredModel>(folder, file.config);
   return {model->config(), [model](const Parameter& parameter) { return model->read(parameter); },
-          file.text, model->is_bf16()};
+          with_config_dtype(file.text, model->dtype()), model->dtype() == HfDtype::kBf16};
 }
 
 std::vector<LazyTensor> hf_tensors(const WeightSource& weights,
@@ -139,15 +145,20 @@ std::vector<LazyTensor> hf_tensors(const WeightSource& weights,
   return tensors;
 }
 
-void write_hf_model(const WeightSource& weights, const BoundaryTokens& tokens, const Path& folder) {
+void write_hf_model(const WeightSource& weights, const std::optional<BoundaryTokens>& tokens,
+                    const Path& folder, std::optional<HfDtype> dtype) {
   const auto if_in_vocab = [&](std::optional<int32_t> id) {
     return id && *id < weights.config.vocab ? Json(*id) : Json();
   };
-  Json json = hf_config_json(weights.config, weights.hf_config);
-  json.update(
-      Json{{"bos_token_id", if_in_vocab(tokens.bos)}, {"eos_token_id", if_in_vocab(tokens.eos)}});
+  Json json = hf_config_json(weights.config, weights.hf_config, dtype);
+  if (tokens) {
+    json["bos_token_id"] = if_in_vocab(tokens->bos);
+    json["eos_token_id"] = if_in_vocab(tokens->eos);
+  }
+  std::vector<LazyTensor> tensors = hf_tensors(weights);
+  for (LazyTensor& tensor : tensors) tensor.dtype = dtype.value_or(HfDtype::kF32);
   make_folder(folder);
-  write_safetensors(hf_tensors(weights), folder / kHfWeightsName);
+  write_safetensors(tensors, folder / kHfWeightsName);
   // With sorted keys, a config that is read and written again has the same bytes.
   write_file(folder / kHfConfigName, to_lines(Json(ParsedJson(json))));
 }

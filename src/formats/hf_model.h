@@ -18,7 +18,8 @@ inline constexpr const char* kHfIndexName = "model.safetensors.index.json";
 
 /// Checks that the folder has each tensor of its config, whole. They are read when they are asked
 /// for. A head that is stored and differs from the embedding is used, whatever the config says.
-[[nodiscard]] WeightSource open_hf_model(const Path& folder);
+/// The config that comes with the weights names the dtype that the matrices are really stored in.
+[[nodiscard]] WeightSource open_hf_model(const Path& folder, Context context = Context::kExtended);
 
 /// The parameters under Hugging Face's names and in its layout. With a `prefix`, that takes the
 /// place of the model's own.
@@ -30,7 +31,9 @@ struct BoundaryTokens {
   std::optional<int32_t> bos{}, eos{};
 };
 
-/// Writes config.json and model.safetensors, in fp32.
-void write_hf_model(const WeightSource& weights, const BoundaryTokens& tokens, const Path& folder);
+/// Writes config.json and model.safetensors. With no `tokens`, the config keeps those that it has.
+/// With no `dtype`, the folder is a checkpoint, as `hf_config_json` describes.
+void write_hf_model(const WeightSource& weights, const std::optional<BoundaryTokens>& tokens,
+                    const Path& folder, std::optional<HfDtype> dtype = {});
 
 }  // namespace kiln

@@ -8,6 +8,7 @@
 
 #include "core/check.h"
 #include "core/parse.h"
+#include "system/json.h"
 #include "system/log.h"
 #include "system/status_line.h"
 #include "tokenizer/hf_folder.h"
@@ -69,19 +70,19 @@ void note_absence(const Path& note) {
 
 }  // namespace
 
-HubRepo::HubRepo(std::string id, std::string revision, Effort effort)
-    : id_(std::move(id)), revision_(std::move(revision)), effort_(effort) {
+HubRepo::HubRepo(std::string id, std::string revision)
+    : id_(std::move(id)), revision_(std::move(revision)) {
   std::string name = "models--" + id_;
   name.replace(name.find('/'), 1, "--");
   folder_ = hub_cache_folder() / name;
 }
 
-std::optional<HubRepo> HubRepo::named(const std::string& spec, Effort effort) {
+std::optional<HubRepo> HubRepo::named(const std::string& spec) {
   const std::string id = spec.substr(0, spec.find('@'));
   const std::string revision = id == spec ? kBranch : spec.substr(id.size() + 1);
   if (!is_revision(revision)) return std::nullopt;
   for (const char* name : {"gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl"}) {
-    if (id == name) return HubRepo("openai-community/" + id, revision, effort);
+    if (id == name) return HubRepo("openai-community/" + id, revision);
   }
   const std::size_t slash = id.find('/');
   if (slash == std::string::npos || !is_plain_name(id.substr(0, slash)) ||
@@ -90,7 +91,7 @@ std::optional<HubRepo> HubRepo::named(const std::string& spec, Effort effort) {
   // These are mistyped paths, and no business of a server's.
   if (fs::is_directory(id.substr(0, slash)) || id.ends_with(".bin") || id.ends_with(".json"))
     return std::nullopt;
-  return HubRepo(id, revision, effort);
+  return HubRepo(id, revision);
 }
 
 std::optional<std::string> HubRepo::cached_commit() const {
@@ -109,23 +110,32 @@ std::optional<Path> HubRepo::cached(const std::string& name) const {
 HttpRequest HubRepo::request_for(const std::string& name, const std::string& revision) const {
   std::string quoted;
   for (const char c : revision) quoted += c == '/' ? "%2F" : std::string(1, c);
-  return {fmt::format("{}/{}/resolve/{}/{}", hub_endpoint(), id_, quoted, name), hub_token(),
-          effort_ == Effort::kPatient ? 10 : 2};
+  return {fmt::format("{}/{}/resolve/{}/{}", hub_endpoint(), id_, quoted, name), hub_token()};
 }
 
-HttpResponse HubRepo::with_retries(const std::string& name,
-                                   const std::function<HttpResponse()>& attempt,
-                                   const int64_t& received) const {
+bool HubRepo::is_known_absent(const std::string& name) const {
+  const std::optional<std::string> commit = cached_commit();
+  if (!commit) return false;
+  // Hugging Face's clients note each file that a commit lacks, and `hf download` lists all it has.
+  if (fs::exists(folder_ / ".no_exist" / *commit / name)) return true;
+  const ParsedJson tree =
+      ParsedJson::parse(std::ifstream(folder_ / "trees" / (*commit + ".json")), nullptr, false);
+  return tree.contains("files") && tree.value("format_version", ParsedJson()) == 1 &&
+         !tree["files"].contains(name);
+}
+
+HttpResponse HubRepo::with_retries(const std::string& name, const HttpRequest& request,
+                                   const Attempt& attempt, const int64_t& received) const {
   constexpr int kMostRetries = 4;
   constexpr int64_t kLongestWait = 600;
   for (int retry = 0;; ++retry) {
     const int64_t before = received;
-    HttpResponse response = attempt();
+    HttpResponse response = attempt(request);
     if (!response.is_retryable()) return response;
     if (received > before) retry = 0;
     const int64_t asked = std::max<int64_t>(wait_asked_by(response), 0);
     const std::string when = asked > 0 ? fmt::format(" in {} s", asked) : "";
-    if (effort_ != Effort::kPatient || retry == kMostRetries || asked > kLongestWait) {
+    if (retry == kMostRetries || asked > kLongestWait) {
       fail("cannot download {} of {} from {}: {}{}", name, id_, hub_endpoint(), response.describe(),
            asked > 0 ? "; it says to come back" + when : "");
     }
@@ -136,18 +146,32 @@ HttpResponse HubRepo::with_retries(const std::string& name,
   }
 }
 
+HttpResponse HubRepo::send(const std::string& name, HttpRequest request, const Attempt& attempt,
+                           const int64_t& received) const {
+  constexpr int64_t kUnauthorized = 401;
+  HttpResponse response = with_retries(name, request, attempt, received);
+  if (response.status != kUnauthorized || request.token.empty()) return response;
+  // The tokens that `hf auth login` saves expire, and the hub then refuses even a public model.
+  request.token.clear();
+  HttpResponse anonymous = with_retries(name, request, attempt, received);
+  if (anonymous.status >= 400 && anonymous.status != 404) return response;
+  notice_once(fmt::format("{} is public, so kiln asks for it with no token. For other models, {}",
+                          id_, hub_token_advice(kUnauthorized)));
+  return anonymous;
+}
+
 void HubRepo::check_access(const HttpResponse& response) const {
   const std::string code = response.header("x-error-code");
   if (code == "GatedRepo") {
     reject("{0} is gated: accept its terms at {1}/{0}, wait until you are granted access, and {2}",
-           id_, hub_endpoint(), hub_token_advice());
+           id_, hub_endpoint(), hub_token_advice(response.status));
   }
   if (code == "RevisionNotFound") reject("{} has no branch, tag or commit {}", id_, revision_);
   if (response.status >= 400 && (response.status != 404 || code == "RepoNotFound")) {
     reject(
         "{} is no file or folder here, and {} answers {} for it: check the name, or if it is "
         "private, {}",
-        id_, hub_endpoint(), response.describe(), hub_token_advice());
+        id_, hub_endpoint(), response.describe(), hub_token_advice(response.status));
   }
 }
 
@@ -155,14 +179,14 @@ std::optional<HubRepo::Listing> HubRepo::look_up(const std::string& name) const 
   // Once one file is cached, all come from its commit, so that they belong together.
   const std::string revision = cached_commit().value_or(revision_);
   HttpRequest request = request_for(name, revision);
-  HttpResponse response = with_retries(name, [&] { return http_head(request); });
+  HttpResponse response = send(name, request, http_head);
   const std::string commit = response.header("x-repo-commit");
   // A large file's redirect gives its size. Others lead to a new name, or to a mirror's copy.
   for (int hops = 0;
        hops < 5 && !response.redirect.empty() && response.header("x-linked-size").empty(); ++hops) {
     if (!response.redirect.starts_with(hub_endpoint() + "/")) request.token.clear();
     request.url = response.redirect;
-    response = with_retries(name, [&] { return http_head(request); });
+    response = send(name, request, http_head);
   }
   check_access(response);
   if (response.status == 404) return std::nullopt;
@@ -184,7 +208,7 @@ std::optional<HubRepo::Listing> HubRepo::look_up(const std::string& name) const 
 
 void HubRepo::download(const std::string& name, const Listing& listing, const Path& blob) const {
   make_folder(blob.parent_path());
-  FileWriter writer(blob);
+  FileWriter writer(blob, IfTaken::kReplace);
   StatusLine status;
   int64_t received = 0;
   const auto write = [&](std::string_view bytes) {
@@ -195,10 +219,10 @@ void HubRepo::download(const std::string& name, const Listing& listing, const Pa
     status.update(fmt::format("downloading {} of {}: {} of {}", name, id_, format_bytes(received),
                               format_bytes(listing.bytes)));
   };
-  const HttpResponse response = with_retries(
-      name,
-      [&] {
-        HttpResponse attempt = http_get(request_for(name, listing.commit), received, write);
+  const HttpResponse response = send(
+      name, request_for(name, listing.commit),
+      [&](const HttpRequest& request) {
+        HttpResponse attempt = http_get(request, received, write);
         if (attempt.ok() && received < listing.bytes)
           attempt.error = fmt::format("{} of its {} bytes came", received, listing.bytes);
         return attempt;
@@ -208,19 +232,16 @@ void HubRepo::download(const std::string& name, const Listing& listing, const Pa
   writer.commit();
 }
 
-std::optional<Path> HubRepo::find(const std::string& name) const {
+std::optional<Path> HubRepo::probe(const std::string& name) const {
   const std::string templates = std::string(kMoreChatTemplatesName) + "/";
   const bool is_nested = name.starts_with(templates);
   if (!is_plain_name(name.substr(is_nested ? templates.size() : 0)))
     reject("{}: '{}' is not a plain file name", id_, name);
   if (std::optional<Path> path = cached(name); path || hub_is_offline()) return path;
-  // Hugging Face's clients note in the same way that a commit lacks a file.
-  const std::optional<std::string> commit = cached_commit();
-  const Path absent = folder_ / ".no_exist" / commit.value_or(revision_) / name;
-  if (commit && fs::exists(absent)) return std::nullopt;
+  if (is_known_absent(name)) return std::nullopt;
   const std::optional<Listing> listing = look_up(name);
   if (!listing) {
-    if (commit) note_absence(absent);
+    if (const auto commit = cached_commit()) note_absence(folder_ / ".no_exist" / *commit / name);
     return std::nullopt;
   }
   const Path blob = folder_ / "blobs" / listing->etag;
@@ -230,12 +251,10 @@ std::optional<Path> HubRepo::find(const std::string& name) const {
 
   Path link = folder_ / "snapshots" / listing->commit / name;
   make_folder(link.parent_path());
+  if (fs::is_symlink(link) && !fs::exists(link)) fs::remove(link);  // Its blob was deleted.
   fs::create_symlink(Path(is_nested ? "../../../blobs" : "../../blobs") / listing->etag, link,
                      error);
-  if (!fs::exists(link)) {  // A file system with no links, or a link whose blob was deleted.
-    fs::remove(link);
-    fs::rename(blob, link);
-  }
+  if (!fs::exists(link)) fs::rename(blob, link);  // The file system has no links.
   if (is_commit(revision_)) return link;
   const Path ref = folder_ / "refs" / revision_;
   make_folder(ref.parent_path());
@@ -243,11 +262,22 @@ std::optional<Path> HubRepo::find(const std::string& name) const {
   return link;
 }
 
+std::optional<Path> HubRepo::find(const std::string& name) const {
+  std::optional<Path> path = probe(name);
+  if (path || !hub_is_offline() || is_known_absent(name)) return path;
+  const Path snapshot = folder_ / "snapshots" / cached_commit().value_or(revision_);
+  if (!fs::exists(snapshot)) {
+    reject("{} is no file or folder here, it is not in {}, and HF_HUB_OFFLINE is set", id_,
+           folder_.parent_path().string());
+  }
+  reject(
+      "HF_HUB_OFFLINE is set, and the cache has no {} for {}, nor a note that it has none. Run "
+      "this once online or, if all its files are cached, give the folder {} instead of its name",
+      name, id_, snapshot.string());
+}
+
 Path HubRepo::get(const std::string& name) const {
   if (const std::optional<Path> path = find(name)) return *path;
-  if (hub_is_offline())
-    reject("{} is no file or folder here, {} has no {} for it, and HF_HUB_OFFLINE is set", id_,
-           folder_.parent_path().string(), name);
   reject("{} is no file or folder here, and {} has no {} for it", id_, hub_endpoint(), name);
 }
 
@@ -270,9 +300,9 @@ void HubRepo::find_more_chat_templates() const {
   request.url = fmt::format("{}/api/models/{}/tree/{}/{}", hub_endpoint(), id_, *commit,
                             kMoreChatTemplatesName);
   std::string list;
-  const HttpResponse response = with_retries(kMoreChatTemplatesName, [&] {
+  const HttpResponse response = send(kMoreChatTemplatesName, request, [&](const HttpRequest& sent) {
     list.clear();
-    return http_get(request, 0, [&](std::string_view bytes) {
+    return http_get(sent, 0, [&](std::string_view bytes) {
       if (list.append(bytes).size() > kLongestList) fail("{} sends too long a list", request.url);
     });
   });
@@ -283,30 +313,29 @@ void HubRepo::find_more_chat_templates() const {
           std::ignore = get(name);
       }
     });
-  } else if (response.status != 404) {  // A mirror may serve files but no lists.
-    notice_once(fmt::format("cannot list {} of {}: {}; any that it has are left out",
-                            kMoreChatTemplatesName, id_, response.describe()));
+  } else if (response.status != 404) {
+    // A mirror may serve files but no lists. This is the one further template that is ever chosen.
+    std::ignore = find(fmt::format("{}/tool_use.jinja", kMoreChatTemplatesName));
     return;
   }
   note_absence(complete);
 }
 
-std::optional<Tokenizer> HubRepo::tokenizer() const {
-  const bool was_cached = cached(kTokenizerName) || cached(kVocabName);
-  const std::optional<Path> path = find_any({kTokenizerName, kVocabName});
-  if (!path) return std::nullopt;
-  if (path->filename() == kVocabName) std::ignore = get(kMergesName);
-  // Another program may have cached the tokenizer alone, and that must serve without the hub.
-  const HubRepo asked(id_, revision_, was_cached ? Effort::kOneTry : effort_);
-  try {
-    for (const char* name : kCompanionNames) std::ignore = asked.find(name);
-    asked.find_more_chat_templates();
-  } catch (const Error& error) {
-    if (!was_cached) throw;
-    notice_once(fmt::format("{}; the tokenizer's special tokens and chat template may be missing",
-                            error.what()));
+std::optional<Path> HubRepo::find_tokenizer() const {
+  // The order is that of Tokenizer::saved_in, whichever of the files happens to be cached.
+  for (const char* name : {kTokenizerName, kVocabName, "tokenizer.model"}) {
+    const std::optional<Path> path = find(name);
+    if (!path) continue;
+    if (path->filename() == kVocabName) std::ignore = get(kMergesName);
+    for (const char* companion : kCompanionNames) std::ignore = find(companion);
+    find_more_chat_templates();
+    return path->parent_path();
   }
-  return Tokenizer::read(*path);
+  return std::nullopt;
+}
+
+std::string HubRepo::pinned_name() const {
+  return fmt::format("{}@{}", id_, cached_commit().value_or(revision_));
 }
 
 }  // namespace kiln

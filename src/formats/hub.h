@@ -13,21 +13,24 @@ namespace kiln {
 /// cache has is used without asking the hub.
 class HubRepo {
  public:
-  /// One short try suits a file that the work can do without.
-  enum class Effort : uint8_t { kPatient, kOneTry };
-
   /// OWNER/NAME, and OpenAI's short names such as gpt2-medium. Either may end in @REVISION:
   /// a branch, a tag or a commit. Nothing for any other text.
-  [[nodiscard]] static std::optional<HubRepo> named(const std::string& spec,
-                                                    Effort effort = Effort::kPatient);
+  [[nodiscard]] static std::optional<HubRepo> named(const std::string& spec);
 
-  /// The file's place in the cache. Nothing if the model has no such file.
+  /// The file's place in the cache. Nothing if the hub says, or has said, that the model has no
+  /// such file. A download that fails is an error, and so is a file of which nothing is known
+  /// offline.
   [[nodiscard]] std::optional<Path> find(const std::string& name) const;
+  /// As `find`, but offline it takes a file that is not cached to be absent.
+  [[nodiscard]] std::optional<Path> probe(const std::string& name) const;
   [[nodiscard]] Path get(const std::string& name) const;
   /// The first of these alternatives that is cached, or else the first that the model has.
   [[nodiscard]] std::optional<Path> find_any(const std::vector<std::string>& names) const;
-  /// Also fetches the configs and chat templates that belong with it.
-  [[nodiscard]] std::optional<Tokenizer> tokenizer() const;
+  /// Fetches the tokenizer, with the configs and chat templates that belong with it, and returns
+  /// their folder. Nothing if the model has no tokenizer.
+  [[nodiscard]] std::optional<Path> find_tokenizer() const;
+  /// OWNER/NAME@COMMIT, which names the cached files for good.
+  [[nodiscard]] std::string pinned_name() const;
 
  private:
   /// What the hub says of a file before it sends it.
@@ -36,15 +39,19 @@ class HubRepo {
     int64_t bytes;
   };
 
-  HubRepo(std::string id, std::string revision, Effort effort);
+  HubRepo(std::string id, std::string revision);
 
   [[nodiscard]] std::optional<std::string> cached_commit() const;
   [[nodiscard]] std::optional<Path> cached(const std::string& name) const;
   [[nodiscard]] HttpRequest request_for(const std::string& name, const std::string& revision) const;
+  [[nodiscard]] bool is_known_absent(const std::string& name) const;
+  using Attempt = std::function<HttpResponse(const HttpRequest&)>;
   /// Whenever an attempt raises `received`, the count of retries starts again.
-  [[nodiscard]] HttpResponse with_retries(const std::string& name,
-                                          const std::function<HttpResponse()>& attempt,
-                                          const int64_t& received = 0) const;
+  [[nodiscard]] HttpResponse with_retries(const std::string& name, const HttpRequest& request,
+                                          const Attempt& attempt, const int64_t& received) const;
+  /// As `with_retries`, and once more with no token if the hub does not accept the user's.
+  [[nodiscard]] HttpResponse send(const std::string& name, HttpRequest request,
+                                  const Attempt& attempt, const int64_t& received = 0) const;
   /// Rejects a response that says that the model is missing or closed to the user.
   void check_access(const HttpResponse& response) const;
   [[nodiscard]] std::optional<Listing> look_up(const std::string& name) const;
@@ -53,7 +60,6 @@ class HubRepo {
   void find_more_chat_templates() const;
 
   std::string id_, revision_;
-  Effort effort_;
   Path folder_;
 };
 

@@ -70,10 +70,12 @@ std::string hub_token() {
   return token;
 }
 
-std::string hub_token_advice() {
+std::string hub_token_advice(int64_t status) {
   if (withholds_token()) return "unset HF_HUB_DISABLE_IMPLICIT_TOKEN, so that your token is sent";
-  return hub_token().empty() ? "set HF_TOKEN to a token of your account"
-                             : "check that HF_TOKEN, or the saved token, has access";
+  if (hub_token().empty()) return "set HF_TOKEN to a token of your account";
+  return status == 401 ? "renew your token, which has expired or is wrong: run `hf auth login`, or "
+                         "set HF_TOKEN"
+                       : "check that HF_TOKEN, or the saved token, has access";
 }
 
 }  // namespace kiln

@@ -14,7 +14,7 @@ namespace kiln {
 [[nodiscard]] Path hub_cache_folder();
 /// Empty if there is none, or if none may be sent.
 [[nodiscard]] std::string hub_token();
-/// Says what to do about a refusal, by whether a token was sent.
-[[nodiscard]] std::string hub_token_advice();
+/// Says what to do about a refusal, by its HTTP status and by whether a token was sent.
+[[nodiscard]] std::string hub_token_advice(int64_t status);
 
 }  // namespace kiln

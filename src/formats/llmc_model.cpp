@@ -101,14 +101,15 @@ WeightSource open_llmc_model(const MappedFile& file) {
   return source;
 }
 
-void write_llmc_model(const WeightSource& weights, DType dtype, const Path& path) {
+void write_llmc_model(const WeightSource& weights, DType dtype, const Path& path,
+                      IfTaken if_taken) {
   const Config& c = weights.config;
   const std::vector<LlmcPlace> places = llmc_layout(c, c.padded_vocab());
   const auto word = [](int64_t value) { return static_cast<int32_t>(value); };
   const LlmcHeader header{{kMagic, dtype == DType::kBF16 ? kBf16Version : kFp32Version,
                            word(c.context), word(c.vocab), word(c.layers), word(c.heads),
                            word(c.channels), word(c.padded_vocab())}};
-  FileWriter writer(path);
+  FileWriter writer(path, if_taken);
   writer.write(header.bytes());
   for (const LlmcPlace& place : places)
     writer.write(padded_for_llmc(weights.read(place.parameter), place, dtype));

@@ -26,6 +26,7 @@ struct LlmcPlace {
 /// Opens versions 1, 3 (fp32) and 5 (bf16). It checks the header against the file's size, and reads
 /// tensors when they are asked for.
 [[nodiscard]] WeightSource open_llmc_model(const MappedFile& file);
-void write_llmc_model(const WeightSource& weights, DType dtype, const Path& path);
+void write_llmc_model(const WeightSource& weights, DType dtype, const Path& path,
+                      IfTaken if_taken = IfTaken::kRefuse);
 
 }  // namespace kiln

@@ -4,52 +4,68 @@
 
 #include "core/check.h"
 #include "core/host_tensor.h"
+#include "core/parse.h"
 #include "formats/best_model.h"
+#include "formats/gguf/file.h"
 #include "formats/hf_model.h"
 #include "formats/hf_names.h"
 #include "formats/llmc_model.h"
+#include "formats/model_folder.h"
 #include "model/presets.h"
-#include "system/log.h"
+#include "tokenizer/hf_folder.h"
 
 namespace kiln {
 namespace {
 
-/// RUN/best stands for the run's best model, unless something has that name.
-std::string with_best_resolved(const std::string& spec) {
-  const Path path = Path(spec).has_filename() ? Path(spec) : Path(spec).parent_path();
-  std::error_code ignored;
-  if (path.filename() != "best" || std::filesystem::exists(path, ignored) ||
-      !std::filesystem::is_directory(path.parent_path(), ignored))
-    return spec;
-  const std::optional<BestModel> best = find_best_model(path.parent_path());
-  if (!best) reject("--model {}: that folder has no model that was validated", spec);
-  return best->folder;
+namespace fs = std::filesystem;
+
+/// Whether kiln wrote the folder as part of a run, which may be pruned or deleted.
+bool belongs_to_a_run(const Path& folder) {
+  const std::string name = folder.filename();
+  return is_base_copy(folder) ||
+         ((name.starts_with(kStepPrefix) || name.starts_with(kBestPrefix)) &&
+          status_of(folder / kChecksumsName));
 }
 
-void mention_best(const Path& run, const Path& newest) {
-  const std::optional<BestModel> best = stored_best_model(run);
-  if (!best || checkpoint_path(run, best->step) == newest) return;
-  notice_once(
-      fmt::format("this takes {}, the run's last checkpoint; its best validation loss was "
-                  "at step {}, and {} gives that model",
-                  newest.filename().string(), best->step, (run / "best").string()));
+/// A folder may hold a whole model too. Transformers then also takes the adapter.
+bool holds_another_adapter(const Path& folder, const Path& own_adapter) {
+  std::error_code ignored;
+  return is_adapter_folder(folder) &&
+         !(is_hf_folder(folder) && fs::equivalent(folder, own_adapter, ignored));
 }
 
 }  // namespace
 
-ModelSource::ModelSource(const std::string& spec) {
-  open(spec);
-  if (!is_adapter()) return;
-  const Path folder = std::exchange(path_, {});
-  const std::string base = read_peft_config(folder / kAdapterConfigName).base;
-  try {
-    open(base);
-    if (is_adapter()) reject("{} is an adapter itself; merge it with kiln convert", base);
-  } catch (const InputError& error) {
-    reject("the base that {} names cannot be opened: {}", (folder / kAdapterConfigName).string(),
-           error.what());
+ModelSource::ModelSource(const std::string& spec, const std::string& base) {
+  const std::optional<FoundAdapter> adapter = open(spec);
+  if (!adapter) {
+    if (!base.empty()) reject("--base is for an adapter, and --model {} is none", spec);
+    return;
   }
-  attach_adapter(folder);
+  open_base(*adapter, base);
+  if (!names_model_folder(spec)) {
+    attach_adapter(adapter->folder);
+    return;
+  }
+  // Opening the base can take so long that a live run has replaced the adapter.
+  fetch();
+  with_model_folder(spec, [this](const Path& folder) { attach_adapter(folder); });
+}
+
+void ModelSource::open_base(const FoundAdapter& adapter, const std::string& given) {
+  const std::string config = adapter.folder / kAdapterConfigName;
+  const std::string& base = given.empty() ? adapter.base : given;
+  if (base.empty()) reject("{} has no base_model_name_or_path; name the base with --base", config);
+  try {
+    if (open(base, adapter.folder))
+      reject("{} is an adapter itself; merge it with kiln convert", base);
+  } catch (const InputError& error) {
+    if (!given.empty()) reject("--base {} cannot be opened: {}", given, error.what());
+    reject(
+        "the base that {} names cannot be opened: {}. --base names another copy of it or, for a "
+        "base in 4 or 8 bits, the plain model that it was made from",
+        config, error.what());
+  }
 }
 
 ModelSource ModelSource::of_k_preset(int64_t depth, int64_t vocab) {
@@ -59,22 +75,25 @@ ModelSource ModelSource::of_k_preset(int64_t depth, int64_t vocab) {
   return source;
 }
 
-// A folder may hold a whole model too. Transformers then also takes the adapter.
-bool ModelSource::is_adapter() const { return !hub_ && !path_.empty() && is_adapter_folder(path_); }
-
-void ModelSource::open(const std::string& spec) {
-  spec_ = with_best_resolved(spec);
+std::optional<ModelSource::FoundAdapter> ModelSource::open(const std::string& spec,
+                                                           const Path& own_adapter) {
+  spec_ = spec;
+  std::optional<FoundAdapter> adapter;
   std::error_code ignored;
-  if (std::filesystem::is_directory(spec_, ignored)) {
-    open_folder();
-  } else if (std::filesystem::exists(spec_, ignored)) {
+  if (names_model_folder(spec)) {
+    with_model_folder(spec, [&](const Path& folder) {
+      if (holds_another_adapter(folder, own_adapter)) {
+        adapter = {folder, base_named_by(folder)};
+      } else {
+        open_folder(folder);
+      }
+    });
+  } else if (fs::exists(spec, ignored)) {
     open_file();
-  } else if (const std::optional<Config> config = parse_config(spec_, kGpt2Vocab)) {
+  } else if (const std::optional<Config> config = parse_config(spec, kGpt2Vocab)) {
     config_ = *config;
-  } else if (const std::optional<HubRepo> hub = HubRepo::named(spec_)) {
-    hub_ = hub;
-    path_ = hub->get(kHfConfigName).parent_path();
-    config_ = read_hf_config(path_ / kHfConfigName).config;
+  } else if (const std::optional<HubRepo> hub = HubRepo::named(spec)) {
+    adapter = open_on_hub(*hub, own_adapter);
   } else {
     reject(
         "--model {}: no such file or folder, and not a preset ({}, or k{} to k{} in steps of 2), a "
@@ -82,39 +101,56 @@ void ModelSource::open(const std::string& spec) {
         "layers=2,heads=2,channels=64,context=64",
         spec_, gpt2_preset_names(), kLeastDepth, kMostDepth);
   }
+  return adapter;
 }
 
-void ModelSource::open_folder() {
-  if (is_hf_folder(spec_) || is_adapter_folder(spec_)) {
-    path_ = spec_;
-    if (const auto damage = damage_in(path_, Need::kModel)) {
-      reject("--model {} is damaged: {}. If you changed it on purpose, delete its checksums.txt",
-             spec_, *damage);
-    }
-  } else {
-    const std::optional<Path> newest = newest_whole_checkpoint(spec_, Need::kModel);
-    if (!newest) reject("--model {}: the folder has no config.json and no checkpoint", spec_);
-    path_ = *newest;
-    mention_best(spec_, path_);
+std::optional<ModelSource::FoundAdapter> ModelSource::open_on_hub(const HubRepo& hub,
+                                                                  const Path& own_adapter) {
+  const bool has_config = hub.probe(kHfConfigName).has_value();
+  if (const std::optional<Path> file = hub.probe(kAdapterConfigName);
+      file && holds_another_adapter(file->parent_path(), own_adapter)) {
+    // The adapter's config is checked before its weights are downloaded.
+    FoundAdapter adapter{file->parent_path(), base_named_by(file->parent_path())};
+    for (const char* name : {kAdapterWeightsName, kAdapterBaseName, kGenerationConfigName})
+      std::ignore = hub.find(name);
+    std::ignore = hub.find_tokenizer();
+    return adapter;
   }
-  if (is_adapter()) return;
-  stored_ = open_hf_model(path_);
+  if (!has_config && lower_case(spec_).find("gguf") != std::string::npos)
+    gguf::reject_as_input(spec_);
+  hub_ = hub;
+  path_ = hub.get(kHfConfigName).parent_path();
+  config_ = read_hf_config(path_ / kHfConfigName).config;
+  return std::nullopt;
+}
+
+void ModelSource::open_folder(const Path& folder) {
+  stored_ = open_hf_model(folder);
+  path_ = folder;
   config_ = stored_.config;
+  text_files_ = TextFiles(folder);
+  const Path real = fs::canonical(folder);
+  copy_name_ = belongs_to_a_run(real) ? name_for_base_copy(real) : "";
 }
 
 void ModelSource::attach_adapter(const Path& folder) {
   fetch();
   if (!adapter_) base_config_ = config_.without_lora();
   base_ = AdapterBase::read(folder, spec_);
+  const std::optional<Config> recorded = parse_config(base_.shape, kGpt2Vocab);
   if (path_.empty()) {
-    const std::optional<Config> drawn = parse_config(base_.shape, kGpt2Vocab);
-    if (!drawn) reject("{}: its base, {}, has no weights", folder.string(), spec_);
-    base_config_.vocab = drawn->vocab;  // A shape may leave that to the tokenizer.
+    if (!recorded) reject("{}: its base, {}, has no weights", folder.string(), spec_);
+    base_config_.vocab = recorded->vocab;  // A shape may leave that to the tokenizer.
   }
+  // An adapter may have been trained with less of YaRN's context, which changes no result.
+  if (recorded && base_config_.rope.scaling == RopeScaling::kYarn &&
+      recorded->context < base_config_.context)
+    stored_.config.context = base_config_.context = recorded->context;
   if (!base_.shape.empty() && base_.shape != to_string(base_config_))
     base_.reject_change(fmt::format("it was {}, and is {}", base_.shape, to_string(base_config_)));
   adapter_ = std::make_shared<StoredAdapter>(folder, base_config_);
   config_ = adapter_->config().without_lora();
+  adapter_text_files_ = TextFiles(folder);
 }
 
 void ModelSource::train_adapter(const LoraConfig& lora) {
@@ -135,10 +171,13 @@ AdapterBase ModelSource::adapter_base(uint64_t seed) const {
   AdapterBase base = base_;
   base.shape = to_string(base_weights(seed).config);
   if (!adapter_) base.seed = seed;
-  base.name = path_.empty()
-                  ? base.shape
-                  : std::filesystem::weakly_canonical(std::filesystem::absolute(path_)).string();
-  if (hub_) base.name = spec_;
+  base.name = path_.empty() ? base.shape : fs::weakly_canonical(fs::absolute(path_)).string();
+  if (hub_) base.name = hub_->pinned_name();
+  if (copy_name_.empty()) return base;
+  base.copy_name = copy_name_;
+  base.write_copy = [source = path_, weights = stored_, text = text_files_](const Path& folder) {
+    link_model_copy(source, weights, text.tokenizer().value_or(Tokenizer()), folder);
+  };
   return base;
 }
 
@@ -148,7 +187,11 @@ void ModelSource::open_file() {
     stored_ = {file.config, {}, file.text};
   } else {
     path_ = spec_;
-    stored_ = open_llmc_model(MappedFile(path_));
+    const MappedFile file(path_);
+    if (gguf::is_gguf(file)) gguf::reject_as_input(spec_);
+    if (path_.extension() == ".safetensors")
+      reject("--model {}: give the folder that holds it, with its config", spec_);
+    stored_ = open_llmc_model(file);
   }
   config_ = stored_.config;
 }
@@ -215,11 +258,16 @@ WeightSource ModelSource::weights(uint64_t seed) const {
 }
 
 std::optional<Tokenizer> ModelSource::tokenizer() const {
-  if (std::optional<Tokenizer> own =
-          adapter_ ? Tokenizer::saved_in(adapter_->folder()) : std::nullopt)
-    return own;
-  if (hub_) return hub_->tokenizer();
-  return std::filesystem::is_directory(path_) ? Tokenizer::saved_in(path_) : std::nullopt;
+  if (std::optional<Tokenizer> own = adapter_text_files_.tokenizer()) return own;
+  if (!hub_) return text_files_.tokenizer();
+  const std::optional<Path> folder = hub_->find_tokenizer();
+  return folder ? TextFiles(*folder).tokenizer() : std::nullopt;
+}
+
+Tokenizer ModelSource::with_own_sampling(const Tokenizer& tokenizer) const {
+  if (is_fresh()) return tokenizer;
+  if (hub_) std::ignore = hub_->find(kGenerationConfigName);
+  return with_sampling_of(tokenizer, {hub_ ? TextFiles(path_) : text_files_, adapter_text_files_});
 }
 
 WeightSource checked_finite(WeightSource weights, const std::string& source) {

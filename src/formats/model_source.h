@@ -4,15 +4,21 @@
 
 #include "formats/hub.h"
 #include "formats/peft.h"
+#include "formats/text_files.h"
 
 namespace kiln {
 
+inline constexpr const char* kBaseHelp =
+    "For an adapter: the model to put it on, if not the one that it names, such as the plain "
+    "version of a 4-bit base";
+
 /// What a --model SPEC names: a preset, a shape, a config.json, an llm.c file, a Hugging Face
 /// folder or id, a PEFT folder, a run directory, or RUN/best. Making one reads no weights, and
-/// downloads only a config, unless it is an adapter.
+/// downloads only a config, unless it is an adapter. A run may remove the folder afterwards.
 class ModelSource {
  public:
-  explicit ModelSource(const std::string& spec);
+  /// `base`, if it is given, takes the place of the base that an adapter names.
+  explicit ModelSource(const std::string& spec, const std::string& base = "");
   /// The preset, even if there is a folder of its name.
   [[nodiscard]] static ModelSource of_k_preset(int64_t depth, int64_t vocab);
 
@@ -47,14 +53,28 @@ class ModelSource {
   [[nodiscard]] WeightSource unmerged_weights(uint64_t seed) const;
   /// The tokenizer that was saved with the model, if any.
   [[nodiscard]] std::optional<Tokenizer> tokenizer() const;
+  /// The tokenizer, with the sampling values of this model's generation_config.json in the place of
+  /// its own. Generation reads them there, and they are saved with it. An adapter's come before its
+  /// base's.
+  [[nodiscard]] Tokenizer with_own_sampling(const Tokenizer& tokenizer) const;
 
  private:
   ModelSource() = default;
 
-  void open(const std::string& spec);
-  void open_folder();
-  /// Whether `open` has found an adapter's folder, of which it reads nothing.
-  [[nodiscard]] bool is_adapter() const;
+  /// An adapter that `open` has found.
+  struct FoundAdapter {
+    Path folder;
+    std::string base;
+  };
+
+  /// Opens a whole model. If the spec names an adapter it returns that instead, unless that adapter
+  /// is the one in `own_adapter`, whose folder then holds its base too.
+  [[nodiscard]] std::optional<FoundAdapter> open(const std::string& spec,
+                                                 const Path& own_adapter = {});
+  [[nodiscard]] std::optional<FoundAdapter> open_on_hub(const HubRepo& hub,
+                                                        const Path& own_adapter);
+  void open_folder(const Path& folder);
+  void open_base(const FoundAdapter& adapter, const std::string& given);
   /// As they are stored or drawn, with no adapter and no added tokens.
   [[nodiscard]] WeightSource base_weights(uint64_t seed) const;
   void open_file();
@@ -69,6 +89,8 @@ class ModelSource {
   std::shared_ptr<const StoredAdapter> adapter_;
   Config base_config_;  ///< Under an attached adapter.
   AdapterBase base_;
+  TextFiles text_files_, adapter_text_files_;
+  std::string copy_name_;  ///< Set if the folder belongs to a run. See `AdapterBase`.
 };
 
 /// The same weights, but one that is not finite is rejected under the name `source`.

@@ -4,6 +4,7 @@
 
 #include "core/host_tensor.h"
 #include "formats/fp16.h"
+#include "formats/gguf/dtype.h"
 #include "system/json.h"
 
 namespace kiln {
@@ -151,10 +152,11 @@ void write_safetensors(const std::vector<LazyTensor>& tensors, const Path& path)
   Json header{{"__metadata__", {{"format", "pt"}}}};
   int64_t offset = 0;
   for (const LazyTensor& tensor : tensors) {
-    const int64_t end = offset + tensor.shape.size() * size_of(tensor.dtype);
-    header[tensor.name] = {{"dtype", tensor.dtype == DType::kBF16 ? "BF16" : "F32"},
-                           {"shape", extents_of(tensor.shape)},
-                           {"data_offsets", {offset, end}}};
+    const int64_t end = offset + tensor.shape.size() * (tensor.dtype == HfDtype::kF32 ? 4 : 2);
+    header[tensor.name] = {
+        {"dtype", kSafetensorsDtypeNames.at(static_cast<std::size_t>(tensor.dtype))},
+        {"shape", extents_of(tensor.shape)},
+        {"data_offsets", {offset, end}}};
     offset = end;
   }
   std::string text = header.dump();
@@ -165,7 +167,13 @@ void write_safetensors(const std::vector<LazyTensor>& tensors, const Path& path)
   writer.write({length.data(), length.size()});
   writer.write(text);
   for (const LazyTensor& tensor : tensors) {
-    writer.write(with_dtype(tensor.make().reshape(tensor.shape), tensor.dtype));
+    const Tensor values = with_dtype(tensor.make().reshape(tensor.shape),
+                                     tensor.dtype == HfDtype::kBf16 ? DType::kBF16 : DType::kF32);
+    if (tensor.dtype == HfDtype::kF16) {
+      writer.write(gguf::encode(values, gguf::Dtype::kF16, tensor.name));
+    } else {
+      writer.write(values);
+    }
   }
   writer.commit();
 }

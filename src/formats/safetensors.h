@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "formats/hf_dtype.h"
 #include "system/file.h"
 
 namespace kiln {
@@ -18,7 +19,9 @@ class SafetensorsReader {
   [[nodiscard]] bool contains(const std::string& name) const { return entries_.contains(name); }
   [[nodiscard]] std::vector<std::string> names() const;
   [[nodiscard]] Shape shape_of(const std::string& name) const;
-  [[nodiscard]] bool is_bf16(const std::string& name) const { return entry(name).dtype == "BF16"; }
+  [[nodiscard]] bool is_stored_as(const std::string& name, HfDtype dtype) const {
+    return entry(name).dtype == kSafetensorsDtypeNames.at(static_cast<std::size_t>(dtype));
+  }
   /// Rejects a tensor that is missing, or that `read` could not put in this shape and dtype.
   void check(const std::string& name, const Shape& shape, DType dtype = DType::kF32) const;
   /// Fills a host tensor: int32 from I32, bf16 from BF16, or fp32 from F32, F16 or BF16.
@@ -51,7 +54,7 @@ struct LazyTensor {
   std::string name;
   Shape shape;
   std::function<Tensor()> make;
-  DType dtype = DType::kF32;  ///< As stored: fp32 or bf16.
+  HfDtype dtype = HfDtype::kF32;  ///< As stored.
 };
 
 void write_safetensors(const std::vector<LazyTensor>& tensors, const Path& path);

@@ -64,7 +64,7 @@ ExportCheck export_gguf(const WeightSource& weights, const Tokenizer& tokenizer,
   gguf::write_file(metadata, gguf::tensors_of(weights, dtype), writer);
   writer.close();
 
-  const gguf::Reader file(partial_name(path));
+  const gguf::Reader file(writer.partial_path());
   if (file.metadata() != metadata) fail("{} does not read back as it was written", path.string());
   const gguf::StoredModel stored = gguf::open_model(file);
   std::vector<int32_t> tokens = tokenizer.encode_prompt(kSampleText, false);

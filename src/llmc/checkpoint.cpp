@@ -6,6 +6,7 @@
 
 #include "core/check.h"
 #include "core/host_tensor.h"
+#include "core/parse.h"
 #include "data/paths.h"
 #include "formats/llmc_model.h"
 #include "formats/model_source.h"
@@ -193,7 +194,8 @@ void write_checkpoint(const Snapshot& snapshot, const std::vector<std::string>& 
     header.rank = rank;
     header.has_master = layout.with_master ? 1 : 0;
     header.step = static_cast<int32_t>(snapshot.steps);
-    states.emplace_back(state_path(folder, snapshot.steps, rank)).write(bytes_of_value(header));
+    states.emplace_back(state_path(folder, snapshot.steps, rank), IfTaken::kReplace)
+        .write(bytes_of_value(header));
   }
   for (const Part part : {Part::kExpAvg, Part::kExpAvgSq, Part::kMaster}) {
     if (part == Part::kMaster && !layout.with_master) continue;
@@ -211,16 +213,37 @@ void write_checkpoint(const Snapshot& snapshot, const std::vector<std::string>& 
   }
   std::filesystem::remove(
       done_path(folder, snapshot.steps));  // Of a damaged one that is being replaced.
+  // The states come first, since they show whose the model file is if the marker never follows.
+  for (FileWriter& state : states) state.commit();
   write_llmc_model(snapshot.weights(snapshot.has_rounded ? Part::kRounded : Part::kMaster),
                    snapshot.has_rounded ? DType::kBF16 : DType::kF32,
-                   model_path(folder, snapshot.steps));
-  for (FileWriter& state : states) state.commit();
+                   model_path(folder, snapshot.steps), IfTaken::kReplace);
   write_file(done_path(folder, snapshot.steps), "");
 }
 
 void remove_checkpoint(const Path& folder, int64_t step, int ranks) {
-  for (const auto path : {done_path, model_path}) std::filesystem::remove(path(folder, step));
+  if (!std::filesystem::remove(done_path(folder, step))) return;
+  std::filesystem::remove(model_path(folder, step));
   for (int rank = 0; rank < ranks; ++rank) std::filesystem::remove(state_path(folder, step, rank));
+}
+
+void check_names_are_free(const Path& folder, int64_t start, int64_t end) {
+  constexpr std::size_t kPrefixLength = 6;  // Of both "model_" and "state_".
+  for (const Path& file : std::filesystem::directory_iterator(folder)) {
+    const std::string name = file.filename();
+    if (name.size() < kPrefixLength) continue;
+    const int64_t step = parse_exactly<int64_t>(name.substr(kPrefixLength, 8)).value_or(-1);
+    const Path state = state_path(folder, step, 0);
+    if (step <= start || step > end || (file != state && file != model_path(folder, step)))
+      continue;
+    if (status_of(done_path(folder, step)) ||
+        (status_of(state) && magic_of(MappedFile(state)) == kMagic))
+      continue;
+    reject(
+        "-o {}: the run may need the name {}, and that file is no part of a checkpoint; move "
+        "it, or choose another folder",
+        folder.string(), name);
+  }
 }
 
 SavedRun read_checkpoint(const Path& folder, int64_t step, int rank, int ranks) {

@@ -36,10 +36,14 @@ struct StateLayout {
 /// Whether each tensor has a slice of the same size for each rank.
 [[nodiscard]] bool splits_evenly(const Config& config, int64_t ranks);
 
-/// Writes the model file, a state file for each rank's packed bookmark and then the DONE marker.
+/// Writes a state file for each rank's packed bookmark, the model file and then the DONE marker.
 void write_checkpoint(const Snapshot& snapshot, const std::vector<std::string>& bookmarks,
                       StateLayout layout, const Path& folder);
+/// Does nothing unless the step has its DONE marker.
 void remove_checkpoint(const Path& folder, int64_t step, int ranks);
+/// Rejects a folder in which a checkpoint after step `start`, up to step `end`, would replace a
+/// file that is not part of an earlier checkpoint.
+void check_names_are_free(const Path& folder, int64_t start, int64_t end);
 
 /// Checks the sizes and values of all ranks' files, in either layout, and reads the tensors only
 /// when they are asked for. The bookmark is `rank`'s.

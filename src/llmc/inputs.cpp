@@ -139,7 +139,13 @@ WeightSource Inputs::starting_weights(DType dtype) const {
 std::unique_ptr<LogFile> Inputs::open_log() {
   if (options.out.empty() || !group.is_root()) return nullptr;
   if (!lock_) lock_.emplace(options.out);
+  // A run of no steps saves step 0.
+  const int64_t start = resumed ? resumed->snapshot.steps : std::min<int64_t>(steps - 1, 0);
+  check_names_are_free(options.out, start, steps);
   const Path path = Path(options.out) / "main.log";
+  // Each line of the log starts with its step, as in "s:1 trl:10.9".
+  if (fs::exists(path) && !fs::is_empty(path) && !MappedFile(path).text().starts_with("s:"))
+    reject("-o {}: it has the main.log of another program", options.out);
   if (options.resume == 0) write_file(path, "");
   return std::make_unique<LogFile>(path);
 }

@@ -9,20 +9,16 @@
 
 #include <bit>
 #include <cerrno>
-#include <csignal>
 #include <system_error>
 #include <utility>
 
 #include "core/check.h"
-#include "core/parse.h"
 #include "system/progress_counter.h"
 
 namespace kiln {
 namespace {
 
 static_assert(std::endian::native == std::endian::little, "all formats are little-endian");
-
-constexpr std::string_view kPartialSuffix = ".kiln-partial";
 
 FileStatus converted(const struct stat& status) {
   const auto nanoseconds = [](const timespec& time) {
@@ -95,20 +91,15 @@ std::string MappedFile::opening() const {
 
 void MappedFile::release_pages() const { madvise(bytes_.data(), size(), MADV_DONTNEED); }
 
-FileWriter::FileWriter(Path path)
-    : path_(std::move(path)),
-      partial_(partial_name(path_)),
-      file_(std::fopen(partial_.c_str(), "wb"), std::fclose) {
-  if (!file_) reject("cannot write {}: {}", path_.string(), last_error());
-  if (std::filesystem::is_directory(path_)) {
-    std::filesystem::remove(partial_);
+FileWriter::FileWriter(Path path, IfTaken if_taken)
+    : path_(std::move(path)), if_taken_(if_taken), partial_(path_) {
+  if (std::filesystem::is_directory(path_))
     reject("cannot write {}: it is a folder", path_.string());
-  }
-}
-
-FileWriter::~FileWriter() {
-  std::error_code ignored;
-  std::filesystem::remove(partial_, ignored);
+  if (if_taken == IfTaken::kRefuse) reject_if_taken(path_);
+  const DeferSignals lock;
+  file_.reset(std::fopen(partial_.path().c_str(), "wbe"));
+  if (!file_) reject("cannot write {}: {}", path_.string(), last_error());
+  mark_in_use(fileno(file_.get()));
 }
 
 void FileWriter::fail_with_errno() const {
@@ -136,25 +127,41 @@ void FileWriter::close() {
 
 void FileWriter::commit_as(const Path& path) {
   close();
-  if (std::rename(partial_.c_str(), path.c_str()) != 0) fail_with_errno();
-  sync_to_disk(std::filesystem::absolute(path).parent_path());
+  partial_.commit_as(path, if_taken_);
 }
 
 void write_file(const Path& path, std::string_view bytes) {
-  FileWriter writer(path);
+  FileWriter writer(path, IfTaken::kReplace);
   writer.write(bytes);
   writer.commit();
 }
 
+void write_folder(const Path& path, const std::function<void(const Path&)>& fill) {
+  reject_if_taken(path);
+  Path whole = std::filesystem::weakly_canonical(std::filesystem::absolute(path));
+  if (!whole.has_filename()) whole = whole.parent_path();
+  const PartialOutput partial(whole);
+  make_folder(partial.path());
+  const Descriptor folder(open(partial.path().c_str(), O_RDONLY | O_CLOEXEC));
+  mark_in_use(folder.get());
+  fill(partial.path());
+  partial.commit_as(whole, IfTaken::kRefuse);
+}
+
 void make_folder(const Path& path) {
+  const DeferSignals lock;
   std::error_code error;
   std::filesystem::create_directories(path, error);
   if (error) reject("cannot create the folder {}: {}", path.string(), error.message());
 }
 
 void remove_folder(const Path& path) {
-  std::filesystem::rename(path, partial_name(path));
-  std::filesystem::remove_all(partial_name(path));
+  const PartialOutput doomed(path);
+  {
+    const DeferSignals lock;
+    std::filesystem::rename(path, doomed.path());
+  }
+  std::filesystem::remove_all(doomed.path());
 }
 
 void sync_to_disk(const Path& path) {
@@ -164,29 +171,9 @@ void sync_to_disk(const Path& path) {
     fail("cannot write {}: {}", path.string(), last_error());
 }
 
-Path partial_name(const Path& path) {
-  return fmt::format("{}.{}{}", path.string(), getpid(), kPartialSuffix);
-}
-
-bool is_partial_name(const Path& path) { return path.extension() == kPartialSuffix; }
-
-void remove_abandoned(const Path& folder, std::string_view prefix) {
-  std::error_code ignored;
-  for (const Path& path :
-       std::filesystem::directory_iterator(folder.empty() ? "." : folder, ignored)) {
-    if (!is_partial_name(path) || !path.filename().string().starts_with(prefix)) continue;
-    // The name ends in .PID.kiln-partial. In a container, a restarted job may get its old PID
-    // again.
-    const std::string number = path.stem().extension();
-    const pid_t writer = parse_exactly<pid_t>(number.substr(number.empty() ? 0 : 1)).value_or(0);
-    if (writer == getpid() || (writer > 0 && kill(writer, 0) != 0 && errno == ESRCH))
-      std::filesystem::remove_all(path, ignored);
-  }
-}
-
 bool is_taken(const Path& path) {
   namespace fs = std::filesystem;
-  return fs::exists(path) && !(fs::is_directory(path) && fs::is_empty(path));
+  return fs::exists(fs::symlink_status(path)) && !(fs::is_directory(path) && fs::is_empty(path));
 }
 
 void reject_if_taken(const Path& path) {

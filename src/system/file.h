@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdio>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -11,10 +12,9 @@
 
 #include "core/numeric.h"
 #include "kiln/tensor.h"
+#include "system/partial_output.h"
 
 namespace kiln {
-
-using Path = std::filesystem::path;
 
 /// Owns a file descriptor, and closes it. It converts to false if opening failed.
 class Descriptor {
@@ -81,10 +81,7 @@ class MappedFile {
 /// Without a commit, the destructor removes it.
 class FileWriter {
  public:
-  explicit FileWriter(Path path);
-  FileWriter(const FileWriter&) = delete;
-  FileWriter& operator=(const FileWriter&) = delete;
-  ~FileWriter();
+  explicit FileWriter(Path path, IfTaken if_taken = IfTaken::kRefuse);
 
   void write(std::string_view bytes);
   void write(const Tensor& host);
@@ -92,6 +89,7 @@ class FileWriter {
   void rewind();
   /// Syncs the file to the disk and closes it, still under the temporary name.
   void close();
+  [[nodiscard]] const Path& partial_path() const { return partial_.path(); }
   void commit() { commit_as(path_); }
   void commit_as(const Path& path);
 
@@ -99,22 +97,22 @@ class FileWriter {
   [[noreturn]] void fail_with_errno() const;
 
   Path path_;
-  Path partial_;
-  std::unique_ptr<std::FILE, int (*)(std::FILE*)> file_;
+  IfTaken if_taken_;
+  PartialOutput partial_;
+  std::unique_ptr<std::FILE, int (*)(std::FILE*)> file_{nullptr, std::fclose};
 };
 
+/// Replaces any file of that name, so the caller must know that such a file is kiln's own.
 void write_file(const Path& path, std::string_view bytes);
+/// Has `fill` write into a new folder, which takes the name `path` when it is whole and on the
+/// disk. Nothing but an empty folder may have that name.
+void write_folder(const Path& path, const std::function<void(const Path&)>& fill);
 /// Creates the folder and its parents, or says why it cannot.
 void make_folder(const Path& path);
 /// Renames the folder first, so that a removal that is cut short does not look like damage.
 void remove_folder(const Path& path);
 /// Calls fsync on a file, or on a folder so that the names in it survive a power cut.
 void sync_to_disk(const Path& path);
-/// The name that a file or a folder has while it is being written or removed.
-[[nodiscard]] Path partial_name(const Path& path);
-[[nodiscard]] bool is_partial_name(const Path& path);
-/// Removes what killed processes left half written in a folder, if its name starts with `prefix`.
-void remove_abandoned(const Path& folder, std::string_view prefix);
 
 /// Whether anything but an empty folder has this name.
 [[nodiscard]] bool is_taken(const Path& path);

@@ -45,9 +45,7 @@ FolderLock::FolderLock(const Path& folder) : file_(open_lock_file(folder)) {
                             last_error()));
     return;
   }
-  for (const Path& path : std::filesystem::directory_iterator(folder)) {
-    if (is_partial_name(path)) std::filesystem::remove_all(path);
-  }
+  remove_abandoned(folder, "");
 }
 
 }  // namespace kiln

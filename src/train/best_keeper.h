@@ -13,14 +13,18 @@ class BestKeeper {
 
   /// Takes the loss of the engine's present weights. A copy is written in the background.
   void add(Engine& engine, double val_loss);
-  /// Waits for that write. If it has failed, this only warns, since the run itself is unharmed.
-  void finish();
+  /// Waits for that write. If it has failed the run goes on, since a later best model makes up
+  /// for it.
+  void finish() { saver_.finish(); }
+  /// Waits, and fails if the latest best model could not be written.
+  void require_saved();
 
   [[nodiscard]] const std::optional<BestModel>& best() const { return best_; }
 
  private:
   const RunPlan& plan_;
   std::optional<BestModel> best_;
+  std::string failure_;  ///< Why the latest write failed. It is read only after `finish`.
   Saver saver_;
 };
 

@@ -2,8 +2,7 @@
 
 #include <fmt/format.h>
 
-#include <ranges>
-
+#include "core/parse.h"
 #include "formats/hf_model.h"
 #include "formats/peft.h"
 #include "train/config_file.h"
@@ -14,20 +13,17 @@ namespace {
 namespace fs = std::filesystem;
 
 void keep_steps_before(int64_t end, const Path& log) {
-  FileWriter writer(log);
+  FileWriter writer(log, IfTaken::kReplace);
   for_each_logged_step(log, [&](const ParsedJson& json, std::string_view line) {
     if (json["step"] < end) writer.write(std::string(line) + "\n");
   });
   writer.commit();
 }
 
-/// Renames a damaged checkpoint, so that its step can be saved again. It is not deleted, because
-/// the user may want to recover something from it.
-void set_aside(const Path& damaged) {
-  Path aside = damaged.string() + ".damaged";
-  for (int copy = 2; fs::exists(aside); ++copy)
-    aside = fmt::format("{}.damaged{}", damaged.string(), copy);
-  fs::rename(damaged, aside);
+/// Returns the flag's one value, or "" if the run has none.
+std::string value_of(const RunSettings& settings, const std::string& flag) {
+  const auto found = settings.flags.find(flag);
+  return found == settings.flags.end() || found->second.empty() ? "" : found->second[0];
 }
 
 }  // namespace
@@ -66,11 +62,21 @@ RunDirectory::RunDirectory(Path path, bool resume, Access access) : path_(std::m
 
 void RunDirectory::reject_if_in_use(bool resume) const {
   const bool has_logs = fs::exists(path_ / kMetricsName) || fs::exists(path_ / kSamplesName);
-  const bool is_ours = fs::exists(path_ / kRunName) || !checkpoints_in(path_).empty();
+  const bool is_ours = fs::exists(path_ / kRunName) || has_own_checkpoint(path_);
   if (has_logs && !is_ours) reject("--out {}: it has the logs of another program", path_.string());
+  if (const Path tuning = path_ / kTuningName;
+      !is_ours && fs::exists(tuning) && !MappedFile(tuning).text().starts_with("kiln-tuning"))
+    reject("--out {}: it has a {} of another program", path_.string(), kTuningName);
   if (is_ours && !resume)
     reject("--out {}: it holds a run; go on with --resume, or choose another folder",
            path_.string());
+}
+
+std::string RunDirectory::model_to_open(const std::string& model) const {
+  if (!resumed_ || resumed_->base.empty() || value_of(resumed_->settings, "--model") != model)
+    return model;
+  const bool has_moved = Path(resumed_->base).is_absolute() && !status_of(resumed_->base);
+  return has_moved ? model : resumed_->base;
 }
 
 std::string RunDirectory::checkpoint_identity() const {
@@ -103,6 +109,9 @@ std::optional<Path> RunDirectory::last_good_checkpoint() const {
 }
 
 void RunDirectory::begin(const RunSettings& settings) {
+  const int64_t start = resumed_ ? resumed_->snapshot.steps : 0;
+  check_names_are_free(path_, start,
+                       parse_exactly<int64_t>(value_of(settings, "--steps")).value_or(INT64_MAX));
   if (!lock_) {
     lock_.emplace(path_);
     // Another process may have come and gone since this one looked.
@@ -112,10 +121,7 @@ void RunDirectory::begin(const RunSettings& settings) {
   if (resumed_) settings_.data_rules = resumed_->settings.data_rules;
   write_run_settings(settings_, path_);
   write_config_file(settings_.flags, path_ / kConfigFileName);
-  const int64_t start = resumed_ ? resumed_->snapshot.steps : 0;
-  for (const auto& [step, folder] : checkpoints_in(path_)) {
-    if (step > start) set_aside(folder);
-  }
+  set_aside_checkpoints_after(path_, start);
   keep_steps_before(start, path_ / kMetricsName);
   keep_steps_before(start, path_ / kSamplesName);
 }
@@ -127,15 +133,7 @@ void RunDirectory::save(const Snapshot& snapshot, const Json& line, const Tokeni
   notes["line"] = to_line(line);
   write_checkpoint({snapshot, to_line(notes), base}, tokenizer,
                    checkpoint_path(path_, snapshot.steps));
-
-  const std::map<int64_t, Path> all = checkpoints_in(path_);
-  int64_t newer = 0;
-  for (const auto& [step, folder] : std::views::reverse(all)) {
-    if (retention.last == 0 || newer++ < retention.last ||
-        (retention.every > 0 && step % retention.every == 0))
-      continue;
-    remove_folder(folder);
-  }
+  remove_old_checkpoints(path_, retention);
 }
 
 }  // namespace kiln

@@ -5,14 +5,9 @@
 #include "formats/checkpoint.h"
 #include "formats/run_files.h"
 #include "system/log_file.h"
+#include "train/retention.h"
 
 namespace kiln {
-
-/// Says which checkpoints are kept.
-struct Retention {
-  int64_t last = 0;   ///< The number of recent ones, or 0 to keep all.
-  int64_t every = 0;  ///< Those at multiples of this step are kept too, unless it is 0.
-};
 
 /// A run's folder. Nothing that it holds changes before `begin`.
 class RunDirectory {
@@ -38,6 +33,9 @@ class RunDirectory {
   [[nodiscard]] const std::optional<Resumed>& resumed() const { return resumed_; }
   /// The settings in run.json, if a run is resumed that stopped before its first checkpoint.
   [[nodiscard]] const std::optional<RunSettings>& unsaved() const { return unsaved_; }
+  /// Returns `model`, unless a LoRA run is resumed with the --model that it began with. That may
+  /// stand for a later checkpoint or commit by now, so the adapter's own base takes its place.
+  [[nodiscard]] std::string model_to_open(const std::string& model) const;
   /// Returns the resumed checkpoint's name and a checksum of its contents, or "none".
   [[nodiscard]] std::string checkpoint_identity() const;
   /// Returns the resumed step's line in metrics.jsonl, if it has a validation loss.

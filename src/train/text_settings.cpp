@@ -4,36 +4,36 @@
 
 #include "core/check.h"
 #include "data/shard_tokenizer.h"
+#include "formats/gguf/file.h"
 #include "system/log.h"
 
 namespace kiln {
 namespace {
 
-Tokenizer from_hub(const std::string& name, HubRepo::Effort effort) {
-  const std::optional<HubRepo> hub = HubRepo::named(name, effort);
+Tokenizer from_hub(const std::string& name) {
+  const std::optional<HubRepo> hub = HubRepo::named(name);
   if (!hub)
     reject("--tokenizer {}: expected gpt2, bytes, a hub id, or a file or folder that exists", name);
-  const std::optional<Tokenizer> tokenizer = hub->tokenizer();
-  if (!tokenizer)
-    reject("the tokenizer {} is not in the Hugging Face cache, and {}", name,
-           hub_is_offline() ? "HF_HUB_OFFLINE is set" : "the hub has none");
-  return *tokenizer;
-}
-
-std::optional<Tokenizer> gpt2_if_available(std::string_view fallback) {
-  try {
-    return from_hub("gpt2", HubRepo::Effort::kOneTry);
-  } catch (const Error& error) {
-    notice_once(fmt::format("{}; {}", error.what(), fallback));
-    return std::nullopt;
-  }
+  const std::optional<Path> folder = hub->find_tokenizer();
+  if (!folder) reject("--tokenizer {}: the hub has no tokenizer for it", name);
+  return Tokenizer::read(*folder);
 }
 
 Tokenizer gpt2(TokenizerUse use) {
-  if (use == TokenizerUse::kEncoding) return from_hub("gpt2", HubRepo::Effort::kPatient);
-  const Tokenizer ids(kGpt2Vocab);
-  return use == TokenizerUse::kIds ? ids
-                                   : gpt2_if_available("going on with ids alone").value_or(ids);
+  if (use == TokenizerUse::kIds) return Tokenizer(kGpt2Vocab);
+  try {
+    return from_hub("gpt2");
+  } catch (const Error& error) {
+    if (use == TokenizerUse::kDecoding && hub_is_offline()) {
+      notice_once(fmt::format("{}; GPT-2's tokens are shown as ids", error.what()));
+      return Tokenizer(kGpt2Vocab);
+    }
+    throw_for(
+        status_for(error),
+        fmt::format("{}. That is GPT-2's tokenizer; --tokenizer can name a copy of it or, for "
+                    "a new model, another one such as bytes",
+                    error.what()));
+  }
 }
 
 /// Some models count the padding in their vocabulary.
@@ -46,7 +46,7 @@ Tokenizer suited_to(ModelSource& model, TokenizerUse use) {
     Tokenizer bytes = Tokenizer::bytes();
     model.set_default_vocab(bytes.vocab());
     if (model.config().vocab != kGpt2Vocab && !model.is_k_preset()) return bytes;
-    Tokenizer chosen = gpt2_if_available("the text is read as bytes instead").value_or(bytes);
+    Tokenizer chosen = gpt2(use);
     model.set_default_vocab(chosen.vocab());
     return chosen;
   }
@@ -110,8 +110,9 @@ TokenizerNeed use_for(const std::vector<Path>& files, TokenizerUse otherwise) {
 Tokenizer TextSettings::named_tokenizer(TokenizerUse use) const {
   if (tokenizer == "bytes") return Tokenizer::bytes();
   if (tokenizer == "gpt2") return gpt2(use);
-  return std::filesystem::exists(tokenizer) ? Tokenizer::read(tokenizer)
-                                            : from_hub(tokenizer, HubRepo::Effort::kPatient);
+  if (std::filesystem::is_regular_file(tokenizer) && gguf::is_gguf(MappedFile(tokenizer)))
+    gguf::reject_as_input(tokenizer);
+  return std::filesystem::exists(tokenizer) ? Tokenizer::read(tokenizer) : from_hub(tokenizer);
 }
 
 Tokenizer TextSettings::tokenizer_for(ModelSource& model, const TokenizerNeed& need) const {
@@ -122,9 +123,9 @@ Tokenizer TextSettings::tokenizer_for(ModelSource& model, const TokenizerNeed& n
   } else if (!need.marked_shard.empty()) {
     chosen = from_shard(need.marked_shard, model);
   }
-  if (!chosen) return suited_to(model, need.use);
-  model.set_default_vocab(chosen->vocab());
-  return *chosen;
+  if (chosen) model.set_default_vocab(chosen->vocab());
+  const Tokenizer found = chosen ? *chosen : suited_to(model, need.use);
+  return need.use == TokenizerUse::kIds ? found : model.with_own_sampling(found);
 }
 
 }  // namespace kiln

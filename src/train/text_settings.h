@@ -8,7 +8,7 @@ namespace kiln {
 /// What the caller needs of a tokenizer. GPT-2's is downloaded only if that calls for it.
 enum class TokenizerUse : uint8_t {
   kIds,       ///< Only the size of its vocabulary and its end-of-text id are needed.
-  kDecoding,  ///< Turning ids into text is wanted, but printing the ids will do.
+  kDecoding,  ///< Turning ids into text is wanted, but offline the ids will do.
   kEncoding,  ///< Text must be turned into ids.
 };
 
@@ -32,7 +32,8 @@ struct TextSettings {
   /// Loads the tokenizer that `tokenizer` names, which must not be empty.
   [[nodiscard]] Tokenizer named_tokenizer(TokenizerUse use) const;
   /// Loads the named tokenizer, or else the model's own, or else the one that made the shards, or
-  /// else one that suits the vocabulary. A shape with no vocabulary takes the tokenizer's.
+  /// else one that suits the vocabulary. A shape with no vocabulary takes the tokenizer's. It
+  /// comes with the model's own sampling values.
   [[nodiscard]] Tokenizer tokenizer_for(ModelSource& model, const TokenizerNeed& need) const;
 };
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -15,6 +16,7 @@ from tokenizer_families import family_json
 
 COMMIT = "c" * 40
 WEIGHTS = "model.safetensors"
+WORDS = Path(__file__).parents[1] / "fixtures" / "words.txt"
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -26,11 +28,14 @@ class Handler(BaseHTTPRequestHandler):
         hub.requests.append((self.command, name, self.headers))
         fault = hub.faults.pop(0) if hub.faults and (self.command, name) == hub.faulty else None
         hub.paths.append(self.path)
+        if self.headers["Authorization"] == "Bearer expired":
+            return self.reply(401, {"Content-Length": 0})
+        files = hub.adapter if self.path.startswith("/potter/adapter/") else hub.files
         if isinstance(fault, tuple):
             return self.reply(fault[0], fault[1] | {"Content-Length": 0})
-        if isinstance(fault, int) or name not in hub.files:
+        if isinstance(fault, int) or name not in files:
             return self.reply(fault or 404, {"Content-Length": 0})
-        data = hub.files[name]
+        data = files[name]
         facts = {"X-Repo-Commit": hub.commit, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
         if hub.store and name == WEIGHTS:
             linked = {"X-Linked-Size": len(data), "X-Linked-Etag": facts["ETag"]}
@@ -60,7 +65,7 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files = {path.name: path.read_bytes() for path in folder.iterdir()}
         self.requests, self.paths, self.faults, self.faulty = [], [], [], ("GET", WEIGHTS)
-        self.commit, self.store, self.knows_ranges = COMMIT, None, True
+        self.commit, self.store, self.knows_ranges, self.adapter = COMMIT, None, True, {}
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def __exit__(self, *_args):
@@ -143,7 +148,8 @@ def test_a_failed_download_leaves_nothing_that_looks_whole(fetch, hub, tmp_path,
     hub.faults = list(faults)
     assert phrase in fetch(1)
     left = [path.read_bytes() for path in (tmp_path / "home").rglob("*") if path.is_file()]
-    assert set(left) == {hub.files["config.json"], COMMIT.encode()}
+    # The empty file notes that the model has no adapter.
+    assert set(left) == {hub.files["config.json"], COMMIT.encode(), b""}
     fetch()
 
 
@@ -193,13 +199,56 @@ def test_a_revision_is_cached_apart_from_main(fetch, hub, tmp_path, revision):
     assert "HF_HUB_OFFLINE is set" in fetch(2, HF_HUB_OFFLINE="1")
 
 
-def test_an_adapter_keeps_its_bases_revision_as_peft_does(kiln, hub, env, tmp_path):
-    words = Path(__file__).parents[1] / "fixtures" / "words.txt"
-    flags = ["--model", "potter/tiny@v1", "--tokenizer", "bytes", "--data", words, "--lora", 2]
-    result = kiln.json("train", *flags, "--steps", 1, "--out", tmp_path / "run", env=env)
+@pytest.mark.parametrize("spec", ["potter/tiny", "potter/tiny@v1"])
+def test_an_adapter_pins_its_bases_commit(kiln, hub, env, tmp_path, spec):
+    train = ["train", "--model", spec, "--tokenizer", "bytes", "--data", WORDS, "--lora", 2]
+    train += ["--out", tmp_path / "run", "--resume"]
+    result = kiln.json(*train, "--steps", 1, env=env)
     config = json.loads((Path(result["model"]) / "adapter_config.json").read_text())
-    assert (config["base_model_name_or_path"], config["revision"]) == ("potter/tiny", "v1")
-    kiln.run("generate", "--model", tmp_path / "run", env=env | {"HF_HUB_OFFLINE": "1"})
+    assert (config["base_model_name_or_path"], config["revision"]) == ("potter/tiny", COMMIT)
+    # Another program follows the branch to a later commit.
+    for ref in (tmp_path / "home").glob("hub/*/refs/*"):
+        ref.write_text("e" * 40)
+    offline = env | {"HF_HUB_OFFLINE": "1"}
+    kiln.run("generate", "--model", tmp_path / "run", "--max-tokens", 1, env=offline)
+    kiln.run(*train, "--steps", 2, env=offline)
+
+
+@pytest.mark.parametrize("base", ["alone", "beside a model", "on that model"])
+def test_an_adapter_on_the_hub_is_applied(kiln, hub, env, tmp_path, base):
+    flags = ["--model", "potter/tiny", "--tokenizer", "bytes", "--data", WORDS, "--lora", 2]
+    folder = Path(
+        kiln.json("train", *flags, "--steps", 2, "--out", tmp_path / "r", env=env)["model"]
+    )
+    hub.adapter = {path.name: path.read_bytes() for path in folder.iterdir()}
+    del hub.adapter["adapter_base.json"]
+    if base != "alone":
+        hub.adapter |= hub.files
+    if base == "on that model":
+        config = hub.adapter["adapter_config.json"]
+        hub.adapter["adapter_config.json"] = config.replace(b"potter/tiny", b"potter/adapter")
+
+    def loss(*model, **variables):
+        return kiln.json("eval", "--model", *model, "--data", WORDS, env=env | variables)["loss"]
+
+    assert loss("potter/adapter") == loss(folder) != loss("potter/tiny", "--tokenizer", "bytes")
+    assert loss("potter/adapter", HF_HUB_OFFLINE="1") == loss(folder)
+
+
+def test_an_expired_token_does_not_close_a_public_model(fetch, hub):
+    hub.faulty, hub.faults = ("HEAD", "config.json"), [None, (401, {"X-Error-Code": "GatedRepo"})]
+    assert "has expired" in fetch(2, HF_TOKEN="expired")
+    assert "hf auth login" in fetch(HF_TOKEN="expired")
+
+
+@pytest.mark.parametrize("offline", ["0", "1"])
+def test_gpt2s_tokenizer_is_never_replaced_by_another(kiln, hub, env, tmp_path, offline):
+    hub.faulty, hub.faults = ("HEAD", "tokenizer.json"), [503] * 5
+    flags = ["--model", "k2", "--data", WORDS, "--steps", 1, "--out", tmp_path / "run"]
+    done = kiln.run("train", *flags, env=env | {"HF_HUB_OFFLINE": offline}, status=1 + int(offline))
+    assert "--tokenizer" in done.stderr
+    assert len(hub.requests) == (0 if offline == "1" else 5)
+    assert not (tmp_path / "run").exists()
 
 
 def test_a_gated_model_and_a_wrong_revision_are_explained(fetch, hub):
@@ -225,13 +274,12 @@ def first_id(kiln, hub, env, tmp_path):
     """Tokenizes with the hub's tokenizer, whose config makes <think>, id 901, the end token."""
     hub.files["tokenizer.json"] = family_json("qwen").encode()
     hub.files["tokenizer_config.json"] = b'{"eos_token": "<think>"}'
-    words = Path(__file__).parents[1] / "fixtures" / "words.txt"
 
-    def run(status=0):
+    def run(status=0, **variables):
         out = tmp_path / "out.bin"
         out.unlink(missing_ok=True)
         flags = ["--tokenizer", "potter/tiny", "--out", out]
-        done = kiln.run("tokenize", words, *flags, env=env, status=status)
+        done = kiln.run("tokenize", WORDS, *flags, env=env | variables, status=status)
         return (read_shard(out)[0] if status == 0 else None), done.stderr
 
     return run
@@ -248,14 +296,23 @@ def test_a_tokenizer_brings_its_config_and_asks_once_for_what_is_absent(first_id
     assert not hub.requests
 
 
-def test_a_config_that_cannot_be_had_is_named(first_id, hub):
-    hub.faults, hub.faulty = [403, 503], ("GET", "tokenizer_config.json")
-    assert "cannot download tokenizer_config.json" in first_id(1)[1]
-    # The tokenizer itself is cached by now, and serves alone.
-    id, notices = first_id()
-    assert id == 900
-    assert "may be missing" in notices
-    assert first_id() == (901, "")
+def test_a_cached_tokenizer_never_serves_without_its_config(first_id, hub):
+    hub.faults, hub.faulty = [403, 403, 503], ("GET", "tokenizer_config.json")
+    for _ in range(2):
+        assert "cannot download tokenizer_config.json" in first_id(1)[1]
+    assert "no tokenizer_config.json" in first_id(2, HF_HUB_OFFLINE="1")[1]
+    assert first_id()[0] == 901
+
+
+def test_the_list_that_hf_download_leaves_says_what_is_absent(first_id, hub, tmp_path):
+    first_id()
+    repo = tmp_path / "home" / "hub" / "models--potter--tiny"
+    shutil.rmtree(repo / ".no_exist")
+    assert f"the folder {repo}/snapshots/{COMMIT}" in first_id(2, HF_HUB_OFFLINE="1")[1]
+    (repo / "trees").mkdir()
+    tree = {"format_version": 1, "files": {name: {} for name in hub.files}}
+    (repo / "trees" / f"{COMMIT}.json").write_text(json.dumps(tree))
+    assert first_id(HF_HUB_OFFLINE="1") == (901, "")
 
 
 def test_further_chat_templates_are_listed_once_and_cached(first_id, hub, tmp_path):

@@ -173,6 +173,23 @@ def test_resume_goes_on_and_falls_back(llmc, tmp_path, device, master):
     assert "-b or -t has changed" in llmc.run(*flags, "-b", 1, status=2).stderr
 
 
+@pytest.mark.parametrize("name", ["main.log", "model_00000002.bin", "state_00000004_00000.bin"])
+def test_a_file_that_a_run_would_replace_is_refused(llmc, tmp_path, name):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / name).write_text("mine")
+    assert name in llmc.run("-x", 6, "-n", 2, "-nk", 1, "-o", "out", status=2).stderr
+    assert llmc.names_in("out") == [name]
+    assert (tmp_path / "out" / name).read_text() == "mine"
+
+
+def test_a_model_that_was_taken_out_of_its_checkpoint_is_not_pruned(llmc, tmp_path):
+    llmc.run("-x", 4, "-n", 2, "-o", "out")
+    (tmp_path / "out" / "DONE_00000002").unlink()
+    llmc.run("-x", 8, "-n", 2, "-nk", 2, "-y", 1, "-o", "out")
+    models = [name for name in llmc.names_in("out") if name.startswith("model")]
+    assert models == [f"model_{step:08}.bin" for step in (2, 6, 8)]
+
+
 def test_old_checkpoints_go_but_for_milestones(llmc):
     llmc.run("-x", 12, "-n", 2, "-nk", 2, "-nm", 6, "-o", "out")
     assert llmc.names_in("out")[:4] == [

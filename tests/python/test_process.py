@@ -42,7 +42,10 @@ def test_threads_keep_to_a_containers_quota(kiln, train, quota, threads):
 
 @pytest.mark.parametrize("closed", ["2>&-", ">&- 2>&-", "<&- >&- 2>&-"])
 def test_closed_standard_streams_leave_the_logs_clean(kiln, train, tmp_path, closed):
-    kiln.run(*train, "--out", tmp_path / "run", before=["sh", "-c", f'exec "$@" {closed}', "sh"])
+    shell = ["sh", "-c", f'exec "$@" {closed}', "sh"]
+    # The run is whole, but with stdout closed its result could not be printed.
+    status = 1 if ">&-" in closed.split() else 0
+    kiln.run(*train, "--out", tmp_path / "run", before=shell, status=status)
     assert [line["step"] for line in metrics_of(tmp_path / "run")] == [1, 2, 3]
     assert (tmp_path / "run" / ".lock").read_bytes() == b""
     assert len((tmp_path / "run" / "samples.jsonl").read_text().splitlines()) == 1

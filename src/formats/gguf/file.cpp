@@ -164,4 +164,13 @@ Tensor Reader::read(const std::string& tensor, const Shape& shape) const {
   return values;
 }
 
+void reject_as_input(const std::string& name) {
+  reject(
+      "{} is in GGUF, which kiln writes but does not read; give the Hugging Face folder, hub id "
+      "or run that it was made from",
+      name);
+}
+
+bool is_gguf(const MappedFile& file) { return file.text().starts_with("GGUF"); }
+
 }  // namespace kiln::gguf

@@ -56,4 +56,8 @@ class Reader {
   int64_t data_start_ = 0;
 };
 
+/// Says that a GGUF file cannot serve as a model or a tokenizer, and what can.
+[[noreturn]] void reject_as_input(const std::string& name);
+[[nodiscard]] bool is_gguf(const MappedFile& file);
+
 }  // namespace kiln::gguf

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "tokenizer/tokenizer.h"
+
+namespace kiln {
+
+/// What a model's or an adapter's folder says about text: its tokenizer and its generation config.
+class TextFiles {
+ public:
+  TextFiles() = default;
+  /// The files of a checkpoint are read at once, since its run may remove them.
+  explicit TextFiles(Path folder);
+
+  /// Nothing if the folder has no tokenizer. One in a format that kiln cannot read is rejected.
+  [[nodiscard]] std::optional<Tokenizer> tokenizer() const;
+  /// The text of generation_config.json, if there is one.
+  [[nodiscard]] const std::optional<std::string>& generation_config() const {
+    return generation_config_;
+  }
+  [[nodiscard]] const Path& folder() const { return folder_; }
+
+ private:
+  Path folder_;
+  std::optional<Tokenizer> tokenizer_;
+  std::optional<std::string> generation_config_;
+};
+
+/// Returns the tokenizer with the sampling values of these folders, of which the last counts most,
+/// in the place of its own.
+[[nodiscard]] Tokenizer with_sampling_of(const Tokenizer& tokenizer,
+                                         const std::vector<TextFiles>& folders);
+
+}  // namespace kiln
