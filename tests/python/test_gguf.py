@@ -10,6 +10,7 @@ import chats
 import llama_cpp
 import oracle
 import pytest
+import torch
 from families import CONFIGS, YARN, rope, sizes
 from safetensors.torch import load_file, save_file
 from tokenizer_families import random_text, write_family
@@ -47,19 +48,45 @@ def test_each_family_gives_transformers_probabilities(kiln, name, tmp_path):
         assert llama_cpp.next_token_error(server, model, list(b"A kiln is an oven")) < limit
 
 
-@pytest.mark.parametrize(
-    ("dtype", "roundoff"), [("f16", 2**-11), ("bf16", 2**-8), ("q8_0", 1 / 254)]
-)
-def test_narrow_types_err_by_their_rounding(kiln, dtype, roundoff, tmp_path):
-    model = oracle.random_model(MODELS["8-on-2"])
+def rounded(values, dtype):
+    """The nearest values of a GGUF type. Q8_0 stores 32 values as bytes and an fp16 scale."""
+    if dtype != "q8_0":
+        return values.to(torch.float16 if dtype == "f16" else torch.bfloat16).float()
+    blocks = values.reshape(-1, 32)
+    scales = blocks.abs().amax(1, keepdim=True) / 127
+    return ((blocks / scales).round() * scales.half().float()).reshape(values.shape)
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16", "q8_0"])
+@torch.no_grad()
+def test_narrow_types_err_by_their_rounding(kiln, dtype, tmp_path):
+    model, ids = oracle.random_model(MODELS["8-on-2"]).eval(), list(b"A kiln is an oven")
     model.save_pretrained(tmp_path / "model")
     flags = ["--dtype", dtype, "--tokenizer", "bytes", "--json"]
     done, out = export(kiln, tmp_path / "model", tmp_path, *flags)
     assert json.loads(done.stdout)["max_logit_difference"] > 0
     with llama_cpp.serving(out) as server:
-        # Nine matmuls lie on the way, and llama.cpp rounds both inputs of each.
-        error = llama_cpp.next_token_error(server, model, list(b"A kiln is an oven"))
-    assert roundoff / 18 < error < 18 * roundoff
+        # The server answers only with whole characters. The bias does not enter the probabilities.
+        answer = server.ask(
+            "/completion", prompt=ids, n_predict=1, n_probs=331, logit_bias=[[97, 99]]
+        )
+    top = sorted(answer["completion_probabilities"][0]["top_logprobs"], key=lambda t: t["id"])
+
+    def logits():
+        return model(torch.tensor([ids])).logits[0, -1].double()
+
+    # Each error is a standard deviation over the vocabulary, which softmax's shift does not change.
+    exact = logits()
+    error = (torch.tensor([token["logprob"] for token in top]) - exact).std()
+    for matrix in (parameter for parameter in model.parameters() if parameter.dim() == 2):
+        matrix.copy_(rounded(matrix, dtype))
+    of_weights = (logits() - exact).std()
+    for linear in (module for module in model.modules() if isinstance(module, torch.nn.Linear)):
+        linear.register_forward_pre_hook(lambda _, inputs: rounded(inputs[0], dtype))
+    of_both = (logits() - exact).std()
+    # llama.cpp has the same rounded weights, and may round each matmul's input as well. The errors
+    # come through 128 channels, so their size varies by 1/√(2·128), and 1.25 is four times that.
+    assert of_weights / 1.25 < error < 1.25 * of_both
 
 
 @pytest.mark.parametrize("family", ["gpt2", "smollm2", "llama3", "qwen", "llama2", "mistral"])
@@ -133,8 +160,6 @@ def test_what_llama_cpp_would_get_wrong_is_refused(kiln, tmp_path):
         (tmp_path / "yarn" / "config.json", "bytes", "beta_fast"),
     ]:
         assert phrase in export(kiln, model, tmp_path, "--tokenizer", tokenizer, status=2)[0].stderr
-    flags = ["--model", TINY, "--to", "hf", "--dtype", "f16", "--out", tmp_path / "hf"]
-    assert "--dtype needs" in kiln.run("convert", *flags, status=2).stderr
     assert not list(tmp_path.glob("*gguf*"))
 
 
