@@ -29,6 +29,8 @@ class ModelSource {
   /// Downloads the weights of a model on the hub. They may turn out to have a head of their own, so
   /// `config` is final only after this.
   void fetch();
+  /// Whether reading the weights needs no download.
+  [[nodiscard]] bool is_fetched() const { return !hub_ || stored_.read; }
 
   /// Puts the adapter in a PEFT folder on this model, in the place of any that it has.
   void attach_adapter(const Path& folder);
