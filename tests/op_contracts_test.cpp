@@ -100,8 +100,11 @@ TEST(FiniteDifferences, MatchEachFloat64Gradient) {
                        {.batch = 2, .seq = 4, .channels = 6, .heads = 2, .vocab = 7, .layers = 1});
     SCOPED_TRACE(describe(op));
     Operands gradients = op.operands();
-    std::erase_if(gradients, [](const Operand& operand) {
-      return operand.access == Access::kRead || !operand.name.starts_with('d');
+    // A selector's dweight is by definition a product with the whole one, which other cases check.
+    const bool selects = std::ranges::count(gradients, "selector", &Operand::name) > 0;
+    std::erase_if(gradients, [&](const Operand& operand) {
+      return operand.access == Access::kRead || !operand.name.starts_with('d') ||
+             (selects && operand.name == "dweight");
     });
     if (gradients.empty()) continue;
     ASSERT_TRUE(reference_for(op).objective) << "an op with gradients needs an objective";

@@ -9,6 +9,8 @@
 // FP8 lacks that range, so there one more pass divides each row by its target's entry, which is its
 // largest, and casts it. That divisor joins the row's factor. The target's entry is then exact.
 
+#include <algorithm>
+
 #include "cuda/hopper/gemm.cuh"
 #include "cuda/kernels/cast.cuh"
 #include "ops/cross_entropy.h"
@@ -220,10 +222,29 @@ struct Scratch {
   Scratch(Call& call, const HeadLoss& op)
       : exps(call.scratch({op.x.rows(), op.weight.rows()}, DType::kBF16)),
         scaled_x(op.dweight ? call.scratch(op.x.shape(), DType::kBF16) : Tensor()),
-        unscaled_dx(call.scratch(op.x.shape(), DType::kF32)) {}
+        unscaled_dx(call.scratch(op.x.shape(), DType::kF32)),
+        selected_exps(op.selector ? call.scratch({op.x.rows(), op.selector.cols()}, DType::kBF16)
+                                  : Tensor()) {}
 
-  Tensor exps, scaled_x, unscaled_dx;
+  Tensor exps, scaled_x, unscaled_dx, selected_exps;
 };
+
+/// The matmuls in bf16 that make dweight, in their order. A selector first narrows E to its
+/// columns.
+std::vector<Gemm> weight_grad_gemms(const HeadLoss& op, const Scratch& scratch) {
+  if (!op.dweight) return {};
+  const auto from = [&](const Tensor& exps) {
+    return gemm_of(MatmulWeightGrad{exps, scratch.scaled_x, op.dweight, op.accumulate});
+  };
+  if (!op.selector) return {from(scratch.exps)};
+  return {gemm_of(MatmulInputGrad{scratch.exps, op.selector, scratch.selected_exps}),
+          from(scratch.selected_exps)};
+}
+
+bool supports_all(Blas& blas, const Gemm& input_grad, const std::vector<Gemm>& weight_grad) {
+  return blas.supports(input_grad) &&
+         std::ranges::all_of(weight_grad, [&](const Gemm& gemm) { return blas.supports(gemm); });
+}
 
 bool can_take(const Launch& launch, const HeadLoss& op) {
   return gemm_can_take(launch, op.x, op.weight, op.dx) && op.weight.rows() % 8 == 0;
@@ -266,15 +287,14 @@ bool head_loss(Launch& launch, const HeadLoss& op) {
   Call& call = launch.call();
   const Scratch scratch(call, op);
   const Gemm input_grad = gemm_of(MatmulInputGrad{scratch.exps, op.weight, scratch.unscaled_dx});
-  const Gemm weight_grad =
-      gemm_of(MatmulWeightGrad{scratch.exps, scratch.scaled_x, op.dweight, op.accumulate});
+  const std::vector<Gemm> weight_grad = weight_grad_gemms(op, scratch);
   Blas& blas = launch.gpu().blas();
-  if (!blas.supports(input_grad) || (op.dweight && !blas.supports(weight_grad))) return false;
+  if (!supports_all(blas, input_grad, weight_grad)) return false;
 
   const Head h = find_losses(launch, op, scratch);
   blas.multiply(call, input_grad);
   scale_dx(launch, h, op.dx, scratch.unscaled_dx);
-  if (op.dweight) blas.multiply(call, weight_grad);
+  for (const Gemm& gemm : weight_grad) blas.multiply(call, gemm);
   return true;
 }
 
@@ -285,8 +305,10 @@ bool fp8_head_loss(Launch& launch, const Fp8HeadLoss& fp8_op) {
   if (!can_take(launch, op) || rows % Patch::kRows != 0) return false;
   Call& call = launch.call();
   const Scratch scratch(call, op);
+  // The gradient of a few selected rows is too small a matmul to gain from FP8.
+  const bool casts_for_dweight = op.dweight && !op.selector;
   const auto columns = [&](int64_t count, DType format) {
-    return op.dweight ? call.scratch({count, rows}, format) : Tensor();
+    return casts_for_dweight ? call.scratch({count, rows}, format) : Tensor();
   };
   const Fp8Tensor exps{call.scratch({rows, tokens}, DType::kE5M2),
                        columns(tokens, DType::kE5M2),
@@ -298,10 +320,12 @@ bool fp8_head_loss(Launch& launch, const Fp8HeadLoss& fp8_op) {
       gemm_of(Fp8Matmul{{exps.rows, exps.scale, fp8_op.transposed, fp8_op.transposed_scale},
                         {},
                         scratch.unscaled_dx});
-  const Gemm weight_grad = gemm_of(
-      Fp8Matmul{{exps.columns, exps.scale, x.columns, x.scale}, {}, op.dweight, op.accumulate});
+  const Fp8Matmul fp8_weight_grad{
+      {exps.columns, exps.scale, x.columns, x.scale}, {}, op.dweight, op.accumulate};
+  const std::vector<Gemm> weight_grad =
+      casts_for_dweight ? std::vector{gemm_of(fp8_weight_grad)} : weight_grad_gemms(op, scratch);
   Blas& blas = launch.gpu().blas();
-  if (!blas.supports(input_grad) || (op.dweight && !blas.supports(weight_grad))) return false;
+  if (!supports_all(blas, input_grad, weight_grad)) return false;
 
   const Head h = find_losses(launch, op, scratch, exps.scale);
   launch(cast_exps_kernel,
@@ -309,19 +333,21 @@ bool fp8_head_loss(Launch& launch, const Fp8HeadLoss& fp8_op) {
          CastRef::of(exps, scratch.exps), h.exps, h.cast_factors);
   blas.multiply(call, input_grad);
   scale_dx(launch, h, op.dx, scratch.unscaled_dx);
-  if (!op.dweight) return true;
-  // The parts of this variant are no ops of their own, so no observer sees them.
-  Arena no_memory;
-  Executor inner(launch.gpu(), no_memory, {.dry = launch.dry()});
-  cast_with_own_scale(inner, scratch.scaled_x, x);
-  blas.multiply(call, weight_grad);
+  if (casts_for_dweight) {
+    // The parts of this variant are no ops of their own, so no observer sees them.
+    Arena no_memory;
+    Executor inner(launch.gpu(), no_memory, {.dry = launch.dry()});
+    cast_with_own_scale(inner, scratch.scaled_x, x);
+  }
+  for (const Gemm& gemm : weight_grad) blas.multiply(call, gemm);
   return true;
 }
 
 const Registration<Variant> kVariants([] {
-  return in_tier(Tier::kHopper,
-                 {variant("hopper", head_loss, {"vocab", "no dweight", "accumulate"}),
-                  variant("hopper", fp8_head_loss, {"vocab", "no dweight", "accumulate"})});
+  return in_tier(
+      Tier::kHopper,
+      {variant("hopper", head_loss, {"vocab", "no dweight", "accumulate", "selector"}),
+       variant("hopper", fp8_head_loss, {"vocab", "no dweight", "accumulate", "selector"})});
 });
 
 }  // namespace

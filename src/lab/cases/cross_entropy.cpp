@@ -26,24 +26,29 @@ CrossEntropy cross_entropy(Maker& m) {
           .vocab = m.s.vocab};
 }
 
-template <bool Frozen>
+/// Which of the head's rows train.
+enum class Trained : uint8_t { kAll, kNone, kSelected };
+
+template <Trained Rows>
 HeadLoss head(Maker& m) {
   const int64_t rows = rows_of(m);
   const int64_t channels = m.s.channels;
+  const int64_t trained = Rows == Trained::kSelected ? 8 : m.padded_vocab();
   return {.x = m.normal({rows, channels}),
           .weight = m.matrix(m.padded_vocab(), channels),
           .targets = targets(m),
           .loss_weights = m.uniform({rows}),
           .losses = m.blank({rows}, DType::kF32),
           .dx = m.blank({rows, channels}),
-          .dweight = Frozen ? Tensor() : m.gradient({m.padded_vocab(), channels}),
+          .dweight = Rows == Trained::kNone ? Tensor() : m.gradient({trained, channels}),
           .vocab = m.s.vocab,
-          .accumulate = m.s.accumulate};
+          .accumulate = m.s.accumulate,
+          .selector = Rows == Trained::kSelected ? m.matrix(m.padded_vocab(), trained) : Tensor()};
 }
 
-template <bool Frozen>
+template <Trained Rows>
 Fp8HeadLoss fp8_head(Maker& m) {
-  HeadLoss plain = head<Frozen>(m);
+  HeadLoss plain = head<Rows>(m);
   // A few likely tokens then weigh as much in the gradient as the target does.
   plain.x = m.normal(plain.x.shape(), 3);
   Fp8Tensor cast = m.cast(plain.weight.shape(), DType::kE4M3);
@@ -56,10 +61,12 @@ Fp8HeadLoss fp8_head(Maker& m) {
 const Registration<Case> kCases([] {
   return std::vector{make_case(cross_entropy<true>, "with gradient"),
                      make_case(cross_entropy<false>, "loss only"),
-                     make_case(head<false>),
-                     make_case(head<true>, "frozen"),
-                     make_case(fp8_head<false>),
-                     make_case(fp8_head<true>, "frozen")};
+                     make_case(head<Trained::kAll>),
+                     make_case(head<Trained::kNone>, "frozen"),
+                     make_case(head<Trained::kSelected>, "a few rows"),
+                     make_case(fp8_head<Trained::kAll>),
+                     make_case(fp8_head<Trained::kNone>, "frozen"),
+                     make_case(fp8_head<Trained::kSelected>, "a few rows")};
 });
 
 }  // namespace
