@@ -14,6 +14,7 @@ Score score_exact_match(const Compute& compute, const ModelSource& model, const 
   std::vector<CompletionRequest> requests;
   std::vector<std::string> answers;
   for (int64_t i = 0; i < examples.size(); ++i) {
+    if (!examples.ends_record(i)) continue;
     if (examples.is_cut[i] != 0)
       reject("--exact-match: example {} does not fit the model's context", i + 1);
     const std::span<const int32_t> ids = examples.ids_of(i);
@@ -32,7 +33,7 @@ Score score_exact_match(const Compute& compute, const ModelSource& model, const 
     answers.push_back(expected.take().text);
   }
   BatchGenerator generator(compute, model, tokenizer.vocab(), limits_for(requests, limits));
-  Score score{0, examples.size()};
+  Score score{0, std::ssize(requests)};
   StatusLine status;
   complete_all(generator, tokenizer, requests, [&](std::size_t i, const CompletionPart& answer) {
     const bool is_same =

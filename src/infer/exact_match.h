@@ -6,8 +6,9 @@
 
 namespace kiln {
 
-/// Answers each example's last turn greedily, from all that comes before it. An answer is right if
-/// it is the example's own, apart from white space at its ends, and the model then stops.
+/// Answers each record's last turn greedily, from the prompt that generation would build. An answer
+/// is right if it is the record's own, apart from white space at its ends, and the model then
+/// stops.
 [[nodiscard]] Score score_exact_match(const Compute& compute, const ModelSource& model,
                                       const Examples& examples, const BatchLimits& limits = {});
 

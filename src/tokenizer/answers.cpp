@@ -47,10 +47,12 @@ class AnswerFinder {
 
   [[nodiscard]] Answer find(const jinja::Text& written) const {
     const std::optional<std::size_t> begin = end_of_prompt_in(written);
-    if (begin && !part_left_out(message_, number_, written, format_.reasoning))
+    const ReasoningMarks* marks = format_.reasoning;
+    if (begin && !part_left_out(message_, number_, written, marks) &&
+        (marks == nullptr || marks->is_well_formed(after_history(written), message_)))
       return ended(written.part(*begin), message_);
-    if (format_.reasoning == nullptr) return ended(body_of(message_).text, message_);
-    const Reasoned reasoned(message_, *format_.reasoning);
+    if (marks == nullptr) return ended(body_of(message_).text, message_);
+    const Reasoned reasoned(message_, *marks);
     const Body body = body_of(reasoned.answer);
     const std::optional<std::string> block = reasoned.block_after(body.prefill);
     if (!block) {
@@ -94,13 +96,12 @@ class AnswerFinder {
     return renderer_.render(chat_.with(messages), false);
   }
 
-  /// What the template writes before a plain answer, but for an empty block of reasoning.
+  /// What the template writes before a plain answer, but for any marks of reasoning.
   [[nodiscard]] std::string plain_header() const {
     const jinja::Text sample = render_ending_in({{"assistant", "x"}});
     const std::size_t length = start_of_messages(sample, number_) - end_of_history(sample);
     std::string_view header = after_history(sample).substr(0, length);
-    if (format_.reasoning != nullptr)
-      header = format_.reasoning->without_empty_block_at_end(header);
+    if (format_.reasoning != nullptr) header = format_.reasoning->without_marks_at_end(header);
     return std::string(jinja::stripped(header, false, true));
   }
 
@@ -112,7 +113,7 @@ class AnswerFinder {
     if (!after_history(prompt_).starts_with(header) || !after_history(written).starts_with(header))
       refuse("the generation prompt differs from the turn's header");
     std::string_view rest = after_history(written).substr(header.size());
-    if (format_.reasoning != nullptr) rest = format_.reasoning->without_empty_block_at_start(rest);
+    if (format_.reasoning != nullptr) rest = format_.reasoning->without_marks_at_start(rest);
     const std::size_t begin = written.size() - jinja::stripped(rest, true, false).size();
     return {after_history(prompt_).substr(header.size()),
             written.part(std::min(begin, start_of_messages(written, number_)))};

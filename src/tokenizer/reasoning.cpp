@@ -1,5 +1,6 @@
 #include "tokenizer/reasoning.h"
 
+#include <algorithm>
 #include <array>
 
 #include "tokenizer/jinja/builtins.h"
@@ -24,6 +25,13 @@ std::string_view before_mark(std::string_view text, std::string_view mark) {
   return text.substr(0, text.size() - (text.ends_with(mark) ? mark.size() : 0));
 }
 
+std::size_t count_marks(std::string_view text, std::string_view mark) {
+  std::size_t count = 0;
+  for (std::size_t at = 0; (at = text.find(mark, at)) != std::string_view::npos; at += mark.size())
+    ++count;
+  return count;
+}
+
 }  // namespace
 
 bool is_reasoning_field(std::string_view name) {
@@ -37,14 +45,25 @@ const ReasoningMarks* ReasoningMarks::of(const ChatRenderer& renderer) {
   return nullptr;
 }
 
-std::string_view ReasoningMarks::without_empty_block_at_end(std::string_view text) const {
-  if (!jinja::stripped(text, false, true).ends_with(close)) return text;
+std::string_view ReasoningMarks::without_marks_at_end(std::string_view text) const {
   return before_mark(before_mark(text, close), open);
 }
 
-std::string_view ReasoningMarks::without_empty_block_at_start(std::string_view text) const {
-  const std::string_view inside = jinja::stripped(after_mark(text, open), true, false);
-  return inside.starts_with(close) ? inside.substr(close.size()) : text;
+std::string_view ReasoningMarks::without_marks_at_start(std::string_view text) const {
+  return after_mark(after_mark(text, open), close);
+}
+
+bool ReasoningMarks::is_well_formed(std::string_view turn, const Message& message) const {
+  const std::string own =
+      message.content.value_or("") + message.fields["reasoning_content"].bytes();
+  // Beside reasoning in a field, marks in the message are only talked about.
+  const std::size_t extra = message.fields["reasoning_content"].is_true() ? 1 : 0;
+  const auto is_doubled = [&](std::string_view mark) {
+    return count_marks(turn, mark) > std::max<std::size_t>(count_marks(own, mark) + extra, 1);
+  };
+  const bool stays_open =
+      count_marks(turn, open) > count_marks(own, open) && count_marks(turn, close) == 0;
+  return !is_doubled(open) && !is_doubled(close) && !stays_open;
 }
 
 Reasoned::Reasoned(const Message& message, const ReasoningMarks& reasoning_marks)

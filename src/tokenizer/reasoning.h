@@ -17,9 +17,12 @@ struct ReasoningMarks {
   /// The marks that the template knows, or null.
   [[nodiscard]] static const ReasoningMarks* of(const ChatRenderer& renderer);
 
-  /// `text` without a block that has no reasoning in it, at its end or at its start.
-  [[nodiscard]] std::string_view without_empty_block_at_end(std::string_view text) const;
-  [[nodiscard]] std::string_view without_empty_block_at_start(std::string_view text) const;
+  /// `text` without the marks of an empty block, or either of them, at its end or at its start.
+  [[nodiscard]] std::string_view without_marks_at_end(std::string_view text) const;
+  [[nodiscard]] std::string_view without_marks_at_start(std::string_view text) const;
+  /// Whether `turn`, which a template wrote for `message`, closes the block that it opens, and does
+  /// not put a block of its own before that of the message.
+  [[nodiscard]] bool is_well_formed(std::string_view turn, const Message& message) const;
 };
 
 /// An assistant's message, with its reasoning taken out.

@@ -137,6 +137,11 @@ std::optional<Turn> TurnReader::by_outline(std::size_t number, const Outline& ou
     if (part_left_out(chat_.messages[other - 1], other, turn.text, format_.reasoning))
       return std::nullopt;
   }
+  const std::size_t header = end_of_messages(turn.text, 1, number - 1);
+  if (format_.reasoning != nullptr &&
+      !format_.reasoning->is_well_formed(std::string_view(turn.text.bytes).substr(header),
+                                         chat_.messages[number - 1]))
+    return std::nullopt;
   done_ = number;
   text_.append(whole_.bytes, text_.size(), end - text_.size());
   stop_bytes_ = outline.stop_bytes;

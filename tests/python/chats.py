@@ -69,3 +69,12 @@ def ask(kiln: Any, scratch: Path, requests: list[dict[str, Any]]) -> Any:
     (scratch / "requests.json").write_text(json.dumps(requests, default=str))
     probe = kiln.probe.with_name("kiln_chat_probe")
     return json.loads(kiln.run(scratch / "requests.json", program=probe).stdout)
+
+
+def turns_of(answer: dict[str, Any]) -> list[tuple[list[int], list[int]]]:
+    """For each run of scored tokens in the examples: the ids before it, and its own."""
+    return [
+        (example["ids"][: run.start()], example["ids"][slice(*run.span())])
+        for example in answer["examples"]
+        for run in re.finditer("1+", "".join(map(str, example["scored"])))
+    ]

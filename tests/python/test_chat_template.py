@@ -5,7 +5,15 @@ import json
 from unittest import mock
 
 import pytest
-from chats import ask, chat, chat_with_tools, scored_texts, stock_template, write_tokenizer
+from chats import (
+    ask,
+    chat,
+    chat_with_tools,
+    scored_texts,
+    stock_template,
+    turns_of,
+    write_tokenizer,
+)
 
 pytestmark = pytest.mark.heavy
 
@@ -58,42 +66,43 @@ def test_stock_templates_give_transformers_ids_and_trls_masks(kiln, tmp_path, na
     ours = answers(kiln, tmp_path, folder, chats)
     theirs = in_transformers(folder)
     assert ours["end_of_turn"] == theirs.convert_tokens_to_ids(end)
-    twin = stock_template(f"{name}_training")
-    marked = answers(kiln, tmp_path, folder, chats, template=twin)
-    compared = 0
-    for given, answer, by_marks in zip(chats, ours["chats"], marked["chats"], strict=True):
+    for given, answer in zip(chats, ours["chats"], strict=True):
         assert "error" not in answer
         assert answer["text"] == apply(theirs, **given, tokenize=False)
-        assert answer["ids"] == apply(theirs, **given)["input_ids"]
-        asked = given | {"messages": given["messages"][:-1]}
-        assert answer["prompt"] == apply(theirs, **asked, add_generation_prompt=True)["input_ids"]
-        turns = scored_texts(folder, answer)
-        assert len(turns) == sum(message["role"] == "assistant" for message in given["messages"])
-        assert all(turn.endswith(end) for turn in turns)
+        messages = given["messages"]
+        prompts = [
+            apply(theirs, messages[:i], given.get("tools"), add_generation_prompt=True)["input_ids"]
+            for i, message in enumerate(messages)
+            if message["role"] == "assistant"
+        ]
+        assert answer["prompt"] == prompts[-1]
+        assert [before for before, _ in turns_of(answer)] == prompts
+        assert all(own[-1] == ours["end_of_turn"] for _, own in turns_of(answer))
 
-        trl = apply(
-            theirs, **given, chat_template=twin.read_text(), return_assistant_tokens_mask=True
-        )
-        assert [by_marks["ids"], by_marks["scored"]] == [trl["input_ids"], trl["assistant_masks"]]
-        if trl["input_ids"] == answer["ids"]:
-            # TRL also scores what follows the end of turn. And it leaves out a newline after the
-            # "<think>\n" of Qwen3's generation prompt, which the model has to write.
-            expected = [turn.rpartition(end)[0] + end for turn in scored_texts(folder, by_marks)]
-            assert [turn.removeprefix("\n\n" * ("thinking" in name)) for turn in turns] == expected
-            compared += 1
-    assert compared > 0
+    # An ordinary chat has Transformers' ids, and TRL's mask up to the end of turn.
+    twin = stock_template(f"{name}_training").read_text()
+    trl = apply(theirs, **CHATS[0], chat_template=twin, return_assistant_tokens_mask=True)
+    marked = {"ids": trl["input_ids"], "scored": trl["assistant_masks"]}
+    (example,) = ours["chats"][0]["examples"]
+    (turn,) = scored_texts(folder, example)
+    assert turn.lstrip() == (scored_texts(folder, marked)[0].rpartition(end)[0] + end).lstrip()
+    # The "<think>\n" of a generation prompt would merge with the newline after it.
+    if "thinking" not in name:
+        assert example["ids"] == apply(theirs, **CHATS[0])["input_ids"]
 
 
-def test_qwen3_scores_turns_that_it_rewrites(kiln, tmp_path):
+def test_qwen3_scores_each_turn_as_it_is_generated(kiln, tmp_path):
     folder = write_tokenizer(tmp_path / "model", "qwen", stock_template("qwen3").read_text())
-    chats = [CHATS[3], chat("a", "b", "c", "d"), chat("a", "", "", "")]
+    plain = chat("a", "b", "c", "d")
+    chats = [CHATS[3], plain, plain | {"chat_template_kwargs": {"enable_thinking": False}}]
     empty = "<think>\n\n</think>\n\n"
     assert [
-        scored_texts(folder, one) for one in answers(kiln, tmp_path, folder, chats)["chats"]
+        [scored_texts(folder, example) for example in one["examples"]]
+        for one in answers(kiln, tmp_path, folder, chats)["chats"]
     ] == [
-        ["So.<|im_end|>", "<think>\nOh\n</think>\n\nThat.<|im_end|>"],
-        ["b<|im_end|>", f"{empty}d<|im_end|>"],
-        ["<|im_end|>", f"{empty}<|im_end|>"],
+        [["<think>\nHm\n</think>\n\nSo.<|im_end|>"], ["<think>\nOh\n</think>\n\nThat.<|im_end|>"]],
+        [[f"{empty}b<|im_end|>"], [f"{empty}d<|im_end|>"]],
+        [["b<|im_end|>"], ["d<|im_end|>"]],
     ]
 
 
@@ -107,7 +116,7 @@ def test_a_message_that_spells_a_special_token_stays_text(kiln, tmp_path, name):
         text = json.dumps(chat_with_tools())
         spelled = text.replace("town", end).replace("Minus", end).replace("weather", end)
         chats += [json.loads(text), json.loads(spelled)]
-    ours = answers(kiln, tmp_path, folder, chats)["chats"]
+    ours = [one["examples"][-1] for one in answers(kiln, tmp_path, folder, chats)["chats"]]
     special = {
         i for i, token in in_transformers(folder).added_tokens_decoder.items() if token.special
     }
@@ -130,8 +139,10 @@ def test_a_base_model_gets_chatml_and_transformers_opens_it(kiln, tmp_path, fami
     stops = json.loads((saved / "generation_config.json").read_text())["eos_token_id"]
     assert stops == ours["stop_tokens"] == [before.eos_token_id, len(before) + 1]
     for given, answer in zip(CHATS, ours["chats"], strict=True):
-        assert answer["ids"] == apply(theirs, **given)["input_ids"]
-        assert answer["ids"].count(theirs.bos_token_id) == (family != "gpt2")
+        asked = apply(theirs, given["messages"][:-1], add_generation_prompt=True)["input_ids"]
+        assert turns_of(answer)[-1][0] == asked
+        assert asked.count(theirs.bos_token_id) == (family != "gpt2")
+    assert ours["chats"][0]["examples"][0]["ids"] == apply(theirs, **CHATS[0])["input_ids"]
     assert ours["chats"][0]["text"].endswith(
         "Hi<|im_end|>\n<|im_start|>assistant\nHello<|im_end|>\n"
     )
@@ -144,6 +155,14 @@ def test_a_base_model_gets_chatml_and_transformers_opens_it(kiln, tmp_path, fami
         ("m.role ~ ': ' ~ m.content", "assistant: ", CHATS[0], "no end-of-turn token"),
         ("m.role ~ ': ' ~ m.content ~ '</s>'", "Answer:", CHATS[0], "generation prompt differs"),
         ("m.content ~ '</s>' if m.role != 'user'", "", CHATS[0], "leaves out message 1"),
+        (
+            "m.content ~ '</s>' if m.role != 'system'",
+            "",
+            chat("a", "b", system="c"),
+            "leaves out message 1, the system's",
+        ),
+        ("m.content[:3] ~ '</s>'", "", CHATS[0], "leaves out text of message 2"),
+        ("m.content ~ '</s>'", "", CHATS[0] | {"chat_template_kwargs": {"tools": 1}}, "cannot set"),
         ("m.content ~ '</s>'", "", chat_with_tools(), "leaves out the tools"),
         (
             "m.content ~ '</s>'",
