@@ -6,6 +6,7 @@
 #include "core/parse.h"
 #include "system/log.h"
 #include "tokenizer/hf_tokenizer.h"
+#include "tokenizer/sentencepiece.h"
 
 namespace kiln {
 namespace {
@@ -87,7 +88,30 @@ class FolderReader {
 
   Vocabulary from_json(std::string text) {
     json_ = parse_json_object(text, source_);
-    return read(std::move(text));
+    return read([&] { return add_named_tokens(tokens_that_text_may_have()); }, std::move(text));
+  }
+
+  Vocabulary from_sentencepiece(std::string_view bytes) {
+    SentencePieceModel model = read_sentencepiece(bytes, source_);
+    json_ = std::move(model.json);
+    // Llama's and Gemma's classes in Transformers keep all spaces, whatever the file asks for.
+    if (model.removes_extra_spaces && !is_class("LlamaTokenizer") && !is_class("GemmaTokenizer")) {
+      reject(
+          "{} removes extra spaces, which kiln does not do; give another tokenizer with "
+          "--tokenizer",
+          source_);
+    }
+    const ParsedJson& vocab = json_.at("model").at("vocab");
+    for (const char* name : {"<s>", "<bos>"}) {
+      if (vocab.contains(name)) config_.emplace("bos_token", name);
+    }
+    config_.emplace("add_bos_token", config_.contains("bos_token"));
+    config_.emplace("legacy", false);
+    return read([&] {
+      add_named_tokens(named_tokens());
+      add_post_processor();
+      return true;
+    });
   }
 
   Vocabulary from_vocab_and_merges(const Path& vocab) {
@@ -98,9 +122,22 @@ class FolderReader {
       line = line.substr(0, line.find_last_not_of(" \t") + 1);
       if (!line.empty() && !line.starts_with("#version")) pairs.push_back(line);
     }
-    if (pairs.empty()) notice_once(source_ + " has no merges, so each byte is a token");
-    json_ = byte_level_json(parse_json_object(text_of(vocab), vocab), std::move(pairs));
-    return read(std::nullopt);
+    ParsedJson names = parse_json_object(text_of(vocab), vocab);
+    // Beside its 256 bytes, a vocabulary with no merges can only have special tokens.
+    constexpr std::size_t kMostWithoutMerges = 512;
+    if (pairs.empty() && names.size() > kMostWithoutMerges)
+      reject("{} has {} tokens and no merges; is merges.txt cut short?", source_, names.size());
+    json_ = byte_level_json(std::move(names), std::move(pairs));
+    return read([&] {
+      follow_class();
+      std::vector<ParsedJson> tokens = named_tokens();
+      if (json_.at("model").at("vocab").contains(kEndOfText) ||
+          field_of(config_, "eos_token").is_null())
+        tokens.emplace_back(kEndOfText);
+      add_named_tokens(tokens);
+      add_post_processor();
+      return true;
+    });
   }
 
  private:
@@ -115,15 +152,14 @@ class FolderReader {
     return path ? parse_json_object(text_of(*path), *path) : ParsedJson::object();
   }
 
+  /// `complete` adds what the tokenizer's own file cannot say, and returns whether there was any.
   /// `text` is that of the tokenizer.json, if there is one.
-  Vocabulary read(std::optional<std::string> text) try {
+  Vocabulary read(const std::function<bool()>& complete,
+                  std::optional<std::string> text = std::nullopt) try {
     bool changed = add_listed_tokens();
     changed = add_prefix_space() || changed;
-    if (!text) {
-      follow_class();
-      add_named_tokens();
-      add_post_processor();
-    }
+    changed = follow_legacy() || changed;
+    changed = complete() || changed;
     parsed_ = parse_hf_tokenizer(json_, source_);
     Vocabulary& known = parsed_.known;
     known.files[kTokenizerName] = text && !changed ? std::move(*text) : dumped(json_, -1);
@@ -147,6 +183,24 @@ class FolderReader {
     }
     std::erase_if(tokens, [](const ParsedJson& token) { return content_of(token).empty(); });
     return tokens;
+  }
+
+  /// Those that a template or the data would spell. A pad token that the vocabulary lacks would
+  /// only make it larger than the model's.
+  [[nodiscard]] std::vector<ParsedJson> tokens_that_text_may_have() const {
+    std::vector<ParsedJson> tokens = named_tokens();
+    std::erase_if(tokens, [&](const ParsedJson& token) {
+      const auto has = [&](const char* role) { return field_of(config_, role) == token; };
+      return std::any_of(kRoles.begin(), kRoles.end(), has) && !has("bos_token") &&
+             !has("eos_token");
+    });
+    return tokens;
+  }
+
+  /// A config that names no class may be any model's.
+  [[nodiscard]] bool is_class(std::string_view name) const {
+    const std::string type = content_of(field_of(config_, "tokenizer_class"));
+    return type.empty() || type.starts_with(name);
   }
 
   /// Returns false if the tokenizer has that added token already.
@@ -193,6 +247,33 @@ class FolderReader {
     return true;
   }
 
+  /// Llama 2's kind of file puts a space after each special token. With `"legacy": false`, Llama's
+  /// class puts one only at the start of the text, and with `"add_prefix_space": false` none.
+  /// Returns whether that changes the tokenizer.
+  bool follow_legacy() {
+    const bool never = field_of(config_, "add_prefix_space") == false;
+    if (!is_class("LlamaTokenizer") || (!never && field_of(config_, "legacy") != false))
+      return false;
+    const ParsedJson wanted{{"type", "Metaspace"},
+                            {"replacement", "▁"},
+                            {"prepend_scheme", never ? "never" : "first"},
+                            {"split", false}};
+    const ParsedJson& normalizer = field_of(json_, "normalizer");
+    const ParsedJson& steps = field_of(normalizer, "normalizers");
+    const ParsedJson& splitter = field_of(json_, "pre_tokenizer");
+    const bool prepends = splitter.is_null() && steps.size() == 2 &&
+                          field_of(steps.at(0), "prepend") == "▁" &&
+                          field_of(steps.at(1), "content") == "▁";
+    const bool is_metaspace = normalizer.is_null() && field_of(splitter, "replacement") == "▁";
+    if ((!prepends && !is_metaspace) || splitter == wanted) return false;
+    json_["normalizer"] = nullptr;
+    json_["pre_tokenizer"] = wanted;
+    const ParsedJson& decoders = field_of(field_of(json_, "decoder"), "decoders");
+    if (never && !decoders.empty() && field_of(decoders.back(), "type") == "Strip")
+      json_["decoder"]["decoders"].erase(decoders.size() - 1);
+    return true;
+  }
+
   /// vocab.json does not say how text is cut into words. The config's class does.
   void follow_class() {
     const std::string type = content_of(field_of(config_, "tokenizer_class"));
@@ -205,28 +286,33 @@ class FolderReader {
                              {"invert", false}};
       json_["pre_tokenizer"] = {{"type", "Sequence"},
                                 {"pretokenizers", {split, json_["pre_tokenizer"]}}};
-    } else if (!type.empty() && !type.starts_with("GPT2Tokenizer")) {
-      notice_once(fmt::format("{} is read as GPT-2's kind, though its tokenizer_class is {}",
-                              source_, excerpt(type)));
+    } else if (!is_class("GPT2Tokenizer") && !is_class("CodeGenTokenizer")) {
+      reject(
+          "{} does not say how text is cut into words, and kiln does not know its tokenizer_class "
+          "{}; save it with Transformers, and give that tokenizer.json with --tokenizer",
+          source_, excerpt(type));
     }
   }
 
-  /// Nor does it say which tokens are special.
-  void add_named_tokens() {
-    const ParsedJson& vocab = json_.at("model").at("vocab");
-    std::vector<ParsedJson> tokens = named_tokens();
-    if (vocab.contains(kEndOfText) || field_of(config_, "eos_token").is_null())
-      tokens.emplace_back(kEndOfText);
+  /// Makes these special tokens, with new ids if the vocabulary lacks them. Returns whether any was
+  /// not an added token yet.
+  bool add_named_tokens(const std::vector<ParsedJson>& tokens) {
+    const ParsedJson& vocab = field_of(field_of(json_, "model"), "vocab");
+    if (!vocab.is_object()) return false;  // The parser names the fault.
     auto next_id = static_cast<int64_t>(vocab.size());
-    for (const auto& [name, id] : added_ids_) next_id = std::max<int64_t>(next_id, id + int64_t{1});
+    for (const ParsedJson& token : field_of(json_, "added_tokens"))
+      next_id = std::max(next_id, token.at("id").get<int32_t>() + int64_t{1});
+    bool any = false;
     for (const ParsedJson& token : tokens) {
       const std::string name = content_of(token);
-      if (add_token(entry_for(token, vocab.value(name, next_id), true)) && !vocab.contains(name))
-        ++next_id;
+      if (!add_token(entry_for(token, vocab.value(name, next_id), true))) continue;
+      any = true;
+      if (!vocab.contains(name)) ++next_id;
     }
+    return any;
   }
 
-  /// Nor what goes around a text.
+  /// Of the three kinds of file, only tokenizer.json says what goes around a text.
   void add_post_processor() {
     ParsedJson steps = ParsedJson::array();
     for (const std::string role : {"bos_token", "eos_token"}) {
@@ -249,12 +335,7 @@ class FolderReader {
 
   [[nodiscard]] std::optional<int32_t> id_in_role(const char* role) const {
     const std::string name = content_of(field_of(config_, role));
-    if (name.empty()) return std::nullopt;
-    if (!id_named(name)) {
-      notice_once(fmt::format("{} has no token {}, which its config names as {}", source_,
-                              excerpt(name), role));
-    }
-    return id_named(name);
+    return name.empty() ? std::nullopt : id_named(name);
   }
 
   [[nodiscard]] std::string name_of(int32_t id) const {
@@ -369,7 +450,9 @@ Vocabulary read_hf_folder(const Path& file) {
     return FolderReader(file.string() + " with merges.txt", file.parent_path())
         .from_vocab_and_merges(file);
   }
-  return FolderReader(file, file.parent_path()).from_json(text_of(file));
+  FolderReader reader(file, file.parent_path());
+  return file.extension() == ".model" ? reader.from_sentencepiece(text_of(file))
+                                      : reader.from_json(text_of(file));
 }
 
 Vocabulary read_hf_json(std::string text, const std::string& source) {

@@ -51,7 +51,8 @@ std::string llmc_file(const Vocabulary& known) {
 
 Vocabulary read_file(const Path& path) {
   const MappedFile file(path);
-  if (path.filename() == kTokenizerName || path.filename() == kVocabName)
+  if (path.filename() == kTokenizerName || path.filename() == kVocabName ||
+      path.extension() == ".model")
     return read_hf_folder(path);
   const bool json = path.extension() == ".json" || file.text().starts_with('{');
   return json ? read_hf_json(std::string(file.text()), file.name()) : read_llmc_file(file);
@@ -80,12 +81,13 @@ Tokenizer Tokenizer::read(const Path& path) {
   if (!fs::is_directory(path)) return Tokenizer(read_file(path));
   const std::optional<Tokenizer> saved = saved_in(path);
   if (!saved)
-    reject("{} has no {}, {} or {}", path.string(), kTokenizerName, kVocabName, kLlmcName);
+    reject("{} has no {}, {}, {} or {}", path.string(), kTokenizerName, kVocabName,
+           kSentencePieceName, kLlmcName);
   return *saved;
 }
 
 std::optional<Tokenizer> Tokenizer::saved_in(const Path& folder) {
-  for (const char* name : {kTokenizerName, kVocabName, kLlmcName}) {
+  for (const char* name : {kTokenizerName, kVocabName, kSentencePieceName, kLlmcName}) {
     if (fs::exists(folder / name)) return Tokenizer(read_file(folder / name));
   }
   return std::nullopt;

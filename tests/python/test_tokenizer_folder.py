@@ -1,6 +1,7 @@
 """What a model's folder says beside its tokenizer, as kiln reads it and writes it back."""
 
 import json
+import struct
 
 import pytest
 from tokenizer_families import ask, family_json, write_family
@@ -177,8 +178,107 @@ def test_what_is_passed_over_gets_a_notice(probe, tmp_path):
     path = write_family(
         tmp_path / "model", "gpt2", truncation={"max_length": 1}, added_tokens=added
     )
-    found = probe(write(path.parent, tokenizer_config={"eos_token": "<END>"}), texts=TEXTS[:1])
+    found = probe(path.parent, texts=TEXTS[:1])
     assert found["end_of_text"] == SIZE + 5
     assert len(found["ids"][0]) > 1
-    for phrase in ("truncation is left off", "renumber", 'no token "<END>"'):
+    for phrase in ("truncation is left off", "renumber"):
         assert phrase in found["notices"]
+
+
+def test_tokens_that_only_the_config_names_get_transformers_ids(probe, tmp_path):
+    config = {"eos_token": "<END>", "additional_special_tokens": ["<user>"]}
+    folder = write_family(tmp_path / "model", "gpt2").parent
+    write(folder, tokenizer_config=config | {"tokenizer_class": "PreTrainedTokenizerFast"})
+    reference = AutoTokenizer.from_pretrained(folder)
+    found = probe(folder, prompts=TEXTS)
+    assert found["prompts"] == reference(TEXTS).input_ids
+    assert found["end_of_text"] == reference.eos_token_id
+
+
+def test_a_tokenizer_with_a_chat_template_keeps_its_post_processor(probe, chat_folder, tmp_path):
+    folder, _ = chat_folder
+    before = probe(folder, prompts=["the"], save_trained=tmp_path / "saved")["prompts"]
+    assert AutoTokenizer.from_pretrained(tmp_path / "saved")(["the"]).input_ids == before
+    assert before == AutoTokenizer.from_pretrained(folder)(["the"]).input_ids
+
+
+SPACED = ["the Kiln</s>the<s> naïve  1999\n", " the"]
+
+
+@pytest.mark.parametrize("config", [{"legacy": False}, {"legacy": True, "add_prefix_space": False}])
+def test_llamas_class_says_where_spaces_are_added(probe, tmp_path, config):
+    folder = write_family(tmp_path / "model", "llama2").parent
+    write(folder, tokenizer_config=config | {"tokenizer_class": "LlamaTokenizer"})
+    reference = AutoTokenizer.from_pretrained(folder)
+    expected = reference(SPACED).input_ids
+    assert expected != [
+        one.ids for one in Tokenizer.from_str(family_json("llama2")).encode_batch(SPACED)
+    ]
+    found = probe(folder, prompts=SPACED, ids=[expected[1][1:]], save=tmp_path / "saved")
+    assert found["prompts"] == expected
+    assert found["texts"] == [reference.decode(expected[1][1:])]
+    assert AutoTokenizer.from_pretrained(tmp_path / "saved")(SPACED).input_ids == expected
+
+
+def proto(**fields):
+    """A message of Protocol Buffers, from fields such as f3=b"text", f4=1 and f5=0.5."""
+
+    def varint(n):
+        return bytes([n]) if n < 128 else bytes([128 + n % 128]) + varint(n // 128)
+
+    def encoded(number, value):
+        if isinstance(value, bytes):
+            return varint(8 * number + 2) + varint(len(value)) + value
+        if isinstance(value, float):
+            return varint(8 * number + 5) + struct.pack("<f", value)
+        return varint(8 * number) + varint(value)
+
+    return b"".join(encoded(int(name[1:]), value) for name, value in fields.items())
+
+
+def write_sentencepiece(folder, kind=2, **normalizer):
+    """The vocabulary of the family llama2, in which earlier pieces merge first."""
+    vocab = json.loads(family_json("llama2"))["model"]["vocab"]
+    types = [2, 3, 3] + [6] * 256 + [1] * len(vocab)
+    pieces = [proto(f1=name.encode(), f2=float(-i), f3=types[i]) for name, i in vocab.items()]
+    rest = proto(f2=proto(f3=kind, f35=1), f3=proto(f4=0, **normalizer))
+    folder.mkdir(exist_ok=True)
+    (folder / "tokenizer.model").write_bytes(b"".join(proto(f1=one) for one in pieces) + rest)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "normalizer"),
+    [("llama2", {"legacy": True}, {}), ("mistral", {}, {}), ("gemma", {}, {"f3": 0})],
+)
+def test_a_folder_with_only_sentencepieces_model(probe, tmp_path, family, config, normalizer):
+    folder = write(write_sentencepiece(tmp_path / "model", **normalizer), tokenizer_config=config)
+    reference = Tokenizer.from_str(family_json(family))
+    expected = [reference.encode(text).ids for text in SPACED]
+    found = probe(folder, prompts=SPACED, ids=[expected[0][1:]], save=tmp_path / "saved")
+    assert found["prompts"] == expected
+    assert found["texts"] == [reference.decode(expected[0][1:], skip_special_tokens=False)]
+    assert (found["bos"], found["end_of_text"]) == (1, 2)
+    assert AutoTokenizer.from_pretrained(tmp_path / "saved")(SPACED).input_ids == expected
+
+
+def test_a_tokenizer_that_would_be_misread_is_refused(kiln, tmp_path):
+    unigram = write_sentencepiece(tmp_path / "unigram", kind=1)
+    rules = write_sentencepiece(tmp_path / "rules", f2=b"rules")
+    cut = write_sentencepiece(tmp_path / "cut") / "tokenizer.model"
+    cut.write_bytes(cut.read_bytes()[:-2])
+    other, empty = (
+        write(tmp_path / name, tokenizer_config={"tokenizer_class": "Other"}) for name in "ab"
+    )
+    for folder in (other, empty):
+        Tokenizer.from_str(family_json("gpt2")).model.save(str(folder))
+    (empty / "merges.txt").write_text("#version: 0.2\n")
+    for path, reason in {
+        unigram: "another type than BPE",
+        rules: "rules of normalization",
+        cut: "is damaged",
+        other: 'tokenizer_class "Other"',
+        empty: "no merges",
+    }.items():
+        flags = ["--model", "layers=1,heads=1,channels=8", "--tokenizer", path, "--prompt", "a"]
+        assert reason in kiln.run("generate", *flags, status=2).stderr
