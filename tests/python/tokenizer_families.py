@@ -15,6 +15,11 @@ LLAMA3_PATTERN = (
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 QWEN_PATTERN = LLAMA3_PATTERN.replace("{1,3}", "")
+UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+NEMO_PATTERN = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{UPPER}*{LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{UPPER}+{LOWER}*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 FAMILIES = ["gpt2", "smollm2", "llama3", "qwen", "llama2", "mistral", "gemma"]
 PIECES = [
     *["'s", "'t", "'re", "'ve", "'m", "'ll", "'d", "'S", "'", "''", "’s", "the", "Kiln", "naïve"],
@@ -67,7 +72,7 @@ def byte_level(family: str) -> Tokenizer:
     if family == "smollm2":
         steps.insert(0, pre.Digits(individual_digits=True))
     elif family != "gpt2":
-        pattern = LLAMA3_PATTERN if family == "llama3" else QWEN_PATTERN
+        pattern = {"llama3": LLAMA3_PATTERN, "nemo": NEMO_PATTERN}.get(family, QWEN_PATTERN)
         steps.insert(0, pre.Split(Regex(pattern), "isolated"))
     tokenizer.pre_tokenizer = steps[0] if family == "gpt2" else pre.Sequence(steps)
     if family == "smollm2":  # Like the real one, it has only the bytes of its training text.
@@ -75,7 +80,7 @@ def byte_level(family: str) -> Tokenizer:
     if family == "qwen":
         tokenizer.normalizer = normalizers.NFC()
     trained(tokenizer, [], initial_alphabet=pre.ByteLevel.alphabet())
-    if family != "llama3":
+    if family not in ("llama3", "nemo"):
         tokenizer.add_special_tokens(["<|endoftext|>"])
         tokenizer.add_tokens(["<think>"] * (family == "qwen"))
         return tokenizer

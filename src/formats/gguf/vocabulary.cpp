@@ -16,6 +16,11 @@ using Metaspace = Pretokenizer::Metaspace;
 enum TokenType : uint8_t { kNormal = 1, kControl = 3, kUserDefined = 4, kUnused = 5, kByte = 6 };
 
 constexpr const char* kSpaceMark = "▁";
+/// That of Mistral Nemo and its successors, which starts a word at each capital letter.
+constexpr std::string_view kTekkenPattern =
+    R"([^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+)"
+    R"(|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*)"
+    R"(|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
 
 [[noreturn]] void refuse_tokenizer(std::string_view reason) {
   reject("--to gguf: llama.cpp would split text otherwise than this tokenizer, which {}", reason);
@@ -77,7 +82,15 @@ std::string pretokenizer_name(const EncodingRules& rules) {
   const bool keeps_words = !rules.bpe.whole_words.empty();
   if (rules.pretokenizer == Pretokenizer{{split_by(kLlama3Pattern)}})
     return keeps_words ? "llama-bpe" : "dbrx";
-  if (keeps_words) refuse_tokenizer("has ignore_merges without Llama 3's pattern");
+  if (rules.pretokenizer == Pretokenizer{{split_by(kTekkenPattern)}}) {
+    if (!keeps_words) refuse_tokenizer("has Mistral Nemo's pattern without ignore_merges");
+    notice_once(
+        "llama.cpp cuts words as this tokenizer does, except at combining marks and at capitals "
+        "beyond ASCII");
+    return "tekken";
+  }
+  if (keeps_words)
+    refuse_tokenizer("has ignore_merges without Llama 3's or Mistral Nemo's pattern");
   if (rules.pretokenizer == Pretokenizer{{split_by(kQwenPattern)}}) return "qwen2";
   if (rules.pretokenizer == Pretokenizer{{Split{Regex(R"(\p{N})")}, split_by(kGpt2Pattern)}})
     return "smollm";
@@ -85,7 +98,8 @@ std::string pretokenizer_name(const EncodingRules& rules) {
   if (rules.pretokenizer == Pretokenizer{{split_by(kGpt2Pattern)}} ||
       (rules.pretokenizer.steps.empty() && rules.bpe.merges.empty()))
     return "gpt-2";
-  refuse_tokenizer("has a pre-tokenizer unlike those of GPT-2, SmolLM, Llama 3 and Qwen");
+  refuse_tokenizer(
+      "has a pre-tokenizer unlike those of GPT-2, SmolLM, Llama 3, Qwen and Mistral Nemo");
 }
 
 void add_byte_level(const EncodingRules& rules, const Tokens& tokens, Metadata& metadata) {
