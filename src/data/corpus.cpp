@@ -8,6 +8,7 @@
 #include "system/log.h"
 #include "system/status_line.h"
 #include "system/utf8.h"
+#include "tokenizer/special_tokens.h"
 
 namespace kiln {
 namespace {
@@ -16,7 +17,7 @@ namespace {
 struct Job {
   Chunk chunk;
   std::vector<int32_t> tokens{};
-  int64_t spelled_out = 0;  ///< How often the text has the name of the end-of-text token.
+  bool opens_with_start = false;  ///< Its first token was put before a document, not read from it.
   std::exception_ptr error{};
 };
 
@@ -37,59 +38,90 @@ std::vector<Job> read_jobs(DocumentReader& reader, std::size_t bytes) {
   return jobs;
 }
 
-int64_t count_in(std::string_view text, std::string_view wanted) {
-  int64_t count = 0;
-  for (std::size_t at = text.find(wanted); at != std::string_view::npos;
-       at = text.find(wanted, at + wanted.size()))
-    ++count;
-  return count;
-}
-
 /// Encodes jobs. Each thread has its own.
 class JobEncoder {
  public:
   JobEncoder(const Tokenizer& tokenizer, const TextOptions& options, const std::string& source)
       : options_(&options),
-        encoder_(tokenizer.encoder(options.special_tokens, source)),
+        mode_(options.has_old_rules() && !options.special_tokens
+                  ? SpecialTokenMode::kText
+                  : special_token_mode(options.special_tokens, options.no_special_tokens)),
+        encoder_(tokenizer.encoder(mode_ != SpecialTokenMode::kText, source)),
+        control_(tokenizer),
         start_(options.has_old_rules() ? tokenizer.end_of_text() : tokenizer.document_start()),
         end_(options.has_old_rules() ? std::nullopt : tokenizer.document_end()),
-        end_of_text_name_(tokenizer.decode(std::array{tokenizer.end_of_text()})),
-        copies_bytes_(tokenizer.is_bytes() && !options.special_tokens) {}
+        start_name_(tokenizer.decode(std::array{start_})),
+        copies_bytes_(tokenizer.is_bytes() && !start_name_.empty() &&
+                      mode_ != SpecialTokenMode::kIds) {}
 
   void encode(Job& job) {
-    job.chunk.extract(*options_, [&](const Passage& passage) {
-      const std::string_view text = passage.text;
-      if (!copies_bytes_ && !options_->has_old_rules()) check_word_lengths(text, passage.place);
-      if (!options_->special_tokens && end_of_text_name_.size() > 2)
-        job.spelled_out += count_in(text, end_of_text_name_);
-      if (passage.starts) job.tokens.push_back(start_);
-      if (copies_bytes_) {
-        const auto* bytes = reinterpret_cast<const uint8_t*>(text.data());
-        job.tokens.insert(job.tokens.end(), bytes, bytes + text.size());
-      } else {
-        encoder_.encode(text, job.tokens, !passage.starts);
-      }
-      if (passage.ends && end_) job.tokens.push_back(*end_);
-    });
+    job.chunk.extract(*options_, [&](const Passage& passage) { add(passage, job); });
+  }
+
+  /// Whether the document that comes after this token needs no start token of its own. One that
+  /// ends with end-of-text has then written the mark between the two itself.
+  [[nodiscard]] bool stands_for_start(int32_t token) const {
+    return token == start_ && !end_ && !options_->has_old_rules();
   }
 
   [[nodiscard]] std::size_t last_cut(std::string_view text, std::size_t from) const {
     if (!copies_bytes_) return encoder_.last_cut(text, from);
-    // Bytes have no words, so any place will do that splits neither a character nor a CRLF.
+    // Bytes have no words, so any place will do that splits no character, no CRLF, and not the name
+    // of the one special token.
     constexpr std::size_t kLongestCharacter = 4;
-    std::size_t cut = text.size() - 1;
-    while (text.size() - cut < kLongestCharacter && is_continuation(text[cut])) --cut;
-    return text[cut] == '\n' && text[cut - 1] == '\r' ? cut - 1 : cut;
+    const std::size_t reach = start_name_.size();
+    if (text.size() < 2 * reach + kLongestCharacter + 2) return 0;
+    std::size_t cut = text.size() - reach - 1;
+    for (std::size_t back = 1; back < kLongestCharacter && is_continuation(text[cut]); ++back)
+      --cut;
+    if (text[cut] == '\n' && text[cut - 1] == '\r') --cut;
+    return std::min(cut, text.find(start_name_, cut - reach));
   }
 
-  [[nodiscard]] const std::string& end_of_text_name() const { return end_of_text_name_; }
-
  private:
+  void add(const Passage& passage, Job& job) {
+    std::vector<int32_t>& tokens = job.tokens;
+    if (!copies_bytes_ && !options_->has_old_rules())
+      check_word_lengths(passage.text, passage.place);
+    // A stored run goes on, though it was begun before such text was refused.
+    if (mode_ == SpecialTokenMode::kAuto && options_->rules == DataRules::kLatest)
+      control_.refuse_mere_mention(passage.text, passage.place);
+    if (passage.starts && (tokens.empty() || !stands_for_start(tokens.back()))) {
+      job.opens_with_start = job.opens_with_start || tokens.empty();
+      tokens.push_back(start_);
+    }
+    const std::size_t first = tokens.size();
+    if (copies_bytes_) {
+      copy_bytes(passage.text, tokens);
+    } else {
+      encoder_.encode(passage.text, tokens, !passage.starts);
+    }
+    if (!end_) return;
+    // Text that was rendered beforehand may have its start and its end already.
+    if (passage.starts && tokens.size() > first && tokens[first] == start_)
+      tokens.erase(tokens.begin() + static_cast<std::ptrdiff_t>(first));
+    if (passage.ends && (tokens.empty() || tokens.back() != *end_)) tokens.push_back(*end_);
+  }
+
+  void copy_bytes(std::string_view text, std::vector<int32_t>& tokens) const {
+    for (;;) {
+      const std::size_t name =
+          mode_ == SpecialTokenMode::kText ? std::string_view::npos : text.find(start_name_);
+      const auto* bytes = reinterpret_cast<const uint8_t*>(text.data());
+      tokens.insert(tokens.end(), bytes, bytes + std::min(name, text.size()));
+      if (name == std::string_view::npos) return;
+      tokens.push_back(start_);
+      text.remove_prefix(name + start_name_.size());
+    }
+  }
+
   const TextOptions* options_;
+  SpecialTokenMode mode_;
   BpeEncoder encoder_;
+  ControlTokens control_;
   int32_t start_;
   std::optional<int32_t> end_;
-  std::string end_of_text_name_;
+  std::string start_name_;
   bool copies_bytes_;
 };
 
@@ -131,7 +163,7 @@ std::vector<std::string> encode_files(const std::vector<Path>& files, const Toke
       [&](std::string_view text, std::size_t from) { return model.last_cut(text, from); }, notices);
   StatusLine status;
   int64_t tokens = 0;
-  int64_t spelled_out = 0;
+  std::optional<std::size_t> file_that_wrote_start;
   for (std::vector<Job> jobs = read_jobs(reader, batch_bytes); !jobs.empty();) {
     const int64_t read = reader.stored_bytes_read();
     auto reading = std::async(jobs.back().error ? std::launch::deferred : std::launch::async,
@@ -140,9 +172,15 @@ std::vector<std::string> encode_files(const std::vector<Path>& files, const Toke
     for (const Job& job : jobs) {
       if (job.error) std::rethrow_exception(job.error);
       reader.account_for(job.chunk);
-      if (!job.tokens.empty() && !sink(job.tokens, job.chunk.file())) return {};
-      tokens += std::ssize(job.tokens);
-      spelled_out += job.spelled_out;
+      const std::size_t file = job.chunk.file();
+      const std::span<const int32_t> own =
+          std::span(job.tokens)
+              .subspan(job.opens_with_start && file_that_wrote_start == file ? 1 : 0);
+      if (own.empty()) continue;
+      if (!sink(own, file)) return {};
+      tokens += std::ssize(own);
+      file_that_wrote_start = file;
+      if (!model.stands_for_start(own.back())) file_that_wrote_start.reset();
     }
     status.update(
         fmt::format("tokenizing: {}{} read, {} tokens", format_bytes(read), of_total, tokens));
@@ -150,12 +188,6 @@ std::vector<std::string> encode_files(const std::vector<Path>& files, const Toke
   }
   notices.print_totals();
   reader.finish();
-  if (spelled_out > 0) {
-    notices.print(
-        fmt::format("the text has {} {} time(s), which is encoded as plain characters; if it "
-                    "marks the end of a document, give --special-tokens",
-                    model.end_of_text_name(), spelled_out));
-  }
   return notices.printed();
 }
 

@@ -15,7 +15,8 @@ using TokenSink = std::function<bool(std::span<const int32_t> tokens, std::size_
 
 /// Encodes text and records on all threads, in memory that does not grow with the input. Each plain
 /// file and each record is a document, between the tokenizer's `document_start` and `document_end`.
-/// Empty ones are left out. Notices and progress go to stderr, and the notices are returned too.
+/// One that spells those itself gets no second. Empty ones are left out. Notices and progress go to
+/// stderr, and the notices are returned too.
 std::vector<std::string> encode_files(const std::vector<Path>& files, const Tokenizer& tokenizer,
                                       const TextOptions& options, const TokenSink& sink);
 

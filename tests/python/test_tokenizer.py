@@ -34,7 +34,10 @@ def reference(gpt2):
 
 
 def documents(reference, texts):
-    return [id for encoding in reference.encode_batch_fast(texts) for id in (END, *encoding.ids)]
+    ids = []
+    for encoding in reference.encode_batch_fast(texts):
+        ids += [END] * (ids[-1:] != [END]) + encoding.ids
+    return ids
 
 
 @pytest.mark.parametrize("special", [False, True])
@@ -43,7 +46,7 @@ def test_random_texts_get_the_reference_ids(tokenize, gpt2, reference, tmp_path,
     texts = [random_text(rng, rng.randrange(1, 30)) for _ in range(10000)]
     path = write_json_lines(tmp_path / "texts.jsonl", [{"text": text} for text in texts])
     reference.encode_special_tokens = not special
-    flags = ["--tokenizer", gpt2, *["--special-tokens"] * special]
+    flags = ["--tokenizer", gpt2, "--special-tokens" if special else "--no-special-tokens"]
     assert tokenize(path, *flags) == documents(reference, texts)
 
 
@@ -75,7 +78,7 @@ def test_a_long_text_is_cut_where_no_id_changes(tokenize, gpt2, reference, tmp_p
     text = "." + random_text(random.Random(2), 1_000_000).replace("\r", "")
     (tmp_path / "long.txt").write_bytes(text.encode())
     reference.encode_special_tokens = not special
-    flags = ["--tokenizer", gpt2, *["--special-tokens"] * special]
+    flags = ["--tokenizer", gpt2, "--special-tokens" if special else "--no-special-tokens"]
     assert tokenize(tmp_path / "long.txt", *flags) == documents(reference, [text])
 
 
@@ -93,12 +96,13 @@ def test_newlines_and_end_of_text(tokenize, gpt2, tmp_path):
 
     assert ids("a\n\n") == [64, 628]
     assert ids("a\n\nb") == [64, 198, 198, 65]
-    assert ids("<|endoftext|>") == [27, 91, 437, 1659, 5239, 91, 29]
-    assert ids("<|endoftext|>", "--special-tokens") == [END]
+    assert ids("<|endoftext|>", "--no-special-tokens") == [27, 91, 437, 1659, 5239, 91, 29]
+    assert ids("a\n<|endoftext|>\nb") == [64, 198, END, 198, 65]
 
 
 def test_vocab_and_merges_and_added_tokens(tokenize, reference, tmp_path):
     text = random_text(random.Random(4), 3000).replace("\r", "") + " [PAD]glaze[PAD] glazes"
+    text = text.replace("<|endoftext|>", "")
     (tmp_path / "text.txt").write_bytes(b"." + text.encode())
     (tmp_path / "old").mkdir()
     reference.model.save(str(tmp_path / "old"))
