@@ -73,9 +73,10 @@ def time_torch(args: argparse.Namespace) -> list[Timing]:
     name = "Transformers" if Path(args.model).exists() else "PyTorch"
     script = "transformers_step.py" if name == "Transformers" else "torch_step.py"
     command: list[object] = [sys.executable, HERE / script]
-    if args.liger:
-        name, command = "Liger", [*command, "--liger"]
-    timings = [time_step(f"{name}, compiled", command, args, args.torch_flags)]
+    timings = []
+    for part in args.liger or ["none"]:
+        label, flags = (name, []) if part == "none" else (f"Liger ({part})", ["--liger", part])
+        timings.append(time_step(f"{label}, compiled", [*command, *flags], args, args.torch_flags))
     if args.device == "cpu":  # There, compiling does not always help.
         timings.append(time_step(f"{name}, eager", [*command, "--eager"], args, args.torch_flags))
     return timings
@@ -129,7 +130,12 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda")
     parser.add_argument("--model", default="d12", help="a preset, a folder or bench/models/*.json")
     parser.add_argument("--lora", type=int, help="train adapters of this rank; the peer is PEFT")
-    parser.add_argument("--liger", action="store_true", help="give Transformers Liger's kernels")
+    parser.add_argument(
+        "--liger",
+        nargs="+",
+        choices=["none", "head", "all"],
+        help="time the peer with each of these shares of Liger's kernels",
+    )
     parser.add_argument("--batch", type=int, default=64)
     parser.add_argument("--seq", type=int, default=1024)
     parser.add_argument("--tokens-per-step", type=int, help="of several batches, on both sides")

@@ -1,8 +1,8 @@
 """Times a training step in Transformers at its fastest, and prints the result as JSON.
 
 On a GPU the weights and Adam's moments are in bf16, with no master copy. Each block is compiled,
-and so is the head with its loss. With --lora, PEFT's adapters on all matrices are trained, and
---liger puts Liger's fused kernels in the blocks and in the head.
+and so is the head with its loss. With --lora, PEFT's adapters on all matrices are trained.
+--liger head takes Liger's fused head and loss, and --liger all its kernels in the blocks too.
 """
 
 import importlib
@@ -20,10 +20,10 @@ def main() -> None:
     parser.add_argument("--model", required=True, help="a config.json, or its folder")
     parser.add_argument("--recompute", choices=["block"], help="gradient checkpointing")
     parser.add_argument("--lora", type=int, help="the adapters' rank")
-    parser.add_argument("--liger", action="store_true", help="it needs liger-kernel")
+    parser.add_argument("--liger", choices=["head", "all"], help="it needs liger-kernel")
     args = parser.parse_args()
     liger: Any = importlib.import_module("liger_kernel.transformers") if args.liger else None
-    if liger:
+    if args.liger == "all":
         liger.apply_liger_kernel_to_llama()
     dtype = torch.bfloat16 if args.device == "cuda" else torch.float32
     factory: Any = AutoModelForCausalLM
