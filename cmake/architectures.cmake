@@ -1,5 +1,5 @@
-# Sets CMAKE_CUDA_ARCHITECTURES: to those of this machine's cards, or with none to all that kiln is
-# for. The newest also gets PTX, which later cards can compile.
+# Sets CMAKE_CUDA_ARCHITECTURES: to those of this machine's cards, or with none or with
+# KILN_ALL_CARDS to all that kiln is for. The newest also gets PTX, which later cards can compile.
 
 execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known)
 string(REGEX MATCHALL "[0-9]+" known "${known}")
@@ -21,7 +21,7 @@ function(kiln_buildable result)
 endfunction()
 
 kiln_buildable(cards ${listed})
-if(NOT cards)
+if(KILN_ALL_CARDS OR NOT cards)
   kiln_buildable(cards 80 89 90 100 120)
 endif()
 list(POP_BACK cards newest)

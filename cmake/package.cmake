@@ -11,9 +11,9 @@ if(DPKG_SHLIBDEPS)
   set(CPACK_DEBIAN_PACKAGE_DESCRIPTION
       "kiln takes a model from text or chats to one that answers, in one program\nand library, with no Python at run time.")
   # This names the package of each library that kiln links with. The line below has what it cannot
-  # see: the OpenBLAS that shares OpenMP's threads, and the certificates that the hub needs.
+  # see: the certificates that the hub needs.
   set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
-  set(CPACK_DEBIAN_PACKAGE_DEPENDS "libopenblas0-openmp, ca-certificates")
+  set(CPACK_DEBIAN_PACKAGE_DEPENDS ca-certificates)
   set(CPACK_DEBIAN_PACKAGE_SUGGESTS "bash-completion, openmpi-bin")
   # CUDA is often installed without packages, so NVIDIA's can only be recommended. If this machine
   # has them, they are among the dependencies too.

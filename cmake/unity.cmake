@@ -1,4 +1,5 @@
-# Compiles a target's files in groups, if KILN_UNITY is on. Most of a file's compile time goes into
+# Compiles a target's files in groups, if KILN_UNITY is on. With CXX, CUDA's files stay apart, so
+# that many cores can share them. Most of a file's compile time goes into
 # the libraries' headers and templates, which a group handles once. The groups depend on the names
 # and the headers in each file, so configure again after an edit. Otherwise the files share a
 # precompiled header.
@@ -13,6 +14,9 @@ function(kiln_unity_build target)
   find_package(Python3 REQUIRED COMPONENTS Interpreter)
   get_target_property(sources ${target} SOURCES)
   list(FILTER sources INCLUDE REGEX "\\.(cpp|cu)$")
+  if(KILN_UNITY STREQUAL "CXX")
+    list(FILTER sources EXCLUDE REGEX "\\.cu$")
+  endif()
   # Only files of one language and with the same options can be joined.
   set(kinds "")
   foreach(source IN LISTS sources)

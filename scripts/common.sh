@@ -6,7 +6,8 @@ cache="${XDG_CACHE_HOME:-$HOME/.cache}/kiln"
 venv="$cache/venv"
 # Each CUDA compiler process can take 2 GiB.
 export CMAKE_BUILD_PARALLEL_LEVEL="${CMAKE_BUILD_PARALLEL_LEVEL:-$(($(nproc) < 16 ? $(nproc) : 16))}"
-[[ -d /usr/local/cuda/bin ]] && PATH="$PATH:/usr/local/cuda/bin"
+# The pinned CMake comes first. A toolkit that scripts/setup has fetched comes after the machine's own.
+PATH="$cache/cmake/cmake/data/bin:$PATH:/usr/local/cuda/bin:$cache/cuda-13/bin:$cache/cuda-12/bin"
 
 # With huge pages, compilers spend less time on page faults and TLB misses.
 compiler_tunables=glibc.malloc.hugetlb=1
@@ -50,6 +51,7 @@ folder_of() { [[ $1 == default || $1 == test ]] && echo build || echo "build-$1"
 # Configures and builds a CMake preset. Further arguments go to the configure step.
 build() {
   local preset="$1"
+  hash -r # scripts/setup may have fetched CMake since it was last looked up.
   heading "Building the $preset preset"
   cmake --preset "$@" | { grep '^-- kiln:' || true; }
   GLIBC_TUNABLES="$compiler_tunables" cmake --build "$(folder_of "$preset")"

@@ -20,6 +20,15 @@ LEAST_TOOLKIT = (12, 8)
 LEAST_CAPABILITY = 8.0
 
 
+def cuda_major_for_wheel() -> int | None:
+    """With KILN_ALL_CARDS set, a wheel is for any machine. Otherwise it is for this one."""
+    return max(LEAST_DRIVER) if wants_all_cards() else cuda_major_for_card()
+
+
+def wants_all_cards() -> bool:
+    return os.environ.get("KILN_ALL_CARDS", "") not in ("", "0")
+
+
 def cuda_major_for_card() -> int | None:
     """The newest pinned CUDA that the driver runs, or None if no supported card is there."""
     if not shutil.which("nvidia-smi"):

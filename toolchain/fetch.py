@@ -64,7 +64,7 @@ async def install_conda_packages(specs: list[str], folder: Path) -> None:
             builds = [record for platform in found for record in platform]
             if not builds:
                 sys.exit(f"kiln: conda-forge has no package '{spec}'")
-            records.append(max(builds, key=lambda record: (record.build_number, record.build)))
+            records.append(max(builds, key=lambda record: (record.build_number, record.file_name)))
         packages = Path(downloads, "packages")
         await rattler.install(records, folder, cache_dir=packages, show_progress=False)
         # A package's licence is not among the files that it installs.
