@@ -121,7 +121,7 @@ bool HubRepo::is_known_absent(const std::string& name) const {
   const ParsedJson tree =
       ParsedJson::parse(std::ifstream(folder_ / "trees" / (*commit + ".json")), nullptr, false);
   return tree.contains("files") && tree.value("format_version", ParsedJson()) == 1 &&
-         !tree["files"].contains(name);
+         tree["files"].is_object() && !tree["files"].contains(name);
 }
 
 HttpResponse HubRepo::with_retries(const std::string& name, const HttpRequest& request,
@@ -316,6 +316,8 @@ void HubRepo::find_more_chat_templates() const {
   } else if (response.status != 404) {
     // A mirror may serve files but no lists. This is the one further template that is ever chosen.
     std::ignore = find(fmt::format("{}/tool_use.jinja", kMoreChatTemplatesName));
+    notice_once(fmt::format("{} does not list {} of {}, so kiln asked only for tool_use.jinja",
+                            hub_endpoint(), kMoreChatTemplatesName, id_));
     return;
   }
   note_absence(complete);
@@ -323,7 +325,7 @@ void HubRepo::find_more_chat_templates() const {
 
 std::optional<Path> HubRepo::find_tokenizer() const {
   // The order is that of Tokenizer::saved_in, whichever of the files happens to be cached.
-  for (const char* name : {kTokenizerName, kVocabName, "tokenizer.model"}) {
+  for (const char* name : {kTokenizerName, kVocabName, kSentencePieceName}) {
     const std::optional<Path> path = find(name);
     if (!path) continue;
     if (path->filename() == kVocabName) std::ignore = get(kMergesName);

@@ -73,8 +73,8 @@ void RunDirectory::reject_if_in_use(bool resume) const {
 }
 
 std::string RunDirectory::model_to_open(const std::string& model) const {
-  if (!resumed_ || resumed_->base.empty() || value_of(resumed_->settings, "--model") != model)
-    return model;
+  if (!resumed_ || value_of(resumed_->settings, "--model") != model) return model;
+  if (!resumed_->snapshot.config().lora) return to_string(resumed_->snapshot.config());
   const bool has_moved = Path(resumed_->base).is_absolute() && !status_of(resumed_->base);
   return has_moved ? model : resumed_->base;
 }

@@ -33,8 +33,9 @@ class RunDirectory {
   [[nodiscard]] const std::optional<Resumed>& resumed() const { return resumed_; }
   /// The settings in run.json, if a run is resumed that stopped before its first checkpoint.
   [[nodiscard]] const std::optional<RunSettings>& unsaved() const { return unsaved_; }
-  /// Returns `model`, unless a LoRA run is resumed with the --model that it began with. That may
-  /// stand for a later checkpoint or commit by now, so the adapter's own base takes its place.
+  /// Returns `model`, unless a run is resumed with the --model that it began with. By now that may
+  /// be gone, or stand for a later checkpoint or commit, so the adapter's own base or the
+  /// checkpoint's shape takes its place.
   [[nodiscard]] std::string model_to_open(const std::string& model) const;
   /// Returns the resumed checkpoint's name and a checksum of its contents, or "none".
   [[nodiscard]] std::string checkpoint_identity() const;

@@ -114,6 +114,14 @@ def test_an_adapter_outlives_the_run_of_its_base_and_moves_with_its_own(kiln, tm
     assert names(moved, "base_*") == [kept.name]
 
 
+def test_a_repeated_command_resumes_a_fine_tune_whose_starting_model_is_gone(kiln, tmp_path):
+    train(kiln, tmp_path / "first", "--steps", 1)
+    command = ["train", "--model", tmp_path / "first", *DATA, "--resume", "--out", tmp_path / "run"]
+    kiln.run(*command, "--steps", 1)
+    shutil.rmtree(tmp_path / "first")
+    assert kiln.json(*command, "--steps", 2)["steps"] == 2
+
+
 def test_a_base_that_is_removed_before_the_first_checkpoint_is_written_anew(kiln, tmp_path):
     train(kiln, tmp_path / "first", "--steps", 1)
     loss = loss_of(kiln, tmp_path / "first")
