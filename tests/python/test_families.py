@@ -75,6 +75,9 @@ def test_a_sharded_bf16_folder_evaluates_generates_and_converts(
     kiln.run("convert", "--model", tmp_path / "in", "--to", "hf", "--out", tmp_path / "out")
     converted = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert type(converted) is type(model)
+    assert converted.dtype == torch.bfloat16
+    # Loading in bf16 and widening afterwards would round RoPE's frequencies.
+    converted = AutoModelForCausalLM.from_pretrained(tmp_path / "out", dtype=torch.float32)
     assert torch.equal(converted(IDS[None]).logits, model(IDS[None]).logits)
 
 

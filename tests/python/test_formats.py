@@ -57,7 +57,8 @@ def test_each_kind_of_safetensors_folder_loads(kiln, tmp_path, dtype, layout):
     kiln.run("convert", "--model", tmp_path / "in", "--to", "hf", "--out", tmp_path / "out")
     ids = torch.arange(16)[None]
     loaded = GPT2LMHeadModel.from_pretrained(tmp_path / "out")
-    assert torch.equal(loaded(ids).logits, model.float().eval()(ids).logits)
+    assert loaded.dtype == dtype
+    assert torch.equal(loaded.float()(ids).logits, model.float().eval()(ids).logits)
 
 
 @pytest.mark.parametrize(

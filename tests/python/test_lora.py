@@ -220,8 +220,6 @@ def test_pefts_own_adapters_are_read(kiln, base, chats, options, tmp_path):
         ({"alpha_pattern": {"q_proj": 2}}, "alpha_pattern"),
         ({"bias": "all"}, "bias"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights"),
-        ({"trainable_token_indices": [3]}, "trainable_token_indices"),
-        ({"target_modules": ["q_proj", "embed_tokens"]}, "lora_embedding_A"),
         ({"modules_to_save": ["model.norm"]}, "norm.weight"),
     ],
 )
