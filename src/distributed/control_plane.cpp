@@ -9,6 +9,7 @@
 
 #include "core/check.h"
 #include "system/log.h"
+#include "system/partial_output.h"
 
 namespace kiln::distributed {
 namespace {
@@ -203,6 +204,7 @@ void ControlPlane::end_process(const Message& end, bool tell_user) {
   if (tell_user) log_error(end.body);
   alarm(0);
   if (rank_ == 0) shut_down_ranks(end);
+  discard_partial_outputs();
   _exit(end.status);
 }
 

@@ -5,7 +5,6 @@
 #include <openssl/rand.h>
 
 #include "core/check.h"
-#include "system/environment.h"
 
 namespace kiln::distributed {
 
@@ -14,8 +13,6 @@ Nonce random_nonce() {
   if (RAND_bytes(nonce.data(), sizeof nonce) != 1) fail("the system has no random numbers");
   return nonce;
 }
-
-JobSecret::JobSecret() : secret_(environment("KILN_SECRET").value_or("")) {}
 
 Proof JobSecret::prove(Message::Kind kind, const Nonce& challenge, Hello hello) const {
   hello.proof = {};

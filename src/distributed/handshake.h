@@ -22,12 +22,11 @@ struct Hello {
   Proof proof{};
 };
 
-/// The secret that all ranks of a job must have. It is KILN_SECRET, which may be empty.
+/// The secret that all ranks of a job must have. Only a job on loopback may have an empty one.
 class JobSecret {
  public:
-  JobSecret();
+  explicit JobSecret(std::string secret) : secret_(std::move(secret)) {}
 
-  [[nodiscard]] bool is_set() const { return !secret_.empty(); }
   /// The proof that goes in a hello (`kHello`), or in the welcome that answers it (`kWelcome`).
   [[nodiscard]] Proof prove(Message::Kind kind, const Nonce& challenge, Hello hello) const;
   [[nodiscard]] bool accepts(const Proof& proof, Message::Kind kind, const Nonce& challenge,

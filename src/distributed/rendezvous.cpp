@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -17,6 +18,7 @@
 #include "core/check.h"
 #include "distributed/handshake.h"
 #include "distributed/rendezvous_server.h"
+#include "system/environment.h"
 #include "system/log.h"
 #include "system/module.h"
 
@@ -25,27 +27,31 @@ namespace {
 
 using Kind = Message::Kind;
 
-/// Where rank 0 listens.
+std::string users_secret() { return environment("KILN_SECRET").value_or(""); }
+
+/// Where rank 0 listens, and the secret that lets a rank in.
 struct RootAddress {
   uint64_t key = 0;  ///< See `Hello`.
   int port = 0;
   std::vector<std::string> hosts{};
+  std::string secret{};
 
+  /// With a new secret, for a launcher that can hand this to the other ranks.
   static RootAddress of(const Descriptor& listener) {
     std::random_device random;
     RootAddress address{uint64_t{random()} << 32U | random(), port_of(listener),
-                        machine_addresses()};
+                        machine_addresses(), fmt::format("{:02x}", fmt::join(random_nonce(), ""))};
     address.hosts.insert(address.hosts.begin(), machine_name());
     return address;
   }
 
   [[nodiscard]] std::string text() const {
-    return fmt::format("{} {} {}\n", key, port, fmt::join(hosts, " "));
+    return fmt::format("{} {} {} {}\n", key, port, secret, fmt::join(hosts, " "));
   }
 
   static RootAddress read(std::istream&& text) {
     RootAddress address;
-    text >> address.key >> address.port;
+    text >> address.key >> address.port >> address.secret;
     address.hosts.assign(std::istream_iterator<std::string>(text), {});
     if (!address.hosts.empty() && address.hosts[0] == machine_name())
       address.hosts.insert(address.hosts.begin(), kLoopback);
@@ -64,7 +70,7 @@ Connection connect_to_root(const Launch& launch, const RootAddress& address,
   constexpr const char* kStranger = "what listens there is not this run's rank 0";
   const std::optional<Nonce> challenge = next().as<Nonce>(Kind::kChallenge);
   if (!challenge) fail(kStranger);
-  const JobSecret secret;
+  const JobSecret secret(address.secret);
   Hello hello{address.key, launch.rank, launch.ranks, random_nonce()};
   hello.proof = secret.prove(Kind::kHello, *challenge, hello);
   connection.send(message_of(Kind::kHello, hello));
@@ -109,22 +115,48 @@ Rendezvous join(const Launch& launch, const std::function<RootAddress()>& find_a
   throw_for(reply->status, reply->body);
 }
 
+/// srun, torchrun and plain variables give ranks no private channel, so the user brings the secret.
 Rendezvous at_address(const Launch& launch) {
+  const std::string secret = users_secret();
+  if (secret.empty() && !is_loopback(launch.host)) {
+    reject(
+        "the ranks meet at {}, where any machine could join them; give all ranks the same "
+        "KILN_SECRET, such as the output of `openssl rand -hex 16`",
+        launch.host);
+  }
   if (launch.rank > 0)
-    return join(launch, [&] { return RootAddress{0, launch.port, {launch.host}}; });
-  return {0, receive_ranks(launch, listen_as(launch.host, launch.port), 0)};
+    return join(launch, [&] { return RootAddress{0, launch.port, {launch.host}, secret}; });
+  return {0, receive_ranks(launch, listen_as(launch.host, launch.port), 0, JobSecret(secret))};
 }
 
+/// Others may share the folder, so only the owner may read the file, from the moment that it
+/// exists.
+void write_private_file(const Path& path, std::string_view bytes) {
+  struct Umask {
+    mode_t before = umask(S_IRWXG | S_IRWXO);
+    ~Umask() { umask(before); }
+  } const restore;
+  write_file(path, bytes);
+}
+
+/// The secret is the one in the file, followed by KILN_SECRET.
 Rendezvous through_folder(const Launch& launch) {
   const Path path = launch.folder / "kiln_rank_0.txt";
-  // The file is read again for each try, since at first it may be one that a killed run left
-  // behind.
-  if (launch.rank > 0) return join(launch, [&] { return RootAddress::read(std::ifstream(path)); });
+  if (launch.rank > 0) {
+    // The file is read again for each try, since at first it may be one that a killed run left
+    // behind.
+    return join(launch, [&] {
+      RootAddress address = RootAddress::read(std::ifstream(path));
+      address.secret += users_secret();
+      return address;
+    });
+  }
   const Descriptor listener = listen_as(launch.host, 0);
   const RootAddress address = RootAddress::of(listener);
   make_folder(launch.folder);
-  write_file(path, address.text());
-  Rendezvous joined{0, receive_ranks(launch, listener, address.key)};
+  write_private_file(path, address.text());
+  Rendezvous joined{
+      0, receive_ranks(launch, listener, address.key, JobSecret(address.secret + users_secret()))};
   std::filesystem::remove(path);
   return joined;
 }
@@ -178,8 +210,10 @@ Rendezvous through_mpi(const Launch& launch) {
   const RootAddress address = RootAddress::read(
       std::istringstream(share_through(mpi, listener ? RootAddress::of(listener).text() : "")[0]));
   deadline.reset();
-  Rendezvous joined = listener ? Rendezvous{0, receive_ranks(launch, listener, address.key)}
-                               : join(launch, [&]() -> const RootAddress& { return address; });
+  Rendezvous joined =
+      listener
+          ? Rendezvous{0, receive_ranks(launch, listener, address.key, JobSecret(address.secret))}
+          : join(launch, [&]() -> const RootAddress& { return address; });
   joined.mpi = &mpi;
   return joined;
 }

@@ -4,7 +4,6 @@
 #include <map>
 
 #include "core/check.h"
-#include "distributed/handshake.h"
 #include "distributed/rendezvous.h"
 #include "system/log.h"
 
@@ -15,16 +14,10 @@ using Kind = Message::Kind;
 
 class RendezvousServer {
  public:
-  RendezvousServer(const Launch& launch, const Descriptor& listener, uint64_t key)
-      : launch_(launch), listener_(listener), key_(key) {}
+  RendezvousServer(const Launch& launch, const Descriptor& listener, uint64_t key, JobSecret secret)
+      : launch_(launch), listener_(listener), key_(key), secret_(std::move(secret)) {}
 
   std::vector<Connection> run() {
-    if (!secret_.is_set() && !is_loopback(own_address(listener_))) {
-      notice_once(
-          fmt::format("any machine that reaches port {} can join this run as a rank; to "
-                      "prevent that, give all ranks the same KILN_SECRET",
-                      port_of(listener_)));
-    }
     const Clock::time_point deadline = in_seconds(launch_.timeout);
     while (std::ssize(joined_) < launch_.ranks - 1) {
       if (Clock::now() >= deadline) {
@@ -127,8 +120,8 @@ class RendezvousServer {
 }  // namespace
 
 std::vector<Connection> receive_ranks(const Launch& launch, const Descriptor& listener,
-                                      uint64_t key) {
-  return RendezvousServer(launch, listener, key).run();
+                                      uint64_t key, const JobSecret& secret) {
+  return RendezvousServer(launch, listener, key, secret).run();
 }
 
 }  // namespace kiln::distributed

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "distributed/connection.h"
+#include "distributed/handshake.h"
 
 namespace kiln::distributed {
 
@@ -8,6 +8,7 @@ namespace kiln::distributed {
 /// that is not a rank with this key and the job's secret is dropped. Before it throws, it sends the
 /// error to the ranks that have joined.
 [[nodiscard]] std::vector<Connection> receive_ranks(const Launch& launch,
-                                                    const Descriptor& listener, uint64_t key);
+                                                    const Descriptor& listener, uint64_t key,
+                                                    const JobSecret& secret);
 
 }  // namespace kiln::distributed

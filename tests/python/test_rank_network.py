@@ -18,11 +18,15 @@ def job(kiln, tmp_path):
     return Job(kiln, tmp_path)
 
 
-def listening(process):
-    """The addresses and ports that a process listens on, as `ss` shows them."""
-    shown = subprocess.run(["ss", "-Hltnp"], capture_output=True, text=True, check=True).stdout
+def sockets_of(process, options):
+    """The local addresses and ports of a process's sockets, as `ss` shows them."""
+    shown = subprocess.run(["ss", options], capture_output=True, text=True, check=True).stdout
     places = [line.split()[3] for line in shown.splitlines() if f"pid={process.pid}," in line]
     return [(place.rpartition(":")[0], int(place.rpartition(":")[2])) for place in places]
+
+
+def listening(process):
+    return sockets_of(process, "-Hltnp")
 
 
 def await_listener(process):
@@ -85,9 +89,10 @@ def test_local_ranks_keep_to_loopback_and_outlast_strangers(kiln, job):
             assert "KILN_SECRET differs" in done.stderr
         second = stack.enter_context(job.started(endless, env | {"RANK": "1"}))
         job.await_checkpoint("run", root)
-        for place in listening(root) + listening(second):
-            assert place[0] == "127.0.0.1"
-            stack.enter_context(knock(place))
+        # Once the ranks have met, no port stays open, and all their connections are on loopback.
+        assert listening(root) + listening(second) == []
+        for rank in (root, second):
+            assert {address for address, _ in sockets_of(rank, "-Htnp")} == {"127.0.0.1"}
         metrics = job.folder / "run" / "metrics.jsonl"
         size = metrics.stat().st_size
         while metrics.stat().st_size < size + 2000:
@@ -95,6 +100,49 @@ def test_local_ranks_keep_to_loopback_and_outlast_strangers(kiln, job):
             time.sleep(0.02)
         second.terminate()
         assert "which is saved" in root.communicate(timeout=60)[1]
+
+
+def test_ranks_beyond_loopback_refuse_to_start_without_a_secret(kiln, job, machines):
+    by_hand = {"MASTER_ADDR": "192.0.2.1", "WORLD_SIZE": "2", "KILN_SECRET": ""}
+    slurm = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "192.0.2.[1-2]"}
+    for rank in (0, 1):
+        before = ["ip", "netns", "exec", machines.names[rank]]
+        for env in (by_hand | {"RANK": str(rank)}, slurm | {"SLURM_PROCID": str(rank)}):
+            command = job.command("run", "--rank-timeout", 1)
+            done = kiln.run(*command, env=job.env | env, before=before, status=2)
+            assert "KILN_SECRET" in done.stderr
+
+
+def test_a_shared_folder_carries_a_secret_that_only_its_owner_reads(kiln, job):
+    def llmc(rank, folder):
+        return [
+            "llmc",
+            "--device",
+            "cpu",
+            "-pn",
+            2,
+            "-pg",
+            2,
+            "-pi",
+            "fs",
+            "-pf",
+            folder,
+            "-pr",
+            rank,
+        ]
+
+    file, forged = job.folder / "kiln_rank_0.txt", job.folder / "forged" / "kiln_rank_0.txt"
+    with job.started(llmc(0, job.folder), job.env, cwd=job.folder) as root:
+        while not file.exists():
+            assert root.poll() is None, root.stderr.read()
+            time.sleep(0.02)
+        assert file.stat().st_mode & 0o077 == 0
+        key, port, secret, *hosts = file.read_text().split()
+        assert re.fullmatch("[0-9a-f]{32}", secret)
+        forged.parent.mkdir()
+        forged.write_text(" ".join([key, port, "0" * 32, *hosts]))
+        done = kiln.run(*llmc(1, forged.parent), env=job.env, cwd=job.folder, status=2)
+        assert "rank 0 has refused rank 1" in done.stderr
 
 
 class TwoMachines:
@@ -116,6 +164,7 @@ class TwoMachines:
     @contextlib.contextmanager
     def ranks(self, command, machines=(0, 1), around_root=()):
         env = self.job.env | {"MASTER_ADDR": "192.0.2.1", "WORLD_SIZE": str(len(machines))}
+        env["KILN_SECRET"] = "glaze"
         with contextlib.ExitStack() as stack:
             processes = []
             for rank, machine in enumerate(machines):
@@ -144,7 +193,6 @@ def test_two_machines_give_one_ranks_losses(kiln, job, machines):
     with machines.ranks(job.command("3"), machines=(0, 0, 1)) as ranks:
         errors = [rank.communicate(timeout=60)[1] for rank in ranks]
         assert [rank.returncode for rank in ranks] == [0, 0, 0], errors
-    assert "KILN_SECRET" in errors[0]
     job.assert_same_losses("3", "1")
 
 
