@@ -7,6 +7,10 @@
 
 namespace kiln {
 
+PromptTooLong::PromptTooLong(int64_t tokens, int64_t context)
+    : InputError(
+          fmt::format("the prompt has {} tokens, and the context holds {}", tokens, context)) {}
+
 /// A model that the generator has brought to the device itself.
 struct BatchGenerator::Loaded {
   Loaded(const Compute& compute, const InferenceWeights& source, const BatchLimits& limits)
@@ -47,7 +51,7 @@ void BatchGenerator::check(const CompletionRequest& request) const {
   const std::vector<int32_t>& prompt = request.prompt;
   if (prompt.empty()) reject("the prompt is empty");
   if (std::ssize(prompt) > context() && !request.slides)
-    reject("the prompt has {} tokens, and the context holds {}", prompt.size(), context());
+    throw PromptTooLong(std::ssize(prompt), context());
   for (const int32_t id : prompt) {
     if (id < 0 || id >= model_vocab_)
       reject("the prompt has the id {}, and the model's vocabulary ends at {}", id,
@@ -59,7 +63,7 @@ void BatchGenerator::add(std::shared_ptr<Completion> completion) {
   check(completion->request());
   std::vector<int32_t> prompt = completion->request().prompt;
   const int64_t start = std::max<int64_t>(std::ssize(prompt) - context(), 0);
-  waiting_.push_back({std::move(completion), std::move(prompt), start});
+  waiting_.push_back({std::move(completion), std::move(prompt), start, arrivals_++});
 }
 
 bool BatchGenerator::Sequence::needs_host() const {
@@ -98,18 +102,34 @@ void BatchGenerator::update_batch() {
     waiting_.push_front(std::move(running_.back()));
     running_.pop_back();
   }
-  while (!waiting_.empty() && std::ssize(running_) < sizes_.sequences &&
-         take_pages(waiting_.front())) {
+  start_waiting_sequences();
+  if (shares_prefixes_) share_prefixes();
+}
+
+void BatchGenerator::start_waiting_sequences() {
+  const auto has_place = [&] { return std::ssize(running_) < sizes_.sequences; };
+  while (!waiting_.empty() && has_place() && take_pages(waiting_.front())) {
     running_.push_back(std::move(waiting_.front()));
     waiting_.pop_front();
   }
-  if (shares_prefixes_) share_prefixes();
+  // Short prompts pass a long one that waits for pages, but only while an older sequence runs, so
+  // that its own turn comes. None passes a sequence that has had to give up its pages.
+  if (waiting_.empty() || waiting_.front().generated() > 0) return;
+  const auto is_older = [&](const Sequence& other) {
+    return other.arrival < waiting_.front().arrival;
+  };
+  if (std::ranges::none_of(running_, is_older)) return;
+  for (auto next = waiting_.begin() + 1; next != waiting_.end() && has_place();) {
+    const bool starts = next->length() <= sizes_.step_tokens && take_pages(*next);
+    if (starts) running_.push_back(std::move(*next));
+    next = starts ? waiting_.erase(next) : next + 1;
+  }
 }
 
 void BatchGenerator::share_prefixes() {
   for (std::size_t i = 0; i < running_.size(); ++i) {
     Sequence& sequence = running_[i];
-    sequence.awaits_prefix = false;
+    sequence.awaited_pages = 0;
     if (i == 0 || sequence.cached > 0 || sequence.request().scores_prompt) continue;
     const Sequence& older = running_[i - 1];
     const std::span own = std::span(sequence.tokens).subspan(sequence.start);
@@ -118,26 +138,57 @@ void BatchGenerator::share_prefixes() {
     // Neither one's last token is shared, since each has yet to add it to the cache.
     const int64_t pages =
         std::min({differs - own.begin(), sequence.length() - 1, older.length() - 1}) / kPageTokens;
-    sequence.awaits_prefix = older.cached < pages * kPageTokens;
-    if (sequence.awaits_prefix) continue;
-    pool_.share(older.pages, pages, sequence.pages);
+    // If the neighbour awaits a longer prefix, the sequence that reads that one has these pages
+    // first.
+    std::size_t donor = i - 1;
+    while (running_[donor].awaited_pages > pages) --donor;
+    if (running_[donor].cached < pages * kPageTokens) {
+      sequence.awaited_pages = pages;
+      continue;
+    }
+    pool_.share(running_[donor].pages, pages, sequence.pages);
     sequence.cached = pages * kPageTokens;
   }
+}
+
+std::vector<std::pair<BatchGenerator::Sequence*, int64_t>> BatchGenerator::reading_order() {
+  std::vector<std::pair<Sequence*, int64_t>> order;
+  std::vector<Sequence*> readers;
+  // Those that are generating come first, so that no prompt holds them up.
+  for (Sequence& sequence : running_) {
+    if (sequence.awaited_pages > 0) continue;
+    if (sequence.is_generating()) {
+      order.emplace_back(&sequence, 1);
+    } else {
+      readers.push_back(&sequence);
+    }
+  }
+  if (readers.empty()) return order;
+  // Prompts go by what is left of them, shortest first. Up to half of a step is kept for the oldest
+  // prompt, so that a stream of short ones cannot starve it.
+  const auto unread = [](const Sequence* each) { return each->length() - each->cached; };
+  const Sequence* oldest = readers.front();
+  std::ranges::stable_sort(readers, {}, unread);
+  const int64_t room = sizes_.step_tokens - std::ssize(order);
+  int64_t share = room - std::min(unread(oldest), room / 2);
+  for (Sequence* reader : readers) {
+    if (reader == oldest) share = INT32_MAX;
+    order.emplace_back(reader, std::min(unread(reader), share));
+    share -= order.back().second;
+  }
+  return order;
 }
 
 std::vector<BatchGenerator::Row> BatchGenerator::next_rows(bool with_logits) {
   std::vector<Row> rows;
   int64_t logits = 0;
-  // Those that are generating come first, so that no prompt holds them up.
-  for (const bool generating : {true, false}) {
-    for (Sequence& sequence : running_) {
-      if (sequence.is_generating() != generating || sequence.awaits_prefix) continue;
-      const int64_t end = sequence.length() - (with_logits ? 0 : 1);
-      for (int64_t position = sequence.cached; position < end; ++position) {
-        logits += sequence.wants_logits(position) ? 1 : 0;
-        if (std::ssize(rows) == sizes_.step_tokens || logits > sizes_.step_logits) return rows;
-        rows.push_back({&sequence, position});
-      }
+  for (const auto& [sequence, most] : reading_order()) {
+    const int64_t end =
+        std::min(sequence->cached + most, sequence->length() - (with_logits ? 0 : 1));
+    for (int64_t position = sequence->cached; position < end; ++position) {
+      logits += sequence->wants_logits(position) ? 1 : 0;
+      if (std::ssize(rows) == sizes_.step_tokens || logits > sizes_.step_logits) return rows;
+      rows.push_back({sequence, position});
     }
   }
   return rows;

@@ -4,13 +4,18 @@
 
 #include "infer/batch_limits.h"
 #include "infer/page_pool.h"
+#include "kiln/error.h"
 
 namespace kiln {
+
+struct PromptTooLong : InputError {
+  PromptTooLong(int64_t tokens, int64_t context);
+};
 
 /// Generates for many sequences at once, which join and leave between its steps. Their keys and
 /// values share a cache of pages. If that runs out, the youngest sequence gives up its pages, and
 /// is read again once there is room. A short prompt is read within a step of the others, and a long
-/// one a part at a time between their steps.
+/// one a part at a time between their steps. Shorter prompts overtake a long one.
 ///
 /// Tokens are picked on the device, several steps in a row. Only while some sequence needs its
 /// logits on the host, for a penalty or for log-probabilities, all are picked there, a step at a
@@ -35,6 +40,8 @@ class BatchGenerator {
   void add(std::shared_ptr<Completion> completion);
   /// Those that run or wait.
   [[nodiscard]] int64_t size() const { return std::ssize(running_) + std::ssize(waiting_); }
+  /// A page that sequences share counts once.
+  [[nodiscard]] int64_t pages_in_use() const { return pool_.pages_in_use(); }
   /// Gives each running sequence its next tokens, or reads more of its prompt.
   void step();
   /// Reads the prompts of those that run, up to their last tokens, and picks none.
@@ -50,10 +57,12 @@ class BatchGenerator {
     std::shared_ptr<Completion> completion;
     std::vector<int32_t> tokens;  ///< The prompt and all that followed.
     int64_t start = 0;            ///< So many of them have slid out of the context.
+    int64_t arrival = 0;          ///< How many sequences were added before it.
     PagePool::Pages pages{};
     int64_t cached = 0;  ///< So many of the rest are in the cache.
     int64_t scored = 1;  ///< The first token of the prompt that has yet to get its log-probability.
-    bool awaits_prefix = false;  ///< Its neighbour has yet to read what they will share.
+    /// The pages that it will share with the sequence before it, while those are still unread.
+    int64_t awaited_pages = 0;
 
     [[nodiscard]] const CompletionRequest& request() const { return completion->request(); }
     [[nodiscard]] int64_t length() const { return std::ssize(tokens) - start; }
@@ -79,7 +88,10 @@ class BatchGenerator {
   bool take_pages(Sequence& sequence, int64_t ahead = 0);
   void release_pages(Sequence& sequence);
   void update_batch();
+  void start_waiting_sequences();
   void share_prefixes();
+  /// The running sequences in the order that a step serves them, each with the most rows it gets.
+  [[nodiscard]] std::vector<std::pair<Sequence*, int64_t>> reading_order();
   /// Without `with_logits`, each sequence's last token is left out.
   [[nodiscard]] std::vector<Row> next_rows(bool with_logits);
   /// Returns false if there was nothing to read.
@@ -98,6 +110,7 @@ class BatchGenerator {
   StepRunner runner_;
   PagePool pool_;
   std::deque<Sequence> running_, waiting_;  ///< The oldest come first.
+  int64_t arrivals_ = 0;
 };
 
 /// Runs one request, and hands `on_text` what each step adds. If that returns false, it ends.

@@ -17,6 +17,8 @@ class PagePool {
     std::iota(free_.rbegin(), free_.rend(), 0);
   }
 
+  [[nodiscard]] int64_t pages_in_use() const { return std::ssize(users_) - std::ssize(free_); }
+
   /// Lengthens a sequence's list to `count` pages, or returns false and leaves it as it is.
   bool grow(Pages& pages, int64_t count) {
     if (count - std::ssize(pages) > std::ssize(free_)) return false;

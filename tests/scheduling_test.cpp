@@ -1,0 +1,115 @@
+// Which sequences a step of the batch generator serves, and which pages of the cache they hold.
+
+#include "infer/batch_generator.h"
+#include "support.h"
+#include "train/compute_settings.h"
+
+namespace kiln::test {
+namespace {
+
+TEST(PagePool, GrowsAllOrNothingAndFreesASharedPageWithItsLastUser) {
+  PagePool pool(5);
+  PagePool::Pages first;
+  PagePool::Pages second;
+  ASSERT_TRUE(pool.grow(first, 3));
+  EXPECT_THAT(first, testing::ElementsAre(0, 1, 2));
+  EXPECT_FALSE(pool.grow(second, 3));
+  EXPECT_THAT(second, testing::IsEmpty());
+  ASSERT_TRUE(pool.grow(second, 2));
+  EXPECT_EQ(pool.pages_in_use(), 5);
+
+  pool.share(first, 1, second);
+  EXPECT_THAT(second, testing::ElementsAre(0, 4));
+  EXPECT_EQ(pool.pages_in_use(), 4);
+  pool.release(first);
+  EXPECT_EQ(pool.pages_in_use(), 2);
+  ASSERT_TRUE(pool.grow(first, 3));
+  EXPECT_THAT(first, testing::UnorderedElementsAre(1, 2, 3));
+  pool.release(second);
+  pool.release(first);
+  EXPECT_EQ(pool.pages_in_use(), 0);
+}
+
+/// A generator on the CPU, where a step reads 128 tokens beside one for each sequence. A page of
+/// this model takes 16 KiB, so a MiB of cache holds 2048 tokens.
+class Scheduling : public testing::Test {
+ protected:
+  static constexpr int64_t kVocab = 64;
+
+  static BatchGenerator generator_with(const BatchLimits& limits) {
+    const ModelSource model("arch=llama,layers=1,heads=2,channels=64,context=2048,mlp=32,vocab=64");
+    return {ComputeSettings{DeviceChoice::kCpu}.open_for_generation(), model, kVocab, limits};
+  }
+
+  /// Adds a greedy request. Prompts of one `topic` begin alike, and others differ from the start.
+  static std::shared_ptr<Completion> add(BatchGenerator& generator, int32_t topic, int64_t length,
+                                         int64_t max_tokens = 1) {
+    CompletionRequest request{.max_tokens = max_tokens, .sampler = {.sampling = {0}}};
+    for (int64_t i = 0; i < length; ++i)
+      request.prompt.push_back(static_cast<int32_t>((topic + i * i) % kVocab));
+    auto completion = std::make_shared<Completion>(request);
+    generator.add(completion);
+    return completion;
+  }
+
+  static int64_t steps_until_ended(BatchGenerator& generator, const Completion& completion) {
+    int64_t steps = 0;
+    for (; !completion.has_ended(); ++steps) generator.step();
+    return steps;
+  }
+};
+
+TEST_F(Scheduling, PromptsThatBeginAlikeHoldTheirCommonPagesOnce) {
+  for (const bool shares : {true, false}) {
+    BatchGenerator generator = generator_with({.sequences = 4, .shares_prefixes = shares});
+    for (const int64_t length : {100, 100, 70}) add(generator, 0, length);
+    add(generator, 1, 100);
+    generator.read_prompts();
+    // The second shares three of its four pages, and the third two of its three.
+    EXPECT_EQ(generator.pages_in_use(), shares ? 4 + 1 + 1 + 4 : 4 + 4 + 3 + 4);
+    generator.clear();
+    EXPECT_EQ(generator.pages_in_use(), 0);
+  }
+}
+
+TEST_F(Scheduling, ALonePromptIsReadInWholeSteps) {
+  BatchGenerator generator = generator_with({.sequences = 4});
+  EXPECT_EQ(steps_until_ended(generator, *add(generator, 0, 1 + 5 * 132)), 5);
+}
+
+TEST_F(Scheduling, AShortPromptOvertakesLongOnes) {
+  // Topic 0 shares a page with the long prompts, of which the second awaits all of the first.
+  for (const int32_t topic : {1, 0}) {
+    BatchGenerator generator = generator_with({.sequences = 4});
+    const auto first = add(generator, 0, 1500);
+    add(generator, 0, 1500);
+    generator.step();
+    EXPECT_EQ(steps_until_ended(generator, *add(generator, topic, 40)), 1);
+    EXPECT_FALSE(first->has_ended());
+  }
+}
+
+TEST_F(Scheduling, AShortPromptOvertakesOneThatWaitsForPages) {
+  BatchGenerator generator = generator_with({.sequences = 4, .cache_mib = 1});
+  const auto first = add(generator, 0, 1200);
+  const auto waiting = add(generator, 1, 1200);
+  generator.step();
+  EXPECT_EQ(steps_until_ended(generator, *add(generator, 2, 40)), 1);
+  EXPECT_FALSE(first->has_ended());
+  EXPECT_GT(steps_until_ended(generator, *waiting), 1200 / 132);
+}
+
+TEST_F(Scheduling, AStreamOfShortPromptsDoesNotStarveALongOne) {
+  BatchGenerator generator = generator_with({.sequences = 4});
+  const auto long_one = add(generator, 0, 660);
+  int32_t topic = 0;
+  // It gets half of each step's 132 rows, less what sequences that are generating take.
+  for (int step = 0; step < 660 / 64 + 1; ++step) {
+    while (generator.size() < 8) add(generator, ++topic, 60);
+    generator.step();
+  }
+  EXPECT_TRUE(long_one->has_ended());
+}
+
+}  // namespace
+}  // namespace kiln::test
