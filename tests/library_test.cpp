@@ -1,9 +1,10 @@
-// The public interface for models, as a program that includes only kiln's public headers uses it.
+// The public interface for models.
 
 #include <csignal>
 
 #include "kiln/trainer.h"
 #include "support.h"
+#include "tokenizer/tokenizer.h"
 
 namespace kiln::test {
 namespace {
@@ -132,6 +133,28 @@ TEST_F(Library, ATrainedModelStreamsItsAnswer) {
   EXPECT_EQ(both.at(1).finish, lm::FinishReason::kLength);
   expect_rejected([&] { generator.generate(prompt, {.top_p = 2}); }, {"--top-p 2"});
   expect_rejected([&] { generator.generate({{999}}); }, {"the id 999"});
+}
+
+TEST(LibraryDefaults, AChatRunsToTheEndAndSamplesAsItsModelDoes) {
+  const TempFolder folder;
+  const std::string file =
+      folder.write("template.jinja",
+                   "{% for m in messages %}{{ m.content }}<|endoftext|>{% endfor %}{{ mood }}");
+  const lm::Tokenizer tokenizer = lm::Tokenizer("bytes").with_chat_template(file);
+  lm::Prompt prompt =
+      tokenizer.with_chat_template_kwargs(R"({"mood": "!"})").chat_prompt({{"user", "a"}});
+  EXPECT_THAT(prompt.tokens, testing::ElementsAre('a', 256, '!'));
+  EXPECT_THAT(tokenizer.text_prompt("a<|endoftext|>").tokens, testing::ElementsAre('a', 256));
+  prompt.stop_tokens.clear();
+
+  Tokenizer::bytes().save(folder / "");
+  std::ignore = folder.write("generation_config.json", R"({"top_k": 1})");
+  const lm::Model model("arch=llama,layers=1,heads=2,channels=16,context=200,mlp=32", folder / "");
+  lm::Generator generator(model, {.device = lm::DeviceChoice::kCpu});
+  const lm::Answer answer = generator.generate(prompt);
+  EXPECT_EQ(answer.tokens.size(), 201 - prompt.tokens.size());
+  EXPECT_EQ(answer.tokens, generator.generate(prompt, {.temperature = 0}).tokens);
+  EXPECT_NE(answer.tokens, generator.generate(prompt, {.top_k = 0}).tokens);
 }
 
 TEST_F(Library, ATokenizerKeepsTextAsText) {

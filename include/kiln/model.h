@@ -32,25 +32,30 @@ struct Message {
 struct Prompt {
   std::vector<std::int32_t> tokens{};
   std::vector<std::int32_t> stop_tokens{};  ///< The answer ends with any of these.
+  bool is_chat = false;  ///< A chat's answer runs to its stop token, unless `max_tokens` is set.
 };
 
-/// Turns text and chats into tokens. Text that spells a special token stays text. Copies are cheap,
-/// and threads may share one.
+/// Turns text and chats into tokens. Copies are cheap, and threads may share one.
 class Tokenizer {
  public:
   /// Takes what `--tokenizer` does: gpt2, bytes, a hub id, or a tokenizer's file or folder.
   explicit Tokenizer(const std::string& spec);
   /// The same tokenizer, with the Jinja template in this file in the place of its own.
   [[nodiscard]] Tokenizer with_chat_template(const std::string& file) const;
+  /// The same tokenizer, whose template gets the variables in this JSON object, such as
+  /// `{"enable_thinking": false}`.
+  [[nodiscard]] Tokenizer with_chat_template_kwargs(const std::string& json) const;
 
   [[nodiscard]] std::int64_t vocab_size() const;
-  /// The text's own tokens, with no start token.
+  /// The text's own tokens, with no start token. Text that spells a special token stays text.
   [[nodiscard]] std::vector<std::int32_t> encode(std::string_view text) const;
   [[nodiscard]] std::string decode(std::span<const std::int32_t> tokens) const;
 
-  /// A text to continue, after the start token if the model expects one.
-  [[nodiscard]] Prompt text_prompt(std::string_view text) const;
-  /// A chat in the chat template, up to where the assistant's next turn begins.
+  /// A text to continue, after the start token if the model expects one. With `special_tokens`,
+  /// text that spells a special token is that token.
+  [[nodiscard]] Prompt text_prompt(std::string_view text, bool special_tokens = true) const;
+  /// A chat in the chat template, up to where the assistant's next turn begins. A message that
+  /// spells a special token stays text.
   [[nodiscard]] Prompt chat_prompt(const std::vector<Message>& messages) const;
 
  private:
@@ -66,8 +71,9 @@ class Tokenizer {
 class Model {
  public:
   /// Takes what `--model` does, such as a hub id, a folder, an adapter or a run directory. An empty
-  /// `tokenizer` means the model's own.
-  explicit Model(const std::string& spec, const std::string& tokenizer = {});
+  /// `tokenizer` means the model's own, and an empty `base` the one that an adapter names.
+  explicit Model(const std::string& spec, const std::string& tokenizer = {},
+                 const std::string& base = {});
 
   [[nodiscard]] Tokenizer tokenizer() const;
   [[nodiscard]] std::int64_t parameter_count() const;
@@ -80,14 +86,15 @@ class Model {
   std::shared_ptr<const State> state_;
 };
 
-/// Each member has the meaning, the range and the default of the flag of `kiln generate`.
+/// Each member has the meaning, the range and the default of the flag of `kiln generate`. A
+/// sampling value that is left empty is that of the model's generation_config.json.
 struct AnswerSettings {
-  std::int64_t max_tokens = 128;
-  float temperature = 0.8F;  ///< 0 always takes the likeliest token.
-  std::int64_t top_k = 0;
-  float top_p = 1;
-  float min_p = 0;
-  float repetition_penalty = 1;
+  std::optional<std::int64_t> max_tokens{};  ///< No limit in a chat, and otherwise 128.
+  std::optional<double> temperature{};       ///< 0 always takes the likeliest token.
+  std::optional<std::int64_t> top_k{};
+  std::optional<double> top_p{};
+  std::optional<double> min_p{};
+  std::optional<double> repetition_penalty{};
   float presence_penalty = 0;
   float frequency_penalty = 0;
   std::vector<std::string> stop{};  ///< The answer ends before any of these texts.
@@ -112,6 +119,8 @@ struct GeneratorSettings {
   std::int64_t batch = 8;  ///< The most answers that are made at once.
   /// The memory for their keys and values. By default it holds 2048 tokens for each, if that fits.
   std::optional<std::int64_t> cache_mib{};
+  /// Takes no sampling defaults from the model's generation_config.json.
+  bool ignore_generation_config = false;
 };
 
 /// Is called after each step with the new text, which is whole UTF-8 characters and may be empty.

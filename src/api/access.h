@@ -13,6 +13,7 @@ namespace kiln::lm {
 struct Tokenizer::State {
   kiln::Tokenizer tokenizer;
   std::optional<Path> template_file{};
+  std::string template_kwargs{};  ///< A JSON object, or empty.
 };
 
 struct Model::State {
@@ -36,7 +37,8 @@ struct Access {
   [[nodiscard]] static Tokenizer tokenizer(const kiln::Tokenizer& tokenizer);
   [[nodiscard]] static const Model::State& state(const Model& model) { return *model.state_; }
   [[nodiscard]] static Generator generator(const Model& model, const ComputeSettings& compute,
-                                           const BatchLimits& limits);
+                                           const BatchLimits& limits,
+                                           bool ignore_generation_config);
   [[nodiscard]] static Trainer trainer(const kiln::TrainSettings& settings,
                                        const distributed::ProcessGroup& group);
   /// Throws once the trainer has trained.

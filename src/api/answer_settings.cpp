@@ -6,11 +6,11 @@ namespace kiln {
 
 SettingsTable table_of(lm::AnswerSettings& settings) {
   return {Setting::number("--max-tokens", settings.max_tokens, {1, 1 << 24}),
-          Setting::number("--temperature", settings.temperature, {0, 1e6F}),
+          Setting::number("--temperature", settings.temperature, {0, 1e6}),
           Setting::number("--top-k", settings.top_k, kCount),
           Setting::number("--top-p", settings.top_p, {0, 1}),
           Setting::number("--min-p", settings.min_p, {0, 1}),
-          Setting::number("--repetition-penalty", settings.repetition_penalty, {0.01F, 100}),
+          Setting::number("--repetition-penalty", settings.repetition_penalty, {0.01, 100}),
           Setting::number("--presence-penalty", settings.presence_penalty, {-2, 2}),
           Setting::number("--frequency-penalty", settings.frequency_penalty, {-2, 2}),
           Setting::texts("--stop", settings.stop),
@@ -22,19 +22,27 @@ SettingsTable table_of(BatchLimits& limits) {
           Setting::number("--cache-memory", limits.cache_mib, {1, 1 << 24})};
 }
 
+SamplingChoice sampling_choice(const lm::AnswerSettings& settings) {
+  const auto narrowed = [](std::optional<double> value) {
+    return value ? std::optional(static_cast<float>(*value)) : std::nullopt;
+  };
+  return {narrowed(settings.temperature), settings.top_k, narrowed(settings.top_p),
+          narrowed(settings.min_p), narrowed(settings.repetition_penalty)};
+}
+
 CompletionRequest request_for(const lm::Prompt& prompt, lm::AnswerSettings settings,
-                              int64_t sample) {
+                              const SamplingDefaults& defaults, int64_t sample) {
+  constexpr int64_t kUsualContinuation = 128;  // A base model's text has no end of its own.
   check_ranges(table_of(settings));
   check_stop_texts(settings.stop);
   return {.prompt = prompt.tokens,
-          .max_tokens = settings.max_tokens,
-          .sampler = {.sampling = {settings.temperature, settings.top_k, settings.top_p},
-                      .min_p = settings.min_p,
-                      .repetition_penalty = settings.repetition_penalty,
-                      .presence_penalty = settings.presence_penalty,
-                      .frequency_penalty = settings.frequency_penalty,
-                      .seed = static_cast<uint64_t>(settings.seed),
-                      .sample = sample},
+          .max_tokens =
+              settings.max_tokens.value_or(prompt.is_chat ? kNoTokenLimit : kUsualContinuation),
+          .sampler = defaults.resolve(sampling_choice(settings),
+                                      {.presence_penalty = settings.presence_penalty,
+                                       .frequency_penalty = settings.frequency_penalty,
+                                       .seed = static_cast<uint64_t>(settings.seed),
+                                       .sample = sample}),
           .stop_tokens = prompt.stop_tokens,
           .stop_texts = settings.stop};
 }

@@ -1,17 +1,22 @@
 #pragma once
 
 #include "infer/batch_generator.h"
+#include "infer/sampling_defaults.h"
 #include "kiln/model.h"
 #include "train/setting.h"
 
 namespace kiln {
 
+/// The temperature of the commands and the library, for a model that names none.
+inline constexpr float kDefaultTemperature = 0.8F;
+
 /// Each returns a row for every member that has a flag. The rows refer to the argument.
 [[nodiscard]] SettingsTable table_of(lm::AnswerSettings& settings);
 [[nodiscard]] SettingsTable table_of(BatchLimits& limits);
 
+[[nodiscard]] SamplingChoice sampling_choice(const lm::AnswerSettings& settings);
 /// Rejects settings that are out of range. Each `sample` gets other draws from their seed.
 [[nodiscard]] CompletionRequest request_for(const lm::Prompt& prompt, lm::AnswerSettings settings,
-                                            int64_t sample = 0);
+                                            const SamplingDefaults& defaults, int64_t sample = 0);
 
 }  // namespace kiln

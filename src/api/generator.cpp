@@ -16,26 +16,32 @@ Answer answer_of(const CompletionPart& whole) {
 }  // namespace
 
 struct Generator::State {
-  State(const Model& model, const ComputeSettings& compute, const BatchLimits& limits)
+  State(const Model& model, const ComputeSettings& compute, const BatchLimits& limits,
+        bool ignore_generation_config)
       : tokenizer(Access::state(model).tokenizer),
+        defaults(
+            checked_sampling_defaults(tokenizer, kDefaultTemperature, ignore_generation_config)),
         engine(compute.open_for_generation(), Access::state(model).source, tokenizer.vocab(),
                limits) {}
 
   kiln::Tokenizer tokenizer;
+  SamplingDefaults defaults;
   BatchGenerator engine;
 };
 
 Generator Access::generator(const Model& model, const ComputeSettings& compute,
-                            const BatchLimits& limits) {
+                            const BatchLimits& limits, bool ignore_generation_config) {
   BatchLimits checked = limits;
   check_ranges(table_of(checked));
-  return Generator(std::make_unique<Generator::State>(model, compute, limits));
+  return Generator(
+      std::make_unique<Generator::State>(model, compute, limits, ignore_generation_config));
 }
 
 Generator::Generator(std::unique_ptr<State> state) : state_(std::move(state)) {}
 Generator::Generator(const Model& model, const GeneratorSettings& settings)
     : Generator(Access::generator(model, {settings.device, settings.precision},
-                                  {settings.batch, settings.cache_mib})) {}
+                                  {settings.batch, settings.cache_mib},
+                                  settings.ignore_generation_config)) {}
 Generator::Generator(Generator&&) noexcept = default;
 Generator& Generator::operator=(Generator&&) noexcept = default;
 Generator::~Generator() = default;
@@ -44,16 +50,16 @@ int64_t Generator::context_length() const { return state_->engine.context(); }
 
 Answer Generator::generate(const Prompt& prompt, const AnswerSettings& settings,
                            const TextCallback& on_text) {
-  return answer_of(
-      complete(state_->engine, state_->tokenizer, request_for(prompt, settings), on_text));
+  return answer_of(complete(state_->engine, state_->tokenizer,
+                            request_for(prompt, settings, state_->defaults), on_text));
 }
 
 std::vector<Answer> Generator::generate_all(const std::vector<Prompt>& prompts,
                                             const AnswerSettings& settings) {
   std::vector<CompletionRequest> requests;
   for (const Prompt& prompt : prompts)
-    state_->engine.check(
-        requests.emplace_back(request_for(prompt, settings, std::ssize(requests))));
+    state_->engine.check(requests.emplace_back(
+        request_for(prompt, settings, state_->defaults, std::ssize(requests))));
   std::vector<Answer> answers;
   complete_all(
       state_->engine, state_->tokenizer, requests,

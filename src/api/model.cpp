@@ -1,5 +1,6 @@
 #include "api/access.h"
 #include "core/check.h"
+#include "infer/chat_request.h"
 #include "system/log.h"
 
 namespace kiln::lm {
@@ -24,7 +25,13 @@ Tokenizer Access::tokenizer(const kiln::Tokenizer& tokenizer) {
 }
 
 Tokenizer Tokenizer::with_chat_template(const std::string& file) const {
-  return Tokenizer(std::make_shared<State>(State{state_->tokenizer, file}));
+  return Tokenizer(
+      std::make_shared<State>(State{state_->tokenizer, file, state_->template_kwargs}));
+}
+
+Tokenizer Tokenizer::with_chat_template_kwargs(const std::string& json) const {
+  std::ignore = template_variables(json);
+  return Tokenizer(std::make_shared<State>(State{state_->tokenizer, state_->template_file, json}));
 }
 
 int64_t Tokenizer::vocab_size() const { return state_->tokenizer.vocab(); }
@@ -46,9 +53,9 @@ std::string Tokenizer::decode(std::span<const int32_t> tokens) const {
   return text + decoder.finish();
 }
 
-Prompt Tokenizer::text_prompt(std::string_view text) const {
+Prompt Tokenizer::text_prompt(std::string_view text, bool special_tokens) const {
   check_utf8(text);
-  return {state_->tokenizer.encode_prompt(text, false), state_->tokenizer.stop_tokens()};
+  return {state_->tokenizer.encode_prompt(text, special_tokens), state_->tokenizer.stop_tokens()};
 }
 
 Prompt Tokenizer::chat_prompt(const std::vector<Message>& messages) const {
@@ -59,11 +66,13 @@ Prompt Tokenizer::chat_prompt(const std::vector<Message>& messages) const {
     chat.push_back({role_named(role), content});
   }
   ChatTemplate rules(state_->tokenizer, state_->template_file);
-  return {rules.prompt(chat), rules.stop_tokens()};
+  return {.tokens = rules.prompt(chat, {}, template_variables(state_->template_kwargs)),
+          .stop_tokens = rules.stop_tokens(),
+          .is_chat = true};
 }
 
-Model::Model(const std::string& spec, const std::string& tokenizer) {
-  ModelSource source(spec);
+Model::Model(const std::string& spec, const std::string& tokenizer, const std::string& base) {
+  ModelSource source(spec, base);
   const kiln::Tokenizer own =
       TextSettings{tokenizer}.tokenizer_for(source, TokenizerUse::kEncoding);
   state_ = std::make_shared<State>(State{source, own});

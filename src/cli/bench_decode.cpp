@@ -17,7 +17,7 @@ struct BenchDecodeFlags {
   int64_t prompt_tokens = 8;
   int64_t tokens = 256;
   int64_t repeats = 5;
-  lm::AnswerSettings answer{.temperature = 0};
+  lm::AnswerSettings answer{.temperature = 0, .top_k = 0, .top_p = 1};
   bool no_graph = false;
   ComputeFlags compute;
 };
@@ -43,7 +43,7 @@ int run_bench_decode(const BenchDecodeFlags& flags) {
   const Tensor prompt =
       lab::random_tokens({flags.prompt_tokens}, config.vocab, Random(0, Purpose::kLab));
   GenerationSettings settings{flags.tokens, config.context, config.vocab,
-                              request_for({}, flags.answer).sampler.sampling};
+                              SamplingDefaults(0).resolve(sampling_choice(flags.answer)).sampling};
   settings.samples = flags.batch;
   settings.shares_prompt = false;  // Shared pages would be read once for all samples.
   settings.graph = !flags.no_graph;
@@ -56,7 +56,7 @@ int run_bench_decode(const BenchDecodeFlags& flags) {
           const Generation generation =
               generate(executor, weights, elements<int32_t>(prompt), settings);
           if (executor.dry()) return 0.0;
-          rates.push_back(generation.tokens_per_second());
+          rates.push_back(generation.tokens_per_second);
         }
         return median(rates);
       });

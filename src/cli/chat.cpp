@@ -13,10 +13,10 @@
 namespace kiln::cli {
 namespace {
 
-struct ChatFlags {
-  std::string model, system, chat_template;
-  TextSettings text;
-  lm::AnswerSettings answer{.max_tokens = 1024};
+struct ChatFlags : ModelFlags {
+  std::string system;
+  lm::AnswerSettings answer;
+  bool slide = false;
   ComputeSettings compute;
 };
 
@@ -40,7 +40,7 @@ lm::Prompt fitted_prompt(const lm::Tokenizer& tokenizer, std::vector<lm::Message
   const int64_t first_turn = messages[0].role == "system" ? 1 : 0;
   lm::Prompt prompt = tokenizer.chat_prompt(messages);
   while (std::ssize(prompt.tokens) > room && std::ssize(messages) > first_turn + 1) {
-    notice_once("the context is full, so the model forgets the oldest turns");
+    notice_once("the context is full, so --slide drops the oldest turns");
     messages.erase(messages.begin() + first_turn, messages.begin() + first_turn + 2);
     prompt = tokenizer.chat_prompt(messages);
   }
@@ -52,7 +52,8 @@ class Chat {
   Chat(const ChatFlags& flags, const lm::Model& model)
       : flags_(flags),
         tokenizer_(checked_tokenizer(flags, model)),
-        generator_(lm::Access::generator(model, flags.compute, {.sequences = 1})) {
+        generator_(lm::Access::generator(model, flags.compute, {.sequences = 1},
+                                         flags.ignore_generation_config)) {
     clear();
   }
 
@@ -67,16 +68,18 @@ class Chat {
     longer.push_back({"user", turn});
     lm::AnswerSettings settings = flags_.answer;
     settings.seed ^= turns_++;  // A question that is asked again gets other draws.
-    const int64_t context = generator_.context_length();
-    const lm::Prompt prompt =
-        fitted_prompt(tokenizer_, longer, context - std::min(settings.max_tokens, context / 4));
+    const lm::Prompt prompt = prompt_for(longer);
     const StopSignals signals;
     const lm::Answer answer = generator_.generate(prompt, settings, [](std::string_view text) {
-      return print_now(text) && StopSignals::received() == 0;
+      print_now(text);
+      return StopSignals::received() == 0;
     });
     print_now("\n");
-    if (answer.finish == lm::FinishReason::kLength)
-      log_line("kiln: the answer was cut short by --max-tokens or the context");
+    if (answer.finish == lm::FinishReason::kLength) {
+      log_line(std::ssize(answer.tokens) == settings.max_tokens
+                   ? "kiln: the answer ends here because of --max-tokens"
+                   : "kiln: the answer ends here because the context is full");
+    }
     messages_ = std::move(longer);
     messages_.push_back({"assistant", answer.text});
     return StopSignals::received();
@@ -85,10 +88,24 @@ class Chat {
  private:
   /// A bad template or setting is refused before the weights load, and not after the first turn.
   static lm::Tokenizer checked_tokenizer(const ChatFlags& flags, const lm::Model& model) {
-    std::ignore = request_for({}, flags.answer);
-    std::ignore = open_chat_template(lm::Access::state(model).tokenizer, flags.chat_template);
-    return flags.chat_template.empty() ? model.tokenizer()
-                                       : model.tokenizer().with_chat_template(flags.chat_template);
+    std::ignore = request_for({}, flags.answer, SamplingDefaults(kDefaultTemperature));
+    std::ignore = flags.open_chat_template(lm::Access::state(model).tokenizer);
+    const lm::Tokenizer own =
+        model.tokenizer().with_chat_template_kwargs(flags.chat_template_kwargs);
+    return flags.chat_template.empty() ? own : own.with_chat_template(flags.chat_template);
+  }
+
+  /// With --slide, `messages` may lose its oldest turns.
+  lm::Prompt prompt_for(std::vector<lm::Message>& messages) const {
+    const int64_t context = generator_.context_length();
+    const int64_t answer_room = std::min(flags_.answer.max_tokens.value_or(context), context / 4);
+    lm::Prompt prompt = flags_.slide ? fitted_prompt(tokenizer_, messages, context - answer_room)
+                                     : tokenizer_.chat_prompt(messages);
+    if (std::ssize(prompt.tokens) > context && !flags_.slide) {
+      reject("{}; /clear starts again, and --slide would drop the oldest turns",
+             PromptTooLong(std::ssize(prompt.tokens), context).what());
+    }
+    return prompt;
   }
 
   const ChatFlags& flags_;
@@ -100,7 +117,7 @@ class Chat {
 
 int run_chat(const ChatFlags& flags) {
   std::setlocale(LC_CTYPE, "");  // The line editor must know how the terminal spells characters.
-  Chat chat(flags, lm::Model(flags.model, flags.text.tokenizer));
+  Chat chat(flags, lm::Model(flags.model, flags.text.tokenizer, flags.base));
   if (isatty(STDIN_FILENO) != 0)
     log_line("/clear starts again, Ctrl-C stops an answer, and /exit or Ctrl-D leaves.");
   for (std::optional<std::string> turn = read_turn(); turn && turn != "/exit"; turn = read_turn()) {
@@ -125,12 +142,10 @@ void add_chat(Command& program) {
       program.add({"chat", "Talk with a model in the terminal",
                    "--model HuggingFaceTB/SmolLM2-135M-Instruct --system \"Be brief.\""},
                   [flags] { return run_chat(*flags); });
-  command.section("The model");
-  command.text("--model", flags->model, kModelHelp);
-  command.require("--model");
+  flags->declare(command);
+  command.section("The chat");
   command.text("--system", flags->system, "The system prompt");
-  command.text("--chat-template", flags->chat_template, "A Jinja file. Default: the model's own");
-  declare_tokenizer(command, flags->text);
+  command.toggle("--slide", flags->slide, "Drop the oldest turns when the context is nearly full");
   declare_answer(command, flags->answer);
   declare_device(command, flags->compute);
 }

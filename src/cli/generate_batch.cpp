@@ -1,81 +1,131 @@
-#include <chrono>
+// `kiln generate --prompts`.
+
+#include <algorithm>
+#include <set>
 
 #include "cli/generate.h"
 #include "data/records.h"
+#include "infer/chat_request.h"
 #include "infer/request_json.h"
+#include "system/log.h"
+#include "tokenizer/jinja/parse_json.h"
 
 namespace kiln::cli {
 namespace {
 
-Json sample_json(const CompletionPart& answer, bool with_logprobs) {
-  Json json{{"text", answer.text},
-            {"tokens", Json::array()},
-            {"finish_reason", finish_reason(answer.finish)}};
-  for (const ScoredToken& token : answer.tokens) {
-    json["tokens"].push_back(token.id);
-    if (!with_logprobs) continue;
-    json["logprobs"].push_back(token.logprob);
-    json["top_logprobs"].push_back(token.likeliest);
-  }
-  return json;
+using jinja::Kind;
+using jinja::Value;
+
+constexpr std::array kChatFields{"system", "system_prompt", "tools", "chat_template_kwargs",
+                                 "enable_thinking"};
+constexpr std::array kOtherRecordFields{"prompt", "messages", "id", "n", "logprobs"};
+/// Training and other programs build a prompt from these too, so an answer without them is wrong.
+constexpr std::array kPromptParts{"input",         "context",     "instruction", "question",
+                                  "history",       "documents",   "image",       "images",
+                                  "conversations", "conversation"};
+
+/// All fields that are used or refused.
+std::vector<std::string> known_fields() {
+  std::vector<std::string> names = request_setting_names();
+  names.insert(names.end(), kChatFields.begin(), kChatFields.end());
+  names.insert(names.end(), kOtherRecordFields.begin(), kOtherRecordFields.end());
+  names.insert(names.end(), kPromptParts.begin(), kPromptParts.end());
+  return names;
 }
 
-void add_samples(CompletionRequest request, int64_t samples,
-                 std::vector<CompletionRequest>& requests) {
-  for (int64_t i = 0; i < samples; ++i, ++request.sampler.sample) requests.push_back(request);
-}
-
-/// The first sample, with all of them under `samples`.
-Json with_samples(const Json& samples) {
-  Json json = samples[0];
-  json["samples"] = samples;
-  return json;
-}
+/// A table's writer gives a record all columns, and leaves those empty that it lacks.
+bool is_filled(const Value& value) { return value.is_number() || value.is_true(); }
 
 /// Turns the records of --prompts into requests.
 class PromptReader {
  public:
-  PromptReader(const GenerateFlags& flags, const Tokenizer& tokenizer)
-      : flags_(flags), tokenizer_(tokenizer) {}
+  PromptReader(const GenerateFlags& flags, const Tokenizer& tokenizer, const Config& config)
+      : flags_(flags), maker_(flags, tokenizer, config) {}
 
-  CompletionRequest read(const ParsedJson& record, int64_t sample) {
-    const ParsedJson* prompt = find_field(record, "prompt");
-    const ParsedJson* messages = find_field(record, "messages");
-    if (messages != nullptr && messages->is_null()) messages = nullptr;
-    if ((prompt != nullptr && prompt->is_string()) == (messages != nullptr))
-      reject(R"(expected either a string in "prompt" or a list in "messages")");
-    if (whole_field(record, "n", 1, INT32_MAX).value_or(1) != 1)
+  struct Line {
+    CompletionRequest request;
+    Json id;
+  };
+
+  /// `text` is the record's JSON, whose keys keep their order for the template.
+  Line read(const ParsedJson& parsed, const std::string& text, int64_t sample) {
+    const Value record = with_known_names(jinja::parse_json(text));
+    ParsedJson settings = ParsedJson::object();
+    for (const auto& field : parsed.items()) settings[known_name(field.key())] = field.value();
+    if (whole_field(settings, "n", 1, INT32_MAX).value_or(1) != 1)
       reject("n is not read here; give --samples");
-    CompletionRequest request = request_for({{}, tokenizer_.stop_tokens()}, flags_.answer, sample);
-    if (messages != nullptr || flags_.chat) {
-      std::vector<Message> chat = messages != nullptr
-                                      ? messages_in(*messages)
-                                      : std::vector<Message>{{"user", prompt->get<std::string>()}};
-      if (chat.back().role == "assistant")
-        reject(
-            "its last message is the assistant's already; kiln eval --exact-match scores such "
-            "chats");
-      if (!flags_.system.empty() && chat[0].role != "system")
-        chat.insert(chat.begin(), {"system", flags_.system});
-      if (!chat_) chat_ = open_chat_template(tokenizer_, flags_.chat_template);
-      request.prompt = chat_->prompt(chat);
-      request.stop_tokens = chat_->stop_tokens();
-    } else {
-      if (!flags_.system.empty() || !flags_.chat_template.empty())
-        reject("--system and --chat-template need --chat");
-      request.prompt =
-          tokenizer_.encode_prompt(prompt->get<std::string>(), flags_.text.reading.special_tokens);
-    }
-    if (flags_.no_stop) request.stop_tokens.clear();
-    request.logprobs = flags_.logprobs;
-    read_request_settings(record, request);
-    return request;
+    CompletionRequest request = request_for_prompt(record);
+    request.sampler.sample = sample;
+    read_request_settings(settings, maker_.defaults(), sampling_choice(flags_.answer), request);
+    if (const auto likeliest = whole_field(settings, "logprobs", 0, kMostLogprobs))
+      request.logprobs = likeliest;
+    return {std::move(request), Json::parse(settings.value("id", ParsedJson()).dump())};
+  }
+
+  [[nodiscard]] const std::vector<std::string>& fields() const { return known_; }
+  [[nodiscard]] std::vector<std::string> unused_fields() const {
+    return {unused_.begin(), unused_.end()};
   }
 
  private:
+  /// The name as kiln spells it, whatever its case.
+  std::string known_name(const std::string& name) {
+    const auto found = std::ranges::find_if(
+        known_, [&](const std::string& known) { return is_same_name(name, known); });
+    if (found == known_.end()) unused_.insert(name);
+    return found == known_.end() ? name : *found;
+  }
+
+  Value with_known_names(const Value& record) {
+    std::vector<Value> names;
+    for (const Value& name : record.keys()) names.emplace_back(known_name(name.bytes()));
+    Value renamed = Value::dict(names, record.items());
+    if (renamed.keys().size() < names.size()) reject("two of its fields differ only in case");
+    return renamed;
+  }
+
+  static void reject_prompt_parts(const Value& record) {
+    for (const char* name : kPromptParts) {
+      const Value part = record[name];
+      const bool is_in_prompt = part.is(Kind::kString) &&
+                                record["prompt"].bytes().find(part.bytes()) != std::string::npos;
+      if (is_filled(part) && !is_in_prompt) {
+        reject(R"(the model would not see "{}"; put it into "prompt" or "messages", or rename it)",
+               name);
+      }
+    }
+  }
+
+  CompletionRequest request_for_prompt(const Value& record) {
+    const Value prompt = record["prompt"];
+    const bool has_prompt = prompt.is(Kind::kString) || prompt.is_list();
+    if (has_prompt == !record["messages"].is_null())
+      reject(R"(expected either a string in "prompt" or a list in "messages")");
+    reject_prompt_parts(record);
+    if (prompt.is(Kind::kString) && !flags_.chat) {
+      for (const char* name : kChatFields) {
+        if (is_filled(record[name])) reject(R"("{}" is part of a chat, and needs --chat)", name);
+      }
+      return maker_.for_text(prompt.bytes());
+    }
+    Value messages = has_prompt ? prompt : record["messages"];
+    if (prompt.is(Kind::kString))
+      messages =
+          Value::list({Value::dict({Value("role"), Value("content")}, {Value("user"), prompt})});
+    if (is_filled(record["system"]) && is_filled(record["system_prompt"]))
+      reject(R"(it has both "system" and "system_prompt")");
+    std::vector<Message> chat =
+        read_chat(messages, record[is_filled(record["system"]) ? "system" : "system_prompt"]);
+    if (chat.back().role == "assistant")
+      reject(
+          "its last message is the assistant's already; kiln eval --exact-match scores such chats");
+    return maker_.for_chat(std::move(chat), read_tools(record["tools"]), record);
+  }
+
   const GenerateFlags& flags_;
-  const Tokenizer& tokenizer_;
-  std::optional<ChatTemplate> chat_;
+  RequestMaker maker_;
+  std::vector<std::string> known_ = known_fields();
+  std::set<std::string> unused_;
 };
 
 template <class Work>
@@ -87,77 +137,65 @@ void at_place(const std::string& place, const Work& work) {
   }
 }
 
+struct PromptFile {
+  std::vector<CompletionRequest> requests;  ///< `--samples` for each record.
+  std::vector<std::string> places;
+  std::vector<Json> ids;
+};
+
+PromptFile read_prompt_file(const GenerateFlags& flags, const Tokenizer& tokenizer,
+                            const Config& config) {
+  PromptReader reader(flags, tokenizer, config);
+  Notices notices;
+  const DataFile file =
+      open_data_file(flags.prompts, {TextFormat::kJson}, reader.fields(), notices);
+  PromptFile all;
+  while (const std::optional<RecordBatch> batch = file.records->next()) {
+    auto raw = batch->records.begin();
+    batch->for_each([&](const ParsedJson& record, const std::string& place) {
+      const std::string& text = (raw++)->json;
+      at_place(place, [&] {
+        auto [request, id] =
+            reader.read(record, text.empty() ? record.dump() : text, std::ssize(all.requests));
+        add_samples(std::move(request), flags.samples, all.requests);
+        all.ids.push_back(std::move(id));
+      });
+      all.places.push_back(place);
+    });
+  }
+  if (all.requests.empty()) reject("--prompts {} has no prompts", flags.prompts);
+  if (!reader.unused_fields().empty())
+    notice_once("the model does not see the fields " + quoted_names(reader.unused_fields()));
+  return all;
+}
+
 }  // namespace
 
 void generate_for_file(const GenerateFlags& flags) {
-  ModelSource model(flags.model);
+  std::optional<FileWriter> out;
+  if (!flags.out.empty()) out.emplace(flags.out);
+  ModelSource model(flags.model, flags.base);
   const Tokenizer tokenizer = flags.text.tokenizer_for(model, TokenizerUse::kEncoding);
-  Notices notices;
-  const DataFile file =
-      open_data_file(flags.prompts, {TextFormat::kJson}, {"prompt", "messages"}, notices);
-  PromptReader reader(flags, tokenizer);
-  std::vector<CompletionRequest> requests;
-  std::vector<std::pair<std::string, ParsedJson>> places_and_ids;
-  while (const std::optional<RecordBatch> batch = file.records->next()) {
-    batch->for_each([&](const ParsedJson& record, const std::string& place) {
-      at_place(place, [&] {
-        add_samples(reader.read(record, std::ssize(requests)), flags.samples, requests);
-      });
-      places_and_ids.emplace_back(place, record.value("id", ParsedJson()));
-    });
-  }
-  if (requests.empty()) reject("--prompts {} has no prompts", flags.prompts);
+  const PromptFile file = read_prompt_file(flags, tokenizer, model.config());
   BatchGenerator generator(flags.compute.open_for_generation(), model, tokenizer.vocab(),
-                           limits_for(requests, flags.limits));
-  for (std::size_t i = 0; i < requests.size(); i += flags.samples)
-    at_place(places_and_ids[i / flags.samples].first, [&] { generator.check(requests[i]); });
+                           limits_for(file.requests, flags.limits));
+  for (std::size_t i = 0; i < file.places.size(); ++i)
+    at_place(file.places[i], [&] { generator.check(file.requests[i * flags.samples]); });
   Json samples;
-  complete_all(
-      generator, tokenizer, requests, [&](std::size_t index, const CompletionPart& answer) {
-        samples.push_back(sample_json(answer, flags.logprobs.has_value()));
-        if (std::ssize(samples) < flags.samples) return;
-        Json line = flags.samples > 1 ? with_samples(samples) : samples[0];
-        if (const ParsedJson& id = places_and_ids[index / flags.samples].second; !id.is_null())
-          line["id"] = Json::parse(id.dump());
-        fmt::print("{}\n", to_line(line));
-        std::fflush(stdout);
-        samples.clear();
-      });
-}
-
-void generate_samples(const GenerateFlags& flags, const ModelSource& model,
-                      const Tokenizer& tokenizer, const CompletionRequest& request,
-                      const std::string& opening) {
-  if (flags.logprobs && !flags.compute.json) reject("--logprobs needs --json or --prompts");
-  std::vector<CompletionRequest> requests;
-  add_samples(request, flags.samples, requests);
-  BatchGenerator generator(flags.compute.open_for_generation(), model, tokenizer.vocab(),
-                           limits_for(requests, flags.limits));
-  generator.check(request);
-  if (flags.samples == 1 && !flags.compute.json) {
-    fmt::print("{}", opening);
-    const CompletionPart whole = complete(generator, tokenizer, request, print_now);
-    fmt::print("\n");
-    std::ignore = finish_reason(whole.finish);  // This throws if the model has failed.
-    return;
-  }
-  const auto start = std::chrono::steady_clock::now();
-  Json samples;
-  double tokens = 0;
-  complete_all(generator, tokenizer, requests,
-               [&](std::size_t index, const CompletionPart& answer) {
-                 samples.push_back(sample_json(answer, flags.logprobs.has_value()));
-                 tokens += static_cast<double>(answer.tokens.size());
-                 if (!flags.compute.json)
-                   fmt::print("{}{}{}\n", index > 0 ? "---\n" : "", opening, answer.text);
-               });
-  if (!flags.compute.json) return;
-  Json result = with_samples(samples);
-  // The prompt is read within the same steps, so it has no time of its own.
-  result["tokens_per_s"] =
-      tokens / std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-  result["prefill_ms"] = nullptr;
-  fmt::print("{}\n", to_line(result));
+  const auto add_answer = [&](std::size_t index, const CompletionPart& answer) {
+    samples.push_back(answer_json(answer, file.requests[index].logprobs.has_value()));
+    if (std::ssize(samples) < flags.samples) return;
+    Json line = flags.samples > 1 ? with_samples(samples) : samples[0];
+    if (const Json& id = file.ids[index / flags.samples]; !id.is_null()) line["id"] = id;
+    if (out) {
+      out->write(to_line(line) + "\n");
+    } else {
+      print_now(to_line(line) + "\n");
+    }
+    samples.clear();
+  };
+  complete_all(generator, tokenizer, file.requests, add_answer);
+  if (out) out->commit();
 }
 
 }  // namespace kiln::cli

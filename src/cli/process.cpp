@@ -15,7 +15,9 @@ int exit_status_of(const std::exception& error) {
 }
 
 void flush_results() {
-  if (std::fflush(stdout) != 0) throw Error("cannot write the result to stdout");
+  // An earlier write may have failed, and left nothing to flush.
+  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0)
+    throw Error("cannot write the result to stdout");
 }
 
 void run_as_rank(const distributed::Launch& launch,

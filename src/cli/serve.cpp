@@ -1,4 +1,6 @@
-#include <thread>
+#include <unistd.h>
+
+#include <csignal>
 
 #include "cli/generation_flags.h"
 #include "cli/stop_signals.h"
@@ -9,41 +11,51 @@
 namespace kiln::cli {
 namespace {
 
-struct ServeFlags {
-  std::string model, chat_template;
-  TextSettings text;
-  serve::ServerSettings server;
+struct ServeFlags : ModelFlags {
+  serve::ListenAddress address;
+  serve::AccessSettings access;
   BatchLimits limits;
   int64_t queue = 256;
   ComputeSettings compute;
 };
 
-int run_serve(const ServeFlags& flags, bool has_key_flag) {
-  serve::ServerSettings settings = flags.server;
+serve::AccessPolicy access_policy(const ServeFlags& flags, bool has_key_flag) {
+  serve::AccessSettings access = flags.access;
   // An unset shell variable must not leave the server open.
-  if (has_key_flag && settings.api_key.empty()) reject("--api-key is empty");
-  if (settings.host.empty()) reject("--host is empty");
-  if (!has_key_flag) settings.api_key = environment("KILN_API_KEY").value_or("");
-  ModelSource model(flags.model);
-  serve::ServedModel served{flags.model, flags.text.tokenizer_for(model, TokenizerUse::kEncoding)};
-  served.special_tokens = flags.text.reading.special_tokens;
-  if (!flags.chat_template.empty() || !served.tokenizer.chat_templates().empty())
-    served.chat = open_chat_template(served.tokenizer, flags.chat_template);
-  BatchGenerator generator(flags.compute.open_for_generation(), model, served.tokenizer.vocab(),
+  if (has_key_flag && access.api_key.empty()) reject("--api-key is empty");
+  if (flags.address.host.empty()) reject("--host is empty");
+  if (!has_key_flag && !access.no_api_key)
+    access.api_key = environment("KILN_API_KEY").value_or("");
+  return {flags.address.host, access};
+}
+
+int run_serve(const ServeFlags& flags, bool has_key_flag) {
+  constexpr float kOpenAiTemperature = 1;
+  const serve::AccessPolicy access = access_policy(flags, has_key_flag);
+  ModelSource model(flags.model, flags.base);
+  const Tokenizer tokenizer = flags.text.tokenizer_for(model, TokenizerUse::kEncoding);
+  serve::ServedModel served{.name = flags.model,
+                            .tokenizer = tokenizer,
+                            .sampling = checked_sampling_defaults(tokenizer, kOpenAiTemperature,
+                                                                  flags.ignore_generation_config),
+                            .special_tokens = !flags.no_special_tokens,
+                            .chat_template_kwargs = flags.chat_template_kwargs};
+  if (!flags.chat_template.empty() || !flags.chat_template_kwargs.empty() ||
+      !tokenizer.chat_templates().empty())
+    served.chat = flags.open_chat_template(tokenizer);
+  BatchGenerator generator(flags.compute.open_for_generation(), model, tokenizer.vocab(),
                            flags.limits);
+  served.context = generator.context();
   serve::Scheduler scheduler(generator, flags.limits.sequences + flags.queue);
   const StopSignals signals;
   std::signal(SIGPIPE, SIG_IGN);  // Here it only means that a client has left.
-  const serve::Server server(settings, served, scheduler);
-  fmt::print("Listening on {}\n", server.url());
-  std::fflush(stdout);
+  const serve::Server server(flags.address, access, served, scheduler);
+  print_now(fmt::format("Listening on {}\n", server.url()));
   scheduler.run([] { return StopSignals::received() != 0; });
   // All answers are out. A client that is still sending its request must not keep the process
-  // alive.
-  std::thread([] {
-    std::this_thread::sleep_for(std::chrono::seconds(2));
-    std::_Exit(0);
-  }).detach();
+  // alive. Such clients may have taken all threads, so a signal keeps the time.
+  std::signal(SIGALRM, [](int) { _exit(0); });
+  alarm(2);
   return 0;
 }
 
@@ -51,23 +63,25 @@ int run_serve(const ServeFlags& flags, bool has_key_flag) {
 
 void add_serve(Command& program) {
   const auto flags = std::make_shared<ServeFlags>();
-  const SettingsTable key{Setting::text("--api-key", flags->server.api_key)};
+  const SettingsTable key{Setting::text("--api-key", flags->access.api_key)};
   const auto command = std::make_shared<Command>(program);
   *command = program.add(
       {"serve", "Answer OpenAI's interface over HTTP",
        "--model HuggingFaceTB/SmolLM2-135M-Instruct --port 8000"},
       [flags, command, key] { return run_serve(*flags, !command->given(key).empty()); });
-  command->section("The model");
-  command->text("--model", flags->model, kModelHelp);
-  command->require("--model");
-  command->text("--chat-template", flags->chat_template, "A Jinja file. Default: the model's own");
-  declare_tokenizer(*command, flags->text);
-  command->toggle("--special-tokens", flags->text.reading.special_tokens,
-                  "Read <|endoftext|> in a plain prompt as that token");
+  flags->declare(*command);
+  flags->declare_special_tokens(*command);
   command->section("The server");
-  command->text("--host", flags->server.host, "The address to listen on; 0.0.0.0 for all");
-  command->number("--port", flags->server.port, {0, UINT16_MAX}, "0 takes a free one");
+  command->text("--host", flags->address.host, "The address to listen on; 0.0.0.0 for all");
+  command->number("--port", flags->address.port, {0, UINT16_MAX}, "0 takes a free one");
   command->settings(key, {{"--api-key", "The key that clients must send. Default: KILN_API_KEY"}});
+  command->toggle("--no-api-key", flags->access.no_api_key,
+                  "Ask for no key, even if other machines can reach the server");
+  command->exclude_each_other({"--api-key", "--no-api-key"});
+  command->texts("--allow-origin", flags->access.origins,
+                 "Web pages that may call the server, such as http://localhost:3000; * for all");
+  command->texts("--allow-host", flags->access.hosts,
+                 "Names besides localhost that requests may have as their Host, as behind a proxy");
   declare_batch_limits(*command, flags->limits);
   command->number("--queue", flags->queue, {0, 512},
                   "So many more answers may wait, and the rest get 503");

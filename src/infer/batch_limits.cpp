@@ -15,6 +15,8 @@ BatchLimits limits_for(const std::vector<CompletionRequest>& requests, BatchLimi
   return limits;
 }
 
+int64_t longest_burst(const Backend& backend) { return backend.info().is_gpu ? kPageTokens : 1; }
+
 StepSizes step_sizes(const Backend& backend, const Config& config, const BatchLimits& limits) {
   const bool gpu = backend.info().is_gpu;
   const int64_t longest = std::min(config.context, limits.longest);
@@ -49,8 +51,9 @@ StepSizes step_sizes_that_fit(const Compute& compute, const InferenceWeights& so
     reject("--cache-memory is too small: {} tokens take {}", kPageTokens, format_bytes(page_bytes));
   if (sizes.pages < longest_pages) {
     sizes.longest = sizes.pages * kPageTokens;
-    notice_once(
-        fmt::format("the cache has room for sequences of {} tokens at most", sizes.longest));
+    notice_once(fmt::format(
+        "the context is {} tokens, since the cache holds no more; --cache-memory sets its size",
+        sizes.longest));
   }
   return sizes;
 }

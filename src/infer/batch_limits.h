@@ -23,6 +23,9 @@ struct BatchLimits {
 [[nodiscard]] BatchLimits limits_for(const std::vector<CompletionRequest>& requests,
                                      BatchLimits limits);
 
+/// The `burst` for samples that start together, so that none waits to join.
+[[nodiscard]] int64_t longest_burst(const Backend& backend);
+
 /// With pages for all sequences at their longest.
 [[nodiscard]] StepSizes step_sizes(const Backend& backend, const Config& config,
                                    const BatchLimits& limits);

@@ -8,6 +8,9 @@
 
 namespace kiln {
 
+/// As `max_tokens`, it leaves only a stop or the context to end an answer.
+inline constexpr int64_t kNoTokenLimit = INT32_MAX;
+
 struct CompletionRequest {
   std::vector<int32_t> prompt{};
   int64_t max_tokens = 128;
@@ -17,7 +20,7 @@ struct CompletionRequest {
       stop_texts{};  ///< The text ends before the first of these. None is empty.
   /// If set, each token gets its log-probability, and those of so many of the likeliest tokens.
   std::optional<int64_t> logprobs{};
-  bool scores_prompt = false;  ///< So do the prompt's tokens, after its first.
+  bool scores_prompt = false;  ///< The prompt's tokens after its first get log-probabilities too.
   /// A prompt that is longer than the context loses its start, and whenever the context is full,
   /// its older half goes. Otherwise the answer ends there.
   bool slides = false;

@@ -21,18 +21,16 @@ struct GenerationSettings {
   Draws draws = seeded_draws(0);
   int64_t samples = 1;
   std::vector<int32_t> stop{};  ///< A sample ends with any of these tokens.
-  bool cache = true;            ///< Or else each token takes a pass over the whole window.
   bool graph = true;
   bool shares_prompt = true;  ///< Or else each sample reads it into pages of its own.
+  float min_p = 0;
+  float repetition_penalty = 1;
 };
 
 struct Generation {
-  std::vector<std::vector<int32_t>> samples;  ///< The new tokens.
-  double prefill_seconds = 0;
-  double seconds = 0;     ///< After the prompt was read.
-  bool is_finite = true;  ///< A sample ends early if its logits are not.
-
-  [[nodiscard]] double tokens_per_second() const;
+  /// The new tokens. A sample ends early if its logits are not finite.
+  std::vector<std::vector<int32_t>> samples;
+  double tokens_per_second = 0;  ///< After the prompt was read.
 };
 
 /// Gets a sample's tokens as they come.

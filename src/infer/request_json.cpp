@@ -1,11 +1,13 @@
 #include "infer/request_json.h"
 
-#include "tokenizer/jinja/parse_json.h"
-
 namespace kiln {
 namespace {
 
-void read_real(const ParsedJson& object, const char* name, double low, double high, float& value) {
+constexpr std::array kLengthFields{"max_new_tokens", "max_tokens", "max_completion_tokens"};
+
+/// `Real` is a float, or an optional one.
+template <class Real>
+void read_real(const ParsedJson& object, const char* name, double low, double high, Real& value) {
   const ParsedJson* field = given_field(object, name);
   if (field == nullptr) return;
   if (!field->is_number() || field->get<double>() < low || field->get<double>() > high)
@@ -14,22 +16,19 @@ void read_real(const ParsedJson& object, const char* name, double low, double hi
 }
 
 /// These are OpenAI's, vLLM's and llama.cpp's. Each has the values that ask for nothing.
-void reject_unsupported(const ParsedJson& object) {
+const ParsedJson& unsupported_settings() {
   static const ParsedJson neutral = ParsedJson::parse(R"({
-    "tools": [[]], "functions": [[]], "tool_choice": ["none", "auto"], "function_call": ["none", "auto"],
+    "tool_choice": ["none", "auto"], "functions": [[]], "function_call": ["none", "auto"],
     "response_format": [{"type": "text"}], "logit_bias": [{}], "suffix": [""], "best_of": [1],
     "modalities": [["text"]], "audio": [], "prediction": [], "reasoning_effort": [], "verbosity": [],
     "web_search_options": [], "json_schema": [], "grammar": [""], "structured_outputs": [],
     "guided_json": [], "guided_regex": [], "guided_choice": [], "guided_grammar": [],
-    "chat_template": [], "chat_template_kwargs": [{}], "add_generation_prompt": [true],
+    "chat_template": [], "documents": [[]], "add_generation_prompt": [true],
     "continue_final_message": [false], "min_tokens": [0], "ignore_eos": [false], "stop_token_ids": [[]],
-    "bad_words": [[]], "use_beam_search": [false], "truncate_prompt_tokens": [], "typical_p": [1],
-    "mirostat": [0], "repeat_penalty": [1], "n_predict": [], "include_stop_str_in_output": [false]})");
-  for (const auto& [name, harmless] : neutral.items()) {
-    const ParsedJson* field = given_field(object, name.c_str());
-    if (field != nullptr && std::find(harmless.begin(), harmless.end(), *field) == harmless.end())
-      reject("{} would change the answer, and kiln does not support it", name);
-  }
+    "bad_words": [[]], "allowed_token_ids": [], "use_beam_search": [false], "prompt_logprobs": [],
+    "truncate_prompt_tokens": [], "typical_p": [1], "mirostat": [0], "repeat_penalty": [1],
+    "n_predict": [], "include_stop_str_in_output": [false]})");
+  return neutral;
 }
 
 }  // namespace
@@ -53,18 +52,41 @@ bool flag_field(const ParsedJson& object, const char* name) {
   return field != nullptr && field->get<bool>();
 }
 
-void read_request_settings(const ParsedJson& object, CompletionRequest& request) {
-  reject_unsupported(object);
-  for (const char* name : {"max_tokens", "max_completion_tokens"})
-    request.max_tokens = whole_field(object, name, 0, INT32_MAX).value_or(request.max_tokens);
-  SamplerSettings& sampler = request.sampler;
-  read_real(object, "temperature", 0, 1e6, sampler.sampling.temperature);
-  read_real(object, "top_p", 0, 1, sampler.sampling.top_p);
+void reject_unless_neutral(const ParsedJson& object, const ParsedJson& neutral) {
+  for (const auto& [name, harmless] : neutral.items()) {
+    const ParsedJson* field = given_field(object, name.c_str());
+    if (field != nullptr && std::find(harmless.begin(), harmless.end(), *field) == harmless.end())
+      reject("{} would change the answer, and kiln does not support it", name);
+  }
+}
+
+SamplingChoice read_sampling(const ParsedJson& object, SamplingChoice choice) {
+  read_real(object, "temperature", 0, 1e6, choice.temperature);
   // vLLM's clients send −1 for no limit.
-  sampler.sampling.top_k = std::max<int64_t>(
-      whole_field(object, "top_k", -1, INT32_MAX).value_or(sampler.sampling.top_k), 0);
-  read_real(object, "min_p", 0, 1, sampler.min_p);
-  read_real(object, "repetition_penalty", 0.01, 100, sampler.repetition_penalty);
+  if (const std::optional<int64_t> top_k = whole_field(object, "top_k", -1, INT32_MAX))
+    choice.top_k = std::max<int64_t>(*top_k, 0);
+  read_real(object, "top_p", 0, 1, choice.top_p);
+  read_real(object, "min_p", 0, 1, choice.min_p);
+  read_real(object, "repetition_penalty", 0.01, 100, choice.repetition_penalty);
+  return choice;
+}
+
+std::vector<std::string> request_setting_names() {
+  std::vector<std::string> names{
+      "temperature",       "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty",
+      "frequency_penalty", "seed",  "stop"};
+  names.insert(names.end(), kLengthFields.begin(), kLengthFields.end());
+  for (const auto& field : unsupported_settings().items()) names.push_back(field.key());
+  return names;
+}
+
+void read_request_settings(const ParsedJson& object, const SamplingDefaults& defaults,
+                           const SamplingChoice& flags, CompletionRequest& request) {
+  reject_unless_neutral(object, unsupported_settings());
+  for (const char* name : kLengthFields)
+    request.max_tokens = whole_field(object, name, 0, kNoTokenLimit).value_or(request.max_tokens);
+  SamplerSettings& sampler = request.sampler;
+  sampler = defaults.resolve(read_sampling(object, flags), sampler);
   read_real(object, "presence_penalty", -2, 2, sampler.presence_penalty);
   read_real(object, "frequency_penalty", -2, 2, sampler.frequency_penalty);
   if (const std::optional<int64_t> seed = whole_field(object, "seed", INT64_MIN, INT64_MAX)) {
@@ -80,12 +102,6 @@ void read_request_settings(const ParsedJson& object, CompletionRequest& request)
     }
     check_stop_texts(request.stop_texts);
   }
-}
-
-std::vector<Message> messages_in(const ParsedJson& list) {
-  std::vector<Message> messages = read_messages(jinja::parse_json(list.dump()));
-  if (messages.empty()) reject("messages is empty");
-  return messages;
 }
 
 void check_stop_texts(const std::vector<std::string>& texts) {

@@ -48,7 +48,7 @@ Answer::Answer(const ApiRequest& request, const ServedModel& model)
     : request_(request),
       model_(model),
       created_(std::time(nullptr)),
-      choices_(request.choices.size()),
+      choices_(request.choices()),
       unfinished_(choices_.size()) {
   std::random_device entropy;
   id_ = fmt::format("{}-{:08x}{:08x}", request.route == Route::kChat ? "chatcmpl" : "cmpl",
@@ -74,14 +74,14 @@ Json Answer::plain_logprobs(std::size_t index, const CompletionPart& part) {
                                                std::not_fn(is_continuation));
   };
   // Nothing comes before the prompt's first token, so it has no probability.
-  if (request_.echo && !choice.has_begun) add_token({request_.choices[index].prompt[0]}, false);
+  if (request_.echo && !choice.has_begun) add_token({request_.prompt_of(index)[0]}, false);
   for (const ScoredToken& token : part.prompt_scores) add_token(token, true);
   for (const ScoredToken& token : part.tokens) add_token(token, true);
   return lists;
 }
 
 Json Answer::choice_json(std::size_t index, const CompletionPart& part) {
-  const CompletionRequest& asked = request_.choices[index];
+  const CompletionRequest& asked = request_.settings;
   const bool is_first = !choices_[index].has_begun;
   Json json{{"index", index}};
   if (request_.route == Route::kChat) {
@@ -91,7 +91,8 @@ Json Answer::choice_json(std::size_t index, const CompletionPart& part) {
     json["logprobs"] = asked.logprobs ? chat_logprobs_json(model_.tokenizer, part) : Json();
   } else {
     json["text"] =
-        (request_.echo && is_first ? text_of(asked.prompt, model_.tokenizer) : "") + part.text;
+        (request_.echo && is_first ? text_of(request_.prompt_of(index), model_.tokenizer) : "") +
+        part.text;
     json["logprobs"] = asked.logprobs ? plain_logprobs(index, part) : Json();
   }
   json["finish_reason"] = part.finish == Finish::kNo ? Json() : Json(finish_reason(part.finish));
@@ -122,9 +123,9 @@ std::string Answer::finish() {
   for (std::size_t i = 0; i < choices_.size() && !request_.stream; ++i)
     choices.push_back(choice_json(i, choices_[i].whole));
   Json json = envelope(std::move(choices));
-  json["usage"] = {{"prompt_tokens", request_.prompt_tokens},
+  json["usage"] = {{"prompt_tokens", request_.prompt_tokens()},
                    {"completion_tokens", tokens_},
-                   {"total_tokens", request_.prompt_tokens + tokens_}};
+                   {"total_tokens", request_.prompt_tokens() + tokens_}};
   if (!request_.stream) return to_line(json);
   return (request_.include_usage ? event(json) : "") + "data: [DONE]\n\n";
 }

@@ -3,11 +3,13 @@
 #include <ctime>
 #include <random>
 
+#include "infer/chat_request.h"
+#include "tokenizer/jinja/parse_json.h"
+
 namespace kiln::serve {
 namespace {
 
 constexpr int64_t kMostChoices = 128;
-constexpr int64_t kMostLogprobs = 20;
 
 std::vector<int32_t> prompt_from(const ParsedJson& prompt, const ServedModel& model) {
   if (prompt.is_string())
@@ -25,6 +27,10 @@ std::vector<int32_t> prompt_from(const ParsedJson& prompt, const ServedModel& mo
 std::vector<std::vector<int32_t>> plain_prompts(const ParsedJson& json, const ServedModel& model) {
   const ParsedJson* prompt = given_field(json, "prompt");
   if (prompt == nullptr) reject("prompt is missing");
+  for (const char* name : {"system", "tools", "chat_template_kwargs", "enable_thinking"}) {
+    const ParsedJson* field = given_field(json, name);
+    if (field != nullptr && !field->empty()) reject("{} is only for /v1/chat/completions", name);
+  }
   if (!prompt->is_array() || prompt->empty() || prompt->front().is_number())
     return {prompt_from(*prompt, model)};
   if (std::ssize(*prompt) > kMostChoices)
@@ -34,14 +40,17 @@ std::vector<std::vector<int32_t>> plain_prompts(const ParsedJson& json, const Se
   return prompts;
 }
 
-std::vector<int32_t> chat_prompt(const ParsedJson& json, const ServedModel& model) {
+/// The request's `tools` stay out of the prompt. kiln cannot return a call, and a model that knew
+/// of them would write one as text. `tool_choice` can only be auto or none, which allow that.
+std::vector<int32_t> chat_prompt(const jinja::Value& request, const ServedModel& model) {
   if (!model.chat)
     reject(
         "the model has no chat template; use /v1/completions, or start the server with "
         "--chat-template");
-  const ParsedJson* messages = given_field(json, "messages");
-  if (messages == nullptr || !messages->is_array()) reject("messages must be a list");
-  return ChatTemplate(*model.chat).prompt(messages_in(*messages));
+  if (!request["messages"].is_list()) reject("messages must be a list");
+  return ChatTemplate(*model.chat)
+      .prompt(read_chat(request["messages"], request["system"]), {},
+              template_variables(model.chat_template_kwargs, request));
 }
 
 std::optional<int64_t> chat_logprobs(const ParsedJson& json) {
@@ -51,7 +60,44 @@ std::optional<int64_t> chat_logprobs(const ParsedJson& json) {
   return std::nullopt;
 }
 
+/// Each log-probability takes a few hundred bytes as JSON, and an answer is built in memory.
+void check_logprob_count(const ApiRequest& request, int64_t context) {
+  constexpr int64_t kMostInAnswer = int64_t{1} << 22;
+  const CompletionRequest& settings = request.settings;
+  if (!settings.logprobs) return;
+  const int64_t tokens = request.choices() * std::min(settings.max_tokens, context) +
+                         (settings.scores_prompt ? request.samples * request.prompt_tokens() : 0);
+  if (const int64_t count = tokens * (*settings.logprobs + 1); count > kMostInAnswer) {
+    reject(
+        "the answer could have {} log-probabilities, and the limit is {}; lower max_tokens, n or "
+        "the number of prompts",
+        count, kMostInAnswer);
+  }
+}
+
+Json model_json(const ServedModel& model) {
+  static const std::time_t started = std::time(nullptr);
+  return {{"id", model.name},
+          {"object", "model"},
+          {"created", started},
+          {"owned_by", "kiln"},
+          {"max_model_len", model.context}};
+}
+
 }  // namespace
+
+CompletionRequest ApiRequest::choice(int64_t index) const {
+  CompletionRequest request = settings;
+  request.prompt = prompt_of(index);
+  request.sampler.sample = index;
+  return request;
+}
+
+int64_t ApiRequest::prompt_tokens() const {
+  int64_t tokens = 0;
+  for (const std::vector<int32_t>& prompt : prompts) tokens += std::ssize(prompt);
+  return tokens;
+}
 
 ApiRequest parse_request(std::string_view body, Route route, const ServedModel& model) {
   constexpr int64_t kUsualCompletion = 16;  // As OpenAI has it. A chat goes on until it stops.
@@ -63,43 +109,46 @@ ApiRequest parse_request(std::string_view body, Route route, const ServedModel& 
   if (const ParsedJson* options = given_field(json, "stream_options"))
     request.include_usage = flag_field(*options, "include_usage");
 
-  CompletionRequest common{.max_tokens = is_chat ? INT32_MAX : kUsualCompletion,
-                           .stop_tokens = is_chat && model.chat ? model.chat->stop_tokens()
-                                                                : model.tokenizer.stop_tokens()};
+  CompletionRequest& settings = request.settings;
+  settings.max_tokens = is_chat ? kNoTokenLimit : kUsualCompletion;
+  settings.stop_tokens =
+      is_chat && model.chat ? model.chat->stop_tokens() : model.tokenizer.stop_tokens();
   std::random_device entropy;
-  common.sampler.seed = uint64_t{entropy()} << 32U | entropy();
-  read_request_settings(json, common);
-  common.logprobs = is_chat ? chat_logprobs(json) : whole_field(json, "logprobs", 0, kMostLogprobs);
-  common.scores_prompt = request.echo && common.logprobs;
+  settings.sampler.seed = uint64_t{entropy()} << 32U | entropy();
+  read_request_settings(json, model.sampling, {}, settings);
+  settings.logprobs =
+      is_chat ? chat_logprobs(json) : whole_field(json, "logprobs", 0, kMostLogprobs);
+  settings.scores_prompt = request.echo && settings.logprobs;
 
-  const auto prompts = is_chat ? std::vector<std::vector<int32_t>>{chat_prompt(json, model)}
-                               : plain_prompts(json, model);
-  const int64_t samples = whole_field(json, "n", 1, kMostChoices / std::ssize(prompts)).value_or(1);
-  for (const std::vector<int32_t>& prompt : prompts) {
-    request.prompt_tokens += std::ssize(prompt);
-    common.prompt = prompt;
-    for (int64_t sample = 0; sample < samples; ++sample) {
-      common.sampler.sample = std::ssize(request.choices);
-      request.choices.push_back(common);
-    }
+  if (is_chat) {
+    request.prompts.push_back(chat_prompt(jinja::parse_json(body), model));
+  } else {
+    request.prompts = plain_prompts(json, model);
   }
+  request.samples =
+      whole_field(json, "n", 1, kMostChoices / std::ssize(request.prompts)).value_or(1);
+  check_logprob_count(request, model.context);
   return request;
 }
 
-std::string error_body(int status, const std::string& message) {
-  constexpr int kUnauthorized = 401;
-  return to_line({{"error",
-                   {{"message", message},
-                    {"type", status >= 500 ? "server_error" : "invalid_request_error"},
-                    {"param", nullptr},
-                    {"code", status == kUnauthorized ? Json("invalid_api_key") : Json()}}}});
+std::string error_body(const HttpError& error) {
+  return to_line(
+      {{"error",
+        {{"message", error.what()},
+         {"type", error.status >= Status::kServerError ? "server_error" : "invalid_request_error"},
+         {"param", nullptr},
+         {"code", error.code.empty() ? Json() : Json(error.code)}}}});
 }
 
 std::string models_body(const ServedModel& model) {
-  static const std::time_t started = std::time(nullptr);
-  const Json entry{
-      {"id", model.name}, {"object", "model"}, {"created", started}, {"owned_by", "kiln"}};
-  return to_line({{"object", "list"}, {"data", Json::array({entry})}});
+  return to_line({{"object", "list"}, {"data", Json::array({model_json(model)})}});
+}
+
+std::string model_body(const ServedModel& model, const std::string& id) {
+  if (id != model.name)
+    throw HttpError(Status::kNotFound, "the server's only model is " + model.name,
+                    "model_not_found");
+  return to_line(model_json(model));
 }
 
 }  // namespace kiln::serve

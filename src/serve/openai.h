@@ -3,6 +3,7 @@
 // The requests of OpenAI's interface, and its short answers.
 
 #include "infer/request_json.h"
+#include "serve/http_error.h"
 #include "tokenizer/chat_template.h"
 
 namespace kiln::serve {
@@ -13,24 +14,38 @@ enum class Route : uint8_t { kCompletions, kChat };
 struct ServedModel {
   std::string name;
   Tokenizer tokenizer;
+  SamplingDefaults sampling;
+  bool special_tokens = true;  ///< A plain prompt that spells a special token gets that token.
   std::optional<ChatTemplate> chat{};
-  bool special_tokens = false;  ///< A plain prompt that spells a special token gets that token.
+  std::string chat_template_kwargs{};  ///< As JSON. A request's own come on top of these.
+  int64_t context = 0;
 };
 
 struct ApiRequest {
   Route route{};
-  std::vector<CompletionRequest> choices{};  ///< `n` for each prompt.
-  int64_t prompt_tokens = 0;                 ///< Each prompt counts once.
+  CompletionRequest settings{};  ///< What all choices share, which is all but the prompt.
+  std::vector<std::vector<int32_t>> prompts{};
+  int64_t samples = 1;  ///< The choices for each prompt.
   bool stream = false;
   bool include_usage = false;
   bool echo = false;
+
+  [[nodiscard]] int64_t choices() const { return std::ssize(prompts) * samples; }
+  [[nodiscard]] const std::vector<int32_t>& prompt_of(std::size_t choice) const {
+    return prompts[choice / samples];
+  }
+  [[nodiscard]] CompletionRequest choice(int64_t index) const;
+  /// Each prompt counts once.
+  [[nodiscard]] int64_t prompt_tokens() const;
 };
 
 /// Throws an InputError for a request that is not valid, or that asks for what kiln lacks.
 [[nodiscard]] ApiRequest parse_request(std::string_view body, Route route,
                                        const ServedModel& model);
 
-[[nodiscard]] std::string error_body(int status, const std::string& message);
+[[nodiscard]] std::string error_body(const HttpError& error);
 [[nodiscard]] std::string models_body(const ServedModel& model);
+/// Throws an HttpError unless `id` is the model's name.
+[[nodiscard]] std::string model_body(const ServedModel& model, const std::string& id);
 
 }  // namespace kiln::serve

@@ -1,39 +1,60 @@
 #include "serve/scheduler.h"
 
-#include <future>
-
 #include "core/check.h"
+#include "serve/http_error.h"
 
 namespace kiln::serve {
+
+Scheduler::Scheduler(BatchGenerator& generator, int64_t capacity)
+    : generator_(generator),
+      capacity_(capacity),
+      waker_([this](const std::stop_token& stop) { wake_readers(stop); }) {}
+
+Scheduler::Ticket::Ticket(Scheduler& scheduler, int64_t places)
+    : scheduler_(scheduler), places_(places) {
+  const std::scoped_lock lock(scheduler_.mutex_);
+  scheduler_.check_room_while_locked(places_);
+  scheduler_.load_ += places_;
+}
 
 Scheduler::Ticket::~Ticket() {
   for (const std::shared_ptr<Completion>& completion : completions)
     completion->end(Finish::kCancelled);
   const std::scoped_lock lock(scheduler_.mutex_);
-  scheduler_.load_ -= std::ssize(completions);
+  scheduler_.load_ -= places_;
 }
 
-std::shared_ptr<Scheduler::Ticket> Scheduler::submit(
-    const Tokenizer& tokenizer, const std::vector<CompletionRequest>& requests) {
-  if (std::ssize(requests) > capacity_)
-    reject("the request asks for {} answers, and the server takes {}", requests.size(), capacity_);
-  std::vector<std::shared_ptr<Completion>> completions;
-  for (const CompletionRequest& request : requests) {
+void Scheduler::check_room_while_locked(int64_t places) const {
+  if (is_stopping_) throw HttpError(Status::kUnavailable, "the server is stopping");
+  if (load_ + places > capacity_)
+    throw HttpError(Status::kUnavailable, "the server's queue is full");
+}
+
+void Scheduler::check_room() const {
+  const std::scoped_lock lock(mutex_);
+  check_room_while_locked(1);
+}
+
+std::unique_ptr<Scheduler::Ticket> Scheduler::submit(
+    const Tokenizer& tokenizer, int64_t count,
+    const std::function<CompletionRequest(int64_t)>& request_at) {
+  if (count > capacity_)
+    reject("the request asks for {} answers, and the server takes {}", count, capacity_);
+  auto ticket = std::make_unique<Ticket>(*this, count);
+  for (int64_t i = 0; i < count; ++i) {
+    CompletionRequest request = request_at(i);
     generator_.check(request);
-    completions.push_back(std::make_shared<Completion>(tokenizer, request));
+    ticket->completions.push_back(std::make_shared<Completion>(tokenizer, std::move(request)));
   }
   const std::scoped_lock lock(mutex_);
-  if (is_stopping_ || load_ + std::ssize(completions) > capacity_) return nullptr;
-  load_ += std::ssize(completions);
-  inbox_.insert(inbox_.end(), completions.begin(), completions.end());
+  inbox_.insert(inbox_.end(), ticket->completions.begin(), ticket->completions.end());
   submitted_.notify_one();
-  return std::make_shared<Ticket>(*this, std::move(completions));
+  return ticket;
 }
 
-void Scheduler::run(const std::function<bool()>& should_stop) {
+void Scheduler::run(const std::function<bool()>& should_stop) try {
   constexpr std::chrono::milliseconds kCheckForStop(50);
-  std::vector<std::shared_ptr<Completion>> unended;
-  std::future<void> waking;
+  Completions unended;
   while (true) {
     std::unique_lock lock(mutex_);
     if (generator_.size() == 0)
@@ -43,18 +64,26 @@ void Scheduler::run(const std::function<bool()>& should_stop) {
     for (std::shared_ptr<Completion>& completion : std::exchange(inbox_, {}))
       generator_.add(unended.emplace_back(std::move(completion)));
     lock.unlock();
-    try {
-      generator_.step();
-    } catch (...) {
-      has_failed_ = true;
-      throw;
-    }
+    generator_.step();
     if (unended.empty()) continue;
-    // Each reader takes a system call to wake, and the device would idle meanwhile.
-    waking = std::async(std::launch::async, [unended] {
-      for (const std::shared_ptr<Completion>& completion : unended) completion->wake_reader();
-    });
+    lock.lock();
+    to_wake_.insert(to_wake_.end(), unended.begin(), unended.end());
+    lock.unlock();
+    stepped_.notify_one();
     std::erase_if(unended, [](const auto& completion) { return completion->has_ended(); });
+  }
+} catch (...) {
+  has_failed_ = true;
+  throw;
+}
+
+void Scheduler::wake_readers(const std::stop_token& stop) {
+  while (true) {
+    std::unique_lock lock(mutex_);
+    if (!stepped_.wait(lock, stop, [this] { return !to_wake_.empty(); })) return;
+    const Completions completions = std::exchange(to_wake_, {});
+    lock.unlock();
+    for (const std::shared_ptr<Completion>& completion : completions) completion->wake_reader();
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include "serve/server.h"
 
+#define CPPHTTPLIB_LISTEN_BACKLOG SOMAXCONN
 #include <httplib.h>
 #include <openssl/crypto.h>
 #include <openssl/sha.h>
@@ -9,49 +10,43 @@
 #include <semaphore>
 #include <thread>
 
-#include "distributed/socket.h"
-#include "serve/answer.h"
+#include "serve/exchange.h"
+#include "serve/request_body.h"
 #include "system/log.h"
 
 namespace kiln::serve {
 namespace {
 
+using httplib::DataSink;
 using httplib::Request;
 using httplib::Response;
+using Handled = httplib::Server::HandlerResponse;
 
-enum Status : uint16_t {
-  kBadRequest = 400,
-  kUnauthorized = 401,
-  kNotFound = 404,
-  kTooLarge = 413,
-  kServerError = 500,
-  kUnavailable = 503
-};
-
-constexpr std::size_t kLongestBody = 8 << 20;
 constexpr const char* kJsonType = "application/json; charset=utf-8";
+constexpr const char* kChatPath = "/v1/chat/completions";
+constexpr const char* kCompletionsPath = "/v1/completions";
 
-struct HttpError : Error {
-  HttpError(Status code, const std::string& message) : Error(message), status(code) {}
-  Status status;
-};
-
-void send_error(Response& response, int status, const std::string& message) {
-  response.status = status;
-  if (status == kUnavailable) response.set_header("Retry-After", "1");
-  response.set_content(error_body(status, message), kJsonType);
-}
-
-/// With a fixed pool, a few clients that send or read slowly would take all of its threads.
+/// A connection keeps its thread while it waits for an answer or sends slowly. The library's pool
+/// may queue a new connection behind such a one, and ends the process if a thread cannot start.
 class ThreadPerConnection final : public httplib::TaskQueue {
  public:
+  /// On false, the library closes the connection.
   bool enqueue(std::function<void()> serve) override {
     places_->acquire();
-    std::thread([places = places_, serve = std::move(serve)] {
-      serve();
-      places->release();
-    }).detach();
-    return true;
+    try {
+      std::thread([places = places_, serve = std::move(serve)] {
+        try {
+          serve();
+        } catch (const std::bad_alloc&) {
+          log_line("kiln: a connection was dropped for lack of memory");
+        }
+        places->release();
+      }).detach();
+      return true;
+    } catch (const std::exception&) {
+      places_->release();
+      return false;
+    }
   }
 
   void shutdown() override {
@@ -64,6 +59,46 @@ class ThreadPerConnection final : public httplib::TaskQueue {
       std::make_shared<std::counting_semaphore<>>(kMostConnections);
 };
 
+/// What a client is told of an exception.
+HttpError http_error_for(const std::exception_ptr& thrown) try {
+  std::rethrow_exception(thrown);
+} catch (const HttpError& error) {
+  return error;
+} catch (const PromptTooLong& error) {
+  // LangChain knows this error by its code, and LiteLLM by its first words.
+  return {Status::kBadRequest,
+          fmt::format("This model's maximum context length is exceeded: {}", error.what()),
+          "context_length_exceeded"};
+} catch (const InputError& error) {
+  return {Status::kBadRequest, error.what()};
+} catch (const std::exception& error) {
+  log_line(fmt::format("kiln: a request failed: {}", error.what()));
+  return {Status::kServerError, error.what()};
+}
+
+void send_exception(const Request&, Response& response, const std::exception_ptr& thrown) {
+  const HttpError error = http_error_for(thrown);
+  response.status = static_cast<int>(error.status);
+  if (error.status == Status::kUnavailable) response.set_header("Retry-After", "1");
+  response.body = error_body(error);
+}
+
+/// Gives every error a body, and then closes the connection, which only a failing content provider
+/// can do. After a bad header, the library would read the request's body as a further request, in
+/// which a web page could name any Host and no Origin.
+void send_error_and_close(const Request&, Response& response) {
+  std::string body = std::exchange(response.body, {});
+  if (body.empty())
+    body = error_body(
+        {Status::kBadRequest, "the request is not valid HTTP, or its head is too large"});
+  response.headers.erase("Content-Type");
+  response.set_header("Content-Length", std::to_string(body.size()));
+  response.set_content_provider(kJsonType, [body = std::move(body)](std::size_t, DataSink& sink) {
+    sink.write(body.data(), body.size());
+    return false;
+  });
+}
+
 /// Comparing digests takes the same time whatever the keys' lengths, and wherever they differ.
 bool is_same_key(const std::string& given, const std::string& expected) {
   const auto digest = [](const std::string& key) {
@@ -74,78 +109,90 @@ bool is_same_key(const std::string& given, const std::string& expected) {
   return CRYPTO_memcmp(digest(given).data(), digest(expected).data(), SHA256_DIGEST_LENGTH) == 0;
 }
 
-/// A body that is a little too long is still read to its end, since a client that is cut off while
-/// it sends never sees the answer.
-std::string read_body(const Request& request, const httplib::ContentReader& reader) {
-  constexpr std::size_t kLongestRead = 8 * kLongestBody;
-  if (request.is_multipart_form_data()) throw HttpError(kBadRequest, "the body must be JSON");
-  std::string body;
-  const auto declared = request.get_header_value_u64("Content-Length");
-  std::size_t size = declared > kLongestRead ? declared : 0;
-  const bool is_whole = size == 0 && reader([&](const char* bytes, std::size_t count) {
-                          size += count;
-                          if (size <= kLongestBody) body.append(bytes, count);
-                          return size <= kLongestRead;
-                        });
-  if (size > kLongestBody)
-    throw HttpError(kTooLarge, "the body is larger than " + format_bytes(kLongestBody));
-  if (!is_whole) throw HttpError(kBadRequest, "the body did not arrive whole");
-  return body;
+void check_key(const Request& request, const std::string& key) {
+  // The library decodes %41 and the like in a header's value, so the key must be decoded too.
+  if (!key.empty() && !is_same_key(request.get_header_value("Authorization"),
+                                   "Bearer " + httplib::decode_path_component(key)))
+    throw HttpError(Status::kUnauthorized, "the API key is missing or wrong", "invalid_api_key");
 }
 
-/// One request, from its place in the queue to the last byte of its answer.
-struct Exchange {
-  Exchange(ApiRequest parsed, const ServedModel& model)
-      : request(std::move(parsed)), answer(request, model) {}
+void check_body_headers(const Request& request) {
+  if (!request.has_header("Content-Length") && !request.has_header("Transfer-Encoding"))
+    throw HttpError(Status::kLengthRequired, "the request has no Content-Length");
+  RequestBody::check_size(request.get_header_value_u64("Content-Length"));
+  if (request.is_multipart_form_data()) reject("the body must be JSON");
+}
 
-  /// Returns false if the client has left.
-  bool send(httplib::DataSink& sink) {
-    constexpr std::chrono::milliseconds kCheckForClient(50);
-    const auto write = [&](const std::string& bytes) {
-      return bytes.empty() ? sink.is_writable() : sink.write(bytes.data(), bytes.size());
-    };
-    try {
-      while (!answer.is_complete()) {
-        if (ticket->is_abandoned()) fail("the model has failed, and the server stops");
-        std::string bytes;
-        std::chrono::milliseconds wait = kCheckForClient;
-        for (std::size_t i = 0; i < ticket->completions.size(); ++i) {
-          Completion& completion = *ticket->completions[i];
-          bytes +=
-              answer.add(i, completion.take(completion.has_ended() ? std::chrono::milliseconds()
-                                                                   : std::exchange(wait, {})));
-        }
-        if (!write(bytes)) return false;
-      }
-      if (!write(answer.finish())) return false;
-    } catch (const Error& error) {
-      // The status has been sent. A stream can still carry an error, and any other answer breaks
-      // off.
-      log_line(fmt::format("kiln: warning: a request failed: {}", error.what()));
-      if (!request.stream ||
-          !write(fmt::format("data: {}\n\n", error_body(kServerError, error.what()))))
-        return false;
+/// A browser asks so before it sends JSON or a key to another origin.
+void answer_preflight(const Request& request, Response& response) {
+  response.status = httplib::NoContent_204;
+  response.set_header("Access-Control-Allow-Methods", "GET, POST");
+  response.set_header("Access-Control-Allow-Headers",
+                      request.get_header_value("Access-Control-Request-Headers"));
+  response.set_header("Access-Control-Allow-Private-Network", "true");
+  response.set_header("Access-Control-Max-Age", "600");
+}
+
+/// Returns false if the client has left.
+bool send_events(Exchange& exchange, DataSink& sink) {
+  const auto write = [&](const std::string& bytes) {
+    return bytes.empty() ? sink.is_writable() : sink.write(bytes.data(), bytes.size());
+  };
+  try {
+    while (!exchange.is_complete()) {
+      if (!write(exchange.next_bytes())) return false;
     }
-    sink.done();
-    return true;
+  } catch (const std::exception&) {
+    // The status has been sent, so the error becomes the stream's last event.
+    write(fmt::format("data: {}\n\n", error_body(http_error_for(std::current_exception()))));
   }
+  sink.done();
+  return true;
+}
 
-  ApiRequest request;
-  Answer answer;
-  std::shared_ptr<Scheduler::Ticket> ticket;
-};
+void send_streamed(const std::shared_ptr<Exchange>& exchange, const Request& request,
+                   Response& response) {
+  constexpr const char* kEventsType = "text/event-stream";
+  if (request.version == "HTTP/1.0") {
+    // HTTP/1.0 has no chunks, so the end of the connection marks the end of the answer.
+    response.set_content_provider(kEventsType, [exchange](std::size_t, DataSink& sink) {
+      send_events(*exchange, sink);
+      return false;
+    });
+    return;
+  }
+  response.set_chunked_content_provider(kEventsType, [exchange](std::size_t, DataSink& sink) {
+    return send_events(*exchange, sink);
+  });
+}
+
+void send_whole(const std::shared_ptr<Exchange>& exchange, const Request& request,
+                Response& response) {
+  std::string body;
+  while (!exchange->is_complete()) {
+    if (request.is_connection_closed()) reject("the client has left");
+    body += exchange->next_bytes();
+  }
+  // The exchange keeps its place until the answer is out, so that a stopping server waits for it.
+  const std::size_t size = body.size();
+  response.set_content_provider(
+      size, kJsonType,
+      [exchange, body = std::move(body)](std::size_t offset, std::size_t length, DataSink& sink) {
+        return sink.write(body.data() + offset, length);
+      });
+}
 
 }  // namespace
 
 class Server::Routes {
  public:
-  Routes(ServerSettings settings, const ServedModel& model, Scheduler& scheduler)
-      : settings_(std::move(settings)), model_(model), scheduler_(scheduler) {
-    add_routes();
-    add_error_handlers();
+  Routes(ListenAddress address, const AccessPolicy& access, const ServedModel& model,
+         Scheduler& scheduler)
+      : address_(std::move(address)), access_(access), model_(model), scheduler_(scheduler) {
+    add_handlers();
     bind();
     listener_ = std::thread([this] { http_.listen_after_bind(); });
-    while (!http_.is_running()) std::this_thread::yield();  // Until then, it could not be stopped.
+    http_.wait_until_ready();  // Until then, it could not be stopped.
   }
   Routes(const Routes&) = delete;
   Routes& operator=(const Routes&) = delete;
@@ -155,116 +202,117 @@ class Server::Routes {
   }
 
   [[nodiscard]] std::string url() const {
-    const bool is_ipv6 = settings_.host.find(':') != std::string::npos;
-    return fmt::format("http://{}:{}",
-                       is_ipv6 ? fmt::format("[{}]", settings_.host) : settings_.host,
-                       settings_.port);
+    const bool is_ipv6 = address_.host.find(':') != std::string::npos;
+    return fmt::format("http://{}:{}", is_ipv6 ? fmt::format("[{}]", address_.host) : address_.host,
+                       address_.port);
   }
 
  private:
-  void add_routes() {
-    http_.Get("/health", [this](const Request&, Response& response) {
-      if (scheduler_.is_stopping()) throw HttpError(kUnavailable, "the server is stopping");
-      response.set_content(to_line({{"status", "ok"}, {"answers_in_progress", scheduler_.load()}}),
-                           kJsonType);
+  void add_handlers() {
+    http_.set_pre_routing_handler([this](const Request& request, Response& response) {
+      // For a WebSocket's handshake, the library calls this outside of its exception handler.
+      try {
+        return answer_from_head(request, response);
+      } catch (const std::exception&) {
+        send_exception(request, response, std::current_exception());
+        return Handled::Handled;
+      }
     });
-    http_.Get("/v1/models", [this](const Request& request, Response& response) {
-      check_key(request);
-      response.set_content(models_body(model_), kJsonType);
-    });
-    for (const Route route : {Route::kCompletions, Route::kChat}) {
-      http_.Post(route == Route::kChat ? "/v1/chat/completions" : "/v1/completions",
-                 [this, route](const Request& request, Response& response,
-                               const httplib::ContentReader& reader) {
-                   const std::string body = read_body(request, reader);
-                   check_key(request);
-                   complete(parse_request(body, route, model_), response);
-                 });
+    for (const char* path : {kCompletionsPath, kChatPath}) {
+      http_.Post(path, [this](const Request& request, Response& response,
+                              const httplib::ContentReader& reader) {
+        const auto exchange =
+            std::make_shared<Exchange>(read_request(request, reader), model_, scheduler_);
+        (exchange->is_streamed() ? send_streamed : send_whole)(exchange, request, response);
+      });
     }
-    // Otherwise the library would read any other request's body into memory, however large.
-    http_.set_pre_routing_handler([](const Request& request, Response& response) {
-      using Handled = httplib::Server::HandlerResponse;
-      const bool is_ours =
-          request.path == "/v1/completions" || request.path == "/v1/chat/completions";
-      if (request.method == "GET" || request.method == "HEAD" ||
-          (request.method == "POST" && is_ours))
-        return Handled::Unhandled;
-      response.status = kNotFound;
-      return Handled::Handled;
-    });
-  }
-
-  void add_error_handlers() {
-    http_.set_exception_handler(
-        [](const Request&, Response& response, const std::exception_ptr& thrown) {
-          try {
-            std::rethrow_exception(thrown);
-          } catch (const HttpError& error) {
-            send_error(response, error.status, error.what());
-          } catch (const InputError& error) {
-            send_error(response, kBadRequest, error.what());
-          } catch (const std::exception& error) {
-            send_error(response, kServerError, error.what());
-          }
-        });
-    http_.set_error_handler(httplib::Server::Handler([](const Request&, Response& response) {
-      if (response.body.empty())
-        send_error(response, response.status,
-                   response.status == kNotFound ? "there is no such route"
-                                                : "the request is not valid HTTP");
-    }));
+    http_.set_exception_handler(send_exception);
+    http_.set_error_handler(httplib::Server::Handler(send_error_and_close));
   }
 
   void bind() {
     constexpr std::chrono::seconds kPatience(10);
     http_.new_task_queue = [] { return new ThreadPerConnection(); };
-    // After an error, the rest of a body could otherwise be taken for the next request.
-    http_.set_keep_alive_max_count(1);
-    http_.set_read_timeout(kPatience).set_write_timeout(kPatience).set_tcp_nodelay(true);
-    // The library's own options would let a second server share the port unnoticed.
-    const auto listening = std::make_shared<int>(-1);
-    http_.set_socket_options([listening](int socket) {
-      const int yes = 1;
-      setsockopt(*listening = socket, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes);
-    });
-    if (!http_.bind_to_port(settings_.host, static_cast<int>(settings_.port)))
+    http_.set_read_timeout(kPatience).set_write_timeout(kPatience).set_keep_alive_timeout(
+        kPatience);
+    http_.set_tcp_nodelay(true);
+    // The library discards a refused body up to this size, since a client that is cut off while it
+    // sends never sees the answer.
+    http_.set_payload_max_length(8 * RequestBody::kLongest);
+    // The library's own choice, SO_REUSEPORT, would let a second server share the port unnoticed.
+    http_.set_socket_options(
+        [](int socket) { httplib::set_socket_opt(socket, SOL_SOCKET, SO_REUSEADDR, 1); });
+    const bool takes_any = address_.port == 0;
+    const int port =
+        takes_any ? http_.bind_to_any_port(address_.host) : static_cast<int>(address_.port);
+    if (port < 0 || (!takes_any && !http_.bind_to_port(address_.host, port)))
       reject("cannot listen on {}; is the port in use, or the host not this machine?", url());
-    listen(*listening, SOMAXCONN);  // The library lets only five connections wait.
-    const Descriptor copy(dup(*listening));
-    settings_.port = distributed::port_of(copy);
-    if (settings_.api_key.empty() && !distributed::is_loopback(distributed::own_address(copy)))
-      log_line(fmt::format(
-          "kiln: warning: anyone who can reach {} can use the model; give --api-key", url()));
+    address_.port = port;
   }
 
-  void check_key(const Request& request) const {
-    if (!settings_.api_key.empty() &&
-        !is_same_key(request.get_header_value("Authorization"), "Bearer " + settings_.api_key))
-      throw HttpError(kUnauthorized, "the API key is missing or wrong");
+  /// Answers or refuses all that the request line and the headers decide. Only a request for
+  /// completions that passes here has its body read.
+  Handled answer_from_head(const Request& request, Response& response) const {
+    const std::string origin = request.get_header_value("Origin");
+    response.set_header("Vary", "Origin");
+    access_.check_caller(request.get_header_value("Host"), origin);
+    if (!origin.empty()) {
+      response.set_header("Access-Control-Allow-Origin", origin);
+      response.set_header("Access-Control-Expose-Headers", "Retry-After");
+    }
+    const std::string& path = request.path;
+    const bool is_get = request.method == "GET" || request.method == "HEAD";
+    if (request.method == "OPTIONS" && !origin.empty()) {
+      answer_preflight(request, response);
+      return Handled::Handled;
+    }
+    if (is_get && path == "/health") {
+      if (scheduler_.is_stopping()) throw HttpError(Status::kUnavailable, "the server is stopping");
+      response.set_content(to_line({{"status", "ok"}, {"answers_in_progress", scheduler_.load()}}),
+                           kJsonType);
+      return Handled::Handled;
+    }
+    check_key(request, access_.api_key());
+    constexpr std::string_view kModelPrefix = "/v1/models/";
+    if (is_get && (path == "/v1/models" || path.starts_with(kModelPrefix))) {
+      response.set_content(path.size() > kModelPrefix.size()
+                               ? model_body(model_, path.substr(kModelPrefix.size()))
+                               : models_body(model_),
+                           kJsonType);
+      return Handled::Handled;
+    }
+    if (request.method != "POST" || (path != kChatPath && path != kCompletionsPath))
+      throw HttpError(Status::kNotFound, "there is no such route");
+    check_body_headers(request);
+    scheduler_.check_room();
+    return Handled::Unhandled;
   }
 
-  /// Even an answer that is not streamed goes out in chunks, since only then does the library let
-  /// kiln see that the client has left.
-  void complete(ApiRequest request, Response& response) {
-    const auto exchange = std::make_shared<Exchange>(std::move(request), model_);
-    exchange->ticket = scheduler_.submit(model_.tokenizer, exchange->request.choices);
-    if (!exchange->ticket)
-      throw HttpError(kUnavailable, scheduler_.is_stopping() ? "the server is stopping"
-                                                             : "the server's queue is full");
-    response.set_chunked_content_provider(
-        exchange->request.stream ? "text/event-stream" : kJsonType,
-        [exchange](std::size_t, httplib::DataSink& sink) { return exchange->send(sink); });
+  ApiRequest read_request(const Request& request, const httplib::ContentReader& reader) {
+    RequestBody body(budget_);
+    const auto append = [&](const char* bytes, std::size_t count) {
+      body.append({bytes, count});
+      return true;
+    };
+    if (!reader(append)) reject("the body did not arrive whole");
+    return body.parsed([&](std::string_view text) {
+      return parse_request(text, request.path == kChatPath ? Route::kChat : Route::kCompletions,
+                           model_);
+    });
   }
 
-  ServerSettings settings_;
+  ListenAddress address_;
+  const AccessPolicy& access_;
   const ServedModel& model_;
   Scheduler& scheduler_;
+  RequestBody::Budget budget_;
   httplib::Server http_;
   std::thread listener_;
 };
 
-Server::Server(const ServerSettings& settings, const ServedModel& model, Scheduler& scheduler)
-    : routes_(std::make_unique<Routes>(settings, model, scheduler)) {}
+Server::Server(const ListenAddress& address, const AccessPolicy& access, const ServedModel& model,
+               Scheduler& scheduler)
+    : routes_(std::make_unique<Routes>(address, access, model, scheduler)) {}
 
 Server::~Server() = default;
 

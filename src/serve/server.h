@@ -1,21 +1,22 @@
 #pragma once
 
+#include "serve/access_policy.h"
 #include "serve/openai.h"
 #include "serve/scheduler.h"
 
 namespace kiln::serve {
 
-struct ServerSettings {
+struct ListenAddress {
   std::string host = "127.0.0.1";
   int64_t port = 8000;  ///< 0 takes a free one.
-  std::string api_key{};
 };
 
 /// Answers OpenAI's routes over HTTP, on threads of its own, for as long as it lives.
 class Server {
  public:
-  /// Rejects an address that it cannot listen on. The model and the scheduler must outlive it.
-  Server(const ServerSettings& settings, const ServedModel& model, Scheduler& scheduler);
+  /// Rejects an address that it cannot listen on. All but the address must outlive it.
+  Server(const ListenAddress& address, const AccessPolicy& access, const ServedModel& model,
+         Scheduler& scheduler);
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;
   ~Server();

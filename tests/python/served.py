@@ -5,6 +5,7 @@ import functools
 import http.client
 import json
 import tempfile
+import time
 from pathlib import Path
 
 from chats import chat
@@ -12,6 +13,9 @@ from files import write_json_lines
 
 ANSWERS = {"Fire?": "At dawn.", "Glaze?": "Blå, or grön.", "Clay?": "Red. STOP here."}
 SHAPE = "arch=llama,layers=2,heads=4,kv_heads=2,channels=64,context=8192,mlp=128"
+# With 256 bytes to choose from and one end token, this fresh model's greedy text never ends.
+ENDLESS = "arch=llama,layers=1,heads=2,channels=32,context=100000,mlp=32"
+CHAT, PLAIN = "/v1/chat/completions", "/v1/completions"
 
 
 @functools.cache
@@ -35,22 +39,33 @@ class Server:
         assert line.startswith("Listening on http://127.0.0.1:"), process.stderr.read()
         self.url, self.port = line.split()[-1], int(line.rpartition(":")[2])
 
-    def send(self, route, body=None, headers=None):
+    def send(self, route, body=None, headers=None, method=None):
         """Returns the connection, whose answer has yet to be read."""
         link = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
-        text = body if body is None or isinstance(body, bytes) else json.dumps(body)
-        link.request("GET" if body is None else "POST", route, text, headers or {})
+        text = json.dumps(body) if isinstance(body, dict) else body
+        link.request(method or ("GET" if body is None else "POST"), route, text, headers or {})
         return link
 
-    def ask(self, route, body=None, headers=None):
-        with contextlib.closing(self.send(route, body, headers)) as link:
+    def ask(self, route, body=None, headers=None, method=None):
+        with contextlib.closing(self.send(route, body, headers, method)) as link:
             response = link.getresponse()
             return response.status, json.load(response)
 
+    def prompt_tokens(self, route, body):
+        status, answer = self.ask(route, body | {"max_tokens": 1})
+        assert status == 200, answer
+        return answer["usage"]["prompt_tokens"]
+
+    def await_load(self, count):
+        deadline = time.monotonic() + 60
+        while self.ask("/health")[1]["answers_in_progress"] != count:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+
 
 @contextlib.contextmanager
-def serving(kiln, model, *flags):
-    with kiln.start("serve", "--model", model, "--port", 0, *flags) as process:
+def serving(kiln, model, *flags, **options):
+    with kiln.start("serve", "--model", model, "--port", 0, *flags, **options) as process:
         try:
             yield Server(process)
             process.terminate()

@@ -50,19 +50,25 @@ def test_greedy_past_the_context_follows_the_stated_rule(generate, model, prompt
         window = window[-CONTEXT // 2 :] if len(window) > CONTEXT else window
     assert len(set(expected)) > 20
     flags = ["--prompt", prompt, "--temperature", 0, "--max-tokens", 100, "--no-stop"]
-    assert generate(*flags)["tokens"] == expected
-    assert generate(*flags, "--no-cache")["tokens"] == expected
+    for more in ([], ["--no-cache"]):
+        assert generate(*flags, *more, "--slide")["tokens"] == expected
+        if len(prompt) <= CONTEXT:
+            assert generate(*flags, *more)["tokens"] == expected[: CONTEXT + 1 - len(prompt)]
 
 
 def test_samples_depend_on_the_seed_and_not_on_the_cache_or_their_number(generate):
     def samples(*flags):
-        result = generate("--prompt", "Hot", "--max-tokens", 60, "--temperature", 1, *flags)
+        result = generate(
+            "--prompt", "Hot", "--max-tokens", 60, "--temperature", 1, "--slide", *flags
+        )
         return [sample["tokens"] for sample in result["samples"]]
 
     three = samples("--samples", 3)
     assert len({tuple(sample) for sample in three}) == 3
     assert samples("--samples", 3, "--no-cache") == three
     assert samples() == three[:1] != samples("--seed", 1)
+    penalty = ["--repetition-penalty", 2]
+    assert samples(*penalty, "--no-cache") == samples(*penalty) != three[:1]
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(0, 1), (5, 1), (0, 0.3), (20, 0.6)])
@@ -81,14 +87,13 @@ def test_tokens_come_with_the_right_probabilities(generate, model, top_k, top_p)
 @pytest.mark.heavy
 def test_streamed_text_is_the_bytes_as_whole_characters(kiln, folder):
     flags = ["generate", "--model", folder, "--prompt", "é", "--max-tokens", 2000, "--seed", 3]
-    flags += ["--temperature", 100, "--device", "cpu", "--no-stop"]
+    flags += ["--temperature", 100, "--device", "cpu", "--slide", "--no-stop"]
     result = kiln.json(*flags)
     spelled = b"".join(b"<|endoftext|>" if id == 256 else bytes([id]) for id in result["tokens"])
     assert result["text"] == spelled.decode(errors="replace")
     assert any(127 < ord(c) < 0xFFFD for c in result["text"])
     done = kiln.run(*flags)
     assert done.stdout == f"é{result['text']}\n".replace("\r\n", "\n").replace("\r", "\n")
-    assert "forgets its older half" in done.stderr
     stopped = kiln.json(*flags[:-1])
     assert stopped["tokens"] == result["tokens"][: result["tokens"].index(256) + 1]
     assert stopped["text"] == result["text"].split("<|endoftext|>")[0]

@@ -1,21 +1,14 @@
 """The server, through OpenAI's own client and through careless ones."""
 
 import contextlib
-import json
+import select
 import socket
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
-import torch
-from chats import chat
-from served import ANSWERS, serving, taught_model
-from transformers import AutoModelForCausalLM
-
-CHAT, PLAIN = "/v1/chat/completions", "/v1/completions"
-# With 256 bytes to choose from and one end token, this fresh model's greedy text never ends.
-ENDLESS = "arch=llama,layers=1,heads=2,channels=32,context=100000,mlp=32"
+from chats import TOOLS, chat
+from served import ANSWERS, CHAT, ENDLESS, PLAIN, serving, taught_model
 
 
 @pytest.fixture(scope="module")
@@ -34,13 +27,6 @@ def client_of(server, key="any"):
 @pytest.fixture(scope="module")
 def client(server):
     return client_of(server)
-
-
-def await_load(server, count):
-    deadline = time.monotonic() + 60
-    while server.ask("/health")[1]["answers_in_progress"] != count:
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def test_a_chat_is_answered_whole_or_streamed(client):
@@ -70,45 +56,29 @@ def test_a_stop_text_is_never_sent(client):
     assert last.choices[0].finish_reason == "length"
 
 
-def test_echo_gives_transformers_log_probabilities(kiln, client):
-    """An evaluation harness sends lists of ids. The long one is read in several parts."""
-    prompts = torch.randint(256, (300,), generator=torch.Generator().manual_seed(0)).split(
-        [290, 10]
-    )
-    asked = {"prompt": [ids.tolist() for ids in prompts], "echo": True, "logprobs": 1}
-    answer = client.completions.create(model="m", **asked, max_tokens=1, temperature=0)
-    model = AutoModelForCausalLM.from_pretrained(taught_model(kiln))
-    for ids, choice in zip(prompts, answer.choices, strict=True):
-        with torch.no_grad():
-            logits = model(ids[None]).logits[0]
-        rows = logits.double().log_softmax(-1)
-        wanted = [*rows[:-1].gather(1, ids[1:, None]).flatten().tolist(), rows[-1].max().item()]
-        first, *scores = choice.logprobs.token_logprobs
-        # Each side rounds nine sums of up to 290 terms on the way to a logit.
-        limit = 2 * 9 * 290**0.5 * 2**-24 * logits.abs().max().item()
-        assert first is None
-        assert scores == pytest.approx(wanted, abs=limit)
-        likeliest = [max(top.values()) for top in choice.logprobs.top_logprobs[1:]]
-        assert likeliest == pytest.approx(rows.max(-1).values.tolist(), abs=limit)
-    echoed = client.completions.create(model="m", prompt="Blå", echo=True, max_tokens=0)
-    assert echoed.choices[0].text == "Blå"
+def test_a_chat_that_offers_tools_is_answered_in_text(client):
+    """Open WebUI attaches its own functions to every chat."""
+    for choice in ({}, {"tool_choice": "auto"}, {"tool_choice": "none"}):
+        asked = {"model": "m", **chat("Fire?"), "temperature": 0, "tools": TOOLS, **choice}
+        assert client.chat.completions.create(**asked).choices[0].message.content == "At dawn."
 
 
-def test_each_seed_has_its_text_whatever_runs_beside_it(client):
-    def texts(seed):
-        asked = {"prompt": "x" * (1 + seed % 50), "temperature": 3, "seed": seed, "n": 2}
-        return [choice.text for choice in client.completions.create(model="m", **asked).choices]
-
-    with ThreadPoolExecutor(8) as pool:
-        together = list(pool.map(texts, range(8)))
-    assert together == [texts(seed) for seed in range(8)]
-    assert len({text for pair in together for text in pair}) > 8
+def test_clients_recognise_the_model_and_a_prompt_that_is_too_long(client):
+    (listed,) = client.models.list().data
+    assert "/" in listed.id
+    assert client.models.retrieve(listed.id) == listed
+    with pytest.raises(openai.NotFoundError):
+        client.models.retrieve("other")
+    with pytest.raises(openai.BadRequestError, match="This model's maximum context length is") as e:
+        client.chat.completions.create(model="m", **chat("a" * listed.max_model_len))
+    assert e.value.code == "context_length_exceeded"
 
 
 @pytest.mark.parametrize(
     ("route", "body", "status", "phrase"),
     [
-        (CHAT, chat("a") | {"tools": [{"type": "function"}]}, 400, "tools would change"),
+        (CHAT, chat("a") | {"tools": TOOLS, "tool_choice": "required"}, 400, "tool_choice"),
+        (CHAT, chat("a") | {"n": 30, "logprobs": True, "top_logprobs": 20}, 400, "max_tokens"),
         (CHAT, chat("a") | {"response_format": {"type": "json_schema"}}, 400, "response_format"),
         (
             CHAT,
@@ -126,7 +96,7 @@ def test_each_seed_has_its_text_whatever_runs_beside_it(client):
         (PLAIN, b" " * (9 << 20), 413, "larger than"),
         ("/v1/embeddings", {}, 404, "no such route"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_bad_request_gets_openais_kind_of_error(server, route, body, status, phrase):
     found, answer = server.ask(route, body)
@@ -143,31 +113,23 @@ def test_a_key_is_checked_and_a_port_is_not_shared(kiln):
         assert server.ask("/health")[0] == 200
         second = ["serve", "--model", ENDLESS, "--port", server.port]
         assert "cannot listen" in kiln.run(*second, status=2).stderr
-        assert "is empty" in kiln.run(*second, "--api-key", "", status=2).stderr
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_place(kiln, stream):
-    endless = {"prompt": "a", "max_tokens": 99999, "temperature": 0, "stream": stream}
-    with serving(kiln, ENDLESS, "--batch", 1, "--queue", 1) as server:
-        links = [server.send(PLAIN, endless) for _ in range(2)]
-        await_load(server, 2)
-        assert server.ask(PLAIN, {"prompt": "a"})[0] == 503
-        for link in links:
-            link.close()
-        await_load(server, 0)
-        assert server.ask(PLAIN, {"prompt": "a"})[0] == 200
-
-
-def test_slow_clients_hold_up_nobody_and_sigterm_lets_answers_finish(kiln):
+def test_slow_clients_hold_up_nobody_and_sigterm_lets_answers_finish(kiln, stream):
     with serving(kiln, ENDLESS) as server, contextlib.ExitStack() as stack:
         for _ in range(40):
             slow = stack.enter_context(socket.create_connection(("127.0.0.1", server.port)))
             slow.sendall(b"POST /v1/completions HTTP/1.1\r\nContent-Length: 99\r\n\r\n{")
-        asked = {"prompt": "a", "max_tokens": 1500, "temperature": 0}
-        response = stack.enter_context(contextlib.closing(server.send(PLAIN, asked))).getresponse()
+        asked = {"prompt": "a", "max_tokens": 1500, "temperature": 0, "stream": stream}
+        asked["stream_options"] = {"include_usage": True}
+        link = stack.enter_context(contextlib.closing(server.send(PLAIN, asked)))
+        # The answer may have ended before /health could show it, and then it is there to be read.
+        while not server.ask("/health")[1]["answers_in_progress"]:
+            if select.select([link.sock], [], [], 0.001)[0]:
+                break
         server.process.terminate()
-        assert json.load(response)["usage"]["completion_tokens"] == 1500
+        assert b'"completion_tokens":1500' in link.getresponse().read()
         stack.close()
         assert server.process.wait(timeout=60) == 0
 

@@ -1,0 +1,23 @@
+#include "serve/exchange.h"
+
+namespace kiln::serve {
+
+Exchange::Exchange(ApiRequest request, const ServedModel& model, Scheduler& scheduler)
+    : request_(std::move(request)),
+      answer_(request_, model),
+      ticket_(scheduler.submit(model.tokenizer, request_.choices(),
+                               [this](int64_t index) { return request_.choice(index); })) {}
+
+std::string Exchange::next_bytes() {
+  if (ticket_->is_abandoned()) fail("the model has failed, and the server stops");
+  std::string bytes;
+  std::chrono::milliseconds wait(50);
+  for (std::size_t i = 0; i < ticket_->completions.size(); ++i) {
+    Completion& completion = *ticket_->completions[i];
+    bytes += answer_.add(i, completion.take(completion.has_ended() ? std::chrono::milliseconds()
+                                                                   : std::exchange(wait, {})));
+  }
+  return is_complete() ? bytes + answer_.finish() : bytes;
+}
+
+}  // namespace kiln::serve
