@@ -5,8 +5,10 @@
 
 #include "cpu/simd.h"
 #include "data/loader.h"
+#include "model/presets.h"
 #include "support.h"
 #include "train/fit.h"
+#include "train/preset_defaults.h"
 
 namespace kiln::test {
 namespace {
@@ -172,6 +174,19 @@ TEST(FitBatch, ARunThatCannotFitSaysWhatWould) {
   expect_rejected([] { fit({16, {}}, 1050); }, {"--recompute block --batch 4"});
   expect_rejected([] { fit({16, {}}, 900); }, {"smaller model"});
   expect_rejected([] { fit({16, 100}, 9000); }, {"--tokens-per-step 100", "128"});
+}
+
+TEST(PresetDefaults, TakeFp8OnlyWhereItWasMeasured) {
+  const auto takes_fp8 = [](const char* card, int64_t depth) {
+    DeviceInfo device{card, true, {}, {}};
+    device.has_fp8 = true;
+    return defaults_to_fp8(k_preset(depth, kGpt2Vocab), device);
+  };
+  EXPECT_TRUE(takes_fp8("NVIDIA H100 80GB HBM3", 10));
+  EXPECT_TRUE(takes_fp8("NVIDIA H200", 12));
+  EXPECT_FALSE(takes_fp8("NVIDIA H200", 8));
+  for (const char* card : {"NVIDIA GeForce RTX 4090", "NVIDIA L40S", "NVIDIA B200"})
+    EXPECT_FALSE(takes_fp8(card, 12)) << card;
 }
 
 }  // namespace

@@ -94,6 +94,13 @@ TrainSettings with_preset_defaults(TrainSettings settings) {
   return settings;
 }
 
+bool defaults_to_fp8(const Config& config, const DeviceInfo& device) {
+  constexpr int64_t kNarrowest = 576;  // SmolLM2-135M's, where FP8 was measured to pay.
+  const bool was_measured =
+      device.name.starts_with("NVIDIA H100") || device.name.starts_with("NVIDIA H200");
+  return was_measured && device.has_fp8 && config.channels >= kNarrowest;
+}
+
 TrainSettings with_sized_defaults(TrainSettings settings, const Config& config, double tokens,
                                   const Compute& compute) {
   set_optimizer_defaults(settings, config);
@@ -104,9 +111,7 @@ TrainSettings with_sized_defaults(TrainSettings settings, const Config& config, 
   // The CPU keeps the usual micro-batch, since the largest that fits would take all of its memory.
   if (!device.is_gpu && !settings.batch && !settings.given.contains("--batch"))
     settings.batch = std::gcd(settings.tokens_per_step.value_or(seq) / seq / compute.ranks(), 4);
-  constexpr int64_t kNarrowestForFp8 = 576;  // SmolLM2-135M's, where FP8 was measured to pay.
-  if (settings.compute.precision == PrecisionChoice::kAuto && device.is_gpu && device.has_fp8 &&
-      config.channels >= kNarrowestForFp8)
+  if (settings.compute.precision == PrecisionChoice::kAuto && defaults_to_fp8(config, device))
     settings.compute.precision = PrecisionChoice::kFp8;
   return settings;
 }

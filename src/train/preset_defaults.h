@@ -26,6 +26,9 @@ namespace kiln {
 /// Fills in the optimizer, the initialisation and the other defaults that all sizes share.
 [[nodiscard]] TrainSettings with_preset_defaults(TrainSettings settings);
 
+/// FP8 is a default only where its speed and its loss have been measured.
+[[nodiscard]] bool defaults_to_fp8(const Config& config, const DeviceInfo& device);
+
 /// Fills in the optimizer's settings, the size of a step and the precision, for a run of about
 /// `tokens`. `settings.seq` must be set.
 [[nodiscard]] TrainSettings with_sized_defaults(TrainSettings settings, const Config& config,
