@@ -88,6 +88,23 @@ TEST(Examples, SplitIntoWholeExamplesFromAllOver) {
   EXPECT_NE(all.fingerprint(), before);
 }
 
+TEST(Examples, OfOneRecordAreHeldOutTogether) {
+  // Each chat gives two examples, and all chats open with the same one.
+  Examples all;
+  const std::vector<uint8_t> scored{0, 1};
+  for (int32_t line = 1; line <= 50; ++line) {
+    for (const int32_t id : {0, line}) all.add(std::vector{id, id}, scored, 8, {"a", 0, line});
+  }
+  const auto [train, held_out] = all.split_without_copies(10);
+  EXPECT_EQ(train.records(), 40);
+  EXPECT_EQ(train.size(), 80);
+  EXPECT_EQ(held_out.records(), 10);
+  const Examples validation = held_out.without(train);
+  ASSERT_EQ(validation.size(), 10);
+  for (int64_t i = 0; i < validation.size(); ++i)
+    EXPECT_EQ(validation.ids_of(i)[0], validation.origins[i].line);
+}
+
 TEST(Examples, AreCutOrDroppedAndCounted) {
   // Of 4, 6 and 10 tokens, scored from the third, the fourth and the sixth on.
   const Examples all = examples_of_lengths(3, 64, [](int i) { return 1 + (2 << i); });

@@ -4,6 +4,7 @@
 #include "cli/example_flags.h"
 #include "cli/flags.h"
 #include "data/paths.h"
+#include "formats/stored_mask.h"
 #include "infer/evaluate.h"
 #include "infer/exact_match.h"
 #include "infer/hellaswag.h"
@@ -15,13 +16,12 @@ namespace kiln::cli {
 namespace {
 
 struct EvalFlags {
-  std::string model, hellaswag, choices;
+  std::string model, base, hellaswag, choices;
   bool exact_match = false;
   std::vector<std::string> data;
   TextSettings text;
   ExampleOptions examples;
-  int64_t batch = 4;
-  std::optional<int64_t> seq;
+  std::optional<int64_t> batch, seq;
   DocumentMaskChoice document_mask = DocumentMaskChoice::kAuto;
   ComputeFlags compute;
 };
@@ -31,6 +31,12 @@ struct Loss {
   int64_t bytes;  ///< Of the text that was scored.
 };
 
+/// Long windows go fewer at a time, so that they need no more memory than they must.
+int64_t batch_for(const EvalFlags& flags, int64_t seq) {
+  constexpr int64_t kEnoughTokens = 8192;
+  return flags.batch.value_or(std::clamp<int64_t>(kEnoughTokens / seq, 1, 4));
+}
+
 Loss loss_on_text(const std::vector<Path>& files, const Tokenizer& tokenizer,
                   const ModelSource& model, const EvalFlags& flags) {
   reject_example_settings(flags.examples);
@@ -39,9 +45,11 @@ Loss loss_on_text(const std::vector<Path>& files, const Tokenizer& tokenizer,
   if (stream.size() < 2)
     reject("--data {} has {} tokens; expected at least 2", flags.data[0], stream.size());
   std::optional<DocumentMask> mask;
-  if (flags.document_mask == DocumentMaskChoice::kOn) mask.emplace(tokenizer);
+  if (flags.document_mask == DocumentMaskChoice::kOn ||
+      (flags.document_mask == DocumentMaskChoice::kAuto && has_document_mask(model.weights(0))))
+    mask.emplace(tokenizer);
   const auto score = [&](Executor& executor, const Weights& weights) {
-    return evaluate(executor, weights, stream, flags.batch, seq, {}, mask);
+    return evaluate(executor, weights, stream, batch_for(flags, seq), seq, {}, mask);
   };
   return {with_loaded_model(flags.compute.open(), model, score), scored_bytes(stream, tokenizer)};
 }
@@ -51,8 +59,9 @@ Examples examples_in(const std::vector<Path>& files, const Tokenizer& tokenizer,
   check_mask_for_examples(flags.document_mask);
   const Config& config = model.config();
   const int64_t longest_row = resolve_seq(flags.seq, config, config.context);
-  Examples examples =
-      read_examples(files, tokenizer, flags.text.reading, flags.examples, longest_row);
+  Examples examples = read_examples(files, tokenizer, flags.text.reading, flags.examples,
+                                    flags.seq.value_or(INT64_MAX));
+  require_within_context(examples, config.context, "--data");
   const ExampleCounts counts = examples.counts();
   if (examples.size() == 0)
     reject("--data has nothing to score:\n{}", describe(counts, longest_row));
@@ -68,7 +77,7 @@ Loss loss_on_examples(const Examples& examples, const ModelSource& model, const 
       std::clamp<int64_t>(counts.tokens, counts.longest, std::max<int64_t>(counts.longest, 1024));
   const int64_t seq = resolve_seq(flags.seq, model.config(), usual);
   const auto score = [&](Executor& executor, const Weights& weights) {
-    return evaluate(executor, weights, examples, flags.batch, seq);
+    return evaluate(executor, weights, examples, batch_for(flags, seq), seq);
   };
   return {with_loaded_model(flags.compute.open(), model, score), scored_bytes(examples)};
 }
@@ -83,12 +92,12 @@ std::string describe_score(std::string_view name, const Score& score, bool json)
 }
 
 std::string measure_exact_match(const EvalFlags& flags) {
-  if (flags.examples.train_on != TrainOn::kAssistant)
-    reject("--exact-match compares answers, and --train-on all marks none");
+  if (flags.examples.train_on == TrainOn::kAll)
+    reject("--exact-match compares answers, so it does not go with --train-on all");
   const std::vector<Path> files = expand_paths(flags.data, "--data");
   if (!holds_examples(files, flags.text.reading, flags.examples))
     reject("--exact-match needs chats or pairs, and --data is text");
-  ModelSource model(flags.model);
+  ModelSource model(flags.model, flags.base);
   const Examples examples =
       examples_in(files, flags.text.tokenizer_for(model, TokenizerUse::kEncoding), model, flags);
   return describe_score("Exact match",
@@ -98,7 +107,7 @@ std::string measure_exact_match(const EvalFlags& flags) {
 
 std::string measure_loss(const EvalFlags& flags) {
   const std::vector<Path> files = expand_paths(flags.data, "--data");
-  ModelSource model(flags.model);
+  ModelSource model(flags.model, flags.base);
   const Tokenizer tokenizer = flags.text.tokenizer_for(model, use_for(files, TokenizerUse::kIds));
   const auto [result, bytes] =
       holds_examples(files, flags.text.reading, flags.examples)
@@ -120,7 +129,7 @@ std::string measure_loss(const EvalFlags& flags) {
 
 std::string measure_choices(const EvalFlags& flags) {
   const std::string& file = flags.choices.empty() ? flags.hellaswag : flags.choices;
-  ModelSource model(flags.model);
+  ModelSource model(flags.model, flags.base);
   const Tokenizer tokenizer = flags.text.tokenizer_for(
       model, is_tokenized_hellaswag(file) ? TokenizerUse::kIds : TokenizerUse::kEncoding);
   const std::vector<Question> questions = read_hellaswag(file, tokenizer, model.config());
@@ -154,6 +163,7 @@ void add_eval(Command& program) {
   command.section(kDataSection);
   command.text("--model", flags->model, kModelHelp);
   command.require("--model");
+  command.text("--base", flags->base, kBaseHelp);
   command.texts("--data", flags->data, kDataHelp);
   command.text("--hellaswag", flags->hellaswag, "HellaSwag's JSON Lines, or llm.c's file of it");
   command.text("--choices", flags->choices,
@@ -161,14 +171,15 @@ void add_eval(Command& program) {
   command.exclude_each_other({"--data", "--hellaswag", "--choices"});
   command.toggle("--exact-match", flags->exact_match,
                  "Answer the last turn of each chat in --data, and compare");
-  command.number("--batch", flags->batch, kExtent, "Windows of --data at a time");
-  command.number(
-      "--seq", flags->seq, kExtent,
-      "Tokens in a window. Default: the model's context, up to 1024 or the longest example");
+  command.number("--batch", flags->batch, kExtent,
+                 "Windows of --data at a time. Default: 4, or fewer long ones");
+  command.number("--seq", flags->seq, kExtent,
+                 "Tokens in a window, to which longer examples are cut. Default: 1024 or the "
+                 "longest example, within the model's context");
   command.settings(
       {Setting::choice("--document-mask", flags->document_mask, kDocumentMaskNames)},
       {{"--document-mask",
-        "on hides the documents in a window from each other, as a k preset's run does"}});
+        "on hides the documents in a window from each other. auto is as the model was trained"}});
   declare_examples(command, flags->examples);
   declare_text(command, flags->text);
   flags->compute.declare(command);

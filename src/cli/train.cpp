@@ -22,9 +22,11 @@ void declare_run(Command& command, TrainFlags& flags) {
   command.section(kDataSection);
   command.settings(
       table,
-      {{"--weights", "Each --data's share of the rows. Default: by size"},
+      {{"--base", kBaseHelp},
+       {"--weights", "Each --data's share of the rows. Default: by size"},
        {"--document-mask",
-        "Whether documents that share a row are hidden from each other. auto is on for a k preset"},
+        "Whether documents that share a row are hidden from each other. auto is on for a k preset, "
+        "and for a model that was trained so"},
        {"--init",
         "For fresh weights. zero starts the head and each block's output at 0, and is a k preset's "
         "auto"}});
@@ -72,11 +74,15 @@ void declare_upkeep(Command& command, const SettingsTable& table) {
   command.section("Validation and samples");
   command.settings(
       table,
-      {{"--val", "Validation data. Default: 5% of each --data, up to 1M tokens"},
+      {{"--val",
+        "Files, a fraction of --data to hold out, or none. Default: 5%, up to 1M tokens or 1000 "
+        "records; fewer than 1000 records all train"},
        {"--val-every",
         "Steps; 0 for only at the end. Default: 250, or up to a tenth of --steps for trained "
         "weights"},
-       {"--val-tokens", "The most to validate on. Default: 20 × --batch rows, or 320 for auto"},
+       {"--val-tokens",
+        "The most to validate on. Default: all examples; of text, 20 × --batch rows, or 320 for "
+        "auto"},
        {"--early-stopping", "End the run after so many validations with no new best; 0 for never"},
        {"--hellaswag", "Also score this HellaSwag file at each validation"},
        {"--sample-every", "Steps; 0 for only at the end"},
@@ -125,10 +131,13 @@ void print_json(const lm::TrainResult& result, int64_t tokens_per_step) {
                       {"sample", result.sample}}));
 }
 
-void print_text(const lm::TrainResult& result, bool sample_is_text) {
-  if (result.val_loss) fmt::print("Validation loss {:.4f}. ", *result.val_loss);
+void print_text(const lm::TrainResult& result, bool sample_is_text, bool validates_on_train) {
+  if (result.val_loss) {
+    fmt::print("{} {:.4f}. ", validates_on_train ? "Loss on trained examples" : "Validation loss",
+               *result.val_loss);
+  }
   fmt::print("The model is in {}\n", result.model);
-  if (const auto& best = result.best; best && best->step != result.steps) {
+  if (const auto& best = result.best; best && best->step != result.steps && !validates_on_train) {
     fmt::print(
         "The best validation loss was {:.4f}, at step {}. That model is in {}, or for short {}\n",
         best->val_loss, best->step, best->model,
@@ -159,9 +168,11 @@ int run_train(const TrainFlags& flags) {
     // The plan is gone after training.
     const int64_t tokens_per_step = plan.step.tokens();
     const bool sample_is_text = plan.data.tokenizer.has_token_bytes();
+    const bool validates_on_train = plan.data.examples && plan.data.examples->validates_on_train;
     const lm::TrainResult result = train_until_signalled(trainer);
     if (group.is_root())
-      flags.json ? print_json(result, tokens_per_step) : print_text(result, sample_is_text);
+      flags.json ? print_json(result, tokens_per_step)
+                 : print_text(result, sample_is_text, validates_on_train);
   });
   return 0;
 }

@@ -11,6 +11,7 @@
 #include "formats/hf_names.h"
 #include "formats/llmc_model.h"
 #include "formats/model_folder.h"
+#include "formats/stored_mask.h"
 #include "model/presets.h"
 #include "tokenizer/hf_folder.h"
 
@@ -230,11 +231,13 @@ WeightSource ModelSource::base_weights(uint64_t seed) const {
 }
 
 WeightSource ModelSource::unmerged_weights(uint64_t seed) const {
-  if (!adapter_ && !config_.lora) return with_vocab(base_weights(seed), config_.vocab);
+  const WeightSource stored =
+      with_mask_of_run(base_weights(seed), adapter_ ? adapter_->folder() : path_);
+  if (!adapter_ && !config_.lora) return with_vocab(stored, config_.vocab);
   AdapterBase watcher = base_;
   watcher.name = spec_;
   const int64_t vocab = adapter_ ? adapter_->config().vocab : config_.vocab;
-  const WeightSource base = with_vocab(watcher.watching(base_weights(seed)), vocab);
+  const WeightSource base = with_vocab(watcher.watching(stored), vocab);
   WeightSource adapted = base;
   adapted.config = config_;
   adapted.config.vocab = vocab;

@@ -19,6 +19,9 @@ inline constexpr const char* kSamplesName = "samples.jsonl";
 inline constexpr const char* kTuningName = "tuning.txt";
 inline constexpr const char* kConfigFileName = "config.toml";
 
+/// The key under which the first step's metrics have the validation loss before training.
+inline constexpr const char* kLossBeforeKey = "val_loss_before";
+
 /// Raise this when the same files and flags may give other tokens than they did. kiln has no code
 /// for an older reading, so a run that had one goes on with the present one.
 inline constexpr int64_t kReadingVersion = 2;

@@ -23,6 +23,8 @@ Run::Run(const Path& folder) : name(folder) {
   for_each_logged_step(folder / kMetricsName, [&](const ParsedJson& line, std::string_view) {
     steps = line["step"];
     skipped += line.contains("skipped") ? 1 : 0;
+    if (has_number(line, kLossBeforeKey) && std::abs(line[kLossBeforeKey].get<double>()) <= FLT_MAX)
+      metrics["val_loss"].push_back({0, line[kLossBeforeKey]});
     for (const auto& [field, value] : line.items()) {
       if (value.is_number() && std::abs(value.get<double>()) <= FLT_MAX)
         metrics[field].push_back({static_cast<double>(steps), value});

@@ -35,6 +35,9 @@ void LoraSettings::apply_to(ModelSource& model) const {
                      : lora_targets_named(targets.empty() ? std::vector<std::string>{"all"}
                                                           : split_at_commas(targets),
                                           model.config(), "--lora-targets");
+  if (lora.targets == 0)
+    reject("--lora: --model adapts no block, so merge it first with kiln convert");
+  if (!lora.trains_embeddings) lora.token_rows = attached.token_rows;
   model.train_adapter(lora);
 }
 

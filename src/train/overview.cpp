@@ -1,5 +1,7 @@
 #include "train/overview.h"
 
+#include <fmt/ranges.h>
+
 #include <numeric>
 
 #include "system/log.h"
@@ -25,6 +27,31 @@ std::string epochs_by_source(const RunPlan& plan) {
   return line;
 }
 
+std::string describe_validation(const RunExamples& examples) {
+  const int64_t count = examples.validation.size();
+  if (count == 0) return "there is no validation";
+  if (examples.validates_on_train) {
+    return fmt::format(
+        "all examples train, so validation scores {} of those; --val 0.1 would hold some out",
+        count);
+  }
+  std::string text = fmt::format("validation has {} examples", count);
+  if (!examples.held_out.empty()) {
+    text += fmt::format(", from {} records that are not trained on and that {} lists",
+                        examples.held_out.size(), kRunName);
+  }
+  if (examples.copies > 0)
+    text += fmt::format("; {} more are left out, as copies of training examples", examples.copies);
+  return text;
+}
+
+std::vector<std::string> trained_tokens(const RunPlan& plan) {
+  std::vector<std::string> names;
+  for (const int32_t& id : plan.model.config().lora.token_rows.ids())
+    names.push_back(plan.data.tokenizer.decode({&id, 1}));
+  return names;
+}
+
 double millions(int64_t count) { return static_cast<double>(count) / 1e6; }
 
 }  // namespace
@@ -40,6 +67,10 @@ std::string overview_of(const RunPlan& plan) {
     text += fmt::format("LoRA of rank {} with alpha {} trains {:.4g}M parameters\n",
                         config.lora.rank, config.lora.alpha, millions(config.trainable_count()));
   }
+  if (config.lora.token_rows) {
+    text += fmt::format("The model has yet to learn {}, so their rows train too\n",
+                        fmt::join(trained_tokens(plan), " "));
+  }
   if (plan.starts_preset) {
     text += fmt::format("The preset {} trains with {} at a rate of {:.3g}\n", plan.settings.model,
                         plan.step.muon ? "Muon" : "AdamW", plan.schedule.peak);
@@ -47,14 +78,14 @@ std::string overview_of(const RunPlan& plan) {
   if (examples) text += describe(examples->train.counts(), plan.step.seq) + "\n";
   text += fmt::format("{} steps of {} × {} × {} tokens, ", plan.schedule.steps,
                       plan.step.micro_batches, plan.step.batch, plan.step.seq);
-  text += examples ? fmt::format(
-                         "for {:.3g} epochs of {} rows that are {:.1f}% full, at a rate of {:.3g}; "
-                         "validation has {} examples",
-                         static_cast<double>(plan.schedule.steps) /
-                             static_cast<double>(plan.steps_per_epoch),
-                         examples->rows, 100 * examples->fullness, plan.schedule.peak,
-                         examples->validation.size())
-                   : fmt::format("over {} tokens of data", plan.data.train.size());
+  text += examples
+              ? fmt::format(
+                    "for {:.3g} epochs of {} rows that are {:.1f}% full, at a rate of {:.3g}\n{}",
+                    static_cast<double>(plan.schedule.steps) /
+                        static_cast<double>(plan.steps_per_epoch),
+                    examples->rows, 100 * examples->fullness, plan.schedule.peak,
+                    describe_validation(*examples))
+              : fmt::format("over {} tokens of data", plan.data.train.size());
   if (!plan.settings.weights.empty()) text += fmt::format("\n{}", epochs_by_source(plan));
   if (const auto& resumed = plan.directory.resumed())
     text += fmt::format("\nResuming from {}", resumed->folder.string());
@@ -66,6 +97,7 @@ Json overview_json(const RunPlan& plan) {
   Json json{{"model", plan.settings.model},
             {"parameters", config.without_lora().parameter_count()},
             {"trainable", config.trainable_count()},
+            {"trained_tokens", trained_tokens(plan)},
             {"steps", plan.schedule.steps},
             {"steps_per_epoch", plan.steps_per_epoch},
             {"micro_batches", plan.step.micro_batches},
@@ -82,6 +114,9 @@ Json overview_json(const RunPlan& plan) {
   json.update(Json{{"tokens", counts.tokens},
                    {"examples", counts.examples},
                    {"val_examples", examples.validation.size()},
+                   {"val_is_trained_on", examples.validates_on_train},
+                   {"val_copies", examples.copies},
+                   {"held_out", held_out_json(examples)},
                    {"scored", counts.scored},
                    {"with_stop", counts.with_stop},
                    {"cut", counts.cut},

@@ -85,6 +85,47 @@ std::vector<Change> changes_between(const StoredFlags& before, const StoredFlags
   return changes;
 }
 
+/// Whether a flag that says what the data is, or how it is read, has changed. Files may move.
+bool changes_data(const Change& change, const StoredFlags& before, const StoredFlags& after) {
+  if (change.flag == "--data" || change.flag == "--val") {
+    const auto names_in = [&](const StoredFlags& flags) {
+      std::vector<Path> names;
+      if (!flags.contains(change.flag)) return names;
+      for (const std::string& value : flags.at(change.flag)) {
+        const Path path = Path(value).lexically_normal();
+        names.push_back((path.has_filename() ? path : path.parent_path()).filename());
+      }
+      return names;
+    };
+    return names_in(before) != names_in(after);
+  }
+  TrainSettings scratch;
+  return change.flag == "--weights" ||
+         find_setting(table_of(scratch.text), change.flag) != nullptr ||
+         find_setting(table_of(scratch.examples), change.flag) != nullptr;
+}
+
+/// A run stores only a checksum of its tokens. If it began under an older reading, a new checksum
+/// may come from kiln or from an edit of the files, and nothing tells which. So it goes on, unless
+/// the reading cannot be the cause or a flag is.
+void check_data(const RunPlan& plan, const RunSettings& before,
+                const std::vector<Change>& changes) {
+  const std::string then = value_in(before.facts, "data");
+  const std::string& now = plan.data.identity;
+  if (then == now) return;
+  if (before.reading >= kReadingVersion || plan.data.is_verbatim ||
+      std::ranges::any_of(changes, [&](const Change& change) {
+        return changes_data(change, before.flags, plan.stored.flags);
+      })) {
+    reject("cannot resume {}: its data was {}, and is now {}", plan.directory.path().string(), then,
+           now);
+  }
+  log_line(
+      fmt::format("kiln: the data reads differently than when an older kiln began this run: it was "
+                  "{}, and is now {}. The run goes on with the data as it reads now",
+                  then, now));
+}
+
 void check_change(const Change& change, const RunPlan& plan, int64_t done) {
   const std::string run = plan.directory.path();
   if (std::ranges::count(kFixedFlags, change.flag) > 0)
@@ -141,14 +182,16 @@ void check_changes(const RunPlan& plan) {
   const std::optional<RunSettings> before = resumed ? resumed->settings : plan.directory.unsaved();
   if (!before) return;
   const std::string run = plan.directory.path();
-  const std::vector<Change> changes = changes_between(normalized(before->flags), plan.stored.flags);
+  std::vector<Change> changes = changes_between(normalized(before->flags), plan.stored.flags);
+  // Records that were read as text, and are examples now, get a date without being asked.
+  std::erase_if(changes, [](const Change& change) {
+    return change.flag == "--chat-date" && change.before == "none";
+  });
   if (resumed) {
-    for (const char* fact : {"model shape", "data"}) {
-      const std::string then = value_in(before->facts, fact);
-      const std::string now = value_in(plan.stored.facts, fact);
-      if (then != now)
-        reject("cannot resume {}: its {} was {}, and is now {}", run, fact, then, now);
-    }
+    const std::string then = value_in(before->facts, "model shape");
+    if (const std::string now = value_in(plan.stored.facts, "model shape"); then != now)
+      reject("cannot resume {}: its model shape was {}, and is now {}", run, then, now);
+    check_data(plan, *before, changes);
     const int64_t done = resumed->snapshot.steps;
     if (plan.schedule.steps < done)
       reject("cannot resume {} with --steps {}: it has taken {} already", run, plan.schedule.steps,

@@ -3,8 +3,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
+#include "data/file_kind.h"
 #include "data/holdout.h"
 #include "data/paths.h"
 #include "system/log.h"
@@ -35,20 +37,18 @@ Tokenizer choose_tokenizer(TextSettings text, ModelSource& model,
   return text.tokenizer_for(model, need);
 }
 
-/// Gives a trained model a row for each token, and says whether it lacked any. A resumed run keeps
-/// the rows that it has.
-bool grow_embedding(ModelSource& model, const Tokenizer& tokenizer,
+/// Gives a trained model a row for each token. A resumed run keeps the rows that it has.
+void grow_embedding(ModelSource& model, const Tokenizer& tokenizer,
                     const std::optional<RunDirectory::Resumed>& resumed) {
   const int64_t before = model.config().vocab;
   const int64_t after =
       std::min(tokenizer.vocab(), resumed ? resumed->snapshot.config().vocab : INT64_MAX);
-  if (model.is_fresh() || after <= before) return false;
+  if (model.is_fresh() || after <= before) return;
   model.grow_vocab(after);
   notice_once(
       fmt::format("the tokenizer has {} tokens and the model {}, so its embedding grows; each new "
                   "row starts as the mean of the others",
                   after, before));
-  return true;
 }
 
 /// Shortens the rows for a small data set. A few notes would otherwise fill only a row or two, and
@@ -60,9 +60,14 @@ int64_t seq_for_fine_tuning(int64_t seq, int64_t tokens) {
   return seq;
 }
 
-/// Without validation files, 5% of a source is held out, up to 2²⁰ tokens. Two tokens make one
-/// prediction.
-int64_t held_out_tokens(int64_t tokens) { return std::clamp<int64_t>(tokens / 20, 2, 1 << 20); }
+/// By default 5% of a source is held out, up to 2²⁰ tokens. Two tokens make one prediction.
+int64_t held_out_tokens(int64_t tokens, const TrainSettings& settings) {
+  if (tokens <= 2) return 0;
+  if (settings.val.empty()) return std::clamp<int64_t>(tokens / 20, 2, 1 << 20);
+  const double fraction = held_out_fraction(settings).value_or(0);
+  if (fraction == 0) return 0;
+  return std::max<int64_t>(std::llround(fraction * static_cast<double>(tokens)), 2);
+}
 
 void require_a_row(const std::string& name, int64_t tokens, int64_t held_out, int64_t seq) {
   if (tokens - held_out > seq) return;
@@ -94,7 +99,7 @@ std::vector<TokenStream> streams_of(const std::vector<DataSource>& sources,
   return streams;
 }
 
-/// Fills in the training data, and the validation sources unless there is a --val.
+/// Fills in the training data, and the validation sources unless --val names files.
 void split_data(const TokenStream& all, const std::vector<DataSource>& sources,
                 const TrainSettings& settings, DataRules rules, RunData& data) {
   const bool is_weighted = !settings.weights.empty();
@@ -103,7 +108,7 @@ void split_data(const TokenStream& all, const std::vector<DataSource>& sources,
   std::vector<std::string> shares;
   for (std::size_t i = 0; i < sources.size(); ++i) {
     const int64_t size = streams[i].size();
-    const int64_t count = settings.val.empty() && size > 2 ? held_out_tokens(size) : 0;
+    const int64_t count = held_out_tokens(size, settings);
     const Holdout split = hold_out(parts_for_validation(streams[i], count, data.seq, rules), count);
     const double weight = is_weighted ? settings.weights[i] : static_cast<double>(size);
     if (count > 0) data.validation_sources.push_back({sources[i].name, split.held_out, weight});
@@ -135,24 +140,22 @@ void add_validation(const TokenStream& all, const std::vector<DataSource>& sourc
                                        static_cast<double>(size)});
   }
   if (!data.validation_sources.empty()) return;
-  if (sources.empty()) reject("--data has too few tokens to hold any out; give --val");
+  if (sources.empty())
+    reject("--data has too few tokens to hold any out; give --val FILE or --val none");
   reject("--val {} has {} tokens; expected at least 2", sources[0].name, streams[0].size());
 }
 
 void add_examples(const TrainSettings& settings, const RunSources& sources, ModelSource& model,
-                  const std::optional<RunDirectory::Resumed>& resumed, RunData& data) {
+                  const std::optional<RunDirectory::Resumed>& resumed, const TextOptions& reading,
+                  RunData& data) {
   check_mask_for_examples(settings.document_mask);
-  const RunExamples& examples =
-      data.examples.emplace(open_run_examples(settings, sources, data.tokenizer, model.config()));
+  const RunExamples& examples = data.examples.emplace(
+      open_run_examples(settings, sources, data.tokenizer, model.config(), reading));
   const Tokenizer& for_chats = examples.train.tokenizer;
-  const bool gets_chatml = data.tokenizer.chat_templates().empty() &&
-                           !for_chats.chat_templates().empty() &&
-                           settings.examples.chat_template.empty();
-  if (model.is_fresh()) {
-    model.grow_vocab(for_chats.vocab());
-  } else if (grow_embedding(model, for_chats, resumed) || gets_chatml) {
-    data.has_untrained_tokens = true;
-  }
+  data.gets_template =
+      data.tokenizer.chat_templates().empty() && !for_chats.chat_templates().empty();
+  if (model.is_fresh()) model.grow_vocab(for_chats.vocab());
+  grow_embedding(model, for_chats, resumed);
   data.tokenizer = for_chats;
   data.seq = examples.seq;
   data.identity = identity_of(examples.train);
@@ -168,6 +171,7 @@ void add_text(const TrainSettings& settings, const RunSources& sources, const Mo
   data.seq = resolve_seq(settings.seq, model.config());
   if (!settings.seq && !model.is_fresh()) data.seq = seq_for_fine_tuning(data.seq, all.size());
   split_data(all, sources.data, settings, reading.rules, data);
+  if (held_out_fraction(settings) == 0.0) return;
   add_validation(open(sources.val), sources.val, reading.rules, data);
   limit_validation(data, INT64_MAX);
 }
@@ -202,11 +206,16 @@ RunData open_run_data(const TrainSettings& settings, ModelSource& model,
                                has_text_questions ? TokenizerUse::kEncoding : TokenizerUse::kIds);
   RunData data;
   data.tokenizer = choose_tokenizer(settings.text, model, resumed, data_is_shards, need);
-  data.has_untrained_tokens = grow_embedding(model, data.tokenizer, resumed);
+  data.first_new_token = model.config().vocab;
+  grow_embedding(model, data.tokenizer, resumed);
   if (holds_examples(flattened({files, val_files}), reading, settings.examples)) {
-    add_examples(settings, sources, model, resumed, data);
+    add_examples(settings, sources, model, resumed, reading, data);
   } else {
     add_text(settings, sources, model, reading, data);
+    data.is_verbatim = std::ranges::all_of(files, [&](const Path& file) {
+      return is_shard(file) || (data.tokenizer.is_bytes() &&
+                                format_by_name(file, DataRules::kLatest) == TextFormat::kPlain);
+    });
   }
   if (!settings.hellaswag.empty())
     data.hellaswag = read_hellaswag(settings.hellaswag, data.tokenizer, model.config());

@@ -22,8 +22,10 @@ struct RunData {
   Tokenizer tokenizer;
   /// If the data is chats or pairs. Then the streams and sources are empty.
   std::optional<RunExamples> examples;
-  /// A trained model has yet to learn some of the tokens: they are new, or it had no chat template.
-  bool has_untrained_tokens = false;
+  int64_t first_new_token = 0;  ///< The model had no row for the tokens from this one on.
+  bool gets_template = false;   ///< The model had no chat template, and the examples need one.
+  /// The tokens are shards' ids or plain text's bytes, which every version of kiln reads alike.
+  bool is_verbatim = false;
   TokenStream train, validation;  ///< Each has all sources, end to end.
   /// What the rows are drawn from: each source with its share of --weights, or else just `train`.
   std::vector<WeightedStream> mixture;
@@ -34,6 +36,11 @@ struct RunData {
   /// The size and checksum of `train`, and the weights. A run stores this, and refuses to resume
   /// if it has changed.
   std::string identity;
+
+  /// False with --val none.
+  [[nodiscard]] bool validates() const {
+    return examples ? examples->validation.size() > 0 : !validation_sources.empty();
+  }
 };
 
 /// Chooses the tokenizer, and reads and checks all of the data, which needs no device. If the model

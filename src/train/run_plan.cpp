@@ -5,9 +5,11 @@
 #include <algorithm>
 
 #include "data/input.h"
+#include "formats/stored_mask.h"
 #include "infer/evaluate.h"
 #include "infer/generate.h"
 #include "infer/hellaswag.h"
+#include "infer/sampling_defaults.h"
 #include "model/presets.h"
 #include "system/log.h"
 #include "system/progress_counter.h"
@@ -16,6 +18,7 @@
 #include "train/progress.h"
 #include "train/resume.h"
 #include "train/run_size.h"
+#include "train/untrained_tokens.h"
 
 namespace kiln {
 namespace {
@@ -46,18 +49,32 @@ ModelSource open_model(const TrainSettings& settings, const RunDirectory& direct
     if (settings.lora.rank) reject("--lora needs a --model to adapt");
     return ModelSource::of_k_preset(kLeastDepth, kGpt2Vocab);
   }
-  ModelSource model(settings.model);
+  const std::string spec = directory.model_to_open(settings.model);
+  ModelSource model(spec, spec == settings.model ? settings.base : "");
   const auto& resumed = directory.resumed();
   if (resumed && resumed->snapshot.config().lora) model.attach_adapter(resumed->folder);
   return model;
 }
 
-/// The default follows the batch that was asked for, and not the one that fits, so that the
-/// validation set does not depend on the device or on the number of ranks.
-int64_t validation_tokens(const TrainSettings& settings, int64_t seq) {
+/// By default all examples are validated on. For text the default follows the batch that was asked
+/// for, and not the one that fits, so that it depends on neither the device nor the ranks.
+void resolve_validation_tokens(TrainSettings& settings, RunData& data) {
   constexpr int64_t kBatches = 20;
   constexpr int64_t kRowsForAuto = 16;
-  return settings.val_tokens.value_or(kBatches * settings.batch.value_or(kRowsForAuto) * seq);
+  if (!data.validates() || (data.examples && !settings.val_tokens)) return;
+  settings.val_tokens = limit_validation(
+      data,
+      settings.val_tokens.value_or(kBatches * settings.batch.value_or(kRowsForAuto) * data.seq));
+}
+
+/// A trained model goes on with the mask that it has.
+void resolve_document_mask(RunPlan& plan) {
+  if (plan.data.examples) return;
+  DocumentMaskChoice& choice = plan.settings.document_mask;
+  if (choice == DocumentMaskChoice::kAuto && !plan.directory.resumed() && !plan.model.is_fresh() &&
+      plan.model.is_fetched() && has_document_mask(plan.model.weights(0)))
+    choice = DocumentMaskChoice::kOn;
+  if (choice == DocumentMaskChoice::kOn) plan.data.document_mask.emplace(plan.data.tokenizer);
 }
 
 /// Few examples get smaller steps, so that there are enough of them to learn from.
@@ -96,12 +113,14 @@ void check_init(const TrainSettings& settings, const ModelSource& model) {
 std::vector<int32_t> sample_prompt(const RunData& data) {
   constexpr int64_t kPromptTokens = 8;
   if (!data.examples) {
-    std::vector<int32_t> prompt(std::min(kPromptTokens, data.validation.size()));
-    data.validation.read(0, prompt);
+    const TokenStream& text = data.validates() ? data.validation : data.train;
+    std::vector<int32_t> prompt(std::min(kPromptTokens, text.size()));
+    text.read(0, prompt);
     return prompt;
   }
-  const std::span<const int32_t> ids = data.examples->validation.ids_of(0);
-  const std::span<const uint8_t> scored = data.examples->validation.scored_of(0);
+  const Examples& examples = data.validates() ? data.examples->validation : data.examples->train;
+  const std::span<const int32_t> ids = examples.ids_of(0);
+  const std::span<const uint8_t> scored = examples.scored_of(0);
   const int64_t answer = std::ranges::find(scored, 1) - scored.begin();
   return {ids.begin(),
           ids.begin() + (answer > 1 ? answer : std::min(kPromptTokens, std::ssize(ids) - 1))};
@@ -123,15 +142,40 @@ RunSettings stored_settings(const RunPlan& plan) {
                                              compute.backend->info().name, compute.precision())}},
                      DataRules::kLatest,
                      plan.schedule.rewarm};
+  if (const std::optional<RunExamples>& examples = plan.data.examples) {
+    stored.held_out = held_out_json(*examples);
+    if (examples->validates_on_train)
+      stored.facts["validation"] = "on examples that are trained on";
+  }
   if (plan.step_milliseconds)
     stored.facts[kStepTimeFact] = fmt::format("{}", *plan.step_milliseconds);
   return stored;
 }
 
-void check_early_stopping(const TrainSettings& settings) {
+void check_early_stopping(const RunPlan& plan) {
+  const TrainSettings& settings = plan.settings;
   if (settings.early_stopping.value_or(0) == 0) return;
+  const auto& resumed = plan.directory.resumed();
+  const bool had_it = resumed && resumed->settings.flags.contains("--early-stopping");
+  const std::optional<RunExamples>& examples = plan.data.examples;
+  if (!plan.data.validates() || (examples && examples->validates_on_train && !had_it)) {
+    reject(
+        "--early-stopping needs data that is not trained on, and this run holds none out; give "
+        "--val files or a fraction, such as 0.1");
+  }
   if (settings.val_every == 0) reject("--early-stopping needs validations, and --val-every is 0");
   if (settings.no_keep_best) reject("--early-stopping and --no-keep-best exclude each other");
+}
+
+/// Whether the log has all that belongs to the resumed step.
+bool has_logged_resumed_step(const RunPlan& plan, int64_t step) {
+  if (plan.data.validates()) return plan.directory.validated_line().has_value();
+  bool is_logged = false;
+  for_each_logged_step(plan.directory.path() / kMetricsName,
+                       [&](const ParsedJson& line, std::string_view) {
+                         is_logged = is_logged || line["step"] == step;
+                       });
+  return is_logged;
 }
 
 /// Fills in what the resumed run had reached. Rank 0 reads it, and tells the others.
@@ -141,16 +185,16 @@ void recall_progress(RunPlan& plan) {
   const std::optional<BestModel> stored =
       is_root && plan.settings.resume ? stored_best_model(plan.directory.path()) : std::nullopt;
   const bool compares = stored && stored->validation == validation_identity(plan.data);
-  if (stored && !compares)
+  if (stored && !compares && plan.data.validates())
     notice_once("the validation data has changed, so the next validation gives the best model");
   if (const int64_t step = plan.group.gather(compares ? stored->step : 0)[0]; step > 0) {
     plan.best = {best_model_path(plan.directory.path(), step), step,
                  plan.group.gather(compares ? stored->val_loss : 0)[0]};
   }
   if (!resumed) return;
-  plan.was_validated = plan.group.gather(is_root && plan.directory.validated_line())[0];
-  // A run that stopped between its last checkpoint and its last validation is not finished yet.
   const int64_t done = resumed->snapshot.steps;
+  plan.was_validated = plan.group.gather(is_root && has_logged_resumed_step(plan, done))[0];
+  // A run that stopped between its last checkpoint and its last validation is not finished yet.
   plan.is_finished =
       plan.was_validated && (done >= plan.schedule.steps || plan.stops_early(plan.best, done));
 }
@@ -186,11 +230,6 @@ RunPlan::RunPlan(const TrainSettings& requested, distributed::ProcessGroup proce
   const bool chose_warmup = settings.warmup.has_value();
   check_init(settings, model);
   if (starts_preset) settings = with_preset_defaults(settings);
-  if (settings.document_mask == DocumentMaskChoice::kOn && !data.examples)
-    data.document_mask.emplace(data.tokenizer);
-  if (settings.lora.rank && data.has_untrained_tokens && !directory.resumed() &&
-      !std::exchange(settings.lora.train_embeddings, true))
-    notice_once("the embedding and the head train too, so that the model learns its new tokens");
   settings.lora.apply_to(model);
   if (settings.lora.rank && !fine_tuning)
     notice_once("--model has fresh weights, and --lora leaves them as they are");
@@ -198,11 +237,13 @@ RunPlan::RunPlan(const TrainSettings& requested, distributed::ProcessGroup proce
                       {"whether --model is trained", fine_tuning ? "yes" : "no"}});
   require_same_data(data, group);
   if (!settings.dry_run) model.fetch();
+  resolve_document_mask(*this);
+  train_untrained_tokens(*this);
   compute = settings.compute.open(group);
 
   // Each default that is worked out goes back into `settings`, so that a resumed run keeps it.
   settings.seq = data.seq;
-  settings.val_tokens = limit_validation(data, validation_tokens(settings, data.seq));
+  resolve_validation_tokens(settings, data);
   if (data.examples) resolve_example_settings(settings, *data.examples);
   if (settings.optimizer == OptimizerChoice::kMuon && !settings.muon_lr_factor)
     settings.muon_lr_factor = fine_tuning || starts_preset ? 1 : 8;
@@ -223,7 +264,7 @@ RunPlan::RunPlan(const TrainSettings& requested, distributed::ProcessGroup proce
   val_every = settings.val_every.value_or(
       fine_tuning ? std::min<int64_t>(250, ceil_div(schedule.steps, 10)) : 250);
   settings.val_every = val_every;
-  check_early_stopping(settings);
+  check_early_stopping(*this);
 
   recall_progress(*this);
   if (const auto& resumed = directory.resumed(); resumed && !is_finished)
@@ -234,9 +275,11 @@ RunPlan::RunPlan(const TrainSettings& requested, distributed::ProcessGroup proce
 }
 
 Tokenizer RunPlan::saved_tokenizer() const {
-  // A chat template writes the start token itself.
-  const bool is_chat = data.examples && !data.tokenizer.chat_templates().empty();
-  return is_chat ? data.tokenizer : data.tokenizer.for_trained_model();
+  // Only a model that starts fresh on text learns the start token that this adds. A trained one
+  // keeps its post-processor, and a resumed run's own tokenizer has the right one already.
+  const bool has_own = directory.resumed() && settings.text.tokenizer.empty();
+  return model.is_fresh() && !data.examples && !has_own ? data.tokenizer.for_trained_model()
+                                                        : data.tokenizer;
 }
 
 AdapterBase RunPlan::adapter_base() const {
@@ -250,10 +293,12 @@ bool RunPlan::stops_early(const std::optional<BestModel>& best_so_far, int64_t s
 
 OtherWork RunPlan::other_work(const StepSettings& sizes) const {
   return [this, sizes](Executor& executor, const Weights& weights) {
-    std::ignore = data.examples ? evaluate(executor, weights, data.examples->validation,
-                                           sizes.batch, sizes.seq, group)
-                                : evaluate(executor, weights, data.validation, sizes.batch,
-                                           sizes.seq, group, data.document_mask);
+    if (data.validates()) {
+      std::ignore = data.examples ? evaluate(executor, weights, data.examples->validation,
+                                             sizes.batch, sizes.seq, group)
+                                  : evaluate(executor, weights, data.validation, sizes.batch,
+                                             sizes.seq, group, data.document_mask);
+    }
     std::ignore = score_hellaswag(executor, weights, data.hellaswag, group);
     if (sample_tokens > 0) std::ignore = sample(executor, weights);
   };
@@ -264,14 +309,19 @@ int64_t RunPlan::device_bytes(const StepSettings& sizes) const {
 }
 
 TextSample RunPlan::sample(Executor& executor, const Weights& weights) const {
-  constexpr Sampling kSampling{0.7F};
   const Tokenizer& tokenizer = data.tokenizer;
+  const SamplerSettings sampler = SamplingDefaults(tokenizer, 0.7F).resolve({});
   const std::vector<int32_t> prompt = sample_prompt(data);
   const Generation generation =
       generate(executor, weights, prompt,
-               {sample_tokens, data.seq, std::min(tokenizer.vocab(), weights.config().vocab),
-                kSampling, seeded_draws(settings.seed), 1,
-                data.examples ? tokenizer.stop_tokens() : std::vector<int32_t>()},
+               {.max_tokens = sample_tokens,
+                .window = data.seq,
+                .vocab = std::min(tokenizer.vocab(), weights.config().vocab),
+                .sampling = sampler.sampling,
+                .draws = seeded_draws(settings.seed),
+                .stop = data.examples ? tokenizer.stop_tokens() : std::vector<int32_t>(),
+                .min_p = sampler.min_p,
+                .repetition_penalty = sampler.repetition_penalty},
                [](int64_t, auto) { note_progress(); });
   if (executor.dry()) return {};
   TextDecoder decoder(tokenizer);

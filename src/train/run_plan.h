@@ -16,8 +16,8 @@ struct TextSample {
 };
 
 /// A run that is ready to train. Making one checks the settings, merges them with those of the run
-/// that is resumed, opens the data and the device, and works out each default. It loads no weights
-/// and changes nothing in the run directory.
+/// that is resumed, opens the data and the device, and works out each default. It puts no weights
+/// on the device, and changes nothing in the run directory.
 struct RunPlan {
   /// All ranks of the group must call it.
   explicit RunPlan(const TrainSettings& requested, distributed::ProcessGroup process_group = {});
@@ -26,8 +26,8 @@ struct RunPlan {
   [[nodiscard]] OtherWork other_work(const StepSettings& sizes) const;
   /// Returns the device memory that the run needs with steps of this size.
   [[nodiscard]] int64_t device_bytes(const StepSettings& sizes) const;
-  /// Continues the opening of the validation text, or answers its first example. A dry run returns
-  /// no text.
+  /// Continues the opening of the validation text, or answers its first example. With --val none
+  /// the training data serves. A dry run returns no text.
   [[nodiscard]] TextSample sample(Executor& executor, const Weights& weights) const;
   /// These two go into the folder of each model that is saved.
   [[nodiscard]] Tokenizer saved_tokenizer() const;

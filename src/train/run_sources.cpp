@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/check.h"
+#include "core/parse.h"
 #include "data/paths.h"
 #include "system/log.h"
 
@@ -47,9 +48,25 @@ void simplify(std::vector<DataSource>& sources, std::size_t most) {
 
 }  // namespace
 
+std::optional<double> held_out_fraction(const TrainSettings& settings) {
+  if (settings.val.size() != 1) return std::nullopt;
+  const std::string& value = settings.val[0];
+  const std::optional<double> number = value == "none" ? 0 : parse_exactly<double>(value);
+  if (!number) return std::nullopt;
+  const bool is_fraction = *number >= 0 && *number < 1;
+  if (status_of(value)) {
+    if (!is_fraction) return std::nullopt;
+    reject("--val {0} could mean a share of --data or the path; for the path, write ./{0}", value);
+  }
+  if (!is_fraction)
+    reject("--val {}: expected files, a fraction below 1 such as 0.1, or none", value);
+  return number;
+}
+
 RunSources find_sources(const TrainSettings& settings, DataRules rules) {
+  const auto val = held_out_fraction(settings) ? std::vector<std::string>() : settings.val;
   RunSources sources{expand(settings.data, "--data", rules, settings.out),
-                     expand(settings.val, "--val", rules, settings.out)};
+                     expand(val, "--val", rules, settings.out)};
   if (rules == DataRules::kVersion1) {
     simplify(sources.data, 1);
     simplify(sources.val, 1);

@@ -15,6 +15,9 @@ struct RunSources {
   std::vector<DataSource> data, val;
 };
 
+/// The share of --data that --val holds out, if it is a fraction, or 0 if it is `none`.
+[[nodiscard]] std::optional<double> held_out_fraction(const TrainSettings& settings);
+
 /// No file is in both lists, unless there is nothing else. With --weights, `data` has one source
 /// for each weight. Otherwise a flag with very many values, as from the shell's own glob, is one
 /// source.

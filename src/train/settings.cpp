@@ -76,6 +76,7 @@ SettingsTable table_of(TextSettings& settings) {
 SettingsTable table_of(TrainSettings& settings) {
   SettingsTable table{
       Setting::text("--model", settings.model).with_scope(Scope::kPath),
+      Setting::text("--base", settings.base).with_scope(Scope::kProcess),
       later_choice("--init", settings.init, kInitNames),
       Setting::texts("--data", settings.data).with_scope(Scope::kPath),
       Setting::numbers("--weights", settings.weights, {0, 1e15}),

@@ -16,7 +16,7 @@ RateFactors rate_factors(const TrainSettings& settings, const Config& config) {
   if (settings.head_lr_factor && config.tied)
     reject("--head-lr-factor: this model's head is its embedding; use --embedding-lr-factor");
   if ((settings.embedding_lr_factor || settings.head_lr_factor) && config.lora &&
-      !config.lora.trains_embeddings) {
+      !config.lora.trains_embeddings && !config.lora.token_rows) {
     reject("--embedding-lr-factor and --head-lr-factor need --train-embeddings with --lora");
   }
   return {static_cast<float>(settings.embedding_lr_factor.value_or(1)),

@@ -29,6 +29,15 @@ std::string what_is_left_of(const RunDirectory& directory) {
          (best ? ", and the best model is in " + best->folder.string() : "");
 }
 
+/// The loss before training becomes the first point of the validation curve.
+void write_events(const TensorBoardWriter& events, Json line) {
+  if (line.contains(kLossBeforeKey)) {
+    events.write({{"step", 0}, {"val_loss", line[kLossBeforeKey]}});
+    line.erase(kLossBeforeKey);
+  }
+  events.write(line);
+}
+
 /// Feeds the loop from the plan's data, and writes its results to the run directory.
 class RunCallbacks final : public TrainCallbacks {
  public:
@@ -55,8 +64,10 @@ class RunCallbacks final : public TrainCallbacks {
     const TrainSettings& settings = plan_.settings;
     LoopConfig loop{
         plan_.schedule, {}, {settings.save_every, settings.keep_every}, 60 * settings.save_minutes};
-    loop.tasks.push_back({"validation", plan_.val_every, [this](int64_t step) { validate(step); },
-                          !plan_.model.is_fresh(), plan_.was_validated});
+    if (plan_.data.validates()) {
+      loop.tasks.push_back({"validation", plan_.val_every, [this](int64_t step) { validate(step); },
+                            !plan_.model.is_fresh(), plan_.was_validated});
+    }
     if (!plan_.data.hellaswag.empty()) {
       loop.tasks.push_back({"HellaSwag", plan_.val_every, [this](int64_t step) { score(step); }});
     }
@@ -78,7 +89,7 @@ class RunCallbacks final : public TrainCallbacks {
       keeper_.finish();
       fail("{}. {}", error.what(), what_is_left_of(plan_.directory));
     }
-    keeper_.finish();
+    keeper_.require_saved();
     warn_if_worse();
     return {line_,
             checkpoint_path(plan_.directory.path(), engine_.steps_done()),
@@ -98,6 +109,7 @@ class RunCallbacks final : public TrainCallbacks {
              {"lr", result.learning_rate},
              {"ms", result.milliseconds},
              {"tokens_per_s", throughput_.tokens_per_second(result.milliseconds)}};
+    if (result.step == 1 && starting_loss_) line_[kLossBeforeKey] = *starting_loss_;
     line_is_unwritten_ = true;
     unshown_ = result;
     if (result.skip != Skip::kNo) line_["skipped"] = reason_for(result.skip);
@@ -114,8 +126,11 @@ class RunCallbacks final : public TrainCallbacks {
   void flush_metrics() override {
     if (std::exchange(line_is_unwritten_, false) && metrics_ && events_) {
       metrics_->append(to_line(line_));
-      events_->write(line_);
+      write_events(*events_, line_);
     }
+    // A periodic task that fails only gets a warning, and a write that fails must end the run.
+    if (const std::string line = std::exchange(unwritten_sample_, {}); !line.empty() && samples_)
+      samples_->append(line);
     if (const std::optional<StepResult> result = std::exchange(unshown_, std::nullopt)) {
       progress_.show(*result, line_.contains("val_loss") ? std::optional<double>(line_["val_loss"])
                                                          : std::nullopt);
@@ -207,7 +222,7 @@ class RunCallbacks final : public TrainCallbacks {
     if (!samples_) return;
     const TextSample made = plan_.sample(engine_.executor(), weights());
     sample_ = made.text;
-    samples_->append(to_line({{"step", step}, {"text", made.text}, {"prompt", made.prompt}}));
+    unwritten_sample_ = to_line({{"step", step}, {"text", made.text}, {"prompt", made.prompt}});
     if (step < plan_.schedule.steps && !has_ended_early_)
       log_line(fmt::format("step {} | sample:\n{}", step, sample_));
   }
@@ -234,6 +249,7 @@ class RunCallbacks final : public TrainCallbacks {
   std::optional<StepResult> unshown_;
   std::vector<double> milliseconds_;
   std::string sample_;
+  std::string unwritten_sample_;  ///< Its line for samples.jsonl.
 };
 
 }  // namespace
@@ -244,7 +260,7 @@ Trainer::Trainer(RunPlan& plan) : plan_(plan) {
     const int64_t done = resumed->snapshot.steps;
     log_line(fmt::format("The run in {} is already finished, at step {}",
                          plan.directory.path().string(), done));
-    finished_ = {.last_line = plan.directory.validated_line().value_or(Json()),
+    finished_ = {.last_line = plan.directory.validated_line().value_or(resumed->line),
                  .model = resumed->folder,
                  .best = find_best_model(plan.directory.path())};
     return;

@@ -313,20 +313,6 @@ def test_a_base_model_gets_chatml_and_its_tokens_are_trained(kiln, chats, flags,
     assert found["tokens"] == wanted[0, ids.input_ids.shape[1] :].tolist()
 
 
-def test_a_frozen_head_with_an_untrained_stop_token_gets_a_warning(kiln, base, chats, tmp_path):
-    flags = ["--lora", 2, "--steps", 1]
-    assert "untrained" not in train(kiln, base, chats, tmp_path / "a", *flags).stderr
-    untrained = shutil.copytree(base, tmp_path / "base")
-    tensors = load_file(untrained / "model.safetensors")
-    tensors["model.embed_tokens.weight"][-2:] = tensors["model.embed_tokens.weight"].mean(0)
-    save_file(tensors, untrained / "model.safetensors", {"format": "pt"})
-    notices = train(kiln, untrained, chats, tmp_path / "b", *flags).stderr
-    assert "<|im_end|> looks untrained" in notices
-    assert "--train-embeddings" in notices
-    flags.append("--train-embeddings")
-    assert "untrained" not in train(kiln, untrained, chats, tmp_path / "c", *flags).stderr
-
-
 def test_a_dry_run_counts_and_writes_nothing(kiln, base, chats, tmp_path):
     plan = trained(kiln, base, chats, tmp_path / "run", "--lora", 4, "--epochs", 2, "--dry-run")
     examples = examples_of(kiln, base, chats)
