@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <CLI/CLI.hpp>
+#include <algorithm>
 #include <filesystem>
 
 #include "cli/version.h"
@@ -44,6 +45,20 @@ void set_unprotected(const Setting& setting, Setting::Values values) {
   setting.set(values);
 }
 
+/// A flag that takes a list joins its values. With any other, one of them would be lost.
+void reject_repeated_flags(const CLI::App& command) {
+  for (const CLI::Option* option : command.get_options()) {
+    if (option->get_multi_option_policy() != CLI::MultiOptionPolicy::TakeLast) continue;
+    std::vector<std::string> values = option->results();
+    for (std::string& value : values) std::erase(value, '\0');
+    const auto differs = std::ranges::adjacent_find(values, std::not_equal_to());
+    if (differs != values.end()) {
+      reject("{} is given twice, as {} and as {}; give it once", option->get_name(), differs[0],
+             differs[1]);
+    }
+  }
+}
+
 std::string choices_text(const std::vector<std::string>& choices) {
   return fmt::format("{}", fmt::join(choices, "|"));
 }
@@ -79,7 +94,8 @@ CommandHelp help_of(const CLI::App* app) {
 
 Command Command::add(const About& about, std::function<int()> run) {
   CLI::App& command = *app_->add_subcommand(about.name, about.summary)->footer(about.example);
-  command.callback([body = std::move(run)] {
+  command.callback([&command, body = std::move(run)] {
+    reject_repeated_flags(command);
     if (const int status = body(); status != 0) throw CLI::RuntimeError(status);
   });
   return Command(command);
