@@ -4,6 +4,7 @@
 #include "cli/command.h"
 #include "cli/process.h"
 #include "cli/startup.h"
+#include "cli/terminal_output.h"
 #include "system/log.h"
 
 namespace {
@@ -45,6 +46,7 @@ int run(const std::vector<const char*>& words) {
 int main(int argc, char** argv) {
   try {
     kiln::cli::set_up_process();
+    kiln::cli::escape_controls_on_stdout();
     const int status = run({argv, argv + argc});
     kiln::cli::flush_results();
     return status;

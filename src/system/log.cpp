@@ -9,6 +9,7 @@
 #include <set>
 
 #include "kiln/error.h"
+#include "system/terminal.h"
 
 namespace kiln {
 namespace {
@@ -26,8 +27,9 @@ Destination& destination() {
   return only;
 }
 
+/// Messages quote data, and a log may be shown on a terminal later, so all of it is escaped.
 void write_over_transient(const std::string& text) {
-  std::fputs(((log_is_terminal() ? "\r\x1b[K" : "") + text).c_str(), stderr);
+  std::fputs(((log_is_terminal() ? "\r\x1b[K" : "") + with_controls_escaped(text)).c_str(), stderr);
 }
 
 }  // namespace
