@@ -1,9 +1,6 @@
 #include <chrono>
-#include <mutex>
-#include <thread>
 
 #include "cli/flags.h"
-#include "cli/stop_signals.h"
 #include "data/corpus.h"
 #include "data/input.h"
 #include "data/paths.h"
@@ -21,30 +18,6 @@ struct TokenizeFlags {
   bool json = false;
 };
 
-/// While this object lives, a signal removes the unfinished shards before it ends the process. That
-/// takes a thread, since the main one may be waiting for a pipe.
-class CleanupOnSignal {
- public:
-  explicit CleanupOnSignal(const Path& out)
-      : watcher_([this, out](const std::stop_token& stop) {
-          while (!stop.stop_requested() && StopSignals::received() == 0)
-            std::this_thread::sleep_for(std::chrono::milliseconds(5));
-          if (StopSignals::received() == 0) return;
-          const std::scoped_lock lock(writing_);
-          remove_abandoned(out.parent_path(), out.stem().string());
-          std::signal(StopSignals::received(), SIG_DFL);
-          std::raise(StopSignals::received());
-        }) {}
-
-  /// Holds the cleanup back while shards are being created or renamed.
-  [[nodiscard]] std::unique_lock<std::mutex> lock() { return std::unique_lock(writing_); }
-
- private:
-  StopSignals signals_;
-  std::mutex writing_;
-  std::jthread watcher_;
-};
-
 int run_tokenize(const TokenizeFlags& flags) {
   const std::vector<Path> files = expand_paths(flags.paths, "tokenize");
   for (const Path& path : files) {
@@ -55,18 +28,15 @@ int run_tokenize(const TokenizeFlags& flags) {
   const Tokenizer tokenizer = flags.text.named_tokenizer(TokenizerUse::kEncoding);
   const auto start = std::chrono::steady_clock::now();
   const TokenizerMark mark = mark_of(tokenizer, flags.text.tokenizer);
-  CleanupOnSignal cleanup(flags.out);
   ShardWriter writer(flags.out, mark, flags.shard_tokens);
   int64_t count = 0;
   encode_files(files, tokenizer, flags.text.reading,
                [&](std::span<const int32_t> tokens, std::size_t) {
-                 const auto lock = cleanup.lock();
                  writer.write(tokens);
                  count += std::ssize(tokens);
                  return true;
                });
   if (count == 0) reject("{} has no text", input_name(flags.paths[0]));
-  const auto lock = cleanup.lock();
   save_beside(flags.out, tokenizer, mark);
   const std::vector<Path> shards = writer.commit();
   const double seconds =

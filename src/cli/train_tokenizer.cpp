@@ -85,9 +85,11 @@ int run_train_tokenizer(const TrainTokenizerFlags& flags) {
     if (is_shard(path)) reject("{} holds tokens, and a tokenizer learns from text", path.string());
   }
   reject_if_taken(flags.out);
-  make_folder(flags.out);
+  // A special token's name only adds a few words to count, so it needs no decision here.
+  TextOptions reading = flags.text.reading;
+  reading.no_special_tokens = reading.no_special_tokens || !reading.special_tokens;
   WordCounter counter;
-  encode_files(files, Tokenizer::bytes(), flags.text.reading,
+  encode_files(files, Tokenizer::bytes(), reading,
                [&](std::span<const int32_t> tokens, const auto& /*file*/) {
                  counter.add(tokens);
                  return true;
@@ -99,7 +101,7 @@ int run_train_tokenizer(const TrainTokenizerFlags& flags) {
     notice_once(fmt::format("the text has only enough words for {} of the {} tokens",
                             tokenizer.vocab(), wanted));
   }
-  tokenizer.save(flags.out);
+  write_folder(flags.out, [&](const Path& partial) { tokenizer.save(partial); });
   if (flags.json) {
     fmt::print("{}\n", to_line({{"tokenizer", flags.out},
                                 {"vocab", tokenizer.vocab()},

@@ -232,6 +232,7 @@ void ShardWriter::write(std::span<const int32_t> tokens) {
 
 std::vector<Path> ShardWriter::commit() {
   close_shard();
+  const DeferSignals all_or_none;
   std::vector<Path> paths;
   for (const std::unique_ptr<FileWriter>& shard : shards_) {
     paths.push_back(shards_.size() == 1 ? path_ : numbered(paths.size()));
