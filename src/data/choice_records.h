@@ -12,6 +12,7 @@ struct ChoiceRecord {
   std::string question;
   std::vector<std::string> choices;
   int64_t answer = 0;  ///< An index into `choices`.
+  bool is_hellaswag = false;
 };
 
 /// All names that those three may have.

@@ -13,7 +13,10 @@ constexpr int32_t kMagic = 20240522;
 constexpr int32_t kQuestionMark = 65535;
 constexpr int kLlmcEndings = 4;
 
-void fit_to_model(Question& question, const Config& config, const std::string& place) {
+/// HellaSwag's context is running text, of which the model sees as much as fits. Any other question
+/// must fit whole.
+void fit_to_model(Question& question, bool is_hellaswag, const Config& config,
+                  const std::string& place) {
   const auto check = [&](const std::vector<int32_t>& ids) {
     if (ids.empty()) reject("{}: its context or one of its endings is empty", place);
     if (const int32_t id = *std::max_element(ids.begin(), ids.end()); id >= config.vocab) {
@@ -30,9 +33,12 @@ void fit_to_model(Question& question, const Config& config, const std::string& p
   if (longest > config.context)
     reject("{}: an ending has {} tokens, and the model's context is {}", place, longest,
            config.context);
-  // A context that is too long loses its start. An ending's last token is only a target and never
-  // an input, so it takes no place.
+  // An ending's last token is only a target and never an input, so it takes no place.
   const int64_t excess = std::ssize(question.context) + longest - 1 - config.context;
+  if (excess > 0 && !is_hellaswag) {
+    reject("{}: with its longest choice it has {} tokens, and the model's context is {}", place,
+           config.context + excess, config.context);
+  }
   if (excess > 0)
     question.context.erase(question.context.begin(), question.context.begin() + excess);
 }
@@ -86,13 +92,12 @@ std::vector<Question> read_tokenized(const MappedFile& file, const Config& confi
     question.context = words.next_list();
     for (std::vector<int32_t>& ending : question.endings) ending = words.next_list();
     expect("size", bytes, words.offset() - start);
-    fit_to_model(question, config, place);
+    fit_to_model(question, true, config, place);
   }
   return questions;
 }
 
-Question question_from(const ParsedJson& json, BpeEncoder& encoder, const std::string& place) {
-  const ChoiceRecord record = read_choice_record(json, place);
+Question question_from(const ChoiceRecord& record, BpeEncoder& encoder) {
   Question question{.context = {}, .endings = {}, .label = record.answer};
   encoder.encode(record.question, question.context);
   for (const std::string& choice : record.choices)
@@ -110,16 +115,13 @@ std::vector<Question> read_records(const Path& path, const Tokenizer& tokenizer,
                                        choice_fields(), notices);
   if (!file.records) reject("{} holds no records", input_name(path));
   while (const std::optional<RecordBatch> batch = file.records->next()) {
-    batch->for_each([&](const ParsedJson& record, const std::string& place) {
-      try {
-        std::vector<int32_t>& context =
-            questions.emplace_back(question_from(record, encoder, place)).context;
-        // A model with a start token of its own has never seen text without it.
-        if (tokenizer.document_end()) context.insert(context.begin(), tokenizer.document_start());
-      } catch (const ParsedJson::exception& error) {
-        reject_json(place, error);
-      }
-      fit_to_model(questions.back(), config, place);
+    batch->for_each([&](const ParsedJson& json, const std::string& place) {
+      const ChoiceRecord record = read_choice_record(json, place);
+      Question& question = questions.emplace_back(question_from(record, encoder));
+      // A model with a start token of its own has never seen text without it.
+      if (tokenizer.document_end())
+        question.context.insert(question.context.begin(), tokenizer.document_start());
+      fit_to_model(question, record.is_hellaswag, config, place);
     });
   }
   return questions;

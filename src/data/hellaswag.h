@@ -18,7 +18,7 @@ struct Question {
 [[nodiscard]] bool is_tokenized_hellaswag(const Path& path);
 
 /// Reads records of multiple-choice questions, or llm.c's file of HellaSwag, and checks each
-/// against the model. A context that does not fit beside its endings loses its start.
+/// against the model. A question that does not fit is rejected, but HellaSwag's loses its start.
 [[nodiscard]] std::vector<Question> read_hellaswag(const Path& path, const Tokenizer& tokenizer,
                                                    const Config& config);
 
