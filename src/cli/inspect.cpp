@@ -3,12 +3,13 @@
 #include "data/packing.h"
 #include "data/paths.h"
 #include "system/json.h"
+#include "system/terminal.h"
 
 namespace kiln::cli {
 namespace {
 
 struct InspectFlags {
-  std::string model;
+  std::string model, base;
   std::vector<std::string> data;
   std::optional<int64_t> seq;
   int64_t limit = 3;
@@ -17,24 +18,21 @@ struct InspectFlags {
   bool json = false;
 };
 
-/// Escapes what a terminal would act on, what turns the text's direction, and the marks themselves.
-std::string with_controls_escaped(std::string_view text) {
+/// Shows each character of an example, and keeps it apart from the marks around the scored text.
+std::string spelled_out(std::string_view text) {
   std::string shown;
   while (!text.empty()) {
     const Character c = first_character(text);
-    const auto code = static_cast<uint32_t>(c.code);
-    const auto is_within = [&](uint32_t low, uint32_t high) { return code >= low && code <= high; };
-    if (code == '\n' || code == '\\') {
-      shown += code == '\n' ? "\\n" : "\\\\";
-    } else if (code < ' ' || is_within(0x7f, 0x9f) || is_within(0x2028, 0x202e) ||
-               is_within(0x2066, 0x2069) || is_within(U'⟦', U'⟧')) {
-      shown += fmt::format("\\u{:04x}", code);
+    if (c.code == '\n' || c.code == '\\') {
+      shown += c.code == '\n' ? "\\n" : "\\\\";
+    } else if (c.code == '\t' || c.code == U'⟦' || c.code == U'⟧') {
+      shown += fmt::format("\\u{:04x}", static_cast<uint32_t>(c.code));
     } else {
       shown += text.substr(0, c.length);
     }
     text.remove_prefix(c.length);
   }
-  return shown;
+  return with_controls_escaped(shown);
 }
 
 std::string marked_text(const Examples& examples, int64_t example) {
@@ -47,7 +45,7 @@ std::string marked_text(const Examples& examples, int64_t example) {
     const bool is_last = i + 1 == ids.size();
     std::string piece = decoder.push(ids.subspan(i, 1));
     if (is_last) piece += decoder.finish();
-    text += with_controls_escaped(piece);
+    text += spelled_out(piece);
     if (scored[i] != 0 && (is_last || scored[i + 1] == 0)) text += "⟧";
     if (piece.ends_with('\n') && !is_last) text += '\n';
   }
@@ -74,19 +72,21 @@ Json inspection_json(const Examples& examples, int64_t shown, const Packing& pac
             {"dropped", counts.dropped},
             {"unanswered", counts.unanswered},
             {"skipped", counts.skipped}}},
+          {"unused_fields", counts.fields.unused},
           {"rows", packing.rows()},
           {"fullness", packing.fullness()}};
 }
 
 int run_inspect(const InspectFlags& flags) {
-  ModelSource model(flags.model);
+  ModelSource model(flags.model, flags.base);
   const std::vector<Path> files = expand_paths(flags.data, "--data");
   // It names a mixture. Text alone is refused by the reading, which can say what is missing.
   std::ignore = holds_examples(files, flags.text.reading, flags.examples);
   const Tokenizer tokenizer = flags.text.tokenizer_for(model, TokenizerUse::kEncoding);
   const int64_t seq = flags.seq.value_or(model.config().context);
-  const Examples examples =
-      read_examples(files, tokenizer, flags.text.reading, flags.examples, seq);
+  const Examples examples = read_examples(files, tokenizer, flags.text.reading, flags.examples,
+                                          flags.seq.value_or(INT64_MAX));
+  if (!flags.seq) require_within_context(examples, seq, "--data");
   if (examples.size() + examples.dropped + examples.unanswered + examples.skipped == 0)
     reject("--data {} has no records", flags.data.at(0));
   const Packing packing(examples, seq, 0, 0);
@@ -115,6 +115,7 @@ void add_inspect(Command& program) {
       [flags] { return run_inspect(*flags); });
   command.section(kDataSection);
   command.text("--model", flags->model, kModelHelp);
+  command.text("--base", flags->base, kBaseHelp);
   command.texts("--data", flags->data,
                 "JSON, CSV, Parquet and Arrow, as files, folders or globs; - is standard input");
   command.require("--model");

@@ -20,7 +20,8 @@ void declare_text_files(Command& command, TextSettings& settings) {
        {"--skip-bad-records", "Count and leave out bad records, instead of stopping at one"},
        {"--literal-quotes", "In CSV and TSV, quotation marks do not enclose cells"},
        {"--raw", "Keep plain text's bytes: any encoding, CRLF and byte-order marks"},
-       {"--special-tokens", "Read <|endoftext|> in the text as that token"}});
+       {"--special-tokens", "Read <|endoftext|> and the like as tokens, even within a line"},
+       {"--no-special-tokens", "Read <|endoftext|> and the like as plain characters"}});
 }
 
 void declare_reading(Command& command, TextSettings& settings) {

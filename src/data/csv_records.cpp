@@ -18,6 +18,15 @@ int64_t count_filled(const Cells& cells) {
   return std::count_if(cells.begin(), cells.end(), [](const auto& cell) { return !cell.empty(); });
 }
 
+std::string_view opening_of(Input& input) {
+  constexpr std::size_t kLookedAt = 64 << 10;
+  return input.peek(kLookedAt).substr(0, kLookedAt);
+}
+
+std::string_view separators_for(const TextOptions& options) {
+  return options.format == TextFormat::kTsv ? "\t" : ",;\t|";
+}
+
 /// A row near the start of a file that is not empty.
 struct OpeningRow {
   Cells cells;
@@ -71,7 +80,7 @@ class CsvReader final : public RecordReader {
       : RecordReader(std::move(source)),
         name_(input().name()),
         columns_(header.columns),
-        wanted_(find_columns(columns_, fields, name_)),
+        wanted_(choose_columns(columns_, fields)),
         // With one column, Excel does not quote a comma if its own separator is the semicolon.
         parser_(columns_.size() > 1 ? header.separator : kNever, options.literal_quotes),
         rows_(header.last_line) {
@@ -92,8 +101,7 @@ class CsvReader final : public RecordReader {
       if (cells.size() != columns_.size()) {
         record.fault = fmt::format(
             "{}: it has {} cells, and the header has {}; a cell with a separator or a line break "
-            "in "
-            "it needs quotation marks",
+            "in it needs quotation marks",
             record.place(name_), cells.size(), columns_.size());
         return record;
       }
@@ -143,9 +151,7 @@ class CsvReader final : public RecordReader {
 
 std::optional<CsvHeader> find_csv_header(Input& input, const TextOptions& options,
                                          const std::vector<std::string>& fields) {
-  constexpr std::size_t kOpeningBytes = 64 << 10;
-  const std::string_view opening = input.peek(kOpeningBytes).substr(0, kOpeningBytes);
-  const std::string_view separators = options.format == TextFormat::kTsv ? "\t" : ",;\t|";
+  const std::string_view opening = opening_of(input);
   // A wrong separator leaves the header in fewer cells, or finds a field's name further down. It
   // may also take a title for a header of one column, so such a header counts as two lines later.
   const auto rank = [](const CsvHeader& header) {
@@ -153,10 +159,34 @@ std::optional<CsvHeader> find_csv_header(Input& input, const TextOptions& option
                      -std::ssize(header.columns));
   };
   std::optional<CsvHeader> best;
-  for (const char separator : separators) {
+  for (const char separator : separators_for(options)) {
     std::optional<CsvHeader> header =
         header_among(opening_rows(opening, separator, options.literal_quotes), separator, fields);
     if (header && (!best || rank(*header) < rank(*best))) best = std::move(header);
+  }
+  return best;
+}
+
+CsvGuess guess_csv_header(Input& input, const TextOptions& options) {
+  constexpr std::size_t kFewestRows = 5;
+  CsvGuess best;
+  int64_t most_agreeing = -1;
+  for (const char separator : separators_for(options)) {
+    const std::vector<OpeningRow> rows =
+        opening_rows(opening_of(input), separator, options.literal_quotes);
+    // A title has a single cell.
+    auto header =
+        std::ranges::find_if(rows, [](const auto& row) { return count_filled(row.cells) > 1; });
+    const bool is_wide = header != rows.end();
+    if (!is_wide) header = rows.begin();
+    if (header == rows.end()) continue;
+    const auto is_as_wide = [&](const auto& row) {
+      return row.cells.size() == header->cells.size();
+    };
+    const int64_t agreeing = is_wide ? std::count_if(header, rows.end(), is_as_wide) : 0;
+    if (agreeing <= most_agreeing) continue;
+    most_agreeing = agreeing;
+    best = {header->cells, rows.size() >= kFewestRows && agreeing == std::ssize(rows)};
   }
   return best;
 }

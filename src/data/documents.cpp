@@ -1,7 +1,14 @@
 #include "data/documents.h"
 
+#include <algorithm>
+
+#include "data/field_names.h"
+
 namespace kiln {
 namespace {
+
+/// Some data sets have keys that differ in every record.
+constexpr std::size_t kMostUnusedFields = 256;
 
 std::vector<std::string> keys_of(const ParsedJson& record) {
   std::vector<std::string> keys;
@@ -20,24 +27,43 @@ void Chunk::extract(const TextOptions& options, const Body& body) {
   }
   const std::vector<std::string> fields = options.text_fields();
   saw_field_.resize(fields.size());
-  records_->for_each([&](const ParsedJson& record,
-                         const std::string& place) { extract_record(record, place, fields, body); },
-                     [&](const InputError& error) {
-                       if (!options.skip_bad_records)
-                         reject("{} (--skip-bad-records leaves out such records)", error.what());
-                       if (bad_.count++ == 0) bad_.first = error.what();
-                     });
+  records_->for_each(
+      [&](const ParsedJson& record, const std::string& place) {
+        extract_record(record, place, options, fields, body);
+      },
+      [&](const InputError& error) {
+        if (!options.skip_bad_records)
+          reject("{} (--skip-bad-records leaves out such records)", error.what());
+        if (bad_.count++ == 0) bad_.first = error.what();
+      });
+}
+
+void Chunk::note_unused(const std::string& name, const std::string& place,
+                        const TextOptions& options) {
+  static const FieldNames of_examples =
+      all_names({usual_fields::messages, usual_fields::completion, usual_fields::preferences,
+                 usual_fields::loss_marks, usual_fields::masks});
+  if (unused_.contains(name) || options.has_old_rules()) return;
+  if (options.fields.empty() && std::ranges::count(of_examples, normal_name(name)) > 0) {
+    reject(R"({}: beside its "text" it has "{}", which may say what to learn; --text-field text )"
+           "takes the text alone, and to train on pairs or chats, give --prompt-field and "
+           "--completion-field, or --messages-field",
+           place, name);
+  }
+  if (unused_.size() < kMostUnusedFields) unused_.insert(name);
 }
 
 void Chunk::extract_record(const ParsedJson& record, const std::string& place,
-                           const std::vector<std::string>& fields, const Body& body) {
+                           const TextOptions& options, const std::vector<std::string>& fields,
+                           const Body& body) {
   std::string text;
-  bool has_field = false;
+  std::vector<const ParsedJson*> used;
   bool has_string = false;
   for (std::size_t i = 0; i < fields.size(); ++i) {
     const ParsedJson* value = find_field(record, fields[i]);
     if (value == nullptr) continue;
-    saw_field_[i] = has_field = true;
+    saw_field_[i] = true;
+    used.push_back(value);
     if (value->is_null()) continue;
     if (!value->is_string()) {
       reject("{}: expected a string in \"{}\", which --text-field can change; found {}", place,
@@ -48,9 +74,18 @@ void Chunk::extract_record(const ParsedJson& record, const std::string& place,
     if (!text.empty() && !part.empty()) text += "\n\n";
     text += part;
   }
-  if (!has_field) {
-    reject("{}: expected a string in {}, which --text-field can change; its fields are {}", place,
-           quoted_names(fields), record.empty() ? "none" : quoted_names(keys_of(record)));
+  if (used.empty()) {
+    reject(
+        "{}: expected a string in {}, and its fields are {}; --text-field names another, and to "
+        "train on pairs or chats, give --prompt-field and --completion-field, or --messages-field",
+        place, quoted_names(fields), record.empty() ? "none" : quoted_names(keys_of(record)));
+  }
+  for (auto field = record.begin(); field != record.end(); ++field) {
+    if (!field->is_null() && std::ranges::count(used, &*field) == 0)
+      note_unused(field.key(), place, options);
+  }
+  if (records_) {
+    for (const std::string& column : records_->unread_columns) note_unused(column, place, options);
   }
   if (!has_string && null_.count++ == 0) null_.first = place;
   if (!text.empty()) body({text, place});
@@ -89,7 +124,9 @@ std::optional<Chunk> DocumentReader::next() {
 }
 
 void DocumentReader::account_for(const Chunk& chunk) {
-  saw_records_ = saw_records_ || chunk.records_;
+  (chunk.records_ ? saw_records_ : saw_text_) = true;
+  if (unused_.size() < kMostUnusedFields)
+    unused_.insert(chunk.unused_.begin(), chunk.unused_.end());
   for (std::size_t i = 0; i < chunk.saw_field_.size(); ++i)
     saw_field_[i] = saw_field_[i] || chunk.saw_field_[i];
   if (chunk.bad_.count > 0) {
@@ -104,17 +141,18 @@ void DocumentReader::account_for(const Chunk& chunk) {
 
 void DocumentReader::finish() {
   if (options_.has_old_rules()) return;
-  for (std::size_t i = 0; i < options_.fields.size(); ++i) {
+  const FieldNames unused(unused_.begin(), unused_.end());
+  for (std::size_t i = 0; saw_records_ && i < options_.fields.size(); ++i) {
     if (saw_field_[i]) continue;
-    notices_.print(fmt::format(
-        "--text-field {} has no effect: {}", options_.fields[i],
-        saw_records_
-            ? "no record has it"
-            : fmt::format("there are no records in {}{} (see --format)", input_name(files_[0]),
-                          files_.size() > 1 ? " and the rest" : "")));
+    reject("--text-field {}: no record has it{}", options_.fields[i],
+           unused.empty() ? "" : "; their other fields are " + quoted_names(unused));
   }
+  // The flags also apply to --val, which may be plain text where --data is not, or the reverse.
+  if (!options_.fields.empty() && !saw_records_ && saw_text_)
+    notices_.print(input_name(files_[0]) + " is plain text, so --text-field does not apply to it");
   if (options_.raw && saw_records_)
     notices_.print("--raw applies to plain text, and not to records");
+  if (!unused.empty()) notices_.print("fields not used: " + quoted_names(unused));
 }
 
 int64_t DocumentReader::stored_bytes_read() const {

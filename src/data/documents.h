@@ -3,6 +3,8 @@
 // Turns text files and records into documents. One thread reads the files in chunks, and any number
 // of threads extract the documents from those.
 
+#include <set>
+
 #include "data/records.h"
 #include "data/text.h"
 
@@ -40,12 +42,15 @@ class Chunk {
   };
 
   void extract_record(const ParsedJson& record, const std::string& place,
-                      const std::vector<std::string>& fields, const Body& body);
+                      const TextOptions& options, const std::vector<std::string>& fields,
+                      const Body& body);
+  void note_unused(const std::string& name, const std::string& place, const TextOptions& options);
 
   std::size_t file_ = 0;
   TextPiece text_;
   std::optional<RecordBatch> records_;
   Tally bad_, null_;
+  std::set<std::string> unused_;
   std::vector<bool> saw_field_;
 };
 
@@ -60,7 +65,8 @@ class DocumentReader {
   /// Gives notice of the records that a chunk has left out. Call it with each, once it is
   /// extracted.
   void account_for(const Chunk& chunk);
-  /// Gives notice of the options that have had no effect. Call it at the end.
+  /// Names the fields that were not used, and rejects an option that could not be followed. Call it
+  /// at the end.
   void finish();
 
   [[nodiscard]] int64_t stored_bytes_read() const;
@@ -75,6 +81,8 @@ class DocumentReader {
   DataFile file_;
   std::optional<TextReader> text_;
   bool saw_records_ = false;
+  bool saw_text_ = false;
+  std::set<std::string> unused_;
   std::vector<bool> saw_field_;
 };
 

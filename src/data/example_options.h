@@ -9,12 +9,15 @@ struct ExampleOptions {
   TrainOn train_on = TrainOn::kAssistant;
   std::string chat_template{};  ///< A file that takes the place of the model's template.
   std::string chat_date{};      ///< YYYY-MM-DD, or empty for today. A run must store a real one.
-  std::string messages_field{}, prompt_field{}, input_field{}, completion_field{};
-  std::string system_field{}, tools_field{};
-  std::string system{};  ///< The text of --system.
+  std::string template_variables{};  ///< A JSON object. A record's own keys win.
+  std::string system{};              ///< The system prompt of each record that has none.
+  std::string messages_field{}, system_field{}, tools_field{}, label_field{};
+  /// The fields of each list are joined.
+  std::vector<std::string> prompt_fields{}, input_fields{}, completion_fields{};
+  std::vector<std::string> ignored_fields{};
 
   [[nodiscard]] bool names_fields() const {
-    return !messages_field.empty() || !prompt_field.empty() || !completion_field.empty();
+    return !messages_field.empty() || !prompt_fields.empty() || !completion_fields.empty();
   }
 };
 

@@ -2,53 +2,42 @@
 
 #include <omp.h>
 
-#include "data/example_forms.h"
+#include "data/example_encoder.h"
+#include "data/examples.h"
 #include "data/file_kind.h"
-#include "data/records.h"
+#include "data/record_formats.h"
+#include "data/record_turns.h"
 #include "data/shard.h"
-#include "system/log.h"
 #include "system/status_line.h"
 #include "tokenizer/jinja/parse_json.h"
 
 namespace kiln {
 namespace {
 
-/// A table's struct has all the fields that any row has, and the others are null. So those go, but
-/// the columns stay.
-jinja::Value from_table(const ParsedJson& row) {
-  jinja::Value record = jinja::Value::dict({}, {});
-  for (auto cell = row.begin(); cell != row.end(); ++cell) {
-    const std::string json = cell->dump(-1, ' ', false, ParsedJson::error_handler_t::replace);
-    if (cell->is_array() && (json.find(R"("arguments":{)") != std::string::npos ||
-                             json.find(R"("parameters":{)") != std::string::npos)) {
-      notice_once(
-          "tools and their calls are rendered with the fields of a table's structs in alphabetical "
-          "order; as JSON in a string, they keep their own");
-    }
-    record.assign(jinja::Value(cell.key()), jinja::parse_json(json, true));
-  }
-  return record;
+/// Runs `work`, and names the record's place in its error.
+template <class Work>
+void at_record(const RawRecord& record, const std::string& source, const Work& work) try {
+  work();
+} catch (const InputError& error) {
+  reject("{}: {}", record.place(source), error.what());
 }
 
-/// Calls `body` with the record as a dict. Each error names the record's place.
-template <class Body>
-void use_record(const RawRecord& record, const std::string& source, const Body& body) {
-  const auto with_place = [&](const auto& work) {
-    try {
-      work();
-    } catch (const InputError& error) {
-      reject("{}: {}", record.place(source), error.what());
-    }
-  };
-  // JSON is parsed here, to keep the order of its keys. The batch handles all else, and any fault.
+/// JSON is parsed by the templates' parser, which keeps the order of its keys.
+jinja::Value value_of(const RawRecord& record, const std::string& source) {
+  if (!record.faulty_column.empty())
+    reject(R"({}; --ignore-field "{}" leaves it out)", record.fault, record.faulty_column);
   jinja::Value value;
-  if (record.fault.empty()) with_place([&] { value = jinja::parse_json(record.json); });
-  if (!value.is(jinja::Kind::kDict)) {
-    RecordBatch{source, {record}}.for_each([&](const ParsedJson& row, const std::string&) {
-      with_place([&] { value = from_table(row); });
-    });
-  }
-  with_place([&] { body(value); });
+  const auto parse = [&](std::string_view json) {
+    at_record(record, source, [&] { value = jinja::parse_json(json); });
+    return value.is(jinja::Kind::kDict);
+  };
+  if (record.fault.empty() && parse(record.json)) return value;
+  // The batch names any fault, and gives a row of strings.
+  RecordBatch{source, {record}}.for_each([&](const ParsedJson& row, const std::string& place) {
+    if (!parse(record.json.empty() ? row.dump() : with_null_for_non_numbers(record.json)))
+      reject("{}: it has too many values for an example", place);
+  });
+  return value;
 }
 
 /// Calls `body` with each record until it returns true. Bad ones are left for the real reading.
@@ -57,7 +46,7 @@ void search_records(const RecordBatch& batch, const Body& body) {
   bool is_done = false;
   for (auto record = batch.records.begin(); !is_done && record != batch.records.end(); ++record) {
     try {
-      use_record(*record, batch.source, [&](const jinja::Value& value) { is_done = body(value); });
+      is_done = body(value_of(*record, batch.source));
     } catch (const InputError&) {
       continue;
     }
@@ -72,16 +61,11 @@ std::optional<bool> file_holds_examples(const Path& path, const TextOptions& rea
   const bool is_named_text = reading.format == TextFormat::kAuto &&
                              format_by_name(path, reading.rules) == TextFormat::kPlain;
   if (is_named_text || is_shard(path)) return false;
-  const DataFile file = open_data_file(path, reading, forms.fields(), notices);
+  const DataFile file =
+      open_data_file(path, reading, forms.main_fields(), notices, forms.other_fields());
   if (!file.records) return false;
   std::optional<bool> answer;
   search_records(file.records->next().value_or(RecordBatch()), [&](const jinja::Value& record) {
-    if (forms.is_text(record) && forms.has_form(record)) {
-      notices.add("files with both text and examples were read as text",
-                  input_name(path) +
-                      " is read as text, since it has a \"text\" field; for its "
-                      "examples, give --messages-field or --prompt-field");
-    }
     if (forms.is_text(record) || forms.has_form(record)) answer = !forms.is_text(record);
     return answer.has_value();
   });
@@ -90,58 +74,6 @@ std::optional<bool> file_holds_examples(const Path& path, const TextOptions& rea
   return std::nullopt;  // The real reading reports it.
 }
 
-/// Encodes conversations by the template or, for a base model, as plain pairs. Each thread needs
-/// its own copy.
-class ExampleEncoder {
- public:
-  ExampleEncoder(const Tokenizer& base, const TextOptions& reading, const ExampleOptions& options,
-                 bool has_plain_pairs)
-      : tokenizer_(base),
-        train_on_(options.train_on),
-        origin_(reading.special_tokens ? 0 : 1),
-        plain_(base) {
-    if (has_plain_pairs && base.chat_templates().empty() && options.chat_template.empty()) {
-      tokenizer_ = base.for_trained_model();
-      return;
-    }
-    if (reading.special_tokens)
-      reject("--special-tokens does not apply to chats, in which only the template writes them");
-    std::optional<Path> file;
-    if (!options.chat_template.empty()) file = options.chat_template;
-    tokenizer_ = for_chat(base, file);
-    template_.emplace(tokenizer_, file, options.chat_date);
-  }
-
-  [[nodiscard]] const Tokenizer& tokenizer() const { return tokenizer_; }
-
-  Example encode(const Conversation& conversation) {
-    if (template_) return template_->example(conversation.messages, conversation.tools, train_on_);
-    if (!conversation.is_plain_pair) {
-      reject(
-          "it is a chat, and the first record is a plain prompt and completion, which a model "
-          "with no chat template takes as they are; --chat-template FILE makes chats of both");
-    }
-    const bool scores_all = train_on_ == TrainOn::kAll;
-    if (!conversation.messages[1].scored && !scores_all) return {};
-    jinja::Text text(conversation.messages[0].content.value_or(""), origin_);
-    const TextSpan scored{scores_all ? 0 : text.size(), SIZE_MAX};
-    text.append(conversation.messages[1].content.value_or(""), origin_);
-    Example example = plain_.encode(text.bytes, plain_.split(text), {&scored, 1});
-    example.ids.insert(example.ids.begin(), tokenizer_.document_start());
-    example.scored.insert(example.scored.begin(), 0);
-    example.ids.push_back(tokenizer_.end_of_text());
-    example.scored.push_back(1);
-    return example;
-  }
-
- private:
-  Tokenizer tokenizer_;
-  TrainOn train_on_;
-  jinja::Origin origin_;
-  ChatEncoder plain_;
-  std::optional<ChatTemplate> template_;
-};
-
 class ExampleReader {
  public:
   ExampleReader(const Tokenizer& tokenizer, const TextOptions& reading,
@@ -149,11 +81,14 @@ class ExampleReader {
       : reading_(reading), options_(options), forms_(options), seq_(seq), all_{tokenizer} {}
 
   void read(const Path& path) {
-    const DataFile file = open_data_file(path, reading_, forms_.fields(), notices_);
+    const DataFile file =
+        open_data_file(path, reading_, forms_.main_fields(), notices_, forms_.other_fields());
     if (!file.records && file.input->peek().empty()) return;
     if (!file.records) {
-      reject("{} is plain text, or a table with none of the columns {}; expected examples",
-             input_name(path), quoted_names(forms_.fields()));
+      reject(
+          "{} is plain text, and chats or pairs were expected; if it holds records, --format "
+          "names their format",
+          input_name(path));
     }
     while (std::optional<RecordBatch> batch = next_batch(*file.records)) {
       jobs_.push_back({std::move(*batch)});
@@ -164,6 +99,12 @@ class ExampleReader {
   Examples finish() {
     run_jobs();
     notices_.print_totals();
+    if (!options_.system.empty() && all_.size() > 0 && !has_given_system_) {
+      reject(
+          "--system is for chats with no system prompt, and each of these has its own; "
+          "--ignore-field leaves out a field that holds one");
+    }
+    all_.fields = fields_.result();
     return std::move(all_);
   }
 
@@ -171,6 +112,8 @@ class ExampleReader {
   struct Job {
     RecordBatch batch;
     Examples examples{};
+    FieldTally fields{};
+    bool has_given_system = false;
     std::string first_skipped{};
     std::exception_ptr error{};
   };
@@ -187,7 +130,8 @@ class ExampleReader {
   void make_encoders() {
     bool has_plain_pairs = true;
     search_records(jobs_[0].batch, [&](const jinja::Value& record) {
-      has_plain_pairs = forms_.read(record).is_plain_pair;
+      FieldTally unneeded;
+      has_plain_pairs = forms_.read(record, {}, unneeded).is_plain_pair;
       return true;
     });
     const ExampleEncoder encoder(all_.tokenizer, reading_, options_, has_plain_pairs);
@@ -195,12 +139,23 @@ class ExampleReader {
     all_.tokenizer = encoder.tokenizer();
   }
 
+  void add_record(const jinja::Value& record, const ExampleOrigin& origin, Job& job,
+                  ExampleEncoder& encoder) const {
+    const Conversation conversation = forms_.read(record, job.batch.unread_columns, job.fields);
+    account_for_turn_fields(conversation.messages, encoder.template_source(), job.fields);
+    job.has_given_system = job.has_given_system || conversation.has_given_system;
+    std::vector<Example> examples = encoder.encode(conversation);
+    if (examples.empty()) examples.emplace_back();  // An empty one is counted as unanswered.
+    for (const Example& example : examples)
+      job.examples.add(example.ids, example.scored, seq_, origin);
+  }
+
   void run(Job& job, ExampleEncoder& encoder) const {
     for (const RawRecord& record : job.batch.records) {
       try {
-        use_record(record, job.batch.source, [&](const jinja::Value& value) {
-          const Example example = encoder.encode(forms_.read(value));
-          job.examples.add(example.ids, example.scored, seq_);
+        const jinja::Value value = value_of(record, job.batch.source);
+        at_record(record, job.batch.source, [&] {
+          add_record(value, {job.batch.source, record.row, record.line}, job, encoder);
         });
       } catch (const InputError& error) {
         if (!reading_.skip_bad_records)
@@ -228,6 +183,8 @@ class ExampleReader {
                      job.examples.skipped);
       }
       all_.append(job.examples);
+      fields_.add(job.fields);
+      has_given_system_ = has_given_system_ || job.has_given_system;
     }
     status_.update(fmt::format("tokenizing: {} examples, {} tokens", all_.size(), all_.ids.size()));
   }
@@ -237,6 +194,8 @@ class ExampleReader {
   ExampleForms forms_;
   int64_t seq_;
   Examples all_;
+  FieldTally fields_;
+  bool has_given_system_ = false;
   std::vector<Job> jobs_;
   std::vector<ExampleEncoder> encoders_;
   Notices notices_;

@@ -19,22 +19,6 @@ bool opens_as_spread_object(std::string_view text) {
   return text.starts_with("{\n") || text.starts_with("{\r");
 }
 
-std::string with_null_for_non_numbers(std::string_view text) {
-  std::string replaced;
-  JsonScanner scanner;
-  while (!text.empty()) {
-    std::size_t length = 0;
-    if (scanner.is_syntax(text[0])) {
-      for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
-        if (text.starts_with(word)) length = word.size();
-      }
-    }
-    replaced += length > 0 ? "null" : text.substr(0, 1);
-    text.remove_prefix(std::max<std::size_t>(length, 1));
-  }
-  return replaced;
-}
-
 class JsonLines final : public RecordReader {
  public:
   using RecordReader::RecordReader;
@@ -174,6 +158,22 @@ bool has_key(std::string_view object, const std::vector<std::string>& fields) {
 }
 
 }  // namespace
+
+std::string with_null_for_non_numbers(std::string_view text) {
+  std::string replaced;
+  JsonScanner scanner;
+  while (!text.empty()) {
+    std::size_t length = 0;
+    if (scanner.is_syntax(text[0])) {
+      for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
+        if (text.starts_with(word)) length = word.size();
+      }
+    }
+    replaced += length > 0 ? "null" : text.substr(0, 1);
+    text.remove_prefix(std::max<std::size_t>(length, 1));
+  }
+  return replaced;
+}
 
 ParsedJson parse_json_record(std::string_view text, const std::string& place) {
   text = without_leading_blanks(text);

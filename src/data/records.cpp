@@ -4,6 +4,7 @@
 #include <set>
 
 #include "core/parse.h"
+#include "data/field_names.h"
 #include "data/record_formats.h"
 #include "data/text.h"
 #include "system/log.h"
@@ -27,64 +28,71 @@ std::size_t find_line_end(std::string_view bytes, std::size_t from) {
   return std::string_view::npos;
 }
 
-std::string first_line_of(Input& input) {
-  const std::string_view opening = input.peek(100).substr(0, 100);
-  return repaired_utf8(opening.substr(0, find_line_end(opening, 0)));
+constexpr std::string_view kFieldAdvice =
+    "--text-field names the one with text, and to train on pairs or chats, give --prompt-field and "
+    "--completion-field, or --messages-field";
+
+[[noreturn]] void reject_unknown_table(const Input& input, const FieldNames& needed,
+                                       const CsvGuess& guess) {
+  reject("{}; --format text reads the whole file as prose",
+         no_column_message(input.name(), needed, guess.columns));
 }
 
-/// Null if a file that is named or declared as CSV is to be read as plain text after all.
+/// Null for an empty file.
 std::unique_ptr<RecordReader> open_csv(const std::shared_ptr<Input>& input,
-                                       const TextOptions& options,
-                                       const std::vector<std::string>& fields, Notices& notices) {
+                                       const TextOptions& options, const FieldNames& needed,
+                                       const FieldNames& fields, Notices& notices) {
   if (input->peek().empty()) return nullptr;
-  if (const std::optional<CsvHeader> header = find_csv_header(*input, options, fields)) {
-    if (header->has_rows_above) {
-      notices.add("tables had lines above the header",
-                  fmt::format("{}: the header is on line {}, and the lines above it are left out",
-                              input->name(), header->last_line));
-    }
-    return read_csv_records(input, options, *header, fields);
+  const std::optional<CsvHeader> header = find_csv_header(*input, options, needed);
+  if (!header) reject_unknown_table(*input, needed, guess_csv_header(*input, options));
+  if (header->has_rows_above) {
+    notices.add("tables had lines above the header",
+                fmt::format("{}: the header is on line {}, and the lines above it are left out",
+                            input->name(), header->last_line));
   }
-  const std::string problem =
-      fmt::format("{} has no column {} (its first line is \"{}\")", input->name(),
-                  quoted_names(fields), first_line_of(*input));
-  if (!options.fields.empty() || options.format != TextFormat::kAuto)
-    reject("{}; name a column with --text-field, or give --format text", problem);
-  notices.add("tables with no known column were read as plain text",
-              problem + ", so it is read as plain text; --text-field names a column");
-  return nullptr;
+  return read_csv_records(input, options, *header, fields);
 }
 
-/// For a file whose name does not promise records. Null if it is to be read as plain text.
+/// For a file whose name does not promise records. Null if it is plain text.
 std::unique_ptr<RecordReader> open_by_content(const std::shared_ptr<Input>& input,
                                               const TextOptions& options, bool is_named_text,
-                                              const std::vector<std::string>& fields,
-                                              Notices& notices) {
-  const JsonEvidence json = json_evidence(*input, fields, options.rules);
+                                              const FieldNames& needed, const FieldNames& fields) {
+  const JsonEvidence json = json_evidence(*input, needed, options.rules);
   if (json == JsonEvidence::kRecordsWithField && !is_named_text) return read_json_records(input);
   if (options.has_old_rules()) return nullptr;
   if (json != JsonEvidence::kNone) {
-    notices.add(
-        "files that look like JSON records were read as plain text",
-        fmt::format("{} looks like JSON records, and is read as plain text; for records, give "
-                    "--format jsonl{}",
-                    input->name(),
-                    json == JsonEvidence::kRecords
-                        ? " and --text-field, or --messages-field for chats"
-                        : ""));
-    return nullptr;
+    reject(
+        "{} looks like JSON records; --format jsonl reads it as such, and --format text as "
+        "prose{}",
+        input->name(),
+        json == JsonEvidence::kRecords ? fmt::format(". Of its fields, {}", kFieldAdvice) : "");
   }
-  const std::optional<CsvHeader> header = find_csv_header(*input, options, fields);
-  if (!header || header->has_rows_above || header->columns.size() < 2) return nullptr;
-  if (!options.fields.empty()) return read_csv_records(input, options, *header, fields);
-  notices.add("files that look like tables were read as plain text",
-              fmt::format("{} looks like a table, and is read as plain text; for records, give "
-                          "--format csv",
-                          input->name()));
+  const auto header_with = [&](const FieldNames& names) {
+    std::optional<CsvHeader> header = find_csv_header(*input, options, names);
+    return header && !header->has_rows_above && header->columns.size() > 1 ? header : std::nullopt;
+  };
+  if (const std::optional<CsvHeader> header =
+          options.fields.empty() ? std::nullopt : header_with(needed))
+    return read_csv_records(input, options, *header, fields);
+  if (header_with(all_names({needed, usual_fields::messages, usual_fields::completion}))) {
+    reject("{} looks like a table; --format csv reads it as one, and --format text as prose",
+           input->name());
+  }
+  // Code and logs can have regular commas too, so this needs a hint that a table may be meant.
+  if (!options.fields.empty() || input->origin()->path == kStdin) {
+    if (const CsvGuess guess = guess_csv_header(*input, options); guess.is_regular)
+      reject_unknown_table(*input, needed, guess);
+  }
   return nullptr;
 }
 
 }  // namespace
+
+std::string no_column_message(const std::string& source, const std::vector<std::string>& needed,
+                              const std::vector<std::string>& columns) {
+  return fmt::format("{} has the columns {}, and {} {}; {}", source, quoted_names(columns),
+                     needed.size() == 1 ? "not" : "none of", quoted_names(needed), kFieldAdvice);
+}
 
 std::string RawRecord::place(const std::string& source) const {
   if (row == 0) return fmt::format("{}, line {}", source, line);
@@ -113,7 +121,7 @@ void RecordBatch::for_each(const Body& body,
 
 std::optional<RecordBatch> RecordReader::next() {
   if (error_) std::rethrow_exception(error_);
-  RecordBatch batch{input_->name()};
+  RecordBatch batch{.source = input_->name(), .unread_columns = unread_columns_};
   try {
     while (batch.bytes < kBatchBytes) {
       std::optional<RawRecord> record = read();
@@ -151,14 +159,16 @@ std::optional<std::string_view> RecordReader::next_line() {
 }
 
 DataFile open_data_file(const Path& path, const TextOptions& options,
-                        const std::vector<std::string>& fields, Notices& notices) {
+                        const std::vector<std::string>& fields, Notices& notices,
+                        const std::vector<std::string>& other_fields) {
+  const FieldNames all = all_names({fields, other_fields});
   const std::shared_ptr<Input> bytes = open_input(path, options);
   const bool is_declared = options.format != TextFormat::kAuto;
   const TextFormat format =
       is_declared ? options.format : format_by_name(bytes->origin()->inner_name, options.rules);
   if (options.format != TextFormat::kPlain && !options.has_old_rules()) {
     if (const TableKind kind = table_kind(*bytes); kind != TableKind::kNone)
-      return {bytes, read_table_records(bytes, kind, fields)};
+      return {bytes, read_table_records(bytes, kind, fields, all)};
   }
   const bool is_table = format == TextFormat::kCsv || format == TextFormat::kTsv;
   const bool wants_table = is_table && (is_declared || !options.fields.empty());
@@ -166,15 +176,21 @@ DataFile open_data_file(const Path& path, const TextOptions& options,
 
   const std::shared_ptr<Input> text = as_utf8(bytes);
   if (format == TextFormat::kJson) return {text, read_json_records(text)};
-  if (is_table) return {text, open_csv(text, options, fields, notices)};
+  if (is_table) return {text, open_csv(text, options, fields, all, notices)};
   if (is_declared) return {text, nullptr};
-  return {text, open_by_content(text, options, format == TextFormat::kPlain, fields, notices)};
+  return {text, open_by_content(text, options, format == TextFormat::kPlain, fields, all)};
+}
+
+std::string normal_name(std::string_view name) {
+  while (name.starts_with(' ')) name.remove_prefix(1);
+  while (name.ends_with(' ')) name.remove_suffix(1);
+  std::string normal = lower_case(name);
+  std::ranges::replace_if(normal, [](char c) { return c == ' ' || c == '-'; }, '_');
+  return normal;
 }
 
 bool is_same_name(std::string_view name, std::string_view wanted) {
-  while (name.starts_with(' ')) name.remove_prefix(1);
-  while (name.ends_with(' ')) name.remove_suffix(1);
-  return name.size() == wanted.size() && lower_case(name) == lower_case(wanted);
+  return normal_name(name) == normal_name(wanted);
 }
 
 const ParsedJson* find_field(const ParsedJson& record, const std::string& name) {
@@ -196,8 +212,8 @@ std::string quoted_names(const std::vector<std::string>& names) {
   return list;
 }
 
-std::vector<int> find_columns(const std::vector<std::string>& columns,
-                              const std::vector<std::string>& fields, const std::string& source) {
+std::vector<int> RecordReader::choose_columns(const std::vector<std::string>& columns,
+                                              const std::vector<std::string>& fields) {
   std::set<int> found;
   for (const std::string& field : fields) {
     const bool has_exact = std::find(columns.begin(), columns.end(), field) != columns.end();
@@ -207,8 +223,12 @@ std::vector<int> find_columns(const std::vector<std::string>& columns,
     const auto column = std::find_if(columns.begin(), columns.end(), matches);
     if (column == columns.end()) continue;
     if (std::any_of(column + 1, columns.end(), matches))
-      reject("{} has more than one column named \"{}\"; rename all but one", source, field);
+      reject("{} has more than one column named \"{}\"; rename all but one", input_->name(), field);
     found.insert(static_cast<int>(column - columns.begin()));
+  }
+  for (int column = 0; column < std::ssize(columns); ++column) {
+    if (!found.contains(column) && !columns[column].empty())
+      unread_columns_.push_back(repaired_utf8(columns[column]));
   }
   return {found.begin(), found.end()};
 }

@@ -24,6 +24,7 @@ struct RawRecord {
   ParsedJson fields{};  ///< Null if the record is in `json`.
   std::string fault{};  ///< The message, if the reader has found the record to be bad.
   std::size_t bytes = 0;
+  std::string faulty_column{};  ///< If the fault lies in one column of a table.
 
   /// "a.csv, row 3", for messages.
   [[nodiscard]] std::string place(const std::string& source) const;
@@ -36,6 +37,7 @@ struct RecordBatch {
   std::string source;
   std::vector<RawRecord> records{};
   std::size_t bytes = 0;
+  std::vector<std::string> unread_columns{};  ///< Those of a table that the records lack.
 
   /// Calls `body` with each record. A record is bad if it cannot be parsed, or if `body` throws an
   /// InputError for it. That error goes to `on_bad` if there is one, and is thrown otherwise.
@@ -57,6 +59,11 @@ class RecordReader {
   /// Nothing at the end.
   virtual std::optional<RawRecord> read() = 0;
 
+  /// Returns the indices of the `columns` that are among `fields`, and notes the rest as unread.
+  /// Rejects a field that names two columns.
+  [[nodiscard]] std::vector<int> choose_columns(const std::vector<std::string>& columns,
+                                                const std::vector<std::string>& fields);
+
   [[nodiscard]] Input& input() const { return *input_; }
   /// Consumes a line, which ends in LF, CRLF or CR, and returns it without that. It stays valid
   /// until the input is next used.
@@ -66,6 +73,7 @@ class RecordReader {
 
  private:
   std::shared_ptr<Input> input_;
+  std::vector<std::string> unread_columns_;
   int64_t lines_ = 0;
   std::exception_ptr error_;
 };
@@ -76,21 +84,20 @@ struct DataFile {
   std::unique_ptr<RecordReader> records;  ///< Null for plain text.
 };
 
-/// Opens a file as records if its name, its opening or the options say so. `fields` are those that
-/// the caller can use: one of them marks the header of a CSV, and a table's other columns are not
-/// read.
+/// Opens a file as records if its name, its opening or the options say so, and rejects one that
+/// may be either records or text. A table must have one of `fields`, which also marks the header
+/// of a CSV. Of its columns, only those and `other_fields` are read.
 [[nodiscard]] DataFile open_data_file(const Path& path, const TextOptions& options,
-                                      const std::vector<std::string>& fields, Notices& notices);
+                                      const std::vector<std::string>& fields, Notices& notices,
+                                      const std::vector<std::string>& other_fields = {});
 
-/// Whether a column's or a field's name is `wanted`, apart from case and surrounding spaces.
+/// A column's or a field's name in lower case, without surrounding spaces, and with _ for a space
+/// or a hyphen.
+[[nodiscard]] std::string normal_name(std::string_view name);
 [[nodiscard]] bool is_same_name(std::string_view name, std::string_view wanted);
 /// The field of exactly this name, or else the first of the same name by that test. Null if none.
 [[nodiscard]] const ParsedJson* find_field(const ParsedJson& record, const std::string& name);
 /// "a", "b", "c", and no more than a message has room for.
 [[nodiscard]] std::string quoted_names(const std::vector<std::string>& names);
-/// The indices of the columns that `fields` name. Rejects a field that names two columns.
-[[nodiscard]] std::vector<int> find_columns(const std::vector<std::string>& columns,
-                                            const std::vector<std::string>& fields,
-                                            const std::string& source);
 
 }  // namespace kiln

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "data/arrow/module.h"
 #include "data/record_formats.h"
 #include "system/module.h"
@@ -19,25 +21,29 @@ decltype(&kiln_arrow_module) load_module(const std::string& source) {
   return arrow.entry_point<decltype(kiln_arrow_module)>();
 }
 
-/// Adds up the bytes of a value, and returns whether all its strings are UTF-8. As in JSON, a
-/// string may hold NUL.
-// NOLINTNEXTLINE(misc-no-recursion): Arrow limits how deeply a schema nests.
-bool measure_and_check(const ParsedJson& value, std::size_t& bytes) {
-  bytes += sizeof(ParsedJson);
-  if (value.is_structured()) {
-    bool is_valid = true;
-    for (const ParsedJson& part : value) is_valid = measure_and_check(part, bytes) && is_valid;
-    return is_valid;
+/// A row of plain strings, as most text is, needs no JSON to be written and parsed.
+void fill_record(std::vector<TableCell>& row, RawRecord& record) {
+  if (std::ranges::none_of(row, &TableCell::is_json)) {
+    for (TableCell& cell : row) record.fields[cell.column] = std::move(cell.text);
+    return;
   }
-  if (!value.is_string()) return true;
-  const auto& text = value.get_ref<const std::string&>();
-  bytes += text.size();
-  return utf8_length(text) == text.size();
+  for (const TableCell& cell : row) {
+    record.json += record.json.empty() ? '{' : ',';
+    append_json_string(cell.column, record.json);
+    record.json += ':';
+    if (cell.is_json) {
+      record.json += cell.text;
+    } else {
+      append_json_string(cell.text, record.json);
+    }
+  }
+  record.json += '}';
 }
 
 class TableReader final : public RecordReader {
  public:
-  TableReader(std::shared_ptr<Input> source, TableKind kind, const std::vector<std::string>& fields)
+  TableReader(std::shared_ptr<Input> source, TableKind kind, const std::vector<std::string>& needed,
+              const std::vector<std::string>& fields)
       : RecordReader(std::move(source)), name_(input().name()), kind_(kind) {
     const Input::Origin& origin = *input().origin();
     if (origin.is_packed || origin.path == kStdin ||
@@ -53,11 +59,9 @@ class TableReader final : public RecordReader {
       table_.reset(open_table(origin.path.c_str(), kind));
       columns = table_->columns();
     });
-    const std::vector<int> wanted = find_columns(columns, fields, name_);
-    if (wanted.empty()) {
-      reject("{} has no column {}; --text-field can name one of {}", name_, quoted_names(fields),
-             quoted_names(columns));
-    }
+    if (std::ranges::find_first_of(columns, needed, is_same_name) == columns.end())
+      throw InputError(no_column_message(name_, needed, columns));
+    const std::vector<int> wanted = choose_columns(columns, fields);
     through_arrow([&] { table_->select(wanted); });
   }
 
@@ -65,19 +69,25 @@ class TableReader final : public RecordReader {
   std::optional<RawRecord> read() override {
     constexpr int64_t kRowsBetweenProgress = 256;
     if (!table_) return std::nullopt;
-    RawRecord record{rows_ + 1};
+    std::optional<std::vector<TableCell>> row;
     through_arrow([&] {
-      record.fields = table_->next_row();
-      if (rows_ % kRowsBetweenProgress == 0 || record.fields.is_null())
+      row = table_->next_row();
+      if (rows_ % kRowsBetweenProgress == 0 || !row)
         input().origin()->stored_bytes_read = table_->bytes_read();
     });
-    if (record.fields.is_null()) {
+    if (!row) {
       table_.reset();
       return std::nullopt;
     }
-    ++rows_;
-    if (!measure_and_check(record.fields, record.bytes))
-      record.fault = fmt::format("{}: it has a string that is not UTF-8", record.place(name_));
+    RawRecord record{++rows_};
+    for (const TableCell& cell : *row) {
+      record.bytes += sizeof(ParsedJson) + cell.text.size();
+      if (utf8_length(cell.text) == cell.text.size()) continue;
+      record.fault =
+          fmt::format("{}: its \"{}\" is not UTF-8 text", record.place(name_), cell.column);
+      record.faulty_column = cell.column;
+    }
+    if (record.fault.empty()) fill_record(*row, record);
     return record;
   }
 
@@ -101,8 +111,9 @@ class TableReader final : public RecordReader {
 }  // namespace
 
 std::unique_ptr<RecordReader> read_table_records(std::shared_ptr<Input> input, TableKind kind,
+                                                 const std::vector<std::string>& needed,
                                                  const std::vector<std::string>& fields) {
-  return std::make_unique<TableReader>(std::move(input), kind, fields);
+  return std::make_unique<TableReader>(std::move(input), kind, needed, fields);
 }
 
 }  // namespace kiln

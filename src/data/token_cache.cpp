@@ -24,7 +24,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kCacheVersion = 1;
+constexpr int kCacheVersion = 2;
 constexpr int64_t kShardTokens = 1 << 30;
 constexpr const char* kIndexName = "index.json";
 constexpr const char* kLockName = ".lock";
@@ -105,10 +105,10 @@ class CacheEntry {
   /// Call it before the files are read, so that a change during the reading counts as a change.
   CacheEntry(const std::vector<Path>& files, const Tokenizer& tokenizer, const TextOptions& options)
       : tokenizer_(tokenizer), file_count_(files.size()) {
-    reading_ = fmt::format("{} {} {} {} {} {} {}", static_cast<int>(options.rules),
+    reading_ = fmt::format("{} {} {} {} {} {} {} {}", static_cast<int>(options.rules),
                            static_cast<int>(options.format), options.raw, options.special_tokens,
-                           options.skip_bad_records, options.literal_quotes,
-                           fmt::join(options.fields, "\n"));
+                           options.no_special_tokens, options.skip_bad_records,
+                           options.literal_quotes, fmt::join(options.fields, "\n"));
     uint32_t name = crc32_of(fmt::format("{} {}", reading_, tokenizer.vocab()));
     for (const Path& path : files) {
       const FileStatus status = status_of(path).value_or(FileStatus());

@@ -86,7 +86,7 @@ def test_bare_ids_of_another_width(kiln, tmp_path):
 
 
 def test_cached_text_trains_alike_and_is_reused_until_it_changes(kiln, tmp_path):
-    write(tmp_path, {"d/a.txt": PROSE, "d/b.txt": CODE + "<|endoftext|>"})
+    write(tmp_path, {"d/a.txt": PROSE, "d/b.txt": CODE, "d/c.csv": "id,text\n1,a\n"})
     cache = tmp_path / "cache"
 
     def train(out, *flags, **options):
@@ -102,7 +102,7 @@ def test_cached_text_trains_alike_and_is_reused_until_it_changes(kiln, tmp_path)
     written = shard.stat().st_mtime_ns
     notices = train("cached", "--resume", "--steps", 4)
     assert "Using the tokens that are cached" in notices
-    assert "--special-tokens" in notices
+    assert 'fields not used: "id"' in notices
     assert shard.stat().st_mtime_ns == written
     assert losses_of(tmp_path / "cached") == losses_of(tmp_path / "memory")
 

@@ -108,18 +108,30 @@ def test_a_lone_column_keeps_its_commas(kiln, tmp_path):
     assert read(kiln, write(tmp_path, {"a.csv": "text\na, b; c\n"}))[0] == ["a, b; c"]
 
 
-def test_a_table_with_no_known_column_is_text_or_refused(kiln, tmp_path):
+def test_a_table_with_no_known_column_is_refused(kiln, tmp_path):
     # The cell "text" must not pass for a header.
-    content = "id,body,kind\n1,hello,text\n2,world,code\n"
+    content = "id;body;kind\n1;hello, you;text\n" + "2;world;code\n" * 3
     path = write(tmp_path, {"a.csv": content})
-    texts, notices = read(kiln, path)
-    assert texts == [content]
-    assert "--text-field" in notices
-    assert read(kiln, path, "--format", "text") == ([content], "")
-    assert read(kiln, "--text-field", "body", path) == (["hello", "world"], "")
-    assert "id,body,kind" in refusal(kiln, path, "--text-field", "nobody")
     with path.open() as lines:
-        assert read(kiln, "-", "--text-field", "body", stdin=lines)[0] == ["hello", "world"]
+        messages = [refusal(kiln, path), refusal(kiln, "-", stdin=lines)]
+    for message in [*messages, refusal(kiln, path, "--text-field", "nobody")]:
+        assert 'has the columns "id", "body", "kind"' in message
+        assert all(flag in message for flag in ("--text-field", "--prompt-field", "--format text"))
+    assert read(kiln, path, "--format", "text") == ([content], "")
+    expected = (["hello, you", *["world"] * 3], 'kiln: fields not used: "id", "kind"\n')
+    assert read(kiln, "--text-field", "body", path) == expected
+    with path.open() as lines:
+        assert read(kiln, "-", "--text-field", "body", stdin=lines) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("a.jsonl", '{"text": "a", "output": "b"}'), ("a.csv", "text,weight\na,0")],
+)
+def test_text_beside_what_to_learn_needs_a_flag(kiln, tmp_path, name, content):
+    path = write(tmp_path, {name: content})
+    assert "--text-field text" in refusal(kiln, path)
+    assert read(kiln, path, "--text-field", "text")[0] == ["a"]
 
 
 def test_literal_quotes(kiln, tmp_path):
@@ -132,23 +144,22 @@ def test_several_text_fields_are_joined(kiln, tmp_path):
     path = write(tmp_path, {"a.jsonl": '{"title": "T", "body": "B"}\n{"body": "only"}\n'})
     fields = ["--text-field", "title", "--text-field", "body"]
     assert read(kiln, *fields, path) == (["T\n\nB", "only"], "")
-    assert "--text-field bdoy has no effect" in read(kiln, path, *fields, "--text-field", "bdoy")[1]
+    assert "--text-field bdoy: no record" in refusal(kiln, path, *fields, "--text-field", "bdoy")
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "flags", "phrase"),
+    ("name", "content", "flag"),
     [
-        ("unnamed", '{"body": "a"}\n', [], "looks like JSON records"),
-        ("lines.txt", '{"text": "a"}\n', [], "--format jsonl"),
-        ("table.txt", "id,text\n1,a\n", [], "--format csv"),
-        ("prose.txt", "words", ["--text-field", "body"], "--text-field body has no effect"),
-        ("marks.txt", "a<|endoftext|>" * 300, [], "300 time(s)"),
+        ("unnamed", '{"body": "a"}\n', "--format jsonl"),
+        ("lines.txt", '{"text": "a"}\n', "--format jsonl"),
+        ("table.txt", "id,text\n1,a\n", "--format csv"),
+        ("excel.txt", "question\tanswer\nQ\tA\n", "--format csv"),
     ],
 )
-def test_text_that_may_be_misread_gets_a_notice(kiln, tmp_path, name, content, flags, phrase):
-    texts, notices = read(kiln, write(tmp_path, {name: content}), *flags)
-    assert texts == [content]
-    assert phrase in notices
+def test_text_that_may_be_records_needs_a_format(kiln, tmp_path, name, content, flag):
+    path = write(tmp_path, {name: content})
+    assert flag in refusal(kiln, path)
+    assert read(kiln, path, "--format", "text") == ([content], "")
 
 
 BAD_RECORDS = {
@@ -229,7 +240,7 @@ def test_tables_give_the_same_documents(kiln, tmp_path, name, kind):
     column = pa.array([*TEXTS, None])
     column = column.dictionary_encode() if kind == "dictionary" else column.cast(kind)
     nested = [[{"role": "user", "content": "x"}]] * len(column)
-    data = pa.table({"messages": nested, "Text": column, "id": range(len(column))})
+    data = pa.table({"turns": nested, "Text": column, "id": range(len(column))})
     texts, notices = read(kiln, write_table(tmp_path / name, data, compression="zstd"))
     assert texts == TEXTS
     assert "row 8: its text is null" in notices
@@ -238,7 +249,7 @@ def test_tables_give_the_same_documents(kiln, tmp_path, name, kind):
 @needs_arrow
 @pytest.mark.parametrize("name", ["a.parquet", "a.arrow"])
 def test_lists_and_structs_reach_the_records_whole(kiln, tmp_path, name):
-    chat = [{"n": [1, -2], "ok": True, "role": "user"}, {"n": None, "ok": False, "role": "ü"}]
+    chat = [{"n": [1, -2], "ok": True, "role": "user"}, {"ok": False, "role": "ü"}]
     path = write_table(tmp_path / name, pa.table({"id": [1, 2], "chat": [None, chat]}))
     message = refusal(kiln, path, "--text-field", "chat")
     assert f"{name}, row 2: expected a string" in message
@@ -248,8 +259,8 @@ def test_lists_and_structs_reach_the_records_whole(kiln, tmp_path, name):
 @needs_arrow
 def test_bad_tables_are_named(kiln, tmp_path):
     path = write_table(tmp_path / "a.parquet", pa.table({"body": [b"a", b"\xff", b"b\0"]}))
-    assert 'can name one of "body"' in refusal(kiln, path)
-    assert "row 2: it has a string that is not UTF-8" in refusal(kiln, path, "--text-field", "body")
+    assert 'has the columns "body"' in refusal(kiln, path)
+    assert 'row 2: its "body" is not UTF-8' in refusal(kiln, path, "--text-field", "body")
     assert read(kiln, path, "--text-field", "body", "--skip-bad-records")[0] == ["a", "b\0"]
     with path.open() as pipe:
         assert "from a pipe" in refusal(kiln, "-", stdin=pipe)

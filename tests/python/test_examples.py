@@ -81,12 +81,14 @@ def test_all_forms_and_formats_give_one_example(kiln, tmp_path, form, suffix):
 def test_a_base_model_takes_pairs_plainly_and_alpaca_as_a_chat(kiln, tmp_path):
     pairs = write(tmp_path / "a.jsonl", [{"q": "<|endoftext|>1+1=", "a": 2}, {"q": "", "a": "x"}])
     flags = command(pairs, "--prompt-field", "q", "--completion-field", "a")
-    assert [spelled(example) for example in kiln.json(*flags)["examples"]] == [
-        ("|<|endoftext|>1+1=2|", "2|"),
+    assert [
+        spelled(example) for example in kiln.json(*flags, "--no-special-tokens")["examples"]
+    ] == [
+        ("<|endoftext|>1+1=2|", "2|"),
         ("|x|", "x|"),
     ]
     everything = kiln.json(*flags, "--train-on", "all", "--special-tokens")
-    assert spelled(everything["examples"][0]) == ("||1+1=2|", "|1+1=2|")
+    assert spelled(everything["examples"][0]) == ("|1+1=2|", "1+1=2|")
     alpaca = write(tmp_path / "b.jsonl", [{"instruction": "a", "input": "", "output": "b"}])
     assert spelled(kiln.json(*command(alpaca))["examples"][0]) == (
         "<user\na>\n<assistant\nb>\n",
@@ -143,15 +145,16 @@ def test_tool_calls_in_each_spelling(kiln, tmp_path, qwen):
         ({"messages": [USER | {"content": [{"type": "image"}]}]}, 'of type "image"'),
         ({"messages": "Hello"}, "no JSON list"),
         ({"messages": [USER, ASSISTANT | {"weight": 0.5}]}, "0 or 1"),
-        ({"messages": [ASSISTANT]}, "no message comes before it"),
         (
             {"messages": [USER, ASSISTANT | {"tool_calls": [{"name": "f", "arguments": "{"}]}]},
             "to f",
         ),
         (HELLO | {"tools": TOOLS}, "leaves out the tools"),
         (HELLO | {"system": "Other"}, "two system prompts"),
-        ({"instruction": "a", "output": "b", "history": [["c", "d"]]}, '"history"'),
-        ({"chosen": "a", "rejected": "b"}, 'its fields are "chosen", "rejected"'),
+        ({"instruction": "a", "output": "b", "history": [["c"]]}, '"history"'),
+        ({"chosen": "a", "rejected": "b"}, 'fields are "chosen", "rejected"'),
+        ({"instruction": None, "input": "a", "output": "b"}, "its prompt is null"),
+        ({"prompt": "a", "completion": [{"role": "cook"}]}, "store that in a string"),
         ({"text": "a"}, "it is text"),
         ([], "JSON object"),
     ],
@@ -167,11 +170,9 @@ def test_a_bad_record_is_named_or_skipped(kiln, tmp_path, record, reason):
 
 def test_a_mixture_with_text_is_refused(kiln, tmp_path):
     write(tmp_path / "a.jsonl", [HELLO])
-    both = write(tmp_path / "b.jsonl", [FORMS["alpaca"] | {"text": "a"}])
+    text = write(tmp_path / "b.jsonl", [{"text": "a", "prompt": "b"}])
     message = kiln.run(*command(tmp_path), status=2).stderr
-    assert f"a.jsonl holds examples and {both} holds text" in message
-    (example,) = kiln.json(*command(both, "--prompt-field", "instruction"))["examples"]
-    assert QUESTION in spelled(example)[0]
+    assert f"a.jsonl holds examples and {text} holds text" in message
 
 
 def test_an_empty_file_is_refused(kiln, tmp_path):

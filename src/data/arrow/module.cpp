@@ -9,11 +9,10 @@
 #include <parquet/arrow/reader.h>
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 
 namespace kiln {
 namespace {
-
-using nlohmann::json;
 
 void check(const arrow::Status& status) {
   if (!status.ok()) throw std::runtime_error(status.message());
@@ -25,38 +24,83 @@ T checked(arrow::Result<T> result) {
   return result.MoveValueUnsafe();
 }
 
-json value_at(const arrow::Array& array, int64_t index);
+/// A string as it is, or any other value as JSON. Writing JSON as text keeps a struct's order.
+struct CellValue {
+  std::string text;
+  bool is_json = true;
+};
 
-template <class Array>
-json number_at(const arrow::Array& array, int64_t index) {
-  return static_cast<const Array&>(array).Value(index);
+CellValue value_at(const arrow::Array& array, int64_t index);
+
+void append_as_json(const CellValue& value, std::string& out) {
+  if (value.is_json) {
+    out += value.text;
+  } else {
+    append_json_string(value.text, out);
+  }
+}
+
+void append_member(std::string_view name, const CellValue& value, std::string& object) {
+  if (object.size() > 1) object += ',';
+  append_json_string(name, object);
+  object += ':';
+  append_as_json(value, object);
 }
 
 template <class Array>
-json string_at(const arrow::Array& array, int64_t index) {
-  return std::string(static_cast<const Array&>(array).GetView(index));
+CellValue number_at(const arrow::Array& array, int64_t index) {
+  return {nlohmann::json(static_cast<const Array&>(array).Value(index)).dump()};
+}
+
+template <class Array>
+CellValue string_at(const arrow::Array& array, int64_t index) {
+  return {std::string(static_cast<const Array&>(array).GetView(index)), false};
 }
 
 // NOLINTBEGIN(misc-no-recursion): Arrow limits how deeply a schema nests.
 template <class Array>
-json list_at(const arrow::Array& array, int64_t index) {
+CellValue list_at(const arrow::Array& array, int64_t index) {
   const auto& lists = static_cast<const Array&>(array);
-  json list = json::array();
-  for (int64_t i = 0; i < lists.value_length(index); ++i)
-    list.push_back(value_at(*lists.values(), lists.value_offset(index) + i));
-  return list;
+  std::string list = "[";
+  for (int64_t i = 0; i < lists.value_length(index); ++i) {
+    if (i > 0) list += ',';
+    append_as_json(value_at(*lists.values(), lists.value_offset(index) + i), list);
+  }
+  return {list + ']'};
 }
 
-json struct_at(const arrow::Array& array, int64_t index) {
+CellValue map_at(const arrow::Array& array, int64_t index) {
+  const auto& maps = static_cast<const arrow::MapArray&>(array);
+  std::string object = "{";
+  for (int64_t i = maps.value_offset(index); i < maps.value_offset(index + 1); ++i)
+    append_member(value_at(*maps.keys(), i).text, value_at(*maps.items(), i), object);
+  return {object + '}'};
+}
+
+/// A struct has every field that any row has, so one that is null was not there.
+CellValue struct_at(const arrow::Array& array, int64_t index) {
   const auto& structs = static_cast<const arrow::StructArray&>(array);
-  json object = json::object();
-  for (int field = 0; field < structs.num_fields(); ++field)
-    object[structs.type()->field(field)->name()] = value_at(*structs.field(field), index);
-  return object;
+  std::string object = "{";
+  for (int field = 0; field < structs.num_fields(); ++field) {
+    if (structs.field(field)->IsNull(index)) continue;
+    append_member(structs.type()->field(field)->name(), value_at(*structs.field(field), index),
+                  object);
+  }
+  return {object + '}'};
 }
 
-json value_at(const arrow::Array& array, int64_t index) {
-  if (array.IsNull(index)) return nullptr;
+/// `datasets` stores values of mixed types or keys as the extension arrow.json.
+CellValue extension_at(const arrow::Array& array, int64_t index) {
+  const auto& extension = static_cast<const arrow::ExtensionArray&>(array);
+  CellValue value = value_at(*extension.storage(), index);
+  if (extension.extension_type()->extension_name() != "arrow.json") return value;
+  if (!nlohmann::json::accept(value.text))
+    throw std::runtime_error("a value of the type JSON is not JSON");
+  return {std::move(value.text)};
+}
+
+CellValue value_at(const arrow::Array& array, int64_t index) {
+  if (array.IsNull(index)) return {"null"};
   switch (array.type_id()) {
     case arrow::Type::BOOL:
       return number_at<arrow::BooleanArray>(array, index);
@@ -90,12 +134,13 @@ json value_at(const arrow::Array& array, int64_t index) {
     case arrow::Type::BINARY_VIEW:
       return string_at<arrow::BinaryViewArray>(array, index);
     case arrow::Type::LIST:
-    case arrow::Type::MAP:
       return list_at<arrow::ListArray>(array, index);
     case arrow::Type::LARGE_LIST:
       return list_at<arrow::LargeListArray>(array, index);
     case arrow::Type::FIXED_SIZE_LIST:
       return list_at<arrow::FixedSizeListArray>(array, index);
+    case arrow::Type::MAP:
+      return map_at(array, index);
     case arrow::Type::STRUCT:
       return struct_at(array, index);
     case arrow::Type::DICTIONARY: {
@@ -103,10 +148,13 @@ json value_at(const arrow::Array& array, int64_t index) {
       return value_at(*indices.dictionary(), indices.GetValueIndex(index));
     }
     case arrow::Type::EXTENSION:
-      return value_at(*static_cast<const arrow::ExtensionArray&>(array).storage(), index);
-    default:
+      return extension_at(array, index);
+    default: {
       // A date, say, may stand beside the text in a struct. If it is asked for, this names it.
-      return {{"unsupported type", array.type()->ToString()}};
+      std::string object = "{";
+      append_member("unsupported type", {array.type()->ToString(), false}, object);
+      return {object + '}'};
+    }
   }
 }
 // NOLINTEND(misc-no-recursion)
@@ -114,16 +162,18 @@ json value_at(const arrow::Array& array, int64_t index) {
 /// Hands out the rows of record batches, of which it holds one.
 class BatchedTable : public Table {
  public:
-  json next_row() final {
+  std::optional<std::vector<TableCell>> next_row() final {
     while (!batch_ || row_ == batch_->num_rows()) {
       batch_.reset();
       batch_ = next_batch();
-      if (!batch_) return nullptr;
+      if (!batch_) return std::nullopt;
       row_ = 0;
     }
-    json row = json::object();
-    for (int column = 0; column < batch_->num_columns(); ++column)
-      row[batch_->column_name(column)] = value_at(*batch_->column(column), row_);
+    std::vector<TableCell> row;
+    for (int column = 0; column < batch_->num_columns(); ++column) {
+      CellValue value = value_at(*batch_->column(column), row_);
+      row.push_back({batch_->column_name(column), std::move(value.text), value.is_json});
+    }
     ++row_;
     return row;
   }
@@ -147,6 +197,7 @@ class ParquetTable final : public BatchedTable {
     pages.set_page_checksum_verification(true);
     parquet::ArrowReaderProperties batches;
     batches.set_pre_buffer(false);
+    batches.set_arrow_extensions_enabled(true);  // For JSON in a file that has no Arrow schema.
     reader_ = checked(parquet::arrow::FileReader::Make(
         arrow::system_memory_pool(), parquet::ParquetFileReader::Open(file, pages), batches));
     metadata_ = reader_->parquet_reader()->metadata();
