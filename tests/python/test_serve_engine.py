@@ -74,7 +74,8 @@ def test_each_seed_has_its_text_whatever_runs_beside_it(server):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_place(kiln, device, stream):
     endless = {"prompt": "a", "max_tokens": 99999, "temperature": 0, "stream": stream}
-    with serving(kiln, ENDLESS, "--batch", 1, "--queue", 1, "--device", device) as server:
+    flags = ["--batch", 1, "--queue", 1, "--device", device, "--precision", "fp32"]
+    with serving(kiln, ENDLESS, *flags) as server:
         links = [server.send(PLAIN, endless) for _ in range(2)]
         server.await_load(2)
         assert server.ask(PLAIN, {"prompt": "a"})[0] == 503
