@@ -115,6 +115,7 @@ int run_generate(const GenerateFlags& flags) {
     return 0;
   }
   if (!flags.out.empty()) reject("--out needs --prompts");
+  if (!flags.ignored_fields.empty()) reject("--ignore-field needs --prompts");
   if (flags.logprobs && !flags.compute.json) reject("--logprobs needs --json or --prompts");
   generate_for_prompt(flags);
   return 0;
@@ -140,6 +141,9 @@ void add_generate(Command& program) {
       "--prompts", flags->prompts,
       "JSON Lines with a prompt or messages in each. A line is printed for each, in order");
   command.exclude_each_other({"--prompt", "--prompt-file", "--prompt-ids", "--prompts"});
+  command.settings(
+      {Setting::repeated("--ignore-field", flags->ignored_fields)},
+      {{"--ignore-field", "A field of --prompts to leave out; it may be given again"}});
   command.toggle("--chat", flags->chat,
                  "The prompt is a user's turn, and only the answer is printed");
   command.text("--system", flags->system, "With --chat, the system prompt");

@@ -7,7 +7,7 @@ namespace kiln::cli {
 
 struct GenerateFlags : ModelFlags {
   std::string prompt, prompt_file, prompts, out;
-  std::vector<std::string> prompt_ids;
+  std::vector<std::string> prompt_ids, ignored_fields;
   bool chat = false;
   std::string system;
   lm::AnswerSettings answer;
@@ -27,7 +27,7 @@ class RequestMaker {
   /// The flags must outlive it.
   RequestMaker(const GenerateFlags& flags, const Tokenizer& tokenizer, const Config& config);
 
-  /// `record` is the line of --prompts, if there is one, for its template's variables.
+  /// `record` has the `chat_template_kwargs` and `enable_thinking` of a line of --prompts.
   [[nodiscard]] CompletionRequest for_chat(std::vector<Message> messages,
                                            const jinja::Value& tools = {},
                                            const jinja::Value& record = {});

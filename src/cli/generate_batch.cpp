@@ -1,9 +1,10 @@
 // `kiln generate --prompts`.
 
-#include <algorithm>
 #include <set>
 
 #include "cli/generate.h"
+#include "data/record_fields.h"
+#include "data/record_formats.h"
 #include "data/records.h"
 #include "infer/chat_request.h"
 #include "infer/request_json.h"
@@ -16,27 +17,18 @@ namespace {
 using jinja::Kind;
 using jinja::Value;
 
-constexpr std::array kChatFields{"system", "system_prompt", "tools", "chat_template_kwargs",
-                                 "enable_thinking"};
-constexpr std::array kOtherRecordFields{"prompt", "messages", "id", "n", "logprobs"};
-/// Training and other programs build a prompt from these too, so an answer without them is wrong.
-constexpr std::array kPromptParts{"input",         "context",     "instruction", "question",
-                                  "history",       "documents",   "image",       "images",
-                                  "conversations", "conversation"};
-
-/// All fields that are used or refused.
-std::vector<std::string> known_fields() {
-  std::vector<std::string> names = request_setting_names();
-  names.insert(names.end(), kChatFields.begin(), kChatFields.end());
-  names.insert(names.end(), kOtherRecordFields.begin(), kOtherRecordFields.end());
-  names.insert(names.end(), kPromptParts.begin(), kPromptParts.end());
-  return names;
+/// Removes the field of one of these names from the unread ones. Undefined if none is filled.
+Value take_field(RecordFields& fields, const FieldNames& names) {
+  const RecordFields::List filled = fields.filled(names);
+  if (filled.size() > 1) {
+    reject(R"(it has both "{}" and "{}"; --ignore-field leaves one out)", filled[0]->name,
+           filled[1]->name);
+  }
+  for (RecordField* field : fields.present(names)) field->role = FieldRole::kOther;
+  return filled.empty() ? Value() : filled[0]->value;
 }
 
-/// A table's writer gives a record all columns, and leaves those empty that it lacks.
-bool is_filled(const Value& value) { return value.is_number() || value.is_true(); }
-
-/// Turns the records of --prompts into requests.
+/// Turns the records of --prompts into requests. It knows fields by the names that training does.
 class PromptReader {
  public:
   PromptReader(const GenerateFlags& flags, const Tokenizer& tokenizer, const Config& config)
@@ -48,83 +40,74 @@ class PromptReader {
   };
 
   /// `text` is the record's JSON, whose keys keep their order for the template.
-  Line read(const ParsedJson& parsed, const std::string& text, int64_t sample) {
-    const Value record = with_known_names(jinja::parse_json(text));
+  Line read(const ParsedJson& record, const std::string& text, int64_t sample) {
+    RecordFields fields(jinja::parse_json(with_null_for_non_numbers(text)), flags_.ignored_fields);
+    CompletionRequest request = request_for_prompt(fields);
     ParsedJson settings = ParsedJson::object();
-    for (const auto& field : parsed.items()) settings[known_name(field.key())] = field.value();
+    for (RecordField* field : fields.present(setting_names_)) {
+      settings[field->key] = record.at(field->name);
+      field->role = FieldRole::kOther;
+    }
     if (whole_field(settings, "n", 1, INT32_MAX).value_or(1) != 1)
       reject("n is not read here; give --samples");
-    CompletionRequest request = request_for_prompt(record);
     request.sampler.sample = sample;
     read_request_settings(settings, maker_.defaults(), sampling_choice(flags_.answer), request);
     if (const auto likeliest = whole_field(settings, "logprobs", 0, kMostLogprobs))
       request.logprobs = likeliest;
+    for (const RecordField& field : fields.all()) {
+      if (field.role == FieldRole::kNone && !field.is_ignored && field.is_filled())
+        unused_.insert(field.name);
+    }
     return {std::move(request), Json::parse(settings.value("id", ParsedJson()).dump())};
   }
 
-  [[nodiscard]] const std::vector<std::string>& fields() const { return known_; }
-  [[nodiscard]] std::vector<std::string> unused_fields() const {
-    return {unused_.begin(), unused_.end()};
+  /// All that it uses or refuses.
+  [[nodiscard]] FieldNames fields() const {
+    return all_names({setting_names_, chat_names_, prompt_part_names_});
   }
+  [[nodiscard]] FieldNames unused_fields() const { return {unused_.begin(), unused_.end()}; }
 
  private:
-  /// The name as kiln spells it, whatever its case.
-  std::string known_name(const std::string& name) {
-    const auto found = std::ranges::find_if(
-        known_, [&](const std::string& known) { return is_same_name(name, known); });
-    if (found == known_.end()) unused_.insert(name);
-    return found == known_.end() ? name : *found;
-  }
-
-  Value with_known_names(const Value& record) {
-    std::vector<Value> names;
-    for (const Value& name : record.keys()) names.emplace_back(known_name(name.bytes()));
-    Value renamed = Value::dict(names, record.items());
-    if (renamed.keys().size() < names.size()) reject("two of its fields differ only in case");
-    return renamed;
-  }
-
-  static void reject_prompt_parts(const Value& record) {
-    for (const char* name : kPromptParts) {
-      const Value part = record[name];
-      const bool is_in_prompt = part.is(Kind::kString) &&
-                                record["prompt"].bytes().find(part.bytes()) != std::string::npos;
-      if (is_filled(part) && !is_in_prompt) {
-        reject(R"(the model would not see "{}"; put it into "prompt" or "messages", or rename it)",
-               name);
-      }
-    }
-  }
-
-  CompletionRequest request_for_prompt(const Value& record) {
-    const Value prompt = record["prompt"];
-    const bool has_prompt = prompt.is(Kind::kString) || prompt.is_list();
-    if (has_prompt == !record["messages"].is_null())
+  CompletionRequest request_for_prompt(RecordFields& fields) {
+    const RecordFields::List prompts = fields.present({"prompt"});
+    const Value prompt = prompts.empty() ? Value() : prompts[0]->value;
+    std::ignore = take_field(fields, {"prompt"});
+    Value messages = take_field(fields, usual_fields::messages);
+    if (messages.is_null() ? !prompt.is(Kind::kString) && !prompt.is_list() : prompt.is_true())
       reject(R"(expected either a string in "prompt" or a list in "messages")");
-    reject_prompt_parts(record);
-    if (prompt.is(Kind::kString) && !flags_.chat) {
-      for (const char* name : kChatFields) {
-        if (is_filled(record[name])) reject(R"("{}" is part of a chat, and needs --chat)", name);
-      }
+    for (RecordField* part : fields.filled(prompt_part_names_)) {
+      if (prompt.is(Kind::kString) && repeats(prompt.bytes(), part->value))
+        part->role = FieldRole::kOther;
+    }
+    fields.refuse(prompt_part_names_, "is not part of its prompt, so the model would not see it");
+    if (messages.is_null() && prompt.is(Kind::kString) && !flags_.chat) {
+      fields.refuse(chat_names_, "is part of a chat, and needs --chat");
       return maker_.for_text(prompt.bytes());
     }
-    Value messages = has_prompt ? prompt : record["messages"];
-    if (prompt.is(Kind::kString))
-      messages =
-          Value::list({Value::dict({Value("role"), Value("content")}, {Value("user"), prompt})});
-    if (is_filled(record["system"]) && is_filled(record["system_prompt"]))
-      reject(R"(it has both "system" and "system_prompt")");
-    std::vector<Message> chat =
-        read_chat(messages, record[is_filled(record["system"]) ? "system" : "system_prompt"]);
+    if (messages.is_null()) {
+      const Value turn = Value::dict({Value("role"), Value("content")}, {Value("user"), prompt});
+      messages = prompt.is_list() ? prompt : Value::list({turn});
+    }
+    std::vector<Message> chat = read_chat(messages, take_field(fields, usual_fields::system));
     if (chat.back().role == "assistant")
       reject(
           "its last message is the assistant's already; kiln eval --exact-match scores such chats");
-    return maker_.for_chat(std::move(chat), read_tools(record["tools"]), record);
+    const Value kwargs = Value::dict(
+        {Value("chat_template_kwargs"), Value("enable_thinking")},
+        {take_field(fields, usual_fields::variables), take_field(fields, {"enable_thinking"})});
+    return maker_.for_chat(std::move(chat), read_tools(take_field(fields, usual_fields::tools)),
+                           kwargs);
   }
 
   const GenerateFlags& flags_;
   RequestMaker maker_;
-  std::vector<std::string> known_ = known_fields();
+  FieldNames setting_names_ = all_names({request_setting_names(), {"id", "n", "logprobs"}});
+  FieldNames chat_names_ = all_names(
+      {usual_fields::system, usual_fields::tools, usual_fields::variables, {"enable_thinking"}});
+  /// Training builds a prompt from these too, or refuses them, so an answer without them is wrong.
+  FieldNames prompt_part_names_ =
+      all_names({usual_fields::prompt, usual_fields::other_prompts, usual_fields::input,
+                 usual_fields::history, usual_fields::material, usual_fields::media});
   std::set<std::string> unused_;
 };
 
@@ -148,7 +131,8 @@ PromptFile read_prompt_file(const GenerateFlags& flags, const Tokenizer& tokeniz
   PromptReader reader(flags, tokenizer, config);
   Notices notices;
   const DataFile file =
-      open_data_file(flags.prompts, {TextFormat::kJson}, reader.fields(), notices);
+      open_data_file(flags.prompts, {TextFormat::kJson},
+                     all_names({{"prompt"}, usual_fields::messages}), notices, reader.fields());
   PromptFile all;
   while (const std::optional<RecordBatch> batch = file.records->next()) {
     auto raw = batch->records.begin();

@@ -1,6 +1,7 @@
 """What a prompt becomes, and how its answer is drawn and written, where the user does not say."""
 
 import json
+import math
 import os
 import resource
 import shutil
@@ -183,7 +184,7 @@ def test_a_records_fields_reach_the_prompt(kiln, plain_model, answers):
         ({"Prompt": "a", "System_Prompt": "S"}, f"system:S{end}user:a{end}assistant:calm"),
         ({"prompt": chat("a")["messages"]}, f"system:flag{end}user:a{end}assistant:calm"),
         (
-            chat("a", system="S") | {"tools": tools, "input": "", "enable_thinking": False},
+            chat("a", system="S") | {"tools": tools, "input": math.nan, "enable_thinking": False},
             f"{json.dumps(tools)}system:S{end}user:a{end}assistant:(quick)calm",
         ),
         (
@@ -210,6 +211,10 @@ def test_a_records_fields_reach_the_prompt(kiln, plain_model, answers):
 )
 def test_a_field_that_the_prompt_would_lose_is_refused(answers, record, phrase):
     assert phrase in answers([record], status=2).stderr
+    (first, value), (last, _) = record.items()
+    flags = ["--max-tokens", 2]
+    ignoring = answers([record], *flags, "--ignore-field", last)
+    assert (ignoring.stdout, ignoring.stderr) == (answers([{first: value}], *flags).stdout, "")
 
 
 def test_answers_that_cannot_be_written_fail_the_command(kiln, plain_model, answers, tmp_path):
