@@ -30,7 +30,7 @@ def taught_model(kiln):
     chats = [chat(*pair) for pair in ANSWERS.items()] + [chat("Fire?", "At dawn.", "Clay?", "Hot.")]
     flags = ["--data", write_json_lines(folder / "chats.jsonl", chats), "--out", folder / "run"]
     flags += ["--steps", 150, "--lr", 0.005, "--seq", 256, "--sample-tokens", 0, "--device", "cpu"]
-    return Path(kiln.json("train", "--model", SHAPE, *flags)["model"])
+    return Path(kiln.json("train", "--model", SHAPE, *flags, "--warmup", 7)["model"])
 
 
 class Server:
