@@ -30,16 +30,16 @@ serve::AccessPolicy access_policy(const ServeFlags& flags, bool has_key_flag) {
 }
 
 int run_serve(const ServeFlags& flags, bool has_key_flag) {
-  constexpr float kOpenAiTemperature = 1;
   const serve::AccessPolicy access = access_policy(flags, has_key_flag);
   ModelSource model(flags.model, flags.base);
   const Tokenizer tokenizer = flags.text.tokenizer_for(model, TokenizerUse::kEncoding);
-  serve::ServedModel served{.name = flags.model,
-                            .tokenizer = tokenizer,
-                            .sampling = checked_sampling_defaults(tokenizer, kOpenAiTemperature,
-                                                                  flags.ignore_generation_config),
-                            .special_tokens = !flags.no_special_tokens,
-                            .chat_template_kwargs = flags.chat_template_kwargs};
+  serve::ServedModel served{
+      .name = flags.model,
+      .tokenizer = tokenizer,
+      .sampling = checked_sampling_defaults(tokenizer, serve::kOpenAiTemperature,
+                                            flags.ignore_generation_config),
+      .special_tokens = !flags.no_special_tokens,
+      .chat_template_kwargs = flags.chat_template_kwargs};
   if (!flags.chat_template.empty() || !flags.chat_template_kwargs.empty() ||
       !tokenizer.chat_templates().empty())
     served.chat = flags.open_chat_template(tokenizer);

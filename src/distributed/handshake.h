@@ -25,7 +25,7 @@ struct Hello {
 /// The secret that all ranks of a job must have. Only a job on loopback may have an empty one.
 class JobSecret {
  public:
-  explicit JobSecret(std::string secret) : secret_(std::move(secret)) {}
+  explicit JobSecret(std::string secret = {}) : secret_(std::move(secret)) {}
 
   /// The proof that goes in a hello (`kHello`), or in the welcome that answers it (`kWelcome`).
   [[nodiscard]] Proof prove(Message::Kind kind, const Nonce& challenge, Hello hello) const;

@@ -10,11 +10,14 @@ namespace kiln::serve {
 
 enum class Route : uint8_t { kCompletions, kChat };
 
+/// The temperature of a request that has none, for a model that names none.
+inline constexpr float kOpenAiTemperature = 1;
+
 /// What turns a request's text into tokens. Threads may share it.
 struct ServedModel {
   std::string name;
   Tokenizer tokenizer;
-  SamplingDefaults sampling;
+  SamplingDefaults sampling{kOpenAiTemperature};
   bool special_tokens = true;  ///< A plain prompt that spells a special token gets that token.
   std::optional<ChatTemplate> chat{};
   std::string chat_template_kwargs{};  ///< As JSON. A request's own come on top of these.
