@@ -195,8 +195,13 @@ class Expansion {
       return is_data_set_metadata(file) || (has_tables && file.filename() == "README.md");
     });
     const auto is_bin = [](const Path& file) { return file.extension() == ".bin"; };
-    if (has(".bin") && !std::all_of(files_.begin(), files_.end(), is_bin))
-      notice_once(fmt::format("{} has token shards as well as text", pattern));
+    // A run that began under older rules goes on with the files that it had.
+    if (rules_ == DataRules::kLatest && has(".bin") && !std::ranges::all_of(files_, is_bin)) {
+      reject(
+          "{} has token shards as well as text, which may be the same text twice; give a glob "
+          "for one kind, such as '*.bin', or one for each",
+          pattern);
+    }
   }
 
   DataRules rules_;

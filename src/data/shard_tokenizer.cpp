@@ -1,7 +1,6 @@
 #include "data/shard_tokenizer.h"
 
 #include "core/check.h"
-#include "system/log.h"
 
 namespace kiln {
 namespace {
@@ -48,7 +47,8 @@ std::optional<Tokenizer> tokenizer_beside(const Path& shard, const TokenizerMark
   return std::nullopt;
 }
 
-void check_tokenizer_of(const std::vector<Path>& shards, const Tokenizer& tokenizer) {
+void check_tokenizer_of(const std::vector<Path>& shards, const Tokenizer& tokenizer,
+                        DataRules rules) {
   std::optional<std::pair<Path, TokenizerMark>> checked;
   for (const Path& shard : shards) {
     const std::optional<TokenizerMark> mark = tokenizer_mark_of(MappedFile(shard));
@@ -63,11 +63,13 @@ void check_tokenizer_of(const std::vector<Path>& shards, const Tokenizer& tokeni
       reject("{} was made with the tokenizer {}, and {} with another, {}", checked->first.string(),
              checked->second.name, shard.string(), mark->name);
     }
-    if (!tokenizer.has_token_bytes() && mark->vocab != tokenizer.vocab()) {
-      notice_once(
-          fmt::format("{} was made with the tokenizer {} ({} tokens), and the model has none "
-                      "to compare it with",
-                      shard.string(), mark->name, mark->vocab));
+    // A run that began under older rules goes on with the shards that it had.
+    if (!tokenizer.has_token_bytes() && mark->vocab != tokenizer.vocab() &&
+        rules == DataRules::kLatest) {
+      reject(
+          "{} was made with the tokenizer {} ({} tokens), and the model has {} tokens and no "
+          "tokenizer to compare it with; --tokenizer names the model's",
+          shard.string(), mark->name, mark->vocab, tokenizer.vocab());
     }
     checked = {shard, *mark};
   }

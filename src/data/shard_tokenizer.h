@@ -21,6 +21,7 @@ void save_beside(const Path& shard, const Tokenizer& tokenizer, const TokenizerM
                                                         const TokenizerMark& mark);
 
 /// Rejects shards that another tokenizer has made, or that were not all made by the same one.
-void check_tokenizer_of(const std::vector<Path>& shards, const Tokenizer& tokenizer);
+void check_tokenizer_of(const std::vector<Path>& shards, const Tokenizer& tokenizer,
+                        DataRules rules);
 
 }  // namespace kiln

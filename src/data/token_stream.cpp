@@ -32,7 +32,7 @@ TokenStream::TokenStream(const std::vector<Path>& files, const Tokenizer& tokeni
     stores.push_back(is_shard(path) ? read_shard(MappedFile(path), options) : nullptr);
     (stores.back() ? shards : texts).push_back(path);
   }
-  check_tokenizer_of(shards, tokenizer);
+  check_tokenizer_of(shards, tokenizer, options.rules);
   const EncodedText text =
       texts.empty() ? EncodedText() : encode_or_reuse(texts, tokenizer, options);
   auto count = text.counts.begin();

@@ -148,3 +148,17 @@ def test_a_folder_is_validated_on_all_over(kiln, tmp_path):
     found = kiln.json("train", *TINY, *flags, cwd=tmp_path)["val_loss"]
     flags = ["--model", "run", "--data", "ends.bin", "--device", "cpu"]
     assert found == kiln.json("eval", *flags, cwd=tmp_path)["loss"]
+
+
+def test_shards_beside_their_text_or_for_an_unknown_vocabulary_need_a_decision(kiln, tmp_path):
+    def run(*args, status=0):
+        return kiln.run(*args, cwd=tmp_path, status=status).stderr
+
+    write(tmp_path, {"d/a.txt": PROSE[:40]})
+    run("tokenize", "d", "--tokenizer", "bytes", "--out", "d/a.bin")
+    shape = "layers=1,heads=1,channels=8,context=16,vocab=50257"
+    run("convert", "--model", shape, "--to", "llmc-bf16", "--out", "m.bin")
+    score = ["eval", "--model", "m.bin", "--device", "cpu", "--data"]
+    assert "shards as well as text" in run(*score, "d", status=2)
+    assert "--tokenizer names" in run(*score, "d/*.bin", status=2)
+    run(*score, "d/*.bin", "d/*.txt", "--tokenizer", "bytes")
