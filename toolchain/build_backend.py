@@ -11,31 +11,43 @@ from pathlib import Path
 
 from cuda_toolkit import cuda_major_for_wheel, wants_all_cards
 from fetch import fetch
-from scikit_build_core.build import build_sdist, prepare_metadata_for_build_wheel
-from scikit_build_core.build import build_wheel as build_with_cmake
-
-__all__ = ["build_sdist", "build_wheel", "prepare_metadata_for_build_wheel"]
+from scikit_build_core import build
 
 PLATFORM = "manylinux_2_35_x86_64"  # Ubuntu 22.04's glibc and libstdc++.
 NVIDIA_LIBRARIES = ["libcublasLt.so.*", "libcudnn.so.*", "libnvrtc.so.*"]
 
 
-def build_wheel(
-    wheel_directory: str,
-    config_settings: dict[str, list[str] | str] | None = None,
-    metadata_directory: str | None = None,
+Settings = dict[str, list[str] | str] | None
+
+build_sdist = build.build_sdist
+
+
+def use_pinned_cmake() -> None:
+    cmake = fetch("cmake") / "cmake/data/bin"
+    os.environ["CMAKE_EXECUTABLE"] = str(cmake / "cmake")
+    os.environ["PATH"] = f"{cmake}:{fetch('ninja')}/bin:{os.environ['PATH']}"
+
+
+def prepare_metadata_for_build_wheel(
+    metadata_directory: str, config_settings: Settings = None
 ) -> str:
+    use_pinned_cmake()
+    return str(build.prepare_metadata_for_build_wheel(metadata_directory, config_settings))
+
+
+def build_wheel(
+    wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None
+) -> str:
+    use_pinned_cmake()
     compiler, libraries = fetch("wheel-compiler"), fetch("wheel-libraries")
-    tools = [fetch("cmake") / "cmake/data/bin", fetch("ninja") / "bin", compiler / "bin"]
-    os.environ["PATH"] = os.pathsep.join([*map(str, tools), os.environ["PATH"]])
-    os.environ["CMAKE_EXECUTABLE"] = str(tools[0] / "cmake")
+    os.environ["PATH"] = f"{compiler}/bin:{os.environ['PATH']}"
     # An active conda environment sets these, and would bring in its own headers and libraries.
     for name in ("CMAKE_ARGS", "CMAKE_PREFIX_PATH", "CPPFLAGS", "CXXFLAGS", "LDFLAGS", "CPATH"):
         os.environ.pop(name, None)
     definitions = cmake_definitions(compiler, libraries)
     settings = {f"cmake.define.{name}": str(value) for name, value in definitions.items()}
     with tempfile.TemporaryDirectory() as scratch:
-        name = build_with_cmake(scratch, settings | (config_settings or {}), metadata_directory)
+        name = build.build_wheel(scratch, settings | (config_settings or {}), metadata_directory)
         os.environ["AUDITWHEEL_LD_LIBRARY_PATH"] = f"{libraries}/lib:{compiler}/lib"
         repair = [sys.executable, "-m", "auditwheel", "repair", "--plat", PLATFORM, "--only-plat"]
         repair += [f"--exclude={pattern}" for pattern in NVIDIA_LIBRARIES]
