@@ -52,7 +52,7 @@ void declare_run(Command& command, TrainFlags& flags) {
       {{"--lr",
         "The peak rate. Default: 6e-4, or 5e-5 for trained weights. With --lora, up to 1e-3 by the "
         "model's width. A k preset has its own, and its own optimizer and step"},
-       {"--warmup", "Steps. Default: 5% of --steps"},
+       {"--warmup", "Steps. Default: 5% of --steps, or up to 250 for AdamW from scratch"},
        {"--schedule", "What follows the warm-up"},
        {"--final-lr-fraction", "Where the decay ends, as a share of --lr"},
        {"--muon-lr-factor",

@@ -4,18 +4,6 @@
 #include "train/preset_defaults.h"
 
 namespace kiln {
-namespace {
-
-/// Early on, AdamW's estimate of each gradient's size is poor for some hundreds of steps, however
-/// long the run is. A run of under 100 steps is taken for a trial.
-void advise_on_warmup(const Schedule& schedule) {
-  const int64_t enough = std::min<int64_t>(250, 2 * schedule.steps / 5);
-  if (schedule.steps < 100 || schedule.warmup >= enough) return;
-  notice_once(fmt::format(
-      "the default warm-up of {} steps is short for AdamW from scratch; --warmup {} often ends at "
-      "a lower loss",
-      schedule.warmup, enough));
-}
 
 void advise_on_preset(const RunPlan& plan) {
   const Config& config = plan.model.config();
@@ -34,14 +22,6 @@ void advise_on_preset(const RunPlan& plan) {
         static_cast<double>(plan.schedule.steps) / static_cast<double>(plan.steps_per_epoch),
         kMostUsefulEpochs));
   }
-}
-
-}  // namespace
-
-void advise_on(const RunPlan& plan, bool chose_warmup) {
-  if (!plan.model.is_fresh() || plan.model.config().lora || plan.directory.resumed()) return;
-  if (plan.starts_preset) advise_on_preset(plan);
-  if (!chose_warmup && !plan.step.muon) advise_on_warmup(plan.schedule);
 }
 
 }  // namespace kiln

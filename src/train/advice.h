@@ -4,7 +4,7 @@
 
 namespace kiln {
 
-/// Prints a notice for each setting that will likely waste a run from scratch.
-void advise_on(const RunPlan& plan, bool chose_warmup);
+/// Prints a notice for each setting that will likely waste a new run of a k preset.
+void advise_on_preset(const RunPlan& plan);
 
 }  // namespace kiln

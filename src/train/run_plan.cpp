@@ -44,11 +44,10 @@ TrainSettings agreed_settings(const TrainSettings& requested, const RunDirectory
 }
 
 ModelSource open_model(const TrainSettings& settings, const RunDirectory& directory) {
+  if (settings.lora.rank && !chosen_names(settings).contains("--model"))
+    reject("--lora needs a --model to adapt");
   // The smallest preset stands in, until the data and the device are known.
-  if (leaves_size_open(settings)) {
-    if (settings.lora.rank) reject("--lora needs a --model to adapt");
-    return ModelSource::of_k_preset(kLeastDepth, kGpt2Vocab);
-  }
+  if (leaves_size_open(settings)) return ModelSource::of_k_preset(kLeastDepth, kGpt2Vocab);
   const std::string spec = directory.model_to_open(settings.model);
   ModelSource model(spec, spec == settings.model ? settings.base : "");
   const auto& resumed = directory.resumed();
@@ -95,10 +94,20 @@ double default_rate(const Config& config, bool fine_tuning) {
   return fine_tuning ? 5e-5 : 6e-4;
 }
 
+/// From scratch, AdamW's estimate of each gradient's size is poor for some hundreds of steps,
+/// however long the run is. A run of under 100 steps is taken for a trial.
+int64_t default_warmup(int64_t steps, bool is_adamw_from_scratch) {
+  if (!is_adamw_from_scratch || steps < 100) return steps / 20;
+  return std::max(steps / 20, std::min<int64_t>(250, 2 * steps / 5));
+}
+
 Schedule schedule_for(const TrainSettings& settings, const Config& config, bool fine_tuning) {
   const int64_t steps = settings.steps.value_or(1);
+  const bool is_adamw_from_scratch =
+      !fine_tuning && !config.lora && settings.optimizer == OptimizerChoice::kAdamW;
   return {settings.schedule, settings.lr.value_or(default_rate(config, fine_tuning)),
-          settings.final_lr_fraction, settings.warmup.value_or(steps / 20), steps};
+          settings.final_lr_fraction,
+          settings.warmup.value_or(default_warmup(steps, is_adamw_from_scratch)), steps};
 }
 
 /// An adapter's base is drawn again whenever it is loaded, and always in the usual way.
@@ -227,7 +236,6 @@ RunPlan::RunPlan(const TrainSettings& requested, distributed::ProcessGroup proce
       starts_preset(model.is_k_preset() && !directory.resumed() && !settings.lora.rank),
       data(open_run_data(settings, model, directory.resumed())) {
   const bool fine_tuning = !model.is_fresh();
-  const bool chose_warmup = settings.warmup.has_value();
   check_init(settings, model);
   if (starts_preset) settings = with_preset_defaults(settings);
   settings.lora.apply_to(model);
@@ -271,7 +279,7 @@ RunPlan::RunPlan(const TrainSettings& requested, distributed::ProcessGroup proce
     schedule.rewarm = rewarm_for(schedule, *resumed);
   stored = stored_settings(*this);
   check_changes(*this);
-  advise_on(*this, chose_warmup);
+  if (starts_preset) advise_on_preset(*this);
 }
 
 Tokenizer RunPlan::saved_tokenizer() const {

@@ -73,8 +73,10 @@ def test_a_preset_learns_and_opens_in_transformers(kiln, train, texts, documents
     assert result["val_loss"] == loss_with_documents_apart(model, texts)
 
     evaluate = ["eval", "--model", result["model"], "--data", documents, "--seq", SEQ, *exact]
-    assert kiln.json(*evaluate, "--document-mask", "on")["loss"] == result["val_loss"]
-    assert kiln.json(*evaluate)["loss"] != loss_with_documents_apart(model, texts)
+    assert kiln.json(*evaluate)["loss"] == result["val_loss"]
+    assert kiln.json(*evaluate, "--document-mask", "off")["loss"] != loss_with_documents_apart(
+        model, texts
+    )
 
 
 @pytest.mark.heavy
@@ -157,11 +159,13 @@ def test_a_presets_decay_falls_with_the_sum_of_its_rates(kiln, train, lr, decay,
 
 
 @pytest.mark.heavy
-def test_k12_has_at_most_30_percent_more_parameters_than_gpt2_and_d12_is_as_it_was(kiln):
+def test_k12_has_at_most_30_percent_more_parameters_than_gpt2_and_d12_keeps_the_usual_defaults(
+    kiln,
+):
     flags = ["train", "--data", FIXTURES / "run_v1" / "metrics.jsonl", "--format", "text"]
     flags += ["--tokenizer", "bytes", "--dry-run", "--steps", 200, "--device", "cpu"]
     d12, k12 = (kiln.json(*flags, "--model", model) for model in ("d12", "k12"))
-    assert (d12["parameters"], d12["lr"], d12["warmup"], d12["batch"]) == (124439808, 6e-4, 10, 4)
+    assert (d12["parameters"], d12["lr"], d12["warmup"], d12["batch"]) == (124439808, 6e-4, 80, 4)
     with_gpt2_tokens = k12["parameters"] + 2 * 768 * (50257 - 257)
     assert with_gpt2_tokens <= 1.3 * d12["parameters"]
 
@@ -274,6 +278,7 @@ TINY = ["--model", "layers=1,heads=1,channels=64,context=32"]
         (["--tokens", 100, "--minutes", 1], "--tokens and --minutes exclude each other"),
         (["--tokens", 100, "--steps", 1], "--steps and --tokens exclude each other"),
         (["--tokens", 100, "--lora", 4], "--lora needs a --model"),
+        (["--lora", 4], "--lora needs a --model"),
         (["--minutes", 0], "--minutes"),
         ([*TINY, "--head-lr-factor", 2], "head is its embedding"),
         ([*TINY, "--lora", 4, "--embedding-lr-factor", 2], "need --train-embeddings"),
@@ -288,12 +293,22 @@ def test_what_cannot_be_honoured_is_refused(kiln, documents, flags, cause, tmp_p
 
 
 @pytest.mark.parametrize(
+    ("flags", "warmup"),
+    [
+        (["--steps", 99], 4),
+        (["--steps", 611], 244),
+        (["--steps", 1000], 250),
+        (["--steps", 6000], 300),
+        (["--steps", 611, "--optimizer", "muon"], 30),
+    ],
+)
+def test_adamw_from_scratch_warms_up_for_longer(kiln, train, flags, warmup):
+    assert kiln.json(*train, *TINY, *flags, "--dry-run")["warmup"] == warmup
+
+
+@pytest.mark.parametrize(
     ("flags", "notice", "is_given"),
     [
-        ([*TINY, "--steps", 611], "--warmup 244", True),
-        ([*TINY, "--steps", 611, "--warmup", 30], "--warmup", False),
-        ([*TINY, "--steps", 611, "--optimizer", "muon"], "--warmup", False),
-        ([*TINY, "--steps", 5000], "--warmup", False),
         (["--model", "k2", "--batch", 1, "--epochs", 5], "5.0 passes", True),
         (["--model", "k2"], "passes", False),
     ],
