@@ -156,6 +156,13 @@ TrainSettings resumed_settings(const TrainSettings& requested, const RunDirector
   stored["--model"] = {model_of(*resumed)};
   stored.erase("--tokenizer");
   TrainSettings settings = merged_with(requested, stored);
+  // A command that is repeated must get the same tokenizer as one that leaves the flag out.
+  if (const auto first = resumed->settings.flags.find("--tokenizer");
+      first != resumed->settings.flags.end() &&
+      first->second == std::vector{settings.text.tokenizer}) {
+    settings.text.tokenizer.clear();
+    settings.given.erase("--tokenizer");
+  }
   if (settings.compute.tuning.empty()) {
     settings.compute.tuning = resumed->folder.parent_path() / kTuningName;
     settings.compute.tuning_is_optional = true;

@@ -152,6 +152,13 @@ void add_examples(const TrainSettings& settings, const RunSources& sources, Mode
   const RunExamples& examples = data.examples.emplace(
       open_run_examples(settings, sources, data.tokenizer, model.config(), reading));
   const Tokenizer& for_chats = examples.train.tokenizer;
+  if (resumed && std::ranges::max(examples.train.ids) >= resumed->snapshot.config().vocab) {
+    reject(
+        "cannot resume from {}: its data now reads as chats, with tokens that its model lacks. If "
+        "the run trained on a field of text, --text-field NAME goes on with that; to train on the "
+        "chats, start a new run with this checkpoint as --model",
+        resumed->folder.string());
+  }
   data.gets_template =
       data.tokenizer.chat_templates().empty() && !for_chats.chat_templates().empty();
   if (model.is_fresh()) model.grow_vocab(for_chats.vocab());

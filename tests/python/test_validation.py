@@ -186,6 +186,12 @@ def test_only_a_run_of_an_older_reading_goes_on_with_other_tokens(kiln, tmp_path
     assert "its data was" in resume("run_v1", status=2)
 
 
+def test_a_run_on_text_cannot_go_on_with_tokens_that_it_lacks(kiln, tmp_path):
+    kiln.run(*train(FIXTURES / "words.txt", "--seq", 32, "--steps", 1, "--out", tmp_path))
+    flags = ["--resume", "--out", tmp_path, "--data", FIXTURES / "chats.jsonl"]
+    assert "--text-field" in kiln.run("train", *flags, status=2).stderr
+
+
 def test_a_model_keeps_its_document_mask(kiln, tmp_path):
     data = write_json_lines(tmp_path / "a.jsonl", [{"text": f"{i} and {i}"} for i in range(60)])
 
