@@ -48,12 +48,6 @@ std::vector<Example> ChatTemplate::examples(const std::vector<Message>& messages
                      train_on);
 }
 
-Example ChatTemplate::example(const std::vector<Message>& messages, const jinja::Value& tools,
-                              TrainOn train_on) {
-  const std::vector<Example> all = examples(messages, tools, {}, train_on);
-  return all.empty() ? Example() : all.back();
-}
-
 bool ChatTemplate::writes_tools() const { return shared_->renderer.writes_tools(); }
 
 int32_t ChatTemplate::end_of_turn() const {

@@ -29,8 +29,6 @@ class ChatTemplate {
   [[nodiscard]] std::vector<Example> examples(const std::vector<Message>& messages,
                                               const jinja::Value& tools,
                                               const jinja::Value& variables, TrainOn train_on);
-  [[nodiscard]] Example example(const std::vector<Message>& messages, const jinja::Value& tools,
-                                TrainOn train_on);
 
   /// Whether the template has a place for tools. If not, a chat that has some is rejected.
   [[nodiscard]] bool writes_tools() const;

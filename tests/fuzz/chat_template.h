@@ -18,7 +18,8 @@ inline constexpr std::string_view kSampleTemplate =
   {%- elif ns.last < -0.5 %}{{ raise_exception({'a': none}.get('a')) }}{% endif %}
   {%- set ns.seen = ns.seen + m.tool_calls | selectattr('id') | map(attribute='id') | list %}
   {%- set text %}{{ m['content'].split('</think>')[-1].lstrip(' ') | upper }}{% endset %}
-  {{- m.role + ': ' + text | trim + eos_token if range(3)[1] // 1 else '' }}
+  {%- set calls = m.tool_calls | tojson if m.tool_calls else '' %}
+  {{- m.role + ': ' + text | trim + calls + eos_token if range(3)[1] // 1 else '' }}
 {% endfor %}
 {% if add_generation_prompt %}assistant: {% endif %})";
 
@@ -30,9 +31,10 @@ inline void use_chat_template(const Path& file) {
                  {"role": "assistant", "content": "a</think> b", "tool_calls": [{"name": "f"}]},
                  {"role": "tool", "content": "3"}, {"role": "assistant", "content": "世界"}]})");
   ChatTemplate chat_template(tokenizer, file, "2025-01-31");
-  const Example example =
-      chat_template.example(read_messages(chat["messages"]), chat["tools"], TrainOn::kAssistant);
-  if (example.ids.size() != example.scored.size()) throw std::logic_error("the mask is off");
+  for (const Example& example : chat_template.examples(read_messages(chat["messages"]),
+                                                       chat["tools"], {}, TrainOn::kAssistant)) {
+    if (example.ids.size() != example.scored.size()) throw std::logic_error("the mask is off");
+  }
 }
 
 }  // namespace kiln::test
