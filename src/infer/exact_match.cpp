@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/check.h"
+#include "infer/sampling_defaults.h"
 #include "system/status_line.h"
 #include "tokenizer/jinja/builtins.h"
 
@@ -11,6 +12,8 @@ namespace kiln {
 Score score_exact_match(const Compute& compute, const ModelSource& model, const Examples& examples,
                         const BatchLimits& limits) {
   const Tokenizer& tokenizer = examples.tokenizer;
+  // As `generate --temperature 0` does, this keeps the model's own repetition penalty.
+  const SamplerSettings greedy = SamplingDefaults(tokenizer, 0).resolve({.temperature = 0});
   std::vector<CompletionRequest> requests;
   std::vector<std::string> answers;
   for (int64_t i = 0; i < examples.size(); ++i) {
@@ -25,7 +28,7 @@ Score score_exact_match(const Compute& compute, const ModelSource& model, const 
     // The same text may be spelled with more tokens.
     requests.push_back({{ids.begin(), ids.begin() + start},
                         2 * (end - start) + 8,
-                        {Sampling{0}},
+                        greedy,
                         tokenizer.stop_tokens()});
     Completion expected(tokenizer, requests.back());
     for (int64_t t = start; t < end; ++t) expected.add({ids[t]});
