@@ -73,7 +73,10 @@ def test_smollm2s_ids(kiln, smollm2, tmp_path):
     flags = ["--tokenizer", smollm2, "--special-tokens", "--out", tmp_path / "out.bin"]
     assert 'no token for "\\x04"' in kiln.run("tokenize", path, *flags).stderr
     rows = Tokenizer.from_file(str(smollm2)).encode_batch_fast(texts)
-    assert read_shard(tmp_path / "out.bin") == [id for row in rows for id in (2, *row.ids)]
+    expected = []
+    for row in rows:
+        expected += [2] * (expected[-1:] != [2]) + row.ids
+    assert read_shard(tmp_path / "out.bin") == expected
 
 
 @pytest.mark.heavy
