@@ -7,8 +7,11 @@
 #include "system/log.h"
 
 namespace kiln {
+namespace {
 
 namespace fs = std::filesystem;
+
+}  // namespace
 
 std::string checksum_line(const Path& file) {
   constexpr std::size_t kPiece = 4 << 20;
@@ -39,14 +42,14 @@ std::map<std::string, std::string> read_checksums(const Path& folder) {
 }
 
 void remove_listed_files(const Path& folder) {
-  const std::optional<FileStatus> list = status_of(folder / kChecksumsName);
-  if (!list || !list->is_regular || fs::is_symlink(folder)) return;
+  const FileStatus list = status_of(folder / kChecksumsName).value_or(FileStatus());
+  if (!list.is_regular || fs::is_symlink(folder)) return;
   const std::map<std::string, std::string> lines = read_checksums(folder);
   const auto is_own = [&](const Path& file) {
     const auto line = lines.find(file.filename());
     if (line == lines.end() || !fs::is_regular_file(fs::symlink_status(file))) return false;
     // The list was written last, so only a file that has been touched since needs to be read.
-    return status_of(file).value_or(FileStatus()).changed <= list->changed ||
+    return status_of(file).value_or(FileStatus()).changed <= list.changed ||
            checksum_line(file) == line->second;
   };
   std::vector<Path> own;

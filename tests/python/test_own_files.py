@@ -1,6 +1,7 @@
 """kiln removes or replaces only what it wrote, and each output appears whole or not at all."""
 
 import fcntl
+import itertools
 import json
 import os
 import resource
@@ -24,7 +25,7 @@ def names(folder, pattern="*"):
 
 
 def steps(run):
-    return [int(name[5:]) for name in names(run, "step_*")]
+    return [int(name[5:]) for name in names(run, "step_????????")]
 
 
 def contents(folder):
@@ -158,24 +159,26 @@ def test_the_newest_and_the_best_model_open_while_the_run_replaces_them(kiln, tm
         try:
             for pattern in ("step_????????", "best_????????"):
                 wait_for(process, tmp_path, pattern)
-            for model in [tmp_path, tmp_path / "best"] * 15:
+            for tries, model in enumerate(itertools.cycle([tmp_path, tmp_path / "best"])):
+                assert process.poll() is None
+                if tries >= 30 and max(steps(tmp_path)) > 30:
+                    break
                 done = kiln.run("generate", "--model", model, "--prompt", "a", "--max-tokens", 1)
                 assert "passing over" not in done.stderr
         finally:
             process.kill()
-    assert metrics_of(tmp_path)[-1]["step"] > 30
 
 
 def test_a_best_model_that_cannot_be_written_fails_the_run_at_its_end(kiln, tmp_path):
+    """A best model with no checksums is not removed, and so is in the way."""
+    old = shutil.copytree(FIXTURES / "run_best_v1" / "best_00000002", tmp_path / "best_00000002")
+    (old / "checksums.txt").unlink()
+    before = contents(old)
     # With a rate of 0, the first validation stays the best.
-    flags = ["--lr", 0, "--steps", 400, "--val-every", 399, "--out", tmp_path]
-    with kiln.start("train", *TINY, *DATA, *flags) as process:
-        wait_for(process, tmp_path, "run.json")
-        (tmp_path / "best_00000399").write_text("mine")
-        assert "the best model, of step 399, was not saved" in process.communicate()[1]
-    assert process.returncode == 1
-    assert steps(tmp_path) == [400]
-    assert (tmp_path / "best_00000399").read_text() == "mine"
+    done = train(kiln, tmp_path, "--lr", 0, "--steps", 3, "--val-every", 2, status=1)
+    assert "the best model, of step 2, was not saved" in done.stderr.splitlines()[-1]
+    assert steps(tmp_path) == [3]
+    assert contents(old) == before
 
 
 @pytest.mark.parametrize(
