@@ -25,7 +25,18 @@ def train(kiln, tmp_path_factory):
 
     def run(out, *more, **options):
         flags = ["--model", MODEL, "--data", folder / 'a "b" #1, é.txt', "--val", run.val]
-        flags += ["--steps", 100, "--lr", 0.01, "--val-every", 10, "--save-every", 10]
+        flags += [
+            "--steps",
+            100,
+            "--lr",
+            0.01,
+            "--warmup",
+            5,
+            "--val-every",
+            10,
+            "--save-every",
+            10,
+        ]
         flags += ["--sample-tokens", 4, "--device", "cpu", "--out", out]
         return kiln.run("train", *flags, *more, **options)
 

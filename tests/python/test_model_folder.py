@@ -58,20 +58,32 @@ def test_a_fine_tune_keeps_what_the_folder_says(kiln, tmp_path):
     assert model.generation_config.temperature == 0.6
 
 
-@pytest.mark.parametrize(("family", "start"), [("gpt2", "<|endoftext|>"), ("mistral", "<s>")])
-def test_kiln_and_transformers_prompt_a_checkpoint_as_it_was_trained(kiln, family, start, tmp_path):
+@pytest.mark.parametrize(("family", "start"), [("gpt2", []), ("mistral", ["<s>"])])
+def test_kiln_and_transformers_prompt_a_fine_tune_as_they_did_its_model(
+    kiln, family, start, tmp_path
+):
     _, tokenizer = model_folder(tmp_path, family)
     saved, _ = fine_tune(kiln, tmp_path)
     reopened = AutoTokenizer.from_pretrained(saved)
     ids = reopened("the kiln").input_ids
     plain = tokenizer.encode("the kiln", add_special_tokens=False).ids
-    assert ids == [tokenizer.token_to_id(start), *plain]
+    assert ids == [*map(tokenizer.token_to_id, start), *plain]
     model = AutoModelForCausalLM.from_pretrained(saved)
-    wanted = model.generate(torch.tensor([ids]), max_new_tokens=12, do_sample=False)[0, 1:]
+    wanted = model.generate(torch.tensor([ids]), max_new_tokens=12, do_sample=False)[
+        0, len(start) :
+    ]
     printed = kiln.run("generate", "--model", saved, "--prompt", "the kiln", *GREEDY).stdout
     assert printed == reopened.decode(wanted) + "\n"
     ours = kiln.json("generate", "--model", saved, "--prompt", "the kiln", *GREEDY)["tokens"]
     assert ours == wanted[len(plain) :].tolist()
+
+
+def test_a_repeated_command_keeps_the_post_processor(kiln, tmp_path):
+    model_folder(tmp_path, "gpt2")
+    command = ["train", "--model", tmp_path, "--tokenizer", tmp_path, "--data", WORDS, "--resume"]
+    for steps in (1, 2):
+        saved = kiln.json(*command, "--steps", steps, "--out", tmp_path / "run")["model"]
+        assert Tokenizer.from_file(f"{saved}/tokenizer.json").encode("").ids == []
 
 
 def test_the_embedding_grows_for_a_larger_tokenizer(kiln, tmp_path):
