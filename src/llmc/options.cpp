@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <set>
 #include <variant>
 
@@ -108,11 +109,15 @@ std::string value_of(const Flag& flag, const Options& options) {
 
 Options parse_options(const std::vector<std::string>& arguments) {
   Options options;
+  std::map<std::string, std::string> given;
   for (std::size_t i = 0; i < arguments.size(); i += 2) {
     const Flag& flag = flag_named(arguments[i]);
     if (i + 1 == arguments.size()) reject("{} needs a value\n\n{}", arguments[i], usage());
     if (std::ranges::count(flags(), arguments[i + 1], &Flag::name) > 0)
       reject("{} needs a value, and the flag {} follows it", arguments[i], arguments[i + 1]);
+    const std::string& first = given.emplace(flag.name, arguments[i + 1]).first->second;
+    if (first != arguments[i + 1])
+      reject("{} is given twice, as {} and {}; give it once", flag.name, first, arguments[i + 1]);
     std::visit([&](auto member) { read_value(flag, arguments[i + 1], options.*member); },
                flag.member);
   }

@@ -25,19 +25,8 @@ def train(kiln, tmp_path_factory):
 
     def run(out, *more, **options):
         flags = ["--model", MODEL, "--data", folder / 'a "b" #1, é.txt', "--val", run.val]
-        flags += [
-            "--steps",
-            100,
-            "--lr",
-            0.01,
-            "--warmup",
-            5,
-            "--val-every",
-            10,
-            "--save-every",
-            10,
-        ]
-        flags += ["--sample-tokens", 4, "--device", "cpu", "--out", out]
+        flags += ["--steps", 100, "--lr", 0.01, "--val-every", 10, "--save-every", 10]
+        flags += ["--warmup", 5, "--sample-tokens", 4, "--device", "cpu", "--out", out]
         return kiln.run("train", *flags, *more, **options)
 
     run.val = folder / "val.txt"
@@ -83,7 +72,7 @@ def test_the_best_model_is_kept_named_and_opened(kiln, train, overfitted):
 
 
 def test_a_last_model_that_was_the_best_outlives_a_longer_run(kiln, train, tmp_path):
-    done = train(tmp_path, "--steps", 15, "--val-every", 0, "--schedule", "constant")
+    done = train(tmp_path, "--steps", 15, "--warmup", 0, "--val-every", 0, "--schedule", "constant")
     assert "best" not in done.stdout
     assert not names(tmp_path, "best_*")
     assert kiln.json("generate", "--model", tmp_path / "best", "--max-tokens", 1)["tokens"]

@@ -1,6 +1,7 @@
 """`kiln llmc` against llm.c's behaviour, worked out from its description with NumPy and PyTorch."""
 
 import copy
+import itertools
 import math
 import re
 import struct
@@ -52,7 +53,11 @@ class Llmc:
         common = ["-e", "model.bin", "-i", "train_*.bin", "-j", "train_2.bin", "-b", B, "-t", T]
         common += ["-m", 2, "-g", 5, "--device", device]
         options = {"program": self.kiln.as_llmc, "cwd": self.folder, "status": status}
-        return self.kiln.run(*common, *flags, **options)
+        # Of a flag that is here twice, only the later value is passed on.
+        words = [*common, *flags]
+        values = dict(zip(words[::2], words[1::2], strict=False))
+        unpaired = words[len(words) // 2 * 2 :]
+        return self.kiln.run(*itertools.chain(*values.items()), *unpaired, **options)
 
     def names_in(self, name):
         return sorted(path.name for path in (self.folder / name).glob("[!.]*"))
@@ -188,6 +193,10 @@ def test_a_model_that_was_taken_out_of_its_checkpoint_is_not_pruned(llmc, tmp_pa
     llmc.run("-x", 8, "-n", 2, "-nk", 2, "-y", 1, "-o", "out")
     models = [name for name in llmc.names_in("out") if name.startswith("model")]
     assert models == [f"model_{step:08}.bin" for step in (2, 6, 8)]
+
+
+def test_a_flag_with_two_values_is_refused(kiln):
+    assert "-x is given twice, as 5 and 7" in kiln.run("llmc", "-x", 5, "-x", 7, status=2).stderr
 
 
 def test_old_checkpoints_go_but_for_milestones(llmc):
