@@ -259,7 +259,7 @@ class ExampleForms::Reading {
     Fields parts = answers_;
     if (!forms_.completion_.is_given) {
       const auto first = std::ranges::find_if(answers_, has_content);
-      parts = {first == answers_.end() ? answers_[0] : *first};
+      parts.assign(1, first == answers_.end() ? answers_[0] : *first);
     }
     for (RecordField* part : parts) part->role = FieldRole::kAnswer;
     Turns& turns = result_.messages;

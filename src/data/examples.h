@@ -81,8 +81,8 @@ struct ExampleSplit {
 };
 
 /// Whether the files hold examples rather than text, by the first records of each. Records with a
-/// text field are text, unless `options` names other fields. A mixture is rejected. A pipe can be
-/// read only once, so it counts as examples only if `options` names its fields.
+/// text field and no example are text, unless `options` names other fields. A mixture is rejected.
+/// A pipe can be read only once, so it counts as examples only if `options` names its fields.
 [[nodiscard]] bool holds_examples(const std::vector<Path>& files, const TextOptions& reading,
                                   const ExampleOptions& options);
 
