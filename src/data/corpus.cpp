@@ -163,7 +163,8 @@ std::vector<std::string> encode_files(const std::vector<Path>& files, const Toke
       [&](std::string_view text, std::size_t from) { return model.last_cut(text, from); }, notices);
   StatusLine status;
   int64_t tokens = 0;
-  std::optional<std::size_t> file_that_wrote_start;
+  constexpr std::size_t kNoFile = SIZE_MAX;
+  std::size_t file_that_wrote_start = kNoFile;
   for (std::vector<Job> jobs = read_jobs(reader, batch_bytes); !jobs.empty();) {
     const int64_t read = reader.stored_bytes_read();
     auto reading = std::async(jobs.back().error ? std::launch::deferred : std::launch::async,
@@ -179,8 +180,7 @@ std::vector<std::string> encode_files(const std::vector<Path>& files, const Toke
       if (own.empty()) continue;
       if (!sink(own, file)) return {};
       tokens += std::ssize(own);
-      file_that_wrote_start = file;
-      if (!model.stands_for_start(own.back())) file_that_wrote_start.reset();
+      file_that_wrote_start = model.stands_for_start(own.back()) ? file : kNoFile;
     }
     status.update(
         fmt::format("tokenizing: {}{} read, {} tokens", format_bytes(read), of_total, tokens));
