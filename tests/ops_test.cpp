@@ -6,6 +6,7 @@
 #include <map>
 #include <numeric>
 
+#include "core/parse.h"
 #include "float64_outputs.h"
 #include "lab/kernel_bench.h"
 #include "lab/reference.h"
@@ -84,12 +85,16 @@ std::vector<std::string> check_all_variants(Backend& backend, const Op& op,
   const Op before = lab::host_copy(backend, op);
   Values expected = values_of(backend, op);
   apply_in_float64(op, expected);
-  std::vector<std::string> checked;
+  std::vector<std::string> tuned;
+  const Variant* previous = nullptr;
   for (const Variant& variant : backend.variants()) {
     if (variant.op != op.name()) continue;
     const lab::Fit fit = lab::probe(backend, variant, op);
     if (!fit.accepts) continue;
-    checked.push_back(fmt::format("{}={}", op.name(), variant.name));
+    // What a library takes depends on its version.
+    if (previous != nullptr && previous->tier != Tier::kLibrary)
+      tuned.push_back(fmt::format("{}={}", op.name(), previous->name));
+    previous = &variant;
     check_variant(backend, op, before, expected, {std::string(variant.name)});
     for (const int size : lab::kBlockSizes) {
       if (block_sizes && fit.has_block_size) {
@@ -97,9 +102,8 @@ std::vector<std::string> check_all_variants(Backend& backend, const Op& op,
       }
     }
   }
-  EXPECT_FALSE(checked.empty());
-  if (!checked.empty()) checked.pop_back();
-  return checked;
+  EXPECT_NE(previous, nullptr) << "no variant takes this op";
+  return tuned;
 }
 
 class EveryOp : public TargetTest {
@@ -117,10 +121,10 @@ class EveryOp : public TargetTest {
     const std::string test = testing::UnitTest::GetInstance()->current_test_info()->name();
     std::string found = test;
     for (const auto& [variant, count] : tuned_) found += fmt::format(" {}:{}", variant, count);
-    const std::size_t start = std::min(kTunedVariants.find(test + " "), kTunedVariants.size());
-    const std::string_view listed =
-        kTunedVariants.substr(start, kTunedVariants.find('\n', start) - start);
-    EXPECT_EQ(tuned_.empty() ? "" : found, listed);
+    const std::size_t before = kTunedVariants.find("\n" + test + " ");
+    std::string_view rest =
+        before == std::string_view::npos ? "" : kTunedVariants.substr(before + 1);
+    EXPECT_EQ(tuned_.empty() ? "" : found, take_line(rest));
   }
 
   void check(CaseShape shape, const Extras& extras) {

@@ -7,6 +7,21 @@ namespace kiln::test {
 /// The tuned kernels that each test of ops_test.cpp checks on Hopper. A line has the test's name,
 /// and then OP=VARIANT:SHAPES for each kernel. A test that fails prints its new line.
 inline constexpr std::string_view kTunedVariants = R"(
+Accumulates/GpuBf16 attention=hopper:5 attention=mma:5 attention_backward=hopper:5 attention_backward=mma:5 classifier=in_shared:1 decode_attention=in_registers:2 decode_matmul=staged:9 decode_model=hopper:1 decode_model=hopper_batch:1 encoder_backward=atomic:4 encoder_backward=sorted:4 fp8_cast=patches:2 fp8_dequantize=patches:2 fp8_matmul_swiglu=hopper:1 fp8_matmul_swiglu_backward=hopper:1 gelu_backward=packed:1 head=hopper:3 layernorm=in_registers:3 layernorm=wide:3 layernorm_backward=one_pass:4 matmul=hopper:4 matmul_dinput=hopper:3 matmul_gelu=hopper:2 matmul_gelu_backward=hopper:2 matmul_swiglu=hopper:2 matmul_swiglu_backward=hopper:3 paged_attention=mma:2 paged_decode_attention=mma:3
+AtEveryBlockSize/GpuBf16 attention=hopper:5 attention=mma:5 attention_backward=hopper:5 attention_backward=mma:5 classifier=in_shared:1 decode_attention=in_registers:2 decode_matmul=staged:9 decode_model=hopper:1 decode_model=hopper_batch:1 encoder_backward=atomic:3 encoder_backward=sorted:3 fp8_attention_backward=hopper:2 fp8_cast=patches:4 fp8_dequantize=patches:2 fp8_head=hopper:3 fp8_layernorm=staged:2 fp8_layernorm_backward=staged:2 fp8_matmul_gelu=hopper:2 fp8_matmul_gelu=patches:2 fp8_matmul_gelu_backward=hopper:2 fp8_matmul_gelu_backward=patches:2 fp8_matmul_swiglu=hopper:2 fp8_matmul_swiglu_backward=hopper:2 gelu_backward=packed:1 head=hopper:3 layernorm=in_registers:3 layernorm=wide:3 layernorm_backward=one_pass:4 matmul=hopper:4 matmul_dinput=hopper:3 matmul_gelu=hopper:2 matmul_gelu_backward=hopper:2 matmul_swiglu=hopper:2 matmul_swiglu_backward=hopper:3 paged_attention=mma:2 paged_decode_attention=mma:3
+DecodingAModelAtTheWidthsOfGpt2/GpuBf16 decode_model=hopper:8 decode_model=hopper_batch:4
+DecodingWideAndManyRows/GpuBf16 decode_attention=in_registers:4 decode_matmul=staged:44 paged_attention=mma:6 paged_decode_attention=mma:6
+Fp8WithPartTilesAndManyTiles/GpuBf16 fp8_attention_backward=hopper:2 fp8_cast=patches:8 fp8_dequantize=patches:2 fp8_head=hopper:3 fp8_layernorm=staged:6 fp8_layernorm_backward=staged:6 fp8_matmul=hopper:3 fp8_matmul_gelu=hopper:4 fp8_matmul_gelu=patches:4 fp8_matmul_gelu_backward=hopper:4 fp8_matmul_gelu_backward=patches:4
+LargeVocabulary/GpuBf16 classifier=in_shared:1
+LongAttentionAndOtherHeadSizes/GpuBf16 attention=hopper:15 attention=mma:15 attention_backward=hopper:15 attention_backward=mma:15 decode_attention=in_registers:10
+ManyRows/GpuBf16 encoder_backward=atomic:3 encoder_backward=sorted:3 layernorm_backward=one_pass:4
+Misaligned/GpuBf16 classifier=in_shared:1 encoder_backward=atomic:3 encoder_backward=sorted:3 gelu_backward=packed:1
+OddRowsWithHeadsOf128/GpuBf16 attention=hopper:5 attention=mma:5 attention_backward=hopper:5 attention_backward=mma:5
+OddShape/GpuBf16 classifier=in_shared:1 encoder_backward=atomic:3 encoder_backward=sorted:3 fp8_dequantize=patches:2 gelu_backward=packed:1
+OddWidth/GpuBf16 classifier=in_shared:1 encoder_backward=atomic:3 encoder_backward=sorted:3 gelu_backward=packed:1
+OneToken/GpuBf16 attention=hopper:5 attention=mma:5 attention_backward=hopper:5 attention_backward=mma:5 classifier=in_shared:1 decode_attention=in_registers:2 decode_matmul=staged:9 decode_model=hopper:2 decode_model=hopper_batch:1 encoder_backward=atomic:3 encoder_backward=sorted:3 fp8_cast=patches:2 fp8_dequantize=patches:2 fp8_matmul_swiglu=hopper:1 fp8_matmul_swiglu_backward=hopper:1 gelu_backward=packed:1 head=hopper:3 layernorm=in_registers:3 layernorm=wide:3 layernorm_backward=one_pass:4 matmul=hopper:4 matmul_dinput=hopper:3 matmul_gelu=hopper:2 matmul_gelu_backward=hopper:2 matmul_swiglu=hopper:2 matmul_swiglu_backward=hopper:3 paged_attention=mma:2 paged_decode_attention=mma:3
+SwigluWithPartTilesAndSeveralBands/GpuBf16 fp8_matmul_swiglu=hopper:4 fp8_matmul_swiglu_backward=hopper:4 matmul_swiglu=hopper:6 matmul_swiglu_backward=hopper:6
+WideRows/GpuBf16 encoder_backward=atomic:12 encoder_backward=sorted:12 layernorm=in_registers:3 layernorm=wide:12 layernorm_backward=one_pass:12
 )";
 
 }  // namespace kiln::test

@@ -59,6 +59,8 @@ class Draw:
 def in_kiln(kiln, draws, path, precision, optimizer="adamw", epsilon=oracle.EPSILON):
     """Each draw's results. One process takes them all, since starting CUDA is slow."""
     folders = [draw.folder for draw in draws]
+    for folder in folders:
+        (folder / "results.safetensors").unlink(missing_ok=True)
     how = [path, precision, optimizer, str(epsilon)]
     subprocess.run([kiln.probe, *how, *folders], check=True, timeout=300)
     return [load((folder / "results.safetensors").read_bytes()) for folder in folders]

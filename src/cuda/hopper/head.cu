@@ -39,6 +39,7 @@ struct Head {
   Fp8Scale* cast_scale;  ///< What is left of those factors in the cast.
   bf16* scaled_x;
   int rows, channels, vocab, padded_vocab;
+  bool selects;  ///< A selector's dweight is made from E in bf16, which has no cast's divisor.
 
   /// By the whole warp.
   [[nodiscard]] __device__ float logit(int64_t row, int64_t token) const {
@@ -153,7 +154,8 @@ __device__ void finish_row(const Head& h, int64_t row, float sum) {
     sum = shrunk.y;
   }
   const bf16 of_target = expf(-excess) - sum;
-  float factor = target == kNoTarget ? 0 : h.loss_weights[row] / sum;
+  const float uncast_factor = target == kNoTarget ? 0 : h.loss_weights[row] / sum;
+  float factor = uncast_factor;
   if (h.cast_factors != nullptr) {
     // For a sure answer the subtraction leaves only rounding errors, and other entries may be
     // larger.
@@ -170,7 +172,7 @@ __device__ void finish_row(const Head& h, int64_t row, float sum) {
   for (int c = 8 * lane_index(); c < h.channels && h.scaled_x != nullptr; c += 8 * kWarp) {
     Floats<8> x = Pack8::load(h.x + row * h.channels + c).floats();
 #pragma unroll
-    for (float& value : x.at) value *= factor;
+    for (float& value : x.at) value *= h.selects ? uncast_factor : factor;
     Pack8::of(x).store(h.scaled_x + row * h.channels + c);
   }
 }
@@ -270,7 +272,8 @@ Head find_losses(const Launch& launch, const HeadLoss& op, const Scratch& scratc
                .rows = static_cast<int>(rows),
                .channels = static_cast<int>(op.x.cols()),
                .vocab = static_cast<int>(op.vocab),
-               .padded_vocab = static_cast<int>(op.weight.rows())};
+               .padded_vocab = static_cast<int>(op.weight.rows()),
+               .selects = static_cast<bool>(op.selector)};
   launch(target_logits_kernel, {ceil_div(rows * kWarp, kThreads), kThreads, 0, Start::kEarly}, h);
   gemm<ForwardGemm>(launch, op.x, op.weight, ExpEpilogue{tensor_map(scratch.exps, kWarpRows), h});
   launch(losses_kernel, {ceil_div(rows, kWarp), kWarp * kWarp, 0, Start::kEarly}, h, column_tiles);
