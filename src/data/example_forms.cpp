@@ -156,7 +156,7 @@ class ExampleForms::Reading {
   }
 
   /// The fields that make up the user's turn: the instruction, the question and their inputs.
-  Fields prompt_parts() const {
+  [[nodiscard]] Fields prompt_parts() const {
     Fields parts;
     for (RecordField* field : prompts_) {
       if (!field->value.is_null()) parts.push_back(field);

@@ -159,16 +159,16 @@ std::optional<std::string_view> RecordReader::next_line() {
 }
 
 DataFile open_data_file(const Path& path, const TextOptions& options,
-                        const std::vector<std::string>& fields, Notices& notices,
+                        const std::vector<std::string>& needed, Notices& notices,
                         const std::vector<std::string>& other_fields) {
-  const FieldNames all = all_names({fields, other_fields});
+  const FieldNames fields = all_names({needed, other_fields});
   const std::shared_ptr<Input> bytes = open_input(path, options);
   const bool is_declared = options.format != TextFormat::kAuto;
   const TextFormat format =
       is_declared ? options.format : format_by_name(bytes->origin()->inner_name, options.rules);
   if (options.format != TextFormat::kPlain && !options.has_old_rules()) {
     if (const TableKind kind = table_kind(*bytes); kind != TableKind::kNone)
-      return {bytes, read_table_records(bytes, kind, fields, all)};
+      return {bytes, read_table_records(bytes, kind, needed, fields)};
   }
   const bool is_table = format == TextFormat::kCsv || format == TextFormat::kTsv;
   const bool wants_table = is_table && (is_declared || !options.fields.empty());
@@ -176,9 +176,9 @@ DataFile open_data_file(const Path& path, const TextOptions& options,
 
   const std::shared_ptr<Input> text = as_utf8(bytes);
   if (format == TextFormat::kJson) return {text, read_json_records(text)};
-  if (is_table) return {text, open_csv(text, options, fields, all, notices)};
+  if (is_table) return {text, open_csv(text, options, needed, fields, notices)};
   if (is_declared) return {text, nullptr};
-  return {text, open_by_content(text, options, format == TextFormat::kPlain, fields, all)};
+  return {text, open_by_content(text, options, format == TextFormat::kPlain, needed, fields)};
 }
 
 std::string normal_name(std::string_view name) {

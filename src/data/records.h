@@ -85,10 +85,10 @@ struct DataFile {
 };
 
 /// Opens a file as records if its name, its opening or the options say so, and rejects one that
-/// may be either records or text. A table must have one of `fields`, which also marks the header
+/// may be either records or text. A table must have one of `needed`, which also marks the header
 /// of a CSV. Of its columns, only those and `other_fields` are read.
 [[nodiscard]] DataFile open_data_file(const Path& path, const TextOptions& options,
-                                      const std::vector<std::string>& fields, Notices& notices,
+                                      const std::vector<std::string>& needed, Notices& notices,
                                       const std::vector<std::string>& other_fields = {});
 
 /// A column's or a field's name in lower case, without surrounding spaces, and with _ for a space

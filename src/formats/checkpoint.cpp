@@ -261,7 +261,7 @@ std::optional<Path> newest_whole_checkpoint(const Path& run, Need need) {
   std::map<int64_t, Path> left = list();
   if (left.empty()) return std::nullopt;
   while (!left.empty()) {
-    const Path folder = left.extract(std::prev(left.end())).mapped();
+    Path folder = left.extract(std::prev(left.end())).mapped();
     const std::optional<std::string> damage = damage_in(folder, need);
     if (!fs::exists(fs::symlink_status(folder))) {
       left = list();  // A live run has removed the folder, and so has a newer one.

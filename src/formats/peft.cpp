@@ -96,6 +96,19 @@ void StoredAdapter::check(const Table& table, bool is_head) const {
   if (!table.rows.empty()) reader_.check(table.rows, {std::ssize(table.tokens), config_.channels});
 }
 
+/// Trained rows just beyond the base's are those of new tokens, and so enlarge the vocabulary.
+void StoredAdapter::add_new_tokens() {
+  const std::vector<int32_t>& tokens = embedding_.tokens;
+  const int64_t end = config_.vocab + std::ssize(tokens);
+  for (const std::vector<int32_t>& ids : {tokens, head_.tokens}) {
+    for (const int32_t id : ids) {
+      if (id >= end)
+        reject("{}: it trains the token {}, which its base lacks", folder_.string(), id);
+      config_.vocab = std::max<int64_t>(config_.vocab, id + 1);
+    }
+  }
+}
+
 void StoredAdapter::find_embeddings(Names& unused, const PeftConfig& file) {
   const Parameter wte{.module = "wte", .part = "wte", .role = Role::kEmbedding, .shape = {}};
   const Parameter head{.module = "head", .part = "head", .role = Role::kHead, .shape = {}};
@@ -121,19 +134,11 @@ void StoredAdapter::find_embeddings(Names& unused, const PeftConfig& file) {
     stored_names_[parameter->name()] = table->whole;
     config_.vocab = std::max(config_.vocab, reader_.shape_of(table->whole)[0]);
   }
-  // Rows just beyond the base's are those of new tokens.
-  const std::vector<int32_t>& tokens = embedding_.tokens;
-  const int64_t end = config_.vocab + std::ssize(tokens);
-  for (const std::vector<int32_t>& ids : {tokens, head_.tokens}) {
-    for (const int32_t id : ids) {
-      if (id >= end)
-        reject("{}: it trains the token {}, which its base lacks", folder_.string(), id);
-      config_.vocab = std::max<int64_t>(config_.vocab, id + 1);
-    }
-  }
+  add_new_tokens();
   check(embedding_, false);
   check(head_, true);
 
+  const std::vector<int32_t>& tokens = embedding_.tokens;
   const bool has_more = !(embedding_.whole + embedding_.a + head_.whole + head_.a).empty();
   config_.lora.trains_embeddings = has_more || std::ssize(tokens) > TokenRows::kMost ||
                                    (!config_.tied && tokens != head_.tokens);

@@ -41,6 +41,7 @@ class StoredAdapter {
 
   Table find_table(Names& unused, const Parameter& table, const PeftConfig& file) const;
   void find_embeddings(Names& unused, const PeftConfig& file);
+  void add_new_tokens();
   [[nodiscard]] bool keeps_tie(const PeftConfig& file) const;
   void check(const Table& table, bool is_head) const;
   void find_adapters(Names& unused, const std::vector<std::string>& target_modules);

@@ -80,7 +80,7 @@ Samples run_samples_without_cache(Executor& executor, const Weights& weights, in
         const int32_t id = pick_token(allowed, tokens, request.prompt.size(), request.sampler);
         tokens.push_back(id);
         completion->add(request.logprobs
-                            ? score_token(elements<float>(logits), id, *request.logprobs)
+                            ? score_token(elements<float>(logits), id, request.logprobs.value_or(0))
                             : ScoredToken{id});
       } else {
         completion->end(Finish::kNotFinite);

@@ -14,7 +14,7 @@ namespace {
 bool takes_gpu(DeviceChoice device) {
   if (device != DeviceChoice::kAuto) return device == DeviceChoice::kCuda;
   const std::optional<std::string> reason = cuda::why_unavailable();
-  if (cuda::has_idle_card())
+  if (reason && cuda::has_idle_card())
     reject("this machine's GPU would stand idle: {}. To use the CPU, give --device cpu", *reason);
   if (reason && has_nvidia_card())
     notice_once(

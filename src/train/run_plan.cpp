@@ -1,8 +1,9 @@
 #include "train/run_plan.h"
 
-#include <fmt/chrono.h>
-
 #include <algorithm>
+#include <ctime>
+#include <iomanip>
+#include <sstream>
 
 #include "data/input.h"
 #include "formats/stored_mask.h"
@@ -23,12 +24,16 @@
 namespace kiln {
 namespace {
 
+std::string folder_named_by_time() {
+  const std::time_t now = std::time(nullptr);
+  std::tm local{};
+  return (std::ostringstream() << std::put_time(localtime_r(&now, &local), "runs/%Y%m%d-%H%M%S"))
+      .str();
+}
+
 RunDirectory open_directory(const TrainSettings& settings, const distributed::ProcessGroup& group) {
   validate(settings);
-  return {settings.out.empty()
-              ? fmt::format("runs/{:%Y%m%d-%H%M%S}", fmt::localtime(std::time(nullptr)))
-              : settings.out,
-          settings.resume,
+  return {settings.out.empty() ? folder_named_by_time() : settings.out, settings.resume,
           group.is_root() ? RunDirectory::Access::kWrite : RunDirectory::Access::kRead};
 }
 
