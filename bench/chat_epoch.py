@@ -55,7 +55,7 @@ def main() -> None:
         flags = ["--model", args.model, "--data", chats, "--lora", 16, "--batch", ROWS]
         flags += ["--seq", SEQ]
         # kiln would otherwise hold some chats out of the epoch.
-        once = ["--epochs", 1, "--val", chats, "--val-tokens", SEQ, "--val-every", 0]
+        once = ["--epochs", 1, "--val", "none"]
         ours = seconds_of(args.kiln, "train", *flags, *once, "--out", Path(name, "kiln"))
         print(f"kiln: {ours:.1f} s", flush=True)
         for attention in args.attention:
