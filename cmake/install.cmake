@@ -28,6 +28,11 @@ if(KILN_WHEEL)
   kiln_run_toolchain(wheel_compiler fetch.py wheel-compiler)
   install(DIRECTORY ${wheel_libraries}/licenses/ ${wheel_compiler}/share/licenses/ DESTINATION ${licenses_dir})
   install(FILES ${wheel_libraries}/ssl/cacert.pem DESTINATION ${CMAKE_INSTALL_DATAROOTDIR})
+  # The pinned compiler adds its own folder to each library's search path, and CMake leaves it there.
+  foreach(module IN LISTS kiln_modules)
+    install(CODE "execute_process(COMMAND patchelf --set-rpath [[$ORIGIN:$ORIGIN/kiln-libs]]
+                  \"\${CMAKE_INSTALL_PREFIX}/lib/lib${module}.so\" COMMAND_ERROR_IS_FATAL ANY)")
+  endforeach()
   return()
 endif()
 

@@ -54,7 +54,8 @@ class TurnJoiner {
         !std::equal(prompt.ids.begin(), prompt.ids.end(), joint.ids.begin())) {
       // A token spans the prompt's end. The model answers the prompt's own ids, but later prompts
       // have the joint ones.
-      Example history{current_.ids, std::vector<uint8_t>(current_.ids.size())};
+      Example history = current_;
+      std::ranges::fill(history.scored, 0);
       append(prompt, known);
       append(
           encoded(turn.text.part(turn.answer), after(scored, turn.answer), TextPlace::kContinued),
