@@ -3,6 +3,7 @@
 #include "data/packing.h"
 #include "data/paths.h"
 #include "system/json.h"
+#include "system/log.h"
 #include "system/terminal.h"
 
 namespace kiln::cli {
@@ -83,10 +84,16 @@ int run_inspect(const InspectFlags& flags) {
   // It names a mixture. Text alone is refused by the reading, which can say what is missing.
   std::ignore = holds_examples(files, flags.text.reading, flags.examples);
   const Tokenizer tokenizer = flags.text.tokenizer_for(model, TokenizerUse::kEncoding);
-  const int64_t seq = flags.seq.value_or(model.config().context);
   const Examples examples = read_examples(files, tokenizer, flags.text.reading, flags.examples,
                                           flags.seq.value_or(INT64_MAX));
-  if (!flags.seq) require_within_context(examples, seq, "--data");
+  const int64_t context = model.config().context;
+  const int64_t seq = flags.seq.value_or(std::max(context, examples.counts().longest));
+  try {
+    if (!flags.seq) require_within_context(examples, context, "--data");
+  } catch (const InputError& refusal) {
+    // Such examples are the very ones that a user wants to look at, so they are shown whole.
+    notice_once(fmt::format("training will refuse this data: {}", refusal.what()));
+  }
   if (examples.size() + examples.dropped + examples.unanswered + examples.skipped == 0)
     reject("--data {} has no records", flags.data.at(0));
   const Packing packing(examples, seq, 0, 0);

@@ -58,6 +58,9 @@ def test_an_example_beyond_the_context_is_cut_only_by_seq(kiln, tmp_path):
         assert "--seq 64" in message
         done = kiln.run(*command, "--seq", 64)
         assert "1 cut" in done.stdout + done.stderr
+    shown = kiln.run("inspect", *model, "--data", data)
+    assert "example 2: 66 tokens;" in shown.stdout
+    assert "training will refuse this data" in shown.stderr
 
 
 @pytest.mark.parametrize(
