@@ -114,11 +114,13 @@ void StoredAdapter::find_embeddings(Names& unused, const PeftConfig& file) {
   const Parameter head{.module = "head", .part = "head", .role = Role::kHead, .shape = {}};
   embedding_ = find_table(unused, wte, file);
   head_ = find_table(unused, head, file);
+  // The table under LoRA or under trained rows is no copy, so a tied one is the other table too.
+  const auto share_whole = [](const Table& one, Table& other) {
+    if (other.whole.empty() && !(one.a + one.rows).empty()) other.whole = one.whole;
+  };
   if (config_.tied) {
-    // The table under LoRA or under trained rows is no copy, so a tied one is the other table too.
-    for (const auto& [one, other] : {std::pair(&embedding_, &head_), {&head_, &embedding_}}) {
-      if (other->whole.empty() && !(one->a + one->rows).empty()) other->whole = one->whole;
-    }
+    share_whole(embedding_, head_);
+    share_whole(head_, embedding_);
     if (head_.tokens.empty() || head_.tokens == embedding_.tokens) {
       head_.tokens = embedding_.tokens;
       head_.rows = embedding_.rows;
