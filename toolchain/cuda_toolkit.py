@@ -20,6 +20,11 @@ LEAST_TOOLKIT = (12, 8)
 LEAST_CAPABILITY = 8.0
 
 
+def output_of(*command: str) -> str:
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    return done.stdout + done.stderr
+
+
 def cuda_major_for_wheel() -> int | None:
     """With KILN_ALL_CARDS set, a wheel is for any machine. Otherwise it is for this one."""
     return max(LEAST_DRIVER) if wants_all_cards() else cuda_major_for_card()
@@ -33,8 +38,8 @@ def cuda_major_for_card() -> int | None:
     """The newest pinned CUDA that the driver runs, or None if no supported card is there."""
     if not shutil.which("nvidia-smi"):
         return None
-    query = ["nvidia-smi", "--query-gpu=compute_cap,driver_version", "--format=csv,noheader"]
-    listing = subprocess.run(query, capture_output=True, text=True, check=False).stdout
+    fields = "--query-gpu=compute_cap,driver_version"
+    listing = output_of("nvidia-smi", fields, "--format=csv,noheader")
     for capability, driver in re.findall(r"^(\d+\.\d), (\d+)", listing, re.MULTILINE):
         if float(capability) >= LEAST_CAPABILITY:
             majors = [major for major, least in LEAST_DRIVER.items() if int(driver) >= least]
@@ -51,15 +56,18 @@ def installed_toolkit(newest_major: int) -> Path | None:
     nvcc = shutil.which("nvcc", path=f"{os.environ['PATH']}:/usr/local/cuda/bin")
     if not nvcc:
         return None
-    root = Path(nvcc).resolve().parents[1]
-    banner = subprocess.run([nvcc, "--version"], capture_output=True, text=True, check=False).stdout
-    release = re.search(r"release (\d+)\.(\d+)", banner)
+    release = re.search(r"release (\d+)\.(\d+)", output_of(nvcc, "--version"))
+    # The nvcc on the PATH is often a script that starts the real one, which knows its own folder.
+    top = re.search(r"^#\$ TOP=(.+)", output_of(nvcc, "--dryrun", "-E", "any.cu"), re.MULTILINE)
+    if not release or not top:
+        return None
+    root = Path(top[1]).resolve()
     includes = [root / "include", Path("/usr/include"), Path("/usr/include/x86_64-linux-gnu")]
     is_whole = all(
         any((folder / header).exists() for folder in includes)
         for header in ("cublasLt.h", "nvrtc.h", "cudnn_graph.h", "nccl.h")
     )
-    version = (int(release[1]), int(release[2])) if release else (0, 0)
+    version = (int(release[1]), int(release[2]))
     return root if is_whole and LEAST_TOOLKIT <= version < (newest_major + 1, 0) else None
 
 

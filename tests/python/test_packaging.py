@@ -56,12 +56,17 @@ def test_the_extra_follows_the_card_and_its_driver(cards, variables, wanted, tmp
     [("13.0", 13, True), ("12.8", 13, True), ("12.4", 13, False), ("13.0", 12, False)],
 )
 def test_a_toolkit_must_be_new_enough_and_run_on_the_driver(release, driver_runs, fits, tmp_path):
-    write_program(tmp_path / "bin" / "nvcc", f"echo 'Cuda compilation tools, release {release},'")
-    (tmp_path / "include").mkdir()
+    # The PATH has only a script that stands for the toolkit's nvcc.
+    toolkit = tmp_path / "cuda"
+    script = (
+        f"echo 'Cuda compilation tools, release {release},'; echo '#$ TOP={toolkit}/bin/..' >&2"
+    )
+    write_program(tmp_path / "bin" / "nvcc", script)
+    (toolkit / "include").mkdir(parents=True)
     for header in ("cublasLt.h", "nvrtc.h", "cudnn_graph.h", "nccl.h"):
-        (tmp_path / "include" / header).touch()
+        (toolkit / "include" / header).touch()
     found = in_toolchain(f"cuda_toolkit.installed_toolkit({driver_runs})", tmp_path)
-    assert found == (str(tmp_path.resolve()) if fits else None)
+    assert found == (str(toolkit.resolve()) if fits else None)
 
 
 def test_the_launcher_finds_nvidias_wheels_in_any_site_and_passes_words_on(tmp_path):
