@@ -5,7 +5,7 @@
 namespace kiln::cpu {
 namespace {
 
-KILN_SIMD void update_piece(const AdamW& op, AdamWRule rule, int64_t first, int64_t count) {
+void update_piece(const AdamW& op, AdamWRule rule, int64_t first, int64_t count) {
   const auto* grad = op.grad.as<float>();
   const auto* decays = op.decays.as<uint8_t>();
   auto* m = op.m.as<float>();
@@ -29,8 +29,8 @@ KILN_SIMD void update_piece(const AdamW& op, AdamWRule rule, int64_t first, int6
 bool adamw(Call& call, const AdamW& op) {
   if (call.dry() || !std::isfinite(*op.norm.as<float>())) return true;
   const AdamWRule rule = AdamWRule::at(op.settings, *op.clock, op.rate_factor);
-  for_pieces(op.master.size(), kPiece,
-             [&](int64_t first, int64_t count) { update_piece(op, rule, first, count); });
+  for_simd_pieces(op.master.size(), kPiece,
+                  [&](int64_t first, int64_t count) { update_piece(op, rule, first, count); });
   return true;
 }
 

@@ -84,9 +84,11 @@ void forward(const Attention& op, const Head& head, const DropoutMask& mask, Str
 }
 
 /// dS = P · (dP − Σ dy·y), in place of dP.
-KILN_SIMD void softmax_backward(const float* p, float* dp, int64_t count, float dy_dot_y) {
+void softmax_backward(const float* p, float* dp, int64_t count, float dy_dot_y) {
+  with_simd([=] {
 #pragma omp simd
-  for (int64_t i = 0; i < count; ++i) dp[i] = p[i] * (dp[i] - dy_dot_y);
+    for (int64_t i = 0; i < count; ++i) dp[i] = p[i] * (dp[i] - dy_dot_y);
+  });
 }
 
 void backward(const AttentionBackward& op, const Head& head, const DropoutMask& mask, Strided p) {

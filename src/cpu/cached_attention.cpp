@@ -80,7 +80,7 @@ class Row {
   [[nodiscard]] int64_t chunks() const { return ceil_div(count_, kChunk); }
 
   /// Keeps, for each head, Σ e^(score − the chunk's largest score) · value over the chunk's tokens.
-  KILN_SIMD void attend(int64_t chunk) {
+  void attend(int64_t chunk) {
     const int64_t first = chunk * kChunk;
     const int64_t count = std::min(kChunk, count_ - first);
     std::vector<float> scores(s_.heads * kChunk);
@@ -112,7 +112,7 @@ class Row {
 
   /// Joins the chunks into one softmax: y = Σ (c · output) / Σ (c · sum) over the chunks, where
   /// c = e^(the chunk's largest score − the largest of all).
-  KILN_SIMD void combine(float* row) const {
+  void combine(float* row) const {
     for (int64_t head = 0; head < s_.heads; ++head) {
       float largest = largest_[head];
       for (int64_t i = head; i < std::ssize(largest_); i += s_.heads)
@@ -187,8 +187,8 @@ void cached_attention(const AttentionShape& shape, const Tensor& qkv, const Tens
       tokens.push_back(cached(row, t));
     Row work(shape, qkv_of(row), std::move(tokens));
 #pragma omp parallel for if (on_all_threads && work.chunks() > 1)
-    for (int64_t chunk = 0; chunk < work.chunks(); ++chunk) work.attend(chunk);
-    work.combine(y.as<float>() + row * shape.query_width());
+    for (int64_t chunk = 0; chunk < work.chunks(); ++chunk) with_simd([&] { work.attend(chunk); });
+    with_simd([&] { work.combine(y.as<float>() + row * shape.query_width()); });
   };
   // Rows differ in length, so it takes a few of them to keep a thread as busy as the others.
   if (rows < 2 * int64_t{omp_get_max_threads()}) {

@@ -5,8 +5,7 @@
 namespace kiln::cpu {
 namespace {
 
-KILN_SIMD void mask_piece(const float* x, float* y, DropoutMask mask, int64_t first,
-                          int64_t count) {
+void mask_piece(const float* x, float* y, DropoutMask mask, int64_t first, int64_t count) {
 #pragma omp simd
   for (int64_t i = first; i < first + count; ++i) y[i] = x[i] * mask.factor(i);
 }
@@ -14,7 +13,7 @@ KILN_SIMD void mask_piece(const float* x, float* y, DropoutMask mask, int64_t fi
 bool dropout(Call& call, const Dropout& op) {
   if (call.dry()) return true;
   const DropoutMask mask = op.dropout.mask();
-  for_pieces(op.x.size(), kPiece, [&](int64_t first, int64_t count) {
+  for_simd_pieces(op.x.size(), kPiece, [&](int64_t first, int64_t count) {
     mask_piece(op.x.as<float>(), op.y.as<float>(), mask, first, count);
   });
   return true;

@@ -10,12 +10,12 @@ namespace {
   return 1 / (1 + simd_exp(-2 * x * (kGeluLinear + kGeluCubic * x * x)));
 }
 
-KILN_SIMD void forward(const float* x, float* y, int64_t count) {
+void forward(const float* x, float* y, int64_t count) {
 #pragma omp simd
   for (int64_t i = 0; i < count; ++i) y[i] = x[i] * gate(x[i]);
 }
 
-KILN_SIMD void backward(const float* dy, const float* x, float* dx, int64_t count) {
+void backward(const float* dy, const float* x, float* dx, int64_t count) {
 #pragma omp simd
   for (int64_t i = 0; i < count; ++i) {
     const float s = gate(x[i]);
@@ -30,7 +30,7 @@ bool gelu(Call& call, const Gelu& op) {
 
 bool gelu_backward(Call& call, const GeluBackward& op) {
   if (call.dry()) return true;
-  for_pieces(op.x.size(), kPiece, [&](int64_t first, int64_t count) {
+  for_simd_pieces(op.x.size(), kPiece, [&](int64_t first, int64_t count) {
     backward(op.dy.as<float>() + first, op.x.as<float>() + first, op.dx.as<float>() + first, count);
   });
   return true;
@@ -43,7 +43,7 @@ const Registration<Variant> kVariants([] {
 }  // namespace
 
 void apply_gelu(const Gelu& op) {
-  for_pieces(op.x.size(), kPiece, [&](int64_t first, int64_t count) {
+  for_simd_pieces(op.x.size(), kPiece, [&](int64_t first, int64_t count) {
     forward(op.x.as<float>() + first, op.y.as<float>() + first, count);
   });
 }

@@ -9,7 +9,7 @@
 namespace kiln::cpu {
 namespace {
 
-KILN_SIMD void normalise_row(const LayerNorm& op, int64_t row) {
+void normalise_row(const LayerNorm& op, int64_t row) {
   const int64_t c = op.x.cols();
   const float* x = op.x.as<float>() + row * c;
   if (op.branch) {
@@ -44,7 +44,7 @@ KILN_SIMD void normalise_row(const LayerNorm& op, int64_t row) {
 
 /// With g = dy · weight and x̂ the normalised input: dx = rstd · (g − mean(g) − x̂ · mean(g · x̂)).
 /// RMSNorm subtracts no mean, so it has no term mean(g).
-KILN_SIMD void input_grad_row(const LayerNormBackward& op, int64_t row) {
+void input_grad_row(const LayerNormBackward& op, int64_t row) {
   const int64_t c = op.x.cols();
   const float* x = op.x.as<float>() + row * c;
   const float* dy = op.dy.as<float>() + row * c;
@@ -68,7 +68,7 @@ KILN_SIMD void input_grad_row(const LayerNormBackward& op, int64_t row) {
   if (op.dskip) add_to(dx, op.dskip.as<float>() + row * c, c);
 }
 
-KILN_SIMD void weight_grad_columns(const LayerNormBackward& op, int64_t first, int64_t count) {
+void weight_grad_columns(const LayerNormBackward& op, int64_t first, int64_t count) {
   const int64_t rows = op.x.rows();
   const int64_t c = op.x.cols();
   const float* x = op.x.as<float>() + first;
@@ -93,9 +93,9 @@ bool layernorm(Call& call, const LayerNorm& op) {
 
 bool layernorm_backward(Call& call, const LayerNormBackward& op) {
   if (call.dry()) return true;
-  for_pieces(op.x.rows(), 1, [&](int64_t row, int64_t) { input_grad_row(op, row); });
-  for_pieces(op.dweight.size(), kColumnPiece,
-             [&](int64_t first, int64_t count) { weight_grad_columns(op, first, count); });
+  for_simd_pieces(op.x.rows(), 1, [&](int64_t row, int64_t) { input_grad_row(op, row); });
+  for_simd_pieces(op.dweight.size(), kColumnPiece,
+                  [&](int64_t first, int64_t count) { weight_grad_columns(op, first, count); });
   sum_columns({op.dy, op.dbias, op.accumulate});
   sum_columns({op.dx, op.dx_bias, op.accumulate});
   return true;
@@ -111,7 +111,7 @@ const Registration<Variant> kVariants([] {
 }  // namespace
 
 void apply_layernorm(const LayerNorm& op) {
-  for_pieces(op.x.rows(), 1, [&](int64_t row, int64_t) { normalise_row(op, row); });
+  for_simd_pieces(op.x.rows(), 1, [&](int64_t row, int64_t) { normalise_row(op, row); });
 }
 
 }  // namespace kiln::cpu

@@ -4,14 +4,16 @@
 
 namespace kiln::cpu {
 
-KILN_SIMD ExpSum sum_of_exps(const float* x, int64_t count) {
-  float largest = x[0];
+ExpSum sum_of_exps(const float* x, int64_t count) {
+  return with_simd([=] {
+    float largest = x[0];
 #pragma omp simd reduction(max : largest)
-  for (int64_t i = 0; i < count; ++i) largest = x[i] > largest ? x[i] : largest;
-  double sum = 0;
+    for (int64_t i = 0; i < count; ++i) largest = x[i] > largest ? x[i] : largest;
+    double sum = 0;
 #pragma omp simd reduction(+ : sum)
-  for (int64_t i = 0; i < count; ++i) sum += simd_exp(x[i] - largest);
-  return {largest, sum};
+    for (int64_t i = 0; i < count; ++i) sum += simd_exp(x[i] - largest);
+    return ExpSum{largest, sum};
+  });
 }
 
 float log_sum_exp(const float* x, int64_t count) {
@@ -19,21 +21,27 @@ float log_sum_exp(const float* x, int64_t count) {
   return static_cast<float>(largest + std::log(sum));
 }
 
-KILN_SIMD void exp_in_place(float* x, int64_t count, float shift, float scale) {
+void exp_in_place(float* x, int64_t count, float shift, float scale) {
+  with_simd([=] {
 #pragma omp simd
-  for (int64_t i = 0; i < count; ++i) x[i] = scale * simd_exp(x[i] - shift);
+    for (int64_t i = 0; i < count; ++i) x[i] = scale * simd_exp(x[i] - shift);
+  });
 }
 
-KILN_SIMD void add_to(float* to, const float* from, int64_t count) {
+void add_to(float* to, const float* from, int64_t count) {
+  with_simd([=] {
 #pragma omp simd
-  for (int64_t i = 0; i < count; ++i) to[i] += from[i];
+    for (int64_t i = 0; i < count; ++i) to[i] += from[i];
+  });
 }
 
-KILN_SIMD float dot(const float* a, const float* b, int64_t count) {
-  float sum = 0;
+float dot(const float* a, const float* b, int64_t count) {
+  return with_simd([=] {
+    float sum = 0;
 #pragma omp simd reduction(+ : sum)
-  for (int64_t i = 0; i < count; ++i) sum += a[i] * b[i];
-  return sum;
+    for (int64_t i = 0; i < count; ++i) sum += a[i] * b[i];
+    return sum;
+  });
 }
 
 }  // namespace kiln::cpu

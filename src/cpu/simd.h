@@ -4,15 +4,31 @@
 
 #include "core/numeric.h"
 
-// Compiles a function for AVX-512, for AVX2 and for the baseline. The loader picks one. Such a
-// function must not contain an OpenMP parallel region, whose body would stay on the baseline.
-#if defined(__x86_64__) && !defined(__clang__)
-#define KILN_SIMD __attribute__((target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
-#else
-#define KILN_SIMD
+namespace kiln::cpu {
+
+#ifdef __x86_64__
+template <class Kernel>
+[[gnu::target("avx512f,avx512bw,avx512dq,avx512vl,fma"),
+  gnu::flatten]] auto with_avx512(Kernel kernel) {
+  return kernel();
+}
+
+template <class Kernel>
+[[gnu::target("avx2,fma"), gnu::flatten]] auto with_avx2(Kernel kernel) {
+  return kernel();
+}
 #endif
 
-namespace kiln::cpu {
+/// Calls a copy of `kernel` that is compiled, with all that it calls, for this processor's widest
+/// vectors. It must not contain an OpenMP parallel region, whose body would stay on the baseline.
+template <class Kernel>
+auto with_simd(Kernel kernel) {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx512bw")) return with_avx512(kernel);
+  if (__builtin_cpu_supports("avx2")) return with_avx2(kernel);
+#endif
+  return kernel();
+}
 
 /// eˣ within 2 ulp, for loops that must vectorise. It is 0 below e⁻⁸⁷ and stops growing at e⁸⁸.
 [[gnu::always_inline]] inline float simd_exp(float x) {
@@ -42,6 +58,13 @@ void for_pieces(int64_t count, int64_t piece, const Body& body) {
 #pragma omp parallel for if (count > piece)
   for (int64_t first = 0; first < count; first += piece)
     body(first, std::min(piece, count - first));
+}
+
+/// `for_pieces` with a body that runs under `with_simd`.
+template <class Body>
+void for_simd_pieces(int64_t count, int64_t piece, const Body& body) {
+  for_pieces(count, piece,
+             [&](int64_t first, int64_t size) { with_simd([=, &body] { body(first, size); }); });
 }
 
 /// Enough elements to be worth a thread's while.

@@ -6,13 +6,13 @@
 namespace kiln::cpu {
 namespace {
 
-KILN_SIMD void forward_row(const float* gate, float* y, int64_t width) {
+void forward_row(const float* gate, float* y, int64_t width) {
   const float* up = gate + width;
 #pragma omp simd
   for (int64_t i = 0; i < width; ++i) y[i] = gate[i] / (1 + simd_exp(-gate[i])) * up[i];
 }
 
-KILN_SIMD void backward_row(const float* dy, const float* gate, float* dgate, int64_t width) {
+void backward_row(const float* dy, const float* gate, float* dgate, int64_t width) {
   const float* up = gate + width;
   float* dup = dgate + width;
 #pragma omp simd
@@ -26,7 +26,7 @@ KILN_SIMD void backward_row(const float* dy, const float* gate, float* dgate, in
 bool swiglu(Call& call, const Swiglu& op) {
   if (call.dry()) return true;
   const int64_t width = op.y.cols();
-  for_pieces(op.y.rows(), 1, [&](int64_t row, int64_t) {
+  for_simd_pieces(op.y.rows(), 1, [&](int64_t row, int64_t) {
     forward_row(op.x.as<float>() + 2 * row * width, op.y.as<float>() + row * width, width);
   });
   return true;
@@ -35,7 +35,7 @@ bool swiglu(Call& call, const Swiglu& op) {
 bool swiglu_backward(Call& call, const SwigluBackward& op) {
   if (call.dry()) return true;
   const int64_t width = op.dy.cols();
-  for_pieces(op.dy.rows(), 1, [&](int64_t row, int64_t) {
+  for_simd_pieces(op.dy.rows(), 1, [&](int64_t row, int64_t) {
     backward_row(op.dy.as<float>() + row * width, op.x.as<float>() + 2 * row * width,
                  op.dx.as<float>() + 2 * row * width, width);
     if (op.y)
