@@ -89,7 +89,7 @@ class Model {
 /// Each member has the meaning, the range and the default of the flag of `kiln generate`. A
 /// sampling value that is left empty is that of the model's generation_config.json.
 struct AnswerSettings {
-  std::optional<std::int64_t> max_tokens{};  ///< No limit in a chat, and otherwise 128.
+  std::optional<std::int64_t> max_tokens{};  ///< 128 for a text with no end of its own.
   std::optional<double> temperature{};       ///< 0 always takes the likeliest token.
   std::optional<std::int64_t> top_k{};
   std::optional<double> top_p{};

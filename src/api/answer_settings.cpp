@@ -32,12 +32,11 @@ SamplingChoice sampling_choice(const lm::AnswerSettings& settings) {
 
 CompletionRequest request_for(const lm::Prompt& prompt, lm::AnswerSettings settings,
                               const SamplingDefaults& defaults, int64_t sample) {
-  constexpr int64_t kUsualContinuation = 128;  // A base model's text has no end of its own.
+  const bool has_end = prompt.is_chat || defaults.ends_plain_answers();
   check_ranges(table_of(settings));
   check_stop_texts(settings.stop);
   return {.prompt = prompt.tokens,
-          .max_tokens =
-              settings.max_tokens.value_or(prompt.is_chat ? kNoTokenLimit : kUsualContinuation),
+          .max_tokens = settings.max_tokens.value_or(has_end ? kNoTokenLimit : kUsualContinuation),
           .sampler = defaults.resolve(sampling_choice(settings),
                                       {.presence_penalty = settings.presence_penalty,
                                        .frequency_penalty = settings.frequency_penalty,

@@ -9,6 +9,8 @@ namespace kiln {
 
 /// The temperature of the commands and the library, for a model that names none.
 inline constexpr float kDefaultTemperature = 0.8F;
+/// The default length of a text that has no end of its own, such as a base model's.
+inline constexpr int64_t kUsualContinuation = 128;
 
 /// Each returns a row for every member that has a flag. The rows refer to the argument.
 [[nodiscard]] SettingsTable table_of(lm::AnswerSettings& settings);

@@ -47,7 +47,7 @@ Loss loss_on_text(const std::vector<Path>& files, const Tokenizer& tokenizer,
   std::optional<DocumentMask> mask;
   if (flags.document_mask == DocumentMaskChoice::kOn ||
       (flags.document_mask == DocumentMaskChoice::kAuto && has_document_mask(model.weights(0))))
-    mask.emplace(tokenizer);
+    mask.emplace(tokenizer).check_against_chats(stream, tokenizer);
   const auto score = [&](Executor& executor, const Weights& weights) {
     return evaluate(executor, weights, stream, batch_for(flags, seq), seq, {}, mask);
   };

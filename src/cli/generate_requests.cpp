@@ -54,6 +54,8 @@ CompletionRequest RequestMaker::for_prompt(const lm::Prompt& prompt) const {
   }
   CompletionRequest request = request_for(prompt, flags_.answer, defaults_);
   if (flags_.no_stop) request.stop_tokens.clear();
+  if ((flags_.slide || flags_.no_cache) && !prompt.is_chat && !flags_.answer.max_tokens)
+    request.max_tokens = kUsualContinuation;
   request.logprobs = flags_.logprobs;
   request.slides = flags_.slide;
   return request;

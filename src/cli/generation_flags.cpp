@@ -38,7 +38,8 @@ void declare_answer(Command& command, lm::AnswerSettings& settings) {
   command.settings(
       table_of(settings),
       {{"--max-tokens",
-        "The most new tokens in an answer. Default: no limit in a chat, and otherwise 128"},
+        "The most new tokens in an answer. Default: no limit in a chat or for a model tuned on "
+        "pairs, and otherwise 128"},
        {"--temperature", "0 is greedy. Default: the model's, or else 0.8"},
        {"--top-k", "Keep the likeliest K tokens; 0 for all. Default: the model's, or else 0"},
        {"--top-p",

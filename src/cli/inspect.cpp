@@ -88,12 +88,9 @@ int run_inspect(const InspectFlags& flags) {
                                           flags.seq.value_or(INT64_MAX));
   const int64_t context = model.config().context;
   const int64_t seq = flags.seq.value_or(std::max(context, examples.counts().longest));
-  try {
-    if (!flags.seq) require_within_context(examples, context, "--data");
-  } catch (const InputError& refusal) {
-    // Such examples are the very ones that a user wants to look at, so they are shown whole.
-    notice_once(fmt::format("training will refuse this data: {}", refusal.what()));
-  }
+  // Such examples are the very ones that a user wants to look at, so they are shown whole.
+  if (const auto fault = describe_too_long(examples, context, "--data"); fault && !flags.seq)
+    notice_once(fmt::format("training will refuse this data: {}", *fault));
   if (examples.size() + examples.dropped + examples.unanswered + examples.skipped == 0)
     reject("--data {} has no records", flags.data.at(0));
   const Packing packing(examples, seq, 0, 0);

@@ -28,6 +28,7 @@ int run_tokenize(const TokenizeFlags& flags) {
   const Tokenizer tokenizer = flags.text.named_tokenizer(TokenizerUse::kEncoding);
   const auto start = std::chrono::steady_clock::now();
   const TokenizerMark mark = mark_of(tokenizer, flags.text.tokenizer);
+  check_copy_beside(flags.out, tokenizer, mark);
   ShardWriter writer(flags.out, mark, flags.shard_tokens);
   int64_t count = 0;
   encode_files(files, tokenizer, flags.text.reading,

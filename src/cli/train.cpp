@@ -113,13 +113,14 @@ void declare_flags(Command& command, TrainFlags& flags) {
                "Seconds after which a rank that is missing, silent or stuck ends the run"}});
 }
 
-void print_json(const lm::TrainResult& result, int64_t tokens_per_step) {
+void print_json(const lm::TrainResult& result, int64_t tokens_per_step, bool validates_on_train) {
   const std::optional<double>& ms = result.step_milliseconds;
   const std::optional<lm::TrainResult::Best>& best = result.best;
   fmt::print("{}\n",
              to_line({{"steps", result.steps},
                       {"loss", result.loss},
                       {"val_loss", result.val_loss ? Json(*result.val_loss) : Json()},
+                      {"val_is_trained_on", validates_on_train},
                       {"ms", ms ? Json(*ms) : Json()},
                       {"tokens_per_s",
                        ms ? Json(1000 * static_cast<double>(tokens_per_step) / *ms) : Json()},
@@ -133,7 +134,7 @@ void print_json(const lm::TrainResult& result, int64_t tokens_per_step) {
 
 void print_text(const lm::TrainResult& result, bool sample_is_text, bool validates_on_train) {
   if (result.val_loss) {
-    fmt::print("{} {:.4f}. ", validates_on_train ? "Loss on trained examples" : "Validation loss",
+    fmt::print("{} {:.4f}. ", validates_on_train ? "Loss on trained data" : "Validation loss",
                *result.val_loss);
   }
   fmt::print("The model is in {}\n", result.model);
@@ -168,10 +169,10 @@ int run_train(const TrainFlags& flags) {
     // The plan is gone after training.
     const int64_t tokens_per_step = plan.step.tokens();
     const bool sample_is_text = plan.data.tokenizer.has_token_bytes();
-    const bool validates_on_train = plan.data.examples && plan.data.examples->validates_on_train;
+    const bool validates_on_train = plan.data.validates_on_train;
     const lm::TrainResult result = train_until_signalled(trainer);
     if (group.is_root())
-      flags.json ? print_json(result, tokens_per_step)
+      flags.json ? print_json(result, tokens_per_step, validates_on_train)
                  : print_text(result, sample_is_text, validates_on_train);
   });
   return 0;

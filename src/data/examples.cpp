@@ -157,7 +157,8 @@ Examples Examples::without(const Examples& other) const {
   return split_by(*this, is_copy).train;
 }
 
-void require_within_context(const Examples& examples, int64_t context, std::string_view flag) {
+std::optional<std::string> describe_too_long(const Examples& examples, int64_t context,
+                                             std::string_view flag) {
   const auto positions = [&](int64_t example) { return std::ssize(examples.ids_of(example)) - 1; };
   int64_t too_long = 0;
   int64_t longest = 0;
@@ -165,11 +166,15 @@ void require_within_context(const Examples& examples, int64_t context, std::stri
     too_long += positions(i) > context ? 1 : 0;
     if (positions(i) > positions(longest)) longest = i;
   }
-  if (too_long == 0) return;
-  reject(
+  if (too_long == 0) return std::nullopt;
+  return fmt::format(
       "{} has {} example(s) too long for the model's context of {} tokens; the longest, in {}, "
       "takes {}. Shorten or remove them, or give --seq {} to cut off their ends",
       flag, too_long, context, examples.origins[longest].place(), positions(longest), context);
+}
+
+void require_within_context(const Examples& examples, int64_t context, std::string_view flag) {
+  if (const auto fault = describe_too_long(examples, context, flag)) reject("{}", *fault);
 }
 
 std::string describe(const ExampleCounts& counts, int64_t seq) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 // Chats and pairs of prompt and completion, as tokens with a mask of those that count in the loss.
 
 #include "data/example_options.h"
@@ -92,8 +94,11 @@ struct ExampleSplit {
                                      const TextOptions& reading, const ExampleOptions& options,
                                      int64_t seq);
 
-/// Rejects a set with an example that takes more positions than the model's context has. `flag`
-/// names the data.
+/// Says which examples take more positions than the model's context has, if any do. `flag` names
+/// the data.
+[[nodiscard]] std::optional<std::string> describe_too_long(const Examples& examples,
+                                                           int64_t context, std::string_view flag);
+/// Rejects a set with such examples.
 void require_within_context(const Examples& examples, int64_t context, std::string_view flag);
 
 /// A few lines for people, with no newline at the end.

@@ -58,6 +58,15 @@ TokenStream openings_of(const std::vector<TokenStream>& parts, int64_t count) {
   return TokenStream::join(openings);
 }
 
+std::vector<int32_t> sample_of(const TokenStream& stream) {
+  constexpr int64_t kMostParts = 16;
+  constexpr int64_t kMostTokens = 1 << 22;
+  const TokenStream sample = openings_of(parts_of(stream, kMostParts), kMostTokens);
+  std::vector<int32_t> ids(sample.size());
+  sample.read(0, ids);
+  return ids;
+}
+
 int64_t total_size(const std::vector<TokenStream>& streams) {
   int64_t total = 0;
   for (const TokenStream& stream : streams) total += stream.size();

@@ -21,6 +21,9 @@ struct Holdout {
 /// Joins the openings of the parts, each in proportion to its size, into at most `count` tokens.
 [[nodiscard]] TokenStream openings_of(const std::vector<TokenStream>& parts, int64_t count);
 
+/// Up to four million ids, in stretches from all over the stream.
+[[nodiscard]] std::vector<int32_t> sample_of(const TokenStream& stream);
+
 [[nodiscard]] int64_t total_size(const std::vector<TokenStream>& streams);
 
 }  // namespace kiln

@@ -179,9 +179,11 @@ std::optional<TokenizerMark> tokenizer_mark_of(const MappedFile& file) {
 }
 
 ShardWriter::ShardWriter(Path path, TokenizerMark mark, int64_t tokens_per_shard)
-    : path_(std::move(path)), mark_(std::move(mark)), tokens_per_shard_(tokens_per_shard) {
+    : path_(std::move(path)),
+      parents_(path_),
+      mark_(std::move(mark)),
+      tokens_per_shard_(tokens_per_shard) {
   reject_if_taken(path_);
-  if (path_.has_parent_path()) make_folder(path_.parent_path());
   remove_abandoned(path_.parent_path(), path_.stem().string());
   start_shard();
 }

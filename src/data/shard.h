@@ -42,6 +42,7 @@ class ShardWriter {
   void close_shard();
 
   Path path_;
+  ParentFolders parents_;
   TokenizerMark mark_;
   int64_t tokens_per_shard_;
   int64_t in_shard_ = 0;

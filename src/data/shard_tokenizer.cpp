@@ -32,10 +32,27 @@ bool matches(const Tokenizer& tokenizer, const TokenizerMark& mark) {
          checksum_of(tokenizer, mark.vocab) == mark.checksum;
 }
 
+void check_copy_beside(const Path& shard, const Tokenizer& tokenizer, const TokenizerMark& mark) {
+  const std::optional<Tokenizer> saved = Tokenizer::saved_in(copy_folder(shard, mark));
+  if (!saved ||
+      (saved->gives_same_ids(tokenizer) && saved->stop_tokens() == tokenizer.stop_tokens() &&
+       saved->chat_templates() == tokenizer.chat_templates()))
+    return;
+  reject(
+      "--out {}: shards in that folder were made with a tokenizer that has the same tokens as {}, "
+      "but other rules, stop tokens or templates; choose another folder",
+      shard.string(), mark.name);
+}
+
 void save_beside(const Path& shard, const Tokenizer& tokenizer, const TokenizerMark& mark) {
-  if (tokenizer.is_bytes()) return;  // It is built in.
-  make_folder(copy_folder(shard, mark));
-  tokenizer.save(copy_folder(shard, mark));
+  const Path copy = copy_folder(shard, mark);
+  if (tokenizer.is_bytes() || is_taken(copy)) return;  // The tokenizer of bytes is built in.
+  try {
+    write_folder(copy, [&](const Path& partial) { tokenizer.save(partial); });
+  } catch (const Error&) {
+    // Commands that write side by side into one folder all try to save the copy.
+    if (!is_taken(copy)) throw;
+  }
 }
 
 std::optional<Tokenizer> tokenizer_beside(const Path& shard, const TokenizerMark& mark) {

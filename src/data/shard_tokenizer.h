@@ -14,7 +14,10 @@ namespace kiln {
 /// them.
 [[nodiscard]] bool matches(const Tokenizer& tokenizer, const TokenizerMark& mark);
 
-/// Saves the copy for a shard that is about to be written.
+/// Rejects a shard's folder if its copy for this mark is of a tokenizer that has the same tokens,
+/// but other stop tokens or templates. Other shards there may need that copy.
+void check_copy_beside(const Path& shard, const Tokenizer& tokenizer, const TokenizerMark& mark);
+/// Saves the copy for a shard that is about to be written, unless the folder has it.
 void save_beside(const Path& shard, const Tokenizer& tokenizer, const TokenizerMark& mark);
 /// The tokenizer that made a shard. Nothing if the shard was moved away from the copy.
 [[nodiscard]] std::optional<Tokenizer> tokenizer_beside(const Path& shard,

@@ -48,9 +48,11 @@ void remove_listed_files(const Path& folder) {
   const auto is_own = [&](const Path& file) {
     const auto line = lines.find(file.filename());
     if (line == lines.end() || !fs::is_regular_file(fs::symlink_status(file))) return false;
-    // The list was written last, so only a file that has been touched since needs to be read.
-    return status_of(file).value_or(FileStatus()).changed <= list.changed ||
-           checksum_line(file) == line->second;
+    // The list was written last, so weights need be read only if they have been touched since. A
+    // copy of the folder loses those times, so the files that people edit are always read.
+    const bool is_untouched = file.extension() == ".safetensors" &&
+                              status_of(file).value_or(FileStatus()).changed <= list.changed;
+    return is_untouched || checksum_line(file) == line->second;
   };
   std::vector<Path> own;
   Path foreign;

@@ -35,6 +35,15 @@ bool holds_another_adapter(const Path& folder, const Path& own_adapter) {
          !(is_hf_folder(folder) && fs::equivalent(folder, own_adapter, ignored));
 }
 
+/// Whether an adapter's folder also holds a model that is not the base that it names. PEFT would
+/// take the one, and Transformers the other.
+bool has_another_model(const Path& adapter, const std::string& base) {
+  std::error_code ignored;
+  return !base.empty() && is_hf_folder(adapter) &&
+         (status_of(adapter / kHfWeightsName) || status_of(adapter / kHfIndexName)) &&
+         !status_of(adapter / kChecksumsName) && !fs::equivalent(adapter, base, ignored);
+}
+
 }  // namespace
 
 ModelSource::ModelSource(const std::string& spec, const std::string& base) {
@@ -42,6 +51,15 @@ ModelSource::ModelSource(const std::string& spec, const std::string& base) {
   if (!adapter) {
     if (!base.empty()) reject("--base is for an adapter, and --model {} is none", spec);
     return;
+  }
+  if (base.empty() && names_model_folder(spec) &&
+      has_another_model(adapter->folder, adapter->base)) {
+    reject(
+        "{0} holds a whole model as well as an adapter, which names {1} as its base. Give --base "
+        "{0} "
+        "or --base {1} for the one to put it on; if the model has it merged in, move the adapter "
+        "away",
+        adapter->folder.string(), adapter->base);
   }
   open_base(*adapter, base);
   if (!names_model_folder(spec)) {

@@ -40,6 +40,7 @@ Json RunSettings::to_json() const {
             {"data_rules", static_cast<int>(data_rules)},
             {"reading", reading}};
   if (Json bytes = bytes_of_flags(*this); !bytes.empty()) json["flag_bytes"] = std::move(bytes);
+  if (!early_stops.empty()) json["early_stops"] = early_stops;
   if (rewarm.steps > 0)
     json["rewarm"] = {{"start", rewarm.start}, {"steps", rewarm.steps}, {"from", rewarm.from}};
   return json;
@@ -70,6 +71,8 @@ RunSettings RunSettings::from_json(const ParsedJson& json) {
   settings.data_rules = static_cast<DataRules>(rules);
   settings.reading =
       whole_number(json.value("reading", ParsedJson(1)), 1, INT32_MAX, "the run", "reading");
+  for (const ParsedJson& step : json.value("early_stops", ParsedJson::array()))
+    settings.early_stops.insert(whole_number(step, 1, INT64_MAX, "the run", "an early stop"));
   if (const auto rewarm = json.find("rewarm"); rewarm != json.end()) {
     const auto count = [&](const char* key) {
       return whole_number(rewarm->at(key), 1, int64_t{1} << 40, "the run's rewarm", key);

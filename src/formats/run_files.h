@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <map>
+#include <set>
 #include <vector>
 
 #include "data/options.h"
@@ -37,6 +38,8 @@ struct RunSettings {
   Rewarm rewarm{};
   int64_t reading =
       kReadingVersion;  ///< That gave the data's checksum. Files that do not say mean 1.
+  /// The steps at which --early-stopping ended the run before it was continued.
+  std::set<int64_t> early_stops{};
   /// The records that are not trained on, by file. Only run.json has them, and kiln never reads
   /// them.
   Json held_out{};

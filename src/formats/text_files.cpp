@@ -5,6 +5,16 @@
 #include "tokenizer/hf_folder.h"
 
 namespace kiln {
+namespace {
+
+Tokenizer with_generation_config(const Tokenizer& tokenizer, const ParsedJson& config) {
+  if (config == generation_config_of(tokenizer)) return tokenizer;
+  Vocabulary known = tokenizer.vocabulary();
+  known.files[kGenerationConfigName] = config.dump(2) + "\n";
+  return Tokenizer(std::move(known));
+}
+
+}  // namespace
 
 TextFiles::TextFiles(Path folder) : folder_(std::move(folder)) {
   if (status_of(folder_ / kChecksumsName)) tokenizer_ = Tokenizer::saved_in(folder_);
@@ -27,6 +37,20 @@ std::optional<Tokenizer> TextFiles::tokenizer() const {
   return std::nullopt;
 }
 
+ParsedJson generation_config_of(const Tokenizer& tokenizer) {
+  const NamedTexts& files = tokenizer.vocabulary().files;
+  const auto file = files.find(kGenerationConfigName);
+  return file == files.end() ? ParsedJson::object()
+                             : parse_json_object(file->second, kGenerationConfigName);
+}
+
+Tokenizer with_tuned_on_pairs(const Tokenizer& tokenizer, bool is_tuned) {
+  ParsedJson config = generation_config_of(tokenizer);
+  // An adapter's keys come on top of its base's, so false must be written out.
+  if (is_tuned || config.contains(kTunedOnPairsKey)) config[kTunedOnPairsKey] = is_tuned;
+  return with_generation_config(tokenizer, config);
+}
+
 Tokenizer with_sampling_of(const Tokenizer& tokenizer, const std::vector<TextFiles>& folders) {
   // The ids and the file's notes on itself belong to the tokenizer, unless that is only bare ids.
   const auto is_the_models = [&](const std::string& key) {
@@ -34,10 +58,7 @@ Tokenizer with_sampling_of(const Tokenizer& tokenizer, const std::vector<TextFil
            (!key.ends_with("_token_id") && key != "_from_model_config" &&
             key != "transformers_version");
   };
-  const NamedTexts& files = tokenizer.vocabulary().files;
-  const auto own = files.find(kGenerationConfigName);
-  const ParsedJson before =
-      own == files.end() ? ParsedJson::object() : ParsedJson::parse(own->second);
+  const ParsedJson before = generation_config_of(tokenizer);
   ParsedJson after = ParsedJson::object();
   for (const auto& item : before.items()) {
     if (!is_the_models(item.key())) after[item.key()] = item.value();
@@ -49,10 +70,7 @@ Tokenizer with_sampling_of(const Tokenizer& tokenizer, const std::vector<TextFil
       if (is_the_models(item.key())) after[item.key()] = item.value();
     }
   }
-  if (after == before) return tokenizer;
-  Vocabulary known = tokenizer.vocabulary();
-  known.files[kGenerationConfigName] = after.dump(2) + "\n";
-  return Tokenizer(std::move(known));
+  return with_generation_config(tokenizer, after);
 }
 
 }  // namespace kiln

@@ -3,6 +3,7 @@
 #include <optional>
 #include <string>
 
+#include "system/json.h"
 #include "tokenizer/tokenizer.h"
 
 namespace kiln {
@@ -27,6 +28,16 @@ class TextFiles {
   std::optional<Tokenizer> tokenizer_;
   std::optional<std::string> generation_config_;
 };
+
+/// The generation_config.json that a tokenizer carries for its model, or an empty object.
+[[nodiscard]] ParsedJson generation_config_of(const Tokenizer& tokenizer);
+
+/// True in the generation_config.json of a model that was tuned on plain pairs, and so ends its
+/// answer to a plain prompt by itself.
+inline constexpr const char* kTunedOnPairsKey = "kiln_tuned_on_pairs";
+
+/// Returns the tokenizer with that key set.
+[[nodiscard]] Tokenizer with_tuned_on_pairs(const Tokenizer& tokenizer, bool is_tuned);
 
 /// Returns the tokenizer with the sampling values of these folders, of which the last counts most,
 /// in the place of its own.

@@ -1,17 +1,11 @@
 #include "infer/sampling_defaults.h"
 
+#include "formats/text_files.h"
 #include "infer/request_json.h"
 #include "tokenizer/hf_folder.h"
 
 namespace kiln {
 namespace {
-
-ParsedJson generation_config_of(const Tokenizer& tokenizer) {
-  const NamedTexts& files = tokenizer.vocabulary().files;
-  const auto file = files.find(kGenerationConfigName);
-  return file == files.end() ? ParsedJson::object()
-                             : parse_json_object(file->second, kGenerationConfigName);
-}
 
 /// These are Transformers'. Each has the values that ask for nothing.
 void reject_unsupported_decoding(const ParsedJson& config) {
@@ -32,6 +26,7 @@ SamplingDefaults::SamplingDefaults(const Tokenizer& tokenizer, float temperature
     model_ = read_sampling(config);
     const bool samples = flag_field(config, "do_sample");
     is_greedy_ = !samples && given_field(config, "do_sample") != nullptr;
+    ends_plain_answers_ = flag_field(config, kTunedOnPairsKey);
     // Transformers leaves a value out of the file if it is the default, which here is 1.
     if (samples) temperature_ = 1;
   } catch (const InputError& error) {

@@ -27,9 +27,13 @@ class SamplingDefaults {
   [[nodiscard]] SamplerSettings resolve(const SamplingChoice& chosen,
                                         SamplerSettings settings = {}) const;
 
+  /// Whether the model has learned to stop after a plain prompt, as others do only in a chat.
+  [[nodiscard]] bool ends_plain_answers() const { return ends_plain_answers_; }
+
  private:
   float temperature_;
   SamplingChoice model_;
+  bool ends_plain_answers_ = false;
   bool is_greedy_ = false;  ///< The file has `do_sample: false`.
 };
 

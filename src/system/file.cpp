@@ -140,6 +140,7 @@ void write_folder(const Path& path, const std::function<void(const Path&)>& fill
   reject_if_taken(path);
   Path whole = std::filesystem::weakly_canonical(std::filesystem::absolute(path));
   if (!whole.has_filename()) whole = whole.parent_path();
+  const ParentFolders parents(whole);
   const PartialOutput partial(whole);
   make_folder(partial.path());
   const Descriptor folder(open(partial.path().c_str(), O_RDONLY | O_CLOEXEC));

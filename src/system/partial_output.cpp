@@ -126,6 +126,17 @@ void PartialOutput::commit_as(const Path& destination, IfTaken if_taken) const {
   sync_to_disk(fs::absolute(destination).parent_path());
 }
 
+ParentFolders::ParentFolders(const Path& output) {
+  const Path parent = fs::absolute(output).parent_path();
+  for (Path folder = parent; !status_of(folder); folder = folder.parent_path())
+    made_.push_back(folder);
+  make_folder(parent);
+}
+
+ParentFolders::~ParentFolders() {
+  for (const Path& folder : made_) rmdir(folder.c_str());
+}
+
 bool is_partial_name(const Path& path) { return path.extension() == kPartialSuffix; }
 
 void mark_in_use(int descriptor) { flock(descriptor, LOCK_EX | LOCK_NB); }

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <string_view>
+#include <vector>
 
 namespace kiln {
 
@@ -30,6 +31,19 @@ class PartialOutput {
 
  private:
   Path path_;
+};
+
+/// Creates the folders above an output. At the end it removes those of them that are still empty,
+/// as they are if the output has failed.
+class ParentFolders {
+ public:
+  explicit ParentFolders(const Path& output);
+  ParentFolders(const ParentFolders&) = delete;
+  ParentFolders& operator=(const ParentFolders&) = delete;
+  ~ParentFolders();
+
+ private:
+  std::vector<Path> made_;  ///< The deepest first.
 };
 
 /// While this object lives, `discard_partial_outputs` waits. Code that creates or renames an output

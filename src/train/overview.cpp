@@ -86,6 +86,8 @@ std::string overview_of(const RunPlan& plan) {
                     examples->rows, 100 * examples->fullness, plan.schedule.peak,
                     describe_validation(*examples))
               : fmt::format("over {} tokens of data", plan.data.train.size());
+  if (!examples && plan.data.validates_on_train)
+    text += "\n--val names the files of --data, so validation scores text that is trained on";
   if (!plan.settings.weights.empty()) text += fmt::format("\n{}", epochs_by_source(plan));
   if (const auto& resumed = plan.directory.resumed())
     text += fmt::format("\nResuming from {}", resumed->folder.string());
@@ -107,6 +109,7 @@ Json overview_json(const RunPlan& plan) {
             {"lr", plan.schedule.peak},
             {"warmup", plan.schedule.warmup},
             {"memory_bytes", plan.device_bytes(plan.step)},
+            {"val_is_trained_on", plan.data.validates_on_train},
             {"tokens", plan.data.train.size()}};
   if (!plan.data.examples) return json;
   const RunExamples& examples = *plan.data.examples;
@@ -114,7 +117,6 @@ Json overview_json(const RunPlan& plan) {
   json.update(Json{{"tokens", counts.tokens},
                    {"examples", counts.examples},
                    {"val_examples", examples.validation.size()},
-                   {"val_is_trained_on", examples.validates_on_train},
                    {"val_copies", examples.copies},
                    {"held_out", held_out_json(examples)},
                    {"scored", counts.scored},

@@ -31,7 +31,8 @@ std::string ranks_of(const Compute& compute) {
   return compute.ranks() == 1 ? "" : fmt::format("{} × ", compute.ranks());
 }
 
-Progress::Progress(Throughput throughput, int64_t steps) : throughput_(throughput), steps_(steps) {}
+Progress::Progress(Throughput throughput, int64_t steps, std::string_view val_name)
+    : throughput_(throughput), steps_(steps), val_name_(val_name) {}
 
 void Progress::show(const StepResult& result, std::optional<double> val_loss) {
   // The first step pays for cold caches, so the average starts with the second.
@@ -40,7 +41,7 @@ void Progress::show(const StepResult& result, std::optional<double> val_loss) {
   const std::optional<double> mfu = throughput_.mfu(milliseconds_);
   const std::string line = fmt::format(
       "step {}/{} | loss {:.4f}{} | {:.0f} tokens/s | MFU {} | {} left", result.step, steps_,
-      result.loss, val_loss ? fmt::format(" | val {:.4f}", *val_loss) : "",
+      result.loss, val_loss ? fmt::format(" | {} {:.4f}", val_name_, *val_loss) : "",
       throughput_.tokens_per_second(milliseconds_),
       mfu ? fmt::format("{:.1f}%", 100 * *mfu) : "n/a",
       format_duration(static_cast<double>(steps_ - result.step) * milliseconds_ / 1000));

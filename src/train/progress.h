@@ -28,13 +28,15 @@ struct Throughput {
 /// Shows training on a status line.
 class Progress {
  public:
-  Progress(Throughput throughput, int64_t steps);
+  /// `val_name` goes before a validation loss.
+  Progress(Throughput throughput, int64_t steps, std::string_view val_name);
 
   void show(const StepResult& result, std::optional<double> val_loss);
 
  private:
   Throughput throughput_;
   int64_t steps_;
+  std::string val_name_;
   int64_t timed_ = 0;
   double milliseconds_ = 0;  ///< A moving average.
   StatusLine status_;

@@ -70,14 +70,16 @@ void set_aside_checkpoints_after(const Path& run, int64_t step) {
   }
 }
 
-void remove_old_checkpoints(const Path& run, Retention retention) {
+void remove_old_checkpoints(const Path& run, Retention retention,
+                            const std::set<int64_t>& early_stops) {
   if (retention.last == 0) return;
   const std::map<int64_t, Path> all = checkpoints_in(run);
   int64_t newer = 0;
   for (const auto& [step, folder] : std::views::reverse(all)) {
     if (!is_own_checkpoint(step, folder) || newer++ < retention.last) continue;
     const bool is_milestone = retention.every > 0 && step % retention.every == 0;
-    if (!is_milestone && !was_final(step, folder)) remove_listed_files(folder);
+    if (!is_milestone && !early_stops.contains(step) && !was_final(step, folder))
+      remove_listed_files(folder);
   }
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 // Decides which entries of a run's folder kiln may rename or remove. A name proves nothing, since
 // step_20241231 may be the user's.
 
@@ -24,6 +26,7 @@ void check_names_are_free(const Path& run, int64_t start, int64_t end);
 /// not deleted, because the user may want to recover something from them.
 void set_aside_checkpoints_after(const Path& run, int64_t step);
 
-void remove_old_checkpoints(const Path& run, Retention retention);
+void remove_old_checkpoints(const Path& run, Retention retention,
+                            const std::set<int64_t>& early_stops);
 
 }  // namespace kiln

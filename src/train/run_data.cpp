@@ -165,6 +165,7 @@ void add_examples(const TrainSettings& settings, const RunSources& sources, Mode
   grow_embedding(model, for_chats, resumed);
   data.tokenizer = for_chats;
   data.seq = examples.seq;
+  data.validates_on_train = examples.validates_on_train;
   data.identity = identity_of(examples.train);
 }
 
@@ -179,6 +180,7 @@ void add_text(const TrainSettings& settings, const RunSources& sources, const Mo
   if (!settings.seq && !model.is_fresh()) data.seq = seq_for_fine_tuning(data.seq, all.size());
   split_data(all, sources.data, settings, reading.rules, data);
   if (held_out_fraction(settings) == 0.0) return;
+  data.validates_on_train = sources.val_is_data;
   add_validation(open(sources.val), sources.val, reading.rules, data);
   limit_validation(data, INT64_MAX);
 }
@@ -211,6 +213,7 @@ RunData open_run_data(const TrainSettings& settings, ModelSource& model,
       !settings.hellaswag.empty() && !is_tokenized_hellaswag(settings.hellaswag);
   TokenizerNeed need = use_for(flattened({files, val_files}),
                                has_text_questions ? TokenizerUse::kEncoding : TokenizerUse::kIds);
+  need.may_be_foreign = resumed || !settings.lora.rank || settings.lora.train_embeddings;
   RunData data;
   data.tokenizer = choose_tokenizer(settings.text, model, resumed, data_is_shards, need);
   data.first_new_token = model.config().vocab;

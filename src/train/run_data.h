@@ -37,6 +37,9 @@ struct RunData {
   /// if it has changed.
   std::string identity;
 
+  /// The validation loss is on data that is also trained on, and so is not shown as `val`.
+  bool validates_on_train = false;
+
   /// False with --val none.
   [[nodiscard]] bool validates() const {
     return examples ? examples->validation.size() > 0 : !validation_sources.empty();

@@ -133,7 +133,7 @@ void RunDirectory::save(const Snapshot& snapshot, const Json& line, const Tokeni
   notes["line"] = to_line(line);
   write_checkpoint({snapshot, to_line(notes), base}, tokenizer,
                    checkpoint_path(path_, snapshot.steps));
-  remove_old_checkpoints(path_, retention);
+  remove_old_checkpoints(path_, retention, settings_.early_stops);
 }
 
 }  // namespace kiln

@@ -78,7 +78,9 @@ void resolve_document_mask(RunPlan& plan) {
   if (choice == DocumentMaskChoice::kAuto && !plan.directory.resumed() && !plan.model.is_fresh() &&
       plan.model.is_fetched() && has_document_mask(plan.model.weights(0)))
     choice = DocumentMaskChoice::kOn;
-  if (choice == DocumentMaskChoice::kOn) plan.data.document_mask.emplace(plan.data.tokenizer);
+  if (choice != DocumentMaskChoice::kOn) return;
+  const DocumentMask& mask = plan.data.document_mask.emplace(plan.data.tokenizer);
+  if (!plan.directory.resumed()) mask.check_against_chats(plan.data.train, plan.data.tokenizer);
 }
 
 /// Few examples get smaller steps, so that there are enough of them to learn from.
@@ -140,6 +142,23 @@ std::vector<int32_t> sample_prompt(const RunData& data) {
           ids.begin() + (answer > 1 ? answer : std::min(kPromptTokens, std::ssize(ids) - 1))};
 }
 
+bool ends_early(const TrainSettings& settings, const std::optional<BestModel>& best,
+                int64_t steps_done) {
+  const int64_t patience = settings.early_stopping.value_or(0);
+  const int64_t val_every = settings.val_every.value_or(0);
+  return patience > 0 && val_every > 0 && best && (steps_done - best->step) / val_every >= patience;
+}
+
+/// The steps at which --early-stopping has ended the run that is resumed.
+std::set<int64_t> early_stops(const RunPlan& plan) {
+  const auto& resumed = plan.directory.resumed();
+  if (!resumed) return {};
+  std::set<int64_t> steps = resumed->settings.early_stops;
+  if (ends_early(merged_with({}, resumed->settings.flags), plan.best, resumed->snapshot.steps))
+    steps.insert(resumed->snapshot.steps);
+  return steps;
+}
+
 RunSettings stored_settings(const RunPlan& plan) {
   StoredFlags flags = to_stored(plan.settings);
   // A resumed run keeps the record of the model and the tokenizer that it started from.
@@ -156,11 +175,9 @@ RunSettings stored_settings(const RunPlan& plan) {
                                              compute.backend->info().name, compute.precision())}},
                      DataRules::kLatest,
                      plan.schedule.rewarm};
-  if (const std::optional<RunExamples>& examples = plan.data.examples) {
-    stored.held_out = held_out_json(*examples);
-    if (examples->validates_on_train)
-      stored.facts["validation"] = "on examples that are trained on";
-  }
+  if (plan.data.examples) stored.held_out = held_out_json(*plan.data.examples);
+  if (plan.data.validates_on_train) stored.facts["validation"] = "on data that is trained on";
+  stored.early_stops = early_stops(plan);
   if (plan.step_milliseconds)
     stored.facts[kStepTimeFact] = fmt::format("{}", *plan.step_milliseconds);
   return stored;
@@ -171,8 +188,7 @@ void check_early_stopping(const RunPlan& plan) {
   if (settings.early_stopping.value_or(0) == 0) return;
   const auto& resumed = plan.directory.resumed();
   const bool had_it = resumed && resumed->settings.flags.contains("--early-stopping");
-  const std::optional<RunExamples>& examples = plan.data.examples;
-  if (!plan.data.validates() || (examples && examples->validates_on_train && !had_it)) {
+  if (!plan.data.validates() || (plan.data.validates_on_train && !had_it)) {
     reject(
         "--early-stopping needs data that is not trained on, and this run holds none out; give "
         "--val files or a fraction, such as 0.1");
@@ -291,8 +307,9 @@ Tokenizer RunPlan::saved_tokenizer() const {
   // Only a model that starts fresh on text learns the start token that this adds. A trained one
   // keeps its post-processor, and a resumed run's own tokenizer has the right one already.
   const bool has_own = directory.resumed() && settings.text.tokenizer.empty();
-  return model.is_fresh() && !data.examples && !has_own ? data.tokenizer.for_trained_model()
-                                                        : data.tokenizer;
+  const bool learns_start = model.is_fresh() && !data.examples && !has_own;
+  return with_tuned_on_pairs(learns_start ? data.tokenizer.for_trained_model() : data.tokenizer,
+                             data.examples && data.tokenizer.chat_templates().empty());
 }
 
 AdapterBase RunPlan::adapter_base() const {
@@ -300,8 +317,7 @@ AdapterBase RunPlan::adapter_base() const {
 }
 
 bool RunPlan::stops_early(const std::optional<BestModel>& best_so_far, int64_t steps_done) const {
-  const int64_t patience = settings.early_stopping.value_or(0);
-  return patience > 0 && best_so_far && (steps_done - best_so_far->step) / val_every >= patience;
+  return ends_early(settings, best_so_far, steps_done);
 }
 
 OtherWork RunPlan::other_work(const StepSettings& sizes) const {

@@ -74,9 +74,8 @@ RunSources find_sources(const TrainSettings& settings, DataRules rules) {
   }
   if (!settings.hellaswag.empty())
     remove_from(sources.data, "--data", {settings.hellaswag}, "--hellaswag");
-  if (!remove_from(sources.data, "--data", files_of(sources.val), "--val") &&
-      !remove_from(sources.val, "--val", files_of(sources.data), "--data"))
-    notice_once("--val names the same files as --data, so the validation loss is on trained text");
+  sources.val_is_data = !remove_from(sources.data, "--data", files_of(sources.val), "--val") &&
+                        !remove_from(sources.val, "--val", files_of(sources.data), "--data");
   constexpr std::size_t kMostSources = 16;
   if (settings.weights.empty()) simplify(sources.data, kMostSources);
   simplify(sources.val, kMostSources);

@@ -13,6 +13,7 @@ struct DataSource {
 
 struct RunSources {
   std::vector<DataSource> data, val;
+  bool val_is_data = false;  ///< --val names the very files of --data.
 };
 
 /// The share of --data that --val holds out, if it is a fraction, or 0 if it is `none`.

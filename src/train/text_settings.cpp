@@ -73,22 +73,42 @@ std::optional<Tokenizer> from_shard(const Path& shard, const ModelSource& model)
       shard.string(), mark.name, mark.vocab);
 }
 
-void warn_if_foreign(const Tokenizer& tokenizer, const std::string& name,
-                     const ModelSource& model) {
+/// Whether `other` gives the ids of `own` the same text. It may add tokens, and rename special
+/// ones.
+bool keeps_words_of(const Tokenizer& own, const Tokenizer& other) {
+  if (!own.has_token_bytes() || !other.has_token_bytes()) return true;
+  const Vocabulary& known = own.vocabulary();
+  for (int64_t id = 0; id < std::min(own.vocab(), other.vocab()); ++id) {
+    const std::string& text = known.token_bytes[id];
+    const bool is_word = !text.empty() && !(own.can_encode() && known.special[id]);
+    if (is_word && text != other.vocabulary().token_bytes[id]) return false;
+  }
+  return true;
+}
+
+void check_against_own(const Tokenizer& tokenizer, const std::string& name,
+                       const ModelSource& model, const TokenizerNeed& need) {
   if (model.is_fresh()) return;
+  std::optional<Tokenizer> own;
   try {
-    const std::optional<Tokenizer> own = model.tokenizer();
-    if (own && !own->gives_same_ids(tokenizer)) {
-      notice_once(
-          fmt::format("warning: --tokenizer {} gives other ids than the model's own, so they will "
-                      "not mean what the model learnt",
-                      name));
-    }
+    own = model.tokenizer();
   } catch (const InputError& error) {
     // A tokenizer that kiln cannot read is a good reason to name another.
-    notice_once(fmt::format("warning: --tokenizer {} cannot be compared with the model's own: {}",
-                            name, error.what()));
+    notice_once(fmt::format("--tokenizer {} cannot be compared with the model's own: {}", name,
+                            error.what()));
   }
+  if (!own || keeps_words_of(*own, tokenizer)) return;
+  const std::string difference = fmt::format(
+      "--tokenizer {} gives other ids than the model's own, so they do not mean what it has "
+      "learned",
+      name);
+  if (!need.may_be_foreign) {
+    reject(
+        "{}. Leave the flag out, or first train the model on them, in full or with "
+        "--train-embeddings",
+        difference);
+  }
+  notice_once(difference + "; this run must teach it");
 }
 
 }  // namespace
@@ -119,7 +139,7 @@ Tokenizer TextSettings::tokenizer_for(ModelSource& model, const TokenizerNeed& n
   std::optional<Tokenizer> chosen;
   if (!tokenizer.empty()) {
     chosen = named_tokenizer(need.use);
-    warn_if_foreign(*chosen, tokenizer, model);
+    check_against_own(*chosen, tokenizer, model, need);
   } else if (!need.marked_shard.empty()) {
     chosen = from_shard(need.marked_shard, model);
   }

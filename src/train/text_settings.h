@@ -17,6 +17,8 @@ struct TokenizerNeed {
   TokenizerNeed(TokenizerUse wanted) : use(wanted) {}
 
   TokenizerUse use;
+  /// The model's embedding trains, so it can learn a tokenizer other than its own.
+  bool may_be_foreign = false;
   Path marked_shard;  ///< The first shard that names its tokenizer, if there is one.
 };
 

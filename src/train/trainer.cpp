@@ -48,7 +48,7 @@ class RunCallbacks final : public TrainCallbacks {
         keeper_(plan),
         loader_(plan.data, engine),
         throughput_(plan.compute, weights().config(), plan.step),
-        progress_(throughput_, plan.schedule.steps) {
+        progress_(throughput_, plan.schedule.steps, val_name()) {
     if (plan.group.is_root()) {
       metrics_.emplace(plan.directory.path() / kMetricsName);
       samples_.emplace(plan.directory.path() / kSamplesName);
@@ -145,7 +145,7 @@ class RunCallbacks final : public TrainCallbacks {
         .finish();  // A run that goes on from this checkpoint must find the best model before it.
     // A resumed run repeats the periodic tasks of its first step, so their results are not saved.
     Json line = line_;
-    for (const char* key : {"val_loss", "val_loss_by_source", "hellaswag"}) {
+    for (const char* key : {"val_loss", "val_loss_by_source", "val_is_trained_on", "hellaswag"}) {
       if (line.contains(key)) line.erase(key);
     }
     return [&plan = plan_, line](const Snapshot& snapshot) {
@@ -156,6 +156,10 @@ class RunCallbacks final : public TrainCallbacks {
 
  private:
   [[nodiscard]] const Weights& weights() const { return engine_.state().weights; }
+
+  [[nodiscard]] std::string_view val_name() const {
+    return plan_.data.validates_on_train ? "on trained data" : "val";
+  }
 
   void validate(int64_t step) {
     const std::vector<ValidationSource>& sources = plan_.data.validation_sources;
@@ -177,11 +181,12 @@ class RunCallbacks final : public TrainCallbacks {
       shown += fmt::format(" | {} {:.4f}", source.name, own);
     }
     if (sources.size() > 1) {
-      log_line(fmt::format("step {} | val by source{}", step, shown));
+      log_line(fmt::format("step {} | {} by source{}", step, val_name(), shown));
       if (step > 0) line_["val_loss_by_source"] = by_source;
     }
-    if (step == 0) log_line(fmt::format("before training | val {:.4f}", loss));
+    if (step == 0) log_line(fmt::format("before training | {} {:.4f}", val_name(), loss));
     if (step > 0) line_["val_loss"] = loss;
+    if (step > 0 && plan_.data.validates_on_train) line_["val_is_trained_on"] = true;
     require_finite_validation(loss, step);
     if (step == 0) {
       starting_loss_ = loss;
@@ -199,7 +204,7 @@ class RunCallbacks final : public TrainCallbacks {
   void warn_if_worse() const {
     constexpr double kNoticeable = 0.01;
     const std::optional<BestModel>& best = keeper_.best();
-    if (!best) return;
+    if (!best || plan_.data.validates_on_train) return;
     if (const double last = line_.value("val_loss", 0.0); last > best->val_loss + kNoticeable) {
       log_line(fmt::format(
           "kiln: warning: the validation loss rose from {:.4f} at step {} to {:.4f}, so "

@@ -49,14 +49,8 @@ bool looks_untrained(const Tensor& table, int64_t token, double usual) {
 
 /// By id. Of a long text, it looks at stretches from all over.
 std::vector<bool> tokens_in(const RunData& data, int64_t vocab) {
-  constexpr int64_t kMostParts = 16;
-  constexpr int64_t kMostTokens = 1 << 22;
-  std::vector<int32_t> of_text;
-  if (!data.examples) {
-    const TokenStream sample = openings_of(parts_of(data.train, kMostParts), kMostTokens);
-    of_text.resize(sample.size());
-    sample.read(0, of_text);
-  }
+  const std::vector<int32_t> of_text =
+      data.examples ? std::vector<int32_t>() : sample_of(data.train);
   std::vector<bool> occurs(vocab);
   for (const int32_t id : data.examples ? data.examples->train.ids : of_text) occurs.at(id) = true;
   return occurs;

@@ -118,7 +118,7 @@ def is_refused_rightly(path, name, error):
     # Inkling ends each part of an answer with the token that kiln takes for the end of turn.
     if path.stem.startswith("inkling"):
         return "a stop token comes before its end" in error
-    return "a chain of comparisons" in error or not can_write(path.read_text(), CHATS[name])
+    return not can_write(path.read_text(), CHATS[name])
 
 
 @pytest.fixture(scope="module")

@@ -107,6 +107,10 @@ def test_early_stopping_is_the_same_after_a_resume(kiln, train, overfitted, tmp_
     assert "raise --early-stopping" in kiln.run(*resume, "--steps", 200, status=2).stderr
     kiln.run(*resume, "--early-stopping", 0)
     assert weights(tmp_path / "b" / "step_00000100") == weights(overfitted[0] / "step_00000100")
+    kiln.run("train", "--resume", "--out", tmp_path / "a", "--early-stopping", 0, "--keep", 1)
+    kiln.run("train", "--resume", "--out", tmp_path / "a", "--steps", 110)
+    kept = sorted(path.name for path in (tmp_path / "a").glob("step_*"))
+    assert kept == [f"step_{step:08}" for step in (end, 100, 110)]
 
 
 def test_a_run_writes_a_file_that_repeats_it(kiln, overfitted, tmp_path):

@@ -16,6 +16,7 @@ EXPRESSIONS = r"""
 1 + 2 * 3 - 4 / 8, 7 // -2, -7 % 3, 2 ** 3 ** 2, -2 ** 2, 2 ** -0, 1e3, 1.5 * 2, true + 1, 1e-5
 'a' ~ 1 ~ none ~ x ~ [1, 'b'], 'a' "b" + 'c' * 2, 2 * [0], (1,) + (2,), (), '\x41\u00e9\101\''
 1 < 2, 'b' >= 'a', [1, 2] < [1, 3], 1 == 1.0, (1,) == [1], d == d, 2 in n, 'll' not in s, 'b' in d
+1 < 2 < 3, 1 < 3 < 2, 3 < 1 < x.y, 1 <= 2 in n not in [n], 0 < (1 < 2) == true != 0
 0 or '' or 'x', 1 and [], not 1 == 2, 1 if x else 2 if n else 3, 'a' if false, 1 in x, x == y
 s[1], s[-3], s[99], s[2:5], s[::-1], s[-99:99:3], n[::-2], n[1:], n[:-1], n[5:0:-1], n.0, m.0.k.x
 d, d.b, d['items'], d.nothing, d.get('z'), d.get('z', 4), d.keys() | list, d.items() | first
@@ -56,7 +57,7 @@ REFUSED = {
     "\n{% include 'a' %}": "line 2: kiln cannot run {% include %}",
     "{% if 1 %}\n\n{{ s | wordwrap }}{% endif %}": 'line 3: kiln cannot run the filter "wordwrap"',
     "{{ n.append(1) }}": 'cannot call the undefined "append"',
-    "{{ 1 < 2 < 3 }}": "chain of comparisons",
+    "{{ 0 < (1 < 2 < 3) < 3 }}": "nested chains of comparisons",
     "{{ s | safe + '<' }}": "marked safe",
     "\n{% for a in n %}\n": "line 2: this block has no endfor",
     "{% break %}": "{% break %}",

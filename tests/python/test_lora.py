@@ -228,6 +228,16 @@ def test_pefts_other_options_are_refused_by_name(kiln, base, options, named, tmp
     assert named in kiln.run("generate", "--model", tmp_path, status=2).stderr
 
 
+def test_a_folder_with_a_model_and_an_adapter_for_another_needs_base(kiln, base, chats, tmp_path):
+    write_adapter(base, tmp_path / "both")
+    alone = loss_in_kiln(kiln, tmp_path / "both", chats)
+    shutil.copytree(base, tmp_path / "both", dirs_exist_ok=True)
+    command = ["eval", "--model", tmp_path / "both", "--data", chats, "--device", "cpu"]
+    assert "holds a whole model as well" in kiln.run(*command, status=2).stderr
+    for chosen in (base, tmp_path / "both"):
+        assert kiln.json(*command, "--base", chosen)["loss"] == alone
+
+
 def test_an_adapter_notices_that_its_base_has_changed(kiln, chats, tmp_path):
     base = write_base(tmp_path / "base")
     trained(kiln, base, chats, tmp_path / "run", "--lora", 2, "--steps", 1)

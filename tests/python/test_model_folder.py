@@ -100,8 +100,14 @@ def test_the_embedding_grows_for_a_larger_tokenizer(kiln, tmp_path):
     assert kiln.json("train", *flags)["steps"] == 2
 
 
-def test_a_tokenizer_that_is_not_the_models_own_gets_a_warning(kiln, tmp_path):
+def test_a_tokenizer_that_is_not_the_models_own_must_be_learned_first(kiln, tmp_path):
     model_folder(tmp_path, "gpt2")
     flags = ["generate", "--model", tmp_path, "--prompt", "a", *GREEDY, "--tokenizer"]
-    assert "warning" not in kiln.run(*flags, tmp_path / "tokenizer.json").stderr
-    assert "warning: --tokenizer bytes gives other ids" in kiln.run(*flags, "bytes").stderr
+    assert "other ids" not in kiln.run(*flags, tmp_path / "tokenizer.json").stderr
+    assert "--tokenizer bytes gives other ids" in kiln.run(*flags, "bytes", status=2).stderr
+    (tmp_path / "a.txt").write_text("clay " * 100)
+    train = ["train", "--model", tmp_path, "--data", tmp_path / "a.txt", "--seq", 8, "--dry-run"]
+    train += ["--tokenizer", "bytes"]
+    assert "this run must teach it" in kiln.run(*train).stderr
+    assert "this run must teach it" in kiln.run(*train, "--lora", 2, "--train-embeddings").stderr
+    assert "--train-embeddings" in kiln.run(*train, "--lora", 2, status=2).stderr

@@ -1,6 +1,7 @@
 """Rendered text, added tokens and plain pairs get the ids that inference gives them."""
 
 import contextlib
+import json
 import random
 
 import llama_cpp
@@ -116,3 +117,47 @@ def test_llama_cpp_gives_mistral_nemos_ids(kiln, tmp_path):
         for _ in range(50):
             text = "".join(rng.choices(pieces, k=20))
             assert server.ids(text) == tokenizer.encode(text).ids, repr(text)
+
+
+def test_the_document_mask_never_cuts_a_rendered_chat(kiln, tmp_path):
+    folder = write_tokenizer(tmp_path / "t", "qwen", stock_template("qwen3").read_text())
+    path = folder / "tokenizer_config.json"
+    ends = {"bos_token": None, "eos_token": "<|im_end|>"}
+    path.write_text(json.dumps(json.loads(path.read_text()) | ends))
+    rendered = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nHello<|im_end|>\n"
+    chats = write_json_lines(tmp_path / "chats.jsonl", [{"text": rendered}] * 40)
+    prose = write_json_lines(tmp_path / "prose.jsonl", [{"text": "Clay dries slowly."}] * 40)
+    model = ["--model", "k2", "--tokenizer", folder, "--seq", 32, "--device", "cpu"]
+    train = ["train", *model, "--dry-run", "--data"]
+    for command in (train, ["eval", *model, "--document-mask", "on", "--data"]):
+        assert "--document-mask off" in kiln.run(*command, chats, status=2).stderr
+        kiln.run(*command, prose)
+    kiln.run(*train, chats, "--document-mask", "off")
+
+
+def test_a_model_tuned_on_pairs_answers_a_plain_prompt_to_its_end(kiln, tmp_path):
+    pairs = write_json_lines(tmp_path / "a.jsonl", [{"prompt": "a", "completion": "b"}] * 9)
+    (tmp_path / "a.txt").write_text("ab" * 200)
+    train = ["train", "--device", "cpu", "--steps", 1, "--sample-tokens", 0]
+    shape = ["--model", "layers=1,heads=1,channels=8,context=200", "--tokenizer", "bytes"]
+    kiln.run(*train, *shape, "--data", pairs, "--out", tmp_path / "pairs")
+    kiln.run(
+        *train, "--model", tmp_path / "pairs", "--data", tmp_path / "a.txt", "--out", tmp_path / "b"
+    )
+    generate = ["generate", "--prompt-ids", 1, "--no-stop", "--device", "cpu", "--model"]
+    assert len(kiln.json(*generate, tmp_path / "pairs")["tokens"]) == 200
+    assert len(kiln.json(*generate, tmp_path / "b")["tokens"]) == 128
+
+
+def test_tokenize_keeps_the_tokenizer_of_other_shards_and_leaves_no_folders(kiln, tmp_path):
+    base = write_tokenizer(tmp_path / "base", "qwen", None)
+    tuned = write_tokenizer(tmp_path / "tuned", "qwen", "{{ messages[0].content }}")
+    (tmp_path / "a.txt").write_text("Clay dries slowly.")
+    tokenize = ["tokenize", tmp_path / "a.txt", "--tokenizer"]
+    for name in ("a.bin", "b.bin"):
+        kiln.run(*tokenize, base, "--out", tmp_path / "shards" / name)
+    refused = kiln.run(*tokenize, tuned, "--out", tmp_path / "shards" / "c.bin", status=2)
+    assert "choose another folder" in refused.stderr
+    (tmp_path / "a.txt").write_bytes(b"\xff")
+    kiln.run(*tokenize, base, "--out", tmp_path / "new" / "deep" / "a.bin", status=2)
+    assert not (tmp_path / "new").exists()

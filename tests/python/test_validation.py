@@ -117,6 +117,18 @@ def test_validation_that_cannot_be_had_is_refused(kiln, tmp_path, flags, phrase)
     assert phrase in kiln.run(*train(data, *flags), status=2, cwd=tmp_path).stderr
 
 
+@pytest.mark.parametrize(("name", "flags"), [("chats.jsonl", []), ("words.txt", ["--val"])])
+def test_a_loss_on_trained_data_is_never_shown_as_validation(kiln, tmp_path, name, flags):
+    data = numbered(tmp_path / name, range(9)) if not flags else FIXTURES / name
+    command = train(data, *flags, *[data] * len(flags), "--seq", 32, "--steps", 2)
+    done = kiln.run(*command, "--out", tmp_path / "run", "--json")
+    assert "| on trained data " in done.stderr
+    assert "| val " not in done.stderr
+    assert json.loads(done.stdout)["val_is_trained_on"]
+    assert metrics_of(tmp_path / "run")[-1]["val_is_trained_on"]
+    assert "holds none out" in kiln.run(*command, "--early-stopping", 1, status=2).stderr
+
+
 def test_text_takes_a_fraction_too(kiln, tmp_path):
     (tmp_path / "a.txt").write_text("x" * 1999)  # It has 2000 tokens, with the one that starts it.
     for value, tokens in [(0.25, 1500), ("none", 2000)]:

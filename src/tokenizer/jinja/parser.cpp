@@ -1,6 +1,7 @@
 #include "tokenizer/jinja/parser.h"
 
 #include <algorithm>
+#include <optional>
 #include <utility>
 
 #include "core/check.h"
@@ -229,15 +230,30 @@ class Parser {
   [[nodiscard]] bool sees_comparison() const {
     return sees({"==", "!=", "<", "<=", ">", ">=", "in"}) || (sees({"not"}) && sees({"in"}, 1));
   }
+  /// a < b < c becomes a < b and b < c.
   Node comparison() {
-    Node node = sum();
-    if (!sees_comparison()) return node;
-    const bool is_negated = accept("not");
-    node = above(std::move(node), Type::kOperator, Value(next().text));
-    adopt(node, sum());
-    if (sees_comparison()) refuse("kiln cannot run a chain of comparisons");
-    if (is_negated) return above(std::move(node), Type::kNot);
-    return node;
+    Node left = sum();
+    std::optional<Node> all;
+    while (sees_comparison()) {
+      const bool is_negated = accept("not");
+      Node node = above(std::move(left), Type::kOperator, Value(next().text));
+      const int64_t chains_before = chains_;
+      adopt(node, sum());
+      left = Node();
+      if (sees_comparison()) {
+        // The middle operand is copied, so nested chains would grow exponentially.
+        if (chains_++ != chains_before) refuse("kiln cannot run nested chains of comparisons");
+        left = node.children.back();
+      }
+      if (is_negated) node = above(std::move(node), Type::kNot);
+      if (all) {
+        all = above(std::move(*all), Type::kAnd, Value("and"));
+        adopt(*all, std::move(node));
+      } else {
+        all = std::move(node);
+      }
+    }
+    return all ? std::move(*all) : std::move(left);
   }
   Node sum() { return chain(Type::kOperator, {"+", "-"}, &Parser::concatenation); }
   Node concatenation() { return chain(Type::kOperator, {"~"}, &Parser::product); }
@@ -369,6 +385,7 @@ class Parser {
   std::size_t at_ = 0;
   int nesting_ = 0;
   int loops_ = 0;
+  int64_t chains_ = 0;  ///< The middle operands of chained comparisons so far.
 };
 
 }  // namespace
