@@ -37,8 +37,8 @@ target_compile_options(kiln_warnings INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wpedantic;-Wshadow;$<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>;$<$<BOOL:${KILN_WERROR}>:-Werror>>"
   "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra;$<$<BOOL:${KILN_WERROR}>:-Werror=all-warnings>>")
 
-set(folders api core cpu cuda data distributed formats formats/gguf infer lab lab/cases lab/float64 llmc model ops
-            optim report serve system tokenizer tokenizer/jinja train)
+set(folders api core cpu cuda data distributed formats formats/gguf infer lab lab/cases lab/float64 llmc model
+            model/families model/layers ops optim report serve system tokenizer tokenizer/jinja train)
 list(TRANSFORM folders REPLACE ".+" "src/\\0/*.cpp")
 file(GLOB sources CONFIGURE_DEPENDS ${folders})
 add_library(kiln SHARED ${sources})

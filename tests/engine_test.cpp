@@ -63,7 +63,12 @@ TEST_P(Training, OneSeedGivesTheSameBitsAndAnotherDoesNot) {
 
 TEST_P(Training, ReplayEqualsEagerOverFiftyStepsWithDropoutAndAccumulation) {
   if (!GetParam().gpu) GTEST_SKIP() << "the CPU has no graphs";
-  for (const auto& [config, dropout] : {std::pair{kSmall, 0.0F}, {kSmall, 0.1F}, {kQwen3, 0.1F}}) {
+  for (const auto& [config, dropout] : {std::pair{kSmall, 0.0F},
+                                        {kSmall, 0.1F},
+                                        {kQwen3, 0.1F},
+                                        {kGranite, 0.1F},
+                                        {kOlmo3, 0.0F},
+                                        {kOlmo3, 0.1F}}) {
     StepSettings settings{.batch = 2, .seq = 64, .micro_batches = 3, .dropout = dropout};
     const Outcome replayed = train(compute(), settings, 50, config);
     settings.graph = false;
@@ -72,7 +77,12 @@ TEST_P(Training, ReplayEqualsEagerOverFiftyStepsWithDropoutAndAccumulation) {
 }
 
 TEST_P(Training, RecomputingAndTheSideStreamChangeNoBit) {
-  for (const auto& [config, dropout] : {std::pair{kSmall, 0.0F}, {kSmall, 0.1F}, {kQwen3, 0.1F}}) {
+  for (const auto& [config, dropout] : {std::pair{kSmall, 0.0F},
+                                        {kSmall, 0.1F},
+                                        {kQwen3, 0.1F},
+                                        {kGranite, 0.1F},
+                                        {kOlmo3, 0.0F},
+                                        {kOlmo3, 0.1F}}) {
     StepSettings settings{.batch = 2, .seq = 64, .micro_batches = 3, .dropout = dropout};
     const Outcome plain = train(compute(), settings, 2, config);
     Compute one_stream = compute();
@@ -237,7 +247,12 @@ class Fp8AndMuon : public TargetTest {
 };
 
 TEST_P(Fp8AndMuon, ReplayingAndRecomputingChangeNoBit) {
-  for (const auto& [config, dropout] : {std::pair{kSmall, 0.0F}, {kSmall, 0.1F}, {kQwen3, 0.1F}}) {
+  for (const auto& [config, dropout] : {std::pair{kSmall, 0.0F},
+                                        {kSmall, 0.1F},
+                                        {kQwen3, 0.1F},
+                                        {kGranite, 0.1F},
+                                        {kOlmo3, 0.0F},
+                                        {kOlmo3, 0.1F}}) {
     StepSettings settings{
         .batch = 2, .seq = 64, .micro_batches = 2, .dropout = dropout, .muon = MuonSettings{}};
     const Outcome replayed = train(in_fp8(), settings, 3, config);
@@ -319,8 +334,7 @@ INSTANTIATE_TEST_SUITE_P(On, Fp32Training, testing::Values(kCpu, kGpuFp32),
                          testing::PrintToStringParamName());
 
 using LargeBatch = GpuTest;
-constexpr Config kWideVocab{
-    .layers = 1, .heads = 1, .channels = 64, .context = 1024, .vocab = 50257};
+const Config kWideVocab{.layers = 1, .heads = 1, .channels = 64, .context = 1024, .vocab = 50257};
 
 TEST_F(LargeBatch, LogitsPastTwoToThe31GiveTheLossOfSmallBatches) {
   constexpr int64_t kTokens = int64_t{64} * 1024;

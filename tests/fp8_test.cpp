@@ -112,7 +112,12 @@ class Quantiser final : public Observer {
 class Fp8 : public TargetTest {};
 
 TEST_P(Fp8, EachGradientOfTheFirstStepIsThatOfTheQuantisedReference) {
-  for (const auto& [config, seq] : {std::pair{kSmall, 64}, {kOdd, 37}, {kQwen3, 64}}) {
+  for (const auto& [config, seq] : {std::pair{kSmall, 64},
+                                    {kOdd, 37},
+                                    {kQwen3, 64},
+                                    {kGranite, 64},
+                                    {kOlmo3, 64},
+                                    {kPhi3, 64}}) {
     // GPT-2 has channels that are hundreds of times the rest. These are beyond E4M3 unless scaled.
     const HostWeights weights = noisy_weights(config);
     for (const Parameter& parameter : weights.parameters()) {

@@ -30,7 +30,7 @@ class Generating : public TargetTest {
 };
 
 TEST_P(Generating, DecodingGivesTheLogitsOfTheWholePassAtOddShapesToo) {
-  for (const Config& config : {kSmall, kOdd, kQwen3, kOddQwen2}) {
+  for (const Config& config : {kSmall, kOdd, kQwen3, kOddQwen2, kGranite, kOlmo3, kPhi3}) {
     const Compute on = compute();
     Executor executor(*on.backend, *on.backend);
     const Weights weights = load_weights(executor, noisy_weights(config), on.dtype);
@@ -206,7 +206,7 @@ Tensor logits_in_steps(const WeightSource& source, const LoadOptions& options,
 TEST(GeneratingOnTheCpu, NeitherTheBatchNorStorageInBf16ChangesABit) {
   std::vector<int32_t> tokens(14);
   std::iota(tokens.begin(), tokens.end(), 100);
-  for (const Config& config : {kOdd, kOddQwen2, kQwen3}) {
+  for (const Config& config : {kOdd, kOddQwen2, kQwen3, kGranite, kOlmo3, kPhi3}) {
     const HostWeights weights = noisy_weights(config);
     for (const Parameter& parameter : weights.parameters()) {
       const Tensor& values = weights[parameter];

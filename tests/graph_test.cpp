@@ -5,6 +5,7 @@
 #include "kiln/graphed_layer.h"
 #include "lab/block_layer.h"
 #include "lab/verify.h"
+#include "ops/attention.h"
 #include "ops/convert.h"
 #include "support.h"
 
@@ -76,10 +77,10 @@ TEST_F(NodeLauncher, WorksBesideCudnnAndCublasltNodes) {
   uint64_t draws = 0;
   const auto work = [&] {
     MatmulInput input = x;
-    const Tensor qkv = op.linear(input, {.weight = {weight}});
-    Block block;
-    block.attention = {2, 2, 64};
-    executor.run(Convert{op.attention(qkv, block, {}, {}, 0).y.plain, attended});
+    const Tensor qkv = linear(op, input, {.matrix = {{weight}}});
+    const Tensor heads = op.like(x);
+    executor.run(Attention{.qkv = qkv, .y = heads, .shape = {2, 2, 64}});
+    executor.run(Convert{heads, attended});
     device.zero(y);
     foreign::add_noise(device, attended, y, seed, &draws);
   };

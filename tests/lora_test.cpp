@@ -75,7 +75,8 @@ Tensor by_chain_rule(const HostWeights& weights, const Parameter& adapter, const
 TEST_P(Lora, GivesTheMergedModelsLossAndItsGradientsByTheChainRule) {
   for (const Config& config :
        {with_lora(kOdd),
-        with_lora(kQwen3, {.targets = lora_bit("q") | lora_bit("v") | lora_bit("up")})}) {
+        with_lora(kQwen3, {.targets = lora_bit("q") | lora_bit("v") | lora_bit("up")}),
+        with_lora(kGranite), with_lora(kOlmo3), with_lora(kPhi3)}) {
     const HostWeights weights = noisy_weights(config);
     const StepSettings settings{.micro_batches = 2};
     const Outcome found = step_of(weights, settings);
@@ -98,7 +99,7 @@ TEST_P(Lora, GivesTheMergedModelsLossAndItsGradientsByTheChainRule) {
           << parameter.name();
       ++checked;
     }
-    EXPECT_EQ(checked, config.layers * 2 * (config.arch == Architecture::kGpt2 ? 4 : 3));
+    EXPECT_EQ(checked, config.layers * 2 * (config.family == &kGpt2Family ? 4 : 3));
   }
 }
 

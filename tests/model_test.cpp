@@ -16,7 +16,7 @@ namespace {
 using testing::HasSubstr;
 
 TEST(Config, ReadsBackWhatItPrints) {
-  for (const Config& config : {kSmall, kOdd, kQwen3, kOddQwen2})
+  for (const Config& config : {kSmall, kOdd, kQwen3, kOddQwen2, kGranite, kOlmo3, kPhi3})
     EXPECT_EQ(parse_config(to_string(config), 0), config);
   EXPECT_EQ(to_string(kOdd), "layers=2,heads=4,channels=60,context=41,vocab=331");
   const Config llama_1b =
@@ -32,18 +32,20 @@ TEST(Config, NamesTheSizesThatItNeeds) {
 }
 
 TEST(Config, RefusesWhatItsFamilyCannotHave) {
-  for (const auto& [fields, phrase] :
-       std::map<std::string, std::string>{{"kv_heads=2", "gpt2 cannot have kv_heads"},
-                                          {"rope_theta=5e5", "rotary"},
-                                          {"arch=llama,window=8", "window"},
-                                          {"arch=llama,kv_heads=3", "3 kv_heads"},
-                                          {"arch=qwen3,head_size=7", "even"},
-                                          {"arch=mistral,qkv_bias=true", "biases"},
-                                          {"arch=llama,rope_factor=8", "no use"},
-                                          {"arch=llama,rope_scaling=yarn", "rope_original_context"},
-                                          {"arch=gemma", "llama, mistral"},
-                                          {"norm_epsilon=nan", "norm_epsilon"},
-                                          {"tied=2", "false, true"}}) {
+  for (const auto& [fields, phrase] : std::map<std::string, std::string>{
+           {"kv_heads=2", "gpt2 cannot have kv_heads"},
+           {"rope_theta=5e5", "rope_theta"},
+           {"arch=llama,window=8", "window"},
+           {"arch=llama,kv_heads=3", "3 kv_heads"},
+           {"arch=qwen3,head_size=7", "even"},
+           {"arch=mistral,qkv_bias=true", "mistral cannot have qkv_bias"},
+           {"arch=llama,branch_scale=0.5", "branch_scale"},
+           {"arch=qwen3,rope_fraction=0.5", "rope_fraction"},
+           {"arch=llama,rope_factor=8", "no use"},
+           {"arch=llama,rope_scaling=yarn", "rope_original_context"},
+           {"arch=gemma", "llama, mistral"},
+           {"norm_epsilon=nan", "norm_epsilon"},
+           {"tied=2", "false, true"}}) {
     expect_rejected(
         [&, own = fields] { std::ignore = parse_config("layers=1,heads=4,channels=64," + own, 9); },
         {phrase});
@@ -62,7 +64,7 @@ constexpr std::array kSubsets{only_the_last_blocks_mlp, only_matrices, all_but_m
                               only_positions_and_biases};
 
 TEST(ParameterTable, GivesEachParameterMemoryOfItsOwn) {
-  for (const Config& config : {kOdd, kQwen3, kOddQwen2}) {
+  for (const Config& config : {kOdd, kQwen3, kOddQwen2, kOlmo3, kPhi3}) {
     for (const auto trains : kSubsets) {
       const ParameterTable table(config, trains);
       std::map<bool, std::vector<int>> uses{{true, std::vector<int>(table.trainable.size())},
@@ -183,7 +185,7 @@ Batch sequences(const Config& config, const std::vector<int32_t>& lengths, int64
 
 TEST_P(Model, PackedRowsAndAnySplitIntoMicroBatchesGiveTheSameLossAndGradients) {
   const std::vector<int32_t> lengths{70, 2, 37, 19};
-  for (Config config : {kSmall, kQwen3, kOddQwen2}) {
+  for (Config config : {kSmall, kQwen3, kOddQwen2, kOlmo3}) {
     config.context = 128;
     const Batch apart = sequences(config, lengths, 128, false);
     const auto [wanted_loss, wanted] = last_of_steps(config, {.batch = 4, .seq = 128}, {apart});

@@ -65,36 +65,48 @@ class TempFolder {
 };
 
 /// Heads of 64, so that the tuned kernels apply.
-inline constexpr Config kSmall{
-    .layers = 2, .heads = 2, .channels = 128, .context = 128, .vocab = 331};
-inline constexpr Config kOdd{.layers = 2, .heads = 4, .channels = 60, .context = 41, .vocab = 331};
+inline const Config kSmall{.layers = 2, .heads = 2, .channels = 128, .context = 128, .vocab = 331};
+inline const Config kOdd{.layers = 2, .heads = 4, .channels = 60, .context = 41, .vocab = 331};
 
 /// Grouped queries, heads wider than their share of the channels, QK-norm, and a head of its own.
-inline constexpr Config kQwen3{.layers = 2,
-                               .heads = 4,
-                               .channels = 128,
-                               .context = 128,
-                               .vocab = 331,
-                               .arch = Architecture::kQwen3,
-                               .kv_heads = 2,
-                               .head_size = 64,
-                               .tied = false};
+inline const Config kQwen3{.layers = 2,
+                           .heads = 4,
+                           .channels = 128,
+                           .context = 128,
+                           .vocab = 331,
+                           .family = find_family("qwen3"),
+                           .kv_heads = 2,
+                           .head_size = 64,
+                           .tied = false};
 /// Odd sizes, biases on q, k and v only, YaRN, and a window in the second layer.
-inline constexpr Config kOddQwen2{.layers = 2,
-                                  .heads = 6,
-                                  .channels = 60,
-                                  .context = 41,
-                                  .vocab = 331,
-                                  .arch = Architecture::kQwen2,
-                                  .kv_heads = 2,
-                                  .mlp = 70,
-                                  .window = 9,
-                                  .first_window_layer = 1,
-                                  .rope = {.scaling = RopeScaling::kYarn,
-                                           .factor = 4,
-                                           .original_context = 10,
-                                           .fast_turns = 32,
-                                           .attention_factor = 1.125}};
+inline const Config kOddQwen2{.layers = 2,
+                              .heads = 6,
+                              .channels = 60,
+                              .context = 41,
+                              .vocab = 331,
+                              .family = find_family("qwen2"),
+                              .kv_heads = 2,
+                              .mlp = 70,
+                              .window = 9,
+                              .first_window_layer = 1,
+                              .rope = {.scaling = RopeScaling::kYarn,
+                                       .factor = 4,
+                                       .original_context = 10,
+                                       .fast_turns = 32,
+                                       .attention_factor = 1.125}};
+
+/// Constant factors on the embedding, the scores, the branches and the logits.
+inline const Config kGranite = *parse_config(
+    "arch=granite,layers=2,heads=2,channels=128,context=128,embedding_scale=3,branch_scale=0.22,"
+    "attention_scale=0.3,logit_divisor=1.7",
+    331);
+/// Norms after the branches and across the heads, and a window in the first layer.
+inline const Config kOlmo3 = *parse_config(
+    "arch=olmo3,layers=2,heads=2,kv_heads=1,channels=128,context=128,window=13,window_interval=2",
+    331);
+/// Fused matrices, and RoPE on three quarters of each head.
+inline const Config kPhi3 = *parse_config(
+    "arch=phi3,layers=2,heads=2,kv_heads=1,channels=128,context=128,rope_fraction=0.75", 331);
 
 /// Whether the GPU is an H100 or an H200, and KILN_NO_HOPPER is not set.
 bool runs_hopper_kernels();

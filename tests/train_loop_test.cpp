@@ -15,7 +15,7 @@ namespace {
 
 using testing::ElementsAre;
 
-constexpr Config kTiny{.layers = 1, .heads = 1, .channels = 64, .context = 16, .vocab = 50};
+const Config kTiny{.layers = 1, .heads = 1, .channels = 64, .context = 16, .vocab = 50};
 constexpr int64_t kOutlierStep = 140;
 
 /// Rows use only two token ids, except at `kOutlierStep`, where they use all and the loss jumps.

@@ -54,7 +54,7 @@ class TunedPath : public GpuTest {
       const Weights weights = load_weights(executor, {config_of(model)}, DType::kBF16);
       const Tensor ids = executor.allocate({rows, 1}, DType::kI32);
       const KvCache cache(executor, weights, rows, 256);
-      const Tensor tables = rows == 1 && !weights.config().rotary() ? Tensor() : ids;
+      const Tensor tables = decodes_with_pages(weights.config(), rows) ? ids : Tensor();
       std::ignore = decode(executor, weights,
                            {.tokens = ids, .positions = ids, .page_tables = tables}, cache);
     });

@@ -147,12 +147,12 @@ class ActivationsFile : public TargetTest {
 };
 
 TEST_P(ActivationsFile, ChecksEveryRecordInBothLayouts) {
-  constexpr int64_t kUnit = int64_t{4} * 2 * 16 * kSmall.channels;
+  const int64_t unit = int64_t{4} * 2 * 16 * kSmall.channels;
   constexpr int64_t kBody = 1024 + 4 * 2 * 16;
   std::string bytes(MappedFile(path_).text());
-  ASSERT_EQ(bytes.size(), kBody + kUnit * (18 * kSmall.layers + 5));
-  EXPECT_EQ(bytes.substr(kBody + kUnit, 3 * kUnit), std::string(3 * kUnit, '\0'));
-  const Path compact = folder_.write("compact.bin", bytes.erase(kBody + kUnit, 3 * kUnit));
+  ASSERT_EQ(bytes.size(), kBody + unit * (18 * kSmall.layers + 5));
+  EXPECT_EQ(bytes.substr(kBody + unit, 3 * unit), std::string(3 * unit, '\0'));
+  const Path compact = folder_.write("compact.bin", bytes.erase(kBody + unit, 3 * unit));
   for (const Path& path : {path_, compact}) {
     const lab::Findings findings = lab::verify_activations(compute(), weights_, path);
     EXPECT_EQ(findings.size(), 10 * kSmall.layers + 2);

@@ -28,12 +28,12 @@ double bytes_of_a_step(const Config& config, const BenchDecodeFlags& flags, DTyp
   const int64_t mean_length = std::min(config.context, flags.prompt_tokens + flags.tokens / 2);
   int64_t cached = 0;
   for (int64_t layer = 0; layer < config.layers; ++layer) {
-    const bool has_window = config.window > 0 && layer >= config.first_window_layer;
-    cached += has_window ? std::min(config.window, mean_length) : mean_length;
+    const AttentionShape shape = config.layer(layer).attention.shape;
+    cached += 2 * shape.kv_width() *
+              (shape.window > 0 ? std::min(shape.window, mean_length) : mean_length);
   }
   return static_cast<double>((config.parameter_count() - config.lookup_count()) * size_of(weights) +
-                             flags.batch * cached * 2 * config.kv_heads * config.head_size *
-                                 size_of(cache));
+                             flags.batch * cached * size_of(cache));
 }
 
 int run_bench_decode(const BenchDecodeFlags& flags) {

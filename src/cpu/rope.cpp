@@ -10,7 +10,7 @@ namespace {
 
 void rotate_token(const Rope& op, int64_t token) {
   const AttentionShape& s = op.shape;
-  const int64_t half = s.head_size / 2;
+  const int64_t half = op.pairs();
   const auto position = static_cast<float>(op.positions ? op.positions.as<int32_t>()[token]
                                                         : token % op.qkv.shape()[1]);
   const auto* frequencies = op.frequencies.as<float>();
@@ -37,7 +37,8 @@ bool rope(Call& call, const Rope& op) {
 const Registration<Variant> kVariants([] {
   return in_tier(
       Tier::kCpu,
-      {variant("cpu", rope, {"heads", "kv_heads", "head_size", "positions", "factor", "inverse"})});
+      {variant("cpu", rope,
+               {"heads", "kv_heads", "head_size", "positions", "factor", "inverse", "unturned"})});
 });
 
 }  // namespace

@@ -80,11 +80,12 @@ void AdapterBase::write(const Path& folder) const {
 }
 
 WeightSource AdapterBase::watching(WeightSource base) const {
-  base.read = [own = *this, read = base.read, arch = base.config.arch](const Parameter& parameter) {
+  base.read = [own = *this, read = base.read,
+               family = base.config.family](const Parameter& parameter) {
     Tensor tensor = read(parameter);
     const uint32_t sum = checksum_of(tensor);
     if (own.checksums->emplace(parameter.name(), sum).first->second != sum)
-      own.reject_change(fmt::format("its {} has other values", hf_name(parameter, arch).name));
+      own.reject_change(fmt::format("its {} has other values", hf_name(parameter, *family).name));
     return tensor;
   };
   return base;

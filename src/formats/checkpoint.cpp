@@ -24,9 +24,9 @@ using Part = Snapshot::Part;
 constexpr int kFormatVersion = 1;
 
 /// A tensor's name in the optimizer's file.
-std::string key_of(Part part, const Parameter& parameter, Architecture arch) {
+std::string key_of(Part part, const Parameter& parameter, const Family& family) {
   constexpr std::array kPrefixes{"", "m.", "v.", "rounded."};
-  return kPrefixes.at(static_cast<std::size_t>(part)) + hf_name(parameter, arch).name;
+  return kPrefixes.at(static_cast<std::size_t>(part)) + hf_name(parameter, family).name;
 }
 
 void write_model_files(const WeightSource& weights, const Tokenizer& tokenizer, const Path& folder,
@@ -55,7 +55,7 @@ void write_optimizer(const Snapshot& snapshot, const Path& path) {
     for (const Parameter& parameter : snapshot.table.parameters) {
       if (part == Part::kMaster || !parameter.trainable) continue;
       const bool is_bf16 = part == Part::kRounded || snapshot.moment_dtype == DType::kBF16;
-      tensors.push_back({key_of(part, parameter, snapshot.config().arch), parameter.shape,
+      tensors.push_back({key_of(part, parameter, *snapshot.config().family), parameter.shape,
                          [&, part] { return snapshot.read(part, parameter); },
                          is_bf16 ? HfDtype::kBf16 : HfDtype::kF32});
     }
@@ -105,22 +105,22 @@ Snapshot snapshot_from(const ParsedJson& state, const Path& folder, const Adapte
   }
   const WeightSource model = is_adapter_folder(folder) ? open_own_adapter(folder, base)
                                                        : open_hf_model(folder, Context::kAsWritten);
-  const Architecture arch = model.config.arch;
+  const Family* family = model.config.family;
   const auto optimizer = std::make_shared<SafetensorsReader>(std::vector{folder / kOptimizerName});
   const ParameterTable table(model.config);
   Snapshot snapshot{
       .table = table,
       .steps = whole_number(state.at("step"), 1, int64_t{1} << 40, source, "step"),
-      .has_rounded =
-          std::ranges::any_of(table.parameters,
-                              [&](const Parameter& parameter) {
-                                return optimizer->contains(key_of(Part::kRounded, parameter, arch));
-                              }),
+      .has_rounded = std::ranges::any_of(table.parameters,
+                                         [&](const Parameter& parameter) {
+                                           return optimizer->contains(
+                                               key_of(Part::kRounded, parameter, *family));
+                                         }),
       .read =
           [=](Part part, const Parameter& parameter) {
             return part == Part::kMaster
                        ? model.read(parameter)
-                       : optimizer->read(key_of(part, parameter, arch), parameter.shape);
+                       : optimizer->read(key_of(part, parameter, *family), parameter.shape);
           },
       .hf_config = model.hf_config,
       .windows = state.at("windows").get<std::vector<float>>(),

@@ -39,7 +39,7 @@ class StoredModel {
     }
     if (config_.tied) check_tying();
     for (const Parameter& parameter : ParameterTable(config_).parameters) {
-      const HfName name = hf_name(parameter, config_.arch);
+      const HfName name = hf_name(parameter, *config_.family);
       const auto found = unused_.extract(name.name);
       reader_.check(stored_names_.emplace_back(found ? found.mapped() : name.prefix + name.name),
                     stored_shape(parameter, name));
@@ -58,7 +58,7 @@ class StoredModel {
   }
 
   [[nodiscard]] Tensor read(const Parameter& parameter) const {
-    const HfName name = hf_name(parameter, config_.arch);
+    const HfName name = hf_name(parameter, *config_.family);
     const Tensor stored =
         reader_.read(stored_names_.at(parameter.index), stored_shape(parameter, name));
     return name.transposed ? transposed(with_dtype(stored, DType::kF32)) : stored;
@@ -71,7 +71,7 @@ class StoredModel {
     // Of two tied tensors, a writer may keep one, and some keep the head.
     const Parameter embedding = ParameterTable(config_).parameters.front();
     const auto [stored, was_missing] =
-        unused_.emplace(hf_name(embedding, config_.arch).name, head->second);
+        unused_.emplace(hf_name(embedding, *config_.family).name, head->second);
     if (was_missing || reader_.are_equal(stored->second, head->second, embedding.shape)) return;
     notice_once(
         fmt::format("{}: its config ties the head to the embedding, but {} differs and is used",
@@ -81,7 +81,7 @@ class StoredModel {
 
   /// Outside the blocks there may be other heads, which Transformers passes over too.
   void check_the_rest() const {
-    const std::string_view blocks = hf_blocks_name(config_.arch);
+    const std::string_view blocks = config_.family->hf.blocks;
     for (const auto& [name, stored] : unused_) {
       const bool is_buffer = name.ends_with(".attn.bias") || name.ends_with(".masked_bias") ||
                              name.ends_with(".inv_freq");
@@ -90,8 +90,7 @@ class StoredModel {
           std::string_view(name).substr(0, name.find('.', blocks.size())).substr(blocks.size());
       if (parse_exactly<int64_t>(number).value_or(0) >= config_.layers) {
         reject("{}: it has the tensor {}, but {} is {}", folder_, stored,
-               config_.arch == Architecture::kGpt2 ? "n_layer" : "num_hidden_layers",
-               config_.layers);
+               config_.family->hf.layers_field, config_.layers);
       }
       reject("{}: it has the tensor {}, which a model of its config does not use", folder_, stored);
     }
@@ -135,7 +134,7 @@ std::vector<LazyTensor> hf_tensors(const WeightSource& weights,
   std::vector<LazyTensor> tensors;
   const auto read = std::make_shared<ParameterReader>(weights.read);
   for (const Parameter& parameter : ParameterTable(weights.config).parameters) {
-    const HfName name = hf_name(parameter, weights.config.arch);
+    const HfName name = hf_name(parameter, *weights.config.family);
     tensors.push_back({prefix.value_or(name.prefix) + name.name, stored_shape(parameter, name),
                        [read, parameter, transpose = name.transposed] {
                          const Tensor tensor = (*read)(parameter);

@@ -7,26 +7,6 @@
 namespace kiln {
 namespace {
 
-struct Row {
-  std::string_view part, gpt2, llama;
-};
-constexpr std::array<Row, 16> kRows{{{"wte", "wte", "embed_tokens"},
-                                     {"wpe", "wpe", ""},
-                                     {"norm1", "ln_1", "input_layernorm"},
-                                     {"qkv", "attn.c_attn", ""},
-                                     {"q", "", "self_attn.q_proj"},
-                                     {"k", "", "self_attn.k_proj"},
-                                     {"v", "", "self_attn.v_proj"},
-                                     {"q_norm", "", "self_attn.q_norm"},
-                                     {"k_norm", "", "self_attn.k_norm"},
-                                     {"proj", "attn.c_proj", "self_attn.o_proj"},
-                                     {"norm2", "ln_2", "post_attention_layernorm"},
-                                     {"gate", "", "mlp.gate_proj"},
-                                     {"up", "mlp.c_fc", "mlp.up_proj"},
-                                     {"down", "mlp.c_proj", "mlp.down_proj"},
-                                     {"final_norm", "ln_f", "norm"},
-                                     {"head", "lm_head", "lm_head"}}};
-
 /// The body's own prefixes, then those of DistributedDataParallel, torch.compile, FSDP, activation
 /// checkpointing, Lightning, PEFT and TRL.
 constexpr std::array<std::string_view, 10> kWrappers{"transformer",
@@ -42,21 +22,13 @@ constexpr std::array<std::string_view, 10> kWrappers{"transformer",
 
 }  // namespace
 
-std::string_view hf_blocks_name(Architecture arch) {
-  return arch == Architecture::kGpt2 ? "h." : "layers.";
-}
-
-HfName hf_name(const Parameter& parameter, Architecture arch) {
-  const bool is_gpt2 = arch == Architecture::kGpt2;
-  const auto* row = std::ranges::find(kRows, parameter.part, &Row::part);
-  if (row == kRows.end()) fail("Hugging Face has no name for {}", parameter.name());
-  const std::string block = parameter.layer == kNoLayer
-                                ? ""
-                                : fmt::format("{}{}.", hf_blocks_name(arch), parameter.layer);
-  const char* body = is_gpt2 ? "transformer." : "model.";
-  return {parameter.role == Role::kHead ? "" : body,
-          fmt::format("{}{}.{}", block, is_gpt2 ? row->gpt2 : row->llama, parameter.kind()),
-          is_gpt2 && parameter.is_block_matrix()};
+HfName hf_name(const Parameter& parameter, const Family& family) {
+  const HfLayout& layout = family.hf;
+  const std::string block =
+      parameter.layer == kNoLayer ? "" : fmt::format("{}{}.", layout.blocks, parameter.layer);
+  return {std::string(parameter.role == Role::kHead ? "" : layout.body),
+          fmt::format("{}{}.{}", block, family.name_of(parameter.part).hf, parameter.kind()),
+          layout.transposed && parameter.is_block_matrix()};
 }
 
 std::string unwrapped_name(std::string_view stored) {

@@ -13,10 +13,7 @@ struct HfName {
   bool transposed;     ///< GPT-2's matrices are stored as (inputs, outputs).
 };
 
-[[nodiscard]] HfName hf_name(const Parameter& parameter, Architecture arch);
-
-/// What the names of the blocks' tensors start with, before the layer's number.
-[[nodiscard]] std::string_view hf_blocks_name(Architecture arch);
+[[nodiscard]] HfName hf_name(const Parameter& parameter, const Family& family);
 
 /// A name from a file without its prefix, and without what wrappers for distributed or compiled
 /// training have added. It compares with HfName's `name`.

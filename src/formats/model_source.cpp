@@ -292,12 +292,12 @@ Tokenizer ModelSource::with_own_sampling(const Tokenizer& tokenizer) const {
 }
 
 WeightSource checked_finite(WeightSource weights, const std::string& source) {
-  weights.read = [read = weights.read, arch = weights.config.arch,
+  weights.read = [read = weights.read, family = weights.config.family,
                   source](const Parameter& parameter) {
     Tensor tensor = read(parameter);
     if (!is_all_finite(tensor))
       reject("{} is damaged: {} has values that are not finite", source,
-             hf_name(parameter, arch).name);
+             hf_name(parameter, *family).name);
     return tensor;
   };
   return weights;

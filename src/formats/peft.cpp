@@ -49,7 +49,7 @@ StoredAdapter::StoredAdapter(const Path& folder, const Config& base)
 
 StoredAdapter::Table StoredAdapter::find_table(Names& unused, const Parameter& table,
                                                const PeftConfig& file) const {
-  const std::string weight = hf_name(table, config_.arch).name;
+  const std::string weight = hf_name(table, *config_.family).name;
   const auto take = [&](const char* suffix) {
     const auto found = unused.extract(weight.substr(0, weight.rfind('.') + 1) + suffix);
     return found ? found.mapped() : std::string();
@@ -65,7 +65,7 @@ StoredAdapter::Table StoredAdapter::find_table(Names& unused, const Parameter& t
   if (!found.tokens.empty() || !file.embedding_tokens.empty())
     found.rows = take("token_adapter.trainable_tokens_delta");
   if (file.target_modules.empty() || file.ensures_tying ||
-      is_peft_target(table, config_.arch, file.target_modules)) {
+      is_peft_target(table, *config_.family, file.target_modules)) {
     found.a = take(is_head ? "lora_A.weight" : "lora_embedding_A");
     found.b = take(is_head ? "lora_B.weight" : "lora_embedding_B");
   }
@@ -156,12 +156,12 @@ void StoredAdapter::find_adapters(Names& unused, const std::vector<std::string>&
   uint32_t targets = 0;
   for (const Parameter& parameter : ParameterTable(config_).parameters) {
     if (parameter.role != Role::kLoraA) continue;
-    if (!target_modules.empty() && !is_peft_target(parameter, config_.arch, target_modules))
+    if (!target_modules.empty() && !is_peft_target(parameter, *config_.family, target_modules))
       continue;
     Parameter b = parameter;
     b.role = Role::kLoraB;
-    const std::string a_name = hf_name(parameter, config_.arch).name;
-    const std::string b_name = hf_name(b, config_.arch).name;
+    const std::string a_name = hf_name(parameter, *config_.family).name;
+    const std::string b_name = hf_name(b, *config_.family).name;
     if (unused.contains(a_name) != unused.contains(b_name))
       reject("{}: it has only one of {} and {}", folder_.string(), a_name, b_name);
     if (!unused.contains(a_name)) continue;
@@ -197,7 +197,7 @@ void write_peft_adapter(const WeightSource& weights, const AdapterBase& base, co
   std::vector<LazyTensor> tensors;
   for (const Parameter& parameter : ParameterTable(config).parameters) {
     if (!parameter.trainable) continue;
-    const HfName name = hf_name(parameter, config.arch);
+    const HfName name = hf_name(parameter, *config.family);
     const auto read = [&weights, parameter] { return weights.read(parameter); };
     tensors.push_back({kPeftPrefix + name.prefix + name.name, parameter.shape, read});
     if (parameter.module == "wte" && config.tied)

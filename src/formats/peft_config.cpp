@@ -11,15 +11,15 @@ namespace kiln {
 namespace {
 
 /// Such as "model.layers.0.mlp.up_proj".
-std::string module_path(Parameter parameter, Architecture arch) {
+std::string module_path(Parameter parameter, const Family& family) {
   if (parameter.is_adapter()) parameter.role = Role::kMatrix;
-  const HfName name = hf_name(parameter, arch);
+  const HfName name = hf_name(parameter, family);
   return name.prefix + name.name.substr(0, name.name.rfind('.'));
 }
 
 /// The shortest end of the path that tells the module from the others in its block.
-std::string short_name(const Parameter& parameter, Architecture arch) {
-  const std::string path = module_path(parameter, arch);
+std::string short_name(const Parameter& parameter, const Family& family) {
+  const std::string path = module_path(parameter, family);
   const std::size_t last = path.rfind('.');
   return path.substr((path.ends_with(".c_proj") ? path.rfind('.', last - 1) : last) + 1);
 }
@@ -102,7 +102,7 @@ Json token_indices(const Config& config) {
   const std::span<const int32_t> ids = config.lora.token_rows.ids();
   Json list = std::vector(ids.begin(), ids.end());
   if (config.tied) return list;
-  return {{config.arch == Architecture::kGpt2 ? "wte" : "embed_tokens", list}, {"lm_head", list}};
+  return {{config.family->name_of("wte").hf, list}, {"lm_head", list}};
 }
 
 }  // namespace
@@ -144,9 +144,8 @@ void write_peft_config(const Config& config, const std::string& base, const Path
   Json targets = Json::array();
   for (const Parameter& matrix : matrices_of_a_block(config)) {
     if ((lora.targets & lora_bit(matrix.part)) != 0)
-      targets.push_back(short_name(matrix, config.arch));
+      targets.push_back(short_name(matrix, *config.family));
   }
-  const bool is_gpt2 = config.arch == Architecture::kGpt2;
   // PEFT keeps the revision of a model on the hub apart from its id.
   const std::size_t at = base.starts_with('/') ? std::string::npos : base.find('@');
   const auto whole_alpha = static_cast<int64_t>(lora.alpha);
@@ -161,9 +160,9 @@ void write_peft_config(const Config& config, const std::string& base, const Path
             {"lora_dropout", Json::parse(fmt::format("{}", lora.dropout))},
             {"target_modules", targets},
             {"modules_to_save", lora.trains_embeddings
-                                    ? Json::array({is_gpt2 ? "wte" : "embed_tokens", "lm_head"})
+                                    ? Json::array({config.family->name_of("wte").hf, "lm_head"})
                                     : Json()},
-            {"fan_in_fan_out", is_gpt2},
+            {"fan_in_fan_out", config.family->hf.transposed},
             {"bias", "none"},
             {"inference_mode", true}};
   // PEFT before 0.15 does not know this option, so an adapter that does not need it leaves it out.
@@ -171,9 +170,9 @@ void write_peft_config(const Config& config, const std::string& base, const Path
   write_file(file, to_lines(json));
 }
 
-bool is_peft_target(const Parameter& parameter, Architecture arch,
+bool is_peft_target(const Parameter& parameter, const Family& family,
                     const std::vector<std::string>& names) {
-  const std::string path = fmt::format(".{}", module_path(parameter, arch));
+  const std::string path = fmt::format(".{}", module_path(parameter, family));
   return std::ranges::any_of(
       names, [&](const std::string& name) { return path.ends_with(fmt::format(".{}", name)); });
 }
@@ -185,10 +184,10 @@ uint32_t lora_targets_named(const std::vector<std::string>& names, const Config&
     std::vector<std::string> known;
     uint32_t found = 0;
     for (const Parameter& matrix : matrices_of_a_block(config)) {
-      known.push_back(short_name(matrix, config.arch));
+      known.push_back(short_name(matrix, *config.family));
       if (name == "all" || name == "all-linear" || name == matrix.part ||
-          is_peft_target(matrix, config.arch, {name}) ||
-          is_peft_target(matrix, config.arch, {name + "_proj"}))
+          is_peft_target(matrix, *config.family, {name}) ||
+          is_peft_target(matrix, *config.family, {name + "_proj"}))
         found |= lora_bit(matrix.part);
     }
     if (found == 0)

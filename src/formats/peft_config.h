@@ -28,7 +28,7 @@ void write_peft_config(const Config& config, const std::string& base, const Path
 [[nodiscard]] uint32_t lora_targets_named(const std::vector<std::string>& names,
                                           const Config& config, const std::string& source);
 /// Whether PEFT takes one of `names` for this parameter's module.
-[[nodiscard]] bool is_peft_target(const Parameter& parameter, Architecture arch,
+[[nodiscard]] bool is_peft_target(const Parameter& parameter, const Family& family,
                                   const std::vector<std::string>& names);
 
 }  // namespace kiln

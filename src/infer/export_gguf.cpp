@@ -66,12 +66,10 @@ ExportCheck export_gguf(const WeightSource& weights, const Tokenizer& tokenizer,
 
   const gguf::Reader file(writer.partial_path());
   if (file.metadata() != metadata) fail("{} does not read back as it was written", path.string());
-  const gguf::StoredModel stored = gguf::open_model(file);
   std::vector<int32_t> tokens = tokenizer.encode_prompt(kSampleText, false);
   tokens.resize(std::min({std::ssize(tokens), kMostTokens, config.context}));
-  const ExportCheck check =
-      compare_logits(streamed_logits(weights, tokens),
-                     streamed_logits(stored.weights, tokens, stored.frequencies));
+  const ExportCheck check = compare_logits(streamed_logits(weights, tokens),
+                                           streamed_logits(gguf::open_model(file), tokens));
   if (!std::isfinite(check.divergence) || check.divergence > divergence_limit(dtype)) {
     fail(
         "{} was not kept: in {}, its predictions differ from the source's by a KL divergence of "

@@ -156,8 +156,7 @@ void StepRunner::prefill(std::span<const int32_t> tokens) {
 
 void StepRunner::decode_once(Executor& executor, const Key& key) const {
   const Inputs in(inputs_, key, sizes_.burst);
-  // GPT-2's only sequence has a kernel of its own, which takes no pages.
-  const bool is_paged = sizes_.sequences > 1 || weights_.config().rotary();
+  const bool is_paged = decodes_with_pages(weights_.config(), sizes_.sequences);
   const Batch batch{.tokens = in.tokens,
                     .positions = in.positions,
                     .page_tables = is_paged ? in.tables : Tensor()};

@@ -7,8 +7,7 @@
 namespace kiln {
 
 /// The fp32 logits (T, vocab) after each of the tokens, from the CPU. It holds one block of the
-/// model at a time. If there are `frequencies`, they take the place of the config's for RoPE.
-[[nodiscard]] Tensor streamed_logits(const WeightSource& model, std::span<const int32_t> tokens,
-                                     std::span<const float> frequencies = {});
+/// model at a time.
+[[nodiscard]] Tensor streamed_logits(const WeightSource& model, std::span<const int32_t> tokens);
 
 }  // namespace kiln

@@ -45,9 +45,10 @@ Tensors BlockLayer::forward(Device& /*device*/, const Tensors& inputs, Saved& sa
 Tensors BlockLayer::backward(Device& /*device*/, const Tensors& output_grads, Saved& saved) {
   Ops op(executor_, kPass);
   const Block& block = weights_.blocks[0];
-  const Residual d = block_backward(
-      op, block, {}, {output_grads.at(0), op.output_grad(output_grads.at(1), block.down)},
-      saved.block, {});
+  const Linear* last = last_branch_of(block).linear;
+  const MatmulInput dbranch =
+      last != nullptr ? output_grad(op, output_grads.at(1), *last) : output_grads.at(1);
+  const Residual d = block_backward(op, block, {}, {output_grads.at(0), dbranch}, saved.block, {});
   executor_.join();
   return {d.skip, d.branch.plain};
 }

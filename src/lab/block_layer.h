@@ -1,7 +1,7 @@
 #pragma once
 
 #include "kiln/graphed_layer.h"
-#include "model/block.h"
+#include "model/weights.h"
 #include "ops/plan.h"
 
 namespace kiln::lab {
@@ -10,7 +10,7 @@ namespace kiln::lab {
 class BlockLayer {
  public:
   struct Saved {
-    kiln::Saved block;
+    SavedBlock block;
   };
 
   /// With the first block of fresh weights.

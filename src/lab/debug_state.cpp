@@ -56,9 +56,8 @@ void compare_gradients(const HostWeights& actual, const WeightSource& expected,
         std::min(limits.gradients.at(kind), limits.rms_multiple * rms_of(wanted));
     Parameter in_any_layer = parameter;
     in_any_layer.layer = kNoLayer;
-    findings.push_back({parameter.layer,
-                        "gradient of " + hf_name(in_any_layer, Architecture::kGpt2).name, "",
-                        compare_within(actual[parameter], wanted, absolute, kGradientShare)});
+    findings.push_back({parameter.layer, "gradient of " + hf_name(in_any_layer, kGpt2Family).name,
+                        "", compare_within(actual[parameter], wanted, absolute, kGradientShare)});
   }
 }
 

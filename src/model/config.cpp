@@ -3,10 +3,12 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 
 #include "core/check.h"
 #include "core/parse.h"
+#include "model/families/config_json.h"
 #include "model/parameter_table.h"
 #include "model/presets.h"
 
@@ -18,17 +20,19 @@ struct Range {
   Number low, high;
 };
 
+struct AnyFamily {};
+
 /// The fields that the defaults of all others follow from. The limits are far above any real model,
 /// and low enough that no size overflows.
 template <class AnyConfig, class Visit>
 void for_each_main_field(AnyConfig& c, const Visit& visit) {
   using Whole = Range<int64_t>;
-  visit("layers", c.layers, Whole{1, 1024});
+  visit("layers", c.layers, Whole{1, Config::kMostLayers});
   visit("heads", c.heads, Whole{1, 1024});
   visit("channels", c.channels, Whole{1, 65536});
   visit("context", c.context, Whole{1, 1 << 24});
   visit("vocab", c.vocab, Whole{1, 1 << 24});
-  visit("arch", c.arch, kArchitectureNames);
+  visit("arch", c.family, AnyFamily{});
 }
 
 template <class AnyConfig, class Visit>
@@ -55,6 +59,14 @@ void for_each_other_field(AnyConfig& c, const Visit& visit) {
   visit("rope_fast_turns", c.rope.fast_turns, Real{1e-6, 1e6});
   visit("rope_truncate", c.rope.truncate, kBooleans);
   visit("rope_attention_factor", c.rope.attention_factor, Real{1e-3, 1e3});
+  visit("rope_fraction", c.rope.fraction, Real{1e-3, 1});
+  visit("window_interval", c.window_interval, Whole{0, 1024});
+  visit("no_rope_interval", c.no_rope_interval, Whole{0, 1024});
+  visit("window_rope_theta", c.window_rope_theta, Real{0, 1e30});
+  visit("embedding_scale", c.embedding_scale, Real{1e-3, 1e4});
+  visit("attention_scale", c.attention_scale, Real{0, 1e3});
+  visit("branch_scale", c.branch_scale, Real{1e-3, 1e3});
+  visit("logit_divisor", c.logit_divisor, Real{1e-3, 1e3});
 }
 
 template <class Number>
@@ -65,6 +77,8 @@ template <class Choice, std::size_t Count>
 std::string text_of(Choice value, const std::array<std::string_view, Count>& names) {
   return std::string(names.at(static_cast<std::size_t>(value)));
 }
+
+std::string text_of(const Family* family, AnyFamily /*range*/) { return std::string(family->name); }
 
 /// The items of a shape by name. Each is taken out as it is read.
 class ShapeText {
@@ -102,6 +116,15 @@ class ShapeText {
     field = static_cast<Choice>(found - names.begin());
   }
 
+  void read(std::string_view name, const Family*& field, AnyFamily /*range*/) {
+    const std::optional<std::string_view> text = take(name);
+    if (!text) return;
+    field = find_family(*text);
+    if (field == nullptr)
+      reject("model '{}': {} must be one of {}, not '{}'", spec_, name,
+             fmt::join(family_names(), ", "), *text);
+  }
+
   void reject_the_rest() const {
     if (items_.empty()) return;
     reject("model '{}': '{}' is not one of {}=", spec_, items_.begin()->second,
@@ -122,25 +145,29 @@ class ShapeText {
 };
 
 Config with_defaults(const Config& c) {
-  return {c.layers, c.heads, c.channels, c.context, c.vocab, c.arch};
+  return {c.layers, c.heads, c.channels, c.context, c.vocab, c.family};
 }
 
-/// What the family's config.json could not say of this model, or nothing.
-std::string_view foreign_to_family(const Config& c) {
-  const Config usual = with_defaults(c);
-  const bool is_gpt2 = c.arch == Architecture::kGpt2;
-  const bool is_llama = c.arch == Architecture::kLlama;
-  if (is_gpt2 && c.kv_heads != c.heads) return "kv_heads of its own";
-  if (is_gpt2 && c.head_size != usual.head_size) return "a head_size of its own";
-  if (is_gpt2 && c.rope != usual.rope) return "rotary positions";
-  if ((is_gpt2 || is_llama) && c.window > 0) return "a window";
-  if (c.first_window_layer > 0 && (c.window == 0 || c.arch == Architecture::kMistral))
-    return "this first_window_layer";
-  const bool attention_biases_fit =
-      is_llama || c.arch == Architecture::kQwen3
-          ? c.qkv_bias == c.proj_bias
-          : c.qkv_bias == usual.qkv_bias && c.proj_bias == usual.proj_bias;
-  return attention_biases_fit && (is_llama || c.mlp_bias == usual.mlp_bias) ? "" : "these biases";
+/// Each field as NAME=VALUE.
+std::vector<std::string> items_of(const Config& c) {
+  std::vector<std::string> items;
+  const auto add = [&](std::string_view name, auto value, const auto& range) {
+    items.push_back(fmt::format("{}={}", name, text_of(value, range)));
+  };
+  for_each_main_field(c, add);
+  for_each_other_field(c, add);
+  return items;
+}
+
+/// Rejects a model that would be another one once it is saved in its family's config.json.
+void require_family_describes(const Config& config, std::string_view source) {
+  Json json = Json::object();
+  write_config_json(config, json);
+  const std::vector<std::string> items = items_of(config);
+  const auto lost = std::ranges::mismatch(
+                        items, items_of(config_from_json({ParsedJson(json), std::string(source)})))
+                        .in1;
+  if (lost != items.end()) reject("{}: {} cannot have {}", source, config.family->name, *lost);
 }
 
 /// Why the settings of rotary positions do not fit together, or nothing.
@@ -149,6 +176,8 @@ std::string_view fault_in(const RopeConfig& rope) {
   const bool has_ramp = rope.scaling == RopeScaling::kLlama3 || rope.scaling == RopeScaling::kYarn;
   if (has_ramp && (rope.original_context == 0 || rope.fast_turns <= rope.slow_turns))
     return "needs rope_original_context, and rope_fast_turns above rope_slow_turns";
+  if (rope.scaling == RopeScaling::kLongRope)
+    return rope.original_context > 1 ? "" : "needs rope_original_context";
   const bool uses_factor = rope.factor != plain.factor;
   const bool uses_ramp = rope.original_context > 0 || rope.slow_turns != plain.slow_turns ||
                          rope.fast_turns != plain.fast_turns;
@@ -160,6 +189,47 @@ std::string_view fault_in(const RopeConfig& rope) {
 }
 
 }  // namespace
+
+LayerSpec Config::layer(int64_t index) const {
+  const BlockStyle& style = family->block;
+  const auto ends = [index](int64_t interval) {
+    return interval > 0 && (index + 1) % interval == 0;
+  };
+  const bool has_window = window > 0 && index >= first_window_layer && !ends(window_interval);
+  std::optional<RopeConfig> own_rope;
+  if (!style.learned_positions && !ends(no_rope_interval))
+    own_rope = has_window && window_rope_theta > 0 ? RopeConfig{window_rope_theta} : rope;
+  return {
+      .attention = {.shape = {heads, kv_heads, head_size, has_window ? window : 0},
+                    .rope = own_rope,
+                    .scale = attention_scale > 0 ? attention_scale
+                                                 : 1 / std::sqrt(static_cast<double>(head_size)),
+                    .qk_norm = style.qk_norm,
+                    .fused_qkv = style.fused_qkv,
+                    .qkv_bias = qkv_bias,
+                    .proj_bias = proj_bias},
+      .mlp = {mlp, style.activation, style.fused_gate_up, mlp_bias},
+      .norm_place = style.norm_place};
+}
+
+Config Config::with_only_layer(int64_t index) const {
+  const AttentionSpec attention = layer(index).attention;
+  Config one = *this;
+  one.layers = 1;
+  one.window = attention.shape.window;
+  one.first_window_layer = one.window_interval = 0;
+  one.window_rope_theta = 0;
+  one.rope = attention.rope.value_or(rope);
+  one.no_rope_interval = attention.rope ? 0 : 1;
+  return one;
+}
+
+int64_t Config::cached_per_token() const {
+  int64_t count = 0;
+  for (int64_t index = 0; index < layers; ++index)
+    count += 2 * layer(index).attention.shape.kv_width();
+  return count;
+}
 
 bool Config::is_plain_gpt2() const {
   return *this == Config{.layers = layers,
@@ -185,17 +255,17 @@ int64_t Config::trainable_count() const {
 }
 
 int64_t Config::lookup_count() const {
-  return ((rotary() ? 0 : context) + (tied ? 0 : vocab)) * channels;
+  return ((learned_positions() ? context : 0) + (tied ? 0 : vocab)) * channels;
 }
 
 double Config::training_flops_per_token(int64_t seq) const {
   // GPT-2's position embedding is counted, as llm.c counts it, so that the figures compare.
   int64_t products = parameter_count() - (tied ? 0 : vocab * channels);
-  for (int64_t layer = 0; layer < layers; ++layer) {
+  for (int64_t index = 0; index < layers; ++index) {
     // A query meets seq/2 keys on average, in two matmuls. A window cuts off the farthest.
-    const int64_t beyond =
-        window > 0 && layer >= first_window_layer ? std::max<int64_t>(seq - window, 0) : 0;
-    products += heads * head_size * (seq - beyond * beyond / seq);
+    const AttentionShape shape = layer(index).attention.shape;
+    const int64_t beyond = shape.window > 0 ? std::max<int64_t>(seq - shape.window, 0) : 0;
+    products += shape.query_width() * (seq - beyond * beyond / seq);
   }
   const int64_t frozen = parameter_count() - trainable_count() -
                          (lora && !lora.trains_embeddings && !tied ? vocab * channels : 0);
@@ -210,30 +280,22 @@ void Config::validate(std::string_view source) const {
     }
   };
   for_each_main_field(*this, check);
-  // Transformers asks this of these two families, whatever their head size.
-  if ((arch == Architecture::kGpt2 || arch == Architecture::kLlama) && channels % heads != 0)
-    reject("{}: {} heads do not divide {} channels", source, heads, channels);
+  if (head_size == 0) reject("{}: {} heads do not divide {} channels", source, heads, channels);
   for_each_other_field(*this, check);
   if (heads % kv_heads != 0)
     reject("{}: {} kv_heads do not divide {} heads", source, kv_heads, heads);
-  if (rotary() && head_size % 2 != 0)
-    reject("{}: head_size is {}, and rotary positions need an even one", source, head_size);
-  if (const std::string_view what = foreign_to_family(*this); !what.empty())
-    reject("{}: {} cannot have {}", source, text_of(arch, kArchitectureNames), what);
+  if (const int64_t turned = rope.turned(head_size);
+      !learned_positions() && (turned == 0 || turned % 2 != 0))
+    reject("{}: head_size is {}, of which {} turn, and rotary positions need an even number",
+           source, head_size, turned);
+  if (window_rope_theta > 0 && window_rope_theta < 2)
+    reject("{}: window_rope_theta is {}, expected 0 or at least 2", source, window_rope_theta);
   if (const std::string_view fault = fault_in(rope); !fault.empty())
     reject("{}: rope_scaling={} {}", source, text_of(rope.scaling, kRopeScalingNames), fault);
+  require_family_describes(*this, source);
 }
 
 std::string to_string(const Config& config) {
-  const auto items_of = [](const Config& c) {
-    std::vector<std::string> items;
-    const auto add = [&](std::string_view name, auto value, const auto& range) {
-      items.push_back(fmt::format("{}={}", name, text_of(value, range)));
-    };
-    for_each_main_field(c, add);
-    for_each_other_field(c, add);
-    return items;
-  };
   std::vector<std::string> usual = items_of(with_defaults(config));
   constexpr int kSizes = 5;  // These are always spelled out.
   usual.erase(usual.begin(), usual.begin() + kSizes);

@@ -3,47 +3,55 @@
 #include <optional>
 #include <string>
 
+#include "model/families/family.h"
 #include "model/lora_config.h"
-#include "model/rotary.h"
 
 namespace kiln {
 
 inline constexpr int64_t kGpt2Vocab = 50257;
 
-/// The family of a model. It sets the block's switches, and names the model in its files.
-enum class Architecture : uint8_t { kGpt2, kLlama, kMistral, kQwen2, kQwen3 };
-/// As config.json's `model_type` and a shape's `arch` spell them.
-inline constexpr std::array<std::string_view, 5> kArchitectureNames{"gpt2", "llama", "mistral",
-                                                                    "qwen2", "qwen3"};
-
-/// The sizes and switches of the one transformer. With only the first five given, it is GPT-2.
+/// The sizes and switches of a model. With only the first five given, it is GPT-2.
 struct Config {
+  static constexpr int64_t kMostLayers = 1024;
+
   int64_t layers = 0;
   int64_t heads = 0;
   int64_t channels = 0;
   int64_t context = 0;
   int64_t vocab = 0;
-  Architecture arch = Architecture::kGpt2;
-
+  const Family* family = &kGpt2Family;
   int64_t kv_heads = heads;
   int64_t head_size = heads > 0 ? channels / heads : 0;
   /// A gated MLP has three matrices instead of two, so two thirds of the width cost the same.
-  int64_t mlp = gated_mlp() ? round_up(8 * channels / 3, 64) : 4 * channels;
+  int64_t mlp = family->block.activation == Activation::kSwiglu ? round_up(8 * channels / 3, 64)
+                                                                : 4 * channels;
   int64_t window = 0;              ///< The most keys that a query sees; 0 for no limit.
   int64_t first_window_layer = 0;  ///< The layers before this one have no window.
   bool tied = true;                ///< The output head is the token embedding.
-  bool qkv_bias = arch == Architecture::kGpt2 || arch == Architecture::kQwen2;
-  bool proj_bias = arch == Architecture::kGpt2;
-  bool mlp_bias = arch == Architecture::kGpt2;
+  bool qkv_bias = family->block.qkv_bias;
+  bool proj_bias = family->block.proj_bias;
+  bool mlp_bias = family->block.mlp_bias;
   double norm_epsilon = 1e-5;
   double initial_deviation = 0.02;  ///< Of fresh weights.
   RopeConfig rope{};
+  /// Every so many layers, one has no window; 0 for none.
+  int64_t window_interval = family->block.window_interval;
+  /// Every so many layers, one has no RoPE; 0 for none.
+  int64_t no_rope_interval = family->block.no_rope_interval;
+  /// Unless it is 0, the layers with a window have plain RoPE of this base in the place of `rope`.
+  double window_rope_theta = 0;
+  double embedding_scale = 1;
+  double attention_scale = 0;  ///< Of the scores; 0 for 1/√head_size.
+  double branch_scale = 1;     ///< Of all that a layer adds to the residual stream.
+  double logit_divisor = 1;
   LoraConfig lora{};  ///< This is no part of a shape, nor of config.json.
 
-  [[nodiscard]] constexpr bool rms_norm() const { return arch != Architecture::kGpt2; }
-  [[nodiscard]] constexpr bool rotary() const { return arch != Architecture::kGpt2; }
-  [[nodiscard]] constexpr bool gated_mlp() const { return arch != Architecture::kGpt2; }
-  [[nodiscard]] constexpr bool qk_norm() const { return arch == Architecture::kQwen3; }
+  [[nodiscard]] LayerSpec layer(int64_t index) const;
+  /// A model whose only layer has the spec of this model's layer `index`.
+  [[nodiscard]] Config with_only_layer(int64_t index) const;
+  [[nodiscard]] bool learned_positions() const { return family->block.learned_positions; }
+  /// The elements that the caches of all layers hold for each token.
+  [[nodiscard]] int64_t cached_per_token() const;
 
   [[nodiscard]] Config without_lora() const {
     Config base = *this;

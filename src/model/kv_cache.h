@@ -12,7 +12,7 @@ class KvCache {
   KvCache() = default;
   KvCache(const Executor& executor, const Weights& weights, int64_t rows, int64_t capacity) {
     for (const Block& block : weights.blocks) {
-      layers_.push_back(executor.allocate({rows, capacity, 2 * block.attention.kv_width()},
+      layers_.push_back(executor.allocate({rows, capacity, 2 * block.attention.shape.kv_width()},
                                           weights.buffers.dtype));
     }
   }

@@ -13,14 +13,14 @@ bool continues(const Parameter& before, const Parameter& next) {
   return before.layer == next.layer && before.module == next.module && before.role == next.role;
 }
 
-class Lister {
+class ParameterList {
  public:
-  explicit Lister(const Config& config) : c_(config) {}
+  explicit ParameterList(const Config& config) : c_(config) {}
 
   std::vector<Parameter> list() {
     add("wte", "wte", Role::kEmbedding, {c_.vocab, c_.channels}).stored_rows = c_.padded_vocab();
-    if (!c_.rotary()) add("wpe", "wpe", Role::kEmbedding, {c_.context, c_.channels});
-    for (layer_ = 0; layer_ < c_.layers; ++layer_) add_block();
+    if (c_.learned_positions()) add("wpe", "wpe", Role::kEmbedding, {c_.context, c_.channels});
+    for (layer_ = 0; layer_ < c_.layers; ++layer_) add_block(c_.layer(layer_));
     layer_ = kNoLayer;
     add_norm("final_norm", c_.channels);
     if (!c_.tied)
@@ -35,25 +35,38 @@ class Lister {
  private:
   using Parts = std::vector<std::pair<const char*, int64_t>>;  ///< Names and outputs.
 
-  void add_block() {
-    const int64_t queries = c_.heads * c_.head_size;
-    const int64_t keys = c_.kv_heads * c_.head_size;
-    // GPT-2 has one matrix where the later models have three, and Muon must see them as they are.
-    const Parts qkv = c_.arch == Architecture::kGpt2
-                          ? Parts{{"qkv", queries + 2 * keys}}
-                          : Parts{{"q", queries}, {"k", keys}, {"v", keys}};
-    const Parts up =
-        c_.gated_mlp() ? Parts{{"gate", c_.mlp}, {"up", c_.mlp}} : Parts{{"up", c_.mlp}};
-    add_norm("norm1", c_.channels);
-    add_linear("qkv", qkv, c_.channels, Role::kMatrix, c_.qkv_bias);
-    if (c_.qk_norm()) {
-      add_norm("q_norm", c_.head_size);
-      add_norm("k_norm", c_.head_size);
+  void add_block(const LayerSpec& spec) {
+    const bool norms_precede = spec.norm_place == NormPlace::kBefore;
+    if (norms_precede) add_norm("norm1", c_.channels);
+    add_attention(spec.attention);
+    add_norm(norms_precede ? "norm2" : "post_norm1", c_.channels);
+    add_mlp(spec.mlp);
+    if (!norms_precede) add_norm("post_norm2", c_.channels);
+  }
+
+  void add_attention(const AttentionSpec& spec) {
+    const AttentionShape& s = spec.shape;
+    // Muon and LoRA must see the matrices as the family has them: as one, or as three.
+    const Parts qkv = spec.fused_qkv
+                          ? Parts{{"qkv", s.qkv_width()}}
+                          : Parts{{"q", s.query_width()}, {"k", s.kv_width()}, {"v", s.kv_width()}};
+    add_linear("qkv", qkv, c_.channels, Role::kMatrix, spec.qkv_bias);
+    if (spec.qk_norm != QkNormKind::kNone) {
+      const bool spans_heads = spec.qk_norm == QkNormKind::kAllHeads;
+      add_norm("q_norm", spans_heads ? s.query_width() : s.head_size);
+      add_norm("k_norm", spans_heads ? s.kv_width() : s.head_size);
     }
-    add_linear("proj", {{"proj", c_.channels}}, queries, Role::kResidualMatrix, c_.proj_bias);
-    add_norm("norm2", c_.channels);
-    add_linear("up", up, c_.channels, Role::kMatrix, c_.mlp_bias);
-    add_linear("down", {{"down", c_.channels}}, c_.mlp, Role::kResidualMatrix, c_.mlp_bias);
+    add_linear("proj", {{"proj", c_.channels}}, s.query_width(), Role::kResidualMatrix,
+               spec.proj_bias);
+  }
+
+  void add_mlp(const MlpSpec& spec) {
+    Parts up{{"up", spec.width}};
+    if (spec.activation == Activation::kSwiglu)
+      up = spec.fused_gate_up ? Parts{{"up", 2 * spec.width}}
+                              : Parts{{"gate", spec.width}, {"up", spec.width}};
+    add_linear("up", up, c_.channels, Role::kMatrix, spec.bias);
+    add_linear("down", {{"down", c_.channels}}, spec.width, Role::kResidualMatrix, spec.bias);
   }
 
   /// A module's A matrices lie side by side, and then its B matrices.
@@ -82,7 +95,7 @@ class Lister {
 
   void add_norm(const char* module, int64_t size) {
     add(module, module, Role::kNormScale, {size});
-    if (!c_.rms_norm()) add(module, module, Role::kNormBias, {size});
+    if (!c_.family->block.rms_norm) add(module, module, Role::kNormBias, {size});
   }
 
   void add_linear(const char* module, const Parts& parts, int64_t inputs, Role role,
@@ -151,7 +164,7 @@ int64_t Layout::region_of(const Parameter& parameter) {
 }
 
 ParameterTable::ParameterTable(const Config& model_config, const TrainableFilter& trains)
-    : config(model_config), parameters(Lister(config).list()) {
+    : config(model_config), parameters(ParameterList(config).list()) {
   for (Parameter& parameter : parameters) {
     const bool may_train = !config.lora || parameter.is_adapter() || parameter.is_token_rows ||
                            (config.lora.trains_embeddings && parameter.is_vocabulary());

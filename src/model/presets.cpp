@@ -52,7 +52,7 @@ Config k_preset(int64_t depth, int64_t vocab) {
                 .channels = channels,
                 .context = kPresetContext,
                 .vocab = vocab,
-                .arch = Architecture::kQwen3,
+                .family = find_family("qwen3"),
                 .kv_heads = heads % 2 == 0 ? heads / 2 : heads,
                 .tied = false};
   // Hopper's kernels for SwiGLU work on tiles of 128 hidden channels.

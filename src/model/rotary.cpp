@@ -36,12 +36,15 @@ double share_scaled(const RopeConfig& rope, int64_t head_size, int64_t pair, dou
 
 std::vector<float> rope_frequencies(const RopeConfig& rope, int64_t head_size) {
   std::vector<float> frequencies;
-  for (int64_t pair = 0; pair < head_size / 2; ++pair) {
+  const int64_t turned = rope.turned(head_size);
+  for (int64_t pair = 0; pair < turned / 2; ++pair) {
     // The models were trained with this power in fp32, and far positions magnify its last bit.
-    const float exponent = static_cast<float>(2 * pair) / static_cast<float>(head_size);
+    const float exponent = static_cast<float>(2 * pair) / static_cast<float>(turned);
     const double plain = 1 / std::pow(static_cast<float>(rope.theta), exponent);
-    frequencies.push_back(static_cast<float>(
-        std::lerp(plain, plain / rope.factor, share_scaled(rope, head_size, pair, plain))));
+    const double scaled =
+        std::lerp(plain, plain / rope.factor, share_scaled(rope, turned, pair, plain));
+    frequencies.push_back(
+        static_cast<float>(rope.divisors.empty() ? scaled : scaled / rope.divisors.at(pair)));
   }
   return frequencies;
 }

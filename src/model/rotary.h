@@ -9,10 +9,10 @@
 namespace kiln {
 
 /// How rotary positions are stretched for a longer context than the model first had.
-enum class RopeScaling : uint8_t { kNone, kLinear, kLlama3, kYarn };
+enum class RopeScaling : uint8_t { kNone, kLinear, kLlama3, kYarn, kLongRope };
 /// As config.json spells them.
-inline constexpr std::array<std::string_view, 4> kRopeScalingNames{"default", "linear", "llama3",
-                                                                   "yarn"};
+inline constexpr std::array<std::string_view, 5> kRopeScalingNames{"default", "linear", "llama3",
+                                                                   "yarn", "longrope"};
 
 struct RopeConfig {
   double theta = 10000;  ///< Pair i of a head turns by theta^(−2i / head size) for each position.
@@ -24,12 +24,20 @@ struct RopeConfig {
   double slow_turns = 1;
   double fast_turns = 1;
   bool truncate = true;         ///< YaRN rounds the ends of that range outwards to whole pairs.
-  double attention_factor = 1;  ///< YaRN multiplies the queries and the keys by this.
+  double attention_factor = 1;  ///< Multiplies the elements that turn.
+  double fraction = 1;          ///< The share of each head, from its start, that turns.
+  /// Slow each pair down further, unless there are none. Like weights, they are no part of a shape.
+  std::vector<double> divisors{};
+
+  /// How many elements of a head turn.
+  [[nodiscard]] int64_t turned(int64_t head_size) const {
+    return static_cast<int64_t>(static_cast<double>(head_size) * fraction);
+  }
 
   bool operator==(const RopeConfig&) const = default;
 };
 
-/// The angle by which each pair of a head turns from one position to the next.
+/// The angle by which each pair turns from one position to the next.
 [[nodiscard]] std::vector<float> rope_frequencies(const RopeConfig& rope, int64_t head_size);
 
 }  // namespace kiln

@@ -2,9 +2,9 @@
 
 #include <utility>
 
+#include "model/one_kernel_decoder.h"
 #include "ops/convert.h"
 #include "ops/cross_entropy.h"
-#include "ops/decode.h"
 #include "ops/embedding.h"
 #include "ops/matmul.h"
 
@@ -15,18 +15,28 @@ constexpr int64_t kEmbeddingSite = 0;
 /// With so few rows, the kernels that only stream the weights are the faster ones.
 constexpr int64_t kMostDecodedRows = 8;
 
+Tensor embed(Ops& op, const Weights& w, const Batch& batch) {
+  const Tensor& wte = w.wte.value;
+  const Tensor y =
+      op.allocate({batch.tokens.rows(), batch.tokens.cols(), wte.cols()}, w.buffers.dtype);
+  op.run(Embedding{batch.tokens, wte, w.wpe.value, y, w.wpe.value ? batch.positions : Tensor()});
+  return op.scale(y, w.embedding_scale);
+}
+
+float logit_scale(const Weights& w) { return static_cast<float>(1 / w.config().logit_divisor); }
+
 /// From the embedding x to the final norm. `keep` is given what each block saved.
 Normed run_blocks(Ops& op, const Weights& w, const Batch& batch, const KvCache& cache, Tensor x,
-                  const std::function<void(const Saved&)>& keep = {}) {
+                  const std::function<void(const SavedBlock&)>& keep = {}) {
   Residual r{std::move(x)};
   for (const Block& block : w.blocks) {
     op.executor().enter_layer(block.layer);
-    Saved saved;
+    SavedBlock saved;
     r = block_forward(op, block, batch, cache.of(block), std::move(r), saved);
     if (keep) keep(saved);
   }
   op.executor().enter_layer(kNoLayer);
-  return op.add_norm(r, w.final_norm);
+  return final_norm(op, w, r);
 }
 
 /// Runs on the side stream, so the result is ready after `join`.
@@ -79,6 +89,14 @@ Fp8Tensor transposed_head(Executor& executor, const Weights& w) {
 
 }  // namespace
 
+Normed final_norm(Ops& op, const Weights& w, const Residual& r) {
+  if (logit_scale(w) == 1) return add_norm(op, r, w.final_norm);
+  // Scaling the head's input scales the logits, and takes far less work.
+  Normed n = add_norm_now(op, r, w.final_norm);
+  op.scale(n.y.plain, logit_scale(w));
+  return n;
+}
+
 Activations forward(Executor& executor, const Weights& w, const Batch& batch, Pass pass,
                     Recompute level) {
   pass.training = true;
@@ -88,8 +106,8 @@ Activations forward(Executor& executor, const Weights& w, const Batch& batch, Pa
     saved.sorted_tokens = sorted(executor, batch.tokens, w.config().vocab);
   if (w.wpe.grad && batch.positions)
     saved.sorted_positions = sorted(executor, batch.positions, w.config().context);
-  Tensor x = op.dropout(op.embedding(batch, w), kEmbeddingSite);
-  saved.last = run_blocks(op, w, batch, {}, std::move(x), [&](const Saved& s) {
+  Tensor x = op.dropout(embed(op, w, batch), kEmbeddingSite);
+  saved.last = run_blocks(op, w, batch, {}, std::move(x), [&](const SavedBlock& s) {
     drop_activations(saved.blocks.emplace_back(s), level);
   });
   return saved;
@@ -133,9 +151,10 @@ void backward(Executor& executor, const Weights& w, const Batch& batch, Pass pas
   pass.training = true;
   Ops op(executor, pass);
   if (on_complete) on_complete(Layout::kHead);
+  op.scale(dhidden, logit_scale(w));
   Residual d{{}, std::move(dhidden)};
-  d = op.add_norm_backward(d, std::exchange(saved.last, {}), w.final_norm,
-                           last_branch_of(w.blocks.back()));
+  d = add_norm_backward(op, d, std::exchange(saved.last, {}), w.final_norm,
+                        last_branch_of(w.blocks.back()));
   for (int64_t layer = w.config().layers - 1; layer >= 0; --layer) {
     executor.enter_layer(layer);
     recompute(op, w.blocks[layer], batch, saved.blocks[layer]);
@@ -145,6 +164,7 @@ void backward(Executor& executor, const Weights& w, const Batch& batch, Pass pas
   }
   executor.enter_layer(kNoLayer);
   executor.join();
+  op.scale(d.skip, w.embedding_scale);
   embedding_backward(executor, w, batch, saved, op.dropout(d.skip, kEmbeddingSite),
                      pass.accumulate);
 }
@@ -152,8 +172,7 @@ void backward(Executor& executor, const Weights& w, const Batch& batch, Pass pas
 void compute_gradients(Executor& executor, const Weights& w, const Batch& batch,
                        const Tensor& losses, const GradientSettings& settings) {
   Activations saved = forward(executor, w, batch, settings.pass, settings.recompute);
-  Tensor dhidden =
-      cross_entropy_backward(executor, w, batch, saved.hidden(), losses, settings.pass);
+  Tensor dhidden = settings.loss(executor, w, batch, saved.hidden(), losses, settings.pass);
   backward(executor, w, batch, settings.pass, std::move(saved), std::move(dhidden),
            settings.on_complete);
 }
@@ -169,11 +188,12 @@ void calibrate_fp8(Executor& executor, const Weights& w, const Batch& batch, con
 
 Tensor hidden_states(Executor& executor, const Weights& w, const Batch& batch) {
   Ops op(executor, {});
-  return run_blocks(op, w, batch, {}, op.embedding(batch, w)).y.plain;
+  return run_blocks(op, w, batch, {}, embed(op, w, batch)).y.plain;
 }
 
 Tensor logits_of(Executor& executor, const Weights& w, const Tensor& hidden) {
-  return Ops(executor, {}).logits(hidden, w.head.value);
+  Ops op(executor, {});
+  return head_logits(op, hidden, w.head.value);
 }
 
 Tensor compute_losses(Executor& executor, const Weights& w, const Batch& batch) {
@@ -194,7 +214,11 @@ Tensor compute_losses(Executor& executor, const Weights& w, const Batch& batch) 
 void prefill(Executor& executor, const Weights& w, const Tensor& tokens, const KvCache& cache) {
   Ops op(executor, {});
   const Batch batch{tokens};
-  run_blocks(op, w, batch, cache, op.embedding(batch, w));
+  run_blocks(op, w, batch, cache, embed(op, w, batch));
+}
+
+bool decodes_with_pages(const Config& config, int64_t sequences) {
+  return sequences > 1 || !suits_one_kernel(config);
 }
 
 Tensor decode(Executor& executor, const Weights& w, const Batch& batch, const KvCache& cache) {
@@ -202,23 +226,13 @@ Tensor decode(Executor& executor, const Weights& w, const Batch& batch, const Kv
   const Pass pass{.decoding = !is_paged || batch.tokens.rows() <= kMostDecodedRows,
                   .one_per_sequence = is_paged};
   Ops op(executor, pass);
-  const Tensor x = op.embedding(batch, w);
+  const Tensor x = embed(op, w, batch);
   const auto logits_by = [&](Ops& ops) {
-    return ops.logits(run_blocks(ops, w, batch, cache, x).y, w.head.value);
+    return head_logits(ops, run_blocks(ops, w, batch, cache, x).y, w.head.value);
   };
-  if (!pass.decoding || w.config().rotary()) return logits_by(op);
-
-  // A kernel that runs the whole model learns its stages from a trace of the blocks.
-  Arena no_memory;
-  Executor tracer(executor.backend(), no_memory, {.dry = true});
-  std::vector<Op> trace;
-  Ops tracing(tracer, pass, &trace);
-  const Shape shape = logits_by(tracing).shape();
-  std::vector<DecodeStage> stages = stages_of(trace);
-  if (stages.empty()) return logits_by(op);
-  Tensor logits = executor.allocate(shape, DType::kF32);
-  executor.run(DecodeModel{x, batch.positions, logits, std::move(stages), batch.page_tables});
-  return logits;
+  return pass.decoding && suits_one_kernel(w.config())
+             ? decode_in_one_kernel(op, batch, x, logits_by)
+             : logits_by(op);
 }
 
 Tensor extend_sequences(Executor& executor, const Weights& w, const Batch& batch,
@@ -226,13 +240,13 @@ Tensor extend_sequences(Executor& executor, const Weights& w, const Batch& batch
   const int64_t rows = batch.tokens.rows();
   const bool decoding = rows <= kMostDecodedRows && wanted.size() == rows;
   Ops op(executor, {.decoding = decoding});
-  const MatmulInput hidden = run_blocks(op, w, batch, cache, op.embedding(batch, w)).y;
-  if (decoding) return op.logits(hidden, w.head.value);
+  const MatmulInput hidden = run_blocks(op, w, batch, cache, embed(op, w, batch)).y;
+  if (decoding) return head_logits(op, hidden, w.head.value);
   if (!wanted) return {};
   const Tensor chosen =
       executor.allocate({1, wanted.size(), hidden.plain.cols()}, hidden.plain.dtype());
   executor.run(Embedding{wanted, hidden.plain.matrix(), {}, chosen});
-  return op.logits(chosen, w.head.value);
+  return head_logits(op, chosen, w.head.value);
 }
 
 }  // namespace kiln

@@ -1,13 +1,12 @@
 #pragma once
 
-#include "model/block.h"
 #include "model/kv_cache.h"
 
 namespace kiln {
 
 /// What a training pass keeps between `forward` and `backward`.
 struct Activations {
-  std::vector<Saved> blocks;
+  std::vector<SavedBlock> blocks;
   Normed last;
   Tensor sorted_tokens, sorted_positions;  ///< For the embeddings' gradients.
 
@@ -19,7 +18,7 @@ struct Activations {
 /// queued. The embeddings and the vectors are left out, since they are complete only at the end.
 using RegionListener = std::function<void(int64_t region)>;
 
-// Training is three calls, so that another objective can take the place of the second.
+// Training is `forward`, a loss's backward pass from the hidden states, and `backward`.
 
 [[nodiscard]] Activations forward(Executor& executor, const Weights& w, const Batch& batch,
                                   Pass pass, Recompute level);
@@ -35,22 +34,30 @@ using RegionListener = std::function<void(int64_t region)>;
 void backward(Executor& executor, const Weights& w, const Batch& batch, Pass pass,
               Activations saved, Tensor dhidden, const RegionListener& on_complete = {});
 
+/// A function like `cross_entropy_backward`.
+using LossBackward = std::function<Tensor(Executor&, const Weights&, const Batch&,
+                                          const Tensor& hidden, const Tensor& losses, const Pass&)>;
+
 struct GradientSettings {
   Pass pass{};
   Recompute recompute = Recompute::kNone;
   RegionListener on_complete{};
+  LossBackward loss = cross_entropy_backward;
 };
 
-/// The three in a row.
+/// Runs `forward`, the settings' loss and `backward`.
 void compute_gradients(Executor& executor, const Weights& w, const Batch& batch,
                        const Tensor& losses, const GradientSettings& settings = {});
 
-/// The same, while it finds FP8's scales from nothing: each op that casts first measures its
-/// result.
+/// As `compute_gradients`, while it finds FP8's scales from nothing: each op that casts first
+/// measures its result.
 void calibrate_fp8(Executor& executor, const Weights& w, const Batch& batch, const Tensor& losses,
                    GradientSettings settings = {});
 
 // The rest keep nothing for a backward pass, and have no dropout.
+
+/// From the last block's result to the input of the head.
+[[nodiscard]] Normed final_norm(Ops& op, const Weights& w, const Residual& r);
 
 /// The final norm's output, (B, T, C).
 [[nodiscard]] Tensor hidden_states(Executor& executor, const Weights& w, const Batch& batch);
@@ -63,6 +70,10 @@ void calibrate_fp8(Executor& executor, const Weights& w, const Batch& batch, con
 
 /// Fills the start of the cache from (rows, T) tokens, or from (1, T) that all rows share.
 void prefill(Executor& executor, const Weights& w, const Tensor& tokens, const KvCache& cache);
+
+/// Whether `decode` should be given page tables for so many sequences. A kernel that runs the whole
+/// model for one sequence is faster without.
+[[nodiscard]] bool decodes_with_pages(const Config& config, int64_t sequences);
 
 /// Adds one token to each of R sequences, and returns the logits of the next. The batch has
 /// `tokens` (R, 1) and `positions`. Without `page_tables`, each sequence has one row of the cache.

@@ -1,6 +1,7 @@
 #include "model/weights.h"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 
 #include "core/check.h"
@@ -71,6 +72,28 @@ Tensor selector_on_host(const TokenRows& tokens, const Shape& shape) {
   return selector;
 }
 
+/// The different RoPEs of a model's layers.
+std::vector<RopeConfig> ropes_of(const Config& config) {
+  std::vector<RopeConfig> ropes;
+  for (int64_t layer = 0; layer < config.layers; ++layer) {
+    const std::optional<RopeConfig> rope = config.layer(layer).attention.rope;
+    if (rope && std::ranges::count(ropes, *rope) == 0) ropes.push_back(*rope);
+  }
+  return ropes;
+}
+
+/// The attention kernels scale scores by 1/√head_size. For another scale, RoPE multiplies the
+/// queries and the keys each by the root of what is missing.
+Rotary rotary_of(const AttentionSpec& spec, const std::vector<RopeConfig>& ropes,
+                 const Tensor& frequencies) {
+  if (!spec.rope) return {};
+  const int64_t size = spec.shape.head_size;
+  const int64_t index = std::ranges::find(ropes, *spec.rope) - ropes.begin();
+  const double missing = spec.scale * std::sqrt(static_cast<double>(size));
+  return {frequencies.slice(index * (size / 2), spec.rope->turned(size) / 2),
+          static_cast<float>(spec.rope->attention_factor * std::sqrt(missing))};
+}
+
 /// Hands out the table's modules by name, each once.
 class Modules {
  public:
@@ -79,8 +102,7 @@ class Modules {
     if (!weights.buffers.fp8) return;
     int64_t next = 0;
     for (const std::string& name : weights.table.fp8_modules()) {
-      Linear& module = unused_[name];
-      (config_.lora ? module.base_fp8 : module.fp8) =
+      unused_[name].matrix.fp8 =
           weights.buffers.fp8.slice(Fp8State::kSites * next++, Fp8State::kSites);
     }
   }
@@ -93,9 +115,13 @@ class Modules {
 
   Norm norm(int64_t layer, std::string_view module) {
     const Linear found = linear(layer, module);
-    return {found.weight, found.bias, found.fp8, static_cast<float>(config_.norm_epsilon),
-            config_.rms_norm()};
+    // The Weights' constructor says why `branch_scale` enters here.
+    const double epsilon = config_.norm_epsilon / (config_.branch_scale * config_.branch_scale);
+    return {found.matrix.weight, found.bias, config_.lora ? Fp8State() : found.matrix.fp8,
+            static_cast<float>(epsilon), config_.family->block.rms_norm};
   }
+
+  Param table(std::string_view module) { return linear(kNoLayer, module).matrix.weight; }
 
   void check_all_used() const {
     if (!unused_.empty()) fail("the model makes no use of {}", unused_.begin()->first);
@@ -109,25 +135,25 @@ class Modules {
       return;
     }
     if (!parameter.is_block_matrix()) {
-      lengthen(weights, parameter, parameter.is_bias() ? module.bias : module.weight);
+      extend_view(weights, parameter, parameter.is_bias() ? module.bias : module.matrix.weight);
       return;
     }
-    module.is_lora_base = static_cast<bool>(config_.lora);
-    const int64_t size_before = module.shape().size();
+    module.is_base = static_cast<bool>(config_.lora);
+    const int64_t size_before = module.matrix.shape().size();
     const Span rows{size_before / parameter.shape[1], parameter.shape[0]};
     rows_of_part_[parameter.part] = rows;
     if (weights.buffers.quantized) {
-      module.quantized = quantized_at(weights, parameter.offset - size_before,
-                                      parameter.shape.with(0, rows.end()));
+      module.matrix.quantized = quantized_at(weights, parameter.offset - size_before,
+                                             parameter.shape.with(0, rows.end()));
     } else {
-      lengthen(weights, parameter, module.weight);
+      extend_view(weights, parameter, module.matrix.weight);
     }
   }
 
   void add_adapter(const Weights& weights, const Parameter& parameter, Adapter& adapter) {
     // The blocks' own dropout sites lie below this.
     constexpr int64_t kFirstSite = 1 << 16;
-    lengthen(weights, parameter, parameter.role == Role::kLoraA ? adapter.a : adapter.b);
+    extend_view(weights, parameter, parameter.role == Role::kLoraA ? adapter.a : adapter.b);
     if (parameter.role == Role::kLoraA) return;
     adapter.outputs.rows[adapter.outputs.count++] = rows_of_part_.at(parameter.part);
     adapter.scale = static_cast<float>(config_.lora.scale());
@@ -135,8 +161,8 @@ class Modules {
     adapter.dropout_site = kFirstSite + parameter.index;
   }
 
-  /// A further part lengthens the view that starts at the module's first.
-  static void lengthen(const Weights& weights, const Parameter& parameter, Param& whole) {
+  /// A further part extend_views the view that starts at the module's first.
+  static void extend_view(const Weights& weights, const Parameter& parameter, Param& whole) {
     const int64_t rows_before = whole.value ? whole.value.shape()[0] : 0;
     Parameter start = parameter;
     start.offset -= whole.value.size();
@@ -148,6 +174,33 @@ class Modules {
       rows_of_part_;  ///< Within its module. They are the same in all blocks.
   std::map<std::string, Linear> unused_;
 };
+
+/// `first` is the branch's first layer. With no norm before it, the plain sum is cast for it.
+BranchNorms bind_norms(Modules& modules, int64_t layer, int number, const Linear& first,
+                       int64_t dropout_site) {
+  BranchNorms norms{modules.norm(layer, fmt::format("norm{}", number)),
+                    modules.norm(layer, fmt::format("post_norm{}", number)), dropout_site};
+  if (!norms.before) norms.before.fp8 = first.fused_fp8();
+  return norms;
+}
+
+Block bind_block(Modules& modules, int64_t layer, const LayerSpec& spec, const Rotary& rotary) {
+  const int64_t first_site = 3 * layer + 1;  // Dropout's site 0 is the embedding's.
+  Block block{
+      .layer = layer,
+      .attention = {.qkv = modules.linear(layer, "qkv"),
+                    .proj = modules.linear(layer, "proj"),
+                    .q_norm = modules.norm(layer, "q_norm"),
+                    .k_norm = modules.norm(layer, "k_norm"),
+                    .norms_span_heads = spec.attention.qk_norm == QkNormKind::kAllHeads,
+                    .shape = spec.attention.shape,
+                    .rotary = rotary,
+                    .dropout_site = first_site},
+      .mlp = {modules.linear(layer, "up"), modules.linear(layer, "down"), spec.mlp.activation}};
+  block.attention_norms = bind_norms(modules, layer, 1, block.attention.qkv, first_site + 1);
+  block.mlp_norms = bind_norms(modules, layer, 2, block.mlp.up, first_site + 2);
+  return block;
+}
 
 }  // namespace
 
@@ -162,10 +215,11 @@ Weights::Buffers Weights::Buffers::allocate(const Executor& executor, const Para
   const Quantization format = quantization_of(table, in_fp8);
   Layout plain = table.frozen;
   if (format != Quantization::kNone) plain.regions.resize(Layout::kFirstBlock);
-  Buffers buffers{.dtype = dtype,
-                  .frozen = Storage::allocate(executor, plain, dtype),
-                  .frequencies = allocate_any(executor, config.rotary() ? config.head_size / 2 : 0,
-                                              DType::kF32)};
+  Buffers buffers{
+      .dtype = dtype,
+      .frozen = Storage::allocate(executor, plain, dtype),
+      .frequencies = allocate_any(executor, std::ssize(ropes_of(config)) * (config.head_size / 2),
+                                  DType::kF32)};
   if (const int64_t count = table.frozen.size() - plain.size(); count > 0) {
     buffers.quantized = {executor.allocate({code_bytes(count, format)}, DType::kU8),
                          executor.allocate({count / kQuantizationBlock}, dtype),
@@ -189,25 +243,19 @@ Weights::Weights(ParameterTable parameter_table, Buffers memory)
     : table(std::move(parameter_table)), buffers(std::move(memory)) {
   const Config& c = table.config;
   Modules modules(*this);
-  wte = modules.linear(kNoLayer, "wte").weight;
-  wpe = modules.linear(kNoLayer, "wpe").weight;
-  head = c.tied ? wte : modules.linear(kNoLayer, "head").weight;
-  wte_rows = modules.linear(kNoLayer, "wte_rows").weight;
-  head_rows = c.tied ? wte_rows : modules.linear(kNoLayer, "head_rows").weight;
+  wte = modules.table("wte");
+  wpe = modules.table("wpe");
+  head = c.tied ? wte : modules.table("head");
+  wte_rows = modules.table("wte_rows");
+  head_rows = c.tied ? wte_rows : modules.table("head_rows");
+  // Only norms read the residual stream, and they ignore its scale but for their epsilon. So it is
+  // kept divided by `branch_scale`, and the branches need no factor.
+  embedding_scale = static_cast<float>(c.embedding_scale / c.branch_scale);
+  const std::vector<RopeConfig> ropes = ropes_of(c);
   for (int64_t layer = 0; layer < c.layers; ++layer) {
-    blocks.push_back({.layer = layer,
-                      .norm1 = modules.norm(layer, "norm1"),
-                      .q_norm = modules.norm(layer, "q_norm"),
-                      .k_norm = modules.norm(layer, "k_norm"),
-                      .norm2 = modules.norm(layer, "norm2"),
-                      .qkv = modules.linear(layer, "qkv"),
-                      .proj = modules.linear(layer, "proj"),
-                      .up = modules.linear(layer, "up"),
-                      .down = modules.linear(layer, "down"),
-                      .attention = {c.heads, c.kv_heads, c.head_size,
-                                    layer >= c.first_window_layer ? c.window : 0},
-                      .rotary = {buffers.frequencies, static_cast<float>(c.rope.attention_factor)},
-                      .gated = c.gated_mlp()});
+    const LayerSpec spec = c.layer(layer);
+    blocks.push_back(
+        bind_block(modules, layer, spec, rotary_of(spec.attention, ropes, buffers.frequencies)));
   }
   final_norm = modules.norm(kNoLayer, "final_norm");
   modules.check_all_used();
@@ -224,9 +272,14 @@ void Weights::clear(const Executor& executor) const {
     executor.fill_bytes(tensor, 0);
   if (const Tensor& selector = buffers.selector)
     executor.upload(selector_on_host(config().lora.token_rows, selector.shape()), selector);
-  if (!buffers.frequencies) return;
-  std::vector<float> values = rope_frequencies(config().rope, config().head_size);
-  executor.upload({values.data(), buffers.frequencies.shape(), DType::kF32}, buffers.frequencies);
+  int64_t first = 0;
+  for (const RopeConfig& rope : ropes_of(config())) {
+    std::vector<float> values = rope_frequencies(rope, config().head_size);
+    values.resize(config().head_size / 2);
+    const Tensor to = buffers.frequencies.slice(first, std::ssize(values));
+    executor.upload({values.data(), to.shape(), DType::kF32}, to);
+    first += to.size();
+  }
 }
 
 void Weights::upload(const Executor& executor, const Parameter& parameter,

@@ -2,79 +2,10 @@
 
 #include <optional>
 
-#include "model/quantize.h"
+#include "model/layers/block.h"
 #include "model/weight_source.h"
-#include "ops/attention_shape.h"
-#include "ops/block_diagonal.h"
-#include "ops/executor.h"
 
 namespace kiln {
-
-/// A parameter on the device. A frozen one has no gradient, and one that the model lacks no value.
-struct Param {
-  Tensor value{}, grad{};
-};
-
-/// FP8's state for some tensors: an Fp8Scale for each, and its largest magnitude in this step.
-struct Fp8State {
-  /// The tensors that a module may cast. The output is the norm's, or the following activation's.
-  enum Site : uint8_t { kInput, kWeight, kOutput, kOutputGrad, kSites };
-
-  Tensor scales{}, amax{};
-
-  explicit operator bool() const { return static_cast<bool>(scales); }
-  [[nodiscard]] Fp8State slice(int64_t first, int64_t count) const {
-    return {scales.slice(first, count), amax.slice(first, count)};
-  }
-};
-
-/// LoRA on a linear layer. Each adapted part of the layer has its own A and B, and these are
-/// stacked.
-struct Adapter {
-  Param a{}, b{};
-  BlockRows outputs{};  ///< Those of each adapted part.
-  float scale = 1;
-  float dropout = 0;
-  int64_t dropout_site = 0;
-
-  explicit operator bool() const { return static_cast<bool>(a.value); }
-};
-
-struct Linear {
-  Param weight{}, bias{};
-  Fp8State fp8{};  ///< By Site. Only a layer that trains in FP8 has it.
-
-  // A LoRA model's layers have the rest. No other op is fused with their matmuls.
-  bool is_lora_base = false;
-  Adapter adapter{};
-  QuantizedMatrix quantized{};  ///< In the weight's place.
-  Fp8State base_fp8{};  ///< In the place of `fp8`. The adapter stays in the working precision.
-
-  [[nodiscard]] Shape shape() const { return quantized ? quantized.shape : weight.value.shape(); }
-};
-
-struct Norm {
-  Param weight{}, bias{};
-  Fp8State fp8{};
-  float epsilon = 0;
-  bool rms = false;
-};
-
-/// Rotary positions, if there are frequencies.
-struct Rotary {
-  Tensor frequencies{};
-  float factor = 1;
-};
-
-/// One block's parameters and settings.
-struct Block {
-  int64_t layer = 0;
-  Norm norm1, q_norm, k_norm, norm2;
-  Linear qkv, proj, up, down;
-  AttentionShape attention;
-  Rotary rotary;
-  bool gated = false;  ///< `up` gives gates and values for SwiGLU. Otherwise GELU follows it.
-};
 
 /// The memory behind one Layout. It is in the working precision, unless `LoadOptions` asks for
 /// less.
@@ -94,9 +25,9 @@ struct Weights {
   struct Buffers {
     DType dtype = DType::kF32;  ///< The working precision, which activations and the cache have.
     Storage trainable{}, frozen{};
-    Tensor grads{};  ///< Laid out like the trainable parameters.
-    Fp8State fp8{};  ///< Empty unless the blocks train in FP8.
-    Tensor frequencies{};
+    Tensor grads{};        ///< Laid out like the trainable parameters.
+    Fp8State fp8{};        ///< Empty unless the blocks train in FP8.
+    Tensor frequencies{};  ///< head_size / 2 for each different RoPE among the layers.
     /// If the frozen blocks' matrices are quantised, they are here, and `frozen` ends before them.
     QuantizedMatrix quantized{};
     /// For training LoRA's token rows: (vocabulary, rows), with a 1 where a token meets its own
@@ -130,6 +61,7 @@ struct Weights {
   Param wte_rows, head_rows;  ///< LoRA's token rows, if there are any. They are tied likewise.
   std::vector<Block> blocks;
   Norm final_norm;
+  float embedding_scale = 1;  ///< From the embedding to the residual stream as kiln keeps it.
 };
 
 struct LoadOptions {

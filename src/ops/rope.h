@@ -5,7 +5,7 @@
 
 namespace kiln {
 
-/// Rotary positions, in place. In each query and key head, elements i and i + head_size/2 are a
+/// Rotary positions, in place. In each query and key head, elements i and i + `pairs()` are a
 /// point in a plane, which turns by position · frequencies[i] and is multiplied by `factor`. That
 /// product and its sine and cosine are formed in fp32. Without `positions` (B, T), the position is
 /// t.
@@ -17,11 +17,15 @@ struct Rope {
   AttentionShape shape{};
   float factor = 1;
   bool inverse = false;
+  int64_t unturned = 0;  ///< So many elements at the end of each head stay as they are.
+
+  [[nodiscard]] int64_t pairs() const { return (shape.head_size - unturned) / 2; }
 
   auto fields() {
     return std::array{out("qkv", qkv, true),          optional(in("positions", positions)),
                       in("frequencies", frequencies), nested(shape),
-                      setting("factor", factor != 1), setting("inverse", inverse)};
+                      setting("factor", factor != 1), setting("inverse", inverse),
+                      setting("unturned", unturned)};
   }
   static double flops() { return 0; }
 };

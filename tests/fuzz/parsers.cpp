@@ -34,7 +34,7 @@ namespace {
 
 using namespace std::string_literals;
 
-constexpr Config kTiny{.layers = 1, .heads = 1, .channels = 2, .context = 8, .vocab = 5};
+const Config kTiny{.layers = 1, .heads = 1, .channels = 2, .context = 8, .vocab = 5};
 constexpr std::string_view kText = "It's the 12 théâtres\r\n\n  of 世界 <|endoftext|>\n";
 constexpr std::string_view kMerges = "#version: 0.2\nt h\nth e\nĠ the\n";
 

@@ -1,11 +1,20 @@
 """Small configs of each family, which together use every switch that kiln reads."""
 
-from transformers import LlamaConfig, MistralConfig, Qwen2Config, Qwen3Config
+from transformers import (
+    GraniteConfig,
+    LlamaConfig,
+    MistralConfig,
+    Olmo3Config,
+    Phi3Config,
+    Qwen2Config,
+    Qwen3Config,
+    SmolLM3Config,
+)
 
 
-def sizes(heads, kv_heads, channels, mlp):
+def sizes(heads, kv_heads, channels, mlp, layers=2):
     return {
-        "num_hidden_layers": 2,
+        "num_hidden_layers": layers,
         "num_attention_heads": heads,
         "num_key_value_heads": kv_heads,
         "hidden_size": channels,
@@ -14,6 +23,7 @@ def sizes(heads, kv_heads, channels, mlp):
         "max_position_embeddings": 128,
         "bos_token_id": None,
         "eos_token_id": None,
+        "pad_token_id": None,
     }
 
 
@@ -29,6 +39,12 @@ LLAMA3 = rope(
     original_max_position_embeddings=32,
 )
 YARN = rope("yarn", factor=4.0, original_max_position_embeddings=32, beta_fast=4)
+LONG_ROPE = rope(
+    "longrope",
+    partial_rotary_factor=0.75,
+    short_factor=[1 + pair / 8 for pair in range(24)],
+    long_factor=[2.0 + pair for pair in range(24)],
+)
 
 CONFIGS = {
     "llama": LlamaConfig(**sizes(3, 1, 192, 256), tie_word_embeddings=True, rope_parameters=LLAMA3),
@@ -48,4 +64,24 @@ CONFIGS = {
         rope_parameters=YARN,
     ),
     "qwen3": Qwen3Config(**sizes(2, 1, 128, 192), head_dim=128),
+    "smollm3": SmolLM3Config(**sizes(2, 1, 128, 96, layers=4), rope_parameters=rope("default")),
+    "granite": GraniteConfig(
+        **sizes(4, 2, 128, 192),
+        embedding_multiplier=3.0,
+        residual_multiplier=0.22,
+        attention_multiplier=0.3,
+        logits_scaling=1.7,
+        tie_word_embeddings=True,
+    ),
+    "phi3": Phi3Config(
+        **sizes(2, 1, 128, 192) | {"max_position_embeddings": 512},
+        original_max_position_embeddings=128,
+        sliding_window=23,
+        rope_parameters=LONG_ROPE,
+    ),
+    "olmo3": Olmo3Config(
+        **sizes(2, 1, 128, 96, layers=4),
+        sliding_window=13,
+        rope_parameters={"full_attention": YARN, "sliding_attention": rope("default")},
+    ),
 }

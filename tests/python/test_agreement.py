@@ -27,6 +27,10 @@ CASES = {
     "mistral": Case(CONFIGS["mistral"], batch=4, seq=70),
     "qwen2": Case(CONFIGS["qwen2"], batch=4, seq=70),
     "qwen3": Case(CONFIGS["qwen3"], batch=4, seq=64),
+    "smollm3": Case(CONFIGS["smollm3"], batch=4, seq=64),
+    "granite": Case(CONFIGS["granite"], batch=4, seq=70),
+    "phi3": Case(CONFIGS["phi3"], batch=4, seq=70),
+    "olmo3": Case(CONFIGS["olmo3"], batch=4, seq=70),
 }
 MUON_CASES = ["gpt2-odd", "qwen3"]
 # In bf16, a few elements make most of a short vector's error after ten steps, so one draw's ratio

@@ -24,7 +24,9 @@ def answers(kiln, model, folder, lines, *flags):
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
-@pytest.mark.parametrize("name", ["gpt2", "mistral", "qwen3"])
+@pytest.mark.parametrize(
+    "name", ["gpt2", "mistral", "qwen3", "smollm3", "granite", "phi3", "olmo3"]
+)
 def test_a_batch_gives_transformers_greedy_text_even_in_a_small_cache(kiln, name, device, tmp_path):
     """Qwen3's cache takes 2 KiB a token, so its sequences must take turns with the pages."""
     model = (

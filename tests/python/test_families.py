@@ -8,7 +8,7 @@ from pathlib import Path
 import oracle
 import pytest
 import torch
-from families import CONFIGS, LLAMA3
+from families import CONFIGS, LLAMA3, YARN
 from files import header
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -85,7 +85,15 @@ SHAPE = "layers=2,heads=4,kv_heads=2,channels=64,context=128,vocab=331"
 
 
 @pytest.mark.parametrize(
-    "fields", ["arch=qwen3,head_size=32,tied=false", "arch=qwen2,window=9,first_window_layer=1"]
+    "fields",
+    [
+        "arch=qwen3,head_size=32,tied=false",
+        "arch=qwen2,window=9,first_window_layer=1",
+        "arch=smollm3,no_rope_interval=2",
+        "arch=granite,embedding_scale=12,branch_scale=0.25,attention_scale=0.0625,logit_divisor=6",
+        "arch=phi3,rope_fraction=0.5",
+        "arch=olmo3,window=9,window_interval=2",
+    ],
 )
 def test_a_shape_trains_resumes_exactly_and_opens_in_transformers(
     kiln, fields, shard, device, tmp_path
@@ -131,6 +139,7 @@ def test_a_bare_config_gives_fresh_weights(kiln, tmp_path):
 
 
 OLD_LLAMA3 = {key: value for key, value in LLAMA3.items() if key != "rope_theta"}
+OLD_YARN = {key: value for key, value in YARN.items() if key != "rope_theta"}
 GPT2 = oracle.gpt2_config(2, 2, 32, 128, 331)
 
 
@@ -146,6 +155,10 @@ GPT2 = oracle.gpt2_config(2, 2, 32, 128, 331)
         ("qwen2", ["layer_types"], {}),
         ("qwen2", ["layer_types", "use_sliding_window"], {}),
         ("qwen3", ["head_dim"], {}),
+        ("smollm3", ["no_rope_layers", "rope_parameters", "tie_word_embeddings"], {}),
+        ("granite", ["attention_multiplier", "logits_scaling", "residual_multiplier"], {}),
+        ("phi3", ["rope_parameters", "partial_rotary_factor", "sliding_window"], {}),
+        ("olmo3", ["rope_parameters", "layer_types"], {"rope_scaling": OLD_YARN}),
         ("gpt2", ["n_embd", "n_layer"], {"hidden_size": 32, "num_hidden_layers": 2}),
         ("gpt2", ["activation_function"], {"layer_norm_epsilon": 1e-3}),
     ],

@@ -15,7 +15,7 @@ from families import CONFIGS, YARN, rope, sizes
 from safetensors.torch import load_file, save_file
 from tokenizer_families import random_text, write_family
 from tokenizers import Tokenizer
-from transformers import GPT2Config, LlamaConfig, Qwen2Config
+from transformers import GPT2Config, LlamaConfig, Olmo3Config, Qwen2Config
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY = "arch=llama,layers=1,heads=2,channels=64,context=64,mlp=64"
@@ -26,7 +26,12 @@ MODELS = {
     "8-on-2": LlamaConfig(**sizes(8, 2, 128, 96)),
     "9-on-3": LlamaConfig(**sizes(9, 3, 144, 96)),
     "qwen2": Qwen2Config(**sizes(7, 1, 112, 160), rope_parameters=USUAL_YARN),
-} | {name: CONFIGS[name] for name in ("llama", "llama-biases", "mistral", "qwen3")}
+    "olmo3": Olmo3Config(
+        **sizes(2, 1, 128, 96, layers=4),
+        sliding_window=13,
+        rope_parameters={"full_attention": USUAL_YARN, "sliding_attention": rope("default")},
+    ),
+} | {name: config for name, config in CONFIGS.items() if name not in ("qwen2", "olmo3")}
 
 
 def export(kiln, model, folder, *flags, **options):

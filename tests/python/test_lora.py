@@ -26,7 +26,7 @@ FAMILIES = {
     "gpt2": oracle.gpt2_config(2, 2, 64, 128, VOCAB),
     "qwen2": type(CONFIGS["qwen2"])(**sizes(2, 1, 128, 192) | {"vocab_size": VOCAB}),
     "llama": LlamaConfig(**sizes(2, 1, 128, 192) | {"vocab_size": VOCAB}, tie_word_embeddings=True),
-}
+} | {name: CONFIGS[name] for name in ("smollm3", "granite", "phi3", "olmo3")}
 # The mean of many fp32 losses, each of which is within a few roundings.
 LOSS_TOLERANCE = 8 * 2**-24
 
@@ -178,6 +178,8 @@ def test_the_masked_loss_the_gradients_and_ten_steps_are_pefts(
         ("gpt2", ["--lora-targets", "c_attn,mlp.c_proj"]),
         ("qwen2", ["--lora-targets", "q_proj", "v", "--rslora", "--train-embeddings"]),
         ("llama", ["--lora-alpha", 2.5, "--lora-dropout", 0.1]),
+        ("phi3", ["--lora-targets", "qkv_proj,gate_up_proj"]),
+        ("olmo3", []),
     ],
 )
 def test_peft_opens_our_adapter_and_the_merged_model_has_its_logits(

@@ -1,4 +1,5 @@
 #include "cuda/kernels/bias_grad.cuh"
+#include "cuda/kernels/qk_norm_across_heads.cuh"
 #include "cuda/kernels/reduce.cuh"
 #include "ops/qk_norm.h"
 
@@ -171,7 +172,12 @@ const Registration<Variant> kVariants([] {
       Tier::kGeneric,
       {variant("packed", forward, {"heads", "kv_heads", "head_size", "epsilon"}),
        variant("packed", backward,
-               {"heads", "kv_heads", "head_size", "no dq_weight", "no dk_weight", "accumulate"})});
+               {"heads", "kv_heads", "head_size", "no dq_weight", "no dk_weight", "accumulate"}),
+       variant("across_heads", qk_norm_across_heads,
+               {"heads", "kv_heads", "head_size", "epsilon", "spans_heads"}),
+       variant("across_heads", qk_norm_across_heads_backward,
+               {"heads", "kv_heads", "head_size", "no dq_weight", "no dk_weight", "accumulate",
+                "spans_heads"})});
 });
 
 }  // namespace

@@ -12,11 +12,11 @@ struct Problem {
   const float* frequencies;
   int64_t tokens, stride;
   int seq, heads, half;  ///< `heads` counts those of the queries and the keys.
-  int head_groups;
+  int head_size, head_groups;
   float cosine_factor, sine_factor;
 };
 
-/// A thread has a pack from each half of a head, for a group of heads of one token.
+/// A thread has a pack from each half of what turns in a head, for a group of heads of one token.
 template <class T, int W>
 __global__ void __launch_bounds__(1024) rope_kernel(Problem p, T* qkv) {
   await_previous_kernel();
@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(1024) rope_kernel(Problem p, T* qkv) {
     sine[i] *= p.sine_factor;
   }
   for (int head = in_token / packs; head < p.heads; head += p.head_groups) {
-    T* first = qkv + token * p.stride + 2 * head * p.half + column;
+    T* first = qkv + token * p.stride + head * p.head_size + column;
     const P a = P::load(first);
     const P b = P::load(first + p.half);
     Floats<W> low;
@@ -62,11 +62,14 @@ bool rope(Launch& launch, const Rope& op) {
                   .stride = op.qkv.cols(),
                   .seq = static_cast<int>(op.qkv.shape()[1]),
                   .heads = heads,
-                  .half = static_cast<int>(op.shape.head_size / 2),
+                  .half = static_cast<int>(op.pairs()),
+                  .head_size = static_cast<int>(op.shape.head_size),
                   .head_groups = static_cast<int>(ceil_div(heads, per_thread)),
                   .cosine_factor = op.factor,
                   .sine_factor = op.inverse ? -op.factor : op.factor};
-  const bool packed = p.half * size_of(op.qkv.dtype()) % 16 == 0 && all_aligned(op.qkv);
+  const int64_t bytes = size_of(op.qkv.dtype());
+  const bool packed =
+      p.half * bytes % 16 == 0 && p.head_size * bytes % 16 == 0 && all_aligned(op.qkv);
   const int threads = launch.block_size(256);
   dispatch_width(op.qkv.dtype(), packed, [&]<class T, int W>(T, Constant<W>) {
     launch(rope_kernel<T, W>,
@@ -77,9 +80,10 @@ bool rope(Launch& launch, const Rope& op) {
 }
 
 const Registration<Variant> kVariants([] {
-  return in_tier(Tier::kGeneric,
-                 {variant("packed", rope,
-                          {"heads", "kv_heads", "head_size", "positions", "factor", "inverse"})});
+  return in_tier(
+      Tier::kGeneric,
+      {variant("packed", rope,
+               {"heads", "kv_heads", "head_size", "positions", "factor", "inverse", "unturned"})});
 });
 
 }  // namespace

@@ -12,22 +12,12 @@ namespace {
 
 constexpr const char* kRopeDivisors = "rope_freqs.weight";
 
-/// llama.cpp takes Mistral for a Llama.
-Architecture stored_architecture(Architecture arch) {
-  return arch == Architecture::kMistral ? Architecture::kLlama : arch;
-}
+constexpr std::array kLongRopeDivisors{"rope_factors_short.weight", "rope_factors_long.weight"};
 
-std::string tensor_name(const Parameter& parameter) {
-  static const std::map<std::string, std::string> names{
-      {"wte", "token_embd"},   {"wpe", "position_embd"},  {"norm1", "attn_norm"},
-      {"qkv", "attn_qkv"},     {"q", "attn_q"},           {"k", "attn_k"},
-      {"v", "attn_v"},         {"q_norm", "attn_q_norm"}, {"k_norm", "attn_k_norm"},
-      {"proj", "attn_output"}, {"norm2", "ffn_norm"},     {"gate", "ffn_gate"},
-      {"up", "ffn_up"},        {"down", "ffn_down"},      {"final_norm", "output_norm"},
-      {"head", "output"}};
+std::string tensor_name(const Parameter& parameter, const Family& family) {
   const std::string block =
       parameter.layer == kNoLayer ? "" : fmt::format("blk.{}.", parameter.layer);
-  return fmt::format("{}{}.{}", block, names.at(parameter.part), parameter.kind());
+  return fmt::format("{}{}.{}", block, family.name_of(parameter.part).gguf, parameter.kind());
 }
 
 /// Calls `visit` with the key of each size, after the architecture's name, and with its member.
@@ -45,14 +35,12 @@ void for_each_size(SomeConfig& config, const Visit& visit) {
 }
 
 std::string key_of(const Config& config, std::string_view name) {
-  return fmt::format(
-      "{}.{}", kArchitectureNames.at(static_cast<std::size_t>(stored_architecture(config.arch))),
-      name);
+  return fmt::format("{}.{}", config.family->gguf.architecture, name);
 }
 
 std::string epsilon_key(const Config& config) {
-  return key_of(config, config.rms_norm() ? "attention.layer_norm_rms_epsilon"
-                                          : "attention.layer_norm_epsilon");
+  return key_of(config, config.family->block.rms_norm ? "attention.layer_norm_rms_epsilon"
+                                                      : "attention.layer_norm_epsilon");
 }
 
 /// The rest of YaRN, as llama.cpp derives it from the factor.
@@ -64,11 +52,10 @@ RopeConfig with_usual_yarn(RopeConfig rope) {
   return rope;
 }
 
-/// For Llama, llama.cpp rotates neighbouring elements, where kiln pairs i with i + head_size / 2.
-/// So each head of Q and K has its row i at 2i, and its row i + head_size / 2 at 2i + 1.
+/// For some families llama.cpp rotates neighbouring elements, where kiln pairs i with i + head_size
+/// / 2. So each head of Q and K has its row i at 2i, and its row i + head_size / 2 at 2i + 1.
 Tensor permuted(Tensor tensor, const Parameter& parameter, const Config& config, bool to_file) {
-  if (stored_architecture(config.arch) != Architecture::kLlama ||
-      (parameter.part != "q" && parameter.part != "k"))
+  if (!config.family->gguf.interleaved_rope || (parameter.part != "q" && parameter.part != "k"))
     return tensor;
   Tensor result = host_tensor(parameter.shape, tensor.dtype());
   const int64_t half = config.head_size / 2;
@@ -89,21 +76,22 @@ Dtype dtype_for(const Parameter& parameter, Dtype wanted) {
   return Dtype::kF16;
 }
 
-/// By how much llama3's scaling slows each pair down.
+/// By how much llama3's scaling or LongRoPE slows each pair down.
 Tensor rope_divisors(const Config& config) {
-  const std::vector<float> plain = rope_frequencies({config.rope.theta}, config.head_size);
-  const std::vector<float> scaled = rope_frequencies(config.rope, config.head_size);
-  Tensor divisors = host_tensor({config.head_size / 2});
+  const RopeConfig& rope = config.rope;
+  const std::vector<float> plain =
+      rope_frequencies({.theta = rope.theta, .fraction = rope.fraction}, config.head_size);
+  const std::vector<float> scaled = rope_frequencies(rope, config.head_size);
+  Tensor divisors = host_tensor({std::ssize(plain)});
   std::ranges::transform(plain, scaled, divisors.as<float>(), std::divides());
   return divisors;
 }
 
 /// What the model has that llama.cpp's block for its family lacks, if anything.
 std::string_view unsupported_part(const Config& c) {
-  const bool fills_width = c.heads * c.head_size == c.channels;
-  if (c.arch == Architecture::kQwen2 && !fills_width) return "a head size of its own";
-  if (c.arch == Architecture::kQwen3 && (c.qkv_bias || c.proj_bias)) return "biases";
-  if (c.rope.scaling == RopeScaling::kLlama3 && stored_architecture(c.arch) != Architecture::kLlama)
+  const GgufLayout& layout = c.family->gguf;
+  if (layout.unsupported != nullptr && !layout.unsupported(c).empty()) return layout.unsupported(c);
+  if (c.rope.scaling == RopeScaling::kLlama3 && !layout.has_rope_divisors)
     return "llama3's scaling of RoPE";
   if (c.rope.scaling == RopeScaling::kYarn && c.rope != with_usual_yarn(c.rope))
     return "YaRN with its own beta_fast, beta_slow, truncate or attention_factor";
@@ -111,7 +99,18 @@ std::string_view unsupported_part(const Config& c) {
 }
 
 RopeConfig stored_rope(const Reader& file, const Config& config) {
-  RopeConfig rope{file.get<float>(key_of(config, "rope.freq_base"))};
+  const int64_t turned = file.get<uint32_t>(key_of(config, "rope.dimension_count"));
+  // Half an element more keeps the product with the head's size from being rounded down.
+  RopeConfig rope{
+      .theta = file.get<float>(key_of(config, "rope.freq_base")),
+      .fraction = (static_cast<double>(turned) + 0.5) / static_cast<double>(config.head_size)};
+  for (const char* name : {kRopeDivisors, kLongRopeDivisors[0]}) {
+    if (!file.contains(name)) continue;
+    const Tensor divisors = file.read(name, {turned / 2});
+    rope.divisors.assign(divisors.as<float>(), divisors.as<float>() + divisors.size());
+  }
+  if (const auto factor = file.get<float>(key_of(config, "rope.scaling.attn_factor")); factor > 0)
+    rope.attention_factor = factor;
   const auto type = file.get<std::string>(key_of(config, "rope.scaling.type"));
   if (type.empty()) return rope;
   rope.factor = file.get<float>(key_of(config, "rope.scaling.factor"));
@@ -125,12 +124,10 @@ RopeConfig stored_rope(const Reader& file, const Config& config) {
 
 Config exported_config(const Config& config) {
   if (const std::string_view part = unsupported_part(config); !part.empty()) {
-    reject("--to gguf: llama.cpp cannot run {} with {}",
-           kArchitectureNames.at(static_cast<std::size_t>(config.arch)), part);
+    reject("--to gguf: llama.cpp cannot run {} with {}", config.family->name, part);
   }
   Config exported = config;
-  if (config.window > 0 && config.window < config.context &&
-      config.first_window_layer < config.layers) {
+  if (config.window > 0 && config.window < config.context && !config.family->gguf.has_window) {
     exported.context = config.window;
     notice_once(
         fmt::format("llama.cpp has no sliding window for this family, so the file's context is the "
@@ -141,9 +138,8 @@ Config exported_config(const Config& config) {
 }
 
 Metadata metadata_of(const Config& config, Dtype dtype) {
-  std::string architecture = key_of(config, "");
-  architecture.pop_back();
-  Metadata metadata{{"general.architecture", architecture},
+  const GgufLayout& layout = config.family->gguf;
+  Metadata metadata{{"general.architecture", std::string(layout.architecture)},
                     {"general.file_type", kFileTypes.at(static_cast<std::size_t>(dtype))},
                     {"general.quantization_version", 2U},
                     {epsilon_key(config), static_cast<float>(config.norm_epsilon)}};
@@ -151,16 +147,22 @@ Metadata metadata_of(const Config& config, Dtype dtype) {
     metadata[key_of(config, name)] = static_cast<uint32_t>(size);
   };
   for_each_size(config, set_size);
-  if (!config.rotary()) return metadata;
+  for (const auto& [key, member] : layout.numbers)
+    metadata[key_of(config, key)] = static_cast<float>(config.*member);
+  if (layout.has_window && config.window > 0) set_size("attention.sliding_window", config.window);
+  if (config.learned_positions()) return metadata;
   const RopeConfig& rope = config.rope;
-  set_size("rope.dimension_count", config.head_size);
+  set_size("rope.dimension_count", rope.turned(config.head_size));
   metadata[key_of(config, "rope.freq_base")] = static_cast<float>(rope.theta);
   if (rope.scaling == RopeScaling::kLinear || rope.scaling == RopeScaling::kYarn) {
     metadata[key_of(config, "rope.scaling.type")] =
         std::string(kRopeScalingNames.at(static_cast<std::size_t>(rope.scaling)));
     metadata[key_of(config, "rope.scaling.factor")] = static_cast<float>(rope.factor);
   }
-  if (rope.scaling == RopeScaling::kYarn)
+  if (rope.scaling == RopeScaling::kLongRope)
+    metadata[key_of(config, "rope.scaling.attn_factor")] =
+        static_cast<float>(rope.attention_factor);
+  if (rope.scaling == RopeScaling::kYarn || rope.scaling == RopeScaling::kLongRope)
     set_size("rope.scaling.original_context_length", rope.original_context);
   return metadata;
 }
@@ -168,24 +170,29 @@ Metadata metadata_of(const Config& config, Dtype dtype) {
 std::vector<TensorToWrite> tensors_of(const WeightSource& weights, Dtype dtype) {
   const Config& config = weights.config;
   std::vector<TensorToWrite> tensors;
-  if (config.rope.scaling == RopeScaling::kLlama3)
-    tensors.push_back({kRopeDivisors, {config.head_size / 2}, Dtype::kF32, [config] {
-                         return rope_divisors(config);
-                       }});
+  const auto add_divisors = [&](const char* name) {
+    const Tensor divisors = rope_divisors(config);
+    tensors.push_back({name, divisors.shape(), Dtype::kF32, [divisors] { return divisors; }});
+  };
+  if (config.rope.scaling == RopeScaling::kLlama3) add_divisors(kRopeDivisors);
+  // The file's context is the original one, so the divisors for a longer one are never used.
+  if (config.rope.scaling == RopeScaling::kLongRope)
+    std::ranges::for_each(kLongRopeDivisors, add_divisors);
   for (const Parameter& parameter : ParameterTable(config).parameters) {
-    tensors.push_back({tensor_name(parameter), parameter.shape, dtype_for(parameter, dtype),
-                       [&weights, parameter] {
+    tensors.push_back({tensor_name(parameter, *config.family), parameter.shape,
+                       dtype_for(parameter, dtype), [&weights, parameter] {
                          return permuted(weights.read(parameter), parameter, weights.config, true);
                        }});
   }
   return tensors;
 }
 
-StoredModel open_model(const Reader& file) {
-  Config config;
-  const auto* name =
-      std::ranges::find(kArchitectureNames, file.get<std::string>("general.architecture"));
-  config.arch = static_cast<Architecture>(name - kArchitectureNames.begin());
+WeightSource open_model(const Reader& file) {
+  const auto architecture = file.get<std::string>("general.architecture");
+  const auto family = std::ranges::find(all_families(), architecture,
+                                        [](const Family* each) { return each->gguf.architecture; });
+  if (family == all_families().end()) fail("the file has the architecture {}", architecture);
+  Config config{.family = *family};
   for_each_size(config, [&](std::string_view key, int64_t& size) {
     size = file.get<uint32_t>(key_of(config, key));
   });
@@ -194,20 +201,17 @@ StoredModel open_model(const Reader& file) {
   config.qkv_bias = file.contains("blk.0.attn_qkv.bias") || file.contains("blk.0.attn_q.bias");
   config.proj_bias = file.contains("blk.0.attn_output.bias");
   config.mlp_bias = file.contains("blk.0.ffn_up.bias");
-  std::vector<float> frequencies;
-  if (config.rotary()) {
-    config.rope = stored_rope(file, config);
-    frequencies = rope_frequencies(config.rope, config.head_size);
-  }
-  if (file.contains(kRopeDivisors)) {
-    const Tensor divisors = file.read(kRopeDivisors, {config.head_size / 2});
-    std::ranges::transform(frequencies, elements<float>(divisors), frequencies.begin(),
-                           std::divides());
-  }
-  const auto read = [&file, config](const Parameter& parameter) {
-    return permuted(file.read(tensor_name(parameter), parameter.shape), parameter, config, false);
-  };
-  return {{config, read}, frequencies};
+  for (const auto& [key, member] : config.family->gguf.numbers)
+    config.*member = file.get<float>(key_of(config, key));
+  if (!config.learned_positions()) config.rope = stored_rope(file, config);
+  // llama.cpp does not scale RoPE in the layers that have a window.
+  config.window = file.get<uint32_t>(key_of(config, "attention.sliding_window"));
+  config.window_rope_theta = config.rope.theta;
+  return {config, [&file, config](const Parameter& parameter) {
+            const Tensor stored =
+                file.read(tensor_name(parameter, *config.family), parameter.shape);
+            return permuted(stored, parameter, config, false);
+          }};
 }
 
 }  // namespace kiln::gguf

@@ -7,21 +7,15 @@
 
 namespace kiln::gguf {
 
-/// Rejects a model that llama.cpp would compute otherwise. It knows no sliding window for these
-/// families, so the context is cut to the window, with a notice.
+/// Rejects a model that llama.cpp would compute otherwise. If it knows no sliding window for the
+/// family, the context is cut to the window, with a notice.
 [[nodiscard]] Config exported_config(const Config& config);
 
 /// Both take a config that `exported_config` has accepted.
 [[nodiscard]] Metadata metadata_of(const Config& config, Dtype dtype);
 [[nodiscard]] std::vector<TensorToWrite> tensors_of(const WeightSource& weights, Dtype dtype);
 
-/// The model that a file's own keys and tensors describe.
-struct StoredModel {
-  WeightSource weights;
-  /// RoPE's. A file has llama3's scaling as a tensor, which no config can express.
-  std::vector<float> frequencies;
-};
-/// The reader must outlive the result.
-[[nodiscard]] StoredModel open_model(const Reader& file);
+/// The model that a file's own keys and tensors describe. The reader must outlive the result.
+[[nodiscard]] WeightSource open_model(const Reader& file);
 
 }  // namespace kiln::gguf

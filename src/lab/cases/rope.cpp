@@ -28,9 +28,17 @@ Rope far_positions(Maker& m) {
   return op;
 }
 
+Rope partial(Maker& m) {
+  Rope op = far_positions(m);
+  op.unturned = op.shape.head_size / 8 * 2;
+  op.frequencies = op.frequencies.slice(0, op.pairs());
+  return op;
+}
+
 const Registration<Case> kCases([] {
   return std::vector{make_case(forward), make_case(backward, "backward"),
-                     make_case(far_positions, "far positions, YaRN")};
+                     make_case(far_positions, "far positions, YaRN"),
+                     make_case(partial, "part of each head")};
 });
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include "lab/float64/arithmetic.h"
 #include "ops/convert.h"
 #include "ops/dropout.h"
+#include "ops/scale_add.h"
 
 namespace kiln::lab::float64 {
 namespace {
@@ -11,8 +12,14 @@ void compute(const Dropout& op, Values& v) {
 }
 void compute(const Convert& /*op*/, Values& v) { v["y"] = v["x"]; }
 
+void compute(const ScaleAdd& op, Values& v) {
+  for (int64_t i = 0; i < op.x.size(); ++i)
+    v["y"][i] = op.factor * v["x"][i] + (op.addend ? v["addend"][i] : 0);
+}
+
 const Registration<Reference> kReferences([] {
-  return std::vector{reference<Dropout>(compute), reference<Convert>(compute)};
+  return std::vector{reference<Dropout>(compute), reference<Convert>(compute),
+                     reference<ScaleAdd>(compute)};
 });
 
 }  // namespace

@@ -5,18 +5,25 @@
 namespace kiln::lab::float64 {
 namespace {
 
-/// Calls body(index in rstd, first element in qkv, is a query) for each query and key head.
+/// Calls body(index in rstd, first element in qkv, size, is of the queries) for each norm.
 template <class TypedOp, class Body>
-void for_each_head(const TypedOp& op, const Body& body) {
-  const int64_t heads = op.shape.heads + op.shape.kv_heads;
-  for (int64_t i = 0; i < op.qkv.rows() * heads; ++i)
-    body(i, i / heads * op.qkv.cols() + i % heads * op.shape.head_size, i % heads < op.shape.heads);
+void for_each_norm(const TypedOp& op, const Body& body) {
+  const AttentionShape& s = op.shape;
+  int64_t index = 0;
+  for (int64_t token = 0; token < op.qkv.rows(); ++token) {
+    for (int64_t column = 0; column < s.query_width() + s.kv_width();) {
+      const bool is_query = column < s.query_width();
+      const int64_t all_heads = is_query ? s.query_width() : s.kv_width();
+      const int64_t size = op.spans_heads ? all_heads : s.head_size;
+      body(index++, token * op.qkv.cols() + column, size, is_query);
+      column += size;
+    }
+  }
 }
 
 void compute(const QkNorm& op, Values& v) {
-  const int64_t size = op.shape.head_size;
   Vector& y = v["y"] = v["qkv"];
-  for_each_head(op, [&](int64_t index, int64_t first, bool is_query) {
+  for_each_norm(op, [&](int64_t index, int64_t first, int64_t size, bool is_query) {
     const Vector& weight = v[is_query ? "q_weight" : "k_weight"];
     double* x = &y[first];
     const double rstd = v["rstd"][index] =
@@ -26,9 +33,8 @@ void compute(const QkNorm& op, Values& v) {
 }
 
 void compute(const QkNormBackward& op, Values& v) {
-  const int64_t size = op.shape.head_size;
   Vector& dqkv = v["dqkv"] = v["dy"];
-  for_each_head(op, [&](int64_t index, int64_t first, bool is_query) {
+  for_each_norm(op, [&](int64_t index, int64_t first, int64_t size, bool is_query) {
     const Vector& weight = v[is_query ? "q_weight" : "k_weight"];
     Vector& dweight = v[is_query ? "dq_weight" : "dk_weight"];
     const double* x = &v["qkv"][first];
@@ -44,7 +50,8 @@ void compute(const QkNormBackward& op, Values& v) {
 }
 
 double objective(const QkNormBackward& op, Values& v) {
-  compute(QkNorm{.qkv = op.qkv, .shape = op.shape, .epsilon = 0.1F}, v);
+  compute(QkNorm{.qkv = op.qkv, .shape = op.shape, .epsilon = 0.1F, .spans_heads = op.spans_heads},
+          v);
   return dot(v["y"], v["dy"]);
 }
 

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "model/layer_spec.h"
+
+namespace kiln {
+
+struct Config;
+class ConfigFields;
+
+/// What all models of a family have in common. The defaults are Llama's.
+struct BlockStyle {
+  bool rms_norm = true;
+  bool learned_positions = false;  ///< A table of positions takes the place of RoPE.
+  Activation activation = Activation::kSwiglu;
+  NormPlace norm_place = NormPlace::kBefore;
+  QkNormKind qk_norm = QkNormKind::kNone;
+  bool fused_qkv = false;
+  bool fused_gate_up = false;
+  // The rest are the defaults of Config's members of the same names.
+  bool qkv_bias = false;
+  bool proj_bias = false;
+  bool mlp_bias = false;
+  int64_t window_interval = 0;
+  int64_t no_rope_interval = 0;
+};
+
+/// The module that holds one of kiln's parts, in Hugging Face's files and in GGUF.
+struct TensorName {
+  std::string_view part, hf, gguf;
+};
+
+struct HfLayout {
+  std::string_view model_class;
+  std::string_view body = "model.";     ///< What all names but the head's start with.
+  std::string_view blocks = "layers.";  ///< What comes before a block's number.
+  std::string_view layers_field = "num_hidden_layers";
+  bool transposed = false;  ///< The blocks' matrices are stored as (inputs, outputs).
+};
+
+/// A GGUF key, without the architecture's name, that holds a member of Config as a float.
+struct GgufNumber {
+  std::string_view key;
+  double Config::* member;
+};
+
+/// How llama.cpp stores and computes the family.
+struct GgufLayout {
+  std::string_view architecture;
+  bool interleaved_rope = false;  ///< It pairs neighbours in a head, and not its two halves.
+  bool has_window = false;
+  bool has_rope_divisors = false;  ///< It reads llama3's scaling, as a tensor.
+  std::span<const GgufNumber> numbers{};
+  /// Names what a model has that llama.cpp would compute otherwise, or returns "".
+  std::string_view (*unsupported)(const Config&) = nullptr;
+};
+
+/// A kind of model, as data. Each is one file in this folder, which registers it; see
+/// docs/adding-a-family.md. Nothing else asks which family a model is.
+struct Family {
+  std::string_view name;  ///< As config.json's `model_type` and a shape's `arch` spell it.
+  BlockStyle block{};
+  /// Reads config.json with Transformers' defaults, and refuses arithmetic that kiln lacks.
+  Config (*read)(const ConfigFields& fields, const Family& family);
+  /// Sets the fields that `read` takes. A model that does not survive the two is not of the family.
+  void (*write)(const Config& config, nlohmann::ordered_json& json);
+  HfLayout hf;
+  GgufLayout gguf;
+  std::span<const TensorName> names{};  ///< Those that differ from Llama's.
+
+  [[nodiscard]] TensorName name_of(std::string_view part) const;
+};
+
+/// The family of a model that names none.
+extern const Family kGpt2Family;
+
+/// In the order of their names.
+[[nodiscard]] const std::vector<const Family*>& all_families();
+[[nodiscard]] std::vector<std::string_view> family_names();
+/// Returns null if no family has this name.
+[[nodiscard]] const Family* find_family(std::string_view name);
+
+}  // namespace kiln

@@ -1,0 +1,29 @@
+#pragma once
+
+#include "model/layers/ops.h"
+#include "ops/block_diagonal.h"
+#include "ops/swiglu.h"
+
+namespace kiln {
+
+/// LoRA on a linear layer, which adds scale · (x · Aᵀ) · Bᵀ to its output. Each adapted part of the
+/// layer has its own A and B, and these are stacked.
+struct Adapter {
+  Param a{}, b{};
+  BlockRows outputs{};  ///< Those of each adapted part.
+  float scale = 1;
+  float dropout = 0;
+  int64_t dropout_site = 0;
+
+  explicit operator bool() const { return static_cast<bool>(a.value); }
+};
+
+/// The adapter's term in the layer's `outputs`, as two factors. It is empty if the adapter is.
+[[nodiscard]] LowRankTerm adapter_term(Ops& op, MatmulInput& x, const Adapter& w, int64_t outputs);
+/// The adapter's term in the gradient of the layer's input, before any dropout.
+[[nodiscard]] LowRankTerm adapter_term_backward(Ops& op, const Tensor& dy, const Adapter& w);
+/// Starts the gradients of A and B on the side stream. `term` is from `adapter_term_backward`.
+void adapter_grads(Ops& op, const Tensor& dy, const LowRankTerm& term, const MatmulInput& x,
+                   const Adapter& w);
+
+}  // namespace kiln

@@ -1,0 +1,53 @@
+#pragma once
+
+#include "model/layers/mlp.h"
+#include "model/layers/self_attention.h"
+#include "model/recompute.h"
+
+namespace kiln {
+
+/// What stands around a branch of the residual stream. Either norm may be absent.
+struct BranchNorms {
+  Norm before{}, after{};
+  int64_t dropout_site = 0;  ///< Of the branch's output.
+};
+
+/// One layer's parameters and settings.
+struct Block {
+  int64_t layer = 0;
+  BranchNorms attention_norms{};
+  SelfAttention attention{};
+  BranchNorms mlp_norms{};
+  Mlp mlp{};
+};
+
+struct SavedNorms {
+  Normed before, after;
+};
+
+/// What a block's forward pass leaves for its backward pass.
+struct SavedBlock {
+  SavedNorms attention_norms;
+  SavedAttention attention;
+  SavedNorms mlp_norms;
+  SavedMlp mlp;
+};
+
+/// The one block, for training, prefill and decoding. `cache` is this layer's, or empty.
+Residual block_forward(Ops& op, const Block& w, const Batch& batch, const Tensor& cache, Residual r,
+                       SavedBlock& s);
+
+/// `d` holds the gradients of what `block_forward` returned, and the result those of what it was
+/// given. The caller has dealt with `last_branch_of(w)`, and this deals with `source`.
+Residual block_backward(Ops& op, const Block& w, const Batch& batch, Residual d, SavedBlock s,
+                        const BranchSource& source);
+
+/// The source of the branch that the block returns.
+[[nodiscard]] BranchSource last_branch_of(const Block& w);
+
+/// Drops what the level does not keep.
+void drop_activations(SavedBlock& s, Recompute level);
+/// Computes what `drop_activations` has dropped.
+void recompute(Ops& op, const Block& w, const Batch& batch, SavedBlock& s);
+
+}  // namespace kiln

@@ -1,0 +1,109 @@
+#include "model/layers/linear.h"
+
+#include "ops/decode.h"
+#include "ops/matmul.h"
+
+namespace kiln {
+namespace {
+
+Tensor decode_matmul(Ops& op, const MatmulInput& x, const Linear& w, DType dtype,
+                     std::optional<Activation> activation) {
+  const LayerNorm norm = x.deferred_norm.value_or(LayerNorm{.x = x.plain});
+  const bool gated = activation == Activation::kSwiglu;
+  Tensor y = op.output_for(x, w.outputs() / (gated ? 2 : 1), dtype);
+  op.run(DecodeMatmul{norm.x,
+                      norm.branch,
+                      norm.sum,
+                      y,
+                      {norm.weight, norm.bias, w.matrix.weight.value, w.bias.value, norm.epsilon,
+                       norm.rms, activation == Activation::kGelu, gated}});
+  return y;
+}
+
+/// The adapter's term goes first. Its matmul then only writes the output, and the base's matmul,
+/// which is bound by arithmetic, reads it for free.
+Tensor base_linear(Ops& op, MatmulInput& x, const Linear& w) {
+  run_deferred_norm(op, x);
+  Tensor y = op.like(x.plain, w.outputs());
+  const bool adapted = static_cast<bool>(w.adapter);
+  if (const LowRankTerm term = adapter_term(op, x, w.adapter, w.outputs()))
+    op.run(Matmul{term.left, term.right, {}, y});
+  op.in_fp8(w.matrix.fp8)
+      ? op.run(Fp8Matmul{frozen_product(op, x.plain, w.matrix, false), w.bias.value, y, adapted})
+      : op.run(Matmul{x.plain, dequantized(op, w.matrix), w.bias.value, y, adapted});
+  return y;
+}
+
+Tensor base_linear_backward(Ops& op, const Tensor& dy, const MatmulInput& x, const Linear& w) {
+  const Adapter& adapter = w.adapter;
+  const bool adapted = static_cast<bool>(adapter);
+  Tensor dx = op.like(x.plain);
+  if (const LowRankTerm term = adapter_term_backward(op, dy, adapter)) {
+    op.run(MatmulInputGrad{term.left, term.right, dx});
+    if (adapter.dropout > 0)
+      op.run(Dropout{dx, dx, op.dropout_at(adapter.dropout_site, adapter.dropout)});
+    adapter_grads(op, dy, term, x, adapter);
+  }
+  op.in_fp8(w.matrix.fp8)
+      ? op.run(Fp8Matmul{frozen_product(op, dy, w.matrix, true), {}, dx, adapted})
+      : op.run(MatmulInputGrad{dy, dequantized(op, w.matrix), dx, adapted});
+  return dx;
+}
+
+}  // namespace
+
+Tensor linear(Ops& op, MatmulInput& x, const Linear& w) {
+  if (w.is_base) return base_linear(op, x, w);
+  if (op.pass().decoding) return decode_linear(op, x, w, std::nullopt);
+  const Tensor& weight = w.matrix.weight.value;
+  // The weight may be narrower than the working precision, so it only tells for an input in FP8.
+  Tensor y = op.output_for(x, w.outputs(), (x.plain ? x.plain : weight).dtype());
+  op.in_fp8(w.matrix.fp8) ? op.run(Fp8Matmul{forward_product(op, x, w.matrix), w.bias.value, y})
+                          : op.run(Matmul{x.plain, weight, w.bias.value, y});
+  return y;
+}
+
+Tensor linear_backward(Ops& op, const MatmulInput& dy, const MatmulInput& x, const Linear& w) {
+  if (w.is_base) return base_linear_backward(op, dy.plain, x, w);
+  const Tensor& weight = w.matrix.weight.value;
+  Tensor dx = op.output_for(dy, weight.cols(), weight.dtype());
+  if (op.in_fp8(w.matrix.fp8)) {
+    op.run(Fp8Matmul{backward_product(op, dy.cast, x.cast, w.matrix), {}, dx});
+    return dx;
+  }
+  weight_grad(op, w.matrix, dy.plain, x.plain);
+  op.run(MatmulInputGrad{dy.plain, weight, dx});
+  return dx;
+}
+
+MatmulInput output_grad(Ops& op, const Tensor& dy, const Linear& source) {
+  if (source.bias.grad)
+    op.executor().run_on_side_stream(BiasGrad{dy, source.bias.grad, op.pass().accumulate});
+  const Fp8State fp8 = source.fused_fp8();
+  return op.in_fp8(fp8) ? MatmulInput({}, op.cast_to_fp8(dy, fp8, Fp8State::kOutputGrad)) : dy;
+}
+
+Tensor decode_linear(Ops& op, const MatmulInput& x, const Linear& w,
+                     std::optional<Activation> activation) {
+  return decode_matmul(op, x, w, (x.deferred_norm ? x.deferred_norm->x : x.plain).dtype(),
+                       activation);
+}
+
+void run_deferred_norm(Ops& op, MatmulInput& x) {
+  if (!x.deferred_norm) return;
+  LayerNorm norm = *x.deferred_norm;
+  norm.y = x.plain = op.like(norm.x);
+  if (!norm.rms) norm.mean = op.allocate({norm.x.rows()}, DType::kF32);
+  norm.rstd = op.allocate({norm.x.rows()}, DType::kF32);
+  op.run(norm);
+}
+
+Tensor head_logits(Ops& op, const MatmulInput& x, const Tensor& head) {
+  if (op.pass().decoding)
+    return decode_matmul(op, x, {.matrix = {{head}}}, DType::kF32, std::nullopt);
+  Tensor y = op.output_for(x, head.rows(), DType::kF32);
+  op.run(Matmul{x.plain, head, {}, y});
+  return y;
+}
+
+}  // namespace kiln

@@ -1,0 +1,59 @@
+#include "model/layers/matrix.h"
+
+#include <utility>
+
+#include "ops/dequantize.h"
+#include "ops/matmul.h"
+
+namespace kiln {
+
+Tensor dequantized(Ops& op, const Matrix& w) {
+  const QuantizedMatrix& stored = w.quantized;
+  if (!stored) return w.weight.value;
+  Tensor weight = op.allocate(stored.shape, stored.scales.dtype());
+  op.run(Dequantize{stored.codes, stored.scales, weight, stored.is_fp8()});
+  return weight;
+}
+
+void weight_grad(Ops& op, const Matrix& w, const Tensor& dy, const Tensor& x) {
+  if (w.weight.grad)
+    op.executor().run_on_side_stream(MatmulWeightGrad{dy, x, w.weight.grad, op.pass().accumulate});
+}
+
+Fp8Product forward_product(Ops& op, MatmulInput& x, const Matrix& w) {
+  if (!x.cast) x.cast = op.cast_to_fp8(x.plain, w.fp8, Fp8State::kInput);
+  Fp8Tensor weight = w.fp8.cast_at(Fp8State::kWeight);
+  weight.rows = op.allocate(w.shape(), DType::kE4M3);
+  op.run_casting(Fp8Cast{w.weight.value, weight}, weight);
+  return {std::exchange(x.cast.rows, {}), x.cast.scale, weight.rows, weight.scale};
+}
+
+Fp8Product backward_product(Ops& op, const Fp8Tensor& dy, const Fp8Tensor& x, const Matrix& w) {
+  Fp8Tensor weight = w.fp8.cast_at(Fp8State::kWeight);
+  weight.columns = op.allocate({w.shape()[1], w.shape()[0]}, DType::kE4M3);
+  op.run(Fp8Cast{w.weight.value, weight});
+  if (w.weight.grad) {
+    op.executor().run_on_side_stream(Fp8Matmul{
+        {dy.columns, dy.scale, x.columns, x.scale}, {}, w.weight.grad, op.pass().accumulate});
+  }
+  return {dy.rows, dy.scale, weight.columns, weight.scale};
+}
+
+Fp8Product frozen_product(Ops& op, const Tensor& x, const Matrix& w, bool is_gradient) {
+  // With no weight gradient to form, each factor is needed in one layout only.
+  Fp8Tensor a = w.fp8.cast_at(is_gradient ? Fp8State::kOutputGrad : Fp8State::kInput);
+  a.rows = op.allocate(x.shape(), is_gradient ? DType::kE5M2 : DType::kE4M3);
+  a.interleaved = false;
+  op.run_casting(Fp8Cast{x, a}, a);
+
+  Fp8Tensor b = w.fp8.cast_at(Fp8State::kWeight);
+  Tensor& layout = is_gradient ? b.columns : b.rows;
+  const Shape shape = w.shape();
+  layout = op.allocate(is_gradient ? Shape{shape[1], shape[0]} : shape, DType::kE4M3);
+  const QuantizedMatrix& stored = w.quantized;
+  stored ? op.run_casting(Fp8Dequantize{{stored.codes, stored.scales, {}, stored.is_fp8()}, b}, b)
+         : op.run_casting(Fp8Cast{w.weight.value, b}, b);
+  return {a.rows, a.scale, layout, b.scale};
+}
+
+}  // namespace kiln

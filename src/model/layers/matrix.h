@@ -1,0 +1,35 @@
+#pragma once
+
+#include "model/layers/ops.h"
+#include "model/quantize.h"
+
+namespace kiln {
+
+/// A weight (outputs, inputs) on the device, however it is stored. It knows nothing of adapters.
+struct Matrix {
+  Param weight{};
+  QuantizedMatrix quantized{};  ///< In FP8 or 4 bits, in the place of `weight`.
+  Fp8State fp8{};               ///< By Site. It is empty unless training multiplies in FP8.
+
+  [[nodiscard]] Shape shape() const { return quantized ? quantized.shape : weight.value.shape(); }
+};
+
+/// The matrix in the working precision. A quantised one is expanded into a temporary.
+[[nodiscard]] Tensor dequantized(Ops& op, const Matrix& w);
+
+/// Starts the matrix's gradient, dyᵀ · x, on the side stream, unless it is frozen.
+void weight_grad(Ops& op, const Matrix& w, const Tensor& dy, const Tensor& x);
+
+// The factors of a matmul in FP8. A weight is small beside the activations, so each use casts it
+// anew, and no copy is kept.
+
+/// x · wᵀ. Only the columns of x's cast stay in it, for the weight's gradient.
+[[nodiscard]] Fp8Product forward_product(Ops& op, MatmulInput& x, const Matrix& w);
+/// Starts the weight's gradient on the side stream, and returns dy · w.
+[[nodiscard]] Fp8Product backward_product(Ops& op, const Fp8Tensor& dy, const Fp8Tensor& x,
+                                          const Matrix& w);
+/// x · wᵀ for a frozen matrix, which may be quantised, or x · w if x is a gradient.
+[[nodiscard]] Fp8Product frozen_product(Ops& op, const Tensor& x, const Matrix& w,
+                                        bool is_gradient);
+
+}  // namespace kiln
