@@ -38,7 +38,8 @@ target_compile_options(kiln_warnings INTERFACE
   "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra;$<$<BOOL:${KILN_WERROR}>:-Werror=all-warnings>>")
 
 set(folders api core cpu cuda data distributed formats formats/gguf infer lab lab/cases lab/float64 llmc model
-            model/families model/layers ops optim report serve system tokenizer tokenizer/jinja train)
+            model/families model/layers ops optim report serve settings system tokenizer
+            tokenizer/jinja train/loop train/plan train/task)
 list(TRANSFORM folders REPLACE ".+" "src/\\0/*.cpp")
 file(GLOB sources CONFIGURE_DEPENDS ${folders})
 add_library(kiln SHARED ${sources})

@@ -1,4 +1,4 @@
-#include "train/engine.h"
+#include "train/loop/engine.h"
 
 #include <cmath>
 #include <numeric>

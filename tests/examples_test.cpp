@@ -108,7 +108,10 @@ TEST(Examples, OfOneRecordAreHeldOutTogether) {
 TEST(Examples, AreCutOrDroppedAndCounted) {
   // Of 4, 6 and 10 tokens, scored from the third, the fourth and the sixth on.
   const Examples all = examples_of_lengths(3, 64, [](int i) { return 1 + (2 << i); });
-  const ExampleCounts counts = all.cut_to(3).counts();
+  Examples cut = all.split(0).held_out;
+  for (int64_t i = 0; i < all.size(); ++i)
+    cut.add(all.ids_of(i), all.scored_of(i), 3, all.origins[i]);
+  const ExampleCounts counts = cut.counts();
   EXPECT_THAT((std::vector{counts.examples, counts.cut, counts.dropped, counts.tokens,
                            counts.scored, counts.longest}),
               ElementsAre(2, 1, 1, 8, 3, 3));

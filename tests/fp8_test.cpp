@@ -6,7 +6,7 @@
 #include "lab/whole_pass.h"
 #include "ops/matmul.h"
 #include "support.h"
-#include "train/engine.h"
+#include "train/loop/engine.h"
 
 namespace kiln::test {
 namespace {

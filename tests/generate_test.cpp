@@ -6,9 +6,9 @@
 #include "infer/batch_generator.h"
 #include "lab/compare.h"
 #include "lab/verify.h"
+#include "settings/compute_settings.h"
 #include "support.h"
 #include "system/utf8.h"
-#include "train/compute_settings.h"
 
 namespace kiln::test {
 namespace {

@@ -6,7 +6,7 @@
 #include "lab/whole_pass.h"
 #include "ops/dequantize.h"
 #include "support.h"
-#include "train/engine.h"
+#include "train/loop/engine.h"
 
 namespace kiln::test {
 namespace {
@@ -73,10 +73,12 @@ Tensor by_chain_rule(const HostWeights& weights, const Parameter& adapter, const
 }
 
 TEST_P(Lora, GivesTheMergedModelsLossAndItsGradientsByTheChainRule) {
-  for (const Config& config :
-       {with_lora(kOdd),
-        with_lora(kQwen3, {.targets = lora_bit("q") | lora_bit("v") | lora_bit("up")}),
-        with_lora(kGranite), with_lora(kOlmo3), with_lora(kPhi3)}) {
+  for (const auto& [config, adapted] :
+       {std::pair{with_lora(kOdd), 4},
+        {with_lora(kQwen3, {.targets = lora_bit("q") | lora_bit("v") | lora_bit("up")}), 3},
+        {with_lora(kGranite), 7},
+        {with_lora(kOlmo3), 7},
+        {with_lora(kPhi3), 4}}) {
     const HostWeights weights = noisy_weights(config);
     const StepSettings settings{.micro_batches = 2};
     const Outcome found = step_of(weights, settings);
@@ -99,7 +101,7 @@ TEST_P(Lora, GivesTheMergedModelsLossAndItsGradientsByTheChainRule) {
           << parameter.name();
       ++checked;
     }
-    EXPECT_EQ(checked, config.layers * 2 * (config.family == &kGpt2Family ? 4 : 3));
+    EXPECT_EQ(checked, config.layers * 2 * adapted);
   }
 }
 

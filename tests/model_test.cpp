@@ -8,7 +8,7 @@
 #include "lab/whole_pass.h"
 #include "ops/cross_entropy.h"
 #include "support.h"
-#include "train/engine.h"
+#include "train/loop/engine.h"
 
 namespace kiln::test {
 namespace {
@@ -76,7 +76,8 @@ TEST(ParameterTable, GivesEachParameterMemoryOfItsOwn) {
         for (int64_t i = 0; i < parameter.stored_size(); ++i)
           ++uses[parameter.trainable][parameter.offset + i];
       }
-      for (const auto& [trainable, counts] : uses) EXPECT_EQ(std::ranges::max(counts), 1);
+      for (const auto& [trainable, counts] : uses)
+        EXPECT_TRUE(counts.empty() || std::ranges::max(counts) == 1);
     }
   }
   expect_rejected([] { ParameterTable(kQwen3, [](const Parameter& p) { return p.part == "q"; }); },
@@ -230,8 +231,10 @@ TEST(Batch, ThatWouldGiveAWrongResultIsRefused) {
     Batch batch = sequences(kSmall, {8, 8}, 16, true);
     change(batch);
     try {
-      prepare_batch(batch, kSmall,
-                    Batch::of_planes(host_tensor(Batch::planes_shape(1, 16, true), DType::kI32)));
+      const Batch prepared =
+          Batch::of_planes(host_tensor(Batch::planes_shape(1, 16, true), DType::kI32));
+      prepare_batch(batch, kSmall, prepared);
+      mean_cross_entropy()->weigh(prepared);
     } catch (const Error& error) {
       return error.what();
     }
@@ -249,6 +252,8 @@ TEST(Batch, ThatWouldGiveAWrongResultIsRefused) {
   EXPECT_THAT(
       error_after([](Batch& b) { std::ranges::fill(elements<float>(b.loss_weights), 0.0F); }),
       HasSubstr("no token"));
+  EXPECT_THAT(error_after([](Batch& b) { b.loss_weights.as<float>()[7] = -1; }),
+              HasSubstr("below 0"));
   EXPECT_THAT(error_after([](Batch& b) { b.sequence_starts = {}; }), HasSubstr("packed"));
 }
 

@@ -7,8 +7,8 @@
 #include "data/loader.h"
 #include "model/presets.h"
 #include "support.h"
-#include "train/fit.h"
-#include "train/preset_defaults.h"
+#include "train/plan/fit_batch.h"
+#include "train/plan/preset_defaults.h"
 
 namespace kiln::test {
 namespace {

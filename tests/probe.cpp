@@ -15,7 +15,7 @@
 #include "formats/model_source.h"
 #include "lab/whole_pass.h"
 #include "system/log.h"
-#include "train/engine.h"
+#include "train/loop/engine.h"
 
 namespace kiln {
 namespace {

@@ -1,8 +1,8 @@
 // Which sequences a step of the batch generator serves, and which pages of the cache they hold.
 
 #include "infer/batch_generator.h"
+#include "settings/compute_settings.h"
 #include "support.h"
-#include "train/compute_settings.h"
 
 namespace kiln::test {
 namespace {

@@ -1,12 +1,12 @@
 // Checking, storing and resuming a run's settings, and training with no command line.
 
-#include "train/settings.h"
+#include "settings/train_settings.h"
 
 #include <cmath>
 #include <csignal>
 
 #include "support.h"
-#include "train/trainer.h"
+#include "train/loop/trainer.h"
 
 namespace kiln::test {
 namespace {
@@ -37,6 +37,7 @@ TEST(Settings, EachRowHasItsOwnMemberAndSurvivesStorage) {
     const Setting row = table_of(settings)[changed];
     const Setting::Values value = another_value(row);
     ASSERT_NE(row.get(), value) << row.name;
+    EXPECT_FALSE(row.help.empty() || row.heading.empty()) << row.name;
     row.set(value);
     TrainSettings restored = merged_with({}, to_stored(settings));
     const SettingsTable rows = table_of(restored);
@@ -53,7 +54,7 @@ TEST(Settings, RangesHoldWithNoCommandLine) {
                                  const std::string& message) {
     TrainSettings settings;
     change(settings);
-    expect_rejected([&] { const RunPlan plan(settings); }, {message});
+    expect_rejected([&] { std::ignore = plan_run(settings); }, {message});
   };
   expect_invalid([](auto& s) { s.dropout = 1; }, "--dropout 1: expected a number from 0 to 0.99");
   expect_invalid([](auto& s) { s.lr = NAN; }, "--lr nan: expected a number");
@@ -62,6 +63,7 @@ TEST(Settings, RangesHoldWithNoCommandLine) {
   expect_invalid([](auto& s) { s.resume = true; }, "--resume needs --out");
   expect_invalid([](auto& s) { s.given = {"--drop"}; }, "no setting named --drop");
   expect_invalid([](auto&) {}, "--data is required");
+  expect_invalid([](auto& s) { s.data = {"text.txt"}; }, "--model is required");
   expect_rejected([] { std::ignore = merged_with({}, {{"--schedule", {"steep"}}}); },
                   {"--schedule steep: expected one of cosine, linear, wsd, constant"});
 }
@@ -83,10 +85,11 @@ TEST(Settings, ValuesThatWereStoredAsTypedKeepTheirMeaning) {
   const StoredFlags typed{
       {"--dropout", {"1.0e-1"}}, {"--raw", {"no"}}, {"--no-graph", {"1"}}, {"--text-field", {""}}};
   const StoredFlags normal = normalized(typed);
-  EXPECT_EQ(normal, (StoredFlags{{"--dropout", {"0.1"}},
-                                 {"--raw", {"false"}},
-                                 {"--no-graph", {"true"}},
-                                 {"--text-field", {""}}}));
+  EXPECT_THAT(normal, testing::IsSupersetOf(StoredFlags{{"--dropout", {"0.1"}},
+                                                        {"--quantize", {"none"}},
+                                                        {"--raw", {"false"}},
+                                                        {"--no-graph", {"true"}},
+                                                        {"--text-field", {""}}}));
   EXPECT_THAT(to_stored(merged_with({}, typed)), testing::IsSupersetOf(normal));
 }
 
@@ -99,7 +102,7 @@ TEST(Settings, ARunStopsAndResumesFromItsDirectoryAlone) {
   settings.dropout = 0.1F;
   settings.sample_tokens = 4;
   settings.out = folder / "whole";
-  RunPlan whole(settings);
+  const RunPlan whole = plan_run(settings);
   // One end-of-text token and 300 bytes, less 15 that are held out, make 9 steps of 4 × 8 targets.
   EXPECT_THAT(whole.stored.flags.at("--steps"), ElementsAre("9"));
   EXPECT_FALSE(std::filesystem::exists(settings.out));
@@ -107,7 +110,7 @@ TEST(Settings, ARunStopsAndResumesFromItsDirectoryAlone) {
 
   settings.out = folder / "stopped";
   {
-    RunPlan plan(settings);
+    const RunPlan plan = plan_run(settings);
     int checks = 0;
     EXPECT_THROW(std::ignore = Trainer(plan).train([&] { return ++checks > 4 ? SIGINT : 0; }),
                  Interrupted);
@@ -115,7 +118,7 @@ TEST(Settings, ARunStopsAndResumesFromItsDirectoryAlone) {
   TrainSettings again;
   again.out = settings.out;
   again.resume = true;
-  RunPlan plan(again);
+  const RunPlan plan = plan_run(again);
   const int64_t stopped_at = checkpoints_in(again.out).rbegin()->first;
   EXPECT_THAT(stopped_at, testing::AllOf(testing::Gt(0), testing::Lt(9)));
   EXPECT_EQ(plan.stored.flags, whole.stored.flags);

@@ -4,7 +4,7 @@
 
 #include "lab/compare.h"
 #include "support.h"
-#include "train/engine.h"
+#include "train/loop/engine.h"
 
 namespace kiln::test {
 namespace {

@@ -1,6 +1,6 @@
 // Saving, resuming and skipping, below the command line.
 
-#include "train/train_loop.h"
+#include "train/loop/train_loop.h"
 
 #include <cmath>
 #include <csignal>
@@ -19,9 +19,13 @@ const Config kTiny{.layers = 1, .heads = 1, .channels = 64, .context = 16, .voca
 constexpr int64_t kOutlierStep = 140;
 
 /// Rows use only two token ids, except at `kOutlierStep`, where they use all and the loss jumps.
-class TestCallbacks : public TrainCallbacks {
+class TestCallbacks : public BatchSource, public TrainCallbacks {
  public:
-  Batch rows(int64_t step) override {
+  void train(Engine& engine, const LoopConfig& config, const distributed::ProcessGroup& group = {},
+             const StopCheck& should_stop = {}) {
+    train_loop(engine, *this, *this, config, group, should_stop);
+  }
+  Batch batch(int64_t step) override {
     return Batch::of_rows(lab::random_tokens({2, 4, 16}, step == kOutlierStep ? kTiny.vocab : 2,
                                              Random(step, Purpose::kLab)));
   }
@@ -53,9 +57,9 @@ TEST_P(TrainLoop, AnOutlierChangesNothingAndIsNamed) {
                                      {{}, Skip::kNo}}) {
     Engine engine(compute(), noisy_weights(kTiny), settings(limits));
     TestCallbacks callbacks;
-    train_loop(engine, callbacks, loop(kOutlierStep));
+    callbacks.train(engine, loop(kOutlierStep));
     const Tensor before = flattened(engine.snapshot().weights());
-    train_loop(engine, callbacks, loop(kOutlierStep + 1));
+    callbacks.train(engine, loop(kOutlierStep + 1));
     EXPECT_EQ(callbacks.results.back().skip, skip);
     EXPECT_EQ(same_bytes(flattened(engine.snapshot().weights()), before), skip != Skip::kNo);
     EXPECT_TRUE(std::isnan(callbacks.results[kOutlierWindow - 1].loss_z));
@@ -72,13 +76,13 @@ TEST_P(TrainLoop, ACheckpointGoesOnBitForBitWithItsOutlierWindows) {
   };
   LoopConfig saving = loop(150);
   saving.save_every = {135};
-  train_loop(whole, first, saving);
+  first.train(whole, saving);
 
   const Snapshot snapshot = read_checkpoint(checkpoint_path(folder / "", 135)).snapshot;
   Engine resumed(compute(), snapshot.weights(), settings({6, 0}));
   resumed.restore(snapshot);
   TestCallbacks second;
-  train_loop(resumed, second, loop(150));
+  second.train(resumed, loop(150));
   ASSERT_EQ(second.results.size(), 15);
   for (const StepResult& result : second.results) {
     EXPECT_EQ(result.loss, first.results[result.step - 1].loss);
@@ -104,7 +108,7 @@ TEST_P(TrainLoop, TrainingGoesOnWhileACheckpointIsWritten) {
     ASSERT_EQ(went_on.get_future().wait_for(std::chrono::minutes(1)), std::future_status::ready);
     EXPECT_TRUE(same_bytes(flattened(snapshot.weights()), at_the_pause));
   };
-  train_loop(engine, callbacks, {loop(5).schedule, {}, {3}, 0, false});
+  callbacks.train(engine, {loop(5).schedule, {}, {3}, 0, false});
 }
 
 TEST_P(TrainLoop, SavingComesFirstAndAFailedTaskEndsNothing) {
@@ -118,7 +122,7 @@ TEST_P(TrainLoop, SavingComesFirstAndAFailedTaskEndsNothing) {
     events.push_back("task " + std::to_string(step));
     throw InputError("planted");
   };
-  train_loop(engine, callbacks, {loop(5).schedule, {{"a task", 2, failing, true}}});
+  callbacks.train(engine, {loop(5).schedule, {{"a task", 2, failing, true}}});
   EXPECT_THAT(events, ElementsAre("task 0", "task 2", "task 4", "save 5", "task 5"));
 }
 
@@ -131,7 +135,7 @@ TEST_P(TrainLoop, ASignalSavesAllThatWasReported) {
   callbacks.write = [&](const Snapshot& snapshot) { saved = snapshot.steps; };
   // The loop remembers a request that is made only once.
   const StopCheck should_stop = [&] { return std::exchange(signal, 0); };
-  EXPECT_THAT([&] { train_loop(engine, callbacks, loop(100), {}, should_stop); },
+  EXPECT_THAT([&] { callbacks.train(engine, loop(100), {}, should_stop); },
               testing::Throws<Interrupted>(testing::Field(&Interrupted::signal, SIGTERM)));
   EXPECT_EQ(saved, callbacks.results.size());
   EXPECT_THAT(saved, testing::AnyOf(3, 4));  // A GPU had the next one queued.
@@ -139,17 +143,17 @@ TEST_P(TrainLoop, ASignalSavesAllThatWasReported) {
 
 TEST_P(TrainLoop, BadDataIsUnreadAndTheStepsBeforeItAreSaved) {
   struct BadAtStep3 : TestCallbacks {
-    Batch rows(int64_t step) override {
+    Batch batch(int64_t step) override {
       if (++position > 3) throw InputError("planted");
-      return TestCallbacks::rows(step);
+      return TestCallbacks::batch(step);
     }
-    void unread_rows() override { --position; }
+    void take_back() override { --position; }
     int64_t position = 0;
   } callbacks;
   std::vector<int64_t> saved;
   callbacks.write = [&](const Snapshot& snapshot) { saved = {snapshot.steps, callbacks.position}; };
   Engine engine(compute(), noisy_weights(kTiny), settings());
-  expect_rejected([&] { train_loop(engine, callbacks, loop(100)); }, {"planted"});
+  expect_rejected([&] { callbacks.train(engine, loop(100)); }, {"planted"});
   EXPECT_THAT(saved, ElementsAre(3, 3));
 }
 
@@ -159,7 +163,7 @@ TEST_P(TrainLoop, StepsThatAreNotFiniteEndTheRunUnsaved) {
   Engine engine(compute(), weights, settings());
   TestCallbacks callbacks;
   callbacks.write = [](const Snapshot&) { ADD_FAILURE() << "it saved"; };
-  EXPECT_THAT([&] { train_loop(engine, callbacks, {loop(100).schedule, {}, {1}}); },
+  EXPECT_THAT([&] { callbacks.train(engine, {loop(100).schedule, {}, {1}}); },
               testing::ThrowsMessage<Error>(testing::HasSubstr("5 steps in a row")));
   const auto write = [](const Snapshot& snapshot) { flattened(snapshot.weights()); };
   EXPECT_THAT([&] { Saver().save(engine.snapshot(), write, false); },
@@ -171,7 +175,7 @@ TEST_P(TrainLoop, SavingByTheClockNeverStallsARunThatIsNotFinite) {
   weights["final_norm.bias"].as<float>()[0] = NAN;
   Engine engine(compute(), weights, settings());
   TestCallbacks callbacks;
-  train_loop(engine, callbacks, {loop(4).schedule, {}, {}, 1e-12});
+  callbacks.train(engine, {loop(4).schedule, {}, {}, 1e-12});
   EXPECT_EQ(callbacks.results.size(), 4);
 }
 

@@ -4,7 +4,7 @@
 #include <set>
 
 #include "support.h"
-#include "train/step.h"
+#include "train/loop/step.h"
 
 namespace kiln::test {
 namespace {

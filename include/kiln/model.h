@@ -145,9 +145,7 @@ class Generator {
                                                  const AnswerSettings& settings = {});
 
  private:
-  friend struct Access;
   struct State;
-  explicit Generator(std::unique_ptr<State> state);
 
   std::unique_ptr<State> state_;
 };

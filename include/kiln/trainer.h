@@ -87,9 +87,8 @@ class Trainer {
   TrainResult train(const StepCallback& on_step = {});
 
  private:
-  friend struct Access;
   struct State;
-  explicit Trainer(std::unique_ptr<State> state);
+  [[nodiscard]] const State& state() const;
 
   std::unique_ptr<State> state_;
 };

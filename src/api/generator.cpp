@@ -1,5 +1,6 @@
 #include "api/access.h"
-#include "api/answer_settings.h"
+#include "settings/answer_settings.h"
+#include "settings/compute_settings.h"
 
 namespace kiln::lm {
 namespace {
@@ -29,19 +30,12 @@ struct Generator::State {
   BatchGenerator engine;
 };
 
-Generator Access::generator(const Model& model, const ComputeSettings& compute,
-                            const BatchLimits& limits, bool ignore_generation_config) {
-  BatchLimits checked = limits;
-  check_ranges(table_of(checked));
-  return Generator(
-      std::make_unique<Generator::State>(model, compute, limits, ignore_generation_config));
+Generator::Generator(const Model& model, const GeneratorSettings& settings) {
+  BatchLimits limits{settings.batch, settings.cache_mib};
+  check_ranges(table_of(limits));
+  state_ = std::make_unique<State>(model, ComputeSettings{settings.device, settings.precision},
+                                   limits, settings.ignore_generation_config);
 }
-
-Generator::Generator(std::unique_ptr<State> state) : state_(std::move(state)) {}
-Generator::Generator(const Model& model, const GeneratorSettings& settings)
-    : Generator(Access::generator(model, {settings.device, settings.precision},
-                                  {settings.batch, settings.cache_mib},
-                                  settings.ignore_generation_config)) {}
 Generator::Generator(Generator&&) noexcept = default;
 Generator& Generator::operator=(Generator&&) noexcept = default;
 Generator::~Generator() = default;

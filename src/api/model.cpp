@@ -1,17 +1,12 @@
 #include "api/access.h"
 #include "core/check.h"
 #include "infer/chat_request.h"
+#include "settings/text_settings.h"
 #include "system/log.h"
+#include "system/utf8.h"
+#include "tokenizer/chat_template.h"
 
 namespace kiln::lm {
-namespace {
-
-void check_utf8(std::string_view text) {
-  if (const std::size_t valid = utf8_length(text); valid < text.size())
-    reject("the text is not UTF-8 from byte {} on", valid);
-}
-
-}  // namespace
 
 void set_log(std::function<void(std::string_view)> listener) { log_to(std::move(listener)); }
 
@@ -37,7 +32,7 @@ Tokenizer Tokenizer::with_chat_template_kwargs(const std::string& json) const {
 int64_t Tokenizer::vocab_size() const { return state_->tokenizer.vocab(); }
 
 std::vector<int32_t> Tokenizer::encode(std::string_view text) const {
-  check_utf8(text);
+  require_utf8(text, "the text");
   std::vector<int32_t> ids;
   state_->tokenizer.encoder(false, "the text").encode(text, ids);
   return ids;
@@ -54,7 +49,7 @@ std::string Tokenizer::decode(std::span<const int32_t> tokens) const {
 }
 
 Prompt Tokenizer::text_prompt(std::string_view text, bool special_tokens) const {
-  check_utf8(text);
+  require_utf8(text, "the text");
   return {state_->tokenizer.encode_prompt(text, special_tokens), state_->tokenizer.stop_tokens()};
 }
 
@@ -62,7 +57,7 @@ Prompt Tokenizer::chat_prompt(const std::vector<Message>& messages) const {
   if (messages.empty()) reject("the chat has no messages");
   std::vector<kiln::Message> chat;
   for (const auto& [role, content] : messages) {
-    check_utf8(content);
+    require_utf8(content, "the text");
     chat.push_back({role_named(role), content});
   }
   ChatTemplate rules(state_->tokenizer, state_->template_file);

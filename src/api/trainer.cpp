@@ -1,72 +1,65 @@
+#include "kiln/trainer.h"
+
 #include <cmath>
 
-#include "api/access.h"
 #include "core/check.h"
-#include "train/overview.h"
+#include "train/loop/trainer.h"
+#include "train/plan/overview.h"
 
 namespace kiln::lm {
 namespace {
 
-/// The flags that the typed members stand for.
-StoredFlags flags_of_members(const TrainSettings& given) {
-  StoredFlags flags;
-  const auto texts = [&](const char* name, const std::vector<std::string>& values) {
-    if (!values.empty()) flags[name] = values;
+/// Copies the typed members that are set, and names each in `given`.
+kiln::TrainSettings typed_settings(const TrainSettings& typed) {
+  kiln::TrainSettings all;
+  const auto take_any = [&]<class T>(const char* name, T& member, const T& value) {
+    if (value == T()) return;
+    member = value;
+    all.given.insert(name);
   };
-  const auto text = [&](const char* name, const std::string& value) {
-    if (!value.empty()) flags[name] = {value};
+  const auto take = [&]<class T>(const char* name, T& member, const auto& value) {
+    if (!value) return;
+    member = static_cast<T>(*value);
+    all.given.insert(name);
   };
-  const auto number = [&](const char* name, const auto& value) {
-    if (value) flags[name] = {fmt::format("{}", *value)};
-  };
-  text("--model", given.model);
-  text("--tokenizer", given.tokenizer);
-  texts("--data", given.data);
-  texts("--val", given.val);
-  text("--out", given.out);
-  if (given.resume) text("--resume", "true");
-  number("--lora", given.lora);
-  number("--steps", given.steps);
-  number("--epochs", given.epochs);
-  number("--batch", given.batch);
-  number("--seq", given.seq);
-  number("--tokens-per-step", given.tokens_per_step);
-  number("--lr", given.lr);
-  number("--warmup", given.warmup);
-  number("--weight-decay", given.weight_decay);
-  number("--val-every", given.val_every);
-  number("--save-every", given.save_every);
-  number("--seed", given.seed);
-  ComputeSettings compute{given.device.value_or(DeviceChoice::kAuto),
-                          given.precision.value_or(PrecisionChoice::kAuto)};
-  const SettingsTable table = table_of(compute);
-  if (given.device) texts("--device", find_setting(table, "--device")->get());
-  if (given.precision) texts("--precision", find_setting(table, "--precision")->get());
-  return flags;
-}
-
-/// Rejects a flag that is unknown or has the wrong number of values.
-Setting::Values values_for(const std::string& name, const Setting::Values& values) {
-  kiln::TrainSettings scratch;
-  const SettingsTable table = table_of(scratch);
-  const Setting* setting = find_setting(table, name);
-  if (setting == nullptr || name == "--gpus" || name == "--dry-run")
-    reject("the library's trainer has no flag {}", name);
-  if (setting->type == Setting::Type::kToggle) {
-    if (!values.empty()) reject("{} takes no value", name);
-    return {"true"};
-  }
-  if (values.empty() || (values.size() > 1 && !setting->takes_list()))
-    reject("{} has {} values", name, values.size());
-  return values;
+  take_any("--model", all.model, typed.model);
+  take_any("--tokenizer", all.text.tokenizer, typed.tokenizer);
+  take_any("--data", all.data, typed.data);
+  take_any("--val", all.val, typed.val);
+  take_any("--out", all.out, typed.out);
+  take_any("--resume", all.resume, typed.resume);
+  take("--lora", all.lora.rank, typed.lora);
+  take("--steps", all.steps, typed.steps);
+  take("--epochs", all.epochs, typed.epochs);
+  take("--batch", all.batch, typed.batch);
+  take("--seq", all.seq, typed.seq);
+  take("--tokens-per-step", all.tokens_per_step, typed.tokens_per_step);
+  take("--lr", all.lr, typed.lr);
+  take("--warmup", all.warmup, typed.warmup);
+  take("--weight-decay", all.weight_decay, typed.weight_decay);
+  take("--val-every", all.val_every, typed.val_every);
+  take("--save-every", all.save_every, typed.save_every);
+  take("--seed", all.seed, typed.seed);
+  take("--device", all.compute.device, typed.device);
+  take("--precision", all.compute.precision, typed.precision);
+  return all;
 }
 
 kiln::TrainSettings all_settings(const TrainSettings& given) {
-  StoredFlags flags = flags_of_members(given);
+  kiln::TrainSettings all = typed_settings(given);
+  const SettingsTable table = table_of(all);
   for (const auto& [name, values] : given.flags) {
-    if (!flags.emplace(name, values_for(name, values)).second) reject("{} is set twice", name);
+    const Setting* setting = find_setting(table, name);
+    if (setting == nullptr || name == "--gpus" || name == "--dry-run")
+      reject("the library's trainer has no flag {}", name);
+    const bool is_toggle = setting->type == Setting::Type::kToggle;
+    if (is_toggle && !values.empty()) reject("{} takes no value", name);
+    if (!is_toggle && (values.empty() || (values.size() > 1 && !setting->takes_list())))
+      reject("{} has {} values", name, values.size());
+    if (!all.given.insert(name).second) reject("{} is set twice", name);
+    setting->set(is_toggle ? Setting::Values{"true"} : values);
   }
-  return merged_with({}, flags);
+  return all;
 }
 
 /// A log's line has null for a number that is not finite.
@@ -98,28 +91,26 @@ TrainResult result_of(const TrainingSummary& summary) {
 
 }  // namespace
 
-Trainer Access::trainer(const kiln::TrainSettings& settings,
-                        const distributed::ProcessGroup& group) {
-  return Trainer(std::make_unique<Trainer::State>(settings, group));
+struct Trainer::State {
+  RunPlan plan;
+};
+
+const Trainer::State& Trainer::state() const {
+  if (!state_) fail("this trainer has trained already; resume the run with a new one");
+  return *state_;
 }
 
-Trainer::State& Access::state(const Trainer& trainer) {
-  if (!trainer.state_) fail("this trainer has trained already; resume the run with a new one");
-  return *trainer.state_;
-}
-
-Trainer::Trainer(std::unique_ptr<State> state) : state_(std::move(state)) {}
 Trainer::Trainer(const TrainSettings& settings)
-    : Trainer(Access::trainer(all_settings(settings), {})) {}
+    : state_(std::make_unique<State>(State{plan_run(all_settings(settings))})) {}
 Trainer::Trainer(Trainer&&) noexcept = default;
 Trainer& Trainer::operator=(Trainer&&) noexcept = default;
 Trainer::~Trainer() = default;
 
-int64_t Trainer::steps() const { return Access::state(*this).plan.schedule.steps; }
-std::string Trainer::overview() const { return overview_of(Access::state(*this).plan); }
+int64_t Trainer::steps() const { return state().plan.schedule.steps; }
+std::string Trainer::overview() const { return overview_of(state().plan); }
 
 TrainResult Trainer::train(const StepCallback& on_step) {
-  State& state = Access::state(*this);
+  const RunPlan& plan = state().plan;
   const std::unique_ptr<State> until_the_end = std::move(state_);
   std::exception_ptr thrown;
   const auto go_on = [&](const Json& line) {
@@ -130,7 +121,7 @@ TrainResult Trainer::train(const StepCallback& on_step) {
       return false;
     }
   };
-  const TrainingSummary summary = state.load().train(state.signal, go_on);
+  const TrainingSummary summary = kiln::Trainer(plan).train({}, go_on);
   if (thrown) std::rethrow_exception(thrown);
   return result_of(summary);
 }

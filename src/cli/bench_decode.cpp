@@ -1,4 +1,3 @@
-#include "api/answer_settings.h"
 #include "cli/flags.h"
 #include "core/host_tensor.h"
 #include "core/statistics.h"
@@ -6,6 +5,7 @@
 #include "infer/loaded_model.h"
 #include "lab/cost.h"
 #include "lab/verify.h"
+#include "settings/answer_settings.h"
 #include "system/json.h"
 
 namespace kiln::cli {
@@ -92,11 +92,12 @@ void add_bench_decode(Command& bench) {
   command.number("--prompt-tokens", flags->prompt_tokens, kExtent, "The prompt's length");
   command.number("--tokens", flags->tokens, kExtent, "New tokens for each sample");
   command.number("--repeats", flags->repeats, kPositive, "Runs to take the median of");
-  command.settings(table_of(flags->answer),
-                   {{"--temperature", "0 is greedy"},
-                    {"--top-k", "Keep the likeliest K tokens; 0 for all"},
-                    {"--top-p", "Keep the fewest tokens with this much probability"}});
-  command.section(kDeviceSection);
+  const SettingsTable sampling =
+      rows_named(table_of(flags->answer), {"--temperature", "--top-k", "--top-p"});
+  // The benchmark takes no default from the model.
+  for (const Setting& row : sampling)
+    command.settings_here({row.says(row.help.substr(0, row.help.find(". Default")))});
+  command.section(kDeviceHeading);
   command.toggle("--no-graph", flags->no_graph, kNoGraphHelp);
   flags->compute.declare(command);
 }

@@ -1,10 +1,10 @@
 #include "cli/flags.h"
+#include "core/format_bytes.h"
 #include "data/paths.h"
 #include "lab/step_bench.h"
 #include "lab/verify.h"
 #include "system/json.h"
-#include "system/log.h"
-#include "train/progress.h"
+#include "train/loop/progress.h"
 
 namespace kiln::cli {
 namespace {
@@ -111,16 +111,20 @@ void add_bench_step(Command& bench) {
                   flags->step.given = declared->given(table_of(flags->step));
                   return run_bench_step(*flags);
                 });
-  declare_model_and_data(command, flags->step);
+  flags->step.model = "d12";
+  const SettingsTable table = table_of(flags->step);
+  command.settings(rows_named(table, {"--model", "--data"}));
   command.section("Timing");
   command.number("--warmup", flags->warmup, kCount, "Steps that are not timed");
   command.number("--steps", flags->steps, kPositive, "Steps to take the median of");
   command.toggle("--profile", flags->profile, "Also print each op's time beside its floor");
-  declare_step(command, flags->step);
-  declare_text(command, flags->step.text);
+  command.settings(rows_named(
+      table, {"--batch", "--seq", "--tokens-per-step", "--dropout", "--recompute", "--seed"}));
+  command.settings(table_of(flags->step.lora));
+  command.settings(rows_named(table, {"--optimizer", "--optimizer-state", "--muon-momentum"}));
+  command.settings(table_of(flags->step.text));
   flags->compute.declare(command);
-  command.section(kDeviceSection);
-  command.settings(table_of(flags->step), {{"--no-graph", kNoGraphHelp}});
+  command.settings(rows_named(table, {"--no-graph"}));
 }
 
 }  // namespace kiln::cli

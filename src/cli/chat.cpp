@@ -4,11 +4,12 @@
 #include <clocale>
 #include <iostream>
 
-#include "api/access.h"
 #include "cli/generation_flags.h"
 #include "cli/stop_signals.h"
 #include "core/check.h"
+#include "infer/chat_request.h"
 #include "system/log.h"
+#include "system/utf8.h"
 
 namespace kiln::cli {
 namespace {
@@ -34,90 +35,95 @@ std::optional<std::string> read_turn() {
   return line.get();
 }
 
-/// Forgets the oldest turns until the prompt leaves room for an answer. The system prompt stays.
-lm::Prompt fitted_prompt(const lm::Tokenizer& tokenizer, std::vector<lm::Message>& messages,
-                         int64_t room) {
-  const int64_t first_turn = messages[0].role == "system" ? 1 : 0;
-  lm::Prompt prompt = tokenizer.chat_prompt(messages);
-  while (std::ssize(prompt.tokens) > room && std::ssize(messages) > first_turn + 1) {
-    notice_once("the context is full, so --slide drops the oldest turns");
-    messages.erase(messages.begin() + first_turn, messages.begin() + first_turn + 2);
-    prompt = tokenizer.chat_prompt(messages);
-  }
-  return prompt;
+/// A bad template or setting is refused before the weights load, and not after the first turn.
+ChatTemplate checked_template(const ChatFlags& flags, const Tokenizer& tokenizer) {
+  std::ignore = request_for({}, flags.answer, SamplingDefaults(kDefaultTemperature));
+  require_utf8(flags.system, "--system");
+  return flags.open_chat_template(tokenizer);
 }
 
 class Chat {
  public:
-  Chat(const ChatFlags& flags, const lm::Model& model)
+  Chat(const ChatFlags& flags, ModelSource model)
       : flags_(flags),
-        tokenizer_(checked_tokenizer(flags, model)),
-        generator_(lm::Access::generator(model, flags.compute, {.sequences = 1},
-                                         flags.ignore_generation_config)) {
+        tokenizer_(flags.text.tokenizer_for(model, TokenizerUse::kEncoding)),
+        template_(checked_template(flags, tokenizer_)),
+        defaults_(checked_sampling_defaults(tokenizer_, kDefaultTemperature,
+                                            flags.ignore_generation_config)),
+        generator_(flags.compute.open_for_generation(), model, tokenizer_.vocab(),
+                   {.sequences = 1}) {
     clear();
   }
 
   void clear() {
     messages_.clear();
-    if (!flags_.system.empty()) messages_.push_back({"system", flags_.system});
+    if (!flags_.system.empty()) messages_.push_back({role_named("system"), flags_.system});
   }
 
   /// Prints the answer, and returns the signal that interrupted it, or else 0.
   int answer(const std::string& turn) {
-    std::vector<lm::Message> longer = messages_;
-    longer.push_back({"user", turn});
+    require_utf8(turn, "the text");
+    std::vector<Message> longer = messages_;
+    longer.push_back({role_named("user"), turn});
     lm::AnswerSettings settings = flags_.answer;
     settings.seed ^= turns_++;  // A question that is asked again gets other draws.
-    const lm::Prompt prompt = prompt_for(longer);
+    const lm::Prompt prompt{
+        .tokens = prompt_for(longer), .stop_tokens = template_.stop_tokens(), .is_chat = true};
     const StopSignals signals;
-    const lm::Answer answer = generator_.generate(prompt, settings, [](std::string_view text) {
-      print_now(text);
-      return StopSignals::received() == 0;
-    });
+    const CompletionPart answer =
+        complete(generator_, tokenizer_, request_for(prompt, settings, defaults_),
+                 [](std::string_view text) {
+                   print_now(text);
+                   return StopSignals::received() == 0;
+                 });
+    std::ignore = finish_reason(answer.finish);  // This throws if the model has failed.
     print_now("\n");
-    if (answer.finish == lm::FinishReason::kLength) {
+    if (answer.finish == Finish::kLength) {
       log_line(std::ssize(answer.tokens) == settings.max_tokens
                    ? "kiln: the answer ends here because of --max-tokens"
                    : "kiln: the answer ends here because the context is full");
     }
     messages_ = std::move(longer);
-    messages_.push_back({"assistant", answer.text});
+    messages_.push_back({role_named("assistant"), answer.text});
     return StopSignals::received();
   }
 
  private:
-  /// A bad template or setting is refused before the weights load, and not after the first turn.
-  static lm::Tokenizer checked_tokenizer(const ChatFlags& flags, const lm::Model& model) {
-    std::ignore = request_for({}, flags.answer, SamplingDefaults(kDefaultTemperature));
-    std::ignore = flags.open_chat_template(lm::Access::state(model).tokenizer);
-    const lm::Tokenizer own =
-        model.tokenizer().with_chat_template_kwargs(flags.chat_template_kwargs);
-    return flags.chat_template.empty() ? own : own.with_chat_template(flags.chat_template);
-  }
-
-  /// With --slide, `messages` may lose its oldest turns.
-  lm::Prompt prompt_for(std::vector<lm::Message>& messages) const {
-    const int64_t context = generator_.context_length();
-    const int64_t answer_room = std::min(flags_.answer.max_tokens.value_or(context), context / 4);
-    lm::Prompt prompt = flags_.slide ? fitted_prompt(tokenizer_, messages, context - answer_room)
-                                     : tokenizer_.chat_prompt(messages);
-    if (std::ssize(prompt.tokens) > context && !flags_.slide) {
+  /// With --slide, `messages` loses its oldest turns until the prompt leaves room for an answer.
+  /// The system prompt stays.
+  std::vector<int32_t> prompt_for(std::vector<Message>& messages) {
+    const int64_t context = generator_.context();
+    const int64_t room =
+        context - std::min(flags_.answer.max_tokens.value_or(context), context / 4);
+    const int64_t first_turn = flags_.system.empty() ? 0 : 1;
+    const auto encode = [&] {
+      return template_.prompt(messages, {}, template_variables(flags_.chat_template_kwargs));
+    };
+    std::vector<int32_t> prompt = encode();
+    while (flags_.slide && std::ssize(prompt) > room && std::ssize(messages) > first_turn + 1) {
+      notice_once("the context is full, so --slide drops the oldest turns");
+      messages.erase(messages.begin() + first_turn, messages.begin() + first_turn + 2);
+      prompt = encode();
+    }
+    if (std::ssize(prompt) > context && !flags_.slide) {
       reject("{}; /clear starts again, and --slide would drop the oldest turns",
-             PromptTooLong(std::ssize(prompt.tokens), context).what());
+             PromptTooLong(std::ssize(prompt), context).what());
     }
     return prompt;
   }
 
   const ChatFlags& flags_;
-  lm::Tokenizer tokenizer_;
-  lm::Generator generator_;
-  std::vector<lm::Message> messages_;
+  Tokenizer tokenizer_;
+  ChatTemplate template_;
+  SamplingDefaults defaults_;
+  BatchGenerator generator_;
+  std::vector<Message> messages_;
   int64_t turns_ = 0;
 };
 
 int run_chat(const ChatFlags& flags) {
   std::setlocale(LC_CTYPE, "");  // The line editor must know how the terminal spells characters.
-  Chat chat(flags, lm::Model(flags.model, flags.text.tokenizer, flags.base));
+  Chat chat(flags, ModelSource(flags.model, flags.base));
   if (isatty(STDIN_FILENO) != 0)
     log_line("/clear starts again, Ctrl-C stops an answer, and /exit or Ctrl-D leaves.");
   for (std::optional<std::string> turn = read_turn(); turn && turn != "/exit"; turn = read_turn()) {
@@ -146,8 +152,8 @@ void add_chat(Command& program) {
   command.section("The chat");
   command.text("--system", flags->system, "The system prompt");
   command.toggle("--slide", flags->slide, "Drop the oldest turns when the context is nearly full");
-  declare_answer(command, flags->answer);
-  declare_device(command, flags->compute);
+  command.settings(table_of(flags->answer));
+  command.settings(table_of(flags->compute));
 }
 
 }  // namespace kiln::cli

@@ -174,12 +174,15 @@ void Command::declare(const Setting& setting, const std::string& help) {
     option->default_str(initial[0]);
 }
 
-void Command::settings(const SettingsTable& table, const std::vector<FlagHelp>& flags) {
-  for (const auto& [name, help] : flags) {
-    const Setting* setting = find_setting(table, name);
-    if (setting == nullptr) fail("the flag {} has no row in the table of settings", name);
-    declare(*setting, help);
+void Command::settings(const SettingsTable& table) {
+  for (const Setting& setting : table) {
+    section(setting.heading);
+    declare(setting, setting.help);
   }
+}
+
+void Command::settings_here(const SettingsTable& table) {
+  for (const Setting& setting : table) declare(setting, setting.help);
 }
 
 std::set<std::string> Command::given(const SettingsTable& table) const {

@@ -9,17 +9,13 @@
 
 #include "cli/help.h"
 #include "core/numeric.h"
-#include "train/setting.h"
+#include "settings/setting.h"
 
 namespace CLI {  // NOLINT(readability-identifier-naming): CLI11's own name.
 class App;
 }
 
 namespace kiln::cli {
-
-struct FlagHelp {
-  std::string name, help;
-};
 
 struct About {
   std::string name, summary;
@@ -52,8 +48,10 @@ class Command {
   void number(const std::string& name, std::optional<T>& value, Bounds<T> bounds,
               const std::string& help);
 
-  /// Declares a flag for each of the named rows of the table, in this order.
-  void settings(const SettingsTable& table, const std::vector<FlagHelp>& flags);
+  /// Declares a flag for each row, under the row's own heading.
+  void settings(const SettingsTable& table);
+  /// Declares a flag for each row, under the current heading.
+  void settings_here(const SettingsTable& table);
 
   /// Returns the names of the table's settings that the command line has set.
   [[nodiscard]] std::set<std::string> given(const SettingsTable& table) const;

@@ -1,7 +1,6 @@
 #include <cmath>
 #include <numbers>
 
-#include "cli/example_flags.h"
 #include "cli/flags.h"
 #include "data/paths.h"
 #include "formats/stored_mask.h"
@@ -160,7 +159,7 @@ void add_eval(Command& program) {
       program.add({"eval", "Measure a model's loss, or how many questions it gets right",
                    "--model run --data more_chats.jsonl"},
                   [flags] { return run_eval(*flags); });
-  command.section(kDataSection);
+  command.section(kDataHeading);
   command.text("--model", flags->model, kModelHelp);
   command.require("--model");
   command.text("--base", flags->base, kBaseHelp);
@@ -176,12 +175,12 @@ void add_eval(Command& program) {
   command.number("--seq", flags->seq, kExtent,
                  "Tokens in a window, to which longer examples are cut. Default: 1024 or the "
                  "longest example, within the model's context");
-  command.settings(
-      {Setting::choice("--document-mask", flags->document_mask, kDocumentMaskNames)},
-      {{"--document-mask",
-        "on hides the documents in a window from each other. auto is as the model was trained"}});
-  declare_examples(command, flags->examples);
-  declare_text(command, flags->text);
+  command.settings_here(
+      {Setting::choice("--document-mask", flags->document_mask, kDocumentMaskNames)
+           .says("on hides the documents in a window from each other. auto is as the model was "
+                 "trained")});
+  command.settings(table_of(flags->examples));
+  command.settings(table_of(flags->text));
   flags->compute.declare(command);
 }
 

@@ -141,24 +141,23 @@ void add_generate(Command& program) {
       "--prompts", flags->prompts,
       "JSON Lines with a prompt or messages in each. A line is printed for each, in order");
   command.exclude_each_other({"--prompt", "--prompt-file", "--prompt-ids", "--prompts"});
-  command.settings(
-      {Setting::repeated("--ignore-field", flags->ignored_fields)},
-      {{"--ignore-field", "A field of --prompts to leave out; it may be given again"}});
+  command.settings_here({Setting::repeated("--ignore-field", flags->ignored_fields)
+                             .says("A field of --prompts to leave out; it may be given again")});
   command.toggle("--chat", flags->chat,
                  "The prompt is a user's turn, and only the answer is printed");
   command.text("--system", flags->system, "With --chat, the system prompt");
   flags->declare_special_tokens(command);
-  declare_answer(command, flags->answer);
+  command.settings(table_of(flags->answer));
   command.number("--samples", flags->samples, {1, 4096}, "How many answers for each prompt");
   command.toggle("--no-stop", flags->no_stop, "Go on after a stop token");
   command.toggle("--slide", flags->slide,
                  "Drop the start of a text that outgrows the context, instead of ending it");
-  declare_batch_limits(command, flags->limits);
+  command.settings(table_of(flags->limits));
   flags->compute.declare(command);
   command.text("--out", flags->out, "With --prompts, a new file that gets all answers or none");
   command.number("--logprobs", flags->logprobs, {0, 20},
                  "Give each token's log-probability, and those of so many of the likeliest");
-  command.section(kDeviceSection);
+  command.section(kDeviceHeading);
   command.toggle("--no-cache", flags->no_cache, "Run the whole window for each token, as a check");
   command.toggle("--no-graph", flags->no_graph, kNoGraphHelp);
 }

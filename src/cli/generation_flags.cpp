@@ -33,37 +33,6 @@ ChatTemplate ModelFlags::open_chat_template(const Tokenizer& tokenizer) const {
                       chat_template.empty() ? std::nullopt : std::optional<Path>(chat_template));
 }
 
-void declare_answer(Command& command, lm::AnswerSettings& settings) {
-  command.section("Sampling");
-  command.settings(
-      table_of(settings),
-      {{"--max-tokens",
-        "The most new tokens in an answer. Default: no limit in a chat or for a model tuned on "
-        "pairs, and otherwise 128"},
-       {"--temperature", "0 is greedy. Default: the model's, or else 0.8"},
-       {"--top-k", "Keep the likeliest K tokens; 0 for all. Default: the model's, or else 0"},
-       {"--top-p",
-        "Keep the fewest tokens with this much probability. Default: the model's, or else 1"},
-       {"--min-p",
-        "Drop the tokens with less than this share of the likeliest one's probability. Default: "
-        "the model's, or else 0"},
-       {"--repetition-penalty",
-        "Above 1, tokens that have appeared get less likely. Default: the model's, or else 1"},
-       {"--presence-penalty", "Taken off the logit of each token that has been generated"},
-       {"--frequency-penalty", "The same, for each time that it has"},
-       {"--stop", "An answer ends before any of these texts"},
-       {"--seed", "One seed gives one text"}});
-}
-
-void declare_batch_limits(Command& command, BatchLimits& limits) {
-  command.section("Batching");
-  command.settings(
-      table_of(limits),
-      {{"--batch", "The most answers that are made at once"},
-       {"--cache-memory",
-        "MiB for their keys and values. Default: enough for 2048 tokens each, if that fits"}});
-}
-
 void print_now(std::string_view text) {
   fmt::print("{}", text);
   flush_results();

@@ -2,8 +2,8 @@
 
 // What the commands that generate text share.
 
-#include "api/answer_settings.h"
 #include "cli/flags.h"
+#include "settings/answer_settings.h"
 #include "tokenizer/chat_template.h"
 
 namespace kiln::cli {
@@ -24,9 +24,6 @@ struct ModelFlags {
   /// --chat-template-kwargs too.
   [[nodiscard]] ChatTemplate open_chat_template(const Tokenizer& tokenizer) const;
 };
-
-void declare_answer(Command& command, lm::AnswerSettings& settings);
-void declare_batch_limits(Command& command, BatchLimits& limits);
 
 /// Prints a piece of an answer at once. Throws if stdout does not take it.
 void print_now(std::string_view text);

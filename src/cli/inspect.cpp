@@ -1,4 +1,3 @@
-#include "cli/example_flags.h"
 #include "cli/flags.h"
 #include "data/packing.h"
 #include "data/paths.h"
@@ -117,7 +116,7 @@ void add_inspect(Command& program) {
       {"inspect", "Show chats and pairs as training sees them, with the scored text marked",
        "--model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --limit 1"},
       [flags] { return run_inspect(*flags); });
-  command.section(kDataSection);
+  command.section(kDataHeading);
   command.text("--model", flags->model, kModelHelp);
   command.text("--base", flags->base, kBaseHelp);
   command.texts("--data", flags->data,
@@ -127,8 +126,9 @@ void add_inspect(Command& program) {
   command.number("--seq", flags->seq, kExtent, "Positions in a row. Default: the model's context");
   command.number("--limit", flags->limit, kCount,
                  "How many examples to show. The counts cover all");
-  declare_examples(command, flags->examples);
-  declare_reading(command, flags->text);
+  command.settings(table_of(flags->examples));
+  declare_text_files(command, flags->text);
+  declare_tokenizer(command, flags->text);
   declare_json(command, flags->json);
 }
 

@@ -4,7 +4,7 @@
 #include "core/check.h"
 #include "cuda/backend.h"
 #include "llmc/train.h"
-#include "train/settings.h"
+#include "settings/train_settings.h"
 
 namespace kiln::cli {
 namespace {

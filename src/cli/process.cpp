@@ -3,7 +3,7 @@
 #include <cstdio>
 
 #include "system/log.h"
-#include "train/train_loop.h"
+#include "train/loop/train_loop.h"
 
 namespace kiln::cli {
 

@@ -31,8 +31,8 @@ void add_report(Command& program) {
   command.require("RUN_DIR");
   command.text("--out", flags->out, "A new file, or an earlier report to replace");
   static constexpr std::array<std::string_view, 3> kAxisNames{"step", "tokens", "time"};
-  command.settings({Setting::choice("--x", flags->page.x, kAxisNames)},
-                   {{"--x", "What runs along the bottom"}});
+  command.settings_here(
+      {Setting::choice("--x", flags->page.x, kAxisNames).says("What runs along the bottom")});
   command.toggle("--log-x", flags->page.log_x, "Make that axis logarithmic");
   command.toggle("--log-y", flags->page.log_y,
                  "Show losses, rates and norms on a logarithmic axis");

@@ -63,7 +63,8 @@ int run_serve(const ServeFlags& flags, bool has_key_flag) {
 
 void add_serve(Command& program) {
   const auto flags = std::make_shared<ServeFlags>();
-  const SettingsTable key{Setting::text("--api-key", flags->access.api_key)};
+  const SettingsTable key{Setting::text("--api-key", flags->access.api_key)
+                              .says("The key that clients must send. Default: KILN_API_KEY")};
   const auto command = std::make_shared<Command>(program);
   *command = program.add(
       {"serve", "Answer OpenAI's interface over HTTP",
@@ -74,7 +75,7 @@ void add_serve(Command& program) {
   command->section("The server");
   command->text("--host", flags->address.host, "The address to listen on; 0.0.0.0 for all");
   command->number("--port", flags->address.port, {0, UINT16_MAX}, "0 takes a free one");
-  command->settings(key, {{"--api-key", "The key that clients must send. Default: KILN_API_KEY"}});
+  command->settings_here(key);
   command->toggle("--no-api-key", flags->access.no_api_key,
                   "Ask for no key, even if other machines can reach the server");
   command->exclude_each_other({"--api-key", "--no-api-key"});
@@ -82,10 +83,10 @@ void add_serve(Command& program) {
                  "Web pages that may call the server, such as http://localhost:3000; * for all");
   command->texts("--allow-host", flags->access.hosts,
                  "Names besides localhost that requests may have as their Host, as behind a proxy");
-  declare_batch_limits(*command, flags->limits);
+  command->settings(table_of(flags->limits));
   command->number("--queue", flags->queue, {0, 512},
                   "So many more answers may wait, and the rest get 503");
-  declare_device(*command, flags->compute);
+  command->settings(table_of(flags->compute));
 }
 
 }  // namespace kiln::cli

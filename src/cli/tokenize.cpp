@@ -69,7 +69,8 @@ void add_tokenize(Command& program) {
   command.require("PATH");
   command.require("--out");
   command.number("--shard-tokens", flags->shard_tokens, {1, INT32_MAX}, "The most in one shard");
-  declare_reading(command, flags->text);
+  declare_text_files(command, flags->text);
+  declare_tokenizer(command, flags->text);
   declare_json(command, flags->json);
 }
 

@@ -2,9 +2,9 @@
 
 #include <fmt/core.h>
 
+#include "core/format_bytes.h"
 #include "cuda/backend.h"
 #include "kiln/error.h"
-#include "system/log.h"
 
 namespace kiln::cli {
 namespace {

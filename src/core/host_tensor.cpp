@@ -9,7 +9,7 @@
 #include <optional>
 
 #include "core/check.h"
-#include "system/log.h"
+#include "core/format_bytes.h"
 
 namespace kiln {
 namespace {

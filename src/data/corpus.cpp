@@ -4,8 +4,8 @@
 
 #include <future>
 
+#include "core/format_bytes.h"
 #include "data/documents.h"
-#include "system/log.h"
 #include "system/status_line.h"
 #include "system/utf8.h"
 #include "tokenizer/special_tokens.h"
@@ -43,13 +43,13 @@ class JobEncoder {
  public:
   JobEncoder(const Tokenizer& tokenizer, const TextOptions& options, const std::string& source)
       : options_(&options),
-        mode_(options.has_old_rules() && !options.special_tokens
+        mode_(!options.rules.model_marks && !options.special_tokens
                   ? SpecialTokenMode::kText
                   : special_token_mode(options.special_tokens, options.no_special_tokens)),
         encoder_(tokenizer.encoder(mode_ != SpecialTokenMode::kText, source)),
         control_(tokenizer),
-        start_(options.has_old_rules() ? tokenizer.end_of_text() : tokenizer.document_start()),
-        end_(options.has_old_rules() ? std::nullopt : tokenizer.document_end()),
+        start_(options.rules.model_marks ? tokenizer.document_start() : tokenizer.end_of_text()),
+        end_(options.rules.model_marks ? tokenizer.document_end() : std::nullopt),
         start_name_(tokenizer.decode(std::array{start_})),
         copies_bytes_(tokenizer.is_bytes() && !start_name_.empty() &&
                       mode_ != SpecialTokenMode::kIds) {}
@@ -61,7 +61,7 @@ class JobEncoder {
   /// Whether the document that comes after this token needs no start token of its own. One that
   /// ends with end-of-text has then written the mark between the two itself.
   [[nodiscard]] bool stands_for_start(int32_t token) const {
-    return token == start_ && !end_ && !options_->has_old_rules();
+    return token == start_ && !end_ && options_->rules.model_marks;
   }
 
   [[nodiscard]] std::size_t last_cut(std::string_view text, std::size_t from) const {
@@ -81,10 +81,9 @@ class JobEncoder {
  private:
   void add(const Passage& passage, Job& job) {
     std::vector<int32_t>& tokens = job.tokens;
-    if (!copies_bytes_ && !options_->has_old_rules())
+    if (!copies_bytes_ && options_->rules.checks_content)
       check_word_lengths(passage.text, passage.place);
-    // A stored run goes on, though it was begun before such text was refused.
-    if (mode_ == SpecialTokenMode::kAuto && options_->rules == DataRules::kLatest)
+    if (mode_ == SpecialTokenMode::kAuto && options_->rules.refuses_ambiguity)
       control_.refuse_mere_mention(passage.text, passage.place);
     if (passage.starts && (tokens.empty() || !stands_for_start(tokens.back()))) {
       job.opens_with_start = job.opens_with_start || tokens.empty();

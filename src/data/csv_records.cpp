@@ -1,9 +1,9 @@
 #include <algorithm>
 
+#include "core/format_bytes.h"
 #include "data/csv_rows.h"
 #include "data/record_formats.h"
 #include "data/text.h"
-#include "system/log.h"
 #include "system/utf8.h"
 
 namespace kiln {

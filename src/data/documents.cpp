@@ -43,7 +43,7 @@ void Chunk::note_unused(const std::string& name, const std::string& place,
   static const FieldNames of_examples =
       all_names({usual_fields::messages, usual_fields::completion, usual_fields::preferences,
                  usual_fields::loss_marks, usual_fields::masks});
-  if (unused_.contains(name) || options.has_old_rules()) return;
+  if (unused_.contains(name) || !options.rules.checks_content) return;
   if (options.fields.empty() && std::ranges::count(of_examples, normal_name(name)) > 0) {
     reject(R"({}: beside its "text" it has "{}", which may say what to learn; --text-field text )"
            "takes the text alone, and to train on pairs or chats, give --prompt-field and "
@@ -140,7 +140,7 @@ void DocumentReader::account_for(const Chunk& chunk) {
 }
 
 void DocumentReader::finish() {
-  if (options_.has_old_rules()) return;
+  if (!options_.rules.checks_content) return;
   const FieldNames unused(unused_.begin(), unused_.end());
   for (std::size_t i = 0; saw_records_ && i < options_.fields.size(); ++i) {
     if (saw_field_[i]) continue;

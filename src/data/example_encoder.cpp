@@ -7,7 +7,7 @@ namespace {
 
 /// A run that began under older rules goes on, though a pair mentions a control token.
 SpecialTokenMode special_token_mode_of(const TextOptions& reading) {
-  const bool is_older_run = reading.rules != DataRules::kLatest && !reading.no_special_tokens;
+  const bool is_older_run = !reading.rules.refuses_ambiguity && !reading.no_special_tokens;
   return special_token_mode(reading.special_tokens || is_older_run, reading.no_special_tokens);
 }
 

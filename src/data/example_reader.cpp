@@ -207,7 +207,7 @@ class ExampleReader {
 bool holds_examples(const std::vector<Path>& files, const TextOptions& reading,
                     const ExampleOptions& options) {
   if (options.names_fields()) return true;
-  if (!reading.fields.empty() || reading.has_old_rules()) return false;
+  if (!reading.fields.empty() || !reading.rules.all_formats) return false;
   const ExampleForms forms(options);
   Notices notices;
   const Path* text = nullptr;

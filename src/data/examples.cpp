@@ -23,9 +23,9 @@ Examples emptied(const Examples& from) {
           .fields = from.fields};
 }
 
-void copy_example(const Examples& from, int64_t example, int64_t seq, Examples& to) {
+void copy_example(const Examples& from, int64_t example, Examples& to) {
   const int64_t before = to.size();
-  to.add(from.ids_of(example), from.scored_of(example), seq, from.origins[example]);
+  to.add(from.ids_of(example), from.scored_of(example), INT64_MAX, from.origins[example]);
   if (to.size() > before) to.is_cut.back() |= from.is_cut[example];
 }
 
@@ -45,7 +45,7 @@ std::vector<bool> drawn_records(const Examples& examples, int64_t count) {
 ExampleSplit split_by(const Examples& examples, const std::vector<bool>& is_held_out) {
   ExampleSplit parts{emptied(examples), {examples.tokenizer}};
   for (int64_t i = 0; i < examples.size(); ++i)
-    copy_example(examples, i, INT64_MAX, is_held_out[i] ? parts.held_out : parts.train);
+    copy_example(examples, i, is_held_out[i] ? parts.held_out : parts.train);
   return parts;
 }
 
@@ -88,16 +88,10 @@ void Examples::add(std::span<const int32_t> tokens, std::span<const uint8_t> tar
 }
 
 void Examples::append(const Examples& other) {
-  for (int64_t i = 0; i < other.size(); ++i) copy_example(other, i, INT64_MAX, *this);
+  for (int64_t i = 0; i < other.size(); ++i) copy_example(other, i, *this);
   dropped += other.dropped;
   unanswered += other.unanswered;
   skipped += other.skipped;
-}
-
-Examples Examples::cut_to(int64_t seq) const {
-  Examples result = emptied(*this);
-  for (int64_t i = 0; i < size(); ++i) copy_example(*this, i, seq, result);
-  return result;
 }
 
 ExampleCounts Examples::counts() const {

@@ -63,8 +63,6 @@ struct Examples {
   void add(std::span<const int32_t> tokens, std::span<const uint8_t> targets, int64_t seq,
            const ExampleOrigin& origin = {});
   void append(const Examples& other);
-  /// The same set, cut to rows of `seq` positions, for a caller that chooses `seq` by the lengths.
-  [[nodiscard]] Examples cut_to(int64_t seq) const;
 
   [[nodiscard]] ExampleCounts counts() const;
   /// A CRC-32 of the ids, the mask and the bounds.

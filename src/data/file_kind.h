@@ -12,8 +12,7 @@ namespace kiln {
 
 [[nodiscard]] TableKind table_kind(Input& input);
 
-/// Opens a data file and unpacks it. A kind of file that kiln knows and cannot read, such as a
-/// workbook, is rejected with advice.
+/// Opens a data file and unpacks it. One that would be misread as text, such as a PDF, is rejected.
 [[nodiscard]] std::shared_ptr<Input> open_input(const Path& path, const TextOptions& options);
 
 /// Whether a file in a folder of data is neither text, records nor tokens: a picture, say.

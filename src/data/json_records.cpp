@@ -1,7 +1,7 @@
 #include <algorithm>
 
+#include "core/format_bytes.h"
 #include "data/record_formats.h"
-#include "system/log.h"
 #include "system/utf8.h"
 
 namespace kiln {
@@ -201,7 +201,7 @@ std::unique_ptr<RecordReader> read_json_records(std::shared_ptr<Input> input) {
 
 JsonEvidence json_evidence(Input& input, const std::vector<std::string>& fields, DataRules rules) {
   const std::string_view opening = without_leading_blanks(input.peek(kOpeningBytes));
-  if (rules == DataRules::kVersion1) {
+  if (!rules.all_formats) {
     const bool has_field = opening.starts_with('{') &&
                            ParsedJson::parse(first_line(input), nullptr, false).contains(fields[0]);
     return has_field ? JsonEvidence::kRecordsWithField : JsonEvidence::kNone;

@@ -100,7 +100,7 @@ std::vector<Path> matches_of(const Path& pattern) {
   return matches;
 }
 
-std::vector<Path> version_1_matches_of(const std::string& pattern) {
+std::vector<Path> shallow_matches_of(const std::string& pattern) {
   glob_t found{};
   const std::unique_ptr<glob_t, void (*)(glob_t*)> release(&found, globfree);
   if (glob(pattern.c_str(), GLOB_NOSORT, nullptr, &found) != 0) return {};
@@ -125,7 +125,7 @@ bool leave_out(std::vector<Path>& files, const std::string& what,
 class Expansion {
  public:
   Expansion(const std::string& pattern, DataRules rules, const Path& own_run)
-      : rules_(rules), is_new_(rules != DataRules::kVersion1), own_run_(own_run) {
+      : rules_(rules), own_run_(own_run) {
     const bool is_literal = pattern == kStdin || is_entry(pattern);
     if (is_literal && (pattern == kStdin || !is_folder(pattern))) {
       files_ = {pattern};
@@ -135,18 +135,19 @@ class Expansion {
     }
     if (pattern.empty()) return;
     std::vector<Path> matches{pattern};
-    if (!is_literal) matches = is_new_ ? matches_of(pattern) : version_1_matches_of(pattern);
+    if (!is_literal)
+      matches = rules_.deep_globs ? matches_of(pattern) : shallow_matches_of(pattern);
     for (const Path& match : matches) {
       if (!is_folder(match)) {
         named_.insert(match);
         files_.push_back(match);
         continue;
       }
-      if (is_new_ && !is_literal && fs::is_symlink(match) && loops_back(match)) continue;
-      for (const Path& folder : folders_under(match, is_new_)) add_files_in(folder);
+      if (rules_.deep_globs && !is_literal && fs::is_symlink(match) && loops_back(match)) continue;
+      for (const Path& folder : folders_under(match, rules_.deep_globs)) add_files_in(folder);
     }
     std::sort(files_.begin(), files_.end());
-    if (is_new_) drop_repeats();
+    if (rules_.deep_globs) drop_repeats();
     filter(pattern);
   }
 
@@ -171,7 +172,7 @@ class Expansion {
   }
 
   [[nodiscard]] bool is_output(const Path& file) const {
-    if (is_new_) return is_own_output(file);
+    if (rules_.deep_globs) return is_own_output(file);
     const std::optional<Path> run = run_of(file);
     std::error_code ignored;
     return run && fs::equivalent(*run, own_run_, ignored);
@@ -185,7 +186,7 @@ class Expansion {
     // A file that a glob names is not questioned, just as if the shell had expanded it.
     leave_out(files_, "what is not text in " + pattern,
               [&](const Path& file) { return !named_.contains(file) && is_foreign(file, rules_); });
-    if (!is_new_) return;
+    if (!rules_.deep_globs) return;
     const auto has = [&](std::string_view extension) {
       return std::any_of(files_.begin(), files_.end(),
                          [&](const Path& file) { return file.extension() == extension; });
@@ -195,8 +196,7 @@ class Expansion {
       return is_data_set_metadata(file) || (has_tables && file.filename() == "README.md");
     });
     const auto is_bin = [](const Path& file) { return file.extension() == ".bin"; };
-    // A run that began under older rules goes on with the files that it had.
-    if (rules_ == DataRules::kLatest && has(".bin") && !std::ranges::all_of(files_, is_bin)) {
+    if (rules_.refuses_ambiguity && has(".bin") && !std::ranges::all_of(files_, is_bin)) {
       reject(
           "{} has token shards as well as text, which may be the same text twice; give a glob "
           "for one kind, such as '*.bin', or one for each",
@@ -205,7 +205,6 @@ class Expansion {
   }
 
   DataRules rules_;
-  bool is_new_;
   const Path& own_run_;
   std::vector<Path> files_;
   std::set<Path> named_;  ///< The files that the glob itself matches.
@@ -231,7 +230,7 @@ std::vector<std::vector<Path>> expand_each(const std::vector<std::string>& patte
 }
 
 std::vector<Path> expand_paths(const std::vector<std::string>& patterns, std::string_view flag) {
-  return flattened(expand_each(patterns, flag, DataRules::kLatest));
+  return flattened(expand_each(patterns, flag, DataRules()));
 }
 
 std::vector<Path> flattened(const std::vector<std::vector<Path>>& lists) {

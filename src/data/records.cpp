@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <set>
 
+#include "core/format_bytes.h"
 #include "core/parse.h"
 #include "data/field_names.h"
 #include "data/record_formats.h"
 #include "data/text.h"
-#include "system/log.h"
 #include "system/utf8.h"
 
 namespace kiln {
@@ -59,7 +59,7 @@ std::unique_ptr<RecordReader> open_by_content(const std::shared_ptr<Input>& inpu
                                               const FieldNames& needed, const FieldNames& fields) {
   const JsonEvidence json = json_evidence(*input, needed, options.rules);
   if (json == JsonEvidence::kRecordsWithField && !is_named_text) return read_json_records(input);
-  if (options.has_old_rules()) return nullptr;
+  if (!options.rules.all_formats) return nullptr;
   if (json != JsonEvidence::kNone) {
     reject(
         "{} looks like JSON records; --format jsonl reads it as such, and --format text as "
@@ -166,7 +166,7 @@ DataFile open_data_file(const Path& path, const TextOptions& options,
   const bool is_declared = options.format != TextFormat::kAuto;
   const TextFormat format =
       is_declared ? options.format : format_by_name(bytes->origin()->inner_name, options.rules);
-  if (options.format != TextFormat::kPlain && !options.has_old_rules()) {
+  if (options.format != TextFormat::kPlain && options.rules.all_formats) {
     if (const TableKind kind = table_kind(*bytes); kind != TableKind::kNone)
       return {bytes, read_table_records(bytes, kind, needed, fields)};
   }

@@ -105,7 +105,7 @@ bool has_wider_ids(const MappedFile& file) {
 std::shared_ptr<const TokenStore> read_headerless(const MappedFile& file,
                                                   const TextOptions& options) {
   const int64_t id_bytes = options.bare_id_type == BareIdType::kUint32 ? 4 : 2;
-  const std::string_view advice = options.has_old_rules() ? "" : advice_for(file.text());
+  const std::string_view advice = options.rules.checks_content ? advice_for(file.text()) : "";
   // Most magics are so short that ids may happen to spell them. These two are not.
   if (!advice.empty() &&
       (file.text().starts_with("\x93NUMPY") || file.text().starts_with("version ")))
@@ -118,7 +118,7 @@ std::shared_ptr<const TokenStore> read_headerless(const MappedFile& file,
            is_other_llmc_file(file) ? fmt::format("it has the magic {}", magic_of(file))
                                     : file.opening());
   }
-  if (options.bare_id_type != BareIdType::kUint16 && !options.has_old_rules()) {
+  if (options.bare_id_type != BareIdType::kUint16 && options.rules.checks_content) {
     if (has_wider_ids<uint32_t>(file))
       reject("{} seems to hold int64 ids; save them as uint32, and give --bin-dtype uint32",
              file.name());

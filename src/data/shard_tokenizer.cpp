@@ -80,9 +80,8 @@ void check_tokenizer_of(const std::vector<Path>& shards, const Tokenizer& tokeni
       reject("{} was made with the tokenizer {}, and {} with another, {}", checked->first.string(),
              checked->second.name, shard.string(), mark->name);
     }
-    // A run that began under older rules goes on with the shards that it had.
     if (!tokenizer.has_token_bytes() && mark->vocab != tokenizer.vocab() &&
-        rules == DataRules::kLatest) {
+        rules.refuses_ambiguity) {
       reject(
           "{} was made with the tokenizer {} ({} tokens), and the model has {} tokens and no "
           "tokenizer to compare it with; --tokenizer names the model's",

@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "core/check.h"
+#include "core/format_bytes.h"
 #include "data/file_kind.h"
-#include "system/log.h"
 #include "system/utf8.h"
 #include "tokenizer/pretokenizer.h"
 
@@ -67,7 +67,7 @@ TextReader::TextReader(const Path& path, const TextOptions& options)
 TextReader::TextReader(std::shared_ptr<Input> input, const TextOptions& options, CutFinder find_cut)
     : input_(std::move(input)),
       raw_(options.raw),
-      limits_words_(!options.has_old_rules()),
+      limits_words_(options.rules.checks_content),
       find_cut_(std::move(find_cut)) {}
 
 std::optional<TextPiece> TextReader::next() {

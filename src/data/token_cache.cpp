@@ -105,7 +105,7 @@ class CacheEntry {
   /// Call it before the files are read, so that a change during the reading counts as a change.
   CacheEntry(const std::vector<Path>& files, const Tokenizer& tokenizer, const TextOptions& options)
       : tokenizer_(tokenizer), file_count_(files.size()) {
-    reading_ = fmt::format("{} {} {} {} {} {} {} {}", static_cast<int>(options.rules),
+    reading_ = fmt::format("{} {} {} {} {} {} {} {}", options.rules.version,
                            static_cast<int>(options.format), options.raw, options.special_tokens,
                            options.no_special_tokens, options.skip_bad_records,
                            options.literal_quotes, fmt::join(options.fields, "\n"));

@@ -172,7 +172,7 @@ std::shared_ptr<Input> decompressor_for(const std::shared_ptr<Input>& input, Dat
   const bool is_other = opening.starts_with("\xfd\x37zXZ") ||
                         opening.starts_with("\x04\x22M\x18") ||
                         (opening.starts_with("BZh") && has_at(opening, 4, "1AY&SY"));
-  if (!is_other || rules == DataRules::kVersion1) return nullptr;
+  if (!is_other || !rules.all_formats) return nullptr;
   return std::make_shared<Libarchive>(
       input, std::initializer_list<int (*)(archive*)>{
                  archive_read_support_filter_xz, archive_read_support_filter_bzip2,
@@ -185,10 +185,9 @@ std::shared_ptr<Input> decompressed(std::shared_ptr<Input> input, DataRules rule
   constexpr std::array kExtensions{".gz"sv, ".zst"sv, ".zstd"sv, ".xz"sv, ".bz2"sv, ".lz4"sv};
   // A browser may unpack a download and keep its name, so the extension goes in either case.
   Path& name = input->origin()->inner_name;
-  const bool old_rules = rules == DataRules::kVersion1;
   const std::string extension =
-      old_rules ? name.extension().string() : lower_case(name.extension().string());
-  const auto* last = old_rules ? kExtensions.begin() + 3 : kExtensions.end();
+      rules.all_formats ? lower_case(name.extension().string()) : name.extension().string();
+  const auto* last = rules.all_formats ? kExtensions.end() : kExtensions.begin() + 3;
   if (std::find(kExtensions.begin(), last, extension) != last) name = name.stem();
 
   std::shared_ptr<Input> decompressor = decompressor_for(input, rules);

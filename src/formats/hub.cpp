@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "core/check.h"
+#include "core/format_bytes.h"
 #include "core/parse.h"
 #include "system/json.h"
 #include "system/log.h"

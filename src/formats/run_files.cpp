@@ -35,10 +35,8 @@ Json bytes_of_flags(const RunSettings& settings) {
 }  // namespace
 
 Json RunSettings::to_json() const {
-  Json json{{"flags", flags},
-            {"facts", facts},
-            {"data_rules", static_cast<int>(data_rules)},
-            {"reading", reading}};
+  Json json{
+      {"flags", flags}, {"facts", facts}, {"data_rules", data_rules.version}, {"reading", reading}};
   if (Json bytes = bytes_of_flags(*this); !bytes.empty()) json["flag_bytes"] = std::move(bytes);
   if (!early_stops.empty()) json["early_stops"] = early_stops;
   if (rewarm.steps > 0)
@@ -62,13 +60,13 @@ RunSettings RunSettings::from_json(const ParsedJson& json) {
   }
   const int64_t rules =
       whole_number(json.value("data_rules", ParsedJson(1)), 1, INT32_MAX, "the run", "data_rules");
-  if (rules > static_cast<int>(DataRules::kLatest)) {
+  if (rules > DataRules::kLatest) {
     reject(
         "the run reads its data by the rules of version {}, and this kiln knows them up to {}; use "
         "a newer kiln",
-        rules, static_cast<int>(DataRules::kLatest));
+        rules, DataRules::kLatest);
   }
-  settings.data_rules = static_cast<DataRules>(rules);
+  settings.data_rules = DataRules::of_version(rules);
   settings.reading =
       whole_number(json.value("reading", ParsedJson(1)), 1, INT32_MAX, "the run", "reading");
   for (const ParsedJson& step : json.value("early_stops", ParsedJson::array()))

@@ -34,7 +34,7 @@ struct RunSettings {
   /// What the flags resolved to: the model's shape, the data's size and checksum, the device.
   std::map<std::string, std::string> facts;
   /// The rules by which the run reads its data. Files that do not say mean version 1.
-  DataRules data_rules = DataRules::kLatest;
+  DataRules data_rules{};
   Rewarm rewarm{};
   int64_t reading =
       kReadingVersion;  ///< That gave the data's checksum. Files that do not say mean 1.

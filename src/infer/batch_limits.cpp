@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/check.h"
+#include "core/format_bytes.h"
 #include "system/log.h"
 
 namespace kiln {

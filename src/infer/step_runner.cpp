@@ -11,7 +11,7 @@ namespace kiln {
 namespace {
 
 /// The next of 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on.
-int64_t usual_size(int64_t count) {
+int64_t graph_bucket(int64_t count) {
   const auto power = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(count)));
   return count <= power / 4 * 3 ? power / 4 * 3 : power;
 }
@@ -85,7 +85,7 @@ StepRunner::Key StepRunner::key_for(int64_t rows, int64_t tokens, int64_t prompt
   // Each size needs a graph of its own, so there are few. Attention is quicker for short tables.
   constexpr int64_t kShort = 512;
   return {
-      std::min(usual_size(rows), sizes_.sequences),
+      std::min(graph_bucket(rows), sizes_.sequences),
       ceil_div(tokens <= kShort ? std::min(kShort, sizes_.longest) : sizes_.longest, kPageTokens),
       round_up(prompt_rows, prompt_rows <= 64 ? 32 : 64)};
 }

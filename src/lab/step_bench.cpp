@@ -9,7 +9,7 @@
 #include "data/loader.h"
 #include "ops/matmul.h"
 
-#include "train/trainer.h"
+#include "train/loop/trainer.h"
 
 namespace kiln::lab {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "data/token_stream.h"
 #include "lab/cost.h"
-#include "train/engine.h"
+#include "train/loop/engine.h"
 
 namespace kiln::lab {
 

@@ -114,7 +114,7 @@ void Inputs::look_in_folder() {
 std::vector<TokenStream> Inputs::open_shards(const std::string& pattern, const char* flag,
                                              int64_t least_tokens) const {
   // As in llm.c, ** is no more than *.
-  const std::vector<Path> paths = flattened(expand_each({pattern}, flag, DataRules::kVersion1));
+  const std::vector<Path> paths = flattened(expand_each({pattern}, flag, {.deep_globs = false}));
   std::vector<TokenStream> shards;
   for (const Path& path : paths) {
     const TokenStream& shard = shards.emplace_back(MappedFile(path), config.vocab);

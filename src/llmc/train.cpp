@@ -11,8 +11,8 @@
 #include "infer/hellaswag.h"
 #include "system/log.h"
 #include "system/progress_counter.h"
-#include "train/fit.h"
-#include "train/progress.h"
+#include "train/loop/progress.h"
+#include "train/plan/fit_batch.h"
 
 namespace kiln::llmc {
 namespace {
@@ -78,7 +78,7 @@ std::string sample_text(const Inputs& inputs, Executor& executor, const Weights&
   return text;
 }
 
-StepSettings fitted_settings(const Compute& compute, const Inputs& inputs, const OtherWork& other) {
+StepSettings fitted_settings(const Compute& compute, const Inputs& inputs, const EvalWork& eval) {
   const Options& options = inputs.options;
   StepSettings settings{.batch = options.batch,
                         .seq = options.seq,
@@ -96,7 +96,7 @@ StepSettings fitted_settings(const Compute& compute, const Inputs& inputs, const
   for (const Recompute level :
        {Recompute::kNone, Recompute::kNorms, Recompute::kMlp, Recompute::kBlock}) {
     settings.recompute = level;
-    needed = training_bytes(compute, inputs.config, settings, other);
+    needed = training_bytes(compute, inputs.config, settings, eval);
     if (needed <= usable_by_rank(*compute.backend, inputs.group)) return settings;
     if (options.recompute == 0) break;
   }
@@ -104,6 +104,36 @@ StepSettings fitted_settings(const Compute& compute, const Inputs& inputs, const
          describe_rank_shortfall(*compute.backend, inputs.group, needed),
          options.recompute == 0 ? ", or -r 1" : "");
 }
+
+/// Rows in the order of llm.c's loader.
+class LlmcBatches final : public BatchSource {
+ public:
+  LlmcBatches(SampleLoader& loader, const Inputs& inputs)
+      : loader_(loader),
+        options_(inputs.options),
+        group_(inputs.group),
+        rows_(
+            host_tensor({2, options_.tokens_per_step / options_.seq, options_.seq}, DType::kI32)) {}
+
+  Batch batch(int64_t /*step*/) override {
+    if (options_.overfit != 0) loader_.rewind();
+    const auto own = [&](int64_t half) {
+      const int64_t count = rows_.shape()[1] / group_.ranks();
+      return rows_.matrix().slice(half * rows_.shape()[1] + group_.rank() * count, count);
+    };
+    loader_.next(own(0), own(1));
+    return Batch::of_rows(rows_);
+  }
+
+  /// A checkpoint stores the loader's position, which must not be ahead of the steps taken.
+  void take_back() override { loader_.take_back(); }
+
+ private:
+  SampleLoader& loader_;
+  const Options& options_;
+  const distributed::ProcessGroup& group_;
+  Tensor rows_;
+};
 
 class LlmcCallbacks final : public TrainCallbacks {
  public:
@@ -117,7 +147,6 @@ class LlmcCallbacks final : public TrainCallbacks {
         gpu_load_(std::move(gpu_load)),
         bookmark_(inputs.resumed ? inputs.resumed->bookmark : Bookmark::at_start(group_.rank())),
         throughput_(compute, inputs.config, engine.state().settings),
-        rows_(host_tensor({2, options_.tokens_per_step / options_.seq, options_.seq}, DType::kI32)),
         log_(inputs.open_log()) {
     // llm.c counts the padding among the parameters.
     throughput_.flops_per_token +=
@@ -139,24 +168,12 @@ class LlmcCallbacks final : public TrainCallbacks {
           {"HellaSwag", options_.val_every, [this](int64_t step) { score(step); }});
     if (options_.sample_every > 0)
       loop.tasks.push_back({"sampling", options_.sample_every, [this](int64_t) { sample(); }});
-    train_loop(engine_, *this, loop, group_, should_stop);
+    LlmcBatches batches(loader_, inputs_);
+    train_loop(engine_, batches, *this, loop, group_, should_stop);
     print(fmt::format(
         "total average iteration time: {:f} ms",
         timed_steps_ > 0 ? total_milliseconds_ / static_cast<double>(timed_steps_) : 0));
   }
-
-  Batch rows(int64_t /*step*/) override {
-    if (options_.overfit != 0) loader_.rewind();
-    const auto own = [&](int64_t half) {
-      const int64_t count = rows_.shape()[1] / group_.ranks();
-      return rows_.matrix().slice(half * rows_.shape()[1] + group_.rank() * count, count);
-    };
-    loader_.next(own(0), own(1));
-    return Batch::of_rows(rows_);
-  }
-
-  /// A checkpoint stores the loader's position, which must not be ahead of the steps taken.
-  void unread_rows() override { loader_.take_back(); }
 
   void report(const StepResult& result) override {
     if (result.skip == Skip::kLossOutlier)
@@ -251,7 +268,6 @@ class LlmcCallbacks final : public TrainCallbacks {
   std::function<std::string()> gpu_load_;
   Bookmark bookmark_;
   Throughput throughput_;
-  Tensor rows_;
   std::unique_ptr<LogFile> log_;
   int64_t timed_steps_ = 0;
   double total_milliseconds_ = 0;
@@ -267,13 +283,13 @@ SampleLoader open_loader(const Inputs& inputs) {
 }
 
 Engine make_engine(const Compute& compute, Inputs& inputs) {
-  const OtherWork other = [&](Executor& executor, const Weights& weights) {
+  const EvalWork eval = [&](Executor& executor, const Weights& weights) {
     if (!inputs.val_shards.empty()) validation_loss(inputs, executor, weights);
     std::ignore = score_hellaswag(executor, weights, inputs.hellaswag, inputs.group);
     if (inputs.options.sample_every > 0) sample_text(inputs, executor, weights);
   };
-  const StepSettings settings = fitted_settings(compute, inputs, other);
-  return {compute, inputs.starting_weights(compute.dtype), settings, other};
+  const StepSettings settings = fitted_settings(compute, inputs, eval);
+  return {compute, inputs.starting_weights(compute.dtype), settings, eval};
 }
 
 }  // namespace

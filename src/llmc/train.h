@@ -2,7 +2,7 @@
 
 #include "llmc/inputs.h"
 #include "llmc/loader.h"
-#include "train/train_loop.h"
+#include "train/loop/train_loop.h"
 
 namespace kiln::llmc {
 

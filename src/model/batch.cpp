@@ -33,21 +33,17 @@ void check_starts(const Tensor& sequence_starts) {
   }
 }
 
-void normalise_weights(const Batch& given, const Batch& prepared) {
+void copy_weights(const Batch& given, const Batch& prepared) {
   const std::span<int32_t> targets = elements<int32_t>(prepared.targets);
   const std::span<float> weights = elements<float>(prepared.loss_weights);
   const bool has_weights = static_cast<bool>(given.loss_weights);
   if (has_weights) convert_on_host(given.loss_weights, prepared.loss_weights);
-  double total = 0;
   for (std::size_t i = 0; i < weights.size(); ++i) {
     const bool scored = targets[i] != kNoTarget;
     if (!has_weights) weights[i] = scored ? 1 : 0;
-    if (!std::isfinite(weights[i]) || weights[i] < 0 || (!scored && weights[i] > 0))
+    if (!std::isfinite(weights[i]) || (!scored && weights[i] != 0))
       fail("a batch has the loss weight {} for the target {}", weights[i], targets[i]);
-    total += weights[i];
   }
-  if (total == 0) fail("a batch has no token that counts towards its loss");
-  for (float& weight : weights) weight /= static_cast<float>(total);
 }
 
 }  // namespace
@@ -70,11 +66,22 @@ void prepare_batch(const Batch& given, const Config& config, const Batch& prepar
     fail("a batch must have positions and sequence starts if its step is packed, and only then");
   copy_within(given.tokens, prepared.tokens, 0, config.vocab, "token");
   copy_within(given.targets, prepared.targets, kNoTarget, config.vocab, "target");
-  normalise_weights(given, prepared);
+  copy_weights(given, prepared);
   if (!given.is_packed()) return;
   copy_within(given.positions, prepared.positions, 0, config.context, "position");
   convert_on_host(given.sequence_starts, prepared.sequence_starts);
   check_starts(prepared.sequence_starts);
+}
+
+void normalise_loss_weights(const Batch& prepared) {
+  const std::span<float> weights = elements<float>(prepared.loss_weights);
+  double total = 0;
+  for (const float weight : weights) {
+    if (weight < 0) fail("a batch has the loss weight {}, and a mean takes none below 0", weight);
+    total += weight;
+  }
+  if (total == 0) fail("a batch has no token that counts towards its loss");
+  for (float& weight : weights) weight /= static_cast<float>(total);
 }
 
 Batch upload_batch(const Executor& executor, const Batch& host, const Config& config) {
@@ -83,6 +90,7 @@ Batch upload_batch(const Executor& executor, const Batch& host, const Config& co
   if (!executor.dry()) {
     const Tensor prepared = host_tensor(shape, DType::kI32);
     prepare_batch(host, config, Batch::of_planes(prepared));
+    normalise_loss_weights(Batch::of_planes(prepared));
     executor.upload(prepared, planes);
   }
   return Batch::of_planes(planes);

@@ -11,7 +11,8 @@ struct Batch {
   Tensor tokens{};
   Tensor targets{};       ///< kNoTarget where a token is not scored.
   Tensor loss_weights{};  ///< The objective is Σ loss_weights · losses.
-  // A row of several sequences has these two. Without them, it is one sequence from position 0.
+  // A row of several sequences has `positions` and `sequence_starts`. Without them, it is one
+  // sequence from position 0.
   Tensor positions{};
   Tensor sequence_starts{};  ///< For each token, the place in its row where its sequence begins.
   /// In generation with a paged cache, each row is one token, and this has its sequence's pages.
@@ -29,11 +30,14 @@ struct Batch {
   [[nodiscard]] Batch slice(int64_t first_row, int64_t rows) const;
 };
 
-/// Checks a host batch against the model, and copies it to another that has all of its tensors. The
-/// copy's loss weights add up to 1. If none are given, each scored token gets the same.
+/// Checks a host batch against the model, and copies it to another that has all of its tensors.
+/// Loss weights may have either sign. If none are given, each scored token gets 1.
 void prepare_batch(const Batch& given, const Config& config, const Batch& prepared);
 
-/// A prepared copy of a host batch on the device. A dry run only takes the memory.
+/// Scales the loss weights of a prepared batch so that they add up to 1.
+void normalise_loss_weights(const Batch& prepared);
+
+/// A prepared and normalised copy of a host batch on the device. A dry run only takes the memory.
 [[nodiscard]] Batch upload_batch(const Executor& executor, const Batch& host, const Config& config);
 
 }  // namespace kiln

@@ -3,12 +3,11 @@
 #include <optional>
 #include <string>
 
+#include "core/gpt2_vocab.h"
 #include "model/families/family.h"
 #include "model/lora_config.h"
 
 namespace kiln {
-
-inline constexpr int64_t kGpt2Vocab = 50257;
 
 /// The sizes and switches of a model. With only the first five given, it is GPT-2.
 struct Config {

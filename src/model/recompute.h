@@ -1,6 +1,8 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <string_view>
 
 namespace kiln {
 
@@ -12,5 +14,8 @@ enum class Recompute : std::uint8_t {
   kMlp,    ///< 6: the MLP's hidden layer goes.
   kBlock,  ///< 1: only the block's input stays.
 };
+
+/// By level, as --recompute spells them.
+inline constexpr std::array<std::string_view, 4> kRecomputeNames{"none", "norms", "mlp", "block"};
 
 }  // namespace kiln

@@ -3,14 +3,14 @@
 #include <algorithm>
 
 #include "core/check.h"
-#include "system/log.h"
+#include "core/format_bytes.h"
 
 namespace kiln {
 namespace {
 
 Tensor allocate_if_it_fits(Backend& backend, int64_t bytes) {
   if (bytes > usable_bytes(backend)) {
-    reject("this {}; try a smaller --batch or --seq", describe_shortfall(backend, bytes));
+    reject("this {}; try a smaller batch or shorter rows", describe_shortfall(backend, bytes));
   }
   return backend.allocate({bytes}, DType::kU8);
 }

@@ -2,8 +2,8 @@
 
 #include <utility>
 
+#include "core/format_bytes.h"
 #include "serve/http_error.h"
-#include "system/log.h"
 
 namespace kiln::serve {
 

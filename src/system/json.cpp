@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "system/log.h"
+#include "core/format_bytes.h"
 #include "system/utf8.h"
 
 namespace kiln {

@@ -34,7 +34,4 @@ void log_error(const std::string& reason);
 /// Prints a notice, unless this process has printed the same one already.
 void notice_once(const std::string& text);
 
-/// Formats a size as "1.50 GiB", "320 MiB" and so on.
-[[nodiscard]] std::string format_bytes(std::int64_t bytes);
-
 }  // namespace kiln

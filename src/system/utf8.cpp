@@ -7,6 +7,8 @@
 #include <cstring>
 #include <utility>
 
+#include "core/check.h"
+
 namespace kiln {
 namespace {
 
@@ -74,6 +76,11 @@ std::size_t utf8_length(std::string_view text) {
     at += static_cast<std::size_t>(length);
   }
   return at;
+}
+
+void require_utf8(std::string_view text, std::string_view what) {
+  if (const std::size_t valid = utf8_length(text); valid < text.size())
+    reject("{} is not UTF-8 from byte {} on", what, valid);
 }
 
 std::size_t text_length(std::string_view text) {

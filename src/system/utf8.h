@@ -24,7 +24,9 @@ struct Character {
 [[nodiscard]] std::size_t ascii_length(std::string_view text);
 /// The length of the longest start of `text` that is valid UTF-8.
 [[nodiscard]] std::size_t utf8_length(std::string_view text);
-/// The same, but it also stops at a NUL.
+/// Rejects text that is not UTF-8. `what` names it in the message.
+void require_utf8(std::string_view text, std::string_view what);
+/// As `utf8_length`, but it also stops at a NUL.
 [[nodiscard]] std::size_t text_length(std::string_view text);
 
 /// Turns bytes, as they arrive, into whole characters. What is not UTF-8 becomes U+FFFD.

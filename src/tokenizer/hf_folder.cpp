@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <set>
 
+#include "core/format_bytes.h"
 #include "core/parse.h"
-#include "system/log.h"
 #include "tokenizer/hf_tokenizer.h"
 #include "tokenizer/sentencepiece.h"
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/check.h"
-#include "model/config.h"
+#include "core/gpt2_vocab.h"
 #include "tokenizer/hf_folder.h"
 #include "tokenizer/hf_tokenizer.h"
 

@@ -24,10 +24,10 @@
 #include "rank_messages.h"
 #include "report/page.h"
 #include "serve/openai.h"
+#include "settings/config_file.h"
 #include "system/utf8.h"
 #include "tokenizer/hf_tokenizer.h"
 #include "tokenizer/pretokenizer.h"
-#include "train/config_file.h"
 
 namespace kiln::test {
 namespace {
@@ -304,11 +304,9 @@ void write_samples(const Path& folder) {
       snapshot, {llmc::Bookmark{llmc::SampleLoader(small_shards(), 2, true).place()}.packed()}, {},
       folder);
   lab::write_activations(on_cpu(), fresh_weights(kTiny, 0), 1, 2, 0, folder / "activations.bin");
-  write_run_settings({{{"--lr", {"1"}}, {"--data", {"\xff"}}},
-                      {{"device", "CPU"}},
-                      DataRules::kLatest,
-                      {1, 2, 0.5}},
-                     folder / "run");
+  write_run_settings(
+      {{{"--lr", {"1"}}, {"--data", {"\xff"}}}, {{"device", "CPU"}}, DataRules(), {1, 2, 0.5}},
+      folder / "run");
 }
 
 }  // namespace kiln::test

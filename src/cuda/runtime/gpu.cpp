@@ -3,6 +3,7 @@
 #include <nvtx3/nvToolsExt.h>
 
 #include "core/check.h"
+#include "core/format_bytes.h"
 #include "cuda/runtime/cards.h"
 #include "cuda/runtime/graph.h"
 #include "system/environment.h"

@@ -30,7 +30,7 @@ Rope far_positions(Maker& m) {
 
 Rope partial(Maker& m) {
   Rope op = far_positions(m);
-  op.unturned = op.shape.head_size / 8 * 2;
+  op.unturned = std::min(ceil_div(op.shape.head_size, 8) * 2, op.shape.head_size - 2);
   op.frequencies = op.frequencies.slice(0, op.pairs());
   return op;
 }

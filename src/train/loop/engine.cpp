@@ -1,0 +1,179 @@
+#include "train/loop/engine.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "core/host_tensor.h"
+
+namespace kiln {
+namespace {
+
+using Part = Snapshot::Part;
+
+Skip skip_of(const StepStats& stats, const OutlierLimits& limits) {
+  if (std::isfinite(stats.checked_norm)) return Skip::kNo;
+  if (std::isnan(stats.loss_z)) return Skip::kNotFinite;
+  return limits.loss > 0 && stats.loss_z > limits.loss ? Skip::kLossOutlier : Skip::kNormOutlier;
+}
+
+}  // namespace
+
+int64_t training_bytes(const Compute& compute, const Config& config, const StepSettings& settings,
+                       const EvalWork& eval) {
+  return plan_bytes(compute, [&](Executor& executor) {
+    const TrainingState state(compute, executor, config, settings);
+    state.step(executor);
+    for (const Parameter& parameter : state.weights.table.parameters) {
+      if (parameter.trainable)
+        std::ignore = state.optimizer.read(executor, Part::kMaster, parameter, false);
+    }
+    if (eval) eval(executor, state.weights);
+  });
+}
+
+Engine::Engine(const Compute& compute, const WeightSource& initial, const StepSettings& settings,
+               const EvalWork& eval)
+    : workspace_(compute, training_bytes(compute, initial.config, settings, eval)),
+      backend_(*compute.backend),
+      state_(compute, executor(), initial.config, settings),
+      is_root_(compute.rank() == 0),
+      hf_config_(initial.hf_config) {
+  const Weights& weights = state_.weights;
+  weights.clear(executor());
+  state_.optimizer.clear(executor());
+  for (const Tensor& tensor : {state_.windows, state_.window_count}) backend_.fill_bytes(tensor, 0);
+  for (const Parameter& parameter : weights.table.parameters) {
+    const Tensor host = initial.read(parameter);
+    if (parameter.trainable) {
+      state_.optimizer.load(executor(), Part::kMaster, parameter, host);
+    } else {
+      weights.upload(executor(), parameter, host);
+    }
+  }
+  state_.optimizer.round_to_nearest(executor());
+  state_.publish_weights(executor());
+  for (Slot& slot : slots_) {
+    slot.input = backend_.allocate_staging(state_.input.shape(), DType::kI32);
+    slot.losses = backend_.allocate_staging(state_.losses.shape(), DType::kF32);
+    slot.stats = backend_.allocate_staging(state_.stats.shape(), DType::kF32);
+    slot.done = backend_.make_event();
+  }
+}
+
+void Engine::prepare() {
+  // Matmuls are timed on real values, and the scales come from the matmuls that the run will use.
+  const bool needs_scales = state_.weights.buffers.fp8 && !std::exchange(has_scales_, true);
+  backend_.tune([&] {
+    if (needs_scales) state_.calibrate(executor());
+    if (backend_.info().is_gpu) state_.warm_up(executor());
+  });
+  // Timing repeats a matmul, which spoils an output that it adds to, as those of LoRA's base do.
+  if (needs_scales && state_.weights.config().lora) state_.calibrate(executor());
+  const auto step = [this] { state_.step(executor()); };
+  step_ = state_.settings.graph ? backend_.record(step) : step;
+}
+
+void Engine::submit(float learning_rate, bool after_pause) {
+  Slot& slot = slot_of(queued_);
+  backend_.copy(slot.input, state_.input);
+  state_.clock.step = queued_;
+  state_.clock.learning_rate = slot.learning_rate = learning_rate;
+  if (!step_) prepare();
+  if (after_pause) slot_of(queued_ - 1).done->record(Stream::kMain);
+  step_();
+  backend_.copy(state_.losses, slot.losses);
+  backend_.copy(state_.stats, slot.stats);
+  slot.done->record(Stream::kMain);
+  ++queued_;
+}
+
+StepResult Engine::collect(int64_t step) {
+  const Slot& slot = slot_of(step);
+  slot.done->wait();
+  const StepStats& stats = *static_cast<const StepStats*>(slot.stats.data());
+  StepScore score = state_.settings.objective->score(Batch::of_planes(slot.input), slot.losses);
+  return {.step = step + 1,
+          .loss = score.loss,
+          .grad_norm = stats.grad_norm,
+          .learning_rate = slot.learning_rate,
+          .milliseconds = slot.done->milliseconds_since(*slot_of(step - 1).done),
+          .loss_z = stats.loss_z,
+          .norm_z = stats.norm_z,
+          .skip = skip_of(stats, state_.settings.outliers),
+          .metrics = std::move(score.metrics)};
+}
+
+void Engine::run(int64_t steps, const std::function<Batch(int64_t)>& batch_of,
+                 const Schedule& schedule, const std::function<void(const StepResult&)>& report,
+                 const std::function<bool()>& stop) {
+  // The CPU has finished a step when `submit` returns, so there it is reported at once.
+  const int64_t lookahead = backend_.info().is_gpu ? 1 : 0;
+  const int64_t first = queued_;
+  int64_t reported = first;
+  std::exception_ptr bad_batch;
+  while (queued_ < steps && !(stop && stop())) {
+    try {
+      const Batch staged = Batch::of_planes(slot_of(queued_).input);
+      prepare_batch(batch_of(queued_), state_.weights.config(), staged);
+      state_.settings.objective->weigh(staged);
+    } catch (...) {
+      bad_batch = std::current_exception();
+      break;
+    }
+    submit(schedule.rate(queued_), queued_ == first);
+    if (queued_ - reported > lookahead) report(collect(reported++));
+  }
+  while (reported < queued_) report(collect(reported++));
+  if (bad_batch) std::rethrow_exception(bad_batch);
+}
+
+Snapshot Engine::snapshot() {
+  const auto read = [this](Part part, const Parameter& parameter) {
+    if (parameter.trainable) return state_.optimizer.read(executor(), part, parameter, is_root_);
+    return is_root_ ? backend_.download(state_.weights[parameter].value) : Tensor();
+  };
+  const Tensor windows = backend_.download(state_.windows);
+  Snapshot snapshot{.table = state_.weights.table,
+                    .steps = queued_,
+                    .has_rounded = state_.optimizer.has(Part::kRounded),
+                    .read = read,
+                    .hf_config = hf_config_,
+                    .windows = {windows.as<float>(), windows.as<float>() + windows.size()},
+                    .window_count = *backend_.download(state_.window_count).as<int32_t>(),
+                    .moment_dtype = state_.optimizer.state_dtype()};
+  if (has_scales_) {
+    const Tensor scales = backend_.download(state_.weights.buffers.fp8.scales);
+    for (const Fp8Scale& scale :
+         std::span(static_cast<const Fp8Scale*>(scales.data()), scales.rows()))
+      snapshot.amax_history.push_back(scale.amax_history);
+  }
+  return snapshot;
+}
+
+void Engine::restore(const Snapshot& snapshot) {
+  for (const Part part : snapshot.parts()) {
+    if (part == Part::kMaster || !state_.optimizer.has(part)) continue;
+    const WeightSource stored = snapshot.weights(part);
+    for (const Parameter& parameter : state_.weights.table.parameters) {
+      if (parameter.trainable)
+        state_.optimizer.load(executor(), part, parameter, stored.read(parameter));
+    }
+  }
+  state_.publish_weights(executor());
+  queued_ = snapshot.steps;
+  const auto upload = [&](std::vector<float> values, const Tensor& to) {
+    backend_.upload({values.data(), {std::ssize(values)}, DType::kF32}, to);
+  };
+  if (const Fp8State& fp8 = state_.weights.buffers.fp8; fp8 && !snapshot.amax_history.empty()) {
+    upload(snapshot.amax_history, fp8.amax);
+    executor().run(Fp8Rescale{fp8.amax, fp8.scales});
+    has_scales_ = true;
+  }
+  if (snapshot.windows.empty()) return;
+  upload(snapshot.windows, state_.windows);
+  int32_t count = snapshot.window_count;
+  backend_.upload({&count, {1}, DType::kI32}, state_.window_count);
+}
+
+}  // namespace kiln

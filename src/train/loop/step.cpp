@@ -1,0 +1,127 @@
+#include "train/loop/step.h"
+
+#include <functional>
+
+#include "core/check.h"
+
+namespace kiln {
+namespace {
+
+/// What is left of an FP8 scale's amax history after a step. It halves in 14 steps.
+constexpr float kHistoryKept = 0.95F;
+
+Weights weights_of(const Optimizer& optimizer, const Compute& compute, const Executor& executor,
+                   const ParameterTable& table) {
+  Weights::Buffers buffers =
+      Weights::Buffers::allocate(executor, table, compute.dtype, compute.fp8);
+  buffers.trainable = optimizer.weights();
+  buffers.set_grads(executor, table.config, optimizer.grads());
+  return {table, buffers};
+}
+
+/// A bf16 gradient is rounded once. A sum over micro-batches would be rounded each time, so it is
+/// as wide as the optimizer's state.
+DType gradient_dtype(const Compute& compute, const StepSettings& settings) {
+  return settings.micro_batches > compute.ranks() ? settings.optimizer_state : compute.dtype;
+}
+
+/// `count` floats of a StepStats on the device, from the member at `offset`.
+Tensor stat(const Tensor& stats, std::size_t offset, int64_t count = 1) {
+  return stats.view(static_cast<int64_t>(offset), {count}, DType::kF32);
+}
+
+}  // namespace
+
+TrainingState::TrainingState(const Compute& compute, const Executor& executor, const Config& config,
+                             const StepSettings& step_settings)
+    : TrainingState(compute, executor, ParameterTable(config, step_settings.trains),
+                    step_settings) {}
+
+TrainingState::TrainingState(const Compute& compute, const Executor& executor,
+                             const ParameterTable& table, StepSettings step_settings)
+    : settings(std::move(step_settings)),
+      clock{settings.seed},
+      own_batches(share_of(settings.micro_batches, compute.rank(), compute.ranks())),
+      optimizer(compute, executor, table, gradient_dtype(compute, settings),
+                {settings.adamw, settings.muon, settings.fp32_norms, settings.optimizer_state,
+                 settings.rate_factors}),
+      weights(weights_of(optimizer, compute, executor, table)),
+      windows(executor.allocate({2, kOutlierWindow}, DType::kF32)),
+      window_count(executor.allocate({1}, DType::kI32)),
+      stats(executor.allocate({sizeof(StepStats) / sizeof(float)}, DType::kF32)),
+      input(executor.allocate(Batch::planes_shape(settings.rows(), settings.seq, settings.packed),
+                              DType::kI32)),
+      losses(executor.allocate({settings.rows(), settings.seq}, DType::kF32)) {
+  if (settings.micro_batches < compute.ranks())
+    fail("a step has {} micro-batches for {} ranks", settings.micro_batches, compute.ranks());
+  for (int rank = 0; rank < compute.ranks(); ++rank) {
+    rank_tokens.push_back(share_of(settings.micro_batches, rank, compute.ranks()).count *
+                          settings.batch * settings.seq);
+  }
+  own_losses =
+      compute.ranks() == 1
+          ? losses
+          : executor.allocate({own_batches.count * settings.batch, settings.seq}, DType::kF32);
+}
+
+template <class Function>
+void TrainingState::run_micro_batch(Executor& executor, int64_t index, const Function& compute,
+                                    const RegionListener& on_complete) const {
+  const int64_t micro = own_batches.first + index;
+  const Pass pass{
+      .accumulate = index > 0, .dropout = settings.dropout, .clock = &clock, .micro_batch = micro};
+  compute(executor, weights, Batch::of_planes(input).slice(micro * settings.batch, settings.batch),
+          own_losses.slice(index * settings.batch, settings.batch),
+          GradientSettings{pass, settings.recompute, on_complete,
+                           std::bind_front(&Objective::backward, settings.objective)});
+}
+
+void TrainingState::step(Executor& executor) const {
+  const Fp8State& fp8 = weights.buffers.fp8;
+  const ZeroPartition& partition = optimizer.partition();
+  executor.fill_bytes(fp8.amax, 0);
+  // The first micro-batch overwrites gradients and the second adds to them. Later ones are alike.
+  const int64_t count =
+      executor.dry() ? std::min<int64_t>(own_batches.count, 2) : own_batches.count;
+  for (int64_t index = 0; index + 1 < count; ++index)
+    run_micro_batch(executor, index, compute_gradients);
+  run_micro_batch(executor, count - 1, compute_gradients,
+                  [&](int64_t region) { optimizer.start_reducing(executor, region); });
+
+  const Tensor norm = stat(stats, offsetof(StepStats, grad_norm));
+  const Tensor checked_norm = stat(stats, offsetof(StepStats, checked_norm));
+  optimizer.finish_reducing(executor, norm);
+  partition.all_gather(executor, own_losses.flat(), losses.flat(), rank_tokens);
+  executor.run(OutlierCheck{.losses = losses,
+                            .loss_weights = Batch::of_planes(input).loss_weights,
+                            .norm = norm,
+                            .windows = windows,
+                            .count = window_count,
+                            .z = stat(stats, offsetof(StepStats, loss_z), 2),
+                            .checked_norm = checked_norm,
+                            .limits = settings.outliers});
+  optimizer.update(executor, checked_norm, clock);
+  publish_weights(executor);
+  if (fp8) executor.run(Fp8Rescale{partition.stack(executor, fp8.amax), fp8.scales, kHistoryKept});
+}
+
+void TrainingState::publish_weights(Executor& executor) const {
+  optimizer.all_gather_weights(executor);
+  weights.place_token_rows(executor);
+}
+
+void TrainingState::warm_up(Executor& executor) const {
+  for (int64_t index = 0; index < std::min<int64_t>(own_batches.count, 2); ++index)
+    run_micro_batch(executor, index, compute_gradients);
+  const Tensor not_a_number = stat(stats, offsetof(StepStats, checked_norm));
+  executor.fill_bytes(not_a_number, 0xff);
+  optimizer.run_muon(executor, not_a_number, clock);
+}
+
+void TrainingState::calibrate(Executor& executor) const {
+  const Fp8State& fp8 = weights.buffers.fp8;
+  run_micro_batch(executor, 0, calibrate_fp8);
+  executor.run(Fp8Rescale{optimizer.partition().stack(executor, fp8.amax), fp8.scales});
+}
+
+}  // namespace kiln

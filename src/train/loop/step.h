@@ -1,0 +1,84 @@
+#pragma once
+
+#include "model/transformer.h"
+#include "ops/outlier_check.h"
+#include "optim/optimizer.h"
+#include "train/task/batch_source.h"
+#include "train/task/objective.h"
+
+namespace kiln {
+
+struct StepSettings {
+  int64_t batch = 1;  ///< Rows in a micro-batch.
+  int64_t seq = 1;
+  int64_t micro_batches = 1;  ///< Of all ranks together, and at least one for each.
+  bool packed = false;        ///< Rows hold several sequences, so batches say where those begin.
+  float dropout = 0;
+  Recompute recompute = Recompute::kNone;
+  AdamWSettings adamw{};
+  std::optional<MuonSettings> muon{};  ///< For the blocks' matrices, in AdamW's place.
+  RateFactors rate_factors{};
+  OutlierLimits outliers{};
+  uint64_t seed = 0;
+  bool graph = true;
+  bool fp32_norms = true;  ///< See OptimizerSettings.
+  DType optimizer_state = DType::kF32;
+  TrainableFilter trains = all_trainable;
+  std::shared_ptr<const Objective> objective = mean_cross_entropy();
+
+  [[nodiscard]] int64_t rows() const { return batch * micro_batches; }
+  [[nodiscard]] int64_t tokens() const { return rows() * seq; }
+};
+
+/// What a step leaves for the host, besides its losses.
+struct StepStats {
+  float grad_norm, loss_z, norm_z;
+  float checked_norm;  ///< The norm again, or NaN if the step was skipped.
+};
+
+/// All that lives on the device from step to step, and the step itself.
+struct TrainingState {
+  /// Only allocates.
+  TrainingState(const Compute& compute, const Executor& executor, const Config& config,
+                const StepSettings& step_settings);
+
+  /// One whole step, on `input`.
+  void step(Executor& executor) const;
+  /// Hands the optimizer's weights to the model, on every rank.
+  void publish_weights(Executor& executor) const;
+  /// Runs each kind of op in a step, but changes no weight and involves no other rank.
+  void warm_up(Executor& executor) const;
+  /// Finds FP8's scales from each rank's first micro-batch.
+  void calibrate(Executor& executor) const;
+
+  [[nodiscard]] BatchShare batch_share() const {
+    return {settings.rows(),
+            settings.seq,
+            settings.seed,
+            {own_batches.first * settings.batch, own_batches.count * settings.batch}};
+  }
+
+  StepSettings settings;
+  StepClock clock;
+  Span own_batches;  ///< This rank's micro-batches.
+  Counts rank_tokens;
+  Optimizer optimizer;
+  Weights weights;
+  Tensor windows, window_count;  ///< The outlier check's recent losses and gradient norms.
+  Tensor stats;                  ///< A StepStats.
+  Tensor input;                  ///< The whole step's Batch, as planes.
+  Tensor losses;                 ///< (rows, seq)
+  Tensor own_losses;
+
+ private:
+  TrainingState(const Compute& compute, const Executor& executor, const ParameterTable& table,
+                StepSettings step_settings);
+
+  /// Runs `compute`, which is compute_gradients or calibrate_fp8, on one of this rank's
+  /// micro-batches.
+  template <class Function>
+  void run_micro_batch(Executor& executor, int64_t index, const Function& compute,
+                       const RegionListener& on_complete = {}) const;
+};
+
+}  // namespace kiln

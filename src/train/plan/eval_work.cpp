@@ -1,0 +1,75 @@
+#include "train/plan/eval_work.h"
+
+#include <algorithm>
+
+#include "infer/evaluate.h"
+#include "infer/generate.h"
+#include "infer/hellaswag.h"
+#include "infer/sampling_defaults.h"
+#include "system/progress_counter.h"
+
+namespace kiln {
+namespace {
+
+/// The opening of the validation text, or all of its first example that comes before the answer.
+std::vector<int32_t> sample_prompt(const Dataset& data) {
+  constexpr int64_t kPromptTokens = 8;
+  if (!data.examples) {
+    const TokenStream& text = data.validates() ? data.validation : data.train;
+    std::vector<int32_t> prompt(std::min(kPromptTokens, text.size()));
+    text.read(0, prompt);
+    return prompt;
+  }
+  const Examples& examples = data.validates() ? data.examples->validation : data.examples->train;
+  const std::span<const int32_t> ids = examples.ids_of(0);
+  const std::span<const uint8_t> scored = examples.scored_of(0);
+  const int64_t answer = std::ranges::find(scored, 1) - scored.begin();
+  return {ids.begin(),
+          ids.begin() + (answer > 1 ? answer : std::min(kPromptTokens, std::ssize(ids) - 1))};
+}
+
+}  // namespace
+
+TextSample write_sample(const RunPlan& plan, Executor& executor, const Weights& weights) {
+  const Dataset& data = plan.data;
+  const Tokenizer& tokenizer = data.tokenizer;
+  const SamplerSettings sampler = SamplingDefaults(tokenizer, 0.7F).resolve({});
+  const std::vector<int32_t> prompt = sample_prompt(data);
+  const Generation generation =
+      generate(executor, weights, prompt,
+               {.max_tokens = plan.sample_tokens,
+                .window = data.seq,
+                .vocab = std::min(tokenizer.vocab(), weights.config().vocab),
+                .sampling = sampler.sampling,
+                .draws = seeded_draws(plan.settings.seed),
+                .stop = data.examples ? tokenizer.stop_tokens() : std::vector<int32_t>(),
+                .min_p = sampler.min_p,
+                .repetition_penalty = sampler.repetition_penalty},
+               [](int64_t, auto) { note_progress(); });
+  if (executor.dry()) return {};
+  TextDecoder decoder(tokenizer);
+  TextSample result{decoder.push(prompt)};
+  result.text = result.prompt + decoder.push(generation.samples[0]);
+  result.text += decoder.finish();
+  return result;
+}
+
+EvalWork eval_work(const RunPlan& plan, const StepSettings& sizes) {
+  return [&plan, sizes](Executor& executor, const Weights& weights) {
+    const Dataset& data = plan.data;
+    if (data.validates()) {
+      std::ignore = data.examples ? evaluate(executor, weights, data.examples->validation,
+                                             sizes.batch, sizes.seq, plan.group)
+                                  : evaluate(executor, weights, data.validation, sizes.batch,
+                                             sizes.seq, plan.group, data.document_mask);
+    }
+    std::ignore = score_hellaswag(executor, weights, data.hellaswag, plan.group);
+    if (plan.sample_tokens > 0) std::ignore = write_sample(plan, executor, weights);
+  };
+}
+
+int64_t device_bytes(const RunPlan& plan, const StepSettings& sizes) {
+  return training_bytes(plan.compute, plan.model.config(), sizes, eval_work(plan, sizes));
+}
+
+}  // namespace kiln

@@ -1,0 +1,133 @@
+#include "train/plan/overview.h"
+
+#include <fmt/ranges.h>
+
+#include <numeric>
+
+#include "core/format_bytes.h"
+#include "train/plan/eval_work.h"
+#include "train/plan/fit_batch.h"
+
+namespace kiln {
+namespace {
+
+/// With --weights, a small source may be repeated far more often than the user expects.
+std::string epochs_by_source(const RunPlan& plan) {
+  const std::vector<double>& weights = plan.settings.weights;
+  const double tokens_per_weight = static_cast<double>(plan.schedule.steps) *
+                                   static_cast<double>(plan.step.tokens()) /
+                                   std::accumulate(weights.begin(), weights.end(), 0.0);
+  std::string line = "Epochs by source";
+  auto stream = plan.data.mixture.begin();
+  for (std::size_t i = 0; i < weights.size(); ++i) {
+    if (weights[i] == 0) continue;
+    line += fmt::format(
+        " | {} {:.3g}", plan.settings.data[i],
+        weights[i] * tokens_per_weight / static_cast<double>((stream++)->tokens.size()));
+  }
+  return line;
+}
+
+std::string describe_validation(const ExampleSets& examples) {
+  const int64_t count = examples.validation.size();
+  if (count == 0) return "there is no validation";
+  if (examples.validates_on_train) {
+    return fmt::format(
+        "all examples train, so validation scores {} of those; --val 0.1 would hold some out",
+        count);
+  }
+  std::string text = fmt::format("validation has {} examples", count);
+  if (!examples.held_out.empty()) {
+    text += fmt::format(", from {} records that are not trained on and that {} lists",
+                        examples.held_out.size(), kRunName);
+  }
+  if (examples.copies > 0)
+    text += fmt::format("; {} more are left out, as copies of training examples", examples.copies);
+  return text;
+}
+
+std::vector<std::string> trained_tokens(const RunPlan& plan) {
+  std::vector<std::string> names;
+  for (const int32_t& id : plan.model.config().lora.token_rows.ids())
+    names.push_back(plan.data.tokenizer.decode({&id, 1}));
+  return names;
+}
+
+double millions(int64_t count) { return static_cast<double>(count) / 1e6; }
+
+}  // namespace
+
+std::string overview_of(const RunPlan& plan) {
+  const Config& config = plan.model.config();
+  const std::optional<ExampleSets>& examples = plan.data.examples;
+  std::string text =
+      fmt::format("{:.4g}M parameters ({}) on {}, using {}\n",
+                  millions(config.without_lora().parameter_count()), to_string(config),
+                  plan.stored.facts.at("device"), format_bytes(device_bytes(plan, plan.step)));
+  if (config.lora) {
+    text += fmt::format("LoRA of rank {} with alpha {} trains {:.4g}M parameters\n",
+                        config.lora.rank, config.lora.alpha, millions(config.trainable_count()));
+  }
+  if (config.lora.token_rows) {
+    text += fmt::format("The model has yet to learn {}, so their rows train too\n",
+                        fmt::join(trained_tokens(plan), " "));
+  }
+  if (plan.starts_preset) {
+    text += fmt::format("The preset {} trains with {} at a rate of {:.3g}\n", plan.settings.model,
+                        plan.step.muon ? "Muon" : "AdamW", plan.schedule.peak);
+  }
+  if (examples) text += describe(examples->train.counts(), plan.step.seq) + "\n";
+  text += fmt::format("{} steps of {} × {} × {} tokens, ", plan.schedule.steps,
+                      plan.step.micro_batches, plan.step.batch, plan.step.seq);
+  text += examples
+              ? fmt::format(
+                    "for {:.3g} epochs of {} rows that are {:.1f}% full, at a rate of {:.3g}\n{}",
+                    static_cast<double>(plan.schedule.steps) /
+                        static_cast<double>(plan.steps_per_epoch),
+                    examples->rows, 100 * examples->fullness, plan.schedule.peak,
+                    describe_validation(*examples))
+              : fmt::format("over {} tokens of data", plan.data.train.size());
+  if (!examples && plan.data.validates_on_train)
+    text += "\n--val names the files of --data, so validation scores text that is trained on";
+  if (!plan.settings.weights.empty()) text += fmt::format("\n{}", epochs_by_source(plan));
+  if (const auto& resumed = plan.directory.resumed())
+    text += fmt::format("\nResuming from {}", resumed->folder.string());
+  return text;
+}
+
+Json overview_json(const RunPlan& plan) {
+  const Config& config = plan.model.config();
+  Json json{{"model", plan.settings.model},
+            {"parameters", config.without_lora().parameter_count()},
+            {"trainable", config.trainable_count()},
+            {"trained_tokens", trained_tokens(plan)},
+            {"steps", plan.schedule.steps},
+            {"steps_per_epoch", plan.steps_per_epoch},
+            {"micro_batches", plan.step.micro_batches},
+            {"batch", plan.step.batch},
+            {"seq", plan.step.seq},
+            {"recompute", kRecomputeNames.at(static_cast<std::size_t>(plan.step.recompute))},
+            {"lr", plan.schedule.peak},
+            {"warmup", plan.schedule.warmup},
+            {"memory_bytes", device_bytes(plan, plan.step)},
+            {"val_is_trained_on", plan.data.validates_on_train},
+            {"tokens", plan.data.train.size()}};
+  if (!plan.data.examples) return json;
+  const ExampleSets& examples = *plan.data.examples;
+  const ExampleCounts counts = examples.train.counts();
+  json.update(Json{{"tokens", counts.tokens},
+                   {"examples", counts.examples},
+                   {"val_examples", examples.validation.size()},
+                   {"val_copies", examples.copies},
+                   {"held_out", held_out_json(examples)},
+                   {"scored", counts.scored},
+                   {"with_stop", counts.with_stop},
+                   {"cut", counts.cut},
+                   {"dropped", counts.dropped},
+                   {"unused_fields", counts.fields.unused},
+                   {"rows", examples.rows},
+                   {"fullness", examples.fullness}});
+  return json;
+}
+
+}  // namespace kiln
