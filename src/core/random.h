@@ -35,7 +35,7 @@ class Random {
     return static_cast<double>(bits(index) >> 11U) * 0x1p-53;
   }
 
-  /// The same in 24 bits, since rounding the double could give 1.
+  /// A uniform number of 24 bits, since rounding the double could give 1.
   [[nodiscard]] float uniform_float(uint64_t index) const {
     return static_cast<float>(bits(index) >> 40U) * 0x1p-24F;
   }

@@ -27,10 +27,10 @@ struct ExampleCounts {
   int64_t examples = 0;
   int64_t tokens = 0;
   int64_t scored = 0;
-  int64_t cut = 0;        ///< Those that lost their end, because they were longer than a row.
-  int64_t with_stop = 0;  ///< Those in which a stop token is scored.
+  int64_t cut = 0;        ///< Examples that were longer than a row, and lost their end.
+  int64_t with_stop = 0;  ///< Examples in which a stop token is scored.
   int64_t longest = 0;    ///< The most positions that one takes, which is its tokens less one.
-  // The rest are not in the set.
+  // The counts below are of what is not in the set.
   int64_t dropped = 0;     ///< The cut would have left nothing scored.
   int64_t unanswered = 0;  ///< They had nothing to score, such as an empty answer.
   int64_t skipped = 0;     ///< Bad records.
@@ -70,7 +70,7 @@ struct Examples {
   /// Holds out `count` whole records from all over the set, always the same ones. Both parts keep
   /// their order, and `train` keeps the counts of what was left out.
   [[nodiscard]] ExampleSplit split(int64_t count) const;
-  /// The same, but a record stays in `train` if that has a copy of each of its examples.
+  /// As `split`, but a record stays in `train` if that has a copy of each of its examples.
   [[nodiscard]] ExampleSplit split_without_copies(int64_t count) const;
   /// The examples of which `other` has no copy.
   [[nodiscard]] Examples without(const Examples& other) const;

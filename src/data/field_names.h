@@ -26,7 +26,7 @@ inline const FieldNames variables{"chat_template_kwargs"};
 inline const FieldNames loss_marks{"weight",   "loss_weight", "sample_weight",  "loss_scale",
                                    "loss",     "loss_mask",   "step_loss_mask", "train",
                                    "training", "trainable",   "kto_tag"};
-/// The same, the other way round.
+/// Fields in which true marks what is not to be learned.
 inline const FieldNames skip_marks{"masked"};
 /// False or 0 marks a bad answer in some data sets, and is one of the classes in others.
 inline const FieldNames labels{"label", "reward", "correct", "is_correct", "desirable"};

@@ -31,7 +31,7 @@ class RecordFields {
 
   /// The fields of these names that have no role yet and are not ignored, in the order of `names`.
   [[nodiscard]] List present(const FieldNames& names);
-  /// Those of them that are filled.
+  /// The named fields that are filled.
   [[nodiscard]] List filled(const FieldNames& names);
   /// Rejects the first filled one: its "NAME" `problem`; --ignore-field NAME leaves it out.
   void refuse(const FieldNames& names, std::string_view problem);

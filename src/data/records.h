@@ -37,7 +37,7 @@ struct RecordBatch {
   std::string source;
   std::vector<RawRecord> records{};
   std::size_t bytes = 0;
-  std::vector<std::string> unread_columns{};  ///< Those of a table that the records lack.
+  std::vector<std::string> unread_columns{};  ///< A table's columns that the records lack.
 
   /// Calls `body` with each record. A record is bad if it cannot be parsed, or if `body` throws an
   /// InputError for it. That error goes to `on_bad` if there is one, and is thrown otherwise.

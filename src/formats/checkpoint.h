@@ -28,7 +28,7 @@ struct Checkpoint {
 
 /// Writes such a folder, or a PEFT one for LoRA, with the training state and checksums in it too.
 void write_checkpoint(const Checkpoint& checkpoint, const Tokenizer& tokenizer, const Path& folder);
-/// The same with no training state, and with further files.
+/// As `write_checkpoint`, with no training state and with further files.
 void write_model_copy(const WeightSource& weights, const AdapterBase& base,
                       const Tokenizer& tokenizer, const NamedTexts& files, const Path& folder);
 /// Makes a second folder with the model that `source` has, without its training state. The files

@@ -38,7 +38,7 @@ class ModelSource {
   /// unless one is attached, which must be of the same form.
   void train_adapter(const LoraConfig& lora);
 
-  /// Those of the attached adapter, if there is one.
+  /// The settings of the attached adapter, if there is one.
   [[nodiscard]] LoraConfig attached_lora() const {
     return adapter_ ? adapter_->config().lora : LoraConfig();
   }
@@ -51,7 +51,7 @@ class ModelSource {
   /// The seed matters only for a fresh model. A tensor that is not finite is rejected when it is
   /// read. An attached adapter is merged, unless it is to be trained.
   [[nodiscard]] WeightSource weights(uint64_t seed) const;
-  /// The same, with any adapter apart.
+  /// As `weights`, with any adapter apart.
   [[nodiscard]] WeightSource unmerged_weights(uint64_t seed) const;
   /// The tokenizer that was saved with the model, if any.
   [[nodiscard]] std::optional<Tokenizer> tokenizer() const;

@@ -35,7 +35,7 @@ class StoredAdapter {
   struct Table {
     std::string whole{};
     std::string a{}, b{};  ///< LoRA.
-    std::string rows{};    ///< Those of `tokens`.
+    std::string rows{};    ///< The trained rows of `tokens`.
     std::vector<int32_t> tokens{};
   };
 

@@ -154,7 +154,7 @@ void BatchGenerator::share_prefixes() {
 std::vector<std::pair<BatchGenerator::Sequence*, int64_t>> BatchGenerator::reading_order() {
   std::vector<std::pair<Sequence*, int64_t>> order;
   std::vector<Sequence*> readers;
-  // Those that are generating come first, so that no prompt holds them up.
+  // Sequences that are generating come first, so that no prompt holds them up.
   for (Sequence& sequence : running_) {
     if (sequence.awaited_pages > 0) continue;
     if (sequence.is_generating()) {

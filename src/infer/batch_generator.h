@@ -38,7 +38,7 @@ class BatchGenerator {
 
   /// It starts when there is room, and leaves when it has ended, for whatever reason.
   void add(std::shared_ptr<Completion> completion);
-  /// Those that run or wait.
+  /// The sequences that run or wait.
   [[nodiscard]] int64_t size() const { return std::ssize(running_) + std::ssize(waiting_); }
   /// A page that sequences share counts once.
   [[nodiscard]] int64_t pages_in_use() const { return pool_.pages_in_use(); }

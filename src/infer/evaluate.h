@@ -23,7 +23,7 @@ struct Evaluation {
                                   const distributed::ProcessGroup& group = {},
                                   const std::optional<DocumentMask>& mask = {});
 
-/// The same for the scored tokens of examples, which are packed into rows of `seq`.
+/// The loss on the scored tokens of examples, which are packed into rows of `seq`.
 [[nodiscard]] Evaluation evaluate(Executor& executor, const Weights& weights,
                                   const Examples& examples, int64_t batch, int64_t seq,
                                   const distributed::ProcessGroup& group = {});

@@ -19,7 +19,7 @@ struct SamplerSettings {
   /// Divides the positive logits of the tokens so far, the prompt's too, and multiplies the others.
   float repetition_penalty = 1;
   float presence_penalty = 0;   ///< Is taken off the logit of each token that has been generated.
-  float frequency_penalty = 0;  ///< The same, for each time that it has.
+  float frequency_penalty = 0;  ///< Is taken off for each time that the token has been generated.
   uint64_t seed = 0;
   int64_t sample = 0;  ///< Each number gives other draws from the same seed.
   /// Takes the seed's place. It is asked once for each token, in order, and may be asked for some

@@ -10,7 +10,7 @@
 namespace kiln {
 namespace {
 
-/// The next of 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on.
+/// Rounds up to a size that has a graph: 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on.
 int64_t graph_bucket(int64_t count) {
   const auto power = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(count)));
   return count <= power / 4 * 3 ? power / 4 * 3 : power;

@@ -14,8 +14,8 @@ inline constexpr int64_t kPageTokens = 32;
 /// The most that a generator's steps hold.
 struct StepSizes {
   int64_t sequences = 1;
-  int64_t step_tokens = 1;  ///< Those that one step reads.
-  int64_t step_logits = 1;  ///< Those of them whose logits go to the host.
+  int64_t step_tokens = 1;  ///< The tokens that one step reads.
+  int64_t step_logits = 1;  ///< The tokens of a step whose logits go to the host.
   int64_t longest = 1;      ///< The tokens of one sequence.
   int64_t pages = 1;
   /// The decoding steps that run before the host reads their tokens. At most `kPageTokens`.

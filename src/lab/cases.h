@@ -32,7 +32,7 @@ struct Case {
   std::function<Op(Executor&, const CaseShape&)> make;
 };
 
-/// Those that the files in lab/cases register, by kernel name.
+/// The cases that the files in lab/cases register, by kernel name.
 [[nodiscard]] const std::vector<Case>& all_cases();
 
 /// The cases of one kernel, or all for an empty name. An unknown name gets a list of the known

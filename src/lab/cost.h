@@ -18,7 +18,7 @@ struct Cost {
 struct Ceilings {
   double bytes_per_second = 0;      ///< Of a large copy, reads and writes counted.
   double flops_per_second = 0;      ///< Of a large matmul, in the working precision.
-  double fp8_flops_per_second = 0;  ///< The same in FP8, where the device has it.
+  double fp8_flops_per_second = 0;  ///< Of a large matmul in FP8, where the device has it.
 
   [[nodiscard]] double matmul_seconds(const Cost& cost) const {
     return cost.flops / (cost.in_fp8 ? fp8_flops_per_second : flops_per_second);

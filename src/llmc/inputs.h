@@ -26,7 +26,7 @@ class Inputs {
   Tokenizer tokenizer;
   std::vector<TokenStream> train_shards;
   std::vector<TokenStream>
-      val_shards;  ///< Those that hold a micro-batch for each rank, or else all.
+      val_shards;  ///< The shards that hold a micro-batch for each rank, or else all.
   std::vector<Question> hellaswag;
   int64_t steps = 0;
   StateLayout layout;

@@ -54,7 +54,7 @@ void compute_gradients(Executor& executor, const Weights& w, const Batch& batch,
 void calibrate_fp8(Executor& executor, const Weights& w, const Batch& batch, const Tensor& losses,
                    GradientSettings settings = {});
 
-// The rest keep nothing for a backward pass, and have no dropout.
+// The passes below keep nothing for a backward pass, and have no dropout.
 
 /// From the last block's result to the input of the head.
 [[nodiscard]] Normed final_norm(Ops& op, const Weights& w, const Residual& r);

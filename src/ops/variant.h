@@ -50,7 +50,7 @@ class Call {
 
 enum class Use : uint8_t {
   kAutomatic,   ///< Tried in order when the user names none.
-  kLastResort,  ///< Likewise, but it is much slower than the others, so taking it gets a notice.
+  kLastResort,  ///< As kAutomatic, but so slow that taking it gets a notice.
   kOnRequest,   ///< For comparison, or not deterministic.
 };
 

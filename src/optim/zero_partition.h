@@ -50,7 +50,7 @@ class ZeroPartition {
     Span whole;
     Counts counts;
     Span mine;  ///< This rank's part, in the flat buffer.
-    Span own;   ///< The same in the own layout.
+    Span own;   ///< This rank's part, in its own layout.
   };
 
   std::shared_ptr<Communicator> ranks_;

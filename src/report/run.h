@@ -20,9 +20,9 @@ struct Run {
   [[nodiscard]] std::vector<Point> points(const std::string& field) const {
     return metrics.contains(field) ? metrics.at(field) : std::vector<Point>();
   }
-  /// The same, with the tokens so far as x.
+  /// As `points`, with the tokens so far as x.
   [[nodiscard]] std::vector<Point> by_tokens(const std::string& field) const;
-  /// The same, with the time in steps so far as x, in units of so many seconds.
+  /// As `points`, with the time in steps so far as x, in units of so many seconds.
   [[nodiscard]] std::vector<Point> by_time(const std::string& field, double unit) const;
   [[nodiscard]] double seconds() const;
 

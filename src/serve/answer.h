@@ -7,7 +7,7 @@ namespace kiln::serve {
 /// Formats the answer to one request, as server-sent events or as one object.
 class Answer {
  public:
-  /// Both must outlive it.
+  /// The request and the model must outlive the answer.
   Answer(const ApiRequest& request, const ServedModel& model);
 
   /// Takes what a choice has gained. Returns the bytes to send now, which are none unless the

@@ -185,8 +185,8 @@ class FolderReader {
     return tokens;
   }
 
-  /// Those that a template or the data would spell. A pad token that the vocabulary lacks would
-  /// only make it larger than the model's.
+  /// Adds the tokens that a template or the data would spell. A pad token that the vocabulary lacks
+  /// would only make it larger than the model's.
   [[nodiscard]] std::vector<ParsedJson> tokens_that_text_may_have() const {
     std::vector<ParsedJson> tokens = named_tokens();
     std::erase_if(tokens, [&](const ParsedJson& token) {
@@ -214,7 +214,8 @@ class FolderReader {
     return true;
   }
 
-  /// Those of `added_tokens_decoder`, or else of added_tokens.json. Returns whether any was new.
+  /// Adds the tokens of `added_tokens_decoder`, or else of added_tokens.json. Returns whether any
+  /// was new.
   bool add_listed_tokens() {
     std::map<int64_t, ParsedJson> entries;
     for (const auto& item : field_of(config_, "added_tokens_decoder").items()) {

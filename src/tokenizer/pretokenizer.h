@@ -68,8 +68,8 @@ using CutFilter = std::function<bool(std::string_view before, std::string_view a
 [[nodiscard]] std::size_t last_word_end(std::string_view text, std::size_t from,
                                         const CutFilter& allows);
 
-/// The same with no filter, or with `only_at_spaces` only before white space. It knows nothing of
-/// a tokenizer's normalizer or added tokens, as BpeEncoder::last_cut does.
+/// As `last_word_end` with no filter, or with `only_at_spaces` only before white space. It knows
+/// nothing of a tokenizer's normalizer or added tokens, as BpeEncoder::last_cut does.
 [[nodiscard]] std::size_t last_word_boundary(std::string_view text, std::size_t from,
                                              bool only_at_spaces);
 

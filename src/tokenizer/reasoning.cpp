@@ -9,7 +9,7 @@
 namespace kiln {
 namespace {
 
-/// Those of Qwen, DeepSeek and most others; of Gemma 4; and of Mistral.
+/// The marks of Qwen, DeepSeek and most others; of Gemma 4; and of Mistral.
 constexpr std::array kReasoningMarks{ReasoningMarks{"<think>", "</think>", "\n", "\n\n"},
                                      ReasoningMarks{"<|channel>thought", "<channel|>", "\n", ""},
                                      ReasoningMarks{"[THINK]", "[/THINK]", "", ""}};

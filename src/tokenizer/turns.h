@@ -52,7 +52,7 @@ class TurnReader {
   std::vector<std::size_t> numbers_;  ///< Of the messages that are still to come, the next last.
   std::vector<Outline> outlines_;
   std::size_t rendered_ = 0;  ///< How many turns have been found by rendering.
-  // The rest describe the latest turn.
+  // The members below describe the latest turn.
   std::size_t done_ = 0;  ///< Its message's number.
   std::string text_;      ///< Its prompt and its answer.
   std::size_t stop_bytes_ = 0;

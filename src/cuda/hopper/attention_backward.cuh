@@ -41,7 +41,7 @@ struct BackwardProblem {
   CUtensorMap qkv, dy, dqkv_slabs, dqkv_tiles;
   QueryStats* stats;  ///< (batch, heads, tiles)
   float* dq;          ///< A part for each 64 channels of each of those.
-  int* parts_added;   ///< Likewise.
+  int* parts_added;   ///< A count for each part of `dq`.
   int* query_ends;    ///< For each key of the padded rows, the first later query not to see it.
   PartialSums dbias;  ///< A row for each (batch, tile), or no data if it is not wanted here.
   Sizes sizes;

@@ -121,7 +121,7 @@ __device__ void multiply(float (&d)[N], const Slab& a, uint32_t tile, bool add) 
   }
 }
 
-/// The same for two tiles in shared memory.
+/// Multiplies two tiles that are both in shared memory.
 template <Inner Layout, int N>
 __device__ void multiply(float (&d)[N], uint32_t a, uint32_t b, bool add) {
 #pragma unroll

@@ -108,7 +108,7 @@ __device__ void matmul(float (&d)[N], const uint32_t* a, uint64_t b, bool add) {
   }
 }
 
-/// The same with both operands in shared memory, where they lie alike.
+/// A matmul with both operands in shared memory, where they lie alike.
 template <Inner Layout, int N>
 __device__ void matmul_shared(float (&d)[N], uint64_t a, uint64_t b, bool add) {
   if constexpr (N == 32) {

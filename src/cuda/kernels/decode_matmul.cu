@@ -40,12 +40,12 @@ struct Problem {
   int rows, packs;  ///< A row of x has so many packs.
   int outputs;
   int share;          ///< The outputs of a block.
-  int round_outputs;  ///< Those of them that are finished together.
+  int round_outputs;  ///< The outputs that are finished together.
   int tile_stages;
   bool gelu;
   bool gated;  ///< Then outputs are counted with each gate followed by its value.
   NormSettings norm;
-  int row_warps;  ///< Those that read a row for the norm.
+  int row_warps;  ///< The warps that read a row for the norm.
 
   [[nodiscard]] __device__ int weight_row(int output) const {
     return gated ? output / 2 + output % 2 * (outputs / 2) : output;

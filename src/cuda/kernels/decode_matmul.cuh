@@ -40,7 +40,7 @@ __device__ inline Bf16Pack normalised(const Bf16Pack& x, float2 moments, const N
   return Bf16Pack::of(y);
 }
 
-/// The same, given the moments of each of the row's warps.
+/// Normalises a pack, given the moments of each of the row's warps.
 template <int Warps>
 __device__ Bf16Pack normalised(const Bf16Pack& x, const float2* of_warp, const NormSettings& norm,
                                const NormPack& weight, const NormPack& bias) {

@@ -212,7 +212,8 @@ __global__ void per_channel_kernel(Scatter s, const T* dy) {
   }
 }
 
-/// These two add one row at a time. A bf16 sum would stop growing, so they need fp32 gradients.
+/// The two variants below add one row at a time. A bf16 sum would stop growing, so they need fp32
+/// gradients.
 template <bool Atomic>
 bool backward_scatter(Launch& launch, const EmbeddingBackward& op) {
   if (op.dwte.dtype() != DType::kF32) return false;

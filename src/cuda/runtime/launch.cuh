@@ -42,8 +42,8 @@ __device__ inline void release_next_kernel() {
 #endif
 }
 
-/// The same, if this kernel is as small as in decoding, where the next one fetches weights
-/// meanwhile.
+/// Releases the next kernel if this one is as small as in decoding, where the next one fetches
+/// weights meanwhile.
 __device__ inline void release_next_kernel_if_small() {
   if (gridDim.x <= 256) release_next_kernel();
 }

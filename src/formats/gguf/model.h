@@ -11,7 +11,7 @@ namespace kiln::gguf {
 /// family, the context is cut to the window, with a notice.
 [[nodiscard]] Config exported_config(const Config& config);
 
-/// Both take a config that `exported_config` has accepted.
+/// The functions below take a config that `exported_config` has accepted.
 [[nodiscard]] Metadata metadata_of(const Config& config, Dtype dtype);
 [[nodiscard]] std::vector<TensorToWrite> tensors_of(const WeightSource& weights, Dtype dtype);
 

@@ -6,7 +6,7 @@
 namespace kiln::lab {
 namespace {
 
-/// Those of one chunk of the head.
+/// The rows of one chunk of the head.
 int64_t rows_of(const Maker& m) { return head_chunk_rows(m.s.batch * m.s.seq, m.padded_vocab()); }
 
 /// The last is not scored, if there are several.

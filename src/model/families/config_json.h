@@ -12,7 +12,7 @@ namespace kiln {
 /// Sets all fields of a config.json that describe the model's arithmetic.
 void write_config_json(const Config& config, Json& json);
 
-// The rest are for the families' own files.
+// The functions below are for the families' own files.
 
 /// The values that Transformers takes for absent fields.
 struct UsualSizes {

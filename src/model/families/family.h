@@ -21,7 +21,7 @@ struct BlockStyle {
   QkNormKind qk_norm = QkNormKind::kNone;
   bool fused_qkv = false;
   bool fused_gate_up = false;
-  // The rest are the defaults of Config's members of the same names.
+  // The members below are the defaults of Config's members of the same names.
   bool qkv_bias = false;
   bool proj_bias = false;
   bool mlp_bias = false;
@@ -70,7 +70,7 @@ struct Family {
   void (*write)(const Config& config, nlohmann::ordered_json& json);
   HfLayout hf;
   GgufLayout gguf;
-  std::span<const TensorName> names{};  ///< Those that differ from Llama's.
+  std::span<const TensorName> names{};  ///< The names that differ from Llama's.
 
   [[nodiscard]] TensorName name_of(std::string_view part) const;
 };

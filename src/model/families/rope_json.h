@@ -14,7 +14,7 @@ namespace kiln {
 /// in the `model`'s own fields instead.
 [[nodiscard]] RopeConfig read_rope(const ConfigFields& model, const ConfigFields& parameters,
                                    int64_t context, double usual_theta);
-/// The same for a model whose layers all have the same RoPE, on their whole heads.
+/// Reads RoPE for a model whose layers all have the same RoPE, on their whole heads.
 [[nodiscard]] RopeConfig read_rope(const ConfigFields& model, int64_t context,
                                    double usual_theta = RopeConfig().theta);
 

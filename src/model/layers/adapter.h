@@ -10,7 +10,7 @@ namespace kiln {
 /// layer has its own A and B, and these are stacked.
 struct Adapter {
   Param a{}, b{};
-  BlockRows outputs{};  ///< Those of each adapted part.
+  BlockRows outputs{};  ///< The outputs of each adapted part.
   float scale = 1;
   float dropout = 0;
   int64_t dropout_site = 0;

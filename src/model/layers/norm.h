@@ -36,7 +36,7 @@ struct BranchSource {
 /// Adds the branch to the stream, and normalises the sum. When decoding, both wait for the matmul
 /// that takes the result.
 [[nodiscard]] Normed add_norm(Ops& op, const Residual& r, const Norm& w);
-/// The same for a result that no matmul takes as it is, so `y.plain` is always set.
+/// As `add_norm`, for a result that no matmul takes as it is, so `y.plain` is always set.
 [[nodiscard]] Normed add_norm_now(Ops& op, const Residual& r, const Norm& w);
 
 /// `d.skip` is the residual stream's gradient and `d.branch` that of `saved.y`. Returns the

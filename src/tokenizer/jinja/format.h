@@ -8,7 +8,7 @@ namespace kiln::jinja {
 
 /// Appends Python's `str(value)`, which is empty for an undefined value.
 void print(const Value& value, Text& out);
-/// The same as a string.
+/// Returns what `print` would write, as a string.
 [[nodiscard]] Value to_string(const Value& value);
 
 /// The arguments of Python's `json.dumps`.

@@ -17,12 +17,12 @@ struct Node {  // NOLINT(misc-no-recursion): the parser limits the depth.
     kSlice,        ///< The object, start, stop and step.
     kCall,         ///< The function, and its arguments.
     kFilter,       ///< The value, and the arguments.
-    kTest,         ///< The same.
+    kTest,         ///< The value, and the arguments.
     kKeyword,      ///< The value of a named argument, or a parameter's default.
     kNot,          ///< The operand.
     kAnd,          ///< Left and right.
-    kOr,           ///< The same.
-    kOperator,     ///< The same.
+    kOr,           ///< Left and right.
+    kOperator,     ///< Left and right.
     kConditional,  ///< The value, the condition, and the alternative.
     kBlock,        ///< Statements. As an expression, it is the text that they write.
     kIf,           ///< Conditions and their blocks in turn.

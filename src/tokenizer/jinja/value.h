@@ -67,7 +67,7 @@ class Value {
 
   /// A dict's or a namespace's entry. It is null if there is none.
   [[nodiscard]] const Value* find(const Value& key) const;
-  /// The same by name, or an undefined value.
+  /// The item with this name, or an undefined value.
   [[nodiscard]] Value operator[](std::string_view key) const;
   /// Sets a namespace's entry, for all of its copies.
   void assign(const Value& key, const Value& item) const;

@@ -12,7 +12,7 @@ namespace kiln {
 /// Says which checkpoints are kept, besides those at which the run was once finished.
 struct Retention {
   int64_t last = 0;   ///< The number of recent ones, or 0 to keep all.
-  int64_t every = 0;  ///< Those at multiples of this step are kept too, unless it is 0.
+  int64_t every = 0;  ///< Checkpoints at multiples of this step are kept too, unless it is 0.
 };
 
 /// Whether the run has a checkpoint that kiln wrote, whole or damaged.

@@ -26,7 +26,7 @@ struct Work {
     return settings;
   }
 
-  /// Those that give each rank work, and the same amount if any does. In rising order.
+  /// The batches that give each rank work, and the same amount if any does. In rising order.
   [[nodiscard]] std::vector<int64_t> batches_up_to(int64_t limit) const {
     const int64_t divided = rows % ranks == 0 ? rows / ranks : rows;
     std::vector<int64_t> batches;
