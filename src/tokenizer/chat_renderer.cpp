@@ -196,9 +196,19 @@ void ChatRenderer::check_complete(const Chat& chat, const jinja::Text& text) con
     const bool has_text = !jinja::stripped(message.content.value_or(""), true, false).empty() ||
                           (result.is(Kind::kDict) && result.is_true());
     // Templates drop earlier turns' reasoning on purpose, and that may be all that a turn has.
-    if (has_text && has_content[number] == 0 && message.role != "assistant")
-      refuse_to_leave_out(fmt::format("message {}, the {}'s", number, message.role));
+    if (!has_text || has_content[number] != 0 || message.role == "assistant") continue;
+    // SmolLM3's takes a system prompt of "/no_think" for a switch, and prints none of it.
+    if (number == 1 && message.role == "system" && writes_system_prompt(chat)) continue;
+    refuse_to_leave_out(fmt::format("message {}, the {}'s", number, message.role));
   }
+}
+
+bool ChatRenderer::writes_system_prompt(const Chat& chat) const {
+  std::vector<Message> messages(chat.messages.begin(), chat.messages.end());
+  messages.front().content = "Be brief.";
+  return std::ranges::any_of(render(chat.with(messages), false).origins, [](jinja::Origin origin) {
+    return part_of(origin) == MessagePart::kContent && message_of(origin) == 1;
+  });
 }
 
 }  // namespace kiln

@@ -54,6 +54,8 @@ class ChatRenderer {
   [[nodiscard]] const Parsed& template_for(const jinja::Value& tools) const;
   [[nodiscard]] jinja::Text run(const Chat& chat, std::vector<jinja::Value> messages,
                                 bool add_generation_prompt) const;
+  /// Whether the template would print ordinary text in the place of the chat's first message.
+  [[nodiscard]] bool writes_system_prompt(const Chat& chat) const;
 
   std::string name_;
   std::tm date_;

@@ -177,3 +177,13 @@ def test_refuses_what_it_cannot_be_sure_of(kiln, tmp_path, turn, prompt, given, 
     source += f"{{{{ '{prompt}' if add_generation_prompt }}}}"
     folder = write_tokenizer(tmp_path / "model", "gpt2", source)
     assert reason in answers(kiln, tmp_path, folder, [given])["chats"][0]["error"]
+
+
+def test_a_system_prompt_may_be_only_a_switch_for_the_template(kiln, tmp_path):
+    source = "{{ 'Quick. ' if '/no_think' in messages[0].content }}{% for m in messages %}"
+    source += "{{ m.role ~ ': ' ~ m.content.replace('/no_think', '') ~ '</s>' }}{% endfor %}"
+    source += "{{ 'assistant: ' if add_generation_prompt }}"
+    folder = write_tokenizer(tmp_path / "model", "gpt2", source)
+    given = chat("Hi", "Hello", system="/no_think")
+    [answer] = answers(kiln, tmp_path, folder, [given])["chats"]
+    assert answer["text"] == "Quick. system: </s>user: Hi</s>assistant: Hello</s>"
