@@ -21,6 +21,7 @@ EXPRESSIONS = r"""
 s[1], s[-3], s[99], s[2:5], s[::-1], s[-99:99:3], n[::-2], n[1:], n[:-1], n[5:0:-1], n.0, m.0.k.x
 d, d.b, d['items'], d.nothing, d.get('z'), d.get('z', 4), d.keys() | list, d.items() | first
 d.items is mapping, d.values() | list | length, none.x is defined, {'a': {'b': 1}}, dict(d, b=2).b
+dict(d, **{s: 1}), dict(a=1, **{'b': 2}), s.split(**{'sep': 'l'}), n | join(**{'d': '-'})
 s.strip(), s.lstrip(' H'), s.rstrip('\n'), s.split(), s.split('l'), s.split(None, 1), s.find('w')
 s.upper(), s.lower(), s.title(), 'aB'.capitalize(), s.replace('l', 'L', 2), s.count('l'), "it's"
 s.startswith((' H', 'x')), s.endswith('d'), '-'.join(['a', 'b']), ''.split(','), s | length
@@ -58,6 +59,7 @@ REFUSED = {
     "{% if 1 %}\n\n{{ s | wordwrap }}{% endif %}": 'line 3: kiln cannot run the filter "wordwrap"',
     "{{ n.append(1) }}": 'cannot call the undefined "append"',
     "{{ 0 < (1 < 2 < 3) < 3 }}": "nested chains of comparisons",
+    "{{ dict(**n) }}": "** needs a dict",
     "{{ s | safe + '<' }}": "marked safe",
     "\n{% for a in n %}\n": "line 2: this block has no endfor",
     "{% break %}": "{% break %}",

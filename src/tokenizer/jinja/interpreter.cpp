@@ -217,10 +217,23 @@ class Interpreter {
     }
   }
 
+  static void add_keywords(const Value& dict, Arguments& args) {
+    if (!dict.is(Kind::kDict)) reject("** needs a dict, and has {}", dict.described());
+    for (const Value& key : dict.keys()) {
+      if (!key.is(Kind::kString)) reject("** needs strings as keys, and has {}", key.described());
+      args.keywords.push_back(key);
+    }
+    args.values.insert(args.values.end(), dict.items().begin(), dict.items().end());
+  }
+
   Arguments arguments_of(const Node& node, const Scope& scope) {
     Arguments args;
     for (std::size_t i = 1; i < node.children.size(); ++i) {
       const Node& argument = node.children[i];
+      if (argument.type == Type::kKeywords) {
+        add_keywords(evaluate(argument.children[0], scope), args);
+        continue;
+      }
       const bool is_named = argument.type == Type::kKeyword;
       if (is_named) args.keywords.push_back(argument.value);
       (is_named ? args.values : args.positional).push_back(evaluate(argument, scope));

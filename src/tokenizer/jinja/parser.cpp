@@ -328,7 +328,11 @@ class Parser {
 
   void arguments(Node& call) {
     for (bool is_first = true; continues(")", is_first); is_first = false) {
-      if (sees({"*", "**"})) refuse("kiln cannot run * or ** before an argument");
+      if (sees({"*"})) refuse("kiln cannot run * before an argument");
+      if (accept("**")) {
+        adopt(call, above(expression(), Type::kKeywords));
+        continue;
+      }
       if (!sees({"="}, 1)) {
         adopt(call, expression());
         continue;

@@ -19,6 +19,7 @@ struct Node {  // NOLINT(misc-no-recursion): the parser limits the depth.
     kFilter,       ///< The value, and the arguments.
     kTest,         ///< The value, and the arguments.
     kKeyword,      ///< The value of a named argument, or a parameter's default.
+    kKeywords,     ///< The dict after `**` in a call.
     kNot,          ///< The operand.
     kAnd,          ///< Left and right.
     kOr,           ///< Left and right.
