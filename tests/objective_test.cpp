@@ -44,7 +44,7 @@ class Objectives : public TargetTest {
   };
 
   /// One step on two rows, which are two micro-batches, with a weight for each row's tokens.
-  Step step_with(
+  static Step step_with(
       float first, float second,
       const std::shared_ptr<const Objective>& objective = std::make_shared<SignedSum>()) {
     Batch batch = random_batch(kSmall, 2, 64);

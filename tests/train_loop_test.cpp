@@ -19,15 +19,19 @@ const Config kTiny{.layers = 1, .heads = 1, .channels = 64, .context = 16, .voca
 constexpr int64_t kOutlierStep = 140;
 
 /// Rows use only two token ids, except at `kOutlierStep`, where they use all and the loss jumps.
-class TestCallbacks : public BatchSource, public TrainCallbacks {
- public:
-  void train(Engine& engine, const LoopConfig& config, const distributed::ProcessGroup& group = {},
-             const StopCheck& should_stop = {}) {
-    train_loop(engine, *this, *this, config, group, should_stop);
-  }
+struct TestBatches : BatchSource {
   Batch batch(int64_t step) override {
     return Batch::of_rows(lab::random_tokens({2, 4, 16}, step == kOutlierStep ? kTiny.vocab : 2,
                                              Random(step, Purpose::kLab)));
+  }
+};
+
+class TestCallbacks : public TrainCallbacks {
+ public:
+  void train(Engine& engine, const LoopConfig& config, const distributed::ProcessGroup& group = {},
+             const StopCheck& should_stop = {}) {
+    TestBatches batches;
+    train_loop(engine, batches, *this, config, group, should_stop);
   }
   void report(const StepResult& result) override {
     results.push_back(result);
@@ -142,18 +146,19 @@ TEST_P(TrainLoop, ASignalSavesAllThatWasReported) {
 }
 
 TEST_P(TrainLoop, BadDataIsUnreadAndTheStepsBeforeItAreSaved) {
-  struct BadAtStep3 : TestCallbacks {
+  struct BadAtStep3 : TestBatches {
     Batch batch(int64_t step) override {
       if (++position > 3) throw InputError("planted");
-      return TestCallbacks::batch(step);
+      return TestBatches::batch(step);
     }
     void take_back() override { --position; }
     int64_t position = 0;
-  } callbacks;
+  } batches;
+  TestCallbacks callbacks;
   std::vector<int64_t> saved;
-  callbacks.write = [&](const Snapshot& snapshot) { saved = {snapshot.steps, callbacks.position}; };
+  callbacks.write = [&](const Snapshot& snapshot) { saved = {snapshot.steps, batches.position}; };
   Engine engine(compute(), noisy_weights(kTiny), settings());
-  expect_rejected([&] { callbacks.train(engine, loop(100)); }, {"planted"});
+  expect_rejected([&] { train_loop(engine, batches, callbacks, loop(100)); }, {"planted"});
   EXPECT_THAT(saved, ElementsAre(3, 3));
 }
 

@@ -19,7 +19,11 @@ kiln::TrainSettings typed_settings(const TrainSettings& typed) {
   };
   const auto take = [&]<class T>(const char* name, T& member, const auto& value) {
     if (!value) return;
-    member = static_cast<T>(*value);
+    if constexpr (std::is_assignable_v<T&, decltype(value)>) {
+      member = value;
+    } else {
+      member = static_cast<T>(*value);
+    }
     all.given.insert(name);
   };
   take_any("--model", all.model, typed.model);

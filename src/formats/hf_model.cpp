@@ -31,8 +31,8 @@ std::vector<Path> weight_files(const Path& folder) {
 /// A folder's tensors, each checked against its config.
 class StoredModel {
  public:
-  StoredModel(const Path& folder, const Config& config)
-      : folder_(folder), config_(config), reader_(weight_files(folder)) {
+  StoredModel(const Path& folder, Config config)
+      : folder_(folder), config_(std::move(config)), reader_(weight_files(folder)) {
     for (const std::string& name : reader_.names()) {
       if (const auto [other, is_new] = unused_.emplace(unwrapped_name(name), name); !is_new)
         reject("{}: {} and {} name the same tensor", folder_, other->second, name);

@@ -22,8 +22,8 @@ bool is_adapter_folder(const Path& folder) {
   return std::filesystem::exists(folder / kAdapterConfigName);
 }
 
-StoredAdapter::StoredAdapter(const Path& folder, const Config& base)
-    : folder_(folder), reader_({weights_in(folder)}), config_(base) {
+StoredAdapter::StoredAdapter(const Path& folder, Config base)
+    : folder_(folder), reader_({weights_in(folder)}), config_(std::move(base)) {
   const PeftConfig file = read_peft_config(folder / kAdapterConfigName);
   config_.lora = file.lora;
   Names unused;  // By their unwrapped names.

@@ -13,7 +13,7 @@ inline constexpr const char* kAdapterWeightsName = "adapter_model.safetensors";
 /// The tensors in a PEFT folder, each checked against the base's config.
 class StoredAdapter {
  public:
-  StoredAdapter(const Path& folder, const Config& base);
+  StoredAdapter(const Path& folder, Config base);
 
   [[nodiscard]] const Path& folder() const { return folder_; }
   /// The base with these adapters. Stored embeddings may give it other tokens, or a head of its

@@ -163,8 +163,8 @@ int64_t Layout::region_of(const Parameter& parameter) {
   return parameter.role == Role::kHead ? kHead : kVectors;
 }
 
-ParameterTable::ParameterTable(const Config& model_config, const TrainableFilter& trains)
-    : config(model_config), parameters(ParameterList(config).list()) {
+ParameterTable::ParameterTable(Config model_config, const TrainableFilter& trains)
+    : config(std::move(model_config)), parameters(ParameterList(config).list()) {
   for (Parameter& parameter : parameters) {
     const bool may_train = !config.lora || parameter.is_adapter() || parameter.is_token_rows ||
                            (config.lora.trains_embeddings && parameter.is_vocabulary());

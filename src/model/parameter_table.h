@@ -86,8 +86,7 @@ inline bool all_frozen(const Parameter& /*parameter*/) { return false; }
 /// groups, the ranks' shares, FP8's scales and the files all follow from it.
 struct ParameterTable {
   ParameterTable() = default;
-  explicit ParameterTable(const Config& model_config,
-                          const TrainableFilter& trains = all_trainable);
+  explicit ParameterTable(Config model_config, const TrainableFilter& trains = all_trainable);
 
   [[nodiscard]] const Layout& layout_of(const Parameter& parameter) const {
     return parameter.trainable ? trainable : frozen;

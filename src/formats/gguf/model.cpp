@@ -172,7 +172,8 @@ std::vector<TensorToWrite> tensors_of(const WeightSource& weights, Dtype dtype) 
   std::vector<TensorToWrite> tensors;
   const auto add_divisors = [&](const char* name) {
     const Tensor divisors = rope_divisors(config);
-    tensors.push_back({name, divisors.shape(), Dtype::kF32, [divisors] { return divisors; }});
+    tensors.push_back(
+        {name, divisors.shape(), Dtype::kF32, [divisors] { return Tensor(divisors); }});
   };
   if (config.rope.scaling == RopeScaling::kLlama3) add_divisors(kRopeDivisors);
   // The file's context is the original one, so the divisors for a longer one are never used.
