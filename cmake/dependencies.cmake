@@ -116,7 +116,8 @@ if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION)  # CMake learned nvcc's flag in 3.2
 endif()
 message(STATUS "kiln: CUDA ${CUDAToolkit_VERSION} is on, for ${CMAKE_CUDA_ARCHITECTURES}")
 
-set(toolkit_folders ${CUDAToolkit_BIN_DIR}/.. ${CUDAToolkit_INCLUDE_DIRS} ${CUDAToolkit_LIBRARY_DIR})
+# A fetched toolkit has cuDNN at its root, and its compiler further down. A named compiler gives no root.
+set(toolkit_folders ${CUDAToolkit_ROOT} ${CUDAToolkit_BIN_DIR}/.. ${CUDAToolkit_INCLUDE_DIRS} ${CUDAToolkit_LIBRARY_DIR})
 set(KILN_HAS_CUDNN OFF)
 if(KILN_CUDNN)
   find_path(CUDNN_INCLUDE_DIR cudnn.h HINTS ${toolkit_folders} PATH_SUFFIXES include)
