@@ -60,7 +60,7 @@ if(KILN_KERNEL_FLAGS)
   set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS "${KILN_KERNEL_FLAGS}")
 endif()
 # GCC reports a branch of toml++'s formatter that it has inlined, and that is never taken.
-set_source_files_properties(src/train/config_file.cpp PROPERTIES COMPILE_OPTIONS -Wno-array-bounds)
+set_source_files_properties(src/settings/config_file.cpp PROPERTIES COMPILE_OPTIONS -Wno-array-bounds)
 kiln_unity_build(kiln)
 
 include(cmake/modules.cmake)
