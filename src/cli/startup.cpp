@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <span>
 #include <string_view>
 #include <vector>
 
