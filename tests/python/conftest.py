@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import subprocess
 from pathlib import Path
 
@@ -12,6 +13,9 @@ GPT2 = "openai-community/gpt2"
 # the environment as it was, and must see to that on its own.
 AS_GIVEN = dict(os.environ)
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+# A shell's background job ignores SIGINT, and kiln would inherit that and outlast a test's Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 LIST_FLAGS = {"--data", "--val", "--weights", "--kernel", "--stop", "--lora-targets", "--variant"}
