@@ -161,7 +161,7 @@ class Modules {
     adapter.dropout_site = kFirstSite + parameter.index;
   }
 
-  /// A further part extend_views the view that starts at the module's first.
+  /// A further part extends the view that starts at the module's first.
   static void extend_view(const Weights& weights, const Parameter& parameter, Param& whole) {
     const int64_t rows_before = whole.value ? whole.value.shape()[0] : 0;
     Parameter start = parameter;

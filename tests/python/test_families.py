@@ -140,6 +140,7 @@ def test_a_bare_config_gives_fresh_weights(kiln, tmp_path):
 
 OLD_LLAMA3 = {key: value for key, value in LLAMA3.items() if key != "rope_theta"}
 OLD_YARN = {key: value for key, value in YARN.items() if key != "rope_theta"}
+NO_LAYER_TYPES = {"layer_types": None, "rope_parameters": None}
 GPT2 = oracle.gpt2_config(2, 2, 32, 128, 331)
 
 
@@ -180,6 +181,10 @@ def test_defaults_aliases_and_older_spellings(kiln, shard, tmp_path, config, dro
         ({"layer_types": ["sliding_attention", "full_attention"]}, "layer_types"),
         ({"quantization_config": {"load_in_4bit": True}}, "quantization_config"),
         ({"auto_map": {"AutoModel": "mine.Model"}}, "auto_map"),
+        (
+            {"model_type": "olmo3", "rope_scaling": {"full_attention": YARN}} | NO_LAYER_TYPES,
+            "rope_scaling",
+        ),
         ({"is_causal": False}, "is_causal"),
         ({"rms_norm_eps": "1e-5"}, "rms_norm_eps"),
     ],

@@ -14,7 +14,10 @@ void read_ropes(const ConfigFields& f, Config& c) {
   const ConfigFields both = f.object("rope_parameters");
   // Up to Transformers 4, `rope_scaling` is for the layers with no window.
   ParsedJson full = both.object("full_attention").json();
-  if (!f.object("rope_scaling").has("full_attention")) full.update(f.object("rope_scaling").json());
+  const ConfigFields older = f.object("rope_scaling");
+  if (older.has("full_attention") || older.has("sliding_attention"))
+    f.refuse("rope_scaling", "and a set for each type of layer belongs in rope_parameters");
+  full.update(older.json());
   if (!both.json().empty() && !both.has("full_attention") && !both.has("sliding_attention"))
     f.refuse("rope_parameters", "expected a set for each type of layer");
   c.rope = read_rope(f, {full, f.source()}, c.context, kTheta);
