@@ -68,7 +68,9 @@ TEST_P(Training, ReplayEqualsEagerOverFiftyStepsWithDropoutAndAccumulation) {
                                         {kQwen3, 0.1F},
                                         {kGranite, 0.1F},
                                         {kOlmo3, 0.0F},
-                                        {kOlmo3, 0.1F}}) {
+                                        {kOlmo3, 0.1F},
+                                        {kQwen35, 0.0F},
+                                        {kGemma4, 0.1F}}) {
     StepSettings settings{.batch = 2, .seq = 64, .micro_batches = 3, .dropout = dropout};
     const Outcome replayed = train(compute(), settings, 50, config);
     settings.graph = false;
@@ -82,7 +84,9 @@ TEST_P(Training, RecomputingAndTheSideStreamChangeNoBit) {
                                         {kQwen3, 0.1F},
                                         {kGranite, 0.1F},
                                         {kOlmo3, 0.0F},
-                                        {kOlmo3, 0.1F}}) {
+                                        {kOlmo3, 0.1F},
+                                        {kQwen35, 0.0F},
+                                        {kGemma4, 0.1F}}) {
     StepSettings settings{.batch = 2, .seq = 64, .micro_batches = 3, .dropout = dropout};
     const Outcome plain = train(compute(), settings, 2, config);
     Compute one_stream = compute();
@@ -252,7 +256,9 @@ TEST_P(Fp8AndMuon, ReplayingAndRecomputingChangeNoBit) {
                                         {kQwen3, 0.1F},
                                         {kGranite, 0.1F},
                                         {kOlmo3, 0.0F},
-                                        {kOlmo3, 0.1F}}) {
+                                        {kOlmo3, 0.1F},
+                                        {kQwen35, 0.0F},
+                                        {kGemma4, 0.1F}}) {
     StepSettings settings{
         .batch = 2, .seq = 64, .micro_batches = 2, .dropout = dropout, .muon = MuonSettings{}};
     const Outcome replayed = train(in_fp8(), settings, 3, config);

@@ -117,7 +117,8 @@ TEST_P(Fp8, EachGradientOfTheFirstStepIsThatOfTheQuantisedReference) {
                                     {kQwen3, 64},
                                     {kGranite, 64},
                                     {kOlmo3, 64},
-                                    {kPhi3, 64}}) {
+                                    {kPhi3, 64},
+                                    {kQwen35, 64}}) {
     // GPT-2 has channels that are hundreds of times the rest. These are beyond E4M3 unless scaled.
     const HostWeights weights = noisy_weights(config);
     for (const Parameter& parameter : weights.parameters()) {

@@ -30,7 +30,8 @@ class Generating : public TargetTest {
 };
 
 TEST_P(Generating, DecodingGivesTheLogitsOfTheWholePassAtOddShapesToo) {
-  for (const Config& config : {kSmall, kOdd, kQwen3, kOddQwen2, kGranite, kOlmo3, kPhi3}) {
+  for (const Config& config :
+       {kSmall, kOdd, kQwen3, kOddQwen2, kGranite, kOlmo3, kPhi3, kGemma3, kGemma4}) {
     const Compute on = compute();
     Executor executor(*on.backend, *on.backend);
     const Weights weights = load_weights(executor, noisy_weights(config), on.dtype);
@@ -63,7 +64,8 @@ TEST_P(Generating, DecodingGivesTheLogitsOfTheWholePassAtOddShapesToo) {
 
 TEST_P(Generating, ReplayEqualsEagerPastTheWindow) {
   if (!GetParam().gpu) GTEST_SKIP() << "the CPU has no graphs";
-  for (const auto& [config, samples] : {std::pair{kSmall, 1}, {kSmall, 3}, {kQwen3, 3}}) {
+  for (const auto& [config, samples] :
+       {std::pair{kSmall, 1}, {kSmall, 3}, {kQwen3, 3}, {kQwen35, 3}}) {
     GenerationSettings settings{
         .max_tokens = 300, .window = 128, .vocab = kSmall.vocab, .samples = samples};
     const Generation replayed = run(config, 20, settings);
@@ -134,8 +136,13 @@ std::vector<CompletionRequest> mixed_requests(const Config& config) {
 TEST_P(Generating, EachGreedyTokenOfABatchIsTheLikeliestByTheWholePass) {
   const Compute on = compute();
   Executor executor(*on.backend, *on.backend);
-  for (const auto& [config, sequences] :
-       {std::pair{kSmall, 1}, {kSmall, 7}, {kQwen3, 1}, {kQwen3, 14}}) {
+  for (const auto& [config, sequences] : {std::pair{kSmall, 1},
+                                          {kSmall, 7},
+                                          {kQwen3, 1},
+                                          {kQwen3, 14},
+                                          {kQwen35, 1},
+                                          {kQwen35, 5},
+                                          {kGemma4, 5}}) {
     std::vector<CompletionRequest> requests = mixed_requests(config);
     for (CompletionRequest& request : requests) request.sampler = {.sampling = {0}};
     const std::vector<CompletionRequest> again = requests;
@@ -170,7 +177,7 @@ INSTANTIATE_TEST_SUITE_P(On, Generating, testing::Values(kCpu, kGpuFp32, kGpuBf1
 class Fp32Generating : public TargetTest {};
 
 TEST_P(Fp32Generating, BurstsAndSharedPagesGiveTheTokensThatTheHostPicksForEachAlone) {
-  for (const Config& config : {kSmall, kQwen3}) {
+  for (const Config& config : {kSmall, kQwen3, kQwen35}) {
     std::vector<CompletionRequest> requests = mixed_requests(config);
     const auto together = answers(compute(), config, {.sequences = 5, .burst = 8}, requests);
     for (CompletionRequest& request : requests) request.logprobs = 0;
@@ -195,7 +202,8 @@ Tensor logits_in_steps(const WeightSource& source, const LoadOptions& options,
   for (int64_t first = 0; first < all.rows(); first += at_once) {
     const Batch batch{.tokens = {&tokens[first], {at_once, 1}, DType::kI32},
                       .positions = {&counting[first], {at_once, 1}, DType::kI32},
-                      .page_tables = host_tensor({at_once, 1}, DType::kI32)};
+                      .page_tables = host_tensor({at_once, 1}, DType::kI32),
+                      .state_slots = host_tensor({at_once, 1}, DType::kI32)};
     executor.copy(extend_sequences(executor, weights, batch, one_page,
                                    {counting.data(), {1, at_once}, DType::kI32}),
                   all.slice(first, at_once));
@@ -206,7 +214,8 @@ Tensor logits_in_steps(const WeightSource& source, const LoadOptions& options,
 TEST(GeneratingOnTheCpu, NeitherTheBatchNorStorageInBf16ChangesABit) {
   std::vector<int32_t> tokens(14);
   std::iota(tokens.begin(), tokens.end(), 100);
-  for (const Config& config : {kOdd, kOddQwen2, kQwen3, kGranite, kOlmo3, kPhi3}) {
+  for (const Config& config :
+       {kOdd, kOddQwen2, kQwen3, kGranite, kOlmo3, kPhi3, kQwen35, kGemma4}) {
     const HostWeights weights = noisy_weights(config);
     for (const Parameter& parameter : weights.parameters()) {
       const Tensor& values = weights[parameter];

@@ -78,7 +78,8 @@ TEST_P(Lora, GivesTheMergedModelsLossAndItsGradientsByTheChainRule) {
         {with_lora(kQwen3, {.targets = lora_bit("q") | lora_bit("v") | lora_bit("up")}), 3},
         {with_lora(kGranite), 7},
         {with_lora(kOlmo3), 7},
-        {with_lora(kPhi3), 4}}) {
+        {with_lora(kPhi3), 4},
+        {with_lora(kGemma3), 7}}) {
     const HostWeights weights = noisy_weights(config);
     const StepSettings settings{.micro_batches = 2};
     const Outcome found = step_of(weights, settings);
@@ -129,19 +130,36 @@ void round_to_nf4(const Tensor& matrix) {
 }
 
 TEST_P(Lora, InNf4IsTheModelWithEachWeightAtItsNearestLevel) {
-  const HostWeights rounded = noisy_weights(with_lora(kQwen3));
-  for (const Parameter& parameter : rounded.parameters())
-    convert_on_host(with_dtype(rounded[parameter], DType::kBF16), rounded[parameter]);
-  WeightSource quantized = HostWeights(WeightSource(rounded));
-  quantized.config.lora.quantization = Quantization::kNf4;
-  for (const Parameter& parameter : rounded.parameters()) {
-    if (parameter.is_block_matrix()) round_to_nf4(rounded[parameter]);
+  for (const Config& config : {kQwen3, kQwen35, kGemma4}) {
+    const HostWeights rounded = noisy_weights(with_lora(config));
+    for (const Parameter& parameter : rounded.parameters())
+      convert_on_host(with_dtype(rounded[parameter], DType::kBF16), rounded[parameter]);
+    WeightSource quantized = HostWeights(WeightSource(rounded));
+    quantized.config.lora.quantization = Quantization::kNf4;
+    for (const Parameter& parameter : rounded.parameters()) {
+      if (parameter.is_block_matrix()) round_to_nf4(rounded[parameter]);
+    }
+    const Outcome wanted = step_of(rounded);
+    const Outcome found = step_of(quantized);
+    EXPECT_EQ(found.loss, wanted.loss);
+    for (const auto& [name, grad] : found.grads)
+      EXPECT_TRUE(same_bytes(grad, wanted.grads.at(name))) << name;
   }
-  const Outcome wanted = step_of(rounded);
-  const Outcome found = step_of(quantized);
-  EXPECT_EQ(found.loss, wanted.loss);
-  for (const auto& [name, grad] : found.grads)
-    EXPECT_TRUE(same_bytes(grad, wanted.grads.at(name))) << name;
+}
+
+TEST_P(Lora, InNf4TheLayersEmbeddingsTakeNoMemoryOnTheDevice) {
+  const auto bytes_at = [](Quantization format, int64_t vocab) {
+    Config config = with_lora(kGemma4, {.quantization = format});
+    config.vocab = vocab;
+    return training_bytes(compute(), config, {});
+  };
+  const auto growth = [&](Quantization format) {
+    return bytes_at(format, 1 << 17) - bytes_at(format, 1 << 16);
+  };
+  const int64_t row_bytes = kGemma4.layers * kGemma4.layer_input_size * size_of(compute().dtype);
+  EXPECT_NEAR(static_cast<double>(growth(Quantization::kNone) - growth(Quantization::kNf4)) /
+                  static_cast<double>(row_bytes << 16),
+              1, 0.05);
 }
 
 TEST_P(Lora, AFrozenWeightTakesOnlyTheBitsOfItsFormat) {

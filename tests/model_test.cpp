@@ -16,7 +16,8 @@ namespace {
 using testing::HasSubstr;
 
 TEST(Config, ReadsBackWhatItPrints) {
-  for (const Config& config : {kSmall, kOdd, kQwen3, kOddQwen2, kGranite, kOlmo3, kPhi3})
+  for (const Config& config :
+       {kSmall, kOdd, kQwen3, kOddQwen2, kGranite, kOlmo3, kPhi3, kQwen35, kGemma3, kGemma4})
     EXPECT_EQ(parse_config(to_string(config), 0), config);
   EXPECT_EQ(to_string(kOdd), "layers=2,heads=4,channels=60,context=41,vocab=331");
   const Config llama_1b =
@@ -44,6 +45,11 @@ TEST(Config, RefusesWhatItsFamilyCannotHave) {
            {"arch=llama,rope_factor=8", "no use"},
            {"arch=llama,rope_scaling=yarn", "rope_original_context"},
            {"arch=gemma", "llama, mistral"},
+           {"arch=llama,attention_interval=2", "delta_ fields"},
+           {"arch=qwen3_5,delta_value_heads=6", "do not divide"},
+           {"arch=qwen3_5,delta_key_size=256", "0 to 128"},
+           {"arch=gemma3,layer_input_size=8", "gemma3 cannot have"},
+           {"arch=gemma4,shared_kv_layers=1", "shared_kv_layers"},
            {"norm_epsilon=nan", "norm_epsilon"},
            {"tied=2", "false, true"}}) {
     expect_rejected(
@@ -64,7 +70,7 @@ constexpr std::array kSubsets{only_the_last_blocks_mlp, only_matrices, all_but_m
                               only_positions_and_biases};
 
 TEST(ParameterTable, GivesEachParameterMemoryOfItsOwn) {
-  for (const Config& config : {kOdd, kQwen3, kOddQwen2, kOlmo3, kPhi3}) {
+  for (const Config& config : {kOdd, kQwen3, kOddQwen2, kOlmo3, kPhi3, kQwen35, kGemma4}) {
     for (const auto trains : kSubsets) {
       const ParameterTable table(config, trains);
       std::map<bool, std::vector<int>> uses{{true, std::vector<int>(table.trainable.size())},
@@ -110,7 +116,7 @@ class Model : public TargetTest {
 };
 
 TEST_P(Model, FreezingSomeParametersLeavesTheOthersGradientsAsTheyWere) {
-  for (const Config& config : {kSmall, kQwen3}) {
+  for (const Config& config : {kSmall, kQwen3, kQwen35, kGemma4}) {
     const Batch batch = random_batch(config, 2, 64);
     const HostWeights weights = noisy_weights(config);
     const lab::WholePass all = lab::run_whole_pass(compute(), weights, batch);
@@ -118,7 +124,7 @@ TEST_P(Model, FreezingSomeParametersLeavesTheOthersGradientsAsTheyWere) {
       const lab::WholePass some = lab::run_whole_pass(compute(), weights, batch, trains);
       EXPECT_TRUE(same_bytes(some.losses, all.losses));
       for (const Parameter& parameter : weights.parameters()) {
-        if (trains(parameter))
+        if (trains(parameter) && parameter.role != Role::kConstant)
           expect_close(some.grads[parameter], all.grads[parameter], parameter.name());
       }
     }
@@ -186,7 +192,7 @@ Batch sequences(const Config& config, const std::vector<int32_t>& lengths, int64
 
 TEST_P(Model, PackedRowsAndAnySplitIntoMicroBatchesGiveTheSameLossAndGradients) {
   const std::vector<int32_t> lengths{70, 2, 37, 19};
-  for (Config config : {kSmall, kQwen3, kOddQwen2, kOlmo3}) {
+  for (Config config : {kSmall, kQwen3, kOddQwen2, kOlmo3, kQwen35, kGemma4}) {
     config.context = 128;
     const Batch apart = sequences(config, lengths, 128, false);
     const auto [wanted_loss, wanted] = last_of_steps(config, {.batch = 4, .seq = 128}, {apart});
@@ -200,6 +206,7 @@ TEST_P(Model, PackedRowsAndAnySplitIntoMicroBatchesGiveTheSameLossAndGradients) 
               {sequences(config, lengths, 128, true), sequences(config, lengths, 128, true)})}) {
       EXPECT_NEAR(loss, wanted_loss, tolerance());
       for (const Parameter& parameter : found.parameters()) {
+        if (parameter.role == Role::kConstant) continue;
         if (compute().dtype == DType::kF32) {
           expect_close(found[parameter], wanted[parameter], parameter.name());
           continue;
@@ -213,6 +220,22 @@ TEST_P(Model, PackedRowsAndAnySplitIntoMicroBatchesGiveTheSameLossAndGradients) 
       }
     }
   }
+}
+
+TEST_P(Model, AStateThatHardlyDecaysStillEndsWithItsSequence) {
+  const HostWeights weights = noisy_weights(kQwen35);
+  std::ranges::fill(elements<float>(weights["blocks.0.a_log"]), std::log(0.05F));
+  const auto losses_of = [&](const Batch& batch) {
+    return lab::run_whole_pass(compute(), weights, batch).losses.flat();
+  };
+  const Batch packed = sequences(kQwen35, {70, 58}, 128, true);
+  const Tensor second = losses_of(packed).slice(70, 58);
+  expect_close(second, losses_of(sequences(kQwen35, {70, 58}, 128, false)).slice(128, 58), "alone");
+  // No bit of the second sequence depends on the first, unless the two are one.
+  for (int32_t& token : elements<int32_t>(packed.tokens).first(70)) token = (token + 1) % 331;
+  EXPECT_TRUE(same_bytes(losses_of(packed).slice(70, 58), second));
+  std::ranges::fill(elements<int32_t>(packed.sequence_starts), 0);
+  EXPECT_FALSE(same_bytes(losses_of(packed).slice(70, 58), second));
 }
 
 TEST_P(Model, TheLossIsTheWeightedMeanOfTheScoredTokens) {

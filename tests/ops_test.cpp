@@ -13,6 +13,7 @@
 #include "ops/attention.h"
 #include "ops/cross_entropy.h"
 #include "ops/decode.h"
+#include "ops/delta_net.h"
 #include "ops/dequantize.h"
 #include "ops/embedding.h"
 #include "ops/gelu.h"
@@ -265,6 +266,37 @@ TEST_P(EveryOp, LongAttentionAndOtherHeadSizes) {
   check({2, 130, 192, 2, 1}, attention);
   check({1, 70, 150, 1, 1}, attention);
   check({2, 130, 512, 2, 1}, attention);
+}
+
+TEST_P(EveryOp, HeadsOf256And512) {
+  const Extras attention{
+      {Attention::kName, AttentionBackward::kName, QkNorm::kName, QkNormBackward::kName}};
+  const Extras paged{{PagedAttention::kName, PagedDecodeAttention::kName}};
+  const bool is_bf16 = compute().dtype == DType::kBF16;
+  for (const int64_t size : {256, 512}) {
+    check({.batch = is_bf16 ? 2 : 1,
+           .seq = is_bf16 ? 331 : 70,
+           .channels = 4 * size,
+           .heads = 4,
+           .kv_heads = 2},
+          attention);
+    check({1, 1, size, 1, 1}, attention);
+    check({.batch = 3, .seq = 700, .channels = 8 * size, .heads = 8, .kv_heads = 2}, paged);
+  }
+}
+
+TEST_P(EveryOp, DeltaNetWithOddRowsAndHeadsOf128) {
+  const Extras delta{{DeltaConv::kName, DeltaConvBackward::kName, DeltaRule::kName,
+                      DeltaRuleBackward::kName, GatedNorm::kName, GatedNormBackward::kName,
+                      DeltaStep::kName}};
+  check({.batch = 2,
+         .seq = compute().dtype == DType::kBF16 ? 331 : 70,
+         .channels = 768,
+         .heads = 6,
+         .kv_heads = 2},
+        delta);
+  check({.batch = 1, .seq = 64, .channels = 256, .heads = 2, .accumulate = true}, delta);
+  check({1, 1, 256, 2, 1}, delta);
 }
 
 TEST_P(EveryOp, LargeVocabulary) {

@@ -57,6 +57,8 @@ void probe(const Compute& compute, StepSettings settings, const Path& folder) {
   for (LazyTensor& tensor : hf_tensors(engine.snapshot().weights(), "trained.")) {
     results.push_back(std::move(tensor));
   }
+  std::erase_if(results,
+                [](const LazyTensor& tensor) { return tensor.name.ends_with("layer_scalar"); });
   write_safetensors(results, folder / "results.safetensors");
 }
 

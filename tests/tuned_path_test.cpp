@@ -55,8 +55,9 @@ class TunedPath : public GpuTest {
       const Tensor ids = executor.allocate({rows, 1}, DType::kI32);
       const KvCache cache(executor, weights, rows, 256);
       const Tensor tables = decodes_with_pages(weights.config(), rows) ? ids : Tensor();
-      std::ignore = decode(executor, weights,
-                           {.tokens = ids, .positions = ids, .page_tables = tables}, cache);
+      std::ignore = decode(
+          executor, weights,
+          {.tokens = ids, .positions = ids, .page_tables = tables, .state_slots = ids}, cache);
     });
   }
 
@@ -86,6 +87,26 @@ constexpr std::string_view kSmolLm =
     "arch=llama,layers=30,heads=9,kv_heads=3,channels=576,mlp=1536,context=2048,vocab=49152";
 constexpr std::string_view kLlama1b =
     "arch=llama,layers=16,heads=32,kv_heads=8,channels=2048,mlp=8192,context=2048,vocab=128256";
+
+constexpr std::string_view kQwen35Layers =
+    "arch=qwen3_5,layers=4,heads=16,kv_heads=4,channels=2560,head_size=256,mlp=9216,context=2048,"
+    "vocab=248320,delta_value_heads=32";
+constexpr std::string_view kGemma4Layers =
+    "arch=gemma4,layers=12,heads=8,kv_heads=2,channels=2560,head_size=256,global_head_size=512,mlp="
+    "10240,context=2048,vocab=262144,"
+    "shared_kv_layers=6,layer_input_size=256,logit_cap=30";
+
+TEST_F(TunedPath, TrainsAndDecodesQwen35AndGemma4) {
+  const Choices of_both{"attention=hopper", "attention_backward=hopper", "head=hopper",
+                        "matmul_swiglu=hopper", "matmul_swiglu_backward=hopper"};
+  expect_on_hopper(
+      in_training(kQwen35Layers, 4, 2048),
+      testing::IsSupersetOf(with(of_both, {"delta_rule=hopper", "delta_rule_backward=hopper"})));
+  expect_on_hopper(in_training(kGemma4Layers, 2, 2048), testing::IsSupersetOf(of_both));
+  for (const std::string_view model : {kQwen35Layers, kGemma4Layers})
+    expect_on_hopper(in_decoding(model, 1),
+                     testing::IsSupersetOf({"decode_matmul=staged", "paged_decode_attention=mma"}));
+}
 
 TEST_F(TunedPath, TrainsGpt2InBf16) {
   const Choices wanted = with(

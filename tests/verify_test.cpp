@@ -95,7 +95,9 @@ TEST_P(Verify, PassesAgainstItsReference) {
                                     {kOdd, 37},
                                     {kOdd, 1},
                                     {kQwen3, 64},
-                                    {kOddQwen2, 37}}) {
+                                    {kOddQwen2, 37},
+                                    {kQwen35, 70},
+                                    {kGemma4, 37}}) {
     const lab::Findings findings = lab::verify_kernels(compute(), noisy_weights(config), 3, seq, 0);
     EXPECT_GT(findings.size(), 2 * 18);
     EXPECT_THAT(failures(findings), testing::IsEmpty()) << to_string(config) << ", T=" << seq;

@@ -22,18 +22,24 @@ struct BenchDecodeFlags {
   ComputeFlags compute;
 };
 
-/// A step must read the cache, and all weights but the tables that it only looks a row up in.
+/// A step must read the cache, write any recurrent states, and read all weights but the tables that
+/// it only looks a row up in.
 double bytes_of_a_step(const Config& config, const BenchDecodeFlags& flags, DType weights,
                        DType cache) {
   const int64_t mean_length = std::min(config.context, flags.prompt_tokens + flags.tokens / 2);
   int64_t cached = 0;
+  int64_t state_bytes = 0;
   for (int64_t layer = 0; layer < config.layers; ++layer) {
-    const AttentionShape shape = config.layer(layer).attention.shape;
+    const LayerSpec spec = config.layer(layer);
+    if (spec.delta)
+      state_bytes +=
+          2 * spec.delta->value_heads * spec.delta->state_floats() * size_of(DType::kF32);
+    const AttentionShape& shape = spec.attention.shape;
     cached += 2 * shape.kv_width() *
               (shape.window > 0 ? std::min(shape.window, mean_length) : mean_length);
   }
   return static_cast<double>((config.parameter_count() - config.lookup_count()) * size_of(weights) +
-                             flags.batch * cached * size_of(cache));
+                             flags.batch * (cached * size_of(cache) + state_bytes));
 }
 
 int run_bench_decode(const BenchDecodeFlags& flags) {

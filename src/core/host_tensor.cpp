@@ -111,6 +111,13 @@ int64_t free_host_memory() {
   return std::min(machine, limit - number_after("anon", "/sys/fs/cgroup/memory.stat").value_or(0));
 }
 
+Tensor plus(const Tensor& tensor, float offset) {
+  Tensor sum = host_tensor(tensor.shape());
+  convert_on_host(tensor, sum);
+  for (float& value : elements<float>(sum)) value += offset;
+  return sum;
+}
+
 Tensor transposed(const Tensor& matrix) {
   constexpr int64_t kStrip = 16;  // One cache line of each output row at a time.
   const int64_t rows = matrix.rows();

@@ -25,6 +25,9 @@ void convert_on_host(const Tensor& from, const Tensor& to);
 /// What the kernel says can be had without swapping, within this process's control group.
 [[nodiscard]] int64_t free_host_memory();
 
+/// A copy of a host tensor in fp32, with `offset` added to each element.
+[[nodiscard]] Tensor plus(const Tensor& tensor, float offset);
+
 /// The transpose of an fp32 host matrix.
 [[nodiscard]] Tensor transposed(const Tensor& matrix);
 

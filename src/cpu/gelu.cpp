@@ -1,26 +1,18 @@
 #include "cpu/gelu.h"
-#include "cpu/simd.h"
+#include "cpu/activation.h"
 #include "ops/variant.h"
 
 namespace kiln::cpu {
 namespace {
 
-/// (1 + tanh u) / 2 = 1 / (1 + e^(−2u))
-[[gnu::always_inline]] inline float gate(float x) {
-  return 1 / (1 + simd_exp(-2 * x * (kGeluLinear + kGeluCubic * x * x)));
-}
-
 void forward(const float* x, float* y, int64_t count) {
 #pragma omp simd
-  for (int64_t i = 0; i < count; ++i) y[i] = x[i] * gate(x[i]);
+  for (int64_t i = 0; i < count; ++i) y[i] = activation<true>(x[i]);
 }
 
 void backward(const float* dy, const float* x, float* dx, int64_t count) {
 #pragma omp simd
-  for (int64_t i = 0; i < count; ++i) {
-    const float s = gate(x[i]);
-    dx[i] = dy[i] * (s + 2 * x[i] * s * (1 - s) * (kGeluLinear + 3 * kGeluCubic * x[i] * x[i]));
-  }
+  for (int64_t i = 0; i < count; ++i) dx[i] = dy[i] * activation_slope<true>(x[i]);
 }
 
 bool gelu(Call& call, const Gelu& op) {

@@ -1,36 +1,21 @@
-#include "ops/rope.h"
-
+#include "cpu/rope.h"
 #include <cmath>
-
 #include "cpu/simd.h"
+#include "ops/rope.h"
 #include "ops/variant.h"
 
 namespace kiln::cpu {
 namespace {
 
-void rotate_token(const Rope& op, int64_t token) {
-  const AttentionShape& s = op.shape;
-  const int64_t half = op.pairs();
-  const auto position = static_cast<float>(op.positions ? op.positions.as<int32_t>()[token]
-                                                        : token % op.qkv.shape()[1]);
-  const auto* frequencies = op.frequencies.as<float>();
-  float* row = op.qkv.as<float>() + token * s.qkv_width();
-  for (int64_t i = 0; i < half; ++i) {
-    const float angle = position * frequencies[i];
-    const float cosine = op.factor * std::cos(angle);
-    const float sine = (op.inverse ? -op.factor : op.factor) * std::sin(angle);
-    for (int64_t at = i; at < s.query_width() + s.kv_width(); at += s.head_size) {
-      const float a = row[at];
-      const float b = row[at + half];
-      row[at] = a * cosine - b * sine;
-      row[at + half] = b * cosine + a * sine;
-    }
-  }
-}
-
 bool rope(Call& call, const Rope& op) {
   if (call.dry()) return true;
-  for_pieces(op.qkv.rows(), 1, [&](int64_t token, int64_t) { rotate_token(op, token); });
+  const AttentionShape& s = op.shape;
+  const Rotation rotation{op.positions, op.frequencies, op.factor};
+  for_pieces(op.qkv.rows(), 1, [&](int64_t token, int64_t) {
+    const TokenRotation at(rotation, token, op.qkv.shape()[1], op.inverse);
+    for (int64_t head = 0; head < s.heads + s.kv_heads; ++head)
+      at.turn(op.qkv.as<float>() + token * s.qkv_width() + head * s.head_size);
+  });
   return true;
 }
 
@@ -42,4 +27,27 @@ const Registration<Variant> kVariants([] {
 });
 
 }  // namespace
+
+TokenRotation::TokenRotation(const Rotation& rope, int64_t token, int64_t seq, bool inverse)
+    : cosines_(rope.frequencies.size()), sines_(cosines_.size()) {
+  const auto position =
+      static_cast<float>(rope.positions ? rope.positions.as<int32_t>()[token] : token % seq);
+  const auto* frequencies = rope.frequencies.as<float>();
+  for (std::size_t i = 0; i < cosines_.size(); ++i) {
+    const float angle = position * frequencies[i];
+    cosines_[i] = rope.factor * std::cos(angle);
+    sines_[i] = (inverse ? -rope.factor : rope.factor) * std::sin(angle);
+  }
+}
+
+void TokenRotation::turn(float* head) const {
+  float* second = head + cosines_.size();
+  for (std::size_t i = 0; i < cosines_.size(); ++i) {
+    const float a = head[i];
+    const float b = second[i];
+    head[i] = a * cosines_[i] - b * sines_[i];
+    second[i] = b * cosines_[i] + a * sines_[i];
+  }
+}
+
 }  // namespace kiln::cpu

@@ -123,6 +123,7 @@ Snapshot snapshot_from(const ParsedJson& state, const Path& folder, const Adapte
                        : optimizer->read(key_of(part, parameter, *family), parameter.shape);
           },
       .hf_config = model.hf_config,
+      .others = model.others,
       .windows = state.at("windows").get<std::vector<float>>(),
       .window_count = static_cast<int32_t>(
           whole_number(state.at("seen"), 0, 2 * kOutlierWindow, source, "seen")),

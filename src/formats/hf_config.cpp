@@ -39,6 +39,12 @@ HfConfig read_hf_config(const Path& file, Context context) {
   });
 }
 
+HfConfig text_model_of(HfConfig file) {
+  if (!std::exchange(file.config.multimodal, false)) return file;
+  file.text = ParsedJson::parse(file.text).value(kTextConfig, ParsedJson::object()).dump();
+  return file;
+}
+
 std::string with_config_dtype(const std::string& text, HfDtype dtype) {
   ParsedJson json = ParsedJson::parse(text);
   json.update(ParsedJson(dtype_json(dtype)));
@@ -59,6 +65,12 @@ Json hf_config_json(const Config& config, const std::string& before, std::option
   Json json = before.empty() ? Json::object() : Json::parse(before);
   write_config_json(config, json);
   json.update(dtype_json(dtype.value_or(HfDtype::kF32)));
+  // Transformers may load a part of a model in the dtype that the part's own config names.
+  for (Json& part : json) {
+    if (config.multimodal && part.is_object() &&
+        (part.contains("dtype") || part.contains("torch_dtype")))
+      part.update(dtype_json(dtype.value_or(HfDtype::kF32)));
+  }
   json.erase(kExportDtypeField);
   if (const HfDtype exported = export_dtype(before); !dtype && exported != HfDtype::kF32)
     json[kExportDtypeField] = name_of(exported);

@@ -25,6 +25,9 @@ enum class Context : uint8_t {
 /// arithmetic that kiln does not do is refused by name.
 [[nodiscard]] HfConfig read_hf_config(const Path& file, Context context = Context::kExtended);
 
+/// The config of a multimodal model's text model by itself. Any other config stays as it is.
+[[nodiscard]] HfConfig text_model_of(HfConfig file);
+
 /// Returns the text of a config.json with this dtype.
 [[nodiscard]] std::string with_config_dtype(const std::string& text, HfDtype dtype);
 /// Returns the dtype that the model with this config.json is used in: its own or, for a checkpoint,

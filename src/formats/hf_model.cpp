@@ -5,6 +5,7 @@
 #include "core/host_tensor.h"
 #include "core/parse.h"
 #include "formats/hf_names.h"
+#include "model/families/config_json.h"
 #include "system/log.h"
 
 namespace kiln {
@@ -13,6 +14,7 @@ namespace {
 constexpr const char* kHeadName = "lm_head.weight";
 
 Shape stored_shape(const Parameter& parameter, const HfName& name) {
+  if (parameter.role == Role::kConvolution) return {parameter.shape[0], 1, parameter.shape[1]};
   return name.transposed ? Shape{parameter.shape[1], parameter.shape[0]} : parameter.shape;
 }
 
@@ -43,7 +45,7 @@ class StoredModel {
       const auto found = unused_.extract(name.name);
       reader_.check(stored_names_.emplace_back(found ? found.mapped() : name.prefix + name.name),
                     stored_shape(parameter, name));
-      if (parameter.shape.rank() != 2) continue;
+      if (parameter.shape.rank() != 2 || parameter.is_used_in_fp32()) continue;
       std::erase_if(narrow_dtypes_, [&](HfDtype dtype) {
         return !reader_.is_stored_as(stored_names_.back(), dtype);
       });
@@ -61,7 +63,23 @@ class StoredModel {
     const HfName name = hf_name(parameter, *config_.family);
     const Tensor stored =
         reader_.read(stored_names_.at(parameter.index), stored_shape(parameter, name));
-    return name.transposed ? transposed(with_dtype(stored, DType::kF32)) : stored;
+    return name.transposed ? transposed(with_dtype(stored, DType::kF32))
+                           : stored.reshape(parameter.shape);
+  }
+
+  /// For a family that may be multimodal, the tensors that the text model does not use: the other
+  /// towers, a layer for drafting tokens, and the keys and values of layers that share another's.
+  [[nodiscard]] OtherParts others() const {
+    OtherParts parts;
+    if (config_.family->hf.multimodal_class.empty()) return parts;
+    for (const auto& [name, stored] : unused_) {
+      if (name != kHeadName) parts.tensors.push_back(reader_.raw(stored));
+    }
+    for (const char* name : kProcessorNames) {
+      if (status_of(Path(folder_) / name))
+        parts.files[name] = MappedFile(Path(folder_) / name).text();
+    }
+    return parts;
   }
 
  private:
@@ -88,10 +106,14 @@ class StoredModel {
       if (!name.starts_with(blocks) || is_buffer) continue;
       const std::string_view number =
           std::string_view(name).substr(0, name.find('.', blocks.size())).substr(blocks.size());
-      if (parse_exactly<int64_t>(number).value_or(0) >= config_.layers) {
+      const int64_t layer = parse_exactly<int64_t>(number).value_or(0);
+      if (layer >= config_.layers) {
         reject("{}: it has the tensor {}, but {} is {}", folder_, stored,
                config_.family->hf.layers_field, config_.layers);
       }
+      const bool is_of_kv = name.find(".self_attn.k_") != std::string::npos ||
+                            name.find(".self_attn.v_") != std::string::npos;
+      if (is_of_kv && config_.layer(layer).attention.layout.shared_kv) continue;
       reject("{}: it has the tensor {}, which a model of its config does not use", folder_, stored);
     }
   }
@@ -126,7 +148,8 @@ WeightSource open_hf_model(const Path& folder, Context context) {
   const HfConfig file = read_hf_config(folder / kHfConfigName, context);
   const auto model = std::make_shared<StoredModel>(folder, file.config);
   return {model->config(), [model](const Parameter& parameter) { return model->read(parameter); },
-          with_config_dtype(file.text, model->dtype()), model->dtype() == HfDtype::kBf16};
+          with_config_dtype(file.text, model->dtype()), model->dtype() == HfDtype::kBf16,
+          model->others()};
 }
 
 std::vector<LazyTensor> hf_tensors(const WeightSource& weights,
@@ -134,7 +157,9 @@ std::vector<LazyTensor> hf_tensors(const WeightSource& weights,
   std::vector<LazyTensor> tensors;
   const auto read = std::make_shared<ParameterReader>(weights.read);
   for (const Parameter& parameter : ParameterTable(weights.config).parameters) {
-    const HfName name = hf_name(parameter, *weights.config.family);
+    HfName name = hf_name(parameter, *weights.config.family);
+    if (weights.config.multimodal && !name.prefix.empty())
+      name.prefix = weights.config.family->hf.multimodal_body;
     tensors.push_back({prefix.value_or(name.prefix) + name.name, stored_shape(parameter, name),
                        [read, parameter, transpose = name.transposed] {
                          const Tensor tensor = (*read)(parameter);
@@ -151,13 +176,21 @@ void write_hf_model(const WeightSource& weights, const std::optional<BoundaryTok
   };
   Json json = hf_config_json(weights.config, weights.hf_config, dtype);
   if (tokens) {
-    json["bos_token_id"] = if_in_vocab(tokens->bos);
-    json["eos_token_id"] = if_in_vocab(tokens->eos);
+    const Json ids{{"bos_token_id", if_in_vocab(tokens->bos)},
+                   {"eos_token_id", if_in_vocab(tokens->eos)}};
+    json.update(ids);
+    if (weights.config.multimodal) json[kTextConfig].update(ids);
   }
   std::vector<LazyTensor> tensors = hf_tensors(weights);
-  for (LazyTensor& tensor : tensors) tensor.dtype = dtype.value_or(HfDtype::kF32);
+  for (const Parameter& parameter : ParameterTable(weights.config).parameters) {
+    // The decay is an exponential of an exponential of A_log, so the published models keep it in
+    // fp32.
+    if (parameter.role != Role::kDecayRate)
+      tensors[parameter.index].dtype = dtype.value_or(HfDtype::kF32);
+  }
   make_folder(folder);
-  write_safetensors(tensors, folder / kHfWeightsName);
+  write_safetensors(tensors, folder / kHfWeightsName, weights.others.tensors);
+  for (const auto& [name, text] : weights.others.files) write_file(folder / name, text);
   // With sorted keys, a config that is read and written again has the same bytes.
   write_file(folder / kHfConfigName, to_lines(Json(ParsedJson(json))));
 }

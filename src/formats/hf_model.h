@@ -11,6 +11,10 @@ namespace kiln {
 inline constexpr const char* kHfWeightsName = "model.safetensors";
 inline constexpr const char* kHfIndexName = "model.safetensors.index.json";
 
+/// The files that say how a multimodal model's images, videos and sounds are prepared.
+inline constexpr std::array kProcessorNames{"preprocessor_config.json", "processor_config.json",
+                                            "video_preprocessor_config.json"};
+
 [[nodiscard]] bool is_hf_folder(const Path& folder);
 
 /// The names of the files that an index spreads the weights over.
@@ -31,8 +35,9 @@ struct BoundaryTokens {
   std::optional<int32_t> bos{}, eos{};
 };
 
-/// Writes config.json and model.safetensors. With no `tokens`, the config keeps those that it has.
-/// With no `dtype`, the folder is a checkpoint, as `hf_config_json` describes.
+/// Writes config.json, model.safetensors and the model's other parts. With no `tokens`, the config
+/// keeps those that it has. With no `dtype`, the folder is a checkpoint, as `hf_config_json`
+/// describes.
 void write_hf_model(const WeightSource& weights, const std::optional<BoundaryTokens>& tokens,
                     const Path& folder, std::optional<HfDtype> dtype = {});
 

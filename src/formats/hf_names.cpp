@@ -9,8 +9,9 @@ namespace {
 
 /// The body's own prefixes, then those of DistributedDataParallel, torch.compile, FSDP, activation
 /// checkpointing, Lightning, PEFT and TRL.
-constexpr std::array<std::string_view, 10> kWrappers{"transformer",
+constexpr std::array<std::string_view, 11> kWrappers{"transformer",
                                                      "model",
+                                                     "language_model",
                                                      "module",
                                                      "_orig_mod",
                                                      "_fsdp_wrapped_module",
@@ -27,7 +28,7 @@ HfName hf_name(const Parameter& parameter, const Family& family) {
   const std::string block =
       parameter.layer == kNoLayer ? "" : fmt::format("{}{}.", layout.blocks, parameter.layer);
   return {std::string(parameter.role == Role::kHead ? "" : layout.body),
-          fmt::format("{}{}.{}", block, family.name_of(parameter.part).hf, parameter.kind()),
+          fmt::format("{}{}{}", block, family.name_of(parameter.part).hf, parameter.suffix()),
           layout.transposed && parameter.is_block_matrix()};
 }
 

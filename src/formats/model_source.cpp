@@ -202,7 +202,7 @@ AdapterBase ModelSource::adapter_base(uint64_t seed) const {
 
 void ModelSource::open_file() {
   if (Path(spec_).extension() == ".json") {
-    const HfConfig file = read_hf_config(spec_);
+    const HfConfig file = text_model_of(read_hf_config(spec_));
     stored_ = {file.config, {}, file.text};
   } else {
     path_ = spec_;
@@ -231,6 +231,9 @@ WeightSource ModelSource::downloaded(const HubRepo& hub) const {
            kHfWeightsName, kHfIndexName);
   if (found->filename() == kHfIndexName) {
     for (const std::string& name : files_in_index(*found)) std::ignore = hub.get(name);
+  }
+  if (config_.multimodal) {
+    for (const char* name : kProcessorNames) std::ignore = hub.find(name);
   }
   return open_hf_model(path_);
 }

@@ -8,6 +8,8 @@ namespace kiln {
 namespace {
 
 constexpr const char* kPeftPrefix = "base_model.model.";
+constexpr const char* kLoraA = ".lora_A.weight";
+constexpr const char* kLoraB = ".lora_B.weight";
 constexpr const char* kPeftHead = "lm_head.weight";
 
 Path weights_in(const Path& folder) {
@@ -33,6 +35,8 @@ StoredAdapter::StoredAdapter(const Path& folder, Config base)
   }
   find_embeddings(unused, file);
   find_adapters(unused, file.target_modules);
+  find_layer_projection(unused);
+  if (!config_.family->hf.multimodal_class.empty()) pass_over_untrained(unused);
   if (!unused.empty()) {
     reject(
         "{}: it has the tensor {}; kiln reads adapters on the matrices that its config names, and "
@@ -172,19 +176,47 @@ void StoredAdapter::find_adapters(Names& unused, const std::vector<std::string>&
   config_.lora.targets = targets;
 }
 
+/// PEFT's "all-linear" also adapts the matrix that makes the layers' embeddings. kiln merges that.
+void StoredAdapter::find_layer_projection(Names& unused) {
+  const std::string module(config_.family->name_of("layer_proj").hf);
+  if (config_.layer_input_size == 0 || !unused.contains(module + kLoraA) ||
+      !unused.contains(module + kLoraB))
+    return;
+  layer_projection_ = {.a = unused.extract(module + kLoraA).mapped(),
+                       .b = unused.extract(module + kLoraB).mapped()};
+  reader_.check(layer_projection_.a, {config_.lora.rank, config_.channels});
+  reader_.check(layer_projection_.b,
+                {config_.layers * config_.layer_input_size, config_.lora.rank});
+  covers_all_blocks_ = false;
+}
+
+/// An adapter that was trained on text may have matrices for the other towers too. Their B is still
+/// zero, so they change nothing.
+void StoredAdapter::pass_over_untrained(Names& unused) const {
+  for (const auto& [name, stored] : Names(unused)) {
+    if (!name.ends_with(kLoraB)) continue;
+    const Tensor b = reader_.raw(stored).bytes;
+    if (std::ranges::any_of(elements<uint8_t>(b), std::identity())) continue;
+    unused.erase(name);
+    unused.erase(name.substr(0, name.rfind(kLoraB)) + kLoraA);
+  }
+}
+
 Tensor StoredAdapter::read(const Parameter& parameter) const {
   return applied_to(parameter, reader_.read(stored_names_.at(parameter.name()), parameter.shape));
 }
 
 Tensor StoredAdapter::applied_to(const Parameter& parameter, Tensor base) const {
-  if (!parameter.is_vocabulary()) return base;
-  const bool is_head = parameter.role == Role::kHead;
-  const Table& table = is_head ? head_ : embedding_;
   const auto read = [&](const std::string& name) {
     return with_dtype(reader_.read(name, reader_.shape_of(name)), DType::kF32);
   };
+  const auto scale = static_cast<float>(config_.lora.scale());
+  if (parameter.module == "layer_proj" && !layer_projection_.a.empty())
+    return plus_low_rank(base, scale, read(layer_projection_.b), read(layer_projection_.a));
+  if (!parameter.is_vocabulary()) return base;
+  const bool is_head = parameter.role == Role::kHead;
+  const Table& table = is_head ? head_ : embedding_;
   if (!table.a.empty()) {
-    const auto scale = static_cast<float>(config_.lora.scale());
     base = is_head
                ? plus_low_rank(base, scale, read(table.b), read(table.a))
                : plus_low_rank(base, scale, transposed(read(table.a)), transposed(read(table.b)));
@@ -197,7 +229,8 @@ void write_peft_adapter(const WeightSource& weights, const AdapterBase& base, co
   std::vector<LazyTensor> tensors;
   for (const Parameter& parameter : ParameterTable(config).parameters) {
     if (!parameter.trainable) continue;
-    const HfName name = hf_name(parameter, *config.family);
+    HfName name = hf_name(parameter, *config.family);
+    if (config.multimodal && !name.prefix.empty()) name.prefix = kMultimodalBody;
     const auto read = [&weights, parameter] { return weights.read(parameter); };
     tensors.push_back({kPeftPrefix + name.prefix + name.name, parameter.shape, read});
     if (parameter.module == "wte" && config.tied)

@@ -22,7 +22,7 @@ class StoredAdapter {
   [[nodiscard]] bool has(const Parameter& parameter) const {
     return stored_names_.contains(parameter.name());
   }
-  /// Whether every block has the adapters that any has.
+  /// Whether every block has the adapters that any has, and no other matrix has one.
   [[nodiscard]] bool covers_all_blocks() const { return covers_all_blocks_; }
   [[nodiscard]] Tensor read(const Parameter& parameter) const;
   /// The base's tensor for a parameter that the adapter does not have. The embedding and the head
@@ -45,12 +45,14 @@ class StoredAdapter {
   [[nodiscard]] bool keeps_tie(const PeftConfig& file) const;
   void check(const Table& table, bool is_head) const;
   void find_adapters(Names& unused, const std::vector<std::string>& target_modules);
+  void find_layer_projection(Names& unused);
+  void pass_over_untrained(Names& unused) const;
 
   Path folder_;
   SafetensorsReader reader_;
   Config config_;
   Names stored_names_;  ///< By `Parameter::name`.
-  Table embedding_, head_;
+  Table embedding_, head_, layer_projection_;
   bool covers_all_blocks_ = true;
 };
 

@@ -24,10 +24,28 @@ std::string short_name(const Parameter& parameter, const Family& family) {
   return path.substr((path.ends_with(".c_proj") ? path.rfind('.', last - 1) : last) + 1);
 }
 
-std::vector<Parameter> matrices_of_a_block(const Config& config) {
-  std::vector<Parameter> matrices = ParameterTable(config).parameters;
-  std::erase_if(matrices, [](const Parameter& p) { return p.layer != 0 || !p.is_block_matrix(); });
-  return matrices;
+/// The first matrix of each kind that the blocks have.
+std::vector<Parameter> kinds_of_matrix(const Config& config) {
+  std::vector<Parameter> kinds;
+  for (const Parameter& parameter : ParameterTable(config).parameters) {
+    if (parameter.is_block_matrix() &&
+        std::ranges::count(kinds, parameter.part, &Parameter::part) == 0)
+      kinds.push_back(parameter);
+  }
+  return kinds;
+}
+
+/// The other towers have modules of the same names, so in a multimodal model this is a pattern for
+/// the whole path.
+Json target_modules(const Config& config) {
+  std::vector<std::string> names;
+  for (const Parameter& matrix : kinds_of_matrix(config)) {
+    if ((config.lora.targets & lora_bit(matrix.part)) != 0)
+      names.push_back(short_name(matrix, *config.family));
+  }
+  if (!config.multimodal) return names;
+  return fmt::format(R"({}{}\d+\.(\w+\.)?({}))", kMultimodalBody, config.family->hf.blocks,
+                     fmt::join(names, "|"));
 }
 
 /// Options that are read, or that the stored tensors reflect, or that matter only to how PEFT made
@@ -141,11 +159,6 @@ PeftConfig read_peft_config(const Path& file) {
 
 void write_peft_config(const Config& config, const std::string& base, const Path& file) {
   const LoraConfig& lora = config.lora;
-  Json targets = Json::array();
-  for (const Parameter& matrix : matrices_of_a_block(config)) {
-    if ((lora.targets & lora_bit(matrix.part)) != 0)
-      targets.push_back(short_name(matrix, *config.family));
-  }
   // PEFT keeps the revision of a model on the hub apart from its id.
   const std::size_t at = base.starts_with('/') ? std::string::npos : base.find('@');
   const auto whole_alpha = static_cast<int64_t>(lora.alpha);
@@ -158,7 +171,7 @@ void write_peft_config(const Config& config, const std::string& base, const Path
              static_cast<double>(whole_alpha) == lora.alpha ? Json(whole_alpha) : Json(lora.alpha)},
             {"use_rslora", lora.rank_stabilized},
             {"lora_dropout", Json::parse(fmt::format("{}", lora.dropout))},
-            {"target_modules", targets},
+            {"target_modules", target_modules(config)},
             {"modules_to_save", lora.trains_embeddings
                                     ? Json::array({config.family->name_of("wte").hf, "lm_head"})
                                     : Json()},
@@ -183,7 +196,7 @@ uint32_t lora_targets_named(const std::vector<std::string>& names, const Config&
   for (const std::string& name : names) {
     std::vector<std::string> known;
     uint32_t found = 0;
-    for (const Parameter& matrix : matrices_of_a_block(config)) {
+    for (const Parameter& matrix : kinds_of_matrix(config)) {
       known.push_back(short_name(matrix, *config.family));
       if (name == "all" || name == "all-linear" || name == matrix.part ||
           is_peft_target(matrix, *config.family, {name}) ||

@@ -36,6 +36,42 @@ void widen(const char* from, int64_t count, bool is_fp16, float* to) {
   }
 }
 
+/// A tensor that is yet to be written.
+struct Pending {
+  std::string name, dtype;
+  std::vector<int64_t> extents;
+  int64_t bytes = 0;
+  int64_t width = 0;  ///< Of an element.
+  std::function<void(FileWriter&)> write;
+};
+
+Pending pending_values(const LazyTensor& tensor) {
+  const int64_t width = tensor.dtype == HfDtype::kF32 ? 4 : 2;
+  const auto write = [&tensor](FileWriter& writer) {
+    const Tensor values = with_dtype(tensor.make().reshape(tensor.shape),
+                                     tensor.dtype == HfDtype::kBf16 ? DType::kBF16 : DType::kF32);
+    if (tensor.dtype == HfDtype::kF16) {
+      writer.write(gguf::encode(values, gguf::Dtype::kF16, tensor.name));
+    } else {
+      writer.write(values);
+    }
+  };
+  return {tensor.name,
+          std::string(kSafetensorsDtypeNames.at(static_cast<std::size_t>(tensor.dtype))),
+          extents_of(tensor.shape),
+          tensor.shape.size() * width,
+          width,
+          write};
+}
+
+Pending pending_bytes(const OtherParts::RawTensor& tensor) {
+  int64_t width = tensor.bytes.size();
+  for (const int64_t extent : tensor.extents) width /= std::max<int64_t>(extent, 1);
+  return {tensor.name,    tensor.dtype,
+          tensor.extents, tensor.bytes.size(),
+          width,          [&tensor](FileWriter& writer) { writer.write(tensor.bytes); }};
+}
+
 }  // namespace
 
 SafetensorsReader::SafetensorsReader(const std::vector<Path>& paths)
@@ -148,16 +184,26 @@ bool SafetensorsReader::are_equal(const std::string& one, const std::string& oth
   return true;
 }
 
-void write_safetensors(const std::vector<LazyTensor>& tensors, const Path& path) {
+OtherParts::RawTensor SafetensorsReader::raw(const std::string& name) const {
+  const Entry& found = entry(name);
+  return {name, found.dtype, found.extents,
+          found.bytes > 0 ? found.file.view(found.offset, {found.bytes}, DType::kU8) : Tensor()};
+}
+
+void write_safetensors(const std::vector<LazyTensor>& tensors, const Path& path,
+                       const std::vector<OtherParts::RawTensor>& raw) {
+  std::vector<Pending> all(tensors.size());
+  std::ranges::transform(tensors, all.begin(), pending_values);
+  std::ranges::transform(raw, std::back_inserter(all), pending_bytes);
+  // The format allows no gaps, so the widest elements go first, and each tensor is aligned.
+  std::ranges::stable_sort(all, std::greater(), &Pending::width);
   Json header{{"__metadata__", {{"format", "pt"}}}};
   int64_t offset = 0;
-  for (const LazyTensor& tensor : tensors) {
-    const int64_t end = offset + tensor.shape.size() * (tensor.dtype == HfDtype::kF32 ? 4 : 2);
-    header[tensor.name] = {
-        {"dtype", kSafetensorsDtypeNames.at(static_cast<std::size_t>(tensor.dtype))},
-        {"shape", extents_of(tensor.shape)},
-        {"data_offsets", {offset, end}}};
-    offset = end;
+  for (const Pending& tensor : all) {
+    header[tensor.name] = {{"dtype", tensor.dtype},
+                           {"shape", tensor.extents},
+                           {"data_offsets", {offset, offset + tensor.bytes}}};
+    offset += tensor.bytes;
   }
   std::string text = header.dump();
   text.resize(round_up(std::ssize(text), kLengthBytes), ' ');
@@ -166,15 +212,7 @@ void write_safetensors(const std::vector<LazyTensor>& tensors, const Path& path)
   FileWriter writer(path);
   writer.write({length.data(), length.size()});
   writer.write(text);
-  for (const LazyTensor& tensor : tensors) {
-    const Tensor values = with_dtype(tensor.make().reshape(tensor.shape),
-                                     tensor.dtype == HfDtype::kBf16 ? DType::kBF16 : DType::kF32);
-    if (tensor.dtype == HfDtype::kF16) {
-      writer.write(gguf::encode(values, gguf::Dtype::kF16, tensor.name));
-    } else {
-      writer.write(values);
-    }
-  }
+  for (const Pending& tensor : all) tensor.write(writer);
   writer.commit();
 }
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "formats/hf_dtype.h"
+#include "model/weight_source.h"
 #include "system/file.h"
 
 namespace kiln {
@@ -28,6 +29,8 @@ class SafetensorsReader {
   void read(const std::string& name, const Tensor& into) const;
   /// A new host tensor: in bf16 if it is stored so, and otherwise in fp32.
   [[nodiscard]] Tensor read(const std::string& name, const Shape& shape) const;
+  /// A tensor of any dtype, as a view of its file.
+  [[nodiscard]] OtherParts::RawTensor raw(const std::string& name) const;
   /// Whether two tensors of this shape have the same values.
   [[nodiscard]] bool are_equal(const std::string& one, const std::string& other,
                                const Shape& shape) const;
@@ -57,6 +60,7 @@ struct LazyTensor {
   HfDtype dtype = HfDtype::kF32;  ///< As stored.
 };
 
-void write_safetensors(const std::vector<LazyTensor>& tensors, const Path& path);
+void write_safetensors(const std::vector<LazyTensor>& tensors, const Path& path,
+                       const std::vector<OtherParts::RawTensor>& raw = {});
 
 }  // namespace kiln

@@ -33,7 +33,8 @@ BatchGenerator::BatchGenerator(std::shared_ptr<Loaded> loaded, int64_t vocab,
     : loaded_(std::move(loaded)),
       model_vocab_(loaded_->weights.config().vocab),
       vocab_(std::min(vocab, model_vocab_)),
-      shares_prefixes_(limits.shares_prefixes),
+      is_recurrent_(loaded_->weights.config().is_recurrent()),
+      shares_prefixes_(limits.shares_prefixes && !is_recurrent_),
       sizes_(loaded_->sizes),
       runner_(loaded_->workspace.executor(), loaded_->weights, sizes_, vocab_),
       pool_(sizes_.pages) {}
@@ -42,7 +43,8 @@ BatchGenerator::BatchGenerator(Executor& executor, const Weights& weights, int64
                                const BatchLimits& limits)
     : model_vocab_(weights.config().vocab),
       vocab_(std::min(vocab, model_vocab_)),
-      shares_prefixes_(limits.shares_prefixes),
+      is_recurrent_(weights.config().is_recurrent()),
+      shares_prefixes_(limits.shares_prefixes && !is_recurrent_),
       sizes_(step_sizes(executor.backend(), weights.config(), limits)),
       runner_(executor, weights, sizes_, vocab_),
       pool_(sizes_.pages) {}
@@ -106,10 +108,19 @@ void BatchGenerator::update_batch() {
   if (shares_prefixes_) share_prefixes();
 }
 
+void BatchGenerator::start(Sequence sequence) {
+  std::vector<bool> is_taken(sizes_.sequences + 1);
+  is_taken[StepRunner::kSpareSlot] = true;
+  for (const Sequence& other : running_) is_taken[other.slot] = true;
+  sequence.slot =
+      static_cast<int32_t>(std::find(is_taken.begin(), is_taken.end(), false) - is_taken.begin());
+  running_.push_back(std::move(sequence));
+}
+
 void BatchGenerator::start_waiting_sequences() {
   const auto has_place = [&] { return std::ssize(running_) < sizes_.sequences; };
   while (!waiting_.empty() && has_place() && take_pages(waiting_.front())) {
-    running_.push_back(std::move(waiting_.front()));
+    start(std::move(waiting_.front()));
     waiting_.pop_front();
   }
   // Short prompts pass a long one that waits for pages, but only while an older sequence runs, so
@@ -121,7 +132,7 @@ void BatchGenerator::start_waiting_sequences() {
   if (std::ranges::none_of(running_, is_older)) return;
   for (auto next = waiting_.begin() + 1; next != waiting_.end() && has_place();) {
     const bool starts = next->length() <= sizes_.step_tokens && take_pages(*next);
-    if (starts) running_.push_back(std::move(*next));
+    if (starts) start(std::move(*next));
     next = starts ? waiting_.erase(next) : next + 1;
   }
 }
@@ -275,11 +286,14 @@ void BatchGenerator::decode_on_device(const std::vector<Row>& joining) {
   std::vector<Sequence*> sequences;
   int64_t steps = sizes_.burst;
   for (Sequence& sequence : running_) {
-    if (sequence.is_generating()) sequences.push_back(&sequence);
+    // A state takes its tokens in order, and a step has the rows of prompts last.
+    const bool waits = is_recurrent_ && std::ranges::count(joining, &sequence, &Row::sequence) > 0;
+    const bool decodes = sequence.is_generating() && !waits;
+    if (decodes) sequences.push_back(&sequence);
     const int64_t left = sequence.request().max_tokens - sequence.generated();
     // A prompt that is still being read gets its turn after each step.
-    steps = std::min({steps, sequence.is_generating() ? std::max<int64_t>(left, 1) : 1,
-                      context() + 1 - sequence.length()});
+    steps = std::min(
+        {steps, decodes ? std::max<int64_t>(left, 1) : 1, context() + 1 - sequence.length()});
   }
   if (sequences.empty()) return;
   if (!std::ranges::all_of(sequences, [&](Sequence* each) { return take_pages(*each, steps - 1); }))

@@ -59,6 +59,7 @@ class BatchGenerator {
     int64_t start = 0;            ///< So many of them have slid out of the context.
     int64_t arrival = 0;          ///< How many sequences were added before it.
     PagePool::Pages pages{};
+    int32_t slot = 0;    ///< Of its recurrent states, while it runs.
     int64_t cached = 0;  ///< So many of the rest are in the cache.
     int64_t scored = 1;  ///< The first token of the prompt that has yet to get its log-probability.
     /// The pages that it will share with the sequence before it, while those are still unread.
@@ -75,7 +76,7 @@ class BatchGenerator {
     /// Whether the logits after the token at this position have a use.
     [[nodiscard]] bool wants_logits(int64_t position) const;
     [[nodiscard]] StepRunner::Row row(int64_t position) const {
-      return {tokens[start + position], position, pages};
+      return {tokens[start + position], position, pages, slot};
     }
   };
   struct Row {
@@ -88,6 +89,7 @@ class BatchGenerator {
   bool take_pages(Sequence& sequence, int64_t ahead = 0);
   void release_pages(Sequence& sequence);
   void update_batch();
+  void start(Sequence sequence);
   void start_waiting_sequences();
   void share_prefixes();
   /// The running sequences in the order that a step serves them, each with the most rows it gets.
@@ -105,7 +107,7 @@ class BatchGenerator {
 
   std::shared_ptr<Loaded> loaded_;  ///< Null if the weights are another's.
   int64_t model_vocab_, vocab_;
-  bool shares_prefixes_;
+  bool is_recurrent_, shares_prefixes_;
   StepSizes sizes_;
   StepRunner runner_;
   PagePool pool_;

@@ -39,7 +39,9 @@ StepSizes step_sizes_that_fit(const Compute& compute, const InferenceWeights& so
   const Config& config = source.config();
   StepSizes sizes = step_sizes(*compute.backend, config, limits);
   const int64_t most_pages = std::exchange(sizes.pages, 1);
-  const int64_t page_bytes = kPageTokens * config.cached_per_token() * size_of(compute.dtype);
+  // The pages of a model with no attention are empty.
+  const int64_t page_bytes =
+      std::max<int64_t>(kPageTokens * config.cached_per_token() * size_of(compute.dtype), 1);
   const int64_t longest_pages = ceil_div(sizes.longest, kPageTokens);
   const int64_t usual_pages =
       std::max(longest_pages, limits.sequences * kUsualSequence / kPageTokens);

@@ -57,7 +57,7 @@ ExportCheck export_gguf(const WeightSource& weights, const Tokenizer& tokenizer,
                         const Path& path) {
   constexpr int64_t kMostTokens = 64;
   const Config config = gguf::exported_config(weights.config);
-  gguf::Metadata metadata = gguf::metadata_of(tokenizer, config.vocab);
+  gguf::Metadata metadata = gguf::metadata_of(tokenizer, config);
   metadata.merge(gguf::metadata_of(config, dtype));
   metadata["general.name"] = repaired_utf8(path.stem().string());
   FileWriter writer(path);

@@ -39,6 +39,7 @@ struct StepRunner::Inputs {
     };
     tokens = next(rows + kMostPromptRows, 1, DType::kI32).slice(0, all_rows);
     positions = next(rows + kMostPromptRows, 1, DType::kI32).slice(0, all_rows);
+    slots = next(rows + kMostPromptRows, 1, DType::kI32).slice(0, all_rows);
     wanted = next(1, rows, DType::kI32);
     settings = next(rows, kSamplingFloats, DType::kF32);
     draws = next(rows, burst, DType::kF32);
@@ -46,7 +47,7 @@ struct StepRunner::Inputs {
     all = flat.slice(0, used);
   }
   static int64_t size(const Key& key, int64_t burst) {
-    return 2 * kMostPromptRows + key.rows * (3 + kSamplingFloats + burst) +
+    return 3 * kMostPromptRows + key.rows * (4 + kSamplingFloats + burst) +
            (key.rows + key.prompt_rows) * key.table_width;
   }
 
@@ -54,11 +55,12 @@ struct StepRunner::Inputs {
   void set_row(int64_t index, const Row& row, int64_t steps) const {
     tokens.as<int32_t>()[index] = row.token;
     positions.as<int32_t>()[index] = static_cast<int32_t>(row.position);
+    slots.as<int32_t>()[index] = row.slot;
     std::copy_n(row.pages.begin(), ceil_div(row.position + steps, kPageTokens),
                 tables.as<int32_t>() + index * tables.cols());
   }
 
-  Tensor tokens, positions, wanted, settings, draws, tables, all;
+  Tensor tokens, positions, slots, wanted, settings, draws, tables, all;
 };
 
 StepRunner::StepRunner(Executor& executor, const Weights& weights, const StepSizes& sizes,
@@ -67,7 +69,7 @@ StepRunner::StepRunner(Executor& executor, const Weights& weights, const StepSiz
       weights_(weights),
       sizes_(sizes),
       vocab_(vocab),
-      cache_(executor, weights, sizes.pages + 1, kPageTokens),
+      cache_(executor, weights, sizes.pages + 1, kPageTokens, sizes.sequences + 1),
       inputs_(executor.allocate({Inputs::size(largest_key(), sizes.burst)}, DType::kI32)),
       history_(executor.allocate({sizes.sequences, sizes.burst}, DType::kI32)) {
   if (executor.dry()) {
@@ -103,8 +105,10 @@ int64_t StepRunner::most_scratch_bytes() const {
   // Few rows take other kernels than many, with scratch of their own.
   for (int64_t limit = 1; limit < 2 * sizes_.step_tokens; limit *= 2) {
     const int64_t rows = std::min(limit, sizes_.step_tokens);
-    const Batch batch{
-        .tokens = ids({rows, 1}), .positions = ids({rows, 1}), .page_tables = ids({rows, width})};
+    const Batch batch{.tokens = ids({rows, 1}),
+                      .positions = ids({rows, 1}),
+                      .page_tables = ids({rows, width}),
+                      .state_slots = ids({rows, 1})};
     std::ignore = extend_sequences(dry, weights_, batch, cache_,
                                    ids({1, std::min(rows, sizes_.step_logits)}));
     if (limit < 2 * sizes_.sequences)
@@ -122,7 +126,9 @@ Tensor StepRunner::read(const std::vector<Row>& rows, const std::vector<int32_t>
   std::vector<int32_t> tokens;
   std::vector<int32_t> positions;
   std::vector<int32_t> tables;
-  for (const auto& [token, position, pages] : rows) {
+  std::vector<int32_t> slots;
+  for (const auto& [token, position, pages, slot] : rows) {
+    slots.push_back(slot);
     tokens.push_back(token);
     positions.push_back(static_cast<int32_t>(position));
     tables.insert(tables.end(), pages.begin(), pages.begin() + position / kPageTokens + 1);
@@ -131,7 +137,8 @@ Tensor StepRunner::read(const std::vector<Row>& rows, const std::vector<int32_t>
   const int64_t count = std::ssize(rows);
   const Batch batch{.tokens = upload_ids(executor_, tokens, {count, 1}),
                     .positions = upload_ids(executor_, positions, {count, 1}),
-                    .page_tables = upload_ids(executor_, tables, {count, width})};
+                    .page_tables = upload_ids(executor_, tables, {count, width}),
+                    .state_slots = upload_ids(executor_, slots, {count, 1})};
   const Tensor logits = extend_sequences(
       executor_, weights_, batch, cache_,
       upload_ids(executor_, wanted, {1, std::max<int64_t>(std::ssize(wanted), 1)}));
@@ -143,7 +150,9 @@ Tensor StepRunner::read(const std::vector<Row>& rows, const std::vector<int32_t>
 int64_t StepRunner::prefill_limit() const {
   // On the CPU, a sequence gets the same bits alone as in a batch, so it takes the same kernels.
   constexpr int64_t kMostTokens = 8192;
-  return on_gpu() && sizes_.sequences == 1 ? std::min(sizes_.longest, kMostTokens) : 0;
+  return on_gpu() && sizes_.sequences == 1 && !weights_.config().is_recurrent()
+             ? std::min(sizes_.longest, kMostTokens)
+             : 0;
 }
 
 void StepRunner::prefill(std::span<const int32_t> tokens) {
@@ -159,7 +168,8 @@ void StepRunner::decode_once(Executor& executor, const Key& key) const {
   const bool is_paged = decodes_with_pages(weights_.config(), sizes_.sequences);
   const Batch batch{.tokens = in.tokens,
                     .positions = in.positions,
-                    .page_tables = is_paged ? in.tables : Tensor()};
+                    .page_tables = is_paged ? in.tables : Tensor(),
+                    .state_slots = in.slots};
   const Tensor logits =
       key.prompt_rows > 0
           ? extend_sequences(executor, weights_, batch, cache_, in.wanted)
@@ -174,8 +184,10 @@ Replay StepRunner::step_for(const Key& key, const Tensor& staged) {
   if (const auto found = steps_.find(key); found != steps_.end()) return found->second;
   const auto start = std::chrono::steady_clock::now();
   Backend& backend = executor_.backend();
-  // A trial loads the kernels and picks the matmuls. The real step overwrites what it leaves.
+  // A trial loads the kernels and picks the matmuls. The real step overwrites what it leaves in
+  // the pages. It would go on from a state, though, so the trial gets the spare one.
   backend.copy(staged, inputs_.slice(0, staged.size()));
+  backend.fill_bytes(Inputs(inputs_, key, sizes_.burst).slots, kSpareSlot);
   backend.tune(step);
   backend.synchronize();
   if (sizes_.graph) step = backend.record(step);
@@ -192,7 +204,8 @@ std::vector<std::vector<int32_t>> StepRunner::decode(const std::vector<Decoded>&
   const Key key = key_for(std::ssize(rows), longest, std::ssize(prompt_rows));
   const Inputs in(staging_, key, sizes_.burst);
   const auto spare_page = static_cast<int32_t>(sizes_.pages);
-  const Decoded filler{{0, 0, {&spare_page, 1}}, RowSampling::of({0}), std::vector<float>(steps)};
+  const Decoded filler{
+      {0, 0, {&spare_page, 1}, kSpareSlot}, RowSampling::of({0}), std::vector<float>(steps)};
   const auto place = [&](int64_t index, int64_t position) {
     return index * sizes_.burst + position % sizes_.burst;
   };

@@ -30,11 +30,17 @@ struct StepSizes {
 /// The device's side of generation: the cache, and the steps that fill it.
 class StepRunner {
  public:
-  /// A token, and the pages of its sequence.
+  /// Where the rows that only fill up a recorded step have their recurrent states. A sequence has
+  /// one
+  /// of the `sequences` slots after it.
+  static constexpr int32_t kSpareSlot = 0;
+
+  /// A token, and where the cache holds its sequence.
   struct Row {
     int32_t token;
     int64_t position;
     std::span<const int32_t> pages;
+    int32_t slot;
   };
   /// The last token of a sequence that is to go on, with a draw for each step.
   struct Decoded {
@@ -59,7 +65,8 @@ class StepRunner {
   /// The most tokens of prompts that a decoding step can read beside its own.
   static constexpr int64_t kMostPromptRows = 256;
   /// Takes `steps` steps that pick their tokens on the device, and returns each row's. The first
-  /// step also adds `prompt_rows` to the cache, so `rows` may follow on from those.
+  /// step also adds `prompt_rows` to the cache, so `rows` may follow on from those, unless the
+  /// model is recurrent.
   [[nodiscard]] std::vector<std::vector<int32_t>> decode(const std::vector<Decoded>& rows,
                                                          const std::vector<Row>& prompt_rows,
                                                          int64_t steps);

@@ -2,38 +2,35 @@
 
 #include <algorithm>
 
+#include <numeric>
 #include "core/host_tensor.h"
 #include "cpu/backend.h"
 #include "model/transformer.h"
+#include "ops/softcap.h"
 
 namespace kiln {
 namespace {
 
 class Streamer {
  public:
-  explicit Streamer(const WeightSource& model) : model_(model), table_(model.config) {}
+  Streamer(const WeightSource& model, std::span<const int32_t> tokens)
+      : model_(model), table_(model.config), tokens_(tokens) {}
 
-  [[nodiscard]] Tensor embed(std::span<const int32_t> tokens) const {
-    Tensor x = host_tensor({std::ssize(tokens), model_.config.channels});
-    const Tensor wte = read("wte.weight");
-    for (int64_t t = 0; t < x.rows(); ++t) convert_on_host(wte.slice(tokens[t], 1), x.slice(t, 1));
-    if (model_.config.learned_positions()) {
-      const Tensor wpe = with_dtype(read("wpe.weight"), DType::kF32);
-      std::transform(x.as<float>(), x.as<float>() + x.size(), wpe.as<float>(), x.as<float>(),
-                     std::plus());
-    }
-    return x.view(0, {1, x.rows(), x.cols()}, DType::kF32);
-  }
-
-  /// A model of that block and the final norm alone.
+  /// A model of that block and the final norm alone. The first also has the embeddings, in which
+  /// token t is the t-th of the text.
   [[nodiscard]] Weights load_block(int64_t layer) {
-    Config one = model_.config.with_only_layer(layer);
-    one.vocab = 1;
+    Config one = model_.config;
+    one.lone_layer = layer;
+    one.vocab = std::ssize(tokens_);
     one.tied = true;
-    const auto read_own = [&](Parameter parameter) {
-      if (parameter.role == Role::kEmbedding) return host_tensor(parameter.shape);
-      if (parameter.layer != kNoLayer) parameter.layer = layer;
-      return read(parameter.name());
+    const auto read_own = [&](const Parameter& parameter) {
+      if (parameter.role == Role::kEmbedding && layer > 0) return host_tensor(parameter.shape);
+      Tensor whole = read(parameter.name());
+      if (parameter.module != "wte" && parameter.module != "layer_wte") return whole;
+      Tensor rows = host_tensor(parameter.shape);
+      for (int64_t t = 0; t < one.vocab; ++t)
+        convert_on_host(whole.slice(tokens_[t], 1), rows.slice(t, 1));
+      return rows;
     };
     return load_weights(executor_, {one, read_own}, DType::kF32);
   }
@@ -50,6 +47,8 @@ class Streamer {
           head_logits(op, with_dtype(head.slice(first, count), DType::kF32), hidden.matrix());
       convert_on_host(part, by_token.slice(first, count));
     }
+    if (const double cap = model_.config.logit_cap; cap > 0)
+      op.run(Softcap{by_token, static_cast<float>(cap)});
     return transposed(by_token);
   }
 
@@ -62,6 +61,7 @@ class Streamer {
 
   const WeightSource& model_;
   ParameterTable table_;
+  std::span<const int32_t> tokens_;
   std::unique_ptr<Backend> cpu_ = cpu::make_backend();
   Executor executor_{*cpu_, *cpu_};
 };
@@ -69,15 +69,18 @@ class Streamer {
 }  // namespace
 
 Tensor streamed_logits(const WeightSource& model, std::span<const int32_t> tokens) {
-  Streamer streamer(model);
+  Streamer streamer(model, tokens);
   Ops op(streamer.executor(), {});
-  Residual r{streamer.embed(tokens)};
+  const Batch batch{host_tensor({1, std::ssize(tokens)}, DType::kI32)};
+  std::iota(batch.tokens.as<int32_t>(), batch.tokens.as<int32_t>() + tokens.size(), 0);
+  SharedTensors shared;
+  Residual r;
   Tensor hidden;
   for (int64_t layer = 0; layer < model.config.layers; ++layer) {
     const Weights one = streamer.load_block(layer);
-    if (layer == 0) op.scale(r.skip, one.embedding_scale);
+    if (SavedEmbeddings unused; layer == 0) r.skip = embed(op, one, batch, shared, unused);
     SavedBlock saved;
-    r = block_forward(op, one.blocks[0], {}, {}, r, saved);
+    r = block_forward(op, one.blocks[0], batch, {}, shared, r, saved);
     if (layer + 1 == model.config.layers) hidden = final_norm(op, one, r).y.plain;
   }
   return streamer.logits(hidden);

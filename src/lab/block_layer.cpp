@@ -15,8 +15,8 @@ double milliseconds_per_call(Device& device, L& layer, const Tensors& inputs, in
   const auto run = [&](int64_t count) {
     for (int64_t call = 0; call < count; ++call) {
       typename L::Saved saved;
-      layer.forward(device, inputs, saved);
-      layer.backward(device, inputs, saved);
+      const Tensors outputs = layer.forward(device, inputs, saved);
+      layer.backward(device, Tensors(outputs.size(), inputs[0]), saved);
     }
     device.synchronize();
   };
@@ -37,9 +37,10 @@ BlockLayer::BlockLayer(Device& device, const Config& config, DType dtype)
 
 Tensors BlockLayer::forward(Device& /*device*/, const Tensors& inputs, Saved& saved) {
   Ops op(executor_, kPass);
-  const Residual r =
-      block_forward(op, weights_.blocks[0], {}, {}, {inputs.at(0), inputs.at(1)}, saved.block);
-  return {r.skip, r.branch.plain};
+  SharedTensors none;
+  const Residual r = block_forward(op, weights_.blocks[0], {}, {}, none,
+                                   {inputs.at(0), inputs.at(1)}, saved.block);
+  return r.branch ? Tensors{r.skip, r.branch.plain} : Tensors{r.skip};
 }
 
 Tensors BlockLayer::backward(Device& /*device*/, const Tensors& output_grads, Saved& saved) {
@@ -47,15 +48,20 @@ Tensors BlockLayer::backward(Device& /*device*/, const Tensors& output_grads, Sa
   const Block& block = weights_.blocks[0];
   const Linear* last = last_branch_of(block).linear;
   const MatmulInput dbranch =
-      last != nullptr ? output_grad(op, output_grads.at(1), *last) : output_grads.at(1);
-  const Residual d = block_backward(op, block, {}, {output_grads.at(0), dbranch}, saved.block, {});
+      last != nullptr ? output_grad(op, output_grads.at(1), *last) : MatmulInput();
+  SharedTensors none;
+  const Residual d =
+      block_backward(op, block, {}, none, {output_grads.at(0), dbranch}, saved.block, {});
   executor_.join();
   return {d.skip, d.branch.plain};
 }
 
 BlockTiming time_block(const Compute& compute, Config config, int64_t batch, int64_t seq,
                        int64_t calls) {
-  config.layers = config.vocab = 1;  // Only one block's weights are needed.
+  // Only the first block's weights are needed, and it takes nothing from the rest of the model.
+  config.lone_layer = 0;
+  config.vocab = 1;
+  config.layer_input_size = 0;
   Device device = DeviceAccess::wrap(compute.backend);
   BlockLayer block(device, config, compute.dtype);
   const Tensor host = host_tensor({batch, seq, config.channels});

@@ -6,7 +6,8 @@
 
 namespace kiln::lab {
 
-/// One block as a Layer. It takes and gives the residual stream and its pending branch.
+/// One block as a Layer. It takes and gives the residual stream and its pending branch. A block
+/// that ends in a norm gives only the stream.
 class BlockLayer {
  public:
   struct Saved {

@@ -17,6 +17,8 @@ struct Batch {
   Tensor sequence_starts{};  ///< For each token, the place in its row where its sequence begins.
   /// In generation with a paged cache, each row is one token, and this has its sequence's pages.
   Tensor page_tables{};
+  Tensor
+      state_slots{};  ///< Beside `page_tables`: where each row's sequence has its recurrent states.
 
   /// From a (2, B, T) tensor of tokens and then targets.
   [[nodiscard]] static Batch of_rows(const Tensor& rows);

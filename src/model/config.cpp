@@ -9,7 +9,7 @@
 #include "core/check.h"
 #include "core/parse.h"
 #include "model/families/config_json.h"
-#include "model/parameter_table.h"
+
 #include "model/presets.h"
 
 namespace kiln {
@@ -67,6 +67,18 @@ void for_each_other_field(AnyConfig& c, const Visit& visit) {
   visit("attention_scale", c.attention_scale, Real{0, 1e3});
   visit("branch_scale", c.branch_scale, Real{1e-3, 1e3});
   visit("logit_divisor", c.logit_divisor, Real{1e-3, 1e3});
+  visit("attention_interval", c.attention_interval, Whole{0, 1024});
+  visit("delta_key_heads", c.delta.key_heads, Whole{0, 1024});
+  visit("delta_value_heads", c.delta.value_heads, Whole{0, 1024});
+  visit("delta_key_size", c.delta.key_size, Whole{0, DeltaShape::kLargestHead});
+  visit("delta_value_size", c.delta.value_size, Whole{0, DeltaShape::kLargestHead});
+  visit("global_head_size", c.global_head_size, Whole{0, 65536});
+  visit("global_kv_heads", c.global_kv_heads, Whole{0, 1024});
+  visit("keys_as_values", c.keys_as_values, kBooleans);
+  visit("shared_kv_layers", c.shared_kv_layers, Whole{0, 1024});
+  visit("double_shared_mlp", c.double_shared_mlp, kBooleans);
+  visit("layer_input_size", c.layer_input_size, Whole{0, 4096});
+  visit("logit_cap", c.logit_cap, Real{0, 1e4});
 }
 
 template <class Number>
@@ -145,7 +157,9 @@ class ShapeText {
 };
 
 Config with_defaults(const Config& c) {
-  return {c.layers, c.heads, c.channels, c.context, c.vocab, c.family};
+  Config usual{c.layers, c.heads, c.channels, c.context, c.vocab, c.family};
+  if (c.family->set_defaults != nullptr) c.family->set_defaults(usual);
+  return usual;
 }
 
 /// Each field as NAME=VALUE.
@@ -188,48 +202,29 @@ std::string_view fault_in(const RopeConfig& rope) {
   return has_unused ? "has no use for some of the other rope_ fields" : "";
 }
 
+void check_layer(const LayerSpec& spec, std::string_view source) {
+  if (const std::optional<DeltaShape>& delta = spec.delta) {
+    if (std::min({delta->key_heads, delta->value_heads, delta->key_size, delta->value_size}) == 0)
+      reject("{}: layers without attention need all of the delta_ fields", source);
+    if (delta->value_heads % delta->key_heads != 0)
+      reject("{}: {} delta_key_heads do not divide {} delta_value_heads", source, delta->key_heads,
+             delta->value_heads);
+    return;
+  }
+  const AttentionShape& shape = spec.attention.shape;
+  if (shape.heads % shape.kv_heads != 0)
+    reject("{}: {} kv_heads do not divide {} heads", source, shape.kv_heads, shape.heads);
+  if (spec.attention.kv_layer < 0)
+    reject("{}: shared_kv_layers leaves no earlier layer {} a window to share with", source,
+           shape.window > 0 ? "with" : "without");
+  if (!spec.attention.rope) return;
+  if (const int64_t turned = spec.attention.rope->turned(shape.head_size);
+      turned == 0 || turned % 2 != 0)
+    reject("{}: head_size is {}, of which {} turn, and rotary positions need an even number",
+           source, shape.head_size, turned);
+}
+
 }  // namespace
-
-LayerSpec Config::layer(int64_t index) const {
-  const BlockStyle& style = family->block;
-  const auto ends = [index](int64_t interval) {
-    return interval > 0 && (index + 1) % interval == 0;
-  };
-  const bool has_window = window > 0 && index >= first_window_layer && !ends(window_interval);
-  std::optional<RopeConfig> own_rope;
-  if (!style.learned_positions && !ends(no_rope_interval))
-    own_rope = has_window && window_rope_theta > 0 ? RopeConfig{window_rope_theta} : rope;
-  return {
-      .attention = {.shape = {heads, kv_heads, head_size, has_window ? window : 0},
-                    .rope = own_rope,
-                    .scale = attention_scale > 0 ? attention_scale
-                                                 : 1 / std::sqrt(static_cast<double>(head_size)),
-                    .qk_norm = style.qk_norm,
-                    .fused_qkv = style.fused_qkv,
-                    .qkv_bias = qkv_bias,
-                    .proj_bias = proj_bias},
-      .mlp = {mlp, style.activation, style.fused_gate_up, mlp_bias},
-      .norm_place = style.norm_place};
-}
-
-Config Config::with_only_layer(int64_t index) const {
-  const AttentionSpec attention = layer(index).attention;
-  Config one = *this;
-  one.layers = 1;
-  one.window = attention.shape.window;
-  one.first_window_layer = one.window_interval = 0;
-  one.window_rope_theta = 0;
-  one.rope = attention.rope.value_or(rope);
-  one.no_rope_interval = attention.rope ? 0 : 1;
-  return one;
-}
-
-int64_t Config::cached_per_token() const {
-  int64_t count = 0;
-  for (int64_t index = 0; index < layers; ++index)
-    count += 2 * layer(index).attention.shape.kv_width();
-  return count;
-}
 
 bool Config::is_plain_gpt2() const {
   return *this == Config{.layers = layers,
@@ -238,38 +233,6 @@ bool Config::is_plain_gpt2() const {
                          .context = context,
                          .vocab = vocab,
                          .initial_deviation = initial_deviation};
-}
-
-int64_t Config::parameter_count() const {
-  int64_t count = 0;
-  for (const Parameter& parameter : ParameterTable(*this).parameters)
-    count += parameter.shape.size();
-  return count;
-}
-
-int64_t Config::trainable_count() const {
-  int64_t count = 0;
-  for (const Parameter& parameter : ParameterTable(*this).parameters)
-    count += parameter.trainable ? parameter.shape.size() : 0;
-  return count;
-}
-
-int64_t Config::lookup_count() const {
-  return ((learned_positions() ? context : 0) + (tied ? 0 : vocab)) * channels;
-}
-
-double Config::training_flops_per_token(int64_t seq) const {
-  // GPT-2's position embedding is counted, as llm.c counts it, so that the figures compare.
-  int64_t products = parameter_count() - (tied ? 0 : vocab * channels);
-  for (int64_t index = 0; index < layers; ++index) {
-    // A query meets seq/2 keys on average, in two matmuls. A window cuts off the farthest.
-    const AttentionShape shape = layer(index).attention.shape;
-    const int64_t beyond = shape.window > 0 ? std::max<int64_t>(seq - shape.window, 0) : 0;
-    products += shape.query_width() * (seq - beyond * beyond / seq);
-  }
-  const int64_t frozen = parameter_count() - trainable_count() -
-                         (lora && !lora.trains_embeddings && !tied ? vocab * channels : 0);
-  return 6 * static_cast<double>(products) - 2 * static_cast<double>(frozen);
 }
 
 void Config::validate(std::string_view source) const {
@@ -282,12 +245,9 @@ void Config::validate(std::string_view source) const {
   for_each_main_field(*this, check);
   if (head_size == 0) reject("{}: {} heads do not divide {} channels", source, heads, channels);
   for_each_other_field(*this, check);
-  if (heads % kv_heads != 0)
-    reject("{}: {} kv_heads do not divide {} heads", source, kv_heads, heads);
-  if (const int64_t turned = rope.turned(head_size);
-      !learned_positions() && (turned == 0 || turned % 2 != 0))
-    reject("{}: head_size is {}, of which {} turn, and rotary positions need an even number",
-           source, head_size, turned);
+  if (shared_kv_layers >= layers)
+    reject("{}: shared_kv_layers is {}, and there are {} layers", source, shared_kv_layers, layers);
+  for (int64_t index = 0; index < layers; ++index) check_layer(layer(index), source);
   if (window_rope_theta > 0 && window_rope_theta < 2)
     reject("{}: window_rope_theta is {}, expected 0 or at least 2", source, window_rope_theta);
   if (const std::string_view fault = fault_in(rope); !fault.empty())

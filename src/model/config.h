@@ -22,8 +22,7 @@ struct Config {
   int64_t kv_heads = heads;
   int64_t head_size = heads > 0 ? channels / heads : 0;
   /// A gated MLP has three matrices instead of two, so two thirds of the width cost the same.
-  int64_t mlp = family->block.activation == Activation::kSwiglu ? round_up(8 * channels / 3, 64)
-                                                                : 4 * channels;
+  int64_t mlp = is_gated(family->block.activation) ? round_up(8 * channels / 3, 64) : 4 * channels;
   int64_t window = 0;              ///< The most keys that a query sees; 0 for no limit.
   int64_t first_window_layer = 0;  ///< The layers before this one have no window.
   bool tied = true;                ///< The output head is the token embedding.
@@ -43,11 +42,33 @@ struct Config {
   double attention_scale = 0;  ///< Of the scores; 0 for 1/√head_size.
   double branch_scale = 1;     ///< Of all that a layer adds to the residual stream.
   double logit_divisor = 1;
-  LoraConfig lora{};  ///< This is no part of a shape, nor of config.json.
+  /// Every so many layers, one has attention. The others have Gated DeltaNet; with 0, all do.
+  int64_t attention_interval = 1;
+  DeltaShape delta{};
+  // The layers with no window may have other heads; 0 means the same as the rest.
+  int64_t global_head_size = 0;
+  int64_t global_kv_heads = 0;
+  bool keys_as_values = false;  ///< The layers with no window have no matrix for values.
+  /// So many last layers take keys and values from the last layer of their kind before them.
+  int64_t shared_kv_layers = 0;
+  bool double_shared_mlp = false;  ///< The MLPs of those layers are twice as wide.
+  int64_t layer_input_size = 0;    ///< Of each layer's own embedding of a token; 0 for none.
+  double logit_cap = 0;            ///< Logits become cap · tanh(logit / cap); 0 for no cap.
+
+  // The members below are no part of a shape.
+  LoraConfig lora{};
+  bool multimodal = false;  ///< It is stored as the text model within one that has other towers.
+  /// If it is set, the other layers' parameters are left out, for a reader that holds one at a
+  /// time.
+  std::optional<int64_t> lone_layer{};
 
   [[nodiscard]] LayerSpec layer(int64_t index) const;
-  /// A model whose only layer has the spec of this model's layer `index`.
-  [[nodiscard]] Config with_only_layer(int64_t index) const;
+  /// The layers that have parameters: all, or `lone_layer`.
+  [[nodiscard]] Span present_layers() const {
+    return lone_layer ? Span{*lone_layer, 1} : Span{0, layers};
+  }
+  /// Whether some layer remembers a sequence in a state, which cannot go back to an earlier token.
+  [[nodiscard]] bool is_recurrent() const { return attention_interval != 1; }
   [[nodiscard]] bool learned_positions() const { return family->block.learned_positions; }
   /// The elements that the caches of all layers hold for each token.
   [[nodiscard]] int64_t cached_per_token() const;
@@ -61,7 +82,7 @@ struct Config {
   [[nodiscard]] bool is_plain_gpt2() const;
   /// Rows of the token embedding in memory. The padding is zero and keeps the matmuls aligned.
   [[nodiscard]] int64_t padded_vocab() const { return round_up(vocab, 128); }
-  /// Without padding.
+  /// Without padding and constants.
   [[nodiscard]] int64_t parameter_count() const;
   [[nodiscard]] int64_t trainable_count() const;
   /// The parameters that are only looked up, so that a token costs no matmul with them.

@@ -3,7 +3,8 @@
 #include <optional>
 
 #include "model/rotary.h"
-#include "ops/attention_shape.h"
+#include "ops/delta_shape.h"
+#include "ops/qkv_layout.h"
 
 namespace kiln {
 
@@ -17,25 +18,35 @@ struct AttentionSpec {
   QkNormKind qk_norm;
   bool fused_qkv;  ///< Q, K and V are one parameter, and so share one adapter.
   bool qkv_bias, proj_bias;
+  QkvLayout layout;
+  int64_t kv_layer;  ///< The layer that computes the keys and values, which is usually this one.
+  bool lends_kv;     ///< Later layers take this one's keys and values.
 };
 
-enum class Activation : uint8_t { kGelu, kSwiglu };
+enum class Activation : uint8_t { kGelu, kSwiglu, kGeglu };
+
+[[nodiscard]] constexpr bool is_gated(Activation activation) {
+  return activation != Activation::kGelu;
+}
 
 struct MlpSpec {
   int64_t width;
   Activation activation;
-  bool fused_gate_up;  ///< SwiGLU's gates and values are one parameter, with the gates first.
+  bool fused_gate_up;  ///< The gates and the values are one parameter, with the gates first.
   bool bias;
 };
 
-/// Whether a branch's norm takes its input or its output.
-enum class NormPlace : uint8_t { kBefore, kAfter };
+/// Whether a branch has a norm on its input, on its output, or on both.
+enum class NormPlace : uint8_t { kBefore, kAfter, kAround };
 
 /// One layer, as data. Its parameters, its cache and its FLOPs follow from this.
 struct LayerSpec {
-  AttentionSpec attention;
+  AttentionSpec attention;          ///< All zeros if `delta` is set.
+  std::optional<DeltaShape> delta;  ///< Gated DeltaNet takes the place of attention.
   MlpSpec mlp;
   NormPlace norm_place;
+  int64_t input_size;  ///< Of the layer's own embedding, which a third branch adds; 0 for none.
+  bool has_scalar;     ///< The layer's result is multiplied by a stored number.
 };
 
 }  // namespace kiln

@@ -20,7 +20,9 @@ class ParameterList {
   std::vector<Parameter> list() {
     add("wte", "wte", Role::kEmbedding, {c_.vocab, c_.channels}).stored_rows = c_.padded_vocab();
     if (c_.learned_positions()) add("wpe", "wpe", Role::kEmbedding, {c_.context, c_.channels});
-    for (layer_ = 0; layer_ < c_.layers; ++layer_) add_block(c_.layer(layer_));
+    if (c_.layer_input_size > 0) add_layer_embeddings();
+    const Span layers = c_.present_layers();
+    for (layer_ = layers.first; layer_ < layers.end(); ++layer_) add_block(c_.layer(layer_));
     layer_ = kNoLayer;
     add_norm("final_norm", c_.channels);
     if (!c_.tied)
@@ -35,34 +37,64 @@ class ParameterList {
  private:
   using Parts = std::vector<std::pair<const char*, int64_t>>;  ///< Names and outputs.
 
+  void add_layer_embeddings() {
+    const int64_t width = c_.layers * c_.layer_input_size;
+    add("layer_wte", "layer_wte", Role::kEmbedding, {c_.vocab, width});
+    add("layer_proj", "layer_proj", Role::kEmbedding, {width, c_.channels});
+    add_norm("layer_norm", c_.layer_input_size);
+  }
+
   void add_block(const LayerSpec& spec) {
-    const bool norms_precede = spec.norm_place == NormPlace::kBefore;
+    const bool norms_precede = spec.norm_place != NormPlace::kAfter;
+    const bool norms_follow = spec.norm_place != NormPlace::kBefore;
     if (norms_precede) add_norm("norm1", c_.channels);
-    add_attention(spec.attention);
-    add_norm(norms_precede ? "norm2" : "post_norm1", c_.channels);
+    spec.delta ? add_delta_net(*spec.delta) : add_attention(spec.attention);
+    if (norms_follow) add_norm("post_norm1", c_.channels);
+    if (norms_precede) add_norm("norm2", c_.channels);
     add_mlp(spec.mlp);
-    if (!norms_precede) add_norm("post_norm2", c_.channels);
+    if (norms_follow) add_norm("post_norm2", c_.channels);
+    if (spec.input_size > 0) {
+      add("input_gate", "input_gate", Role::kMatrix, {spec.input_size, c_.channels});
+      add("input_proj", "input_proj", Role::kResidualMatrix, {c_.channels, spec.input_size});
+      add_norm("post_norm3", c_.channels);
+    }
+    if (spec.has_scalar) add("scalar", "scalar", Role::kConstant, {1});
   }
 
   void add_attention(const AttentionSpec& spec) {
     const AttentionShape& s = spec.shape;
+    const QkvLayout& layout = spec.layout;
     // Muon and LoRA must see the matrices as the family has them: as one, or as three.
-    const Parts qkv = spec.fused_qkv
-                          ? Parts{{"qkv", s.qkv_width()}}
-                          : Parts{{"q", s.query_width()}, {"k", s.kv_width()}, {"v", s.kv_width()}};
+    Parts qkv{{"q", layout.query_width(s)}};
+    if (!layout.shared_kv) qkv.emplace_back("k", s.kv_width());
+    if (!layout.shared_kv && !layout.keys_as_values) qkv.emplace_back("v", s.kv_width());
+    if (spec.fused_qkv) qkv = {{"qkv", s.qkv_width()}};
     add_linear("qkv", qkv, c_.channels, Role::kMatrix, spec.qkv_bias);
     if (spec.qk_norm != QkNormKind::kNone) {
       const bool spans_heads = spec.qk_norm == QkNormKind::kAllHeads;
       add_norm("q_norm", spans_heads ? s.query_width() : s.head_size);
-      add_norm("k_norm", spans_heads ? s.kv_width() : s.head_size);
+      if (!layout.shared_kv) add_norm("k_norm", spans_heads ? s.kv_width() : s.head_size);
     }
     add_linear("proj", {{"proj", c_.channels}}, s.query_width(), Role::kResidualMatrix,
                spec.proj_bias);
   }
 
+  void add_delta_net(const DeltaShape& s) {
+    const Parts parts{{"delta_qkv", s.qkv_width()},
+                      {"delta_z", s.value_width()},
+                      {"delta_b", s.value_heads},
+                      {"delta_a", s.value_heads}};
+    add_linear("delta_in", parts, c_.channels, Role::kMatrix, false);
+    add("delta_conv", "delta_conv", Role::kConvolution, {s.qkv_width(), DeltaShape::kTaps});
+    add("a_log", "a_log", Role::kDecayRate, {s.value_heads});
+    add("dt_bias", "dt_bias", Role::kDecayBias, {s.value_heads});
+    add("delta_norm", "delta_norm", Role::kNormScale, {s.value_size});
+    add("delta_out", "delta_out", Role::kResidualMatrix, {c_.channels, s.value_width()});
+  }
+
   void add_mlp(const MlpSpec& spec) {
     Parts up{{"up", spec.width}};
-    if (spec.activation == Activation::kSwiglu)
+    if (is_gated(spec.activation))
       up = spec.fused_gate_up ? Parts{{"up", 2 * spec.width}}
                               : Parts{{"gate", spec.width}, {"up", spec.width}};
     add_linear("up", up, c_.channels, Role::kMatrix, spec.bias);
@@ -94,7 +126,8 @@ class ParameterList {
   }
 
   void add_norm(const char* module, int64_t size) {
-    add(module, module, Role::kNormScale, {size});
+    add(module, module, c_.family->block.offset_norms ? Role::kNormOffset : Role::kNormScale,
+        {size});
     if (!c_.family->block.rms_norm) add(module, module, Role::kNormBias, {size});
   }
 
@@ -130,7 +163,7 @@ Layout lay_out(std::vector<Parameter>& parameters, bool trainable, int64_t layer
     if (is_part && before->trainable != parameter.trainable)
       reject("{} and {} form one tensor, so both must train or neither", before->name(),
              parameter.name());
-    if (parameter.trainable != trainable) continue;
+    if (parameter.trainable != trainable || parameter.is_on_host) continue;
     Span& region = layout.regions[Layout::region_of(parameter)];
     parameter.offset = is_part ? region.count : round_up(region.count, kParameterGranule);
     region.count = parameter.offset + parameter.stored_size();
@@ -141,7 +174,7 @@ Layout lay_out(std::vector<Parameter>& parameters, bool trainable, int64_t layer
     end = region.end();
   }
   for (Parameter& parameter : parameters) {
-    if (parameter.trainable == trainable)
+    if (parameter.trainable == trainable && !parameter.is_on_host)
       parameter.offset += layout.regions[Layout::region_of(parameter)].first;
   }
   return layout;
@@ -153,8 +186,10 @@ std::string module_name(int64_t layer, std::string_view module) {
   return layer == kNoLayer ? std::string(module) : fmt::format("blocks.{}.{}", layer, module);
 }
 
-std::string Parameter::name() const {
-  return fmt::format("{}.{}", module_name(layer, part), kind());
+std::string Parameter::name() const { return module_name(layer, part).append(suffix()); }
+
+bool Parameter::is_used_in_fp32() const {
+  return Layout::region_of(*this) == Layout::kVectors && role != Role::kBias;
 }
 
 int64_t Layout::region_of(const Parameter& parameter) {
@@ -168,7 +203,10 @@ ParameterTable::ParameterTable(Config model_config, const TrainableFilter& train
   for (Parameter& parameter : parameters) {
     const bool may_train = !config.lora || parameter.is_adapter() || parameter.is_token_rows ||
                            (config.lora.trains_embeddings && parameter.is_vocabulary());
-    parameter.trainable = may_train && trains(parameter);
+    parameter.trainable = may_train && parameter.role != Role::kConstant && trains(parameter);
+    // Quantising asks for the least memory, and this table is larger than all the matrices then.
+    parameter.is_on_host =
+        parameter.module == "layer_wte" && config.lora.quantization != Quantization::kNone;
   }
   trainable = lay_out(parameters, true, config.layers);
   frozen = lay_out(parameters, false, config.layers);

@@ -10,15 +10,20 @@
 namespace kiln {
 
 enum class Role : uint8_t {
-  kEmbedding,
-  kHead,  ///< An output head that is not tied to the embedding.
+  kEmbedding,  ///< A table, or the matrix that makes the layers' own embeddings.
+  kHead,       ///< An output head that is not tied to the embedding.
   kMatrix,
   kResidualMatrix,  ///< Writes into the residual stream.
   kNormScale,
+  kNormOffset,  ///< A norm multiplies by 1 + this.
   kNormBias,
   kBias,
-  kLoraA,  ///< (rank, inputs)
-  kLoraB,  ///< (outputs, rank)
+  kConvolution,  ///< (channels, taps)
+  kDecayRate,    ///< DeltaNet's A_log.
+  kDecayBias,    ///< DeltaNet's dt_bias.
+  kConstant,     ///< A stored factor that never trains.
+  kLoraA,        ///< (rank, inputs)
+  kLoraB,        ///< (outputs, rank)
 };
 
 inline constexpr int64_t kNoLayer = -1;
@@ -38,12 +43,17 @@ struct Parameter {
   /// It holds the rows of LoraConfig's `token_rows`, which replace those in the table of its
   /// `part`.
   bool is_token_rows = false;
+  /// It is a frozen table that is only looked up, and lies in host memory that the device can read.
+  bool is_on_host = false;
 
   /// Whether it is the token embedding or the head, with a row for each token.
   [[nodiscard]] bool is_vocabulary() const { return module == "wte" || module == "head"; }
   [[nodiscard]] bool is_bias() const { return role == Role::kBias || role == Role::kNormBias; }
-  [[nodiscard]] bool is_of_norm() const {
-    return role == Role::kNormScale || role == Role::kNormBias;
+  /// Whether it is one of the vectors that the kernels take in fp32: all but a linear layer's bias.
+  [[nodiscard]] bool is_used_in_fp32() const;
+  /// Whether the files hold it under its own name, and not as a module's weight or bias.
+  [[nodiscard]] bool is_bare() const {
+    return role == Role::kDecayRate || role == Role::kDecayBias || role == Role::kConstant;
   }
   [[nodiscard]] bool is_block_matrix() const {
     return role == Role::kMatrix || role == Role::kResidualMatrix;
@@ -52,10 +62,12 @@ struct Parameter {
   [[nodiscard]] bool decays() const { return shape.rank() == 2; }
   [[nodiscard]] Span span() const { return {offset, shape.size()}; }
   [[nodiscard]] int64_t stored_size() const { return shape.size() / shape[0] * stored_rows; }
-  [[nodiscard]] std::string_view kind() const {
-    if (is_adapter()) return role == Role::kLoraA ? "lora_A.weight" : "lora_B.weight";
-    if (is_token_rows) return "token_adapter.trainable_tokens_delta";
-    return is_bias() ? "bias" : "weight";
+  /// What follows its module in a name.
+  [[nodiscard]] std::string_view suffix() const {
+    if (is_adapter()) return role == Role::kLoraA ? ".lora_A.weight" : ".lora_B.weight";
+    if (is_token_rows) return ".token_adapter.trainable_tokens_delta";
+    if (is_bare()) return "";
+    return is_bias() ? ".bias" : ".weight";
   }
   /// kiln's own, such as "blocks.3.q.weight". Each file format maps parameters to its names.
   [[nodiscard]] std::string name() const;
@@ -66,7 +78,7 @@ struct Parameter {
 struct Layout {
   static constexpr int64_t kEmbeddings = 0;
   static constexpr int64_t kHead = 1;
-  static constexpr int64_t kVectors = 2;     ///< All biases and norms.
+  static constexpr int64_t kVectors = 2;     ///< All biases, norms and other small tensors.
   static constexpr int64_t kFirstBlock = 3;  ///< Then each block's matrices and adapters.
 
   std::vector<Span> regions;

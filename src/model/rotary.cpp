@@ -17,7 +17,8 @@ double share_scaled(const RopeConfig& rope, int64_t head_size, int64_t pair, dou
     const double turns = context * frequency / kTurn;
     return std::clamp((rope.fast_turns - turns) / (rope.fast_turns - rope.slow_turns), 0.0, 1.0);
   }
-  if (rope.scaling != RopeScaling::kYarn) return rope.scaling == RopeScaling::kLinear ? 1 : 0;
+  if (rope.scaling == RopeScaling::kLinear || rope.scaling == RopeScaling::kProportional) return 1;
+  if (rope.scaling != RopeScaling::kYarn) return 0;
 
   // YaRN's ramp is straight in the pair's number, where llama3's is straight in its turns.
   const auto size = static_cast<double>(head_size);
@@ -46,6 +47,8 @@ std::vector<float> rope_frequencies(const RopeConfig& rope, int64_t head_size) {
     frequencies.push_back(
         static_cast<float>(rope.divisors.empty() ? scaled : scaled / rope.divisors.at(pair)));
   }
+  const auto moving = static_cast<int64_t>(rope.fraction * static_cast<double>(head_size)) / 2;
+  std::fill(frequencies.begin() + moving, frequencies.end(), 0.0F);
   return frequencies;
 }
 

@@ -19,7 +19,9 @@ struct Snapshot {
   bool has_rounded = false;
   /// Fetches one tensor at a time, as a ParameterReader does.
   std::function<Tensor(Part, const Parameter&)> read{};
-  std::string hf_config{};  ///< As in WeightSource.
+  // The next two are as in WeightSource.
+  std::string hf_config{};
+  OtherParts others{};
   /// Recent losses and gradient norms, for the outlier check. If empty, the check restarts.
   std::vector<float> windows{};
   int32_t window_count = 0;  ///< See OutlierCheck's `count`.
@@ -46,7 +48,7 @@ struct Snapshot {
             [own = table.parameters, fetch = read, part](const Parameter& parameter) {
               return fetch(part, own.at(parameter.index));
             },
-            hf_config};
+            hf_config, false, others};
   }
 };
 

@@ -6,69 +6,44 @@
 #include "ops/convert.h"
 #include "ops/cross_entropy.h"
 #include "ops/embedding.h"
-#include "ops/matmul.h"
+#include "ops/softcap.h"
 
 namespace kiln {
 namespace {
 
-constexpr int64_t kEmbeddingSite = 0;
 /// With so few rows, the kernels that only stream the weights are the faster ones.
 constexpr int64_t kMostDecodedRows = 8;
 
-Tensor embed(Ops& op, const Weights& w, const Batch& batch) {
-  const Tensor& wte = w.wte.value;
-  const Tensor y =
-      op.allocate({batch.tokens.rows(), batch.tokens.cols(), wte.cols()}, w.buffers.dtype);
-  op.run(Embedding{batch.tokens, wte, w.wpe.value, y, w.wpe.value ? batch.positions : Tensor()});
-  return op.scale(y, w.embedding_scale);
-}
-
+float logit_cap(const Weights& w) { return static_cast<float>(w.config().logit_cap); }
 float logit_scale(const Weights& w) { return static_cast<float>(1 / w.config().logit_divisor); }
 
 /// From the embedding x to the final norm. `keep` is given what each block saved.
-Normed run_blocks(Ops& op, const Weights& w, const Batch& batch, const KvCache& cache, Tensor x,
+Normed run_blocks(Ops& op, const Weights& w, const Batch& batch, const KvCache& cache,
+                  SharedTensors& shared, Tensor x,
                   const std::function<void(const SavedBlock&)>& keep = {}) {
   Residual r{std::move(x)};
   for (const Block& block : w.blocks) {
     op.executor().enter_layer(block.layer);
     SavedBlock saved;
-    r = block_forward(op, block, batch, cache.of(block), std::move(r), saved);
+    r = block_forward(op, block, batch, cache.of(block), shared, std::move(r), saved);
     if (keep) keep(saved);
   }
   op.executor().enter_layer(kNoLayer);
   return final_norm(op, w, r);
 }
 
-/// Runs on the side stream, so the result is ready after `join`.
-Tensor sorted(Executor& executor, const Tensor& ids, int64_t end) {
-  Tensor result = executor.allocate({2, ids.size()}, DType::kI32);
-  executor.run_on_side_stream(SortTokens{ids, result, end});
-  return result;
+/// From the tokens to the final norm, for a pass that keeps nothing.
+MatmulInput run_model(Ops& op, const Weights& w, const Batch& batch, const KvCache& cache) {
+  SharedTensors shared;
+  SavedEmbeddings unused;
+  Tensor x = embed(op, w, batch, shared, unused);
+  return run_blocks(op, w, batch, cache, shared, std::move(x)).y;
 }
 
-/// Each of LoRA's token rows gets the sum of dy over the places where its token stands.
-void token_rows_backward(Executor& executor, const Weights& w, const Batch& batch, const Tensor& dy,
-                         bool accumulate) {
-  const Tensor& selector = w.buffers.selector;
-  const Tensor one_hot = executor.allocate(dy.shape().with(-1, selector.cols()), selector.dtype());
-  executor.run(Embedding{batch.tokens, selector, {}, one_hot});
-  executor.run(MatmulWeightGrad{one_hot, dy, w.wte_rows.grad, accumulate || w.config().tied});
-}
-
-void embedding_backward(Executor& executor, const Weights& w, const Batch& batch,
-                        const Activations& saved, const Tensor& dy, bool accumulate) {
-  if (w.wte_rows.grad) token_rows_backward(executor, w, batch, dy, accumulate);
-  // A table that is indexed by ids is only added to. If it is tied, the head has just overwritten
-  // it.
-  if (!accumulate && !w.config().tied) executor.fill_bytes(w.wte.grad, 0);
-  if (saved.sorted_positions) {
-    if (!accumulate) executor.fill_bytes(w.wpe.grad, 0);
-    executor.run(EmbeddingBackward{batch.positions, saved.sorted_positions, dy, w.wpe.grad, {}});
-  }
-  const Tensor dwpe = saved.sorted_positions ? Tensor() : w.wpe.grad;
-  if (w.wte.grad || dwpe)
-    executor.run(
-        EmbeddingBackward{batch.tokens, saved.sorted_tokens, dy, w.wte.grad, dwpe, accumulate});
+Tensor capped_logits(Ops& op, const Weights& w, const MatmulInput& hidden) {
+  Tensor logits = head_logits(op, hidden, w.head.value);
+  if (logit_cap(w) > 0) op.run(Softcap{logits, logit_cap(w)});
+  return logits;
 }
 
 /// The head's weight for its backward matmuls in FP8, or nothing if they stay as they are.
@@ -76,7 +51,8 @@ Fp8Tensor transposed_head(Executor& executor, const Weights& w) {
   // For a narrower head, casting the logits' gradient costs about what the matmuls save.
   constexpr int64_t kLeastChannels = 768;
   const Tensor& head = w.head.value;
-  if (!w.buffers.fp8 || head.cols() < kLeastChannels || !executor.backend().info().has_fp8_head)
+  if (!w.buffers.fp8 || head.cols() < kLeastChannels || logit_cap(w) > 0 ||
+      !executor.backend().info().has_fp8_head)
     return {};
   const Fp8Tensor cast{{},
                        executor.allocate({head.cols(), head.rows()}, DType::kE4M3),
@@ -102,12 +78,8 @@ Activations forward(Executor& executor, const Weights& w, const Batch& batch, Pa
   pass.training = true;
   Ops op(executor, pass);
   Activations saved;
-  if (w.wte.grad || w.wpe.grad)
-    saved.sorted_tokens = sorted(executor, batch.tokens, w.config().vocab);
-  if (w.wpe.grad && batch.positions)
-    saved.sorted_positions = sorted(executor, batch.positions, w.config().context);
-  Tensor x = op.dropout(embed(op, w, batch), kEmbeddingSite);
-  saved.last = run_blocks(op, w, batch, {}, std::move(x), [&](const SavedBlock& s) {
+  Tensor x = embed(op, w, batch, saved.shared, saved.embeddings);
+  saved.last = run_blocks(op, w, batch, {}, saved.shared, std::move(x), [&](const SavedBlock& s) {
     drop_activations(saved.blocks.emplace_back(s), level);
   });
   return saved;
@@ -139,7 +111,8 @@ Tensor cross_entropy_backward(Executor& executor, const Weights& w, const Batch&
                       .dweight = total,
                       .vocab = w.config().vocab,
                       .accumulate = pass.accumulate || first > 0,
-                      .selector = w.head_rows.grad ? w.buffers.selector : Tensor()};
+                      .selector = w.head_rows.grad ? w.buffers.selector : Tensor(),
+                      .cap = logit_cap(w)};
     in_fp8 ? executor.run(Fp8HeadLoss{op, in_fp8.columns, in_fp8.scale}) : executor.run(op);
   }
   if (widen) executor.run(Convert{total, grad});
@@ -155,18 +128,19 @@ void backward(Executor& executor, const Weights& w, const Batch& batch, Pass pas
   Residual d{{}, std::move(dhidden)};
   d = add_norm_backward(op, d, std::exchange(saved.last, {}), w.final_norm,
                         last_branch_of(w.blocks.back()));
+  SharedTensors& shared = saved.shared;
+  if (shared.layer_inputs) shared.dlayer_inputs = op.like(shared.layer_inputs);
   for (int64_t layer = w.config().layers - 1; layer >= 0; --layer) {
     executor.enter_layer(layer);
-    recompute(op, w.blocks[layer], batch, saved.blocks[layer]);
-    d = block_backward(op, w.blocks[layer], batch, std::move(d), std::move(saved.blocks[layer]),
+    recompute(op, w.blocks[layer], batch, shared, saved.blocks[layer]);
+    d = block_backward(op, w.blocks[layer], batch, shared, std::move(d),
+                       std::move(saved.blocks[layer]),
                        layer > 0 ? last_branch_of(w.blocks[layer - 1]) : BranchSource());
     if (on_complete) on_complete(Layout::kFirstBlock + layer);
   }
   executor.enter_layer(kNoLayer);
   executor.join();
-  op.scale(d.skip, w.embedding_scale);
-  embedding_backward(executor, w, batch, saved, op.dropout(d.skip, kEmbeddingSite),
-                     pass.accumulate);
+  embed_backward(op, w, batch, shared, saved.embeddings, d.skip);
 }
 
 void compute_gradients(Executor& executor, const Weights& w, const Batch& batch,
@@ -188,12 +162,12 @@ void calibrate_fp8(Executor& executor, const Weights& w, const Batch& batch, con
 
 Tensor hidden_states(Executor& executor, const Weights& w, const Batch& batch) {
   Ops op(executor, {});
-  return run_blocks(op, w, batch, {}, embed(op, w, batch)).y.plain;
+  return run_model(op, w, batch, {}).plain;
 }
 
 Tensor logits_of(Executor& executor, const Weights& w, const Tensor& hidden) {
   Ops op(executor, {});
-  return head_logits(op, hidden, w.head.value);
+  return capped_logits(op, w, hidden);
 }
 
 Tensor compute_losses(Executor& executor, const Weights& w, const Batch& batch) {
@@ -213,8 +187,7 @@ Tensor compute_losses(Executor& executor, const Weights& w, const Batch& batch) 
 
 void prefill(Executor& executor, const Weights& w, const Tensor& tokens, const KvCache& cache) {
   Ops op(executor, {});
-  const Batch batch{tokens};
-  run_blocks(op, w, batch, cache, embed(op, w, batch));
+  run_model(op, w, {tokens}, cache);
 }
 
 bool decodes_with_pages(const Config& config, int64_t sequences) {
@@ -226,9 +199,11 @@ Tensor decode(Executor& executor, const Weights& w, const Batch& batch, const Kv
   const Pass pass{.decoding = !is_paged || batch.tokens.rows() <= kMostDecodedRows,
                   .one_per_sequence = is_paged};
   Ops op(executor, pass);
-  const Tensor x = embed(op, w, batch);
+  SharedTensors shared;
+  SavedEmbeddings unused;
+  const Tensor x = embed(op, w, batch, shared, unused);
   const auto logits_by = [&](Ops& ops) {
-    return head_logits(ops, run_blocks(ops, w, batch, cache, x).y, w.head.value);
+    return capped_logits(ops, w, run_blocks(ops, w, batch, cache, shared, x).y);
   };
   return pass.decoding && suits_one_kernel(w.config())
              ? decode_in_one_kernel(op, batch, x, logits_by)
@@ -240,13 +215,13 @@ Tensor extend_sequences(Executor& executor, const Weights& w, const Batch& batch
   const int64_t rows = batch.tokens.rows();
   const bool decoding = rows <= kMostDecodedRows && wanted.size() == rows;
   Ops op(executor, {.decoding = decoding});
-  const MatmulInput hidden = run_blocks(op, w, batch, cache, embed(op, w, batch)).y;
-  if (decoding) return head_logits(op, hidden, w.head.value);
+  const MatmulInput hidden = run_model(op, w, batch, cache);
+  if (decoding) return capped_logits(op, w, hidden);
   if (!wanted) return {};
   const Tensor chosen =
       executor.allocate({1, wanted.size(), hidden.plain.cols()}, hidden.plain.dtype());
   executor.run(Embedding{wanted, hidden.plain.matrix(), {}, chosen});
-  return head_logits(op, chosen, w.head.value);
+  return capped_logits(op, w, chosen);
 }
 
 }  // namespace kiln

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "model/embeddings.h"
 #include "model/kv_cache.h"
 
 namespace kiln {
@@ -8,7 +9,8 @@ namespace kiln {
 struct Activations {
   std::vector<SavedBlock> blocks;
   Normed last;
-  Tensor sorted_tokens, sorted_positions;  ///< For the embeddings' gradients.
+  SavedEmbeddings embeddings;
+  SharedTensors shared;
 
   /// The final norm's output, (B, T, C), which an objective takes.
   [[nodiscard]] const Tensor& hidden() const { return last.y.plain; }
@@ -68,7 +70,8 @@ void calibrate_fp8(Executor& executor, const Weights& w, const Batch& batch, con
 /// Each token's cross-entropy, (B, T) in fp32.
 [[nodiscard]] Tensor compute_losses(Executor& executor, const Weights& w, const Batch& batch);
 
-/// Fills the start of the cache from (rows, T) tokens, or from (1, T) that all rows share.
+/// Fills the start of the cache from (rows, T) tokens, or from (1, T) that all rows share. No layer
+/// may be recurrent.
 void prefill(Executor& executor, const Weights& w, const Tensor& tokens, const KvCache& cache);
 
 /// Whether `decode` should be given page tables for so many sequences. A kernel that runs the whole
@@ -81,8 +84,8 @@ void prefill(Executor& executor, const Weights& w, const Tensor& tokens, const K
                             const KvCache& cache);
 
 /// Adds tokens of any sequences to a paged cache. The batch has `tokens` (R, 1), `positions` and
-/// `page_tables`. Returns the logits after the rows that `wanted` (1, W) lists in ascending order,
-/// or nothing if that is empty.
+/// `page_tables`, and `state_slots` if the model is recurrent. Returns the logits after the rows
+/// that `wanted` (1, W) lists in ascending order, or nothing if that is empty.
 [[nodiscard]] Tensor extend_sequences(Executor& executor, const Weights& w, const Batch& batch,
                                       const KvCache& cache, const Tensor& wanted);
 

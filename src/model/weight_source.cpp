@@ -29,7 +29,9 @@ WeightSource drawn_weights(const Config& config, uint64_t seed,
 
 float initial_deviation(Role role, const Config& config) {
   const auto deviation = static_cast<float>(config.initial_deviation);
-  if (role == Role::kNormScale || role == Role::kNormBias || role == Role::kBias) return 0;
+  if (role == Role::kConvolution) return 1 / std::sqrt(float{DeltaShape::kTaps});
+  constexpr std::array kDrawn{Role::kEmbedding, Role::kHead, Role::kMatrix, Role::kResidualMatrix};
+  if (std::ranges::count(kDrawn, role) == 0) return 0;
   // 2L branches add into the residual stream, so each starts smaller by √(2L).
   return role == Role::kResidualMatrix
              ? deviation * (1 / std::sqrt(2 * static_cast<float>(config.layers)))
@@ -38,7 +40,17 @@ float initial_deviation(Role role, const Config& config) {
 
 Tensor constant_start(const Parameter& parameter) {
   Tensor values = host_tensor(parameter.shape);
-  if (parameter.role == Role::kNormScale) std::ranges::fill(elements<float>(values), 1.0F);
+  if (parameter.role == Role::kNormScale || parameter.role == Role::kConstant)
+    std::ranges::fill(elements<float>(values), 1.0F);
+  if (parameter.role != Role::kDecayRate && parameter.role != Role::kDecayBias) return values;
+  // As in Mamba-2, the heads' rates span 1 to 16 and their steps 0.001 to 0.1, so that some
+  // remember a token and others a thousand. dt_bias is a step before softplus.
+  for (int64_t head = 0; head < values.size(); ++head) {
+    const float place = (static_cast<float>(head) + 0.5F) / static_cast<float>(values.size());
+    values.as<float>()[head] =
+        std::log(parameter.role == Role::kDecayRate ? 1 + 15 * place
+                                                    : std::expm1(0.001F * std::pow(100.0F, place)));
+  }
   return values;
 }
 
@@ -61,7 +73,7 @@ WeightSource fresh_weights(const Config& config, uint64_t seed) {
 
 WeightSource zero_initialised(const Config& config, uint64_t seed) {
   return drawn_weights(config, seed, [config](const Parameter& parameter) {
-    if (parameter.role == Role::kMatrix)
+    if (parameter.role == Role::kMatrix || parameter.role == Role::kConvolution)
       return 1 / std::sqrt(static_cast<float>(parameter.shape[-1]));
     if (parameter.role != Role::kEmbedding) return 0.0F;
     // As a head, an embedding of this size would start with huge logits.
@@ -151,7 +163,7 @@ WeightSource merged(const WeightSource& adapted) {
     return plus_low_rank(base, static_cast<float>(lora.scale()), read_stored(parts[1]),
                          read_stored(parts[0]));
   };
-  return {adapted.config.without_lora(), read, adapted.hf_config};
+  return {adapted.config.without_lora(), read, adapted.hf_config, false, adapted.others};
 }
 
 HostWeights::HostWeights(const WeightSource& source) : table_(source.config) {

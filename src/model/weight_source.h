@@ -1,11 +1,24 @@
 #pragma once
 
+#include <map>
 #include "model/parameter_table.h"
 
 namespace kiln {
 
 /// Gives one parameter as a host tensor of its shape, in fp32 or bf16. Callers do not write to it.
 using ParameterReader = std::function<Tensor(const Parameter&)>;
+
+/// What a folder holds beside the text model, such as a vision tower and its processor's settings.
+/// kiln computes nothing with these, and saves them as they came.
+struct OtherParts {
+  struct RawTensor {
+    std::string name, dtype;  ///< As safetensors spells them.
+    std::vector<int64_t> extents;
+    Tensor bytes;
+  };
+  std::vector<RawTensor> tensors{};
+  std::map<std::string, std::string> files{};
+};
 
 /// A model whose tensors are read, drawn or downloaded one at a time, so that the host never needs
 /// room for all of them.
@@ -14,6 +27,7 @@ struct WeightSource {
   ParameterReader read{};
   std::string hf_config{};  ///< The config.json that it came with, whose other fields a save keeps.
   bool is_bf16 = false;  ///< Its matrices and embeddings, other than an adapter's, are stored so.
+  OtherParts others{};
 };
 
 /// Of the normal values that a parameter starts with; 0 for one that starts constant.

@@ -6,9 +6,11 @@
 
 #include "core/check.h"
 #include "core/host_tensor.h"
+#include "model/rope_table.h"
 #include "ops/convert.h"
 #include "ops/dequantize.h"
 #include "ops/fp8.h"
+#include "ops/scale_add.h"
 
 namespace kiln {
 namespace {
@@ -22,10 +24,11 @@ Param param_at(const Weights& weights, const Parameter& parameter, const Shape& 
   const auto view = [&](const Tensor& flat, int64_t first) {
     return flat ? flat.slice(first, shape.size()).reshape(shape) : Tensor();
   };
+  if (parameter.is_on_host) return {weights.buffers.host_table};
   const Storage& storage = parameter.trainable ? weights.buffers.trainable : weights.buffers.frozen;
   const int64_t in_vectors = parameter.offset - weights.table.layout_of(parameter).vectors().first;
   const bool wants_fp32 =
-      parameter.is_of_norm() || (parameter.is_bias() && weights.buffers.dtype == DType::kF32);
+      parameter.is_used_in_fp32() || (parameter.is_bias() && weights.buffers.dtype == DType::kF32);
   return {wants_fp32 && storage.fp32_vectors ? view(storage.fp32_vectors, in_vectors)
                                              : view(storage.flat, parameter.offset),
           parameter.trainable ? view(weights.buffers.grads, parameter.offset) : Tensor()};
@@ -56,13 +59,25 @@ Quantization format_of(const QuantizedMatrix& matrix) {
   return matrix.is_fp8() ? Quantization::kFp8 : Quantization::kNf4;
 }
 
-/// Like `param_at`, for a quantised matrix.
-QuantizedMatrix quantized_at(const Weights& weights, int64_t offset, const Shape& shape) {
-  const QuantizedMatrix& all = weights.buffers.quantized;
-  const int64_t first = offset - first_frozen_matrix(weights.table);
-  return {
-      all.codes.slice(code_bytes(first, format_of(all)), code_bytes(shape.size(), format_of(all))),
-      all.scales.slice(first / kQuantizationBlock, shape.size() / kQuantizationBlock), shape};
+/// The part of `vectors_plus_one` that belongs to the trainable vectors, or to the frozen ones.
+Tensor plus_one_of(const Weights& weights, bool trainable) {
+  const int64_t count = weights.table.trainable.vectors().count;
+  const Tensor& all = weights.buffers.vectors_plus_one;
+  return trainable ? all.slice(0, count) : all.slice(count, all.size() - count);
+}
+
+void place_token_rows(Executor& executor, const Weights& w) {
+  const std::span<const int32_t> ids = w.config().lora.token_rows.ids();
+  // Tokens with consecutive ids move together.
+  for (int64_t first = 0, count = 1; first < std::ssize(ids); first += count) {
+    count = 1;
+    while (first + count < std::ssize(ids) && ids[first + count] == ids[first] + count) ++count;
+    executor.run(
+        Convert{w.wte_rows.value.slice(first, count), w.wte.value.slice(ids[first], count)});
+    if (w.config().tied) continue;
+    executor.run(
+        Convert{w.head_rows.value.slice(first, count), w.head.value.slice(ids[first], count)});
+  }
 }
 
 Tensor selector_on_host(const TokenRows& tokens, const Shape& shape) {
@@ -70,136 +85,6 @@ Tensor selector_on_host(const TokenRows& tokens, const Shape& shape) {
   int64_t row = 0;
   for (const int32_t token : tokens.ids()) selector.as<float>()[token * shape[1] + row++] = 1;
   return selector;
-}
-
-/// The different RoPEs of a model's layers.
-std::vector<RopeConfig> ropes_of(const Config& config) {
-  std::vector<RopeConfig> ropes;
-  for (int64_t layer = 0; layer < config.layers; ++layer) {
-    const std::optional<RopeConfig> rope = config.layer(layer).attention.rope;
-    if (rope && std::ranges::count(ropes, *rope) == 0) ropes.push_back(*rope);
-  }
-  return ropes;
-}
-
-/// The attention kernels scale scores by 1/√head_size. For another scale, RoPE multiplies the
-/// queries and the keys each by the root of what is missing.
-Rotary rotary_of(const AttentionSpec& spec, const std::vector<RopeConfig>& ropes,
-                 const Tensor& frequencies) {
-  if (!spec.rope) return {};
-  const int64_t size = spec.shape.head_size;
-  const int64_t index = std::ranges::find(ropes, *spec.rope) - ropes.begin();
-  const double missing = spec.scale * std::sqrt(static_cast<double>(size));
-  return {frequencies.slice(index * (size / 2), spec.rope->turned(size) / 2),
-          static_cast<float>(spec.rope->attention_factor * std::sqrt(missing))};
-}
-
-/// Hands out the table's modules by name, each once.
-class Modules {
- public:
-  explicit Modules(const Weights& weights) : config_(weights.config()) {
-    for (const Parameter& parameter : weights.table.parameters) add(weights, parameter);
-    if (!weights.buffers.fp8) return;
-    int64_t next = 0;
-    for (const std::string& name : weights.table.fp8_modules()) {
-      unused_[name].matrix.fp8 =
-          weights.buffers.fp8.slice(Fp8State::kSites * next++, Fp8State::kSites);
-    }
-  }
-
-  /// Empty if the model has no such module.
-  Linear linear(int64_t layer, std::string_view module) {
-    const auto found = unused_.extract(module_name(layer, module));
-    return found ? found.mapped() : Linear();
-  }
-
-  Norm norm(int64_t layer, std::string_view module) {
-    const Linear found = linear(layer, module);
-    // The Weights' constructor says why `branch_scale` enters here.
-    const double epsilon = config_.norm_epsilon / (config_.branch_scale * config_.branch_scale);
-    return {found.matrix.weight, found.bias, config_.lora ? Fp8State() : found.matrix.fp8,
-            static_cast<float>(epsilon), config_.family->block.rms_norm};
-  }
-
-  Param table(std::string_view module) { return linear(kNoLayer, module).matrix.weight; }
-
-  void check_all_used() const {
-    if (!unused_.empty()) fail("the model makes no use of {}", unused_.begin()->first);
-  }
-
- private:
-  void add(const Weights& weights, const Parameter& parameter) {
-    Linear& module = unused_[module_name(parameter.layer, parameter.module)];
-    if (parameter.is_adapter()) {
-      add_adapter(weights, parameter, module.adapter);
-      return;
-    }
-    if (!parameter.is_block_matrix()) {
-      extend_view(weights, parameter, parameter.is_bias() ? module.bias : module.matrix.weight);
-      return;
-    }
-    module.is_base = static_cast<bool>(config_.lora);
-    const int64_t size_before = module.matrix.shape().size();
-    const Span rows{size_before / parameter.shape[1], parameter.shape[0]};
-    rows_of_part_[parameter.part] = rows;
-    if (weights.buffers.quantized) {
-      module.matrix.quantized = quantized_at(weights, parameter.offset - size_before,
-                                             parameter.shape.with(0, rows.end()));
-    } else {
-      extend_view(weights, parameter, module.matrix.weight);
-    }
-  }
-
-  void add_adapter(const Weights& weights, const Parameter& parameter, Adapter& adapter) {
-    // The blocks' own dropout sites lie below this.
-    constexpr int64_t kFirstSite = 1 << 16;
-    extend_view(weights, parameter, parameter.role == Role::kLoraA ? adapter.a : adapter.b);
-    if (parameter.role == Role::kLoraA) return;
-    adapter.outputs.rows[adapter.outputs.count++] = rows_of_part_.at(parameter.part);
-    adapter.scale = static_cast<float>(config_.lora.scale());
-    adapter.dropout = config_.lora.dropout;
-    adapter.dropout_site = kFirstSite + parameter.index;
-  }
-
-  /// A further part extends the view that starts at the module's first.
-  static void extend_view(const Weights& weights, const Parameter& parameter, Param& whole) {
-    const int64_t rows_before = whole.value ? whole.value.shape()[0] : 0;
-    Parameter start = parameter;
-    start.offset -= whole.value.size();
-    whole = param_at(weights, start, parameter.shape.with(0, rows_before + parameter.stored_rows));
-  }
-
-  const Config& config_;
-  std::map<std::string, Span>
-      rows_of_part_;  ///< Within its module. They are the same in all blocks.
-  std::map<std::string, Linear> unused_;
-};
-
-/// `first` is the branch's first layer. With no norm before it, the plain sum is cast for it.
-BranchNorms bind_norms(Modules& modules, int64_t layer, int number, const Linear& first,
-                       int64_t dropout_site) {
-  BranchNorms norms{modules.norm(layer, fmt::format("norm{}", number)),
-                    modules.norm(layer, fmt::format("post_norm{}", number)), dropout_site};
-  if (!norms.before) norms.before.fp8 = first.fused_fp8();
-  return norms;
-}
-
-Block bind_block(Modules& modules, int64_t layer, const LayerSpec& spec, const Rotary& rotary) {
-  const int64_t first_site = 3 * layer + 1;  // Dropout's site 0 is the embedding's.
-  Block block{
-      .layer = layer,
-      .attention = {.qkv = modules.linear(layer, "qkv"),
-                    .proj = modules.linear(layer, "proj"),
-                    .q_norm = modules.norm(layer, "q_norm"),
-                    .k_norm = modules.norm(layer, "k_norm"),
-                    .norms_span_heads = spec.attention.qk_norm == QkNormKind::kAllHeads,
-                    .shape = spec.attention.shape,
-                    .rotary = rotary,
-                    .dropout_site = first_site},
-      .mlp = {modules.linear(layer, "up"), modules.linear(layer, "down"), spec.mlp.activation}};
-  block.attention_norms = bind_norms(modules, layer, 1, block.attention.qkv, first_site + 1);
-  block.mlp_norms = bind_norms(modules, layer, 2, block.mlp.up, first_site + 2);
-  return block;
 }
 
 }  // namespace
@@ -218,8 +103,16 @@ Weights::Buffers Weights::Buffers::allocate(const Executor& executor, const Para
   Buffers buffers{
       .dtype = dtype,
       .frozen = Storage::allocate(executor, plain, dtype),
-      .frequencies = allocate_any(executor, std::ssize(ropes_of(config)) * (config.head_size / 2),
-                                  DType::kF32)};
+      .frequencies = allocate_any(executor, std::ssize(RopeTable(config).values), DType::kF32)};
+  if (config.family->block.offset_norms)
+    buffers.vectors_plus_one = executor.allocate(
+        {table.trainable.vectors().count + table.frozen.vectors().count}, DType::kF32);
+  for (const Parameter& parameter : table.parameters) {
+    if (!parameter.is_on_host) continue;
+    buffers.host_table = executor.dry()
+                             ? Arena().allocate(parameter.shape, dtype)
+                             : executor.backend().allocate_staging(parameter.shape, dtype);
+  }
   if (const int64_t count = table.frozen.size() - plain.size(); count > 0) {
     buffers.quantized = {executor.allocate({code_bytes(count, format)}, DType::kU8),
                          executor.allocate({count / kQuantizationBlock}, dtype),
@@ -239,30 +132,25 @@ void Weights::Buffers::set_grads(const Executor& executor, const Config& config,
     selector = executor.allocate({config.padded_vocab(), tokens.padded_size()}, dtype);
 }
 
-Weights::Weights(ParameterTable parameter_table, Buffers memory)
-    : table(std::move(parameter_table)), buffers(std::move(memory)) {
-  const Config& c = table.config;
-  Modules modules(*this);
-  wte = modules.table("wte");
-  wpe = modules.table("wpe");
-  head = c.tied ? wte : modules.table("head");
-  wte_rows = modules.table("wte_rows");
-  head_rows = c.tied ? wte_rows : modules.table("head_rows");
-  // Only norms read the residual stream, and they ignore its scale but for their epsilon. So it is
-  // kept divided by `branch_scale`, and the branches need no factor.
-  embedding_scale = static_cast<float>(c.embedding_scale / c.branch_scale);
-  const std::vector<RopeConfig> ropes = ropes_of(c);
-  for (int64_t layer = 0; layer < c.layers; ++layer) {
-    const LayerSpec spec = c.layer(layer);
-    blocks.push_back(
-        bind_block(modules, layer, spec, rotary_of(spec.attention, ropes, buffers.frequencies)));
-  }
-  final_norm = modules.norm(kNoLayer, "final_norm");
-  modules.check_all_used();
-}
-
 Param Weights::operator[](const Parameter& parameter) const {
   return param_at(*this, parameter, parameter.shape);
+}
+
+Param Weights::operand_at(const Parameter& parameter, const Shape& shape) const {
+  Param param = param_at(*this, parameter, shape);
+  if (parameter.role == Role::kNormOffset)
+    param.value =
+        plus_one_of(*this, parameter.trainable)
+            .slice(parameter.offset - table.layout_of(parameter).vectors().first, shape.size());
+  return param;
+}
+
+QuantizedMatrix Weights::quantized_at(int64_t offset, const Shape& shape) const {
+  const QuantizedMatrix& all = buffers.quantized;
+  const int64_t first = offset - first_frozen_matrix(table);
+  return {
+      all.codes.slice(code_bytes(first, format_of(all)), code_bytes(shape.size(), format_of(all))),
+      all.scales.slice(first / kQuantizationBlock, shape.size() / kQuantizationBlock), shape};
 }
 
 void Weights::clear(const Executor& executor) const {
@@ -272,14 +160,10 @@ void Weights::clear(const Executor& executor) const {
     executor.fill_bytes(tensor, 0);
   if (const Tensor& selector = buffers.selector)
     executor.upload(selector_on_host(config().lora.token_rows, selector.shape()), selector);
-  int64_t first = 0;
-  for (const RopeConfig& rope : ropes_of(config())) {
-    std::vector<float> values = rope_frequencies(rope, config().head_size);
-    values.resize(config().head_size / 2);
-    const Tensor to = buffers.frequencies.slice(first, std::ssize(values));
-    executor.upload({values.data(), to.shape(), DType::kF32}, to);
-    first += to.size();
-  }
+  std::vector<float> frequencies = RopeTable(config()).values;
+  if (buffers.frequencies)
+    executor.upload({frequencies.data(), buffers.frequencies.shape(), DType::kF32},
+                    buffers.frequencies);
 }
 
 void Weights::upload(const Executor& executor, const Parameter& parameter,
@@ -290,26 +174,27 @@ void Weights::upload(const Executor& executor, const Parameter& parameter,
     for (const int32_t token : config().lora.token_rows.ids())
       executor.upload(host.slice(row++, 1), frozen.slice(token, 1));
   }
+  if (parameter.role == Role::kNormOffset)
+    executor.upload(plus(host, 1), operand_at(parameter, parameter.shape).value);
   if (!buffers.quantized || !parameter.is_block_matrix()) {
     executor.upload(host, (*this)[parameter].value);
     return;
   }
-  const QuantizedMatrix to = quantized_at(*this, parameter.offset, parameter.shape);
+  const QuantizedMatrix to = quantized_at(parameter.offset, parameter.shape);
   const QuantizedMatrix from = quantize(host, format_of(to), to.scales.dtype());
   executor.upload(from.codes, to.codes);
   executor.upload(from.scales, to.scales);
 }
 
-void Weights::place_token_rows(Executor& executor) const {
-  const std::span<const int32_t> ids = config().lora.token_rows.ids();
-  // Tokens with consecutive ids move together.
-  for (int64_t first = 0, count = 1; first < std::ssize(ids); first += count) {
-    count = 1;
-    while (first + count < std::ssize(ids) && ids[first + count] == ids[first] + count) ++count;
-    executor.run(Convert{wte_rows.value.slice(first, count), wte.value.slice(ids[first], count)});
-    if (config().tied) continue;
-    executor.run(Convert{head_rows.value.slice(first, count), head.value.slice(ids[first], count)});
-  }
+void Weights::refresh(Executor& executor) const {
+  place_token_rows(executor, *this);
+  const Span vectors = table.trainable.vectors();
+  if (!buffers.vectors_plus_one || vectors.count == 0) return;
+  const Storage& own = buffers.trainable;
+  executor.run(ScaleAdd{
+      .x = own.fp32_vectors ? own.fp32_vectors : own.flat.slice(vectors.first, vectors.count),
+      .y = plus_one_of(*this, true),
+      .offset = 1});
 }
 
 Weights load_weights(const Executor& executor, const WeightSource& source, DType dtype,

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "model/layers/block.h"
+#include "model/layers/layer_embeddings.h"
 #include "model/weight_source.h"
 
 namespace kiln {
@@ -27,7 +28,11 @@ struct Weights {
     Storage trainable{}, frozen{};
     Tensor grads{};        ///< Laid out like the trainable parameters.
     Fp8State fp8{};        ///< Empty unless the blocks train in FP8.
-    Tensor frequencies{};  ///< head_size / 2 for each different RoPE among the layers.
+    Tensor frequencies{};  ///< The values of the model's RopeTable.
+    /// If the family's norms multiply by 1 + weight: the trainable vectors and then the frozen
+    /// ones, in fp32 and with 1 added.
+    Tensor vectors_plus_one{};
+    Tensor host_table{};  ///< The parameter with `is_on_host`, if there is one.
     /// If the frozen blocks' matrices are quantised, they are here, and `frozen` ends before them.
     QuantizedMatrix quantized{};
     /// For training LoRA's token rows: (vocabulary, rows), with a 1 where a token meets its own
@@ -44,21 +49,28 @@ struct Weights {
   Weights(ParameterTable parameter_table, Buffers memory);
 
   [[nodiscard]] const Config& config() const { return table.config; }
-  /// A parameter as the model uses it, without its padding. It must not be quantised.
+  /// A parameter as it is stored, without its padding. It must not be quantised.
   [[nodiscard]] Param operator[](const Parameter& parameter) const;
 
   /// Zeroes all buffers, and fills in what is not a parameter.
   void clear(const Executor& executor) const;
   void upload(const Executor& executor, const Parameter& parameter, const Tensor& host) const;
-  /// Copies LoRA's token rows into the frozen embedding and head, which are all that the forward
-  /// pass reads. It must follow each change of those rows.
-  void place_token_rows(Executor& executor) const;
+  /// Renews what the passes read in the place of trainable parameters: `vectors_plus_one`, and
+  /// LoRA's token rows in the frozen embedding and head. It must follow each change of those
+  /// parameters.
+  void refresh(Executor& executor) const;
+
+  /// Views of `shape` that start where a parameter does, as the kernels take them.
+  [[nodiscard]] Param operand_at(const Parameter& parameter, const Shape& shape) const;
+  /// The same for a quantised matrix that starts at this offset of the frozen layout.
+  [[nodiscard]] QuantizedMatrix quantized_at(int64_t offset, const Shape& shape) const;
 
   ParameterTable table;
   Buffers buffers;
   Param wte, wpe;
   Param head;                 ///< The same as `wte` if they are tied.
   Param wte_rows, head_rows;  ///< LoRA's token rows, if there are any. They are tied likewise.
+  LayerEmbeddings layer_embeddings;
   std::vector<Block> blocks;
   Norm final_norm;
   float embedding_scale = 1;  ///< From the embedding to the residual stream as kiln keeps it.

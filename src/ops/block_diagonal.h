@@ -4,10 +4,10 @@
 
 namespace kiln {
 
-/// The rows that up to three blocks take in a matrix. Block i has the i-th group of columns, and
+/// The rows that up to four blocks take in a matrix. Block i has the i-th group of columns, and
 /// all groups are equally wide. The rest of the matrix is zero.
 struct BlockRows {
-  static constexpr int kMost = 3;
+  static constexpr int kMost = 4;
   Span rows[kMost]{};  // NOLINT(modernize-avoid-c-arrays): kernels index it.
   int count = 0;
 

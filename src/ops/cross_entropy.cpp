@@ -13,7 +13,7 @@ bool head_loss_with(DType of_logits, Call& call, const HeadLoss& op) {
   Executor& executor = call.executor();
   const Tensor logits = call.scratch({op.x.rows(), op.weight.rows()}, of_logits);
   executor.run(Matmul{op.x, op.weight, {}, logits});
-  executor.run(CrossEntropy{logits, op.targets, op.loss_weights, op.losses, op.vocab});
+  executor.run(CrossEntropy{logits, op.targets, op.loss_weights, op.losses, op.vocab, op.cap});
   Tensor dlogits = logits;
   if (of_logits != op.x.dtype()) {
     dlogits = call.scratch(logits.shape(), op.x.dtype());
@@ -40,7 +40,7 @@ bool without_fp8(Call& call, const Fp8HeadLoss& op) {
 const Registration<Variant> kVariants([] {
   return in_tier(
       Tier::kUnfused,
-      {variant("unfused", head_loss, {"vocab", "no dweight", "accumulate", "selector"}),
+      {variant("unfused", head_loss, {"vocab", "cap", "no dweight", "accumulate", "selector"}),
        variant("unfused", without_fp8, {"vocab", "no dweight", "accumulate", "selector"})});
 });
 

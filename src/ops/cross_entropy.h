@@ -9,16 +9,20 @@ inline constexpr int32_t kNoTarget = -1;
 
 /// losses (fp32) = cross-entropy of the first `vocab` logits of each row. With `loss_weights`
 /// (fp32, one for each row), the logits are replaced by weight · (softmax − one-hot), and their
-/// padding by 0.
+/// padding by 0. With a `cap`, the logits pass through Softcap first, and the gradient back.
 struct CrossEntropy {
   static constexpr std::string_view kName = "classifier";
   Tensor logits{}, targets{}, loss_weights{}, losses{};
   int64_t vocab = 0;
+  float cap = 0;
 
   auto fields() {
     return std::array{loss_weights ? out("logits", logits, true) : patched("logits", logits),
-                      in("targets", targets), optional(in("loss_weights", loss_weights)),
-                      out("losses", losses), setting("vocab", vocab)};
+                      in("targets", targets),
+                      optional(in("loss_weights", loss_weights)),
+                      out("losses", losses),
+                      setting("vocab", vocab),
+                      setting("cap", cap)};
   }
   static double flops() { return 0; }
 };
@@ -32,6 +36,7 @@ struct HeadLoss {
   int64_t vocab = 0;
   bool accumulate = false;
   Tensor selector{};
+  float cap = 0;
 
   auto fields() {
     return std::array{in("x", x),
@@ -43,7 +48,8 @@ struct HeadLoss {
                       out("dweight", dweight, accumulate),
                       setting("vocab", vocab),
                       setting("accumulate", accumulate),
-                      optional(in("selector", selector))};
+                      optional(in("selector", selector)),
+                      setting("cap", cap)};
   }
   [[nodiscard]] double flops() const {
     return (dweight && !selector ? 3 : 2) * matmul_flops(x.size(), weight.rows());

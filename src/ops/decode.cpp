@@ -35,7 +35,7 @@ bool decode_matmul(Call& call, const DecodeMatmul& op) {
     const Tensor pre = call.scratch(op.y.shape().with(-1, layer.weight.rows()), op.y.dtype());
     executor.run(
         DecodeMatmul{.x = op.x, .y = pre, .layer = {.weight = layer.weight, .bias = layer.bias}});
-    executor.run(Swiglu{pre, op.y});
+    executor.run(Swiglu{pre, op.y, layer.gelu});
   } else if (layer.gelu) {
     executor.run(
         MatmulGelu{op.x, layer.weight, layer.bias, call.scratch(op.y.shape(), op.y.dtype()), op.y});

@@ -17,7 +17,7 @@ struct DecodeLayer {
   float epsilon = 0;
   bool rms = false;
   bool gelu = false;
-  bool gated = false;  ///< SwiGLU leaves half as many outputs as the weight has rows.
+  bool gated = false;  ///< SwiGLU, or with `gelu` GeGLU, leaves half as many outputs.
 
   auto fields() {
     return std::array{optional(in("norm_weight", norm_weight)),

@@ -1,38 +1,38 @@
 #pragma once
 
-#include "ops/attention_shape.h"
 #include "ops/op.h"
+#include "ops/qkv_layout.h"
 
 namespace kiln {
 
-/// The stretches of a row of qkv that are normalised one by one: those of the queries, then the
-/// keys'.
-struct QkNormGroups {
-  QkNormGroups(const AttentionShape& shape, bool spans_heads)
-      : queries(spans_heads ? 1 : shape.heads),
-        count(spans_heads ? 2 : shape.heads + shape.kv_heads),
-        query_size(spans_heads ? shape.query_width() : shape.head_size),
-        key_size(spans_heads ? shape.kv_width() : shape.head_size) {}
+/// RoPE after a norm, as the op Rope defines it. It has a frequency for each pair that turns.
+/// Both tensors are read while earlier ops still run, so none of those may write them.
+struct Rotation {
+  Tensor positions{}, frequencies{};
+  float factor = 1;
 
-  [[nodiscard]] Span columns(int64_t group) const {
-    return {group * query_size, group < queries ? query_size : key_size};
+  auto fields() {
+    return std::array{optional(in("positions", positions)),
+                      optional(in("frequencies", frequencies)), setting("factor", factor != 1)};
   }
-
-  int64_t queries, count;
-  int64_t query_size, key_size;
 };
 
-/// y is qkv with RMSNorm applied to each query head and each key head. The values are copied. The
-/// two weights (head_size) and rstd (N, heads + kv_heads) are fp32.
+/// y is qkv with RMSNorm and then `rope` applied to each query head and each key head. The values
+/// are copied. The two weights (head_size) and rstd (N, normed heads) are fp32. qkv lies as
+/// `layout` says, and y as `shape` does. Shared keys and values are copied from `shared`, which
+/// lies like y.
 ///
 /// With `spans_heads`, all query heads share one norm and all key heads another. The weights are
-/// then as wide as those, and rstd is (N, 2).
+/// then as wide as those, rstd is (N, 2), and there is no `rope` or `layout`.
 struct QkNorm {
   static constexpr std::string_view kName = "qk_norm";
   Tensor qkv{}, q_weight{}, k_weight{}, y{}, rstd{};
   AttentionShape shape{};
   float epsilon = 0;
   bool spans_heads = false;
+  Rotation rope{};
+  QkvLayout layout{};
+  Tensor shared{};
 
   auto fields() {
     return std::array{in("qkv", qkv),
@@ -42,18 +42,23 @@ struct QkNorm {
                       out("rstd", rstd),
                       nested(shape),
                       setting("epsilon", epsilon),
-                      setting("spans_heads", spans_heads)};
+                      setting("spans_heads", spans_heads),
+                      nested(rope),
+                      nested(layout),
+                      optional(in("shared", shared))};
   }
   static double flops() { return 0; }
 };
 
-/// The gradients of QkNorm's three inputs.
+/// The gradients of QkNorm's qkv and weights. It leaves those of any gates as they are.
 struct QkNormBackward {
   static constexpr std::string_view kName = "qk_norm_backward";
   Tensor dy{}, qkv{}, rstd{}, q_weight{}, k_weight{}, dqkv{}, dq_weight{}, dk_weight{};
   AttentionShape shape{};
   bool accumulate = false;
   bool spans_heads = false;
+  Rotation rope{};
+  QkvLayout layout{};
 
   auto fields() {
     return std::array{in("dy", dy),
@@ -61,12 +66,14 @@ struct QkNormBackward {
                       in("rstd", rstd),
                       in("q_weight", q_weight),
                       in("k_weight", k_weight),
-                      out("dqkv", dqkv),
+                      layout.gated ? patched("dqkv", dqkv) : out("dqkv", dqkv),
                       out("dq_weight", dq_weight, accumulate),
                       out("dk_weight", dk_weight, accumulate),
                       nested(shape),
                       setting("accumulate", accumulate),
-                      setting("spans_heads", spans_heads)};
+                      setting("spans_heads", spans_heads),
+                      nested(rope),
+                      nested(layout)};
   }
   static double flops() { return 0; }
 };

@@ -4,15 +4,22 @@
 
 namespace kiln {
 
-/// y = factor · x + addend, rounded once. y may be x.
+/// y = factor · multiplier · x + addend + offset, rounded once. y may be x or the addend.
+/// `multiplier` is one fp32.
 struct ScaleAdd {
   static constexpr std::string_view kName = "scale_add";
   Tensor x{}, addend{}, y{};
   float factor = 1;
+  float offset = 0;
+  Tensor multiplier{};
 
   auto fields() {
-    return std::array{in("x", x), optional(in("addend", addend)), out("y", y),
-                      setting("factor", factor != 1)};
+    return std::array{in("x", x),
+                      optional(in("addend", addend)),
+                      out("y", y),
+                      setting("factor", factor != 1),
+                      setting("offset", offset),
+                      optional(in("multiplier", multiplier))};
   }
   static double flops() { return 0; }
 };

@@ -12,7 +12,7 @@ namespace {
 bool forward(Call& call, const MatmulSwiglu& op) {
   if (op.term) call.executor().run(Matmul{op.term.left, op.term.right, {}, op.pre});
   call.executor().run(Matmul{op.x, op.weight, {}, op.pre, static_cast<bool>(op.term)});
-  call.executor().run(Swiglu{op.pre, op.y});
+  call.executor().run(Swiglu{op.pre, op.y, op.gelu});
   return true;
 }
 
@@ -24,7 +24,7 @@ bool backward(Call& call, const MatmulSwigluBackward& op) {
   const Tensor dy = half_as_wide(call, op.pre);
   if (op.term) call.executor().run(MatmulInputGrad{op.term.left, op.term.right, dy});
   call.executor().run(MatmulInputGrad{op.dy, op.weight, dy, static_cast<bool>(op.term)});
-  call.executor().run(SwigluBackward{dy, op.pre, op.dpre, op.y});
+  call.executor().run(SwigluBackward{dy, op.pre, op.dpre, op.y, op.gelu});
   return true;
 }
 
@@ -32,7 +32,7 @@ bool fp8_forward(Call& call, const Fp8MatmulSwiglu& op) {
   const Tensor y = op.y ? op.y : half_as_wide(call, op.pre);
   if (op.term) call.executor().run(Matmul{op.term.left, op.term.right, {}, op.pre});
   call.executor().run(Fp8Matmul{op.product, {}, op.pre, static_cast<bool>(op.term)});
-  call.executor().run(Swiglu{op.pre, y});
+  call.executor().run(Swiglu{op.pre, y, op.gelu});
   if (op.cast) call.executor().run(Fp8Cast{y, op.cast});
   return true;
 }
@@ -42,7 +42,7 @@ bool fp8_backward(Call& call, const Fp8MatmulSwigluBackward& op) {
   const Tensor dpre = op.dpre ? op.dpre : call.scratch(op.pre.shape(), op.pre.dtype());
   if (op.term) call.executor().run(MatmulInputGrad{op.term.left, op.term.right, dy});
   call.executor().run(Fp8Matmul{op.product, {}, dy, static_cast<bool>(op.term)});
-  call.executor().run(SwigluBackward{dy, op.pre, dpre, op.y});
+  call.executor().run(SwigluBackward{dy, op.pre, dpre, op.y, op.gelu});
   if (op.cast) call.executor().run(Fp8Cast{dpre, op.cast});
   return true;
 }
@@ -50,12 +50,13 @@ bool fp8_backward(Call& call, const Fp8MatmulSwigluBackward& op) {
 const Registration<Variant> kVariants([] {
   return in_tier(
       Tier::kUnfused,
-      {variant("unfused", forward, {"left", "right"}),
-       variant("unfused", backward, {"left", "right", "y"}),
+      {variant("unfused", forward, {"gelu", "left", "right"}),
+       variant("unfused", backward, {"gelu", "left", "right", "y"}),
        variant("unfused", fp8_forward,
-               {"left", "right", "y", "no rows", "no columns", "no scale", "no amax"}),
+               {"gelu", "left", "right", "y", "no rows", "no columns", "no scale", "no amax"}),
        variant("unfused", fp8_backward,
-               {"left", "right", "dpre", "y", "no rows", "no columns", "no scale", "no amax"})});
+               {"gelu", "left", "right", "dpre", "y", "no rows", "no columns", "no scale",
+                "no amax"})});
 });
 
 }  // namespace

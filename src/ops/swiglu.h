@@ -5,12 +5,14 @@
 namespace kiln {
 
 /// y = silu(gate) · up, where each row of x is its gate followed by its up, and
-/// silu(g) = g · σ(g) = g / (1 + e^(−g)).
+/// silu(g) = g · σ(g) = g / (1 + e^(−g)). With `gelu`, each op here is GeGLU: the op Gelu's
+/// function takes the place of silu.
 struct Swiglu {
   static constexpr std::string_view kName = "swiglu";
   Tensor x, y;
+  bool gelu = false;
 
-  auto fields() { return std::array{in("x", x), out("y", y)}; }
+  auto fields() { return std::array{in("x", x), out("y", y), setting("gelu", gelu)}; }
   static double flops() { return 0; }
 };
 
@@ -19,9 +21,11 @@ struct Swiglu {
 struct SwigluBackward {
   static constexpr std::string_view kName = "swiglu_backward";
   Tensor dy{}, x{}, dx{}, y{};
+  bool gelu = false;
 
   auto fields() {
-    return std::array{in("dy", dy), in("x", x), out("dx", dx), optional(out("y", y))};
+    return std::array{in("dy", dy), in("x", x), out("dx", dx), optional(out("y", y)),
+                      setting("gelu", gelu)};
   }
   static double flops() { return 0; }
 };
@@ -44,9 +48,11 @@ struct MatmulSwiglu {
   Tensor x, weight;
   LowRankTerm term;
   Tensor pre, y;
+  bool gelu = false;
 
   auto fields() {
-    return std::array{in("x", x), in("weight", weight), nested(term), out("pre", pre), out("y", y)};
+    return std::array{in("x", x),      in("weight", weight), nested(term),
+                      out("pre", pre), out("y", y),          setting("gelu", gelu)};
   }
   [[nodiscard]] double flops() const { return matmul_flops(pre.size(), x.cols()); }
   /// y is the product of two rounded values.
@@ -62,10 +68,12 @@ struct MatmulSwigluBackward {
   Tensor dy, weight;
   LowRankTerm term;
   Tensor pre, dpre, y;
+  bool gelu = false;
 
   auto fields() {
-    return std::array{in("dy", dy),   in("weight", weight), nested(term),
-                      in("pre", pre), out("dpre", dpre),    optional(out("y", y))};
+    return std::array{in("dy", dy),         in("weight", weight), nested(term),
+                      in("pre", pre),       out("dpre", dpre),    optional(out("y", y)),
+                      setting("gelu", gelu)};
   }
   [[nodiscard]] double flops() const { return matmul_flops(dy.size(), weight.cols()); }
   [[nodiscard]] int roundings(std::string_view output) const {
@@ -80,10 +88,11 @@ struct Fp8MatmulSwiglu {
   LowRankTerm term;
   Tensor pre, y;
   Fp8Tensor cast;
+  bool gelu = false;
 
   auto fields() {
-    return std::array{nested(product), nested(term), out("pre", pre), optional(out("y", y)),
-                      nested(cast)};
+    return std::array{nested(product),       nested(term), out("pre", pre),
+                      optional(out("y", y)), nested(cast), setting("gelu", gelu)};
   }
   [[nodiscard]] double flops() const { return product.flops(); }
   [[nodiscard]] int roundings(std::string_view output) const {
@@ -99,11 +108,12 @@ struct Fp8MatmulSwigluBackward {
   LowRankTerm term;
   Tensor pre, dpre, y;
   Fp8Tensor cast;
+  bool gelu = false;
 
   auto fields() {
-    return std::array{nested(product),       nested(term),
-                      in("pre", pre),        optional(out("dpre", dpre)),
-                      optional(out("y", y)), nested(cast)};
+    return std::array{
+        nested(product),       nested(term), in("pre", pre),       optional(out("dpre", dpre)),
+        optional(out("y", y)), nested(cast), setting("gelu", gelu)};
   }
   [[nodiscard]] double flops() const { return product.flops(); }
   [[nodiscard]] int roundings(std::string_view output) const {

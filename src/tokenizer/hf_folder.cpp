@@ -278,11 +278,12 @@ class FolderReader {
   /// vocab.json does not say how text is cut into words. The config's class does.
   void follow_class() {
     const std::string type = content_of(field_of(config_, "tokenizer_class"));
-    if (type.starts_with("Qwen2Tokenizer")) {
+    if (const bool is_newer = type.starts_with("Qwen3_5Tokenizer");
+        is_newer || type.starts_with("Qwen2Tokenizer")) {
       json_["normalizer"] = {{"type", "NFC"}};
       json_["pre_tokenizer"]["use_regex"] = false;
       const ParsedJson split{{"type", "Split"},
-                             {"pattern", {{"Regex", kQwenPattern}}},
+                             {"pattern", {{"Regex", is_newer ? kQwen35Pattern : kQwenPattern}}},
                              {"behavior", "Isolated"},
                              {"invert", false}};
       json_["pre_tokenizer"] = {{"type", "Sequence"},
@@ -364,7 +365,10 @@ class FolderReader {
     std::vector<int32_t> ends =
         end_ids_in(generation, field_of(generation, "_from_model_config") == true);
     const std::set<int32_t> in_generation(ends.begin(), ends.end());
-    for (const int32_t id : end_ids_in(companion(kModelConfigName), true)) ends.push_back(id);
+    const ParsedJson model = companion(kModelConfigName);
+    for (const ParsedJson* part : {&model, &field_of(model, "text_config")}) {
+      for (const int32_t id : end_ids_in(*part, true)) ends.push_back(id);
+    }
 
     std::optional<int32_t> end = id_in_role("eos_token");
     for (const char* usual : {kEndOfText, "</s>", "<eos>", "<|end_of_text|>"}) {

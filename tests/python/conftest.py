@@ -2,6 +2,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,8 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 # A shell's background job ignores SIGINT, and kiln would inherit that and outlast a test's Ctrl-C.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# With these installed, Transformers' DeltaNet would take kernels that have no float64 and no CPU.
+sys.modules.update(dict.fromkeys(["fla", "causal_conv1d"]))
 
 LIST_FLAGS = {"--data", "--val", "--weights", "--kernel", "--stop", "--lora-targets", "--variant"}
 LIST_FLAGS |= {"--prompt-ids", "--allow-origin", "--text-field", "--ignore-field"}

@@ -1,12 +1,16 @@
 """Small configs of each family, which together use every switch that kiln reads."""
 
 from transformers import (
+    Gemma3TextConfig,
+    Gemma4TextConfig,
+    Gemma4UnifiedTextConfig,
     GraniteConfig,
     LlamaConfig,
     MistralConfig,
     Olmo3Config,
     Phi3Config,
     Qwen2Config,
+    Qwen3_5TextConfig,
     Qwen3Config,
     SmolLM3Config,
 )
@@ -46,6 +50,7 @@ LONG_ROPE = rope(
     long_factor=[2.0 + pair for pair in range(24)],
 )
 
+LOCAL, GLOBAL = "sliding_attention", "full_attention"
 CONFIGS = {
     "llama": LlamaConfig(**sizes(3, 1, 192, 256), tie_word_embeddings=True, rope_parameters=LLAMA3),
     "llama-biases": LlamaConfig(
@@ -83,5 +88,39 @@ CONFIGS = {
         **sizes(2, 1, 128, 96, layers=4),
         sliding_window=13,
         rope_parameters={"full_attention": YARN, "sliding_attention": rope("default")},
+    ),
+    "qwen3_5": Qwen3_5TextConfig(
+        **sizes(2, 1, 128, 96),
+        layer_types=["linear_attention", GLOBAL],
+        linear_num_key_heads=2,
+        linear_num_value_heads=4,
+        rope_parameters=rope("default", partial_rotary_factor=0.25, mrope_section=[11, 11, 10]),
+    ),
+    "gemma3": Gemma3TextConfig(
+        **sizes(2, 1, 128, 96),
+        sliding_window=13,
+        layer_types=[LOCAL, GLOBAL],
+        rope_parameters={
+            GLOBAL: rope("linear", factor=8.0),
+            LOCAL: rope("default", rope_theta=90.0),
+        },
+    ),
+    "gemma4": Gemma4TextConfig(
+        **sizes(2, 1, 128, 64, layers=5),
+        sliding_window=13,
+        layer_types=[LOCAL, GLOBAL, LOCAL, GLOBAL, GLOBAL],
+        num_kv_shared_layers=3,
+        use_double_wide_mlp=True,
+        vocab_size_per_layer_input=331,
+        hidden_size_per_layer_input=64,
+        final_logit_softcapping=3.0,
+    ),
+    "gemma4_unified": Gemma4UnifiedTextConfig(
+        **sizes(4, 2, 128, 96),
+        head_dim=64,
+        global_head_dim=128,
+        num_global_key_value_heads=1,
+        attention_k_eq_v=True,
+        sliding_window=13,
     ),
 }

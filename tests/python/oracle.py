@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 from unittest import mock
 
 import torch
@@ -31,13 +32,22 @@ def gpt2_config(layers, heads, channels, context, vocab):
     )
 
 
-def random_model(config, seed=0):
+def random_model(config, seed=0, opener=AutoModelForCausalLM):
     """The architecture's own initialisation, with noise so that no bias is 0 and no scale is 1."""
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(copy.deepcopy(config))
+    model = opener.from_config(copy.deepcopy(config))
     with torch.no_grad():
-        for parameter in model.parameters():
+        for name, parameter in model.named_parameters():
+            if name.endswith(
+                "A_log"
+            ):  # With a quick decay, no fault in carrying the state would show.
+                parameter.fill_(math.log(0.05))
             parameter += 0.04 * torch.randn_like(parameter)
+            if name.endswith("q_norm.weight") and config.model_type.startswith("gemma4"):
+                parameter /= len(parameter) ** 0.5  # Its scores have no other scale.
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 1)
     return model
 
 
@@ -83,7 +93,7 @@ def run(model, tokens, targets, dtype, device="cpu", muon=None):
     by_muon = block_matrices_of(model) if muon is not None else {}
     by_adamw = [p for name, p in named.items() if name not in by_muon]
     groups = [
-        {"params": [p for p in by_adamw if p.dim() == 2], "weight_decay": 0.1},
+        {"params": [p for p in by_adamw if p.dim() > 1], "weight_decay": 0.1},
         {"params": [p for p in by_adamw if p.dim() == 1], "weight_decay": 0.0},
     ]
     optimizers = [torch.optim.AdamW(groups, lr=1e-3, betas=(0.9, 0.95), eps=EPSILON)]

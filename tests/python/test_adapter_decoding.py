@@ -10,7 +10,7 @@ STEPS = 24
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("family", ["gpt2", "qwen2"])
+@pytest.mark.parametrize("family", ["gpt2", "qwen2", "qwen3_5", "gemma4"])
 def test_an_adapters_greedy_tokens_are_pefts(kiln, family, device, tmp_path):
     base = write_base(tmp_path / "base", family)
     adapter = write_adapter(base, tmp_path / "adapter")

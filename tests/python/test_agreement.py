@@ -31,11 +31,16 @@ CASES = {
     "granite": Case(CONFIGS["granite"], batch=4, seq=70),
     "phi3": Case(CONFIGS["phi3"], batch=4, seq=70),
     "olmo3": Case(CONFIGS["olmo3"], batch=4, seq=70),
+    "qwen3_5": Case(CONFIGS["qwen3_5"], batch=2, seq=128),
+    "gemma3": Case(CONFIGS["gemma3"], batch=4, seq=70),
+    "gemma4": Case(CONFIGS["gemma4"], batch=4, seq=70),
+    "gemma4_unified": Case(CONFIGS["gemma4_unified"], batch=4, seq=70),
 }
 MUON_CASES = ["gpt2-odd", "qwen3"]
 # In bf16, a few elements make most of a short vector's error after ten steps, so one draw's ratio
 # is mostly luck. Draws are pooled until the model's shortest vector has this many elements.
 POOLED_ELEMENTS = 2048
+MOST_DRAWS = 35  # DeltaNet has vectors with only one element for each head.
 
 
 class Draw:
@@ -98,7 +103,7 @@ def draws_on_gpu(request, gpu, tmp_path_factory):
     """The draws of one case, and the pooled errors of PyTorch's bf16 autocast on them."""
     case, folder = CASES[request.param], tmp_path_factory.mktemp(request.param)
     shortest = min(p.numel() for p in oracle.random_model(case.config).parameters())
-    seeds = range(math.ceil(POOLED_ELEMENTS / shortest))
+    seeds = range(min(math.ceil(POOLED_ELEMENTS / shortest), MOST_DRAWS))
     draws = [Draw(case, folder, seed, "cuda") for seed in seeds]
     return draws, pooled_errors(draws, (draw.in_torch(torch.bfloat16, "cuda") for draw in draws))
 

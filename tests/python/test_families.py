@@ -1,4 +1,4 @@
-"""Llama, Mistral and Qwen through the commands, and model folders as people really have them."""
+"""Each family through the commands, and model folders as people really have them."""
 
 import copy
 import json
@@ -18,11 +18,15 @@ IDS = torch.randint(331, (100,), generator=torch.Generator().manual_seed(1))
 LOSS_TOLERANCE = 8 * 2**-24
 
 
-@pytest.fixture(scope="module")
-def shard(tmp_path_factory):
-    path = tmp_path_factory.mktemp("data") / "shard.bin"
+def write_shard(folder):
+    path = folder / "shard.bin"
     path.write_bytes(header(20240520, 1, len(IDS)) + oracle.raw(IDS, torch.int16))
     return path
+
+
+@pytest.fixture(scope="module")
+def shard(tmp_path_factory):
+    return write_shard(tmp_path_factory.mktemp("data"))
 
 
 def loss_in_transformers(model):
@@ -93,6 +97,9 @@ SHAPE = "layers=2,heads=4,kv_heads=2,channels=64,context=128,vocab=331"
         "arch=granite,embedding_scale=12,branch_scale=0.25,attention_scale=0.0625,logit_divisor=6",
         "arch=phi3,rope_fraction=0.5",
         "arch=olmo3,window=9,window_interval=2",
+        "arch=qwen3_5,attention_interval=2,delta_key_heads=2,delta_value_size=24",
+        "arch=gemma3,window=9,window_interval=2,attention_scale=0.125,logit_cap=2",
+        "arch=gemma4,window=9,layer_input_size=8,keys_as_values=true,global_kv_heads=1",
     ],
 )
 def test_a_shape_trains_resumes_exactly_and_opens_in_transformers(
@@ -111,9 +118,17 @@ def test_a_shape_trains_resumes_exactly_and_opens_in_transformers(
     assert fields.split(",")[0] in (tmp_path / "run.html").read_text()
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
-def test_three_ranks_train_as_one_does(kiln, shard, optimizer, tmp_path):
-    flags = ["--model", f"{SHAPE},arch=qwen3,tied=false", "--data", shard, "--val", shard]
+@pytest.mark.parametrize(
+    ("fields", "optimizer"),
+    [
+        ("arch=qwen3,tied=false", "adamw"),
+        ("arch=qwen3,tied=false", "muon"),
+        ("arch=qwen3_5,attention_interval=2", "muon"),
+        ("arch=gemma4,window=9,layer_input_size=8", "adamw"),
+    ],
+)
+def test_three_ranks_train_as_one_does(kiln, shard, fields, optimizer, tmp_path):
+    flags = ["--model", f"{SHAPE},{fields}", "--data", shard, "--val", shard]
     flags += ["--seq", 16, "--batch", 1, "--tokens-per-step", 48, "--steps", 3, "--device", "cpu"]
     flags += ["--optimizer", optimizer]
     one = kiln.json("train", *flags, "--out", tmp_path / "one")
@@ -140,6 +155,9 @@ def test_a_bare_config_gives_fresh_weights(kiln, tmp_path):
 
 OLD_LLAMA3 = {key: value for key, value in LLAMA3.items() if key != "rope_theta"}
 OLD_YARN = {key: value for key, value in YARN.items() if key != "rope_theta"}
+OLD_GEMMA3 = {"sliding_window_pattern": 2, "rope_theta": 700.0, "rope_local_base_freq": 50.0}
+OLD_GEMMA3["rope_scaling"] = {"rope_type": "linear", "factor": 8.0}
+OLD_GEMMA4 = {"global_head_dim": 128, "num_global_key_value_heads": 1}
 NO_LAYER_TYPES = {"layer_types": None, "rope_parameters": None}
 GPT2 = oracle.gpt2_config(2, 2, 32, 128, 331)
 
@@ -160,6 +178,12 @@ GPT2 = oracle.gpt2_config(2, 2, 32, 128, 331)
         ("granite", ["attention_multiplier", "logits_scaling", "residual_multiplier"], {}),
         ("phi3", ["rope_parameters", "partial_rotary_factor", "sliding_window"], {}),
         ("olmo3", ["rope_parameters", "layer_types"], {"rope_scaling": OLD_YARN}),
+        ("qwen3_5", ["rope_parameters", "partial_rotary_factor", "head_dim"], {}),
+        ("qwen3_5", ["layer_types"], {"full_attention_interval": 2, "rope_parameters": YARN}),
+        ("gemma3", ["layer_types", "rope_parameters"], OLD_GEMMA3),
+        ("gemma3", ["rope_parameters", "sliding_window"], {"query_pre_attn_scalar": 168}),
+        ("gemma4", ["per_layer_config", "rope_parameters"], {}),
+        ("gemma4_unified", ["per_layer_config", "layer_types"], OLD_GEMMA4),
         ("gpt2", ["n_embd", "n_layer"], {"hidden_size": 32, "num_hidden_layers": 2}),
         ("gpt2", ["activation_function"], {"layer_norm_epsilon": 1e-3}),
     ],
@@ -172,7 +196,7 @@ def test_defaults_aliases_and_older_spellings(kiln, shard, tmp_path, config, dro
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"model_type": "gemma3_text"}, "model_type"),
+        ({"model_type": "gemma2"}, "model_type"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "rope_type"),
@@ -192,6 +216,25 @@ def test_defaults_aliases_and_older_spellings(kiln, shard, tmp_path, config, dro
 def test_other_arithmetic_is_refused_before_any_weights_are_needed(kiln, tmp_path, fields, named):
     (tmp_path / "config.json").write_text(json.dumps(CONFIGS["qwen2"].to_dict() | fields))
     assert named in kiln.run("generate", "--model", tmp_path, status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        ("qwen3_5", {"linear_conv_kernel_dim": 3}),
+        ("qwen3_5", {"layer_types": ["full_attention", "linear_attention"]}),
+        ("gemma3", {"hidden_activation": "gelu"}),
+        ("gemma3", {"attn_logit_softcapping": 50.0}),
+        ("gemma3", {"use_bidirectional_attention": True}),
+        ("gemma4", {"use_bidirectional_attention": "all"}),
+        ("gemma4", {"vocab_size_per_layer_input": 300}),
+        ("gemma4", {"per_layer_config": {"0": {"head_dim": 64}}}),
+        ("gemma4", {"per_layer_config": {"4": {"intermediate_size": 8}}}),
+    ],
+)
+def test_a_familys_other_arithmetic_is_refused_by_its_field(kiln, tmp_path, family, fields):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIGS[family].to_dict() | fields))
+    assert next(iter(fields)) in kiln.run("generate", "--model", tmp_path, status=2).stderr
 
 
 @pytest.mark.parametrize("config", [GPT2, CONFIGS["llama"]], ids=["gpt2", "llama"])

@@ -49,7 +49,7 @@ def test_each_family_gives_transformers_probabilities(kiln, name, tmp_path):
     assert ("the window's 19 tokens" in done.stderr) == (name == "mistral")
     with llama_cpp.serving(out) as server:
         # GGML takes GELU from a table in fp16. A wrong layout errs by about 1.
-        limit = 2**-10 if name == "gpt2" else 2**-14
+        limit = 2**-10 if name.startswith(("gpt2", "gemma")) else 2**-14
         assert llama_cpp.next_token_error(server, model, list(b"A kiln is an oven")) < limit
 
 
@@ -94,7 +94,9 @@ def test_narrow_types_err_by_their_rounding(kiln, dtype, tmp_path):
     assert of_weights / 1.25 < error < 1.25 * of_both
 
 
-@pytest.mark.parametrize("family", ["gpt2", "smollm2", "llama3", "qwen", "llama2", "mistral"])
+@pytest.mark.parametrize(
+    "family", ["gpt2", "smollm2", "llama3", "qwen", "qwen3_5", "llama2", "mistral", "gemma"]
+)
 def test_each_tokenizer_gives_the_same_ids(kiln, family, tmp_path):
     file = write_family(tmp_path / "tokenizer", family)
     _, out = export(kiln, TINY, tmp_path, "--tokenizer", file)
@@ -103,8 +105,26 @@ def test_each_tokenizer_gives_the_same_ids(kiln, family, tmp_path):
         for _ in range(100):
             # This keeps clear of the differences that docs/export.md lists.
             text = random_text(rng, 20, 0 if family == "smollm2" else 0.1).replace("<0x41>", "")
-            text = unicodedata.normalize("NFC", text) if family == "qwen" else text
+            text = unicodedata.normalize("NFC", text) if family.startswith("qwen") else text
             text = "a" + text.replace("<", "") if family in ("mistral", "smollm2") else text
+            assert server.ids(text) == tokenizer.encode(text).ids, repr(text)
+
+
+def test_gemma4_gets_its_merges(kiln, tmp_path):
+    file = write_family(tmp_path / "tokenizer", "gemma")
+    # In Gemma's own vocabulary, a token with a newline has nothing else.
+    fields = json.loads(file.read_text())
+    vocab, merges = fields["model"]["vocab"], fields["model"]["merges"]
+    mixed = {name for name in vocab if "\n" in name and name.strip("\n")}
+    fields["model"]["vocab"] = {f"<unused{i}>" if n in mixed else n: i for n, i in vocab.items()}
+    fields["model"]["merges"] = [pair for pair in merges if "".join(pair) not in mixed]
+    file.write_text(json.dumps(fields))
+    _, out = export(kiln, TINY.replace("llama", "gemma4"), tmp_path, "--tokenizer", file)
+    assert b"tokenizer.ggml.merges" in out.read_bytes()
+    tokenizer, rng = Tokenizer.from_file(str(file)), random.Random(0)
+    with llama_cpp.serving(out) as server:
+        for _ in range(100):
+            text = random_text(rng, 20, 0.1).replace("<0x41>", "")
             assert server.ids(text) == tokenizer.encode(text).ids, repr(text)
 
 

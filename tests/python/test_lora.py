@@ -22,11 +22,12 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 VOCAB = 903  # The test tokenizer's, with the template's two tokens.
+HYBRIDS = ("qwen3_5", "gemma3", "gemma4")  # Their layers are not all alike.
 FAMILIES = {
     "gpt2": oracle.gpt2_config(2, 2, 64, 128, VOCAB),
     "qwen2": type(CONFIGS["qwen2"])(**sizes(2, 1, 128, 192) | {"vocab_size": VOCAB}),
     "llama": LlamaConfig(**sizes(2, 1, 128, 192) | {"vocab_size": VOCAB}, tie_word_embeddings=True),
-} | {name: CONFIGS[name] for name in ("smollm3", "granite", "phi3", "olmo3")}
+} | {name: CONFIGS[name] for name in ("smollm3", "granite", "phi3", "olmo3", *HYBRIDS)}
 # The mean of many fp32 losses, each of which is within a few roundings.
 LOSS_TOLERANCE = 8 * 2**-24
 
@@ -37,6 +38,8 @@ def write_base(folder, family="llama", template=TEMPLATE):
     if template:
         tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>"])
     config["vocab_size"] = tokenizer.get_vocab_size()
+    if "vocab_size_per_layer_input" in config:
+        config["vocab_size_per_layer_input"] = config["vocab_size"]
     oracle.random_model(type(FAMILIES[family]).from_dict(config)).save_pretrained(folder)
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|endoftext|>"}
@@ -142,7 +145,9 @@ def test_the_masked_loss_the_gradients_and_ten_steps_are_pefts(
     kiln, chats, family, device, tmp_path
 ):
     base = write_base(tmp_path / "base", family)
-    adapter = write_adapter(base, tmp_path / "adapter")
+    adapter = write_adapter(
+        base, tmp_path / "adapter", exclude_modules=["per_layer_model_projection"]
+    )
     # Each step takes all examples, in micro-batches with unequal numbers of scored tokens.
     flags = ["--lora", 4, "--steps", 10, "--batch", 2, "--tokens-per-step", 12 * 128, "--clip", 0]
     flags += ["--lr", 1e-3, "--warmup", 0, "--schedule", "constant", "--save-every", 1, "--keep", 0]
@@ -180,6 +185,8 @@ def test_the_masked_loss_the_gradients_and_ten_steps_are_pefts(
         ("llama", ["--lora-alpha", 2.5, "--lora-dropout", 0.1]),
         ("phi3", ["--lora-targets", "qkv_proj,gate_up_proj"]),
         ("olmo3", []),
+        ("qwen3_5", []),
+        ("gemma4", ["--train-embeddings"]),
     ],
 )
 def test_peft_opens_our_adapter_and_the_merged_model_has_its_logits(
@@ -212,6 +219,14 @@ def test_peft_opens_our_adapter_and_the_merged_model_has_its_logits(
 def test_pefts_own_adapters_are_read(kiln, base, chats, options, tmp_path):
     adapter = write_adapter(base, tmp_path, **options)
     assert loss_in_kiln(kiln, adapter, chats) == loss_in_peft(kiln, adapter, chats, base)
+
+
+def test_an_adapter_on_the_projection_for_all_layers_is_merged(kiln, chats, tmp_path):
+    base = write_base(tmp_path / "base", "gemma4")
+    adapter = write_adapter(base, tmp_path / "adapter")
+    assert loss_in_kiln(kiln, adapter, chats) == loss_in_peft(kiln, adapter, chats, base)
+    done = train(kiln, adapter, chats, tmp_path / "run", "--lora", 4, status=2)
+    assert "merge it first" in done.stderr
 
 
 @pytest.mark.parametrize(

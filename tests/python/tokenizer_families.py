@@ -15,12 +15,15 @@ LLAMA3_PATTERN = (
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 QWEN_PATTERN = LLAMA3_PATTERN.replace("{1,3}", "")
+QWEN3_5_PATTERN = QWEN_PATTERN.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(
+    r"\s\p{L}", r"\s\p{L}\p{M}"
+)
 UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 NEMO_PATTERN = (
     rf"[^\r\n\p{{L}}\p{{N}}]?{UPPER}*{LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{UPPER}+{LOWER}*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-FAMILIES = ["gpt2", "smollm2", "llama3", "qwen", "llama2", "mistral", "gemma"]
+FAMILIES = ["gpt2", "smollm2", "llama3", "qwen", "qwen3_5", "llama2", "mistral", "gemma"]
 PIECES = [
     *["'s", "'t", "'re", "'ve", "'m", "'ll", "'d", "'S", "'", "''", "’s", "the", "Kiln", "naïve"],
     *[" ", " ", " ", "  ", "\n", "\n\n", "\t", "\r", "\v", "\x1c", "\x85", "\xa0", "\u2003"],
@@ -72,17 +75,17 @@ def byte_level(family: str) -> Tokenizer:
     if family == "smollm2":
         steps.insert(0, pre.Digits(individual_digits=True))
     elif family != "gpt2":
-        pattern = {"llama3": LLAMA3_PATTERN, "nemo": NEMO_PATTERN}.get(family, QWEN_PATTERN)
-        steps.insert(0, pre.Split(Regex(pattern), "isolated"))
+        patterns = {"llama3": LLAMA3_PATTERN, "nemo": NEMO_PATTERN, "qwen3_5": QWEN3_5_PATTERN}
+        steps.insert(0, pre.Split(Regex(patterns.get(family, QWEN_PATTERN)), "isolated"))
     tokenizer.pre_tokenizer = steps[0] if family == "gpt2" else pre.Sequence(steps)
     if family == "smollm2":  # Like the real one, it has only the bytes of its training text.
         return trained(tokenizer, ["<|endoftext|>"])
-    if family == "qwen":
+    if family.startswith("qwen"):
         tokenizer.normalizer = normalizers.NFC()
     trained(tokenizer, [], initial_alphabet=pre.ByteLevel.alphabet())
     if family not in ("llama3", "nemo"):
         tokenizer.add_special_tokens(["<|endoftext|>"])
-        tokenizer.add_tokens(["<think>"] * (family == "qwen"))
+        tokenizer.add_tokens(["<think>"] * family.startswith("qwen"))
         return tokenizer
     # Without these merges, only `ignore_merges` can reach the last tokens.
     file = json.loads(tokenizer.to_str())

@@ -2,17 +2,9 @@
 
 // Hopper's asynchronous copies (TMA) and the barriers in shared memory that they signal.
 
-#include "cuda/kernels/pack.cuh"
-#include "cuda/kernels/reduce.cuh"
+#include "cuda/kernels/slab.cuh"
 
 namespace kiln::cuda::hopper {
-
-inline constexpr int kWarpgroup = 128;
-/// Tiles in shared memory have rows of 64 bf16. Their 16-byte chunks are swizzled: chunk c of row r
-/// lies at c ^ (r mod 8), which repeats every 1024 bytes.
-inline constexpr int kTileCols = 64;
-inline constexpr int kRowBytes = 128;
-inline constexpr int kSwizzleBytes = 1024;
 
 inline bool is_hopper(const Launch& launch) { return launch.gpu().runs_hopper_kernels(); }
 
@@ -39,29 +31,6 @@ inline CUtensorMap tensor_map(const Tensor& tensor, int box_rows, int64_t batche
             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "describing a tensor for TMA");
   return map;
-}
-
-/// The kernel's dynamic shared memory, on the boundary that swizzled tiles need.
-template <class Layout>
-__device__ Layout& shared_layout() {
-  extern __shared__ __align__(kSwizzleBytes) uint8_t aligned_shared[];
-  return *reinterpret_cast<Layout*>(aligned_shared);
-}
-
-template <int Rows>
-struct alignas(kSwizzleBytes) SharedTile {
-  static constexpr uint32_t kBytes = Rows * kRowBytes;
-  uint8_t bytes[kBytes];
-
-  /// Of a row that is a multiple of 8.
-  [[nodiscard]] __device__ uint32_t address(int row = 0) const {
-    return shared_address(bytes) + row * kRowBytes;
-  }
-};
-
-/// The shuffle tells the compiler that all lanes agree, so what follows can use uniform registers.
-__device__ inline int warp_index() {
-  return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarp), 0);
 }
 
 /// Completes a phase when its arrivals and the bytes that it was told to expect are in.

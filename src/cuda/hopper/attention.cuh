@@ -4,7 +4,8 @@
 // belongs to one head of keys and values, with all the query heads that it serves.
 
 #include "cuda/hopper/slab.cuh"
-#include "ops/attention_shape.h"
+
+#include "cuda/kernels/attention_sizes.cuh"
 
 namespace kiln::cuda::hopper::attention {
 
@@ -18,36 +19,7 @@ using Tile = SharedTile<64>;
 template <int HeadSize>
 inline constexpr float kScale = HeadSize == 64 ? 0.125F : 0.08838834764831845F;
 
-/// The sizes of a call, and which keys its queries see.
-struct Sizes {
-  const int32_t* sequence_starts;
-  int batch, seq, heads, kv_heads, group;
-  int window;  ///< More than the row's length if there is none.
-
-  template <class TypedOp>
-  static Sizes of(const TypedOp& op) {
-    const auto narrow = [](int64_t value) { return static_cast<int>(value); };
-    const int64_t seq = op.qkv.shape()[1];
-    const bool limited = op.shape.window > 0 && op.shape.window < seq;
-    return {op.sequence_starts.template as<int32_t>(),
-            narrow(op.qkv.shape()[0]),
-            narrow(seq),
-            narrow(op.shape.heads),
-            narrow(op.shape.kv_heads),
-            narrow(op.shape.group()),
-            narrow(limited ? op.shape.window : seq + kKeys)};
-  }
-
-  /// The earliest key that query t sees. It never falls as t rises, even past the row's end.
-  [[nodiscard]] __device__ int first_key(int row, int t) const {
-    const int start = sequence_starts != nullptr ? sequence_starts[row * seq + min(t, seq - 1)] : 0;
-    return max(start, t - window + 1);
-  }
-  /// Where a head of keys (0) or of values (1) lies among all the heads in a row of qkv.
-  [[nodiscard]] __device__ int kv_place(int kv_head, int which) const {
-    return heads + which * kv_heads + kv_head;
-  }
-};
+using Sizes = AttentionSizes;
 
 template <class TypedOp>
 bool can_take(const Launch& launch, const TypedOp& op) {

@@ -2,20 +2,11 @@
 
 #include "cuda/hopper/attention_dkdv.cuh"
 #include "cuda/hopper/attention_dq.cuh"
+#include "cuda/hopper/wide_attention.cuh"
 #include "ops/attention.h"
 
 namespace kiln::cuda::hopper::attention {
 namespace {
-
-/// The first query after `key` that does not see it, or the padded row's end.
-__device__ int query_end(const BackwardProblem& p, int batch, int key) {
-  int end = min(key + p.sizes.window, p.tiles * kQueries);
-  for (int seeing = key; p.sizes.sequence_starts != nullptr && seeing + 1 < end;) {
-    const int middle = (seeing + end) / 2;
-    (p.sizes.first_key(batch, middle) <= key ? seeing : end) = middle;
-  }
-  return end;
-}
 
 /// A lane for each 8 channels of each query of each head.
 template <int HeadSize>
@@ -28,7 +19,7 @@ __global__ void prepare_kernel(const __grid_constant__ BackwardProblem p, const 
   const int padded_seq = p.tiles * kQueries;
   if (thread_index() < int64_t{sizes.batch} * padded_seq) {
     const auto key = static_cast<int>(thread_index());
-    p.query_ends[key] = query_end(p, key / padded_seq, key % padded_seq);
+    p.query_ends[key] = sizes.query_end(key / padded_seq, key % padded_seq, padded_seq);
   }
   const auto row = static_cast<uint32_t>(thread_index() / kLanes);
   const uint32_t head = row % sizes.heads;
@@ -171,6 +162,7 @@ void launch_backward(const Launch& launch, const AttentionBackward& op,
 }
 
 bool backward(Launch& launch, const AttentionBackward& op) {
+  if (wide_attention_backward(launch, op)) return true;
   if (!can_take(launch, op) || !all_aligned(op.dy, op.dqkv)) return false;
   op.shape.head_size == 64 ? launch_backward<BackwardShared<64>>(launch, op)
                            : launch_backward<BackwardShared<128>>(launch, op);

@@ -151,7 +151,7 @@ class KeyWarp {
       pin(dp);
     }
     Slab ds = Slab::of(dp);
-    ds.store(s_.ds[step_ % Shared::kScoreSlots][half_].address(first_row()));
+    store_slab(ds, s_.ds[step_ % Shared::kScoreSlots][half_].address(first_row()));
 
     pin(ds.pairs);
     if constexpr (Shared::kNarrow) start_sum(dv, probabilities, s_.dy[slot]);
@@ -192,9 +192,9 @@ class KeyWarp {
   __device__ void write(const BackwardJob& job, int which, int chunk, const float* values) const {
     const int row = (job.first_tile + half_) * kQueries + first_row();
     const int buffer = (which * Shared::kChunks + chunk) % 2;
-    Slab::of(values + 32 * chunk, which == 0 ? kScale<kHeadSize> : 1)
-        .template write<1>(p_.dqkv_slabs, {column(job, which) + chunk * kTileCols, row, job.batch},
-                           s_.outgoing(half_) + buffer * Tile::kBytes + first_row() * kRowBytes);
+    write_slab<1>(Slab::of(values + 32 * chunk, which == 0 ? kScale<kHeadSize> : 1), p_.dqkv_slabs,
+                  {column(job, which) + chunk * kTileCols, row, job.batch},
+                  s_.outgoing(half_) + buffer * Tile::kBytes + first_row() * kRowBytes);
   }
 
   __device__ void store_wide(const BackwardJob& job, const Sums& dk, const Sums& dv) const {

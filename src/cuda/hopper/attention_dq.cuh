@@ -65,7 +65,7 @@ class DqWarp {
     float4* mine = reinterpret_cast<float4*>(buffer.bytes) + threadIdx.x % kWarpgroup;
     if (job.completes(tile)) {
       if (job.rank(p_, tile) > 0) add_earlier_parts(dq, mine);
-      Slab::of(dq, kFactor).store_transposed(buffer.address(), warp_);
+      store_transposed(Slab::of(dq, kFactor), buffer.address(), warp_);
       if (Shared::kNarrow && p_.dbias.data != nullptr)
         store_sums(dq, job.dbias(p_, tile, head * Shared::kHeadSize));
       if constexpr (Casts) cast(buffer.address());

@@ -7,6 +7,7 @@
 // block while the tensor cores multiply the block before by its values.
 
 #include "cuda/hopper/attention.cuh"
+#include "cuda/hopper/wide_attention.cuh"
 #include "ops/attention.h"
 
 namespace kiln::cuda::hopper::attention {
@@ -291,10 +292,9 @@ class QueryWarp {
     for (int i = 0; i < HeadSize / 2; ++i) y[i] *= inverse[i / 2 % 2];
 #pragma unroll
     for (int chunk = 0; chunk < Shared::kChunks; ++chunk) {
-      Slab::of(y + 32 * chunk)
-          .template write<Shared::kChunks - 1>(
-              p_.y, {head * HeadSize + chunk * kTileCols, top_row, batch},
-              s_.outgoing[warp_][chunk].address());
+      write_slab<Shared::kChunks - 1>(Slab::of(y + 32 * chunk), p_.y,
+                                      {head * HeadSize + chunk * kTileCols, top_row, batch},
+                                      s_.outgoing[warp_][chunk].address());
     }
   }
 
@@ -350,6 +350,7 @@ void launch_forward(const Launch& launch, const Attention& op) {
 }
 
 bool forward(Launch& launch, const Attention& op) {
+  if (wide_attention(launch, op)) return true;
   if (!can_take(launch, op)) return false;
   op.shape.head_size == 64 ? launch_forward<64>(launch, op) : launch_forward<128>(launch, op);
   return true;

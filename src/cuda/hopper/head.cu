@@ -6,6 +6,8 @@
 // gradient is E · w/S. That factor moves to the small side of each matmul: dx = (E · weight) · w/S,
 // and dweight = Eᵀ · (x · w/S). bf16 has fp32's range, so E loses nothing by being unnormalised.
 //
+// With capped logits, the stored E also has the cap's slope as a factor.
+//
 // FP8 lacks that range, so there one more pass divides each row by its target's entry, which is its
 // largest, and casts it. That divisor joins the row's factor. The target's entry is then exact.
 
@@ -13,6 +15,7 @@
 
 #include "cuda/hopper/gemm.cuh"
 #include "cuda/kernels/cast.cuh"
+#include "cuda/kernels/swiglu.cuh"
 #include "ops/cross_entropy.h"
 
 namespace kiln::cuda::hopper {
@@ -22,6 +25,8 @@ namespace {
 /// Below this, neither E · weight overflows nor x · w/S underflows.
 constexpr float kLargestSum = 0x1p80F;
 constexpr int kThreads = 256;
+/// With a cap up to this, no sum of a tile's E overflows.
+constexpr float kLargestCap = 40;
 /// The largest power of two in E5M2, which a row's target gets.
 constexpr float kFp8Target = 0x1p15F;
 using Pack8 = Pack<bf16, 8>;
@@ -41,6 +46,8 @@ struct Head {
   int rows, channels, vocab, padded_vocab;
   bool selects;  ///< A selector's dweight is made from E in bf16, which has no cast's divisor.
 
+  float cap;
+
   /// By the whole warp.
   [[nodiscard]] __device__ float logit(int64_t row, int64_t token) const {
     float sum = 0;
@@ -50,7 +57,8 @@ struct Head {
 #pragma unroll
       for (int j = 0; j < 8; ++j) sum += a[j] * b[j];
     }
-    return warp_reduce<Add>(sum);
+    sum = warp_reduce<Add>(sum);
+    return cap > 0 ? cap * capped_share<bf16>(sum, 1 / cap) : sum;
   }
 };
 
@@ -63,6 +71,7 @@ __global__ void target_logits_kernel(Head h) {
   if (lane_index() == 0) h.target_logits[row] = logit;
 }
 
+template <bool Capped>
 struct ExpEpilogue {
   CUtensorMap exps;
   Head h;
@@ -83,13 +92,21 @@ struct ExpEpilogue {
 #pragma unroll
       for (int chunk = 0; chunk < kGemmChunks; ++chunk) {
         float* values = sums[half] + chunk * 2 * Slab::kPairs;
+        if constexpr (Capped) {
+#pragma unroll
+          for (int i = 0; i < 2 * Slab::kPairs; ++i)
+            values[i] = capped_share<bf16>(values[i], 1 / h.cap);
+        }
         hide_padding(values, tile.slab(half, chunk).col);
 #pragma unroll
         for (int i = 0; i < 2 * Slab::kPairs; ++i) {
-          values[i] = fast_exp2(fmaf(values[i], kLog2E, shift[i / 2 % 2]));
-          total[i / 2 % 2] += values[i];
+          const float exp =
+              fast_exp2(fmaf(values[i], Capped ? h.cap * kLog2E : kLog2E, shift[i / 2 % 2]));
+          total[i / 2 % 2] += exp;
+          values[i] = Capped ? exp * fmaxf(fmaf(-values[i], values[i], 1), 0) : exp;
         }
-        Slab::of(values).write<kWarpBuffers - 1>(exps, tile.slab(half, chunk), tile.buffer(next++));
+        write_slab<kWarpBuffers - 1>(Slab::of(values), exps, tile.slab(half, chunk),
+                                     tile.buffer(next++));
       }
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
@@ -153,7 +170,8 @@ __device__ void finish_row(const Head& h, int64_t row, float sum) {
     excess = shrunk.x;
     sum = shrunk.y;
   }
-  const bf16 of_target = expf(-excess) - sum;
+  const float share = h.cap > 0 && target != kNoTarget ? h.target_logits[row] / h.cap : 0;
+  const bf16 of_target = (expf(-excess) - sum) * (1 - share * share);
   const float uncast_factor = target == kNoTarget ? 0 : h.loss_weights[row] / sum;
   float factor = uncast_factor;
   if (h.cast_factors != nullptr) {
@@ -249,7 +267,8 @@ bool supports_all(Blas& blas, const Gemm& input_grad, const std::vector<Gemm>& w
 }
 
 bool can_take(const Launch& launch, const HeadLoss& op) {
-  return gemm_can_take(launch, op.x, op.weight, op.dx) && op.weight.rows() % 8 == 0;
+  return gemm_can_take(launch, op.x, op.weight, op.dx) && op.weight.rows() % 8 == 0 &&
+         op.cap <= kLargestCap;
 }
 
 /// Fills the losses, E and the scaled x. Only FP8 has a `cast_scale`.
@@ -273,9 +292,12 @@ Head find_losses(const Launch& launch, const HeadLoss& op, const Scratch& scratc
                .channels = static_cast<int>(op.x.cols()),
                .vocab = static_cast<int>(op.vocab),
                .padded_vocab = static_cast<int>(op.weight.rows()),
-               .selects = static_cast<bool>(op.selector)};
+               .selects = static_cast<bool>(op.selector),
+               .cap = op.cap};
   launch(target_logits_kernel, {ceil_div(rows * kWarp, kThreads), kThreads, 0, Start::kEarly}, h);
-  gemm<ForwardGemm>(launch, op.x, op.weight, ExpEpilogue{tensor_map(scratch.exps, kWarpRows), h});
+  const CUtensorMap exps = tensor_map(scratch.exps, kWarpRows);
+  op.cap > 0 ? gemm<ForwardGemm>(launch, op.x, op.weight, ExpEpilogue<true>{exps, h})
+             : gemm<ForwardGemm>(launch, op.x, op.weight, ExpEpilogue<false>{exps, h});
   launch(losses_kernel, {ceil_div(rows, kWarp), kWarp * kWarp, 0, Start::kEarly}, h, column_tiles);
   return h;
 }
@@ -349,7 +371,7 @@ bool fp8_head_loss(Launch& launch, const Fp8HeadLoss& fp8_op) {
 const Registration<Variant> kVariants([] {
   return in_tier(
       Tier::kHopper,
-      {variant("hopper", head_loss, {"vocab", "no dweight", "accumulate", "selector"}),
+      {variant("hopper", head_loss, {"vocab", "cap", "no dweight", "accumulate", "selector"}),
        variant("hopper", fp8_head_loss, {"vocab", "no dweight", "accumulate", "selector"})});
 });
 

@@ -17,14 +17,14 @@ struct BiasEpilogue {
     // Stores go round the buffers, and each waits only for the one that last used its buffer.
     int next = WithGelu ? 0 : static_cast<int>(tile.turn) * kSlabs;
     for_each_biased_slab(tile, sums, 1, bias_pairs, cols, [&](int, Coordinates at, Slab slab) {
-      slab.write<kWarpBuffers - 1>(pre, at, tile.buffer(next++));
+      write_slab<kWarpBuffers - 1>(slab, pre, at, tile.buffer(next++));
       if constexpr (WithGelu) {
         // From the rounded value, which is the one that the backward pass will see.
 #pragma unroll
         for (uint32_t& pair : slab.pairs) {
           pair = to_bf16_pair(gelu<bf16>(low_of(pair)), gelu<bf16>(high_of(pair)));
         }
-        slab.write<kWarpBuffers - 1>(activated, at, tile.buffer(next++));
+        write_slab<kWarpBuffers - 1>(slab, activated, at, tile.buffer(next++));
       }
     });
   }
@@ -54,7 +54,7 @@ struct GeluBackwardEpilogue {
         tile.loaded[slab].wait(tile.turn);
         apply_gelu_slope(values, Slab::load(tile.buffer(slab)));
         columns.add(values);
-        Slab::of(values).write<kWarpBuffers>(dpre, tile.slab(half, chunk), tile.buffer(slab));
+        write_slab<kWarpBuffers>(Slab::of(values), dpre, tile.slab(half, chunk), tile.buffer(slab));
         if (slab > 0 && slab - 1 + kWarpBuffers < kSlabs) {
           wait_stores_read<1>();
           fetch(tile, slab - 1 + kWarpBuffers);

@@ -23,7 +23,7 @@ struct LinearEpilogue {
 
   __device__ void finish(const GemmTile& tile, GemmSums& sums) const {
     for_each_slab(tile, sums, [&](int index, Coordinates at, const Slab& slab) {
-      slab.write<kWarpBuffers - 1>(y, at,
+      write_slab<kWarpBuffers - 1>(slab, y, at,
                                    tile.buffer(static_cast<int>(tile.turn) * kSlabs + index));
     });
   }
@@ -39,8 +39,8 @@ struct GeluEpilogue {
     const float factor = cast.ref.scale->factor;
     float largest = 0;
     linear.for_each_slab(tile, sums, [&](int index, Coordinates at, const Slab& pre) {
-      pre.write<3>(linear.y, at,
-                   tile.buffer(index % 2));  // `write_cast` has waited for this buffer.
+      write_slab<3>(pre, linear.y, at,
+                    tile.buffer(index % 2));  // `write_cast` has waited for this buffer.
       float values[2 * Slab::kPairs];
       pre.widen(values);
 #pragma unroll

@@ -48,7 +48,7 @@ __device__ void stage_piece(float* values, uint32_t buffer) {
   }
 }
 
-template <bool Casts>
+template <bool Casts, bool IsGelu>
 struct ForwardEpilogue : GatedEpilogue {
   CUtensorMap pre, y;
   CastTiles cast;  ///< Takes the place of y.
@@ -82,7 +82,8 @@ struct ForwardEpilogue : GatedEpilogue {
     stage_piece(values, buffer + kPieceBytes);
     // From the rounded values, which are the ones that the backward pass will see.
 #pragma unroll
-    for (int i = 0; i < kPieceValues; ++i) values[i] = SwigluPoint<bf16>(gates[i], values[i]).y();
+    for (int i = 0; i < kPieceValues; ++i)
+      values[i] = SwigluPoint<bf16, IsGelu>(gates[i], values[i]).y();
     if constexpr (!Casts) stage_piece(values, buffer + 2 * kPieceBytes);
     publish_shared();
     __syncwarp();
@@ -132,14 +133,15 @@ struct BackwardInputs : GatedEpilogue {
   };
 
   /// For the 16 columns of one step. `dy` becomes the gates' gradient.
+  template <bool IsGelu>
   __device__ static void differentiate(const Operands& operands, int step, float* dy,
                                        float (&dup)[8], uint32_t* y_pairs) {
     const uint32_t* gates = operands.gates.step(step);
     const uint32_t* values = operands.values.step(step);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const SwigluPoint<bf16> low(low_of(gates[i]), low_of(values[i]));
-      const SwigluPoint<bf16> high(high_of(gates[i]), high_of(values[i]));
+      const SwigluPoint<bf16, IsGelu> low(low_of(gates[i]), low_of(values[i]));
+      const SwigluPoint<bf16, IsGelu> high(high_of(gates[i]), high_of(values[i]));
       dup[2 * i] = low.dup(dy[2 * i]);
       dup[2 * i + 1] = high.dup(dy[2 * i + 1]);
       dy[2 * i] = low.dgate(dy[2 * i]);
@@ -150,6 +152,7 @@ struct BackwardInputs : GatedEpilogue {
 };
 
 /// The gradients replace the inputs in their buffers. Two slabs take turns.
+template <bool IsGelu>
 struct BackwardEpilogue : BackwardInputs {
   CUtensorMap dpre, y;
   bool forms_y;
@@ -180,7 +183,7 @@ struct BackwardEpilogue : BackwardInputs {
         float* dy = sums[slab % kGemmHalves] + slab / kGemmHalves * 2 * Slab::kPairs + 8 * step;
         float dup[8];
         operands.load(tile, buffer, step);
-        differentiate(operands, step, dy, dup, result.pairs + 4 * step);
+        differentiate<IsGelu>(operands, step, dy, dup, result.pairs + 4 * step);
         replace(dy, tile.buffer(buffer), step);
         replace(dup, tile.buffer(buffer + 1), step);
       }
@@ -191,7 +194,7 @@ struct BackwardEpilogue : BackwardInputs {
           store_tile(dpre, at, tile.buffer(buffer));
           store_tile(dpre, of_values(at), tile.buffer(buffer + 1));
         }
-        if (forms_y) result.write<1>(y, at, tile.buffer(buffer));
+        if (forms_y) write_slab<1>(result, y, at, tile.buffer(buffer));
       }
       if (slab == kSlabs - 2) continue;
       wait_stores_read<0>();
@@ -201,6 +204,7 @@ struct BackwardEpilogue : BackwardInputs {
 };
 
 /// The casts take two of the warp's four buffers, which leaves room for one slab at a time.
+template <bool IsGelu>
 struct CastingBackwardEpilogue : BackwardInputs {
   CastTiles cast;
 
@@ -237,7 +241,7 @@ struct CastingBackwardEpilogue : BackwardInputs {
         float dup[8];
         uint32_t unused_y[4];
         if (slab == 0) operands.load(tile, 0, step);
-        differentiate(operands, step, dy, dup, unused_y);
+        differentiate<IsGelu>(operands, step, dy, dup, unused_y);
         dgates[step] = to_fp8_pack<DType::kE5M2>(dy, factor, largest);
         dups[step] = to_fp8_pack<DType::kE5M2>(dup, factor, largest);
       }
@@ -290,30 +294,33 @@ GatedEpilogue gated(const Tensor& pre, const Fp8Product& product = {}) {
 
 CUtensorMap in_pieces(const Tensor& tensor) { return tensor_map(tensor, kWarpRows, 1, kPieceCols); }
 
-template <class TypedOp>
-BackwardEpilogue backward_epilogue(const TypedOp& op, const Fp8Product& product = {}) {
+template <bool IsGelu, class TypedOp>
+BackwardEpilogue<IsGelu> backward_epilogue(const TypedOp& op, const Fp8Product& product = {}) {
   return {{gated(op.pre, product), tensor_map(op.pre, kWarpRows)},
           tensor_map(op.dpre, kWarpRows),
           op.y ? tensor_map(op.y, kWarpRows) : CUtensorMap{},
           static_cast<bool>(op.y)};
 }
 
+template <bool IsGelu>
 bool forward(Launch& launch, const MatmulSwiglu& op) {
   if (!fits(launch, op) || !gemm_can_take(launch, op.x, op.weight)) return false;
   gemm<ForwardForm<DType::kBF16>>(
       launch, op.x, op.weight,
-      ForwardEpilogue<false>{gated(op.pre), in_pieces(op.pre), in_pieces(op.y), {}}, op.term.left,
-      op.term.right);
+      ForwardEpilogue<false, IsGelu>{gated(op.pre), in_pieces(op.pre), in_pieces(op.y), {}},
+      op.term.left, op.term.right);
   return true;
 }
 
+template <bool IsGelu>
 bool backward(Launch& launch, const MatmulSwigluBackward& op) {
   if (!fits(launch, op) || !gemm_can_take(launch, op.dy, op.weight, op.dpre)) return false;
-  gemm<BackwardForm<DType::kBF16>>(launch, op.dy, op.weight, backward_epilogue(op), op.term.left,
-                                   op.term.right);
+  gemm<BackwardForm<DType::kBF16>>(launch, op.dy, op.weight, backward_epilogue<IsGelu>(op),
+                                   op.term.left, op.term.right);
   return true;
 }
 
+template <bool IsGelu>
 bool fp8_forward(Launch& launch, const Fp8MatmulSwiglu& op) {
   if (!fits(launch, op) || !fp8_gemm_can_take(launch, op.product) ||
       (op.cast && (op.y || !CastTiles::can_take(op.cast))))
@@ -322,12 +329,13 @@ bool fp8_forward(Launch& launch, const Fp8MatmulSwiglu& op) {
     fp8_gemm<ForwardForm<DType::kE4M3>>(launch, op.product, epilogue, op.term.left, op.term.right);
   };
   const GatedEpilogue common = gated(op.pre, op.product);
-  op.cast ? run(ForwardEpilogue<true>{
+  op.cast ? run(ForwardEpilogue<true, IsGelu>{
                 common, in_pieces(op.pre), {}, CastTiles::of(op.cast, kPieceCols)})
-          : run(ForwardEpilogue<false>{common, in_pieces(op.pre), in_pieces(op.y), {}});
+          : run(ForwardEpilogue<false, IsGelu>{common, in_pieces(op.pre), in_pieces(op.y), {}});
   return true;
 }
 
+template <bool IsGelu>
 bool fp8_backward(Launch& launch, const Fp8MatmulSwigluBackward& op) {
   if (!fits(launch, op) || !fp8_gemm_can_take(launch, op.product, op.dpre) ||
       (op.cast && (op.dpre || op.y || !CastTiles::can_take(op.cast))))
@@ -335,21 +343,30 @@ bool fp8_backward(Launch& launch, const Fp8MatmulSwigluBackward& op) {
   const auto run = [&](const auto& epilogue) {
     fp8_gemm<BackwardForm<DType::kE5M2>>(launch, op.product, epilogue, op.term.left, op.term.right);
   };
-  op.cast ? run(CastingBackwardEpilogue{{gated(op.pre, op.product), tensor_map(op.pre, kWarpRows)},
-                                        CastTiles::of(op.cast)})
-          : run(backward_epilogue(op, op.product));
+  op.cast ? run(CastingBackwardEpilogue<IsGelu>{
+                {gated(op.pre, op.product), tensor_map(op.pre, kWarpRows)}, CastTiles::of(op.cast)})
+          : run(backward_epilogue<IsGelu>(op, op.product));
   return true;
+}
+
+template <auto WithSilu, auto WithGelu, class TypedOp>
+bool by_activation(Launch& launch, const TypedOp& op) {
+  return op.gelu ? WithGelu(launch, op) : WithSilu(launch, op);
 }
 
 const Registration<Variant> kVariants([] {
   return in_tier(
       Tier::kHopper,
-      {variant("hopper", forward, {"left", "right"}),
-       variant("hopper", backward, {"left", "right", "y"}),
-       variant("hopper", fp8_forward,
-               {"left", "right", "y", "no rows", "no columns", "no scale", "no amax"}),
-       variant("hopper", fp8_backward,
-               {"left", "right", "dpre", "y", "no rows", "no columns", "no scale", "no amax"})});
+      {variant("hopper", by_activation<forward<false>, forward<true>, MatmulSwiglu>,
+               {"gelu", "left", "right"}),
+       variant("hopper", by_activation<backward<false>, backward<true>, MatmulSwigluBackward>,
+               {"gelu", "left", "right", "y"}),
+       variant("hopper", by_activation<fp8_forward<false>, fp8_forward<true>, Fp8MatmulSwiglu>,
+               {"gelu", "left", "right", "y", "no rows", "no columns", "no scale", "no amax"}),
+       variant("hopper",
+               by_activation<fp8_backward<false>, fp8_backward<true>, Fp8MatmulSwigluBackward>,
+               {"gelu", "left", "right", "dpre", "y", "no rows", "no columns", "no scale",
+                "no amax"})});
 });
 
 }  // namespace

@@ -8,12 +8,6 @@
 
 namespace kiln::cuda::hopper {
 
-inline constexpr int kInnerStep = 16;
-inline constexpr int kWarpRows = 16;
-
-/// How an operand's inner (summed) dimension lies in its tile.
-enum class Inner : uint8_t { kAlongRows, kDownColumns };
-
 /// Describes the part of a swizzled tile that inner step `step` reads. An operand with its inner
 /// dimension down the columns may be several 64 × 64 tiles in a row.
 template <Inner Layout>

@@ -78,7 +78,14 @@ void execute(const Launch& launch, const TypedOp& op, const Cudnn::Key& key,
   if (!launch.dry()) cudnn.execute(key, pointers, workspace, launch.stream());
 }
 
+/// cuDNN's backward pass for such heads does not repeat on all cards, and kiln's own does.
+bool is_for_wide_kernels(const Cudnn::Key& key) {
+  return (key.head_size == 256 || key.head_size == 512) && key.dtype == DType::kBF16 &&
+         key.dropout == 0;
+}
+
 bool accepts(const Launch& launch, const Cudnn::Key& key, bool aligned) {
+  if (is_for_wide_kernels(key)) return false;
   const std::string reason = refusal(launch, key, aligned);
   if (!reason.empty()) notice_once("attention falls back on kiln's own kernels: " + reason);
   return reason.empty();
@@ -96,7 +103,8 @@ bool backward(Launch& launch, const AttentionBackward& op) {
   const Cudnn::Key key = key_of(op, Which);
   const bool aligned = all_aligned(op.qkv, op.y, op.lse, op.dy, op.dqkv);
   if (Which == Cudnn::Pass::kBackward) {
-    if (!refusal(launch, key, aligned).empty()) return false;  // The other plan is tried next.
+    // The other plan is tried next.
+    if (is_for_wide_kernels(key) || !refusal(launch, key, aligned).empty()) return false;
   } else {
     if (!accepts(launch, key, aligned)) return false;
     notice_once(

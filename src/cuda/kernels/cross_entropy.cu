@@ -2,7 +2,9 @@
 
 #include "cuda/kernels/pack.cuh"
 #include "cuda/kernels/reduce.cuh"
+#include "cuda/kernels/swiglu.cuh"
 #include "ops/cross_entropy.h"
+#include "ops/softcap.h"
 
 namespace kiln::cuda {
 namespace {
@@ -19,15 +21,25 @@ struct Problem {
   const float* weights;  ///< Null if no gradient is wanted.
   float* losses;
   int cols, vocab;
+  float cap;
+
+  template <class T>
+  [[nodiscard]] __device__ float capped(float logit) const {
+    return cap > 0 ? cap * capped_share<T>(logit, 1 / cap) : logit;
+  }
 };
 
-/// The pack at `column`, with its padding at a value whose exponential is 0.
+/// The capped pack at `column`, with its padding at a value whose exponential is 0.
 template <class T, int W>
-__device__ Floats<W> without_padding(const Pack<T, W>& pack, int column, int vocab) {
+__device__ Floats<W> without_padding(const Pack<T, W>& pack, int column, const Problem& p) {
   Floats<W> values = pack.floats();
-  if (column + W > vocab) {
+  if (p.cap > 0) {
 #pragma unroll
-    for (int j = 0; j < W; ++j) values[j] = column + j < vocab ? values[j] : -INFINITY;
+    for (float& value : values.at) value = p.capped<T>(value);
+  }
+  if (column + W > p.vocab) {
+#pragma unroll
+    for (int j = 0; j < W; ++j) values[j] = column + j < p.vocab ? values[j] : -INFINITY;
   }
   return values;
 }
@@ -55,7 +67,7 @@ __device__ ExpSum sum_of_exps(const T* row, const Problem& p) {
       const int column = first + i * stride;
       if (column >= p.cols) break;
 
-      const Floats<W> x = without_padding(packs[i], column, p.vocab);
+      const Floats<W> x = without_padding(packs[i], column, p);
       const float before = largest;
 #pragma unroll
       for (int j = 0; j < W; ++j) largest = fmaxf(largest, x[j]);
@@ -94,7 +106,7 @@ __global__ void __launch_bounds__(1024) cross_entropy_kernel(Problem p, T* logit
   const int32_t target = p.targets[blockIdx.x];
   const bool scored = target != kNoTarget;
   // Read before the reductions' barriers, since the second pass overwrites it.
-  const float target_logit = scored ? static_cast<float>(row[target]) : 0;
+  const float target_logit = scored ? p.capped<T>(row[target]) : 0;
   const auto [largest, sum] = sum_of_exps<T, W>(source, p);
   if (threadIdx.x == 0) p.losses[blockIdx.x] = scored ? largest - target_logit + logf(sum) : 0;
   if (p.weights == nullptr) return;
@@ -105,12 +117,18 @@ __global__ void __launch_bounds__(1024) cross_entropy_kernel(Problem p, T* logit
   const int stride = static_cast<int>(blockDim.x) * W;
 #pragma unroll 2
   for (int column = static_cast<int>(threadIdx.x) * W; column < p.cols; column += stride) {
-    Floats<W> x = without_padding(Pack<T, W>::load(source + column), column, p.vocab);
+    const Floats<W> logits = without_padding(Pack<T, W>::load(source + column), column, p);
+    Floats<W> x;
 #pragma unroll
-    for (int j = 0; j < W; ++j) x[j] = factor * shifted_exp<T>(x[j], largest);
+    for (int j = 0; j < W; ++j) x[j] = factor * shifted_exp<T>(logits[j], largest);
     if (target >= column && target < column + W) {
 #pragma unroll
       for (int j = 0; j < W; ++j) x[j] -= column + j == target ? scale : 0;
+    }
+    if (p.cap > 0) {  // The slope of tanh is 1 − tanh², and the padding's is taken as 0.
+#pragma unroll
+      for (int j = 0; j < W; ++j)
+        x[j] *= fmaxf(1 - logits[j] * logits[j] * (1 / (p.cap * p.cap)), 0);
     }
     Pack<T, W>::of(x).store(row + column);
   }
@@ -122,8 +140,9 @@ bool cross_entropy(Launch& launch, const CrossEntropy& op) {
 
   if (Cached && (!op.loss_weights || shared > launch.shared_limit())) return false;
   const Grid grid{op.logits.rows(), launch.block_size(512), shared, Start::kEarly};
-  const Problem p{op.targets.as<int32_t>(), op.loss_weights.as<float>(), op.losses.as<float>(),
-                  static_cast<int>(op.logits.cols()), static_cast<int>(op.vocab)};
+  const Problem p{op.targets.as<int32_t>(),   op.loss_weights.as<float>(),
+                  op.losses.as<float>(),      static_cast<int>(op.logits.cols()),
+                  static_cast<int>(op.vocab), op.cap};
   dispatch_width(op.logits.dtype(), rows_are_packed(op.logits),
                  [&]<class T, int W>(T, Constant<W>) {
                    launch(cross_entropy_kernel<T, W, Cached>, grid, p, op.logits.as<T>());
@@ -131,10 +150,24 @@ bool cross_entropy(Launch& launch, const CrossEntropy& op) {
   return true;
 }
 
+__global__ void __launch_bounds__(1024) softcap_kernel(float* logits, int64_t count, float cap) {
+  release_next_kernel_if_small();
+  await_previous_kernel();
+  if (const int64_t i = thread_index(); i < count) logits[i] = cap * tanhf(logits[i] / cap);
+}
+
+bool softcap(Launch& launch, const Softcap& op) {
+  const int threads = launch.block_size(1024);
+  launch(softcap_kernel, {ceil_div(op.logits.size(), threads), threads, 0, Start::kEarly},
+         op.logits.as<float>(), op.logits.size(), op.cap);
+  return true;
+}
+
 const Registration<Variant> kVariants([] {
   return in_tier(Tier::kGeneric,
-                 {variant("in_shared", cross_entropy<true>, {"loss_weights", "vocab"}),
-                  variant("two_reads", cross_entropy<false>, {"loss_weights", "vocab"})});
+                 {variant("scalar", softcap, {"cap"}),
+                  variant("in_shared", cross_entropy<true>, {"loss_weights", "vocab", "cap"}),
+                  variant("two_reads", cross_entropy<false>, {"loss_weights", "vocab", "cap"})});
 });
 
 }  // namespace

@@ -243,7 +243,8 @@ class Result {
     const int64_t place = int64_t{row_} * p.outputs + output_;
     if (is_wanted_ && !p.gated) p.y.put(place, p.gelu ? gelu<bf16>(y) : y);
     if (is_wanted_ && p.gated && output_ % 2 == 0)
-      p.y.put(place / 2, SwigluPoint<bf16>(y, neighbour).y());
+      p.y.put(place / 2, p.gelu ? SwigluPoint<bf16, true>(y, neighbour).y()
+                                : SwigluPoint<bf16>(y, neighbour).y());
   }
 
  private:

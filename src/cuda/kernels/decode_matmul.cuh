@@ -53,11 +53,14 @@ __device__ Bf16Pack normalised(const Bf16Pack& x, const float2* of_warp, const N
 /// The tensor cores' 16 × 8 × 16 product. Lane 4g + t holds four of the 16 terms: of a's row g in
 /// words 0 and 2, of its row g + 8 in words 1 and 3, and of b's column g. It gets columns 2t and
 /// 2t + 1 of those two rows. The terms may come in any order, so a pack's words serve as they lie.
-__device__ inline void multiply_add(Floats<4>& sums, const Bf16Pack& a, uint32_t b0, uint32_t b1) {
+__device__ inline void multiply_add(float* sums, const uint32_t* a, uint32_t b0, uint32_t b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, "
       "{%8,%9}, {%0,%1,%2,%3};"
-      : "+f"(sums.at[0]), "+f"(sums.at[1]), "+f"(sums.at[2]), "+f"(sums.at[3])
-      : "r"(a.words[0]), "r"(a.words[1]), "r"(a.words[2]), "r"(a.words[3]), "r"(b0), "r"(b1));
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+__device__ inline void multiply_add(Floats<4>& sums, const Bf16Pack& a, uint32_t b0, uint32_t b1) {
+  multiply_add(sums.at, a.words, b0, b1);
 }
 
 /// A pack as the left operand of that product, with words 0 and 1 in row g, and 2 and 3 in row g

@@ -2,6 +2,7 @@
 // eight of the query heads that it serves, so it reads each key once for all of them. Its warps
 // take tiles of 16 keys in turn, straight from global memory to registers. With few rows and long
 // sequences, several blocks split the keys, and a second kernel joins their results.
+// A head of more than 128 has a block for each slice of that many channels of its values.
 
 #include "cuda/kernels/decode_matmul.cuh"
 #include "cuda/kernels/paged_attention.cuh"
@@ -18,11 +19,15 @@ constexpr int kSetHeads = 8;
 constexpr int kSplitKeys = 512;
 constexpr float kNoScore = -1e30F;
 
+/// The channels of a head's result that one block forms.
+template <int Size>
+constexpr int kSlice = Size < 128 ? Size : 128;
+
 struct Problem : PagedProblem<bf16> {
   const float* frequencies;
   float factor;
-  int sets, splits;
-  float* parts;  ///< (rows, heads, splits, head size + 2), as `Part` describes. Only with splits.
+  int slices, sets, splits;
+  float* parts;  ///< A `Part` for each of (rows, heads, slices, splits). Only with splits.
 };
 
 /// One head's softmax-weighted sum over some keys, relative to the largest of their scores, which
@@ -55,10 +60,12 @@ struct Share {
   __device__ explicit Share(const Problem& p) {
     const auto group = static_cast<int>(p.shape.group());
     const auto kv_heads = static_cast<unsigned>(p.shape.kv_heads);
-    const auto set = static_cast<int>(blockIdx.x / p.splits % p.sets);
-    split = static_cast<int>(blockIdx.x % p.splits);
-    kv_head = static_cast<int>(blockIdx.x / p.splits / p.sets % kv_heads);
-    row = blockIdx.x / p.splits / p.sets / kv_heads;
+    const unsigned block = blockIdx.x / p.slices;
+    const auto set = static_cast<int>(block / p.splits % p.sets);
+    slice = static_cast<int>(blockIdx.x % p.slices);
+    split = static_cast<int>(block % p.splits);
+    kv_head = static_cast<int>(block / p.splits / p.sets % kv_heads);
+    row = block / p.splits / p.sets / kv_heads;
     first_head = kv_head * group + set * kSetHeads;
     heads = min(kSetHeads, group - set * kSetHeads);
     position = __ldcg(p.positions + row);
@@ -74,7 +81,7 @@ struct Share {
   }
 
   int64_t row;
-  int split, kv_head, first_head, heads, position, first_key, first_tile, end_tile;
+  int slice, split, kv_head, first_head, heads, position, first_key, first_tile, end_tile;
 };
 
 /// Waits for qkv, and leaves the queries in shared memory. With `Decodes`, it also turns them and
@@ -96,21 +103,31 @@ __device__ void take_newest(const Problem& p, const Share& share, bf16* queries,
   await_previous_kernel();
   const bf16* qkv = p.qkv + share.row * p.shape.qkv_width();
   const int vectors = share.heads + (Decodes && share.has_newest() ? 2 : 0);
-  for (auto vector = static_cast<int>(threadIdx.x / kHalf); vector < vectors;
-       vector += kThreads / kHalf) {
-    const bool is_query = vector < share.heads;
-    const bool is_value = vector > share.heads;
-    const int64_t in_cache = is_value ? p.shape.kv_width() : 0;
-    const bf16* from = qkv + (is_query ? (share.first_head + vector) * Size
-                                       : p.shape.query_width() + in_cache + share.kv_head * Size);
-    const float low = from[i];
-    const float high = from[kHalf + i];
-    const auto put = [&](bf16* to) {
-      to[i] = is_value ? low : low * cosine - high * sine;
-      to[kHalf + i] = is_value ? high : high * cosine + low * sine;
-    };
-    put(queries + vector * Size);
-    if (!is_query) put(cached + in_cache);
+  const auto in_cache = [&](int vector) { return vector > share.heads ? p.shape.kv_width() : 0; };
+  const auto source = [&](int vector) {
+    return qkv + (vector < share.heads
+                      ? (share.first_head + vector) * Size
+                      : p.shape.query_width() + in_cache(vector) + share.kv_head * Size);
+  };
+  if (!Decodes || p.frequencies == nullptr) {
+    for (auto at = static_cast<int>(threadIdx.x) * 8; at < vectors * Size; at += kThreads * 8) {
+      const P pack = P::load(source(at / Size) + at % Size);
+      pack.store(queries + at);
+      if (at / Size >= share.heads) pack.store(cached + in_cache(at / Size) + at % Size);
+    }
+  } else {
+    for (auto vector = static_cast<int>(threadIdx.x / kHalf); vector < vectors;
+         vector += kThreads / kHalf) {
+      const bool is_value = vector > share.heads;
+      const float low = source(vector)[i];
+      const float high = source(vector)[kHalf + i];
+      const auto put = [&](bf16* to) {
+        to[i] = is_value ? low : low * cosine - high * sine;
+        to[kHalf + i] = is_value ? high : high * cosine + low * sine;
+      };
+      put(queries + vector * Size);
+      if (vector >= share.heads) put(cached + in_cache(vector));
+    }
   }
   __syncthreads();
 }
@@ -125,7 +142,7 @@ __device__ int own_key(int i) { return 2 * t() + i % 2 + i / 2 * 8; }
 template <int Size>
 struct KeyTile {
   static constexpr int kKeyPacks = Size / 32;
-  static constexpr int kChunks = Size / 64;
+  static constexpr int kChunks = kSlice<Size> / 64;
   P k[2][kKeyPacks];
   P v[4][kChunks];
   int low,
@@ -138,16 +155,16 @@ struct KeyTile {
     low = share.first_key - first;
     high = share.position - first;
     // What lies outside may be anything, so its loads repeat a key that is seen.
-    for_each_pack([&](P& pack, int key, int which, int column) {
+    for_each_pack(share, [&](P& pack, int key, int which, int column) {
       const bf16* from = keys + (2 * min(max(key, low), high) + which) * kv_width + column;
       pack = same_bits<P>(__ldcg(reinterpret_cast<const uint4*>(from)));
     });
   }
 
   /// The newest key and value, which follow each other there, may not have been in the cache yet.
-  __device__ void take_newest(const bf16* newest) {
+  __device__ void take_newest(const Share& share, const bf16* newest) {
     if (high >= kTileKeys) return;
-    for_each_pack([&](P& pack, int key, int which, int column) {
+    for_each_pack(share, [&](P& pack, int key, int which, int column) {
       if (max(key, low) >= high) pack = P::load(newest + which * Size + column);
     });
   }
@@ -155,13 +172,14 @@ struct KeyTile {
  private:
   /// Calls body(pack, its key, 1 for a value and otherwise 0, its column).
   template <class Body>
-  __device__ void for_each_pack(const Body& body) {
+  __device__ void for_each_pack(const Share& share, const Body& body) {
+    const int slice = Size > kSlice<Size> ? share.slice * kSlice<Size> : 0;
 #pragma unroll
     for (int i = 0; i < 2 * kKeyPacks; ++i)
       body(k[i % 2][i / 2], g() + i % 2 * 8, 0, (i / 2 * 4 + t()) * 8);
 #pragma unroll
     for (int i = 0; i < 4 * kChunks; ++i)
-      body(v[i % 4][i / 4], own_key(i % 4), 1, i / 4 * 64 + g() * 8);
+      body(v[i % 4][i / 4], own_key(i % 4), 1, slice + i / 4 * 64 + g() * 8);
   }
 };
 
@@ -196,10 +214,10 @@ class WarpSums {
     }
   }
 
-  __device__ void store(Part<Size>* of_head, int heads) const {
+  __device__ void store(Part<kSlice<Size>>* of_head, int heads) const {
     const float weights = warp_reduce<Add, 4>(weights_);
     if (g() >= heads) return;
-    Part<Size>& part = of_head[g()];
+    auto& part = of_head[g()];
 #pragma unroll
     for (int j = 0; j < 8 * kChunks; ++j) {
       part.values[j / 8 * 64 + 16 * t() + j % 8] = values_[j].x;
@@ -251,8 +269,10 @@ __device__ void prefetch_keys(const Problem& p, const Share& share, int tile) {
 }
 
 template <int Size, bool Decodes>
-__global__ void __launch_bounds__(kThreads, 2) attend_kernel(const __grid_constant__ Problem p) {
-  constexpr int kAtOnce = 128 / Size;  // The tiles that a warp's registers hold.
+__global__ void __launch_bounds__(kThreads, Size > 128 ? 1 : 2)
+    attend_kernel(const __grid_constant__ Problem p) {
+  constexpr int kOut = kSlice<Size>;
+  constexpr int kAtOnce = 128 / kOut;  // The tiles that a warp's registers hold.
   __shared__ __align__(16) bf16 queries[(kSetHeads + 2) * Size];
   if constexpr (Decodes) release_next_kernel();
   const Share share(p);
@@ -272,30 +292,31 @@ __global__ void __launch_bounds__(kThreads, 2) attend_kernel(const __grid_consta
   WarpSums<Size> sums;
   for (int first = first_tile; first < share.end_tile; first += kAtOnce * kWarps) {
     for_each_tile(first, [&](KeyTile<Size>& tile, int /*index*/) {
-      if constexpr (Decodes) tile.take_newest(queries + share.heads * Size);
+      if constexpr (Decodes) tile.take_newest(share, queries + share.heads * Size);
       sums.add(tile, queries, share.heads);
     });
     for_each_tile(first + kAtOnce * kWarps, load);
   }
-  auto* parts = shared_memory<Part<Size>>();
+  auto* parts = shared_memory<Part<kOut>>();
   sums.store(parts + warp * share.heads, share.heads);
   __syncthreads();
-  for (auto i = static_cast<int>(threadIdx.x); i < share.heads * Size; i += kThreads) {
-    const float3 sum = join(parts + i / Size, kWarps, share.heads, i % Size);
-    const int64_t head = share.row * p.shape.heads + share.first_head + i / Size;
+  for (auto i = static_cast<int>(threadIdx.x); i < share.heads * kOut; i += kThreads) {
+    const float3 sum = join(parts + i / kOut, kWarps, share.heads, i % kOut);
+    const int64_t slice =
+        (share.row * p.shape.heads + share.first_head + i / kOut) * p.slices + share.slice;
     if (p.splits == 1) {
-      p.y[head * Size + i % Size] = __fdividef(sum.x, sum.z);
+      p.y[slice * kOut + i % kOut] = __fdividef(sum.x, sum.z);
       continue;
     }
-    Part<Size>& part = reinterpret_cast<Part<Size>*>(p.parts)[head * p.splits + share.split];
-    part.values[i % Size] = sum.x;
-    if (i % Size != 0) continue;
+    Part<kOut>& part = reinterpret_cast<Part<kOut>*>(p.parts)[slice * p.splits + share.split];
+    part.values[i % kOut] = sum.x;
+    if (i % kOut != 0) continue;
     part.largest = sum.y;
     part.weights = sum.z;
   }
 }
 
-/// A block for each head of each row.
+/// A block for each slice of each head of each row.
 template <int Size>
 __global__ void join_splits_kernel(bf16* y, const float* parts, int splits) {
   release_next_kernel();
@@ -309,38 +330,44 @@ template <int Size, bool Decodes>
 void attend(const Launch& launch, const PagedDecodeAttention& decoding) {
   const PagedAttention& op = decoding.plain;
   const int64_t sets = ceil_div(op.shape.group(), kSetHeads);
-  const int64_t blocks = op.y.rows() * op.shape.kv_heads * sets;
+  constexpr int kOut = kSlice<Size>;
+  const int64_t blocks = op.y.rows() * op.shape.kv_heads * sets * (Size / kOut);
   const int64_t longest = op.page_tables.cols() * op.cache.shape()[1];
   const int64_t splits =
       std::clamp<int64_t>(launch.multiprocessors() / blocks, 1, ceil_div(longest, kSplitKeys));
-  const int64_t heads = op.y.rows() * op.shape.heads;
+  const int64_t slices = op.y.size() / kOut;
   const Problem p{PagedProblem<bf16>(op),
                   decoding.frequencies.as<float>(),
                   decoding.factor,
+                  Size / kOut,
                   static_cast<int>(sets),
                   static_cast<int>(splits),
-                  splits > 1 ? launch.scratch<float>(heads * splits * (Size + 2)) : nullptr};
+                  splits > 1 ? launch.scratch<float>(slices * splits * (kOut + 2)) : nullptr};
   const int64_t shared_bytes =
-      kWarps * std::min<int64_t>(op.shape.group(), kSetHeads) * int64_t{sizeof(Part<Size>)};
+      kWarps * std::min<int64_t>(op.shape.group(), kSetHeads) * int64_t{sizeof(Part<kOut>)};
   if (!Decodes) store_in_pages(launch, op);
   launch.prefer_shared_memory(attend_kernel<Size, Decodes>);
   launch(attend_kernel<Size, Decodes>,
          {blocks * splits, kThreads, shared_bytes, Decodes ? Start::kEarly : Start::kAfterPrevious},
          p);
   if (splits == 1) return;
-  launch.prefer_shared_memory(join_splits_kernel<Size>);
-  launch(join_splits_kernel<Size>, {heads, Size, 0, Start::kEarly}, p.y, p.parts, p.splits);
+  launch.prefer_shared_memory(join_splits_kernel<kOut>);
+  launch(join_splits_kernel<kOut>, {slices, kOut, 0, Start::kEarly}, p.y, p.parts, p.splits);
 }
 
 template <bool Decodes>
 bool attend_if_it_fits(const Launch& launch, const PagedDecodeAttention& op) {
   const PagedAttention& plain = op.plain;
   const int64_t size = plain.shape.head_size;
-  if (plain.y.dtype() != DType::kBF16 || (size != 64 && size != 128) ||
-      plain.cache.shape()[1] % kTileKeys != 0 || !all_aligned(plain.cache))
+  if (plain.y.dtype() != DType::kBF16 || plain.cache.shape()[1] % kTileKeys != 0 ||
+      !all_aligned(plain.cache, plain.qkv))
     return false;
-  size == 64 ? attend<64, Decodes>(launch, op) : attend<128, Decodes>(launch, op);
-  return true;
+  const auto attend_with = [&]<int Size>(Constant<Size>) {
+    if (size == Size) attend<Size, Decodes>(launch, op);
+    return size == Size;
+  };
+  return attend_with(Constant<64>()) || attend_with(Constant<128>()) ||
+         attend_with(Constant<256>()) || attend_with(Constant<512>());
 }
 
 }  // namespace

@@ -18,7 +18,7 @@ struct Place {
   bool is_inside;
 };
 
-template <class T, int W>
+template <class T, int W, bool IsGelu>
 __global__ void __launch_bounds__(1024) forward_kernel(T* y, const T* x, int width) {
   release_next_kernel_if_small();
   await_previous_kernel();
@@ -28,11 +28,11 @@ __global__ void __launch_bounds__(1024) forward_kernel(T* y, const T* x, int wid
   const auto up = Pack<T, W>::load(x + at.in_x + width);
   Floats<W> result;
 #pragma unroll
-  for (int i = 0; i < W; ++i) result[i] = SwigluPoint<T>(gate[i], up[i]).y();
+  for (int i = 0; i < W; ++i) result[i] = SwigluPoint<T, IsGelu>(gate[i], up[i]).y();
   Pack<T, W>::of(result).store(y + at.in_y);
 }
 
-template <class T, int W>
+template <class T, int W, bool IsGelu>
 __global__ void __launch_bounds__(1024)
     backward_kernel(T* dx, T* y, const T* dy, const T* x, int width) {
   await_previous_kernel();
@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(1024)
   Floats<W> result;
 #pragma unroll
   for (int i = 0; i < W; ++i) {
-    const SwigluPoint<T> point(gate[i], up[i]);
+    const SwigluPoint<T, IsGelu> point(gate[i], up[i]);
     dgate[i] = point.dgate(d[i]);
     dup[i] = point.dup(d[i]);
     result[i] = point.y();
@@ -66,8 +66,8 @@ Grid grid_for(const Launch& launch, const Tensor& y, int pack_width) {
 
 bool forward(Launch& launch, const Swiglu& op) {
   dispatch_width(op.y.dtype(), rows_are_packed(op.y, op.x), [&]<class T, int W>(T, Constant<W>) {
-    launch(forward_kernel<T, W>, grid_for(launch, op.y, W), op.y.as<T>(), op.x.as<T>(),
-           static_cast<int>(op.y.cols()));
+    launch(op.gelu ? forward_kernel<T, W, true> : forward_kernel<T, W, false>,
+           grid_for(launch, op.y, W), op.y.as<T>(), op.x.as<T>(), static_cast<int>(op.y.cols()));
   });
   return true;
 }
@@ -75,15 +75,16 @@ bool forward(Launch& launch, const Swiglu& op) {
 bool backward(Launch& launch, const SwigluBackward& op) {
   dispatch_width(op.dy.dtype(), rows_are_packed(op.dy, op.x, op.dx, op.y),
                  [&]<class T, int W>(T, Constant<W>) {
-                   launch(backward_kernel<T, W>, grid_for(launch, op.dy, W), op.dx.as<T>(),
-                          op.y.as<T>(), op.dy.as<T>(), op.x.as<T>(),
-                          static_cast<int>(op.dy.cols()));
+                   launch(op.gelu ? backward_kernel<T, W, true> : backward_kernel<T, W, false>,
+                          grid_for(launch, op.dy, W), op.dx.as<T>(), op.y.as<T>(), op.dy.as<T>(),
+                          op.x.as<T>(), static_cast<int>(op.dy.cols()));
                  });
   return true;
 }
 
 const Registration<Variant> kVariants([] {
-  return in_tier(Tier::kGeneric, {variant("packed", forward), variant("packed", backward, {"y"})});
+  return in_tier(Tier::kGeneric, {variant("packed", forward, {"gelu"}),
+                                  variant("packed", backward, {"y", "gelu"})});
 });
 
 }  // namespace

@@ -92,6 +92,7 @@ std::string pretokenizer_name(const EncodingRules& rules) {
   if (keeps_words)
     refuse_tokenizer("has ignore_merges without Llama 3's or Mistral Nemo's pattern");
   if (rules.pretokenizer == Pretokenizer{{split_by(kQwenPattern)}}) return "qwen2";
+  if (rules.pretokenizer == Pretokenizer{{split_by(kQwen35Pattern)}}) return "qwen35";
   if (rules.pretokenizer == Pretokenizer{{Split{Regex(R"(\p{N})")}, split_by(kGpt2Pattern)}})
     return "smollm";
   // With no merges, it does not matter where words end.
@@ -100,6 +101,17 @@ std::string pretokenizer_name(const EncodingRules& rules) {
     return "gpt-2";
   refuse_tokenizer(
       "has a pre-tokenizer unlike those of GPT-2, SmolLM, Llama 3, Qwen and Mistral Nemo");
+}
+
+std::vector<std::string> merges_of(const EncodingRules& rules, const Tokens& tokens) {
+  std::map<int32_t, std::string> by_rank;
+  for (const auto& [pair, merge] : rules.bpe.merges)
+    by_rank[merge.rank] =
+        fmt::format("{} {}", tokens.names[pair >> 32U], tokens.names[static_cast<uint32_t>(pair)]);
+  std::vector<std::string> merges;
+  merges.reserve(by_rank.size());
+  for (auto& [rank, merge] : by_rank) merges.push_back(std::move(merge));
+  return merges;
 }
 
 void add_byte_level(const EncodingRules& rules, const Tokens& tokens, Metadata& metadata) {
@@ -111,23 +123,18 @@ void add_byte_level(const EncodingRules& rules, const Tokens& tokens, Metadata& 
     refuse_tokenizer("has a normalizer");
   }
   if (rules.bpe.unknown != kNoToken) refuse_tokenizer("has a token for unknown bytes");
-  std::map<int32_t, std::string> by_rank;
-  for (const auto& [pair, merge] : rules.bpe.merges)
-    by_rank[merge.rank] =
-        fmt::format("{} {}", tokens.names[pair >> 32U], tokens.names[static_cast<uint32_t>(pair)]);
-  std::vector<std::string> merges;
-  merges.reserve(by_rank.size());
-  for (auto& [rank, merge] : by_rank) merges.push_back(std::move(merge));
   metadata["tokenizer.ggml.model"] = "gpt2";
   metadata["tokenizer.ggml.pre"] = pretokenizer_name(rules);
-  metadata["tokenizer.ggml.merges"] = merges;
+  metadata["tokenizer.ggml.merges"] = merges_of(rules, tokens);
 }
 
 /// llama.cpp puts a space either before every stretch of text between special tokens, or before
 /// none.
 bool adds_spaces(const EncodingRules& rules, bool has_template) {
   const Normalizer::Replace marks{Regex::literal(" "), kSpaceMark};
-  if (rules.pretokenizer.steps.empty()) {
+  // Gemma's splits at spaces, of which its normalizer has left none.
+  const Pretokenizer at_spaces{{Split{Regex::literal(" "), Split::Behavior::kMergedWithPrevious}}};
+  if (rules.pretokenizer.steps.empty() || rules.pretokenizer == at_spaces) {
     if (rules.normalizer == Normalizer{{Normalizer::Prepend{kSpaceMark}, marks}}) return true;
     if (rules.normalizer == Normalizer{{marks}}) return false;
   }
@@ -144,6 +151,22 @@ bool adds_spaces(const EncodingRules& rules, bool has_template) {
                            : "llama.cpp gets plain prompts right with this tokenizer, unless they "
                              "start with a space or hold special tokens");
   return !has_template;
+}
+
+/// llama.cpp's tokenizer for Gemma 4 follows a list of merges. It adds no space, and merges nothing
+/// across the start or the end of a run of newlines. Returns false if that would change a result.
+bool add_gemma4(const EncodingRules& rules, const Tokens& tokens, Metadata& metadata) {
+  const auto has_newline_and_more = [](const std::string& name) {
+    return name.find('\n') != std::string::npos &&
+           name.find_first_not_of('\n') != std::string::npos;
+  };
+  if (!rules.bpe.whole_words.empty() || rules.normalizer.steps.size() != 1 ||
+      adds_spaces(rules, false) || std::ranges::any_of(tokens.names, has_newline_and_more))
+    return false;
+  metadata["tokenizer.ggml.model"] = "gemma4";
+  metadata["tokenizer.ggml.merges"] = merges_of(rules, tokens);
+  metadata["tokenizer.ggml.add_space_prefix"] = false;
+  return true;
 }
 
 /// llama.cpp has no list of merges here. It joins any two neighbours that spell a token, the
@@ -221,7 +244,8 @@ void add_chat_templates(const Tokenizer& tokenizer, Metadata& metadata) {
 
 }  // namespace
 
-Metadata metadata_of(const Tokenizer& tokenizer, int64_t rows) {
+Metadata metadata_of(const Tokenizer& tokenizer, const Config& model) {
+  const int64_t rows = model.vocab;
   if (!tokenizer.can_encode())
     reject("--to gguf needs the model's tokenizer.json; give --tokenizer");
   if (tokenizer.vocab() > rows)
@@ -231,8 +255,11 @@ Metadata metadata_of(const Tokenizer& tokenizer, int64_t rows) {
   const Tokens tokens = tokens_of(tokenizer.vocabulary(), rows);
   Metadata metadata{{"tokenizer.ggml.tokens", tokens.names},
                     {"tokenizer.ggml.token_type", tokens.types}};
-  rules.bpe.byte_level ? add_byte_level(rules, tokens, metadata)
-                       : add_sentencepiece(tokenizer, tokens, metadata);
+  if (rules.bpe.byte_level) {
+    add_byte_level(rules, tokens, metadata);
+  } else if (!model.family->gguf.has_gemma4_tokenizer || !add_gemma4(rules, tokens, metadata)) {
+    add_sentencepiece(tokenizer, tokens, metadata);
+  }
   add_start_token(tokenizer, metadata);
   add_stop_tokens(tokenizer, metadata);
   add_chat_templates(tokenizer, metadata);

@@ -2,6 +2,7 @@
 #include "core/host_tensor.h"
 #include "lab/cases/maker.h"
 #include "lab/verify.h"
+#include "ops/softcap.h"
 
 namespace kiln::lab {
 namespace {
@@ -58,10 +59,25 @@ Fp8HeadLoss fp8_head(Maker& m) {
   return {plain, cast.columns, cast.scale};
 }
 
+/// The cap is so low that many logits come near it.
+template <auto Make>
+auto capped(Maker& m) {
+  auto op = Make(m);
+  op.cap = 2;
+  return op;
+}
+
+Softcap softcap(Maker& m) {
+  return {m.normal({m.s.batch, m.padded_vocab()}, 3, 0, DType::kF32), 2};
+}
+
 const Registration<Case> kCases([] {
   return std::vector{make_case(cross_entropy<true>, "with gradient"),
                      make_case(cross_entropy<false>, "loss only"),
+                     make_case(capped<cross_entropy<true>>, "capped"),
+                     make_case(softcap),
                      make_case(head<Trained::kAll>),
+                     make_case(capped<head<Trained::kAll>>, "capped"),
                      make_case(head<Trained::kNone>, "frozen"),
                      make_case(head<Trained::kSelected>, "a few rows"),
                      make_case(fp8_head<Trained::kAll>),

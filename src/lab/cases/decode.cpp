@@ -44,9 +44,10 @@ DecodeMatmul normed(Maker& m) {
   return matmul_of(m, with_norm(m, layer_of(m, Which), Rms), WithBranch);
 }
 
-template <bool WithNorm>
+template <bool WithNorm, bool IsGelu = false>
 DecodeMatmul gated(Maker& m) {
-  const DecodeLayer layer{.weight = m.matrix(2 * m.s.mlp, m.s.channels), .gated = true};
+  const DecodeLayer layer{
+      .weight = m.matrix(2 * m.s.mlp, m.s.channels), .gelu = IsGelu, .gated = true};
   DecodeMatmul op = matmul_of(m, WithNorm ? with_norm(m, layer, true) : layer, WithNorm);
   op.y = m.blank(op.x.shape().with(-1, m.s.mlp));
   return op;
@@ -125,6 +126,7 @@ const Registration<Case> kCases([] {
                      make_case(normed<kUp, true>, "up"),
                      make_case(plain<kUp>, "up, no norm"),
                      make_case(gated<true>, "gated up"),
+                     make_case(gated<true, true>, "gated up, gelu"),
                      make_case(gated<false>, "gated up, no norm"),
                      make_case(plain<kDown>, "down"),
                      make_case(head, "head"),

@@ -1,4 +1,5 @@
 #include "lab/cases/maker.h"
+#include "ops/add_columns.h"
 #include "ops/convert.h"
 #include "ops/dropout.h"
 #include "ops/scale_add.h"
@@ -27,9 +28,30 @@ ScaleAdd add(Maker& m) {
   return op;
 }
 
+ScaleAdd shift(Maker& m) {
+  ScaleAdd op = scale(m);
+  op.offset = 1;
+  op.multiplier = m.norm_weight(1);
+  return op;
+}
+
+/// Between qkv and a sum of gradients of its keys and values.
+template <bool ToSum>
+AddColumns add_columns(Maker& m) {
+  const AttentionShape shape = m.attention();
+  const Tensor qkv = m.normal(m.activation(shape.qkv_width()));
+  const Tensor sum = m.normal(m.activation(2 * shape.kv_width()), 1, 0, DType::kF32);
+  return {ToSum ? qkv : sum, ToSum ? sum : qkv, sum.cols()};
+}
+
 const Registration<Case> kCases([] {
-  return std::vector{make_case(dropout), make_case(convert), make_case(scale),
-                     make_case(add, "with an addend")};
+  return std::vector{make_case(dropout),
+                     make_case(convert),
+                     make_case(scale),
+                     make_case(add, "with an addend"),
+                     make_case(shift, "with a multiplier and an offset"),
+                     make_case(add_columns<true>, "to fp32"),
+                     make_case(add_columns<false>, "from fp32")};
 });
 
 }  // namespace

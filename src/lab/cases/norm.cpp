@@ -1,5 +1,6 @@
 #include "ops/norm.h"
 #include "lab/cases/maker.h"
+#include "ops/norm_add.h"
 
 namespace kiln::lab {
 namespace {
@@ -52,6 +53,13 @@ Fp8LayerNormBackward fp8_backward(Maker& m) {
   return {backward<true, Rms>(m), m.cast(m.activation(m.s.channels), DType::kE5M2)};
 }
 
+template <bool WithMultiplier>
+NormAdd norm_add(Maker& m) {
+  const LayerNorm norm = forward<true, true>(m);
+  return {norm.x, norm.branch, norm.weight, WithMultiplier ? m.norm_weight(1) : Tensor(),
+          norm.y, norm.rstd,   norm.epsilon};
+}
+
 const Registration<Case> kCases([] {
   return std::vector{make_case(forward<false, false>),
                      make_case(forward<true, false>, "with layernorm", "residual"),
@@ -60,6 +68,8 @@ const Registration<Case> kCases([] {
                      make_case(backward<false, false>, "alone"),
                      make_case(backward<true, true>, "rmsnorm"),
                      make_case(backward<true, false, true>, "frozen"),
+                     make_case(norm_add<false>),
+                     make_case(norm_add<true>, "with a multiplier"),
                      make_case(fp8_forward<false>),
                      make_case(fp8_forward<true>, "rmsnorm"),
                      make_case(fp8_backward<false>),

@@ -68,6 +68,13 @@ Fp8MatmulSwigluBackward fp8_fused_backward(Maker& m) {
           Adapted ? Fp8Tensor() : m.cast(op.x.shape(), DType::kE5M2)};
 }
 
+template <auto Make>
+auto with_gelu(Maker& m) {
+  auto op = Make(m);
+  op.gelu = true;
+  return op;
+}
+
 const Registration<Case> kCases([] {
   return std::vector{make_case(forward),
                      make_case(backward<false>),
@@ -80,7 +87,15 @@ const Registration<Case> kCases([] {
                      make_case(fp8_fused<false>),
                      make_case(fp8_fused<true>, "adapter"),
                      make_case(fp8_fused_backward<false>),
-                     make_case(fp8_fused_backward<true>, "with y, adapter")};
+                     make_case(fp8_fused_backward<true>, "with y, adapter"),
+                     make_case(with_gelu<forward>, "gelu"),
+                     make_case(with_gelu<backward<true>>, "gelu"),
+                     make_case(with_gelu<fused<true>>, "gelu, adapter"),
+                     make_case(with_gelu<fused_backward<true, true>>, "gelu, adapter"),
+                     make_case(with_gelu<fp8_fused<false>>, "gelu"),
+                     make_case(with_gelu<fp8_fused<true>>, "gelu, adapter"),
+                     make_case(with_gelu<fp8_fused_backward<false>>, "gelu"),
+                     make_case(with_gelu<fp8_fused_backward<true>>, "gelu, adapter")};
 });
 
 }  // namespace

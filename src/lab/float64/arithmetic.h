@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include <numbers>
 #include "lab/float64/reference.h"
 #include "ops/fp8.h"
 
@@ -49,6 +50,20 @@ inline double log_sum_exp(const double* x, int64_t count) {
   double sum = 0;
   for (int64_t i = 0; i < count; ++i) sum += std::exp(x[i] - largest);
   return largest + std::log(sum);
+}
+
+inline double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+inline double silu(double x) { return x * sigmoid(x); }
+inline double silu_slope(double x) { return sigmoid(x) * (1 + x * sigmoid(-x)); }
+
+inline double gelu_argument(double x) {
+  return std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x);
+}
+inline double gelu(double x) { return x * (1 + std::tanh(gelu_argument(x))) / 2; }
+inline double gelu_slope(double x) {
+  const double inner = std::sqrt(2 / std::numbers::pi) * (1 + 3 * 0.044715 * x * x);
+  return (1 + std::tanh(gelu_argument(x)) + x * inner / std::pow(std::cosh(gelu_argument(x)), 2)) /
+         2;
 }
 
 inline double dot(const Vector& a, const Vector& b) {

@@ -25,7 +25,7 @@ void compute(const DecodeMatmul& op, Values& v) {
   if (layer.gated) {
     Values swiglu{{"x", Vector(2 * v["y"].size())}};
     add_linear(swiglu["x"], norm["y"], v["weight"], v["bias"], layer.weight.cols());
-    apply_in_float64(Swiglu{{}, op.y}, swiglu);
+    apply_in_float64(Swiglu{{}, op.y, layer.gelu}, swiglu);
     v["y"] = swiglu["y"];
     return;
   }

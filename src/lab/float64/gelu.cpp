@@ -1,21 +1,9 @@
 #include "ops/gelu.h"
 
-#include <numbers>
-
 #include "lab/float64/arithmetic.h"
 
 namespace kiln::lab::float64 {
 namespace {
-
-double gelu_argument(double x) {
-  return std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x);
-}
-double gelu(double x) { return x * (1 + std::tanh(gelu_argument(x))) / 2; }
-double gelu_slope(double x) {
-  const double inner = std::sqrt(2 / std::numbers::pi) * (1 + 3 * 0.044715 * x * x);
-  return (1 + std::tanh(gelu_argument(x)) + x * inner / std::pow(std::cosh(gelu_argument(x)), 2)) /
-         2;
-}
 
 void compute(const Gelu& /*op*/, Values& v) {
   std::transform(v["x"].begin(), v["x"].end(), v["y"].begin(), gelu);

@@ -5,53 +5,51 @@
 namespace kiln::lab::float64 {
 namespace {
 
-double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
-
 /// `width` is that of the result.
-Vector swiglu(const Vector& x, int64_t width) {
+Vector swiglu(const Vector& x, int64_t width, bool is_gelu) {
   Vector y(x.size() / 2);
   for (int64_t i = 0; i < std::ssize(y); ++i) {
     const int64_t gate = i + i / width * width;
-    y[i] = x[gate] * sigmoid(x[gate]) * x[gate + width];
+    y[i] = (is_gelu ? gelu : silu)(x[gate]) * x[gate + width];
   }
   return y;
 }
 
-Vector swiglu_gradient(const Vector& dy, const Vector& x, int64_t width) {
+Vector swiglu_gradient(const Vector& dy, const Vector& x, int64_t width, bool is_gelu) {
   Vector dx(x.size());
   for (int64_t i = 0; i < std::ssize(dy); ++i) {
     const int64_t gate = i + i / width * width;
-    dx[gate] = dy[i] * x[gate + width] * sigmoid(x[gate]) * (1 + x[gate] * sigmoid(-x[gate]));
-    dx[gate + width] = dy[i] * x[gate] * sigmoid(x[gate]);
+    dx[gate] = dy[i] * x[gate + width] * (is_gelu ? gelu_slope : silu_slope)(x[gate]);
+    dx[gate + width] = dy[i] * (is_gelu ? gelu : silu)(x[gate]);
   }
   return dx;
 }
 
-void compute(const Swiglu& op, Values& v) { v["y"] = swiglu(v["x"], op.y.cols()); }
+void compute(const Swiglu& op, Values& v) { v["y"] = swiglu(v["x"], op.y.cols(), op.gelu); }
 
 void compute(const SwigluBackward& op, Values& v) {
-  v["dx"] = swiglu_gradient(v["dy"], v["x"], op.dy.cols());
-  v["y"] = swiglu(v["x"], op.dy.cols());
+  v["dx"] = swiglu_gradient(v["dy"], v["x"], op.dy.cols(), op.gelu);
+  v["y"] = swiglu(v["x"], op.dy.cols(), op.gelu);
 }
 
 double objective(const SwigluBackward& op, Values& v) {
-  return dot(swiglu(v["x"], op.dy.cols()), v["dy"]);
+  return dot(swiglu(v["x"], op.dy.cols(), op.gelu), v["dy"]);
 }
 
 /// From `pre` with the large product in it.
-void finish_forward(const LowRankTerm& term, int64_t width, Values& v) {
+void finish_forward(const LowRankTerm& term, int64_t width, bool is_gelu, Values& v) {
   if (term) add_linear(v["pre"], v["left"], v["right"], {}, term.left.cols());
-  v["y"] = swiglu(v["pre"], width);
+  v["y"] = swiglu(v["pre"], width, is_gelu);
 }
 
 void compute(const MatmulSwiglu& op, Values& v) {
   add_linear(v["pre"], v["x"], v["weight"], {}, op.x.cols());
-  finish_forward(op.term, op.y.cols(), v);
+  finish_forward(op.term, op.y.cols(), op.gelu, v);
 }
 
 void compute(const Fp8MatmulSwiglu& op, Values& v) {
   add_fp8_product(v["pre"], op.product, v);
-  finish_forward(op.term, op.pre.cols() / 2, v);
+  finish_forward(op.term, op.pre.cols() / 2, op.gelu, v);
   if (op.cast) fill_cast(op.cast, v["y"], op.pre.cols() / 2, v);
 }
 
@@ -70,8 +68,8 @@ Vector incoming_gradient(const Backward& op, Values& v) {
 
 template <class Backward>
 void compute_backward(const Backward& op, Values& v) {
-  v["dpre"] = swiglu_gradient(incoming_gradient(op, v), v["pre"], op.pre.cols() / 2);
-  v["y"] = swiglu(v["pre"], op.pre.cols() / 2);
+  v["dpre"] = swiglu_gradient(incoming_gradient(op, v), v["pre"], op.pre.cols() / 2, op.gelu);
+  v["y"] = swiglu(v["pre"], op.pre.cols() / 2, op.gelu);
   if constexpr (std::is_same_v<Backward, Fp8MatmulSwigluBackward>) {
     if (op.cast) fill_cast(op.cast, v["dpre"], op.pre.cols(), v);
   }
@@ -79,7 +77,7 @@ void compute_backward(const Backward& op, Values& v) {
 
 template <class Backward>
 double fused_objective(const Backward& op, Values& v) {
-  return dot(swiglu(v["pre"], op.pre.cols() / 2), incoming_gradient(op, v));
+  return dot(swiglu(v["pre"], op.pre.cols() / 2, op.gelu), incoming_gradient(op, v));
 }
 
 const Registration<Reference> kReferences([] {

@@ -7,6 +7,9 @@
 
 namespace kiln {
 
+/// The field in which a multimodal model has its text model's config.
+inline constexpr const char* kTextConfig = "text_config";
+
 /// Reads the config.json of any family. It does not check the sizes; `Config::validate` does.
 [[nodiscard]] Config config_from_json(const ConfigFields& fields);
 /// Sets all fields of a config.json that describe the model's arithmetic.
@@ -37,7 +40,7 @@ void write_sizes(const Config& c, Json& json);
 /// Transformers asks this of some families, whatever their head size.
 void require_heads_divide_channels(const ConfigFields& f, const Config& c);
 
-/// Refuses a `layer_types` that differs from the config's windows.
+/// Refuses a `layer_types` that differs from the config's layers.
 void require_layer_types(const ConfigFields& f, const Config& c);
 [[nodiscard]] Json layer_types(const Config& c);
 /// Returns n if the n-th element of a list is the first that equals `value`. If none does, or the

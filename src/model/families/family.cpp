@@ -8,7 +8,7 @@
 namespace kiln {
 namespace {
 
-constexpr std::array<TensorName, 17> kUsualNames{{
+constexpr std::array<TensorName, 33> kUsualNames{{
     {"wte", "embed_tokens", "token_embd"},
     {"norm1", "input_layernorm", "attn_norm"},
     {"qkv", "self_attn.qkv_proj", "attn_qkv"},
@@ -26,6 +26,22 @@ constexpr std::array<TensorName, 17> kUsualNames{{
     {"post_norm2", "post_feedforward_layernorm", "post_ffw_norm"},
     {"final_norm", "norm", "output_norm"},
     {"head", "lm_head", "output"},
+    {"delta_qkv", "linear_attn.in_proj_qkv", "attn_qkv"},
+    {"delta_z", "linear_attn.in_proj_z", "attn_gate"},
+    {"delta_b", "linear_attn.in_proj_b", "ssm_beta"},
+    {"delta_a", "linear_attn.in_proj_a", "ssm_alpha"},
+    {"delta_conv", "linear_attn.conv1d", "ssm_conv1d"},
+    {"a_log", "linear_attn.A_log", "ssm_a"},
+    {"dt_bias", "linear_attn.dt_bias", "ssm_dt.bias"},
+    {"delta_norm", "linear_attn.norm", "ssm_norm"},
+    {"delta_out", "linear_attn.out_proj", "ssm_out"},
+    {"layer_wte", "embed_tokens_per_layer", "per_layer_token_embd"},
+    {"layer_proj", "per_layer_model_projection", "per_layer_model_proj"},
+    {"layer_norm", "per_layer_projection_norm", "per_layer_proj_norm"},
+    {"input_gate", "per_layer_input_gate", "inp_gate"},
+    {"input_proj", "per_layer_projection", "proj"},
+    {"post_norm3", "post_per_layer_input_norm", "post_norm"},
+    {"scalar", "layer_scalar", "layer_output_scale.weight"},
 }};
 
 }  // namespace

@@ -21,6 +21,12 @@ struct BlockStyle {
   QkNormKind qk_norm = QkNormKind::kNone;
   bool fused_qkv = false;
   bool fused_gate_up = false;
+  bool offset_norms = false;  ///< All norms but DeltaNet's multiply by 1 + weight.
+  // The next two are as in QkvLayout.
+  bool gated_attention = false;
+  bool normed_values = false;
+  bool last_layer_global = false;  ///< The last layer has no window, whatever the interval.
+  bool layer_scalar = false;       ///< As LayerSpec's `has_scalar`.
   // The members below are the defaults of Config's members of the same names.
   bool qkv_bias = false;
   bool proj_bias = false;
@@ -34,12 +40,20 @@ struct TensorName {
   std::string_view part, hf, gguf;
 };
 
+/// The path of the text model's modules in a multimodal model, which PEFT's names follow.
+inline constexpr std::string_view kMultimodalBody = "model.language_model.";
+
 struct HfLayout {
   std::string_view model_class;
   std::string_view body = "model.";     ///< What all names but the head's start with.
   std::string_view blocks = "layers.";  ///< What comes before a block's number.
   std::string_view layers_field = "num_hidden_layers";
   bool transposed = false;  ///< The blocks' matrices are stored as (inputs, outputs).
+  /// Set if the model may be the text model of one with other towers. The family's name is then
+  /// that one's `model_type`, and the text model's ends in _text.
+  std::string_view multimodal_class{};
+  /// Takes the place of `body` in such a model's files.
+  std::string_view multimodal_body = kMultimodalBody;
 };
 
 /// A GGUF key, without the architecture's name, that holds a member of Config as a float.
@@ -53,8 +67,14 @@ struct GgufLayout {
   std::string_view architecture;
   bool interleaved_rope = false;  ///< It pairs neighbours in a head, and not its two halves.
   bool has_window = false;
-  bool has_rope_divisors = false;  ///< It reads llama3's scaling, as a tensor.
+  bool has_rope_divisors = false;  ///< It reads a divisor for each frequency, as a tensor.
+  bool has_window_pattern =
+      false;  ///< It reads which layers have the window, and their RoPE's base.
+  bool has_gemma4_tokenizer =
+      false;  ///< Its readers expect SentencePiece's merges, and not scores.
   std::span<const GgufNumber> numbers{};
+  /// Sets the members that llama.cpp does not read, but derives from the sizes.
+  void (*built_in)(Config&) = nullptr;
   /// Names what a model has that llama.cpp would compute otherwise, or returns "".
   std::string_view (*unsupported)(const Config&) = nullptr;
 };
@@ -68,9 +88,11 @@ struct Family {
   Config (*read)(const ConfigFields& fields, const Family& family);
   /// Sets the fields that `read` takes. A model that does not survive the two is not of the family.
   void (*write)(const Config& config, nlohmann::ordered_json& json);
+  /// Gives a shape the family's usual features. Only the first five sizes are known by then.
+  void (*set_defaults)(Config& config) = nullptr;
   HfLayout hf;
   GgufLayout gguf;
-  std::span<const TensorName> names{};  ///< The names that differ from Llama's.
+  std::span<const TensorName> names{};  ///< The names that differ from the usual ones.
 
   [[nodiscard]] TensorName name_of(std::string_view part) const;
 };

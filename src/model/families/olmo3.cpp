@@ -10,24 +10,6 @@ namespace {
 constexpr int64_t kWindowInterval = 4;
 constexpr double kTheta = 5e5;
 
-void read_ropes(const ConfigFields& f, Config& c) {
-  const ConfigFields both = f.object("rope_parameters");
-  // Up to Transformers 4, `rope_scaling` is for the layers with no window.
-  ParsedJson full = both.object("full_attention").json();
-  const ConfigFields older = f.object("rope_scaling");
-  if (older.has("full_attention") || older.has("sliding_attention"))
-    f.refuse("rope_scaling", "and a set for each type of layer belongs in rope_parameters");
-  full.update(older.json());
-  if (!both.json().empty() && !both.has("full_attention") && !both.has("sliding_attention"))
-    f.refuse("rope_parameters", "expected a set for each type of layer");
-  c.rope = read_rope(f, {full, f.source()}, c.context, kTheta);
-  const RopeConfig sliding = read_rope(f, both.object("sliding_attention"), c.context, kTheta);
-  if (sliding == c.rope) return;
-  if (sliding.scaling != RopeScaling::kNone)
-    both.refuse("sliding_attention", "and kiln scales RoPE there only as in the other layers");
-  c.window_rope_theta = sliding.theta;
-}
-
 Config read_config(const ConfigFields& f, const Family& family) {
   Config c = read_sizes(f, family, {.vocab = 50304, .norm_epsilon = 1e-5});
   c.qkv_bias = c.proj_bias = f.flag("attention_bias", false);
@@ -35,22 +17,14 @@ Config read_config(const ConfigFields& f, const Family& family) {
   if (c.window > 0)
     c.window_interval = interval_in(f, "layer_types", "full_attention", kWindowInterval);
   require_layer_types(f, c);
-  read_ropes(f, c);
+  read_ropes_by_type(f, kTheta, "rope_theta", kTheta, c);
   return c;
 }
 
 void write_config(const Config& c, Json& json) {
-  const auto parameters_of = [](const RopeConfig& rope) {
-    Json both_spellings;
-    write_rope(rope, both_spellings);
-    return both_spellings["rope_parameters"];
-  };
   write_sizes(c, json);
   write_rope(c.rope, json);
-  json["rope_parameters"] = {
-      {"full_attention", parameters_of(c.rope)},
-      {"sliding_attention",
-       parameters_of(c.window_rope_theta > 0 ? RopeConfig{c.window_rope_theta} : c.rope)}};
+  json["rope_parameters"] = ropes_by_type(c);
   json["attention_bias"] = c.qkv_bias;
   json["sliding_window"] = c.window > 0 ? Json(c.window) : Json();
   json["layer_types"] = layer_types(c);

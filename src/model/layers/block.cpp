@@ -1,6 +1,7 @@
 #include "model/layers/block.h"
 
 #include <utility>
+#include "ops/scale_add.h"
 
 namespace kiln {
 namespace {
@@ -11,8 +12,7 @@ Residual residual(Ops& op, Residual r, const BranchNorms& w, SavedNorms& s, cons
   s.before = add_norm(op, std::exchange(r, {}), w.before);
   const Tensor y = op.dropout(branch(s.before.y), w.dropout_site);
   if (!w.after) return {s.before.x, y};
-  s.after = add_norm_now(op, {y}, w.after);
-  return {s.before.x, std::exchange(s.after.y, {})};
+  return {norm_add(op, y, s.before.x, w.after, w.multiplier, s.after)};
 }
 
 /// `d.branch` travels back through the branch, which ends in `last`, while `d.skip` waits.
@@ -20,9 +20,14 @@ template <class Branch>
 Residual residual_backward(Ops& op, Residual d, const BranchNorms& w, const SavedNorms& s,
                            const Linear& last, const BranchSource& source,
                            const Branch& branch_backward) {
+  if (w.multiplier) {
+    const Tensor dsum = op.like(d.skip);
+    op.run(ScaleAdd{.x = d.skip, .y = dsum, .multiplier = w.multiplier});
+    d = {dsum};
+  }
   if (w.after)
     d.branch =
-        add_norm_backward(op, {{}, d.branch}, s.after, w.after, {&last, w.dropout_site}).branch;
+        add_norm_backward(op, {{}, d.skip}, s.after, w.after, {&last, w.dropout_site}).branch;
   branch_backward(d.branch, s.before.y);
   return add_norm_backward(op, d, s.before, w.before, source);
 }
@@ -32,63 +37,83 @@ BranchSource source_of(const BranchNorms& norms, const Linear& last) {
   return norms.after ? BranchSource() : BranchSource{&last, norms.dropout_site};
 }
 
-Residual attention_branch(Ops& op, const Block& w, const Batch& batch, const Tensor& cache,
-                          Residual r, SavedBlock& s) {
-  return residual(op, std::move(r), w.attention_norms, s.attention_norms, [&](MatmulInput& x) {
-    return self_attention(op, w.attention, x, batch, cache, s.attention);
+const Linear& last_of_mixer(const Block& w) { return w.delta ? w.delta.out : w.attention.proj; }
+
+Residual mixer_branch(Ops& op, const Block& w, const Batch& batch, const Tensor& cache,
+                      SharedTensors& shared, Residual r, SavedBlock& s) {
+  return residual(op, std::move(r), w.mixer_norms, s.mixer_norms, [&](MatmulInput& x) {
+    return w.delta ? delta_net(op, w.delta, x, batch, cache, s.delta)
+                   : self_attention(op, w.attention, x, batch, cache, shared, s.attention);
   });
 }
 
-Residual mlp_branch(Ops& op, const Block& w, Residual r, SavedBlock& s) {
-  return residual(op, std::move(r), w.mlp_norms, s.mlp_norms,
-                  [&](MatmulInput& x) { return mlp(op, w.mlp, x, s.mlp); });
+Residual later_branches(Ops& op, const Block& w, const SharedTensors& shared, Residual r,
+                        SavedBlock& s) {
+  r = residual(op, std::move(r), w.mlp_norms, s.mlp_norms,
+               [&](MatmulInput& x) { return mlp(op, w.mlp, x, s.mlp); });
+  if (!w.input) return r;
+  return residual(op, std::move(r), w.input_norms, s.input_norms, [&](MatmulInput& x) {
+    return layer_input(op, w.input, x, shared.layer_inputs, s.input);
+  });
 }
 
 }  // namespace
 
-Residual block_forward(Ops& op, const Block& w, const Batch& batch, const Tensor& cache, Residual r,
-                       SavedBlock& s) {
-  r = attention_branch(op, w, batch, cache, std::move(r), s);
-  return mlp_branch(op, w, std::move(r), s);
+Residual block_forward(Ops& op, const Block& w, const Batch& batch, const Tensor& cache,
+                       SharedTensors& shared, Residual r, SavedBlock& s) {
+  r = mixer_branch(op, w, batch, cache, shared, std::move(r), s);
+  return later_branches(op, w, shared, std::move(r), s);
 }
 
-Residual block_backward(Ops& op, const Block& w, const Batch& batch, Residual d, SavedBlock s,
-                        const BranchSource& source) {
+Residual block_backward(Ops& op, const Block& w, const Batch& batch, SharedTensors& shared,
+                        Residual d, SavedBlock s, const BranchSource& source) {
+  if (w.input) {
+    d = residual_backward(op, std::move(d), w.input_norms, s.input_norms, w.input.proj,
+                          source_of(w.mlp_norms, w.mlp.down),
+                          [&](MatmulInput& grad, const MatmulInput& x) {
+                            layer_input_backward(op, w.input, grad, x, shared.layer_inputs,
+                                                 shared.dlayer_inputs, s.input);
+                          });
+  }
   d = residual_backward(
       op, std::move(d), w.mlp_norms, s.mlp_norms, w.mlp.down,
-      source_of(w.attention_norms, w.attention.proj),
+      source_of(w.mixer_norms, last_of_mixer(w)),
       [&](MatmulInput& grad, const MatmulInput& x) { mlp_backward(op, w.mlp, grad, x, s.mlp); });
-  return residual_backward(op, std::move(d), w.attention_norms, s.attention_norms, w.attention.proj,
-                           source, [&](MatmulInput& grad, const MatmulInput& x) {
-                             self_attention_backward(op, w.attention, grad, x, batch, s.attention);
+  return residual_backward(op, std::move(d), w.mixer_norms, s.mixer_norms, last_of_mixer(w), source,
+                           [&](MatmulInput& grad, const MatmulInput& x) {
+                             w.delta ? delta_net_backward(op, w.delta, grad, x, batch, s.delta)
+                                     : self_attention_backward(op, w.attention, grad, x, batch,
+                                                               shared, s.attention);
                            });
 }
 
-BranchSource last_branch_of(const Block& w) { return source_of(w.mlp_norms, w.mlp.down); }
+BranchSource last_branch_of(const Block& w) {
+  return w.input ? source_of(w.input_norms, w.input.proj) : source_of(w.mlp_norms, w.mlp.down);
+}
 
 void drop_activations(SavedBlock& s, Recompute level) {
-  if (level >= Recompute::kNorms) s.attention_norms.before.y = s.mlp_norms.before.y = {};
+  if (level >= Recompute::kNorms) s.mixer_norms.before.y = s.mlp_norms.before.y = {};
   if (level >= Recompute::kMlp) s.mlp = {};
   if (level >= Recompute::kBlock) {
-    Tensor input = s.attention_norms.before.x;
+    Tensor input = s.mixer_norms.before.x;
     s = {};
-    s.attention_norms.before.x = std::move(input);
+    s.mixer_norms.before.x = std::move(input);
   }
 }
 
-void recompute(Ops& op, const Block& w, const Batch& batch, SavedBlock& s) {
-  Normed& first = s.attention_norms.before;
+void recompute(Ops& op, const Block& w, const Batch& batch, SharedTensors& shared, SavedBlock& s) {
+  Normed& first = s.mixer_norms.before;
   Normed& second = s.mlp_norms.before;
-  if (!s.attention.qkv) {
-    Residual r = attention_branch(op, w, batch, {}, {first.x}, s);
-    // The MLP's last matmul is needed only by a norm after it.
+  if (!second.x) {
+    Residual r = mixer_branch(op, w, batch, {}, shared, {first.x}, s);
+    // The MLP's last matmul is needed only by a norm after it, which a third branch has too.
     if (w.mlp_norms.after) {
-      mlp_branch(op, w, std::move(r), s);
+      later_branches(op, w, shared, std::move(r), s);
     } else {
       second = add_norm(op, r, w.mlp_norms.before);
     }
   }
-  if (!first.y) first = add_norm(op, {first.x}, w.attention_norms.before);
+  if (!first.y) first = add_norm(op, {first.x}, w.mixer_norms.before);
   if (!second.y) second = add_norm(op, {second.x}, w.mlp_norms.before);
   if (!s.mlp.pre) s.mlp = mlp_hidden(op, w.mlp, second.y);
 }

@@ -9,14 +9,14 @@ namespace {
 Tensor decode_matmul(Ops& op, const MatmulInput& x, const Linear& w, DType dtype,
                      std::optional<Activation> activation) {
   const LayerNorm norm = x.deferred_norm.value_or(LayerNorm{.x = x.plain});
-  const bool gated = activation == Activation::kSwiglu;
+  const bool gated = activation && is_gated(*activation);
   Tensor y = op.output_for(x, w.outputs() / (gated ? 2 : 1), dtype);
   op.run(DecodeMatmul{norm.x,
                       norm.branch,
                       norm.sum,
                       y,
                       {norm.weight, norm.bias, w.matrix.weight.value, w.bias.value, norm.epsilon,
-                       norm.rms, activation == Activation::kGelu, gated}});
+                       norm.rms, activation && activation != Activation::kSwiglu, gated}});
   return y;
 }
 

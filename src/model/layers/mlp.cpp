@@ -50,39 +50,41 @@ MatmulInput down_gelu_backward(Ops& op, const Mlp& w, const MatmulInput& dy, con
   return dpre;
 }
 
-SavedMlp up_swiglu(Ops& op, const Linear& up, MatmulInput& x) {
+SavedMlp up_swiglu(Ops& op, const Linear& up, MatmulInput& x, bool gelu) {
   const int64_t width = up.outputs() / 2;
   const Fp8State fp8 = up.fused_fp8();
   if (!op.pass().training || up.bias.value) {
     const Tensor pre = linear(op, x, up);
     const Tensor y = op.like(pre, width);
-    op.run(Swiglu{pre, y});
+    op.run(Swiglu{pre, y, gelu});
     return {pre, op.in_fp8(fp8) ? MatmulInput({}, op.cast_to_fp8(y, fp8, Fp8State::kOutput)) : y};
   }
   if (op.in_fp8(fp8)) {
     const Tensor pre = op.output_for(x, 2 * width, up.matrix.weight.value.dtype());
     const Fp8Tensor y = op.allocate_cast(pre.shape().with(-1, width), fp8, Fp8State::kOutput);
-    op.run_casting(Fp8MatmulSwiglu{forward_product(op, x, up.matrix), {}, pre, {}, y}, y);
+    op.run_casting(Fp8MatmulSwiglu{forward_product(op, x, up.matrix), {}, pre, {}, y, gelu}, y);
     return {pre, {{}, y}};
   }
   const Tensor pre = op.like(x.plain, 2 * width);
   const Tensor y = op.like(pre, width);
   const LowRankTerm term = adapter_term(op, x, up.adapter, up.outputs());
   op.in_fp8(up.matrix.fp8)
-      ? op.run(Fp8MatmulSwiglu{frozen_product(op, x.plain, up.matrix, false), term, pre, y, {}})
-      : op.run(MatmulSwiglu{x.plain, dequantized(op, up.matrix), term, pre, y});
+      ? op.run(
+            Fp8MatmulSwiglu{frozen_product(op, x.plain, up.matrix, false), term, pre, y, {}, gelu})
+      : op.run(MatmulSwiglu{x.plain, dequantized(op, up.matrix), term, pre, y, gelu});
   return {pre, y};
 }
 
 MatmulInput down_swiglu_backward(Ops& op, const Mlp& w, const MatmulInput& dy, const SavedMlp& s) {
   const Linear& down = w.down;
   const Tensor& pre = s.pre;
+  const bool gelu = w.activation == Activation::kGeglu;
   const bool fuses_casts = op.in_fp8(down.fused_fp8());
   if (fuses_casts && !w.up.bias.grad) {
     const Fp8Tensor dpre = op.allocate_cast(pre.shape(), w.up.matrix.fp8, Fp8State::kOutputGrad);
     op.run_casting(
         Fp8MatmulSwigluBackward{
-            backward_product(op, dy.cast, s.hidden.cast, down.matrix), {}, pre, {}, {}, dpre},
+            backward_product(op, dy.cast, s.hidden.cast, down.matrix), {}, pre, {}, {}, dpre, gelu},
         dpre);
     return {{}, dpre};
   }
@@ -92,16 +94,16 @@ MatmulInput down_swiglu_backward(Ops& op, const Mlp& w, const MatmulInput& dy, c
   const Tensor dpre = op.like(pre);
   // An adapter's dropout comes between its term and the sum, so no kernel can fuse the two.
   if (fuses_casts || down.adapter.dropout > 0) {
-    if (y_again) op.run(Swiglu{pre, y_again});
-    op.run(SwigluBackward{linear_backward(op, dy, y, down), pre, dpre});
+    if (y_again) op.run(Swiglu{pre, y_again, gelu});
+    op.run(SwigluBackward{linear_backward(op, dy, y, down), pre, dpre, {}, gelu});
     return output_grad(op, dpre, w.up);
   }
   const LowRankTerm term = adapter_term_backward(op, dy.plain, down.adapter);
   op.in_fp8(down.matrix.fp8)
       ? op.run(Fp8MatmulSwigluBackward{
-            frozen_product(op, dy.plain, down.matrix, true), term, pre, dpre, y_again, {}})
-      : op.run(
-            MatmulSwigluBackward{dy.plain, dequantized(op, down.matrix), term, pre, dpre, y_again});
+            frozen_product(op, dy.plain, down.matrix, true), term, pre, dpre, y_again, {}, gelu})
+      : op.run(MatmulSwigluBackward{dy.plain, dequantized(op, down.matrix), term, pre, dpre,
+                                    y_again, gelu});
   if (term) adapter_grads(op, dy.plain, term, y, down.adapter);
   weight_grad(op, down.matrix, dy.plain, y.plain);
   return output_grad(op, dpre, w.up);
@@ -111,20 +113,21 @@ MatmulInput down_swiglu_backward(Ops& op, const Mlp& w, const MatmulInput& dy, c
 
 SavedMlp mlp_hidden(Ops& op, const Mlp& w, MatmulInput& x) {
   if (op.pass().decoding && !w.up.is_base) return {{}, decode_linear(op, x, w.up, w.activation)};
-  return w.activation == Activation::kSwiglu ? up_swiglu(op, w.up, x) : up_gelu(op, w.up, x);
+  return is_gated(w.activation) ? up_swiglu(op, w.up, x, w.activation == Activation::kGeglu)
+                                : up_gelu(op, w.up, x);
 }
 
 Tensor mlp(Ops& op, const Mlp& w, MatmulInput& x, SavedMlp& saved) {
   saved = mlp_hidden(op, w, x);
   Tensor y = linear(op, saved.hidden, w.down);
   // SwiGLU's backward pass forms the hidden layer again at little cost.
-  if (w.activation == Activation::kSwiglu) saved.hidden.plain = {};
+  if (is_gated(w.activation)) saved.hidden.plain = {};
   return y;
 }
 
 void mlp_backward(Ops& op, const Mlp& w, MatmulInput& d, const MatmulInput& x, SavedMlp& saved) {
-  d = w.activation == Activation::kSwiglu ? down_swiglu_backward(op, w, d, saved)
-                                          : down_gelu_backward(op, w, d, saved);
+  d = is_gated(w.activation) ? down_swiglu_backward(op, w, d, saved)
+                             : down_gelu_backward(op, w, d, saved);
   saved = {};  // This is half of the block's memory, which the rest of its backward pass can use.
   d = linear_backward(op, d, x, w.up);
 }

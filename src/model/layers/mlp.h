@@ -4,7 +4,7 @@
 
 namespace kiln {
 
-/// down(activation(up(x))). For SwiGLU, `up` gives the gates and then the values.
+/// down(activation(up(x))). For SwiGLU and GeGLU, `up` gives the gates and then the values.
 struct Mlp {
   Linear up{}, down{};
   Activation activation = Activation::kGelu;

@@ -1,5 +1,6 @@
 #include "model/layers/norm.h"
 
+#include "ops/norm_add.h"
 #include "ops/scale_add.h"
 
 namespace kiln {
@@ -60,6 +61,14 @@ Normed add_norm_now(Ops& op, const Residual& r, const Norm& w) {
   run_deferred_norm(op, n.y);
   n.y.deferred_norm.reset();
   return n;
+}
+
+Tensor norm_add(Ops& op, const Tensor& x, const Tensor& skip, const Norm& w,
+                const Tensor& multiplier, Normed& saved) {
+  Tensor y = op.like(x);
+  saved = {x, {}, {}, op.allocate({x.rows()}, DType::kF32)};
+  op.run(NormAdd{x, skip, w.weight.value, multiplier, y, saved.rstd, w.epsilon});
+  return y;
 }
 
 Residual add_norm_backward(Ops& op, const Residual& d, const Normed& saved, const Norm& w,

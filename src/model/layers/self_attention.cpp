@@ -1,7 +1,9 @@
 #include "model/layers/self_attention.h"
 
+#include "ops/add_columns.h"
 #include "ops/attention.h"
 #include "ops/decode.h"
+#include "ops/gate.h"
 #include "ops/paged_attention.h"
 #include "ops/qk_norm.h"
 #include "ops/rope.h"
@@ -20,20 +22,37 @@ int64_t unturned(const SelfAttention& w) {
   return w.rotary.frequencies ? w.shape.head_size - 2 * w.rotary.frequencies.size() : 0;
 }
 
+/// A norm on each head turns the head too, so that RoPE takes no pass of its own.
+bool norm_turns(const SelfAttention& w) { return w.q_norm && !w.norms_span_heads; }
+
+Rotation rotation_in_norm(const SelfAttention& w, const Batch& batch) {
+  if (!norm_turns(w) || !w.rotary.frequencies) return {};
+  return {batch.positions, w.rotary.frequencies, w.rotary.factor};
+}
+
 void rope(Ops& op, const SelfAttention& w, const Tensor& qkv, const Batch& batch,
           bool inverse = false) {
-  if (w.rotary.frequencies)
+  if (w.rotary.frequencies && !norm_turns(w))
     op.run(Rope{qkv, batch.positions, w.rotary.frequencies, w.shape.without_window(),
                 w.rotary.factor, inverse, unturned(w)});
 }
 
-void qk_norm(Ops& op, const SelfAttention& w, SavedAttention& s) {
+void qk_norm(Ops& op, const SelfAttention& w, const Batch& batch, SharedTensors& shared,
+             SavedAttention& s) {
   s.raw_qkv = s.qkv;
-  s.qkv = op.like(s.raw_qkv);
-  s.rstd = op.allocate({s.qkv.rows(), w.norms_span_heads ? 2 : w.shape.heads + w.shape.kv_heads},
+  s.qkv = op.like(s.raw_qkv, w.shape.qkv_width());
+  s.rstd = op.allocate({s.qkv.rows(), w.norms_span_heads ? 2 : w.layout.normed_heads(w.shape)},
                        DType::kF32);
   op.run(QkNorm{s.raw_qkv, w.q_norm.weight.value, w.k_norm.weight.value, s.qkv, s.rstd,
-                w.shape.without_window(), w.q_norm.epsilon, w.norms_span_heads});
+                w.shape.without_window(), w.q_norm.epsilon, w.norms_span_heads,
+                rotation_in_norm(w, batch), w.layout,
+                w.layout.shared_kv ? shared.qkv.at(w.kv_layer) : Tensor()});
+  if (w.lends_kv) shared.qkv[w.kv_layer] = s.qkv;
+}
+
+/// Each query head of `raw_qkv` is followed by its gates.
+Columns gate_columns(const SelfAttention& w) {
+  return {w.shape.head_size, w.shape.head_size, 2 * w.shape.head_size};
 }
 
 /// RoPE and then attention, from `s.qkv` to `s.attended`.
@@ -41,10 +60,9 @@ void attend(Ops& op, const SelfAttention& w, const Batch& batch, const Tensor& c
             SavedAttention& s) {
   const Pass& pass = op.pass();
   const Tensor& qkv = s.qkv;
-  s.attended = op.like(qkv, w.shape.query_width());
-  const Tensor& y = s.attended.plain;
+  const Tensor& y = s.attended = op.like(qkv, w.shape.query_width());
   const PagedAttention paged{qkv, batch.positions, batch.page_tables, cache, y, w.shape};
-  if (pass.one_per_sequence && unturned(w) == 0) {
+  if (pass.one_per_sequence && unturned(w) == 0 && !norm_turns(w)) {
     op.run(PagedDecodeAttention{paged, w.rotary.frequencies, w.rotary.factor});
     return;
   }
@@ -65,35 +83,66 @@ void attend(Ops& op, const SelfAttention& w, const Batch& batch, const Tensor& c
                    .lse = s.lse,
                    .shape = shape_for(qkv, w.shape),
                    .dropout = op.dropout_at(w.dropout_site)});
-  if (cache) op.run(FillCache{qkv, cache});
+  if (cache && !w.layout.shared_kv) op.run(FillCache{qkv, cache});
 }
 
-/// Back through attention, RoPE and QK-norm. Returns the gradient of the output of `w.qkv`.
-MatmulInput attend_backward(Ops& op, const SelfAttention& w, const Tensor& dy, const Batch& batch,
-                            const SavedAttention& s) {
-  AttentionBackward backward{.dy = dy,
-                             .qkv = s.qkv,
-                             .sequence_starts = batch.sequence_starts,
-                             .y = s.attended.plain,
-                             .lse = s.lse,
-                             .shape = shape_for(s.qkv, w.shape),
-                             .dropout = op.dropout_at(w.dropout_site),
-                             .accumulate = op.pass().accumulate};
-  // Where attention follows the linear layer directly, it fills that layer's bias gradient and
-  // cast.
-  const bool follows_linear = !w.rotary.frequencies && !w.q_norm;
-  if (follows_linear) backward.dbias = w.qkv.bias.grad;
-  if (const Fp8State fp8 = w.qkv.fused_fp8(); follows_linear && op.in_fp8(fp8)) {
-    const Fp8Tensor cast = op.allocate_cast(s.qkv.shape(), fp8, Fp8State::kOutputGrad);
+AttentionBackward attention_backward_of(Ops& op, const SelfAttention& w, const Tensor& dy,
+                                        const Batch& batch, const SavedAttention& s) {
+  return {.dy = dy,
+          .qkv = s.qkv,
+          .sequence_starts = batch.sequence_starts,
+          .y = s.attended,
+          .lse = s.lse,
+          .shape = shape_for(s.qkv, w.shape),
+          .dropout = op.dropout_at(w.dropout_site),
+          .accumulate = op.pass().accumulate};
+}
+
+/// Where attention follows the linear layer directly, it fills that layer's bias gradient and cast.
+MatmulInput bare_attention_backward(Ops& op, const SelfAttention& w, AttentionBackward backward) {
+  backward.dbias = w.qkv.bias.grad;
+  if (const Fp8State fp8 = w.qkv.fused_fp8(); op.in_fp8(fp8)) {
+    const Fp8Tensor cast = op.allocate_cast(backward.qkv.shape(), fp8, Fp8State::kOutputGrad);
     op.run_casting(Fp8AttentionBackward{backward, cast}, cast);
     return {{}, cast};
   }
+  backward.dqkv = op.like(backward.qkv);
+  op.run(backward);
+  return backward.dqkv;
+}
+
+/// A layer that borrows keys and values hands their gradient on, and their lender collects it.
+void share_kv_grad(Ops& op, const SelfAttention& w, const Tensor& dqkv, SharedTensors& shared) {
+  const int64_t width = 2 * w.shape.kv_width();
+  if (w.layout.shared_kv) {
+    Tensor& sum = shared.dkv[w.kv_layer];
+    if (!sum)
+      op.executor().fill_bytes(sum = op.allocate(dqkv.shape().with(-1, width), DType::kF32), 0);
+    op.run(AddColumns{dqkv, sum, width});
+  } else if (w.lends_kv) {
+    if (const auto sum = shared.dkv.extract(w.kv_layer))
+      op.run(AddColumns{sum.mapped(), dqkv, width});
+  }
+}
+
+/// Back through the gate, attention, RoPE and QK-norm. Returns the gradient of the output of
+/// `w.qkv`.
+MatmulInput attend_backward(Ops& op, const SelfAttention& w, const Tensor& dy, const Batch& batch,
+                            SharedTensors& shared, const SavedAttention& s) {
+  AttentionBackward backward = attention_backward_of(op, w, dy, batch, s);
+  if (!w.rotary.frequencies && !w.q_norm) return bare_attention_backward(op, w, backward);
+  Tensor dx;
+  if (w.layout.gated) {
+    dx = op.like(s.raw_qkv);
+    backward.dy = op.like(dy);
+    op.run(GateBackward{dy, s.raw_qkv, s.attended, dx, backward.dy, gate_columns(w)});
+  }
   backward.dqkv = op.like(s.qkv);
   op.run(backward);
-  if (follows_linear) return backward.dqkv;
+  share_kv_grad(op, w, backward.dqkv, shared);
   rope(op, w, backward.dqkv, batch, true);
   if (!w.q_norm) return output_grad(op, backward.dqkv, w.qkv);
-  const Tensor dx = op.like(s.raw_qkv);
+  if (!dx) dx = op.like(s.raw_qkv);
   op.run(QkNormBackward{.dy = backward.dqkv,
                         .qkv = s.raw_qkv,
                         .rstd = s.rstd,
@@ -104,24 +153,30 @@ MatmulInput attend_backward(Ops& op, const SelfAttention& w, const Tensor& dy, c
                         .dk_weight = w.k_norm.weight.grad,
                         .shape = w.shape.without_window(),
                         .accumulate = op.pass().accumulate,
-                        .spans_heads = w.norms_span_heads});
+                        .spans_heads = w.norms_span_heads,
+                        .rope = rotation_in_norm(w, batch),
+                        .layout = w.layout});
   return output_grad(op, dx, w.qkv);
 }
 
 }  // namespace
 
 Tensor self_attention(Ops& op, const SelfAttention& w, MatmulInput& x, const Batch& batch,
-                      const Tensor& cache, SavedAttention& saved) {
+                      const Tensor& cache, SharedTensors& shared, SavedAttention& saved) {
   saved.qkv = linear(op, x, w.qkv);
-  if (w.q_norm) qk_norm(op, w, saved);
+  if (w.q_norm) qk_norm(op, w, batch, shared, saved);
   attend(op, w, batch, cache, saved);
-  return linear(op, saved.attended, w.proj);
+  saved.gated = w.layout.gated ? op.like(saved.attended) : saved.attended;
+  if (w.layout.gated)
+    op.run(Gate{saved.raw_qkv, saved.attended, saved.gated.plain, gate_columns(w)});
+  return linear(op, saved.gated, w.proj);
 }
 
 void self_attention_backward(Ops& op, const SelfAttention& w, MatmulInput& d, const MatmulInput& x,
-                             const Batch& batch, const SavedAttention& saved) {
-  d = linear_backward(op, d, saved.attended, w.proj);
-  d = attend_backward(op, w, d.plain, batch, saved);
+                             const Batch& batch, SharedTensors& shared,
+                             const SavedAttention& saved) {
+  d = linear_backward(op, d, saved.gated, w.proj);
+  d = attend_backward(op, w, d.plain, batch, shared, saved);
   d = linear_backward(op, d, x, w.qkv);
 }
 

@@ -2,6 +2,7 @@
 
 #include "model/batch.h"
 #include "model/layers/norm.h"
+#include "model/layers/shared_tensors.h"
 
 namespace kiln {
 
@@ -16,6 +17,10 @@ struct SelfAttention {
   Norm q_norm{}, k_norm{};
   bool norms_span_heads = false;
   AttentionShape shape{};
+  // The next three are as in AttentionSpec. All but the plain layout need a norm on each head.
+  QkvLayout layout{};
+  int64_t kv_layer = 0;
+  bool lends_kv = false;
   Rotary rotary{};
   int64_t dropout_site = 0;
 };
@@ -24,17 +29,20 @@ struct SelfAttention {
 struct SavedAttention {
   Tensor qkv;            ///< After QK-norm and RoPE.
   Tensor raw_qkv, rstd;  ///< QK-norm's input and scales, if the layer has that norm.
-  MatmulInput attended;  ///< The input of `proj`.
+  Tensor attended;       ///< Attention's result.
+  MatmulInput gated;     ///< The input of `proj`: `attended`, times the gates if there are any.
   Tensor lse;            ///< The log of each softmax's denominator.
 };
 
 /// A `cache` gets the keys and values. When decoding, it also gives those of earlier tokens.
 [[nodiscard]] Tensor self_attention(Ops& op, const SelfAttention& w, MatmulInput& x,
-                                    const Batch& batch, const Tensor& cache, SavedAttention& saved);
+                                    const Batch& batch, const Tensor& cache, SharedTensors& shared,
+                                    SavedAttention& saved);
 
 /// Turns `d` from the gradient of the output into that of x. Each step frees the one before it. The
 /// caller has filled the bias gradient of `proj`.
 void self_attention_backward(Ops& op, const SelfAttention& w, MatmulInput& d, const MatmulInput& x,
-                             const Batch& batch, const SavedAttention& saved);
+                             const Batch& batch, SharedTensors& shared,
+                             const SavedAttention& saved);
 
 }  // namespace kiln

@@ -11,6 +11,17 @@ namespace {
 
 using Part = Snapshot::Part;
 
+/// The tensors are views of files, which may change or be removed while the run goes on.
+OtherParts copy_of(OtherParts parts) {
+  for (OtherParts::RawTensor& tensor : parts.tensors) {
+    if (!tensor.bytes) continue;
+    const Tensor mapped =
+        std::exchange(tensor.bytes, host_tensor(tensor.bytes.shape(), DType::kU8));
+    std::copy_n(mapped.as<uint8_t>(), mapped.size(), tensor.bytes.as<uint8_t>());
+  }
+  return parts;
+}
+
 Skip skip_of(const StepStats& stats, const OutlierLimits& limits) {
   if (std::isfinite(stats.checked_norm)) return Skip::kNo;
   if (std::isnan(stats.loss_z)) return Skip::kNotFinite;
@@ -38,7 +49,8 @@ Engine::Engine(const Compute& compute, const WeightSource& initial, const StepSe
       backend_(*compute.backend),
       state_(compute, executor(), initial.config, settings),
       is_root_(compute.rank() == 0),
-      hf_config_(initial.hf_config) {
+      hf_config_(initial.hf_config),
+      others_(is_root_ && !initial.config.lora ? copy_of(initial.others) : OtherParts()) {
   const Weights& weights = state_.weights;
   weights.clear(executor());
   state_.optimizer.clear(executor());
@@ -139,6 +151,7 @@ Snapshot Engine::snapshot() {
                     .has_rounded = state_.optimizer.has(Part::kRounded),
                     .read = read,
                     .hf_config = hf_config_,
+                    .others = others_,
                     .windows = {windows.as<float>(), windows.as<float>() + windows.size()},
                     .window_count = *backend_.download(state_.window_count).as<int32_t>(),
                     .moment_dtype = state_.optimizer.state_dtype()};

@@ -85,6 +85,7 @@ class Engine {
   bool has_scales_ = false;
   bool is_root_;
   std::string hf_config_;
+  OtherParts others_;
 };
 
 }  // namespace kiln

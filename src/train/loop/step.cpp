@@ -107,7 +107,7 @@ void TrainingState::step(Executor& executor) const {
 
 void TrainingState::publish_weights(Executor& executor) const {
   optimizer.all_gather_weights(executor);
-  weights.place_token_rows(executor);
+  weights.refresh(executor);
 }
 
 void TrainingState::warm_up(Executor& executor) const {
