@@ -55,11 +55,6 @@ HostWeights noisy_weights(const Config& config) {
     fill_normal(noise.as<float>(), noise.size(), 0.05F, Random(2, Purpose::kLab, parameter.offset));
     for (int64_t i = 0; i < noise.size(); ++i)
       weights[parameter].as<float>()[i] += noise.as<float>()[i];
-    // Gemma 4 does not scale its scores, so its trained norms of the queries are small instead.
-    if (parameter.module == "q_norm" && config.attention_scale == 1) {
-      for (float& value : elements<float>(weights[parameter]))
-        value /= std::sqrt(static_cast<float>(noise.size()));
-    }
   }
   return weights;
 }

@@ -185,9 +185,10 @@ void write_peft_config(const Config& config, const std::string& base, const Path
 
 bool is_peft_target(const Parameter& parameter, const Family& family,
                     const std::vector<std::string>& names) {
-  const std::string path = fmt::format(".{}", module_path(parameter, family));
+  // A name may start with what wraps the model, such as the path within a multimodal one.
+  const std::string path = "." + unwrapped_name(module_path(parameter, family));
   return std::ranges::any_of(
-      names, [&](const std::string& name) { return path.ends_with(fmt::format(".{}", name)); });
+      names, [&](const std::string& name) { return path.ends_with("." + unwrapped_name(name)); });
 }
 
 uint32_t lora_targets_named(const std::vector<std::string>& names, const Config& config,

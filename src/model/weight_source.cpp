@@ -14,9 +14,16 @@ namespace {
 
 WeightSource drawn_weights(const Config& config, uint64_t seed,
                            const std::function<float(const Parameter&)>& deviation_of) {
-  return {config, [seed, deviation_of](const Parameter& parameter) {
+  return {config, [config, seed, deviation_of](const Parameter& parameter) {
             if (parameter.is_adapter()) return fresh_adapter(parameter, seed);
             Tensor values = constant_start(parameter);
+            if (parameter.module == "q_norm" && parameter.role == Role::kNormScale) {
+              // Scores start with a variance of 1, also where the family does not scale them.
+              const AttentionSpec spec = config.layer(parameter.layer).attention;
+              std::ranges::fill(
+                  elements<float>(values),
+                  static_cast<float>(1 / (spec.scale * std::sqrt(spec.shape.head_size))));
+            }
             if (const float deviation = deviation_of(parameter); deviation > 0) {
               fill_normal(values.as<float>(), values.size(), deviation,
                           Random(seed, Purpose::kInit, 0, parameter.index));

@@ -31,6 +31,14 @@ struct Tokens {
   std::vector<int32_t> types;
 };
 
+Normalizer::Replace space_marks() { return {Regex::literal(" "), kSpaceMark}; }
+
+/// Whether it matters that a text is searched for this token only after the normalizer.
+bool is_changed_by(const Normalizer& normalizer, const std::string& token) {
+  if (normalizer != Normalizer{{space_marks()}}) return !normalizer.steps.empty();
+  return token.find(' ') != std::string::npos || token.find(kSpaceMark) != std::string::npos;
+}
+
 void name_added_tokens(const EncodingRules& rules, Tokens& tokens) {
   for (const AddedTokens* added : {&rules.added, &rules.normalized_added}) {
     for (const AddedToken& token : added->all()) {
@@ -38,7 +46,7 @@ void name_added_tokens(const EncodingRules& rules, Tokens& tokens) {
         refuse_tokenizer(
             fmt::format("has lstrip, rstrip or single_word on {}", excerpt(token.text)));
       if (added == &rules.normalized_added && !rules.bpe.byte_level &&
-          !rules.normalizer.steps.empty())
+          is_changed_by(rules.normalizer, token.text))
         refuse_tokenizer(
             fmt::format("looks for {} after it has normalized the text", excerpt(token.text)));
       tokens.names[token.id] = token.text;
@@ -131,7 +139,7 @@ void add_byte_level(const EncodingRules& rules, const Tokens& tokens, Metadata& 
 /// llama.cpp puts a space either before every stretch of text between special tokens, or before
 /// none.
 bool adds_spaces(const EncodingRules& rules, bool has_template) {
-  const Normalizer::Replace marks{Regex::literal(" "), kSpaceMark};
+  const Normalizer::Replace marks = space_marks();
   // Gemma's splits at spaces, of which its normalizer has left none.
   const Pretokenizer at_spaces{{Split{Regex::literal(" "), Split::Behavior::kMergedWithPrevious}}};
   if (rules.pretokenizer.steps.empty() || rules.pretokenizer == at_spaces) {
