@@ -1,4 +1,4 @@
-"""Times kiln's training step beside PyTorch's, Transformers', llm.c's or another kiln's."""
+"""Times kiln's training step beside PyTorch's, Transformers', Unsloth's, llm.c's or its own."""
 
 import argparse
 import json
@@ -82,6 +82,14 @@ def time_torch(args: argparse.Namespace) -> list[Timing]:
     return timings
 
 
+def time_unsloth(args: argparse.Namespace, folder: Path) -> Timing:
+    model = folder / "model"
+    flags = ["--to", "hf", "--dtype", "bf16", "--tokenizer", "gpt2", "--out", model]
+    output_of(args.kiln, "convert", "--model", args.model, *flags)
+    command: list[object] = [sys.executable, HERE / "unsloth_step.py"]
+    return time_step("Unsloth", command, args, shlex.join(["--model", str(model)]))
+
+
 def time_llmc(args: argparse.Namespace, folder: Path) -> list[Timing]:
     """From the same weights as kiln, recomputing nothing, with GELU fused and unfused."""
     model = folder / "model.bin"
@@ -123,6 +131,7 @@ def main() -> None:
     parser.add_argument("--torch-flags", default="", help="the same for PyTorch's script")
     parser.add_argument("--recompute", action="store_true", help="each block, on both sides")
     parser.add_argument("--no-torch", action="store_true", help="leave PyTorch out")
+    parser.add_argument("--unsloth", action="store_true", help="time Unsloth too; it needs --lora")
     parser.add_argument("--train", action="store_true", help="time `kiln train` itself")
     parser.add_argument(
         "--fp8", action="store_true", help="time kiln in FP8 too; its peers stay in bf16"
@@ -154,6 +163,7 @@ def main() -> None:
     ours = {precision: time_kiln(args, precision) for precision in precisions}
     with tempfile.TemporaryDirectory() as name:
         peers = time_llmc(args, Path(name)) if args.llmc else []
+        peers += [time_unsloth(args, Path(name))] if args.unsloth else []
     peers += [] if args.no_torch else time_torch(args)
     for precision, kiln in ours.items():
         print(f"--precision {precision}")

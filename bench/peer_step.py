@@ -14,6 +14,9 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 SHARD_HEADER_BYTES = 1024
+# kiln's default also has DeltaNet's two small matrices and those of Gemma 4's third branch.
+LORA_TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+LORA_TARGETS += ["in_proj_qkv", "in_proj_z", "out_proj"]
 
 
 def step_parser(description: str | None) -> argparse.ArgumentParser:
@@ -40,14 +43,16 @@ def time_steps(
     data = torch.from_numpy(ids).to(args.device)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=3e-4, betas=(0.9, 0.95), fused=True)
-    attention = SDPBackend.CUDNN_ATTENTION if gpu else SDPBackend.FLASH_ATTENTION
+    # The first that can take a call gets it. cuDNN has no kernel for heads of 512.
+    attention = [SDPBackend.CUDNN_ATTENTION] * gpu
+    attention += [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 
     milliseconds = []
     for step in range(args.warmup + args.steps):
         start = time.perf_counter()
         for batch in range(step * batches, (step + 1) * batches):
             window = data[batch * size % (len(data) - size) :][: size + 1]
-            with sdpa_kernel(attention):
+            with sdpa_kernel(attention, set_priority=True):
                 loss = loss_of(window[:-1].view(args.batch, -1), window[1:].view(args.batch, -1))
             torch.autograd.backward(loss / batches)
         nn.utils.clip_grad_norm_(trained, 1.0)

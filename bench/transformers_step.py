@@ -1,7 +1,7 @@
 """Times a training step in Transformers at its fastest, and prints the result as JSON.
 
 On a GPU the weights and Adam's moments are in bf16, with no master copy. Each block is compiled,
-and so is the head with its loss. With --lora, PEFT's adapters on all matrices are trained.
+and so is the head with its loss. With --lora, PEFT's adapters on the blocks' matrices are trained.
 --liger head takes Liger's fused head and loss, and --liger all its kernels in the blocks too.
 """
 
@@ -9,7 +9,7 @@ import importlib
 from typing import Any
 
 import torch
-from peer_step import step_parser, time_steps
+from peer_step import LORA_TARGETS, step_parser, time_steps
 from torch import Tensor
 from torch.nn import functional
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -33,22 +33,25 @@ def main() -> None:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     if args.lora:
         peft: Any = importlib.import_module("peft")
-        lora = peft.LoraConfig(r=args.lora, lora_alpha=2 * args.lora, target_modules="all-linear")
+        lora = peft.LoraConfig(r=args.lora, lora_alpha=2 * args.lora, target_modules=LORA_TARGETS)
         # This changes the model in place. The adapters stay in bf16, which is quicker.
         peft.get_peft_model(model, lora, autocast_adapter_dtype=False)
     for block in model.model.layers:
         block.compile(disable=args.eager)
 
+    cap = getattr(model.config, "final_logit_softcapping", None)
+
     @torch.compile(disable=args.eager)
     def head_loss(hidden: Tensor, targets: Tensor) -> Tensor:
         logits = model.lm_head(hidden).float()
+        logits = cap * (logits / cap).tanh() if cap else logits
         return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
     def loss_of(tokens: Tensor, targets: Tensor) -> Tensor:
         hidden = model.model(tokens, use_cache=False).last_hidden_state
         if not liger:
             return head_loss(hidden, targets)
-        fused = liger.LigerFusedLinearCrossEntropyLoss()
+        fused = liger.LigerFusedLinearCrossEntropyLoss(softcap=cap)
         loss: Tensor = fused(model.lm_head.weight, hidden.flatten(0, 1), targets.flatten())
         return loss
 

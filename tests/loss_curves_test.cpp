@@ -27,8 +27,9 @@ Batch learnable_batch(const Config& config, int64_t step) {
 }
 
 std::vector<double> curve_of(const Compute& on, const Family& family, double rate) {
-  const std::string shape =
-      fmt::format("arch={},layers=4,heads=2,channels=128,context=64", family.name);
+  // With a smaller embedding, a family whose norms follow its branches would hardly learn.
+  const std::string shape = fmt::format(
+      "arch={},layers=4,heads=2,channels=128,context=64,initial_deviation=0.1", family.name);
   // These are sizes that DeltaNet's tuned kernels take.
   const std::string more = family.name == "qwen3_5"
                                ? ",delta_value_heads=8,delta_key_size=128,delta_value_size=128"

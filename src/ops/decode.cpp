@@ -1,9 +1,11 @@
 #include "ops/decode.h"
 
 #include "ops/executor.h"
+#include "ops/gate.h"
 #include "ops/gelu.h"
 #include "ops/matmul.h"
 #include "ops/norm.h"
+#include "ops/norm_add.h"
 #include "ops/paged_attention.h"
 #include "ops/swiglu.h"
 
@@ -13,7 +15,16 @@ namespace {
 bool decode_matmul(Call& call, const DecodeMatmul& op) {
   Executor& executor = call.executor();
   const DecodeLayer& layer = op.layer;
-  if (layer.norm_weight) {
+  if (const BranchNorm& norm = op.branch_norm) {
+    executor.run(NormAdd{op.branch, op.x, norm.weight, norm.multiplier, op.sum,
+                         call.scratch({op.x.rows()}), norm.epsilon});
+    executor.run(DecodeMatmul{op.sum, {}, {}, op.y, layer, {}, op.factors, op.first_factor});
+  } else if (op.factors) {
+    DecodeMatmul gates{op.x, op.branch, op.sum, call.scratch(op.y.shape(), op.y.dtype()), layer};
+    gates.layer.gelu = false;
+    executor.run(gates);
+    executor.run(Gate{gates.y, op.factors, op.y, {}, {op.first_factor, op.y.cols(), 0}, true});
+  } else if (layer.norm_weight) {
     const Shape per_row{op.x.rows()};
     const Tensor normed = call.scratch(op.x.shape(), op.x.dtype());
     executor.run(LayerNorm{.x = op.x,
@@ -86,7 +97,8 @@ std::optional<DecodeAttention> attention_in(const Op& op) {
 const Registration<Variant> kVariants([] {
   return in_tier(Tier::kUnfused, {variant("unfused", decode_matmul,
                                           {"branch", "sum", "norm_weight", "norm_bias", "bias",
-                                           "epsilon", "rms", "gelu", "gated"}),
+                                           "epsilon", "rms", "gelu", "gated", "branch_weight",
+                                           "multiplier", "factors", "first_factor"}),
                                   variant("unfused", decode_model, {kPassedOn})});
 });
 
@@ -102,7 +114,7 @@ std::vector<DecodeStage> stages_of(const std::vector<Op>& ops) {
       const bool follows = matmul->layer.norm_weight
                                ? matmul->x.data() == stream && matmul->branch.data() == previous
                                : matmul->x.data() == previous;
-      if (!follows || matmul->layer.gated) return {};
+      if (!follows || matmul->layer.gated || matmul->branch_norm || matmul->factors) return {};
       if (matmul->sum) stream = matmul->sum.data();
       previous = matmul->y.data();
       stages.push_back({matmul->layer});

@@ -31,16 +31,39 @@ struct DecodeLayer {
   }
 };
 
-/// y = layer(x). With a norm, `branch` and `sum` are as for LayerNorm. With no bias, y may be fp32.
-/// The parameters are read while earlier ops still run, so none of those may write them.
+/// An RMSNorm on a branch, as in NormAdd.
+struct BranchNorm {
+  Tensor weight{}, multiplier{};
+  float epsilon = 0;
+
+  explicit operator bool() const { return static_cast<bool>(weight); }
+  auto fields() {
+    return std::array{optional(in("branch_weight", weight)), optional(in("multiplier", multiplier)),
+                      setting("epsilon", epsilon)};
+  }
+};
+
+/// y = layer(x). With a norm, `branch` and `sum` are as for LayerNorm. With a `branch_norm` they
+/// are NormAdd's x and y, and the layer needs no norm. With no bias, y may be fp32. A layer with
+/// GELU and no gates may have y multiplied by the columns of `factors` from `first_factor` on. The
+/// parameters are read while earlier ops still run, so none of those may write them.
 struct DecodeMatmul {
   static constexpr std::string_view kName = "decode_matmul";
   Tensor x{}, branch{}, sum{}, y{};
   DecodeLayer layer{};
+  BranchNorm branch_norm{};
+  Tensor factors{};
+  int64_t first_factor = 0;
 
   auto fields() {
-    return std::array{in("x", x), optional(in("branch", branch)), optional(out("sum", sum)),
-                      out("y", y), nested(layer)};
+    return std::array{in("x", x),
+                      optional(in("branch", branch)),
+                      optional(out("sum", sum)),
+                      out("y", y),
+                      nested(layer),
+                      nested(branch_norm),
+                      optional(in("factors", factors)),
+                      setting("first_factor", first_factor)};
   }
   [[nodiscard]] double flops() const { return matmul_flops(x.rows(), layer.weight.size()); }
   [[nodiscard]] int roundings(std::string_view output) const {

@@ -36,12 +36,12 @@ __device__ void wait_matmuls() {
 template <int N>
 __device__ void pin(float (&values)[N]) {
 #pragma unroll
-  for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < N; ++i) asm volatile("" : "+f"(values[i])::"memory");
 }
 template <int N>
 __device__ void pin(uint32_t (&values)[N]) {
 #pragma unroll
-  for (uint32_t& value : values) asm volatile("" : "+r"(value)::"memory");
+  for (int i = 0; i < N; ++i) asm volatile("" : "+r"(values[i])::"memory");
 }
 
 #define KILN_4(d, i) "+f"((d)[i]), "+f"((d)[(i) + 1]), "+f"((d)[(i) + 2]), "+f"((d)[(i) + 3])

@@ -6,52 +6,80 @@ namespace {
 
 constexpr int kThreads = 256;
 
-/// A thread takes one element of the matrix.
+/// A thread takes W elements of the matrix.
 struct Diagonal {
-  BlockRows places;
-  int64_t size, cols;
-  float factor;
+  Diagonal(const BlockRows& rows, const Tensor& matrix, float scale)
+      : places(rows),
+        size(matrix.size()),
+        cols(static_cast<int>(matrix.cols())),
+        width(cols / rows.count),
+        factor(scale) {}
 
   /// The element's index in the stacked blocks, or -1.
   [[nodiscard]] __device__ int64_t stacked(int64_t index) const {
-    const int64_t width = cols / places.count;
-    const int64_t row = places.stacked_row(index / cols, index % cols / width);
-    return row < 0 ? -1 : row * width + index % width;
+    const auto col = static_cast<int>(index % cols);
+    const int64_t row = places.stacked_row(index / cols, col / width);
+    return row < 0 ? -1 : row * width + col % width;
   }
+
+  template <class T, int W>
+  [[nodiscard]] __device__ Floats<W> scaled(const T* from) const {
+    Floats<W> values = Pack<T, W>::load(from).floats();
+#pragma unroll
+    for (int i = 0; i < W; ++i) values[i] *= factor;
+    return values;
+  }
+
+  BlockRows places;
+  int64_t size;
+  int cols, width;
+  float factor;
 };
 
-template <class T>
-__global__ void forward_kernel(T* matrix, const T* blocks, Diagonal d) {
-  const int64_t index = thread_index();
-  if (index >= d.size) return;
-  const int64_t from = d.stacked(index);
-  matrix[index] = static_cast<T>(from < 0 ? 0 : d.factor * static_cast<float>(blocks[from]));
+template <class T, int W>
+__global__ void forward_kernel(T* matrix, const T* blocks, const __grid_constant__ Diagonal d) {
+  const int64_t index = thread_index() * W;
+  const int64_t from = index < d.size ? d.stacked(index) : -1;
+  await_previous_kernel();
+  if (index < d.size)
+    Pack<T, W>::of(from < 0 ? Floats<W>{} : d.scaled<T, W>(blocks + from)).store(matrix + index);
 }
 
-__global__ void backward_kernel(GradRef dblocks, const float* dmatrix, Diagonal d) {
-  const int64_t index = thread_index();
+template <int W>
+__global__ void backward_kernel(GradRef dblocks, const float* dmatrix,
+                                const __grid_constant__ Diagonal d) {
+  const int64_t index = thread_index() * W;
   const int64_t to = index < d.size ? d.stacked(index) : -1;
-  if (to >= 0) dblocks.put(to, d.factor * dmatrix[index]);
+  await_previous_kernel();
+  if (to >= 0) dblocks.put(to, d.scaled<float, W>(dmatrix + index));
+}
+
+Grid grid_for(const Tensor& matrix, int width) {
+  return {ceil_div(matrix.size() / width, kThreads), kThreads, 0, Start::kEarly};
 }
 
 bool forward(Launch& launch, const BlockDiagonal& op) {
-  dispatch(op.matrix.dtype(), [&]<class T>(T) {
-    launch(forward_kernel<T>, {ceil_div(op.matrix.size(), kThreads), kThreads}, op.matrix.as<T>(),
-           op.blocks.as<T>(), {op.places, op.matrix.size(), op.matrix.cols(), op.factor});
-  });
+  dispatch_width(op.matrix.dtype(), rows_are_packed(op.blocks, op.matrix),
+                 [&]<class T, int W>(T, Constant<W>) {
+                   launch(forward_kernel<T, W>, grid_for(op.matrix, W), op.matrix.as<T>(),
+                          op.blocks.as<T>(), {op.places, op.matrix, op.factor});
+                 });
   return true;
 }
 
 bool backward(Launch& launch, const BlockDiagonalBackward& op) {
-  launch(backward_kernel, {ceil_div(op.dmatrix.size(), kThreads), kThreads},
-         GradRef::of(op.dblocks, op.accumulate), op.dmatrix.as<float>(),
-         {op.places, op.dmatrix.size(), op.dmatrix.cols(), op.factor});
+  dispatch_width(DType::kF32, rows_are_packed(op.dblocks, op.dmatrix),
+                 [&]<int W>(auto /*value*/, Constant<W>) {
+                   launch(backward_kernel<W>, grid_for(op.dmatrix, W),
+                          GradRef::of(op.dblocks, op.accumulate), op.dmatrix.as<float>(),
+                          {op.places, op.dmatrix, op.factor});
+                 });
   return true;
 }
 
 const Registration<Variant> kVariants([] {
-  return in_tier(Tier::kGeneric, {variant("scalar", forward, {"places", "factor"}),
-                                  variant("scalar", backward, {"places", "factor", "accumulate"})});
+  return in_tier(Tier::kGeneric, {variant("packed", forward, {"places", "factor"}),
+                                  variant("packed", backward, {"places", "factor", "accumulate"})});
 });
 
 }  // namespace

@@ -46,16 +46,20 @@ struct Problem {
   bool gated;  ///< Then outputs are counted with each gate followed by its value.
   NormSettings norm;
   int row_warps;  ///< The warps that read a row for the norm.
+  const float *branch_weight, *multiplier;
+  float branch_epsilon;
+  const bf16* factors;  ///< From the first that is used.
+  int factor_stride;
 
   [[nodiscard]] __device__ int weight_row(int output) const {
     return gated ? output / 2 + output % 2 * (outputs / 2) : output;
   }
   /// In shared memory. The padding puts neighbouring rows in different banks.
   [[nodiscard]] __host__ __device__ int row_stride() const { return packs + kChunkPacks; }
-  /// Shared memory has x, the norm's parameters in fp32, and then the ring.
+  /// Shared memory has x, the norms' parameters in fp32, and then the ring.
   [[nodiscard]] __host__ __device__ int packs_before_ring() const {
     return rows * row_stride() + (norm_weight != nullptr ? 2 * packs : 0) +
-           (norm_bias != nullptr ? 2 * packs : 0);
+           (norm_bias != nullptr ? 2 * packs : 0) + (branch_weight != nullptr ? 2 * packs : 0);
   }
 };
 
@@ -224,6 +228,66 @@ __device__ void normalise(const Problem& p, P* x) {
   }
 }
 
+/// As `normalise`, after a branch that has a norm of its own. Both norms are RMSNorms.
+__device__ void add_normed_branch(const Problem& p, P* x) {
+  __shared__ float of_warp[2][kWarps];
+  const int row_threads = p.row_warps * kWarp;
+  const int row = static_cast<int>(threadIdx.x) / row_threads;
+  const int own = static_cast<int>(threadIdx.x) % row_threads;
+  const int end = row < p.rows ? p.packs : 0;
+  const int base = row * p.packs * kW;
+  P* sums = x + row * p.row_stride();
+  const auto row_total = [&](float part, float (&parts)[kWarps]) {
+    part = warp_reduce<Add>(part);
+    if (lane_index() == 0) parts[warp()] = part;
+    __syncthreads();
+    float total = 0;
+    for (int other = row * p.row_warps; other < (row + 1) * p.row_warps; ++other)
+      total += parts[other];
+    return total;
+  };
+  // The branch is read twice, but a thread keeps its first two packs, which for one row is all.
+  const auto branch_at = [&](int pack) {
+    return pack < end ? P::load(p.branch + base + pack * kW) : P{};
+  };
+  const P kept[2]{branch_at(own), branch_at(own + row_threads)};
+  for (int pack = own; pack < end; pack += row_threads)
+    __pipeline_memcpy_async(sums + pack, p.x + base + pack * kW, sizeof(P));
+  __pipeline_commit();
+  const float multiplier = p.multiplier != nullptr ? *p.multiplier : 1;
+  const auto for_own_packs = [&](const auto& body) {
+    if (own < end) body(own, kept[0]);
+    if (own + row_threads < end) body(own + row_threads, kept[1]);
+#pragma unroll 2
+    for (int pack = own + 2 * row_threads; pack < end; pack += row_threads)
+      body(pack, branch_at(pack));
+  };
+  float2 moments{};
+  for_own_packs([&](int /*pack*/, const P& branch) { add_moments(moments, branch); });
+  __pipeline_wait_prior(0);
+  const float rstd =
+      rsqrtf(row_total(moments.y, of_warp[0]) * p.norm.per_channel + p.branch_epsilon);
+  const auto* weights = reinterpret_cast<const NormPack*>(x + p.rows * p.row_stride());
+  const auto* branch_weights =
+      reinterpret_cast<const NormPack*>(x + p.packs_before_ring()) - p.packs;
+  moments = {};
+  for_own_packs([&](int pack, const P& branch) {
+    Floats<kW> values = sums[pack].floats();
+    const NormPack weight = branch_weights[pack];
+#pragma unroll
+    for (int i = 0; i < kW; ++i)
+      values[i] = (values[i] + branch[i] * rstd * weight[i]) * multiplier;
+    const P sum = sums[pack] = P::of(values);
+    if (blockIdx.x == 0) sum.store(p.sum + base + pack * kW);
+    add_moments(moments, sum);
+  });
+  if (p.norm_weight == nullptr) return;
+  moments.y = row_total(moments.y, of_warp[1]);
+#pragma unroll 2
+  for (int pack = own; pack < end; pack += row_threads)
+    sums[pack] = normalised(sums[pack], moments, p.norm, weights[pack], NormPack{});
+}
+
 /// The warps' sums for a round of tiles are added up by a thread for each tile, row and output.
 class Result {
  public:
@@ -241,7 +305,12 @@ class Result {
     for (const auto& sums : of_warp) y += sums[threadIdx.x];
     const float neighbour = __shfl_down_sync(kAllLanes, y, 1);
     const int64_t place = int64_t{row_} * p.outputs + output_;
-    if (is_wanted_ && !p.gated) p.y.put(place, p.gelu ? gelu<bf16>(y) : y);
+    if (is_wanted_ && p.factors != nullptr) {
+      p.y.put(place,
+              gelu<bf16>(y) * static_cast<float>(p.factors[row_ * p.factor_stride + output_]));
+    } else if (is_wanted_ && !p.gated) {
+      p.y.put(place, p.gelu ? gelu<bf16>(y) : y);
+    }
     if (is_wanted_ && p.gated && output_ % 2 == 0)
       p.y.put(place / 2, p.gelu ? SwigluPoint<bf16, true>(y, neighbour).y()
                                 : SwigluPoint<bf16>(y, neighbour).y());
@@ -253,7 +322,7 @@ class Result {
   bf16 bias_;
 };
 
-template <int Stages>
+template <int Stages, bool NormsBranch>
 __global__ void __launch_bounds__(kThreads, 3) staged_kernel(const __grid_constant__ Problem p) {
   __shared__ __align__(8) float of_warp[kWarps][kThreads];
   release_next_kernel();
@@ -261,6 +330,8 @@ __global__ void __launch_bounds__(kThreads, 3) staged_kernel(const __grid_consta
   P* parameters = x + p.rows * p.row_stride();
   if (p.norm_weight != nullptr) start_copying(parameters, p.norm_weight, 2 * p.packs);
   if (p.norm_bias != nullptr) start_copying(parameters + 2 * p.packs, p.norm_bias, 2 * p.packs);
+  if constexpr (NormsBranch)
+    start_copying(x + p.packs_before_ring() - 2 * p.packs, p.branch_weight, 2 * p.packs);
   __pipeline_commit();
   const int first_output = static_cast<int>(blockIdx.x) * p.share;
   const int end_output = min(first_output + p.share, p.outputs);
@@ -273,7 +344,9 @@ __global__ void __launch_bounds__(kThreads, 3) staged_kernel(const __grid_consta
   Result result(p, first_output, end_output);
 
   await_previous_kernel();
-  if (p.norm_weight != nullptr) {
+  if constexpr (NormsBranch) {
+    add_normed_branch(p, x);
+  } else if (p.norm_weight != nullptr) {
     normalise<Stages>(p, x);
   } else {
 #pragma unroll 1
@@ -305,7 +378,9 @@ bool staged(Launch& launch, const DecodeMatmul& op) {
   const DecodeLayer& layer = op.layer;
   const int64_t inputs = op.x.cols();
   if (op.x.dtype() != DType::kBF16 || op.x.rows() > kMostRows || inputs % (kChunkPacks * kW) != 0 ||
-      !all_aligned(op.x, op.branch, layer.norm_weight, layer.norm_bias, layer.weight, op.sum)) {
+      !all_aligned(op.x, op.branch, layer.norm_weight, layer.norm_bias, layer.weight, op.sum,
+                   op.branch_norm.weight) ||
+      (op.branch_norm && layer.norm_weight && !layer.rms)) {
     return false;
   }
   const auto narrow = [](int64_t value) { return static_cast<int>(value); };
@@ -330,13 +405,19 @@ bool staged(Launch& launch, const DecodeMatmul& op) {
       .gelu = layer.gelu,
       .gated = layer.gated,
       .norm = {1 / static_cast<float>(inputs), layer.epsilon, layer.rms},
-      .row_warps = kWarps / static_cast<int>(std::bit_ceil(static_cast<unsigned>(op.x.rows())))};
+      .row_warps = kWarps / static_cast<int>(std::bit_ceil(static_cast<unsigned>(op.x.rows()))),
+      .branch_weight = op.branch_norm.weight.as<float>(),
+      .multiplier = op.branch_norm.multiplier.as<float>(),
+      .branch_epsilon = op.branch_norm.epsilon,
+      .factors = op.factors.as<bf16>() + op.first_factor,
+      .factor_stride = op.factors ? narrow(op.factors.cols()) : 0};
   const int64_t bytes_before_ring = int64_t{kPackBytes} * p.packs_before_ring();
   const auto launch_within = [&]<int Stages>(Constant<Stages>, int64_t limit) {
     const int64_t bytes = bytes_before_ring + int64_t{Stages} * kStageBytes;
     if (bytes > limit) return false;
-    launch.prefer_shared_memory(staged_kernel<Stages>);
-    launch(staged_kernel<Stages>, {ceil_div(outputs, share), kThreads, bytes, Start::kEarly}, p);
+    auto* kernel = op.branch_norm ? staged_kernel<Stages, true> : staged_kernel<Stages, false>;
+    launch.prefer_shared_memory(kernel);
+    launch(kernel, {ceil_div(outputs, share), kThreads, bytes, Start::kEarly}, p);
     return true;
   };
   // Five stages are no faster than four, and one leaves too few bytes in flight.
@@ -353,7 +434,8 @@ bool staged(Launch& launch, const DecodeMatmul& op) {
 const Registration<Variant> kVariants([] {
   return in_tier(Tier::kGeneric, {variant("staged", staged,
                                           {"branch", "sum", "norm_weight", "norm_bias", "bias",
-                                           "epsilon", "rms", "gelu", "gated"})});
+                                           "epsilon", "rms", "gelu", "gated", "branch_weight",
+                                           "multiplier", "factors", "first_factor"})});
 });
 
 }  // namespace

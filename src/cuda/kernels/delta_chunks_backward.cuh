@@ -158,16 +158,19 @@ class ChunkGradients {
   __device__ Slab through_state(const SquareTile (&rows)[kHalves], const Square& state,
                                 const float (&by_row)[kChunk], float sign) const {
     TileSum x{};
-    Slab left[kHalves]{Slab::load(rows[0].address(row_)), Slab::load(rows[1].address(row_))};
-    Mma::run(
-        [&] {
 #pragma unroll
-          for (int i = 0; i < kHalves; ++i)
-            Mma::template add<Inner::kDownColumns>(x, left[i], state[i][half_].address());
-        },
-        Idle(), x, left);
+    for (int i = 0; i < kHalves; ++i) {
+      Slab left = Slab::load(rows[i].address(row_));
+      Mma::run([&] { Mma::template add<Inner::kDownColumns>(x, left, state[i][half_].address()); },
+               Idle(), x, left);
+    }
     for_each_result(x, [&](float& value, int row, int) { value *= sign * by_row[row_ + row]; });
-    return Slab::of(x);
+    Slab rounded = Slab::of(x);
+    // Left to itself, the compiler rounds only at the use, and holds twice as many registers till
+    // then.
+#pragma unroll
+    for (int i = 0; i < Slab::kPairs; ++i) asm volatile("" : "+r"(rounded.pairs[i]));
+    return rounded;
   }
 
   __device__ void multiply_states() const {
@@ -263,22 +266,19 @@ class ChunkGradients {
   int row_;  ///< The warp's first token in the chunk.
 };
 
-/// A block for each chunk of each key head. The earliest chunks come first, since the kernel before
-/// has left them in L2.
+/// A block for each chunk of each key head, for one `member` of its value heads. The earliest
+/// chunks come first, since the kernel before has left them in L2.
 template <class Mma>
-__global__ void __launch_bounds__(kThreads, 2) gradients_kernel(const __grid_constant__ Problem p) {
+__global__ void __launch_bounds__(kThreads, 2)
+    gradients_kernel(const __grid_constant__ Problem p, int member) {
   await_previous_kernel();
   const auto key_heads = static_cast<unsigned>(p.op.shape.key_heads);
   const auto group = static_cast<int>(static_cast<unsigned>(p.op.shape.value_heads) / key_heads);
   const auto key_head = static_cast<int>(blockIdx.x % key_heads);
   const auto batch = static_cast<int>(blockIdx.x / key_heads % p.op.batch);
   const auto number = static_cast<int>(blockIdx.x / key_heads / p.op.batch);
-#pragma unroll 1
-  for (int member = 0; member < group; ++member) {
-    if (member > 0) __syncthreads();
-    const Chunk chunk{p, batch, key_head, key_head * group + member, number};
-    ChunkGradients<Mma>(chunk, warp_index()).run(member > 0);
-  }
+  const Chunk chunk{p, batch, key_head, key_head * group + member, number};
+  ChunkGradients<Mma>(chunk, warp_index()).run(member > 0);
 }
 
 template <class Mma>
@@ -292,8 +292,10 @@ bool backward(Launch& launch, const DeltaRuleBackward& op) {
   run_forward<Mma, true>(launch, p);
   launch(backward_kernel<Mma>, grid_along_rows<Mma>(p), p);
   launch.prefer_shared_memory(gradients_kernel<Mma>);
-  launch(gradients_kernel<Mma>,
-         {chunks * op.shape.key_heads, kThreads, sizeof(GradientShared), Start::kEarly}, p);
+  for (int member = 0; member < op.shape.group(); ++member)
+    launch(gradients_kernel<Mma>,
+           {chunks * op.shape.key_heads, kThreads, sizeof(GradientShared), Start::kEarly}, p,
+           member);
   p.op.finish(launch);
   return true;
 }

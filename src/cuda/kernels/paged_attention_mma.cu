@@ -26,7 +26,7 @@ constexpr int kSlice = Size < 128 ? Size : 128;
 struct Problem : PagedProblem<bf16> {
   const float* frequencies;
   float factor;
-  int slices, sets, splits;
+  int sets, splits;
   float* parts;  ///< A `Part` for each of (rows, heads, slices, splits). Only with splits.
 };
 
@@ -57,12 +57,12 @@ __device__ float3 join(const Part<Size>* parts, int count, int stride, int c) {
 
 /// What one block works on.
 struct Share {
-  __device__ explicit Share(const Problem& p) {
+  __device__ Share(const Problem& p, unsigned slices) {
     const auto group = static_cast<int>(p.shape.group());
     const auto kv_heads = static_cast<unsigned>(p.shape.kv_heads);
-    const unsigned block = blockIdx.x / p.slices;
+    const unsigned block = blockIdx.x / slices;
     const auto set = static_cast<int>(block / p.splits % p.sets);
-    slice = static_cast<int>(blockIdx.x % p.slices);
+    slice = static_cast<int>(blockIdx.x % slices);
     split = static_cast<int>(block % p.splits);
     kv_head = static_cast<int>(block / p.splits / p.sets % kv_heads);
     row = block / p.splits / p.sets / kv_heads;
@@ -268,14 +268,15 @@ __device__ void prefetch_keys(const Problem& p, const Share& share, int tile) {
   for (int i = 0; i < Size / 32; ++i) bring_to_l2(key + i % 2 * p.shape.kv_width() + i / 2 * 64);
 }
 
+/// Up to heads of 256, a block leaves enough registers for one of the matmul before it.
 template <int Size, bool Decodes>
-__global__ void __launch_bounds__(kThreads, Size > 128 ? 1 : 2)
+__global__ void __maxnreg__(Size <= 128 ? 128 : (Size == 256 ? 176 : 255))
     attend_kernel(const __grid_constant__ Problem p) {
   constexpr int kOut = kSlice<Size>;
   constexpr int kAtOnce = 128 / kOut;  // The tiles that a warp's registers hold.
   __shared__ __align__(16) bf16 queries[(kSetHeads + 2) * Size];
   if constexpr (Decodes) release_next_kernel();
-  const Share share(p);
+  const Share share(p, Size / kOut);
   const auto warp = static_cast<int>(threadIdx.x / kWarp);
   KeyTile<Size> tiles[kAtOnce];
   const auto for_each_tile = [&](int first, const auto& body) {
@@ -303,7 +304,7 @@ __global__ void __launch_bounds__(kThreads, Size > 128 ? 1 : 2)
   for (auto i = static_cast<int>(threadIdx.x); i < share.heads * kOut; i += kThreads) {
     const float3 sum = join(parts + i / kOut, kWarps, share.heads, i % kOut);
     const int64_t slice =
-        (share.row * p.shape.heads + share.first_head + i / kOut) * p.slices + share.slice;
+        (share.row * p.shape.heads + share.first_head + i / kOut) * (Size / kOut) + share.slice;
     if (p.splits == 1) {
       p.y[slice * kOut + i % kOut] = __fdividef(sum.x, sum.z);
       continue;
@@ -339,7 +340,6 @@ void attend(const Launch& launch, const PagedDecodeAttention& decoding) {
   const Problem p{PagedProblem<bf16>(op),
                   decoding.frequencies.as<float>(),
                   decoding.factor,
-                  Size / kOut,
                   static_cast<int>(sets),
                   static_cast<int>(splits),
                   splits > 1 ? launch.scratch<float>(slices * splits * (kOut + 2)) : nullptr};

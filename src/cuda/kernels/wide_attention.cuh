@@ -82,9 +82,9 @@ class Sweep {
     head_ = block % heads;
     batch_ = block / heads % sizes.batch;
     first_ = (kOwnsKeys ? along : (sizes.seq - 1) / kOwned - along) * kOwned;
-    const int end = min(kOwnsKeys ? seen_by(first_ + kOwned - 1).y : first_ + kOwned, sizes.seq);
+    end_seen_ = min(kOwnsKeys ? seen_by(first_ + kOwned - 1).y : first_ + kOwned, sizes.seq);
     first_seen_ = seen_by(first_).x / kRows * kRows;
-    steps_ = (end - first_seen_ + kRows - 1) / kRows * members();
+    other_head_ = kOwnsKeys ? head_ * sizes.group : head_ / sizes.group;
 #pragma unroll
     for (int r = 0; r < 2; ++r) seen_[r] = seen_by(own_row(r));
   }
@@ -96,11 +96,16 @@ class Sweep {
         fetch_tiles<kTiles, kThreads>(s_.tiles[i * kTiles].address(),
                                       own(i % kOwnMatrices).from(i / kOwnMatrices * kRows));
     }
-    const auto fetch = [this](int index, int slot) { fetch_other(index, slot); };
-    FetchRing<Mma, kSlots, decltype(fetch)> ring(2 * steps_, fetch);
+    Step fetched{first_seen_};
+    const auto fetch = [&](int index, int slot) {
+      fetch_other(fetched, index % 2, slot);
+      if (index % 2 == 1) advance(fetched);
+    };
+    FetchRing<Mma, kSlots, decltype(fetch)> ring(
+        2 * ((end_seen_ - first_seen_ + kRows - 1) / kRows) * members(), fetch);
     if constexpr (Which == Result::kDq) load_own_stats();
     TileSum sums[kSumTiles]{};
-    for (int step = 0; step < steps_; ++step) {
+    for (Step step{first_seen_}; step.first < end_seen_; advance(step)) {
       TileSum first{};
       TileSum second{};
       int slot = ring.await();
@@ -108,7 +113,7 @@ class Sweep {
       slot = ring.await();
       if constexpr (kOwnMatrices == 2)
         Mma::run([&] { add_products(second, 1, slot); }, ring, second);
-      hide_unseen(kOwnMatrices == 2 ? second : first, first_seen_ + step / members() * kRows);
+      hide_unseen(kOwnMatrices == 2 ? second : first, step.first);
       weigh(first, second, s_.stats[slot], sums);
       Slab weights = Slab::of(first);
       Mma::run(
@@ -134,6 +139,16 @@ class Sweep {
   /// Without room in shared memory, the own matrices are read through the caches at each step.
   static constexpr int kOwnTiles = Mma::kReadsShared ? kOwnMatrices * kOwned / kRows * kTiles : 0;
   static constexpr int kSlots = std::min((Mma::kSharedTiles - kOwnTiles) / kTiles, kMostSlots);
+
+  /// A tile of other tokens, and which of their heads.
+  struct Step {
+    int first;
+    int member = 0;
+  };
+
+  __device__ void advance(Step& step) const {
+    if (++step.member == members()) step = {step.first + kRows};
+  }
 
   /// The query heads that a step goes through for each tile.
   [[nodiscard]] __device__ int members() const { return kOwnsKeys ? p_.sizes.group : 1; }
@@ -172,13 +187,12 @@ class Sweep {
     return rows_of(kOwnsKeys, which + 1 < kOwnMatrices, head_, first_);
   }
 
-  __device__ void fetch_other(int index, int slot) const {
-    const int step = index / 2;
-    const int head = kOwnsKeys ? head_ * members() + step % members() : head_ / p_.sizes.group;
-    const int first = first_seen_ + step / members() * kRows;
+  __device__ void fetch_other(const Step& step, int which, int slot) const {
+    const int head = other_head_ + step.member;
     fetch_tiles<kTiles, kThreads>(other_tile(slot, 0),
-                                  rows_of(!kOwnsKeys, index % 2 + kOwnMatrices == 2, head, first));
-    if (kOwnsKeys && index % 2 == 1) fetch_struct(s_.stats[slot], p_.stats_of(batch_, head, first));
+                                  rows_of(!kOwnsKeys, which + kOwnMatrices == 2, head, step.first));
+    if (kOwnsKeys && which == 1)
+      fetch_struct(s_.stats[slot], p_.stats_of(batch_, head, step.first));
   }
 
   __device__ void add_products(TileSum& d, int which, int slot) const {
@@ -291,7 +305,8 @@ class Sweep {
   int head_ = 0;        ///< Of queries or of keys.
   int first_ = 0;       ///< The block's first token.
   int first_seen_ = 0;  ///< The first token of the first step.
-  int steps_ = 0;
+  int end_seen_ = 0;
+  int other_head_ = 0;  ///< The first head of the others.
   // These are for the lane's two rows.
   int2 seen_[2]{};
   float shift_[2]{1e30F, 1e30F};  ///< A query's weights are 2^(scaled score + shift).

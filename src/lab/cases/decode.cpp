@@ -53,6 +53,23 @@ DecodeMatmul gated(Maker& m) {
   return op;
 }
 
+DecodeMatmul after_normed_branch(Maker& m) {
+  DecodeMatmul op = gated<true, true>(m);
+  op.branch_norm = {m.norm_weight(m.s.channels), m.normal({1}, 0.1F, 0.7F, DType::kF32), 0.5F};
+  return op;
+}
+
+/// The factors are the second of three layers' inputs.
+DecodeMatmul layer_input(Maker& m) {
+  const int64_t size = m.s.head_size;
+  DecodeMatmul op = matmul_of(m, {.weight = m.matrix(size, m.s.channels), .gelu = true}, true);
+  op.y = m.blank(op.y.shape());
+  op.branch_norm = {m.norm_weight(m.s.channels), {}, 0.5F};
+  op.factors = m.normal(op.y.shape().with(-1, 3 * size));
+  op.first_factor = size;
+  return op;
+}
+
 DecodeMatmul head(Maker& m) { return matmul_of(m, with_norm(m, head_of(m)), true); }
 
 Tensor cache_for(Maker& m, int64_t rows, int64_t capacity, const AttentionShape& shape) {
@@ -128,6 +145,8 @@ const Registration<Case> kCases([] {
                      make_case(gated<true>, "gated up"),
                      make_case(gated<true, true>, "gated up, gelu"),
                      make_case(gated<false>, "gated up, no norm"),
+                     make_case(after_normed_branch, "after a normed branch"),
+                     make_case(layer_input, "layer input"),
                      make_case(plain<kDown>, "down"),
                      make_case(head, "head"),
                      make_case(fill_cache<true>, "one prompt"),

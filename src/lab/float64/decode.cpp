@@ -3,6 +3,7 @@
 #include "lab/float64/arithmetic.h"
 #include "ops/gelu.h"
 #include "ops/norm.h"
+#include "ops/norm_add.h"
 #include "ops/paged_attention.h"
 #include "ops/swiglu.h"
 
@@ -11,6 +12,24 @@ namespace {
 
 void compute(const DecodeMatmul& op, Values& v) {
   const DecodeLayer& layer = op.layer;
+  if (op.branch_norm) {
+    Values add{{"x", v["branch"]},
+               {"skip", v["x"]},
+               {"weight", v["branch_weight"]},
+               {"multiplier", v["multiplier"]},
+               {"y", v["x"]},
+               {"rstd", Vector(op.x.rows())}};
+    apply_in_float64(
+        NormAdd{
+            .x = op.x, .multiplier = op.branch_norm.multiplier, .epsilon = op.branch_norm.epsilon},
+        add);
+    Values rest = v;
+    rest["x"] = v["sum"] = add["y"];
+    rest["branch"] = {};
+    compute(DecodeMatmul{op.x, {}, {}, op.y, layer, {}, op.factors, op.first_factor}, rest);
+    v["y"] = rest["y"];
+    return;
+  }
   Values norm{{"x", v["x"]},
               {"branch", v["branch"]},
               {"weight", v["norm_weight"]},
@@ -34,6 +53,9 @@ void compute(const DecodeMatmul& op, Values& v) {
   Values gelu{{"x", v["y"]}, {"y", v["y"]}};
   apply_in_float64(Gelu{}, gelu);
   v["y"] = gelu["y"];
+  for (int64_t i = 0; op.factors && i < op.y.size(); ++i)
+    v["y"][i] *=
+        v["factors"][i / op.y.cols() * op.factors.cols() + op.first_factor + i % op.y.cols()];
 }
 
 void compute(const FillCache& op, Values& v) {

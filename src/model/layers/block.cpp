@@ -12,7 +12,7 @@ Residual residual(Ops& op, Residual r, const BranchNorms& w, SavedNorms& s, cons
   s.before = add_norm(op, std::exchange(r, {}), w.before);
   const Tensor y = op.dropout(branch(s.before.y), w.dropout_site);
   if (!w.after) return {s.before.x, y};
-  return {norm_add(op, y, s.before.x, w.after, w.multiplier, s.after)};
+  return norm_add(op, y, s.before.x, w.after, w.multiplier, s.after);
 }
 
 /// `d.branch` travels back through the branch, which ends in `last`, while `d.skip` waits.

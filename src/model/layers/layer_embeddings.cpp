@@ -28,8 +28,9 @@ Tensor embed_for_layers(Ops& op, const LayerEmbeddings& w, const Tensor& tokens,
   // The division by √channels before the norm amounts to a larger epsilon.
   Norm norm = w.norm;
   norm.epsilon *= static_cast<float>(x.cols());
-  return norm_add(op, by_layer(projected, w), by_layer(rows, w), norm, {}, saved.normed)
-      .reshape(rows.shape());
+  Residual sum = norm_add(op, by_layer(projected, w), by_layer(rows, w), norm, {}, saved.normed);
+  run_deferred_norms(op, sum.branch);
+  return sum.skip.reshape(rows.shape());
 }
 
 void embed_for_layers_backward(Ops& op, const LayerEmbeddings& w, const Tensor& tokens,
@@ -47,6 +48,10 @@ void embed_for_layers_backward(Ops& op, const LayerEmbeddings& w, const Tensor& 
 
 Tensor layer_input(Ops& op, const LayerInput& w, MatmulInput& x, const Tensor& inputs,
                    SavedLayerInput& saved) {
+  if (op.pass().decoding && !w.gate.is_base) {
+    saved.gated = decode_linear(op, x, w.gate, Activation::kGelu, inputs, w.columns.first);
+    return linear(op, saved.gated, w.proj);
+  }
   saved.gates = linear(op, x, w.gate);
   saved.gated = op.like(saved.gates);
   op.run(Gate{saved.gates, inputs, saved.gated.plain, {}, w.columns, true});

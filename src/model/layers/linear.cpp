@@ -6,24 +6,26 @@
 namespace kiln {
 namespace {
 
-Tensor decode_matmul(Ops& op, const MatmulInput& x, const Linear& w, DType dtype,
-                     std::optional<Activation> activation) {
+DecodeMatmul decode_matmul(Ops& op, const MatmulInput& x, const Linear& w, DType dtype,
+                           std::optional<Activation> activation) {
   const LayerNorm norm = x.deferred_norm.value_or(LayerNorm{.x = x.plain});
   const bool gated = activation && is_gated(*activation);
-  Tensor y = op.output_for(x, w.outputs() / (gated ? 2 : 1), dtype);
-  op.run(DecodeMatmul{norm.x,
+  DecodeMatmul matmul{norm.x,
                       norm.branch,
                       norm.sum,
-                      y,
+                      op.output_for(x, w.outputs() / (gated ? 2 : 1), dtype),
                       {norm.weight, norm.bias, w.matrix.weight.value, w.bias.value, norm.epsilon,
-                       norm.rms, activation && activation != Activation::kSwiglu, gated}});
-  return y;
+                       norm.rms, activation && activation != Activation::kSwiglu, gated}};
+  if (const std::optional<NormAdd>& add = x.deferred_add)
+    matmul = {add->skip, add->x,       add->y,
+              matmul.y,  matmul.layer, {add->weight, add->multiplier, add->epsilon}};
+  return matmul;
 }
 
 /// The adapter's term goes first. Its matmul then only writes the output, and the base's matmul,
 /// which is bound by arithmetic, reads it for free.
 Tensor base_linear(Ops& op, MatmulInput& x, const Linear& w) {
-  run_deferred_norm(op, x);
+  run_deferred_norms(op, x);
   Tensor y = op.like(x.plain, w.outputs());
   const bool adapted = static_cast<bool>(w.adapter);
   if (const LowRankTerm term = adapter_term(op, x, w.adapter, w.outputs()))
@@ -84,12 +86,18 @@ MatmulInput output_grad(Ops& op, const Tensor& dy, const Linear& source) {
 }
 
 Tensor decode_linear(Ops& op, const MatmulInput& x, const Linear& w,
-                     std::optional<Activation> activation) {
-  return decode_matmul(op, x, w, (x.deferred_norm ? x.deferred_norm->x : x.plain).dtype(),
-                       activation);
+                     std::optional<Activation> activation, const Tensor& factors,
+                     int64_t first_factor) {
+  DecodeMatmul matmul =
+      decode_matmul(op, x, w, (x.deferred_norm ? x.deferred_norm->x : x.plain).dtype(), activation);
+  matmul.factors = factors;
+  matmul.first_factor = first_factor;
+  op.run(matmul);
+  return matmul.y;
 }
 
-void run_deferred_norm(Ops& op, MatmulInput& x) {
+void run_deferred_norms(Ops& op, MatmulInput& x) {
+  if (const std::optional<NormAdd> add = std::exchange(x.deferred_add, {})) op.run(*add);
   if (!x.deferred_norm) return;
   LayerNorm norm = *x.deferred_norm;
   norm.y = x.plain = op.like(norm.x);
@@ -99,8 +107,12 @@ void run_deferred_norm(Ops& op, MatmulInput& x) {
 }
 
 Tensor head_logits(Ops& op, const MatmulInput& x, const Tensor& head) {
-  if (op.pass().decoding)
-    return decode_matmul(op, x, {.matrix = {{head}}}, DType::kF32, std::nullopt);
+  if (op.pass().decoding) {
+    const DecodeMatmul matmul =
+        decode_matmul(op, x, {.matrix = {{head}}}, DType::kF32, std::nullopt);
+    op.run(matmul);
+    return matmul.y;
+  }
   Tensor y = op.output_for(x, head.rows(), DType::kF32);
   op.run(Matmul{x.plain, head, {}, y});
   return y;

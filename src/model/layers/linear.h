@@ -32,11 +32,13 @@ struct Linear {
 /// layer's bias gradient, and casts it if the layer trains in FP8.
 [[nodiscard]] MatmulInput output_grad(Ops& op, const Tensor& dy, const Linear& source);
 
-/// Decoding's one kernel for a deferred norm, a layer that is no base, and an activation.
+/// Decoding's one kernel for deferred norms, a layer that is no base, an activation, and
+/// DecodeMatmul's factors.
 [[nodiscard]] Tensor decode_linear(Ops& op, const MatmulInput& x, const Linear& w,
-                                   std::optional<Activation> activation);
-/// Runs x's deferred norm by itself, if it has one, so that `x.plain` is set.
-void run_deferred_norm(Ops& op, MatmulInput& x);
+                                   std::optional<Activation> activation, const Tensor& factors = {},
+                                   int64_t first_factor = 0);
+/// Runs x's deferred norms by themselves, so that `x.plain` is set.
+void run_deferred_norms(Ops& op, MatmulInput& x);
 
 /// The logits in fp32. GPT-2's lie near −100, where bf16 has steps of 0.5.
 [[nodiscard]] Tensor head_logits(Ops& op, const MatmulInput& x, const Tensor& head);

@@ -15,7 +15,9 @@ Tensor sum_of(Ops& op, const Tensor& a, const Tensor& b) {
 
 Normed add_without_norm(Ops& op, const Residual& r, const Norm& w) {
   const Tensor sum = sum_of(op, r.skip, r.branch.plain);
-  if (!op.in_fp8(w.fp8)) return {sum, sum, {}, {}};
+  MatmulInput y = sum;
+  y.deferred_add = r.branch.deferred_add;
+  if (!op.in_fp8(w.fp8)) return {sum, y, {}, {}};
   return {sum, {{}, op.cast_to_fp8(sum, w.fp8, Fp8State::kInput)}, {}, {}};
 }
 
@@ -42,6 +44,7 @@ Normed add_norm(Ops& op, const Residual& r, const Norm& w) {
                  .rms = w.rms};
   Normed n{branch ? norm.sum : r.skip, {}, {}, {}};
   if (op.pass().decoding) {
+    n.y.deferred_add = r.branch.deferred_add;
     n.y.deferred_norm = norm;
     return n;
   }
@@ -58,17 +61,18 @@ Normed add_norm(Ops& op, const Residual& r, const Norm& w) {
 
 Normed add_norm_now(Ops& op, const Residual& r, const Norm& w) {
   Normed n = add_norm(op, r, {w.weight, w.bias, {}, w.epsilon, w.rms});
-  run_deferred_norm(op, n.y);
+  run_deferred_norms(op, n.y);
   n.y.deferred_norm.reset();
   return n;
 }
 
-Tensor norm_add(Ops& op, const Tensor& x, const Tensor& skip, const Norm& w,
-                const Tensor& multiplier, Normed& saved) {
-  Tensor y = op.like(x);
+Residual norm_add(Ops& op, const Tensor& x, const Tensor& skip, const Norm& w,
+                  const Tensor& multiplier, Normed& saved) {
+  Residual r{op.like(x)};
   saved = {x, {}, {}, op.allocate({x.rows()}, DType::kF32)};
-  op.run(NormAdd{x, skip, w.weight.value, multiplier, y, saved.rstd, w.epsilon});
-  return y;
+  r.branch.deferred_add = {x, skip, w.weight.value, multiplier, r.skip, saved.rstd, w.epsilon};
+  if (!op.pass().decoding) run_deferred_norms(op, r.branch);
+  return r;
 }
 
 Residual add_norm_backward(Ops& op, const Residual& d, const Normed& saved, const Norm& w,

@@ -39,10 +39,10 @@ struct BranchSource {
 /// As `add_norm`, for a result that no matmul takes as it is, so `y.plain` is always set.
 [[nodiscard]] Normed add_norm_now(Ops& op, const Residual& r, const Norm& w);
 
-/// Returns (skip + norm(x)) · multiplier, for an RMSNorm that ends a branch. `multiplier` may be
-/// empty.
-[[nodiscard]] Tensor norm_add(Ops& op, const Tensor& x, const Tensor& skip, const Norm& w,
-                              const Tensor& multiplier, Normed& saved);
+/// Makes (skip + norm(x)) · multiplier the stream, for an RMSNorm that ends a branch. `multiplier`
+/// may be empty. When decoding, this waits for the next matmul too.
+[[nodiscard]] Residual norm_add(Ops& op, const Tensor& x, const Tensor& skip, const Norm& w,
+                                const Tensor& multiplier, Normed& saved);
 
 /// `d.skip` is the residual stream's gradient and `d.branch` that of `saved.y`. Returns the
 /// gradients of the stream and of the branch that `add_norm` was given.

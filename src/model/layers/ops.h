@@ -6,6 +6,7 @@
 #include "ops/executor.h"
 #include "ops/fp8.h"
 #include "ops/norm.h"
+#include "ops/norm_add.h"
 
 namespace kiln {
 
@@ -39,7 +40,8 @@ struct MatmulInput {
   Tensor plain;
   Fp8Tensor cast;
   Tensor low_rank;  ///< Its product with an adapter's A, which the backward pass can use again.
-  /// When decoding, the matmul runs the norm before it, which waits here until then.
+  // When decoding, the matmul runs the norms before it, which wait here until then.
+  std::optional<NormAdd> deferred_add;
   std::optional<LayerNorm> deferred_norm;
 };
 

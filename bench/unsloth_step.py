@@ -1,0 +1,52 @@
+"""Times a LoRA step in Unsloth, and prints the result as JSON.
+
+Unsloth opens only folders, so --model must have weights and a tokenizer. `kiln convert --to hf
+--dtype bf16` makes such a folder from a config.
+"""
+
+import importlib
+from typing import Any
+
+
+def main() -> None:
+    # Unsloth must be imported before PyTorch and Transformers, which it patches.
+    loader: Any = importlib.import_module("unsloth").FastLanguageModel
+    import torch
+    from peer_step import LORA_TARGETS, step_parser, time_steps
+
+    parser = step_parser(__doc__)
+    parser.add_argument("--model", required=True, help="a Hugging Face folder")
+    parser.add_argument("--recompute", choices=["block"], help="Unsloth's own checkpointing")
+    parser.add_argument("--lora", type=int, required=True, help="the adapters' rank")
+    parser.add_argument("--quantize", choices=["nf4"])
+    args = parser.parse_args()
+    checkpointing = {"use_gradient_checkpointing": "unsloth" if args.recompute else False}
+    model, _ = loader.from_pretrained(
+        args.model,
+        max_seq_length=args.seq,
+        dtype=torch.bfloat16,
+        load_in_4bit=bool(args.quantize),
+        **checkpointing,
+    )
+    present = {name.rpartition(".")[2] for name, _ in model.named_modules()}
+    targets = [name for name in LORA_TARGETS if name in present]
+    model = loader.get_peft_model(
+        model,
+        r=args.lora,
+        lora_alpha=2 * args.lora,
+        target_modules=targets,
+        lora_dropout=0,
+        **checkpointing,
+    )
+    loader.for_training(model, **checkpointing)
+
+    def loss_of(tokens: torch.Tensor, _targets: torch.Tensor) -> torch.Tensor:
+        with torch.autocast("cuda", torch.bfloat16):
+            loss: torch.Tensor = model(input_ids=tokens, labels=tokens).loss
+        return loss
+
+    time_steps(model, loss_of, args)
+
+
+if __name__ == "__main__":
+    main()
