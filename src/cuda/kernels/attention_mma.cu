@@ -262,13 +262,14 @@ Grid grid_for(const Tensor& qkv, int64_t heads, int64_t tiles) {
 }  // namespace
 
 bool mma_attention(Launch& launch, const Attention& op) {
-  return wide::forward<WarpMma>(launch, op) || with_head_size(op, [&]<int Size>(Constant<Size>) {
+  return wide::forward<wide::SelfFed>(launch, op) ||
+         with_head_size(op, [&]<int Size>(Constant<Size>) {
            launch(forward_kernel<Size>, grid_for<Size>(op.qkv, op.shape.heads, 3), Problem::of(op));
          });
 }
 
 bool mma_attention_backward(Launch& launch, const AttentionBackward& op) {
-  if (wide::backward<WarpMma>(launch, op)) return true;
+  if (wide::backward<wide::SelfFed>(launch, op)) return true;
   return all_aligned(op.dy, op.dqkv) && with_head_size(op, [&]<int Size>(Constant<Size>) {
            Problem p = Problem::of(op);
            p.dy = op.dy.as<bf16>();

@@ -66,6 +66,14 @@ struct Shared {
   QueryStats stats[kMostSlots];
 };
 
+/// 64 tokens of one head, in qkv or in dy.
+struct Source {
+  bool is_dy;
+  int batch;
+  int place;  ///< Among the tensor's heads.
+  int first;
+};
+
 /// The tokens that a block owns.
 template <int Size>
 inline constexpr int kBlockRows = Size == kSumTiles * kTileCols ? 2 * kRows : kRows;
@@ -73,6 +81,14 @@ inline constexpr int kBlockRows = Size == kSumTiles * kTileCols ? 2 * kRows : kR
 template <class Mma, int Size, Result Which>
 class Sweep {
  public:
+  static constexpr bool kOwnsKeys = Which == Result::kDk || Which == Result::kDv;
+  static constexpr int kOwned = kBlockRows<Size>;
+  static constexpr int kTiles = Size / kTileCols;
+  static constexpr int kOwnMatrices = Which == Result::kDq || Which == Result::kDk ? 2 : 1;
+  /// Without room in shared memory, the own matrices are read through the caches at each step.
+  static constexpr int kOwnTiles = Mma::kReadsShared ? kOwnMatrices * kOwned / kRows * kTiles : 0;
+  static constexpr int kSlots = std::min((Mma::kSharedTiles - kOwnTiles) / kTiles, kMostSlots);
+
   /// Blocks are numbered so that the longest come first.
   __device__ Sweep(const Problem& p, int block)
       : p_(p), s_(shared_layout<Shared<Mma>>()), warp_(warp_index()) {
@@ -85,27 +101,61 @@ class Sweep {
     end_seen_ = min(kOwnsKeys ? seen_by(first_ + kOwned - 1).y : first_ + kOwned, sizes.seq);
     first_seen_ = seen_by(first_).x / kRows * kRows;
     other_head_ = kOwnsKeys ? head_ * sizes.group : head_ / sizes.group;
-#pragma unroll
-    for (int r = 0; r < 2; ++r) seen_[r] = seen_by(own_row(r));
   }
 
+  /// By a block that fetches for itself.
   __device__ void run() {
-    if constexpr (Mma::kReadsShared) {
-#pragma unroll
-      for (int i = 0; i < kOwnTiles / kTiles; ++i)
-        fetch_tiles<kTiles, kThreads>(s_.tiles[i * kTiles].address(),
-                                      own(i % kOwnMatrices).from(i / kOwnMatrices * kRows));
-    }
     Step fetched{first_seen_};
     const auto fetch = [&](int index, int slot) {
-      fetch_other(fetched, index % 2, slot);
-      if (index % 2 == 1) advance(fetched);
+      const int which = index % 2;
+      fetch_tiles<kTiles, kThreads>(other_tile(slot, 0), rows_of(other(fetched, which)));
+      if (const QueryStats* stats = stats_for(fetched, which)) fetch_struct(s_.stats[slot], stats);
+      if (which == 1) advance(fetched);
     };
     FetchRing<Mma, kSlots, decltype(fetch)> ring(
         2 * ((end_seen_ - first_seen_ + kRows - 1) / kRows) * members(), fetch);
+    consume(ring);
+  }
+
+  /// Calls body(where it goes, its source) for each of the own matrices that shared memory holds.
+  template <class Body>
+  __device__ void for_each_own(const Body& body) const {
+#pragma unroll
+    for (int i = 0; i < kOwnTiles / kTiles; ++i) {
+      Source source = own(i % kOwnMatrices);
+      source.first += i / kOwnMatrices * kRows;
+      body(s_.tiles[i * kTiles].address(), source);
+    }
+  }
+
+  /// Calls body(source, its QueryStats or null) for each of the others' matrices in turn.
+  template <class Body>
+  __device__ void for_each_other(const Body& body) const {
+    for (Step step{first_seen_}; step.first < end_seen_; advance(step)) {
+#pragma unroll
+      for (int which = 0; which < 2; ++which) body(other(step, which), stats_for(step, which));
+    }
+  }
+
+  [[nodiscard]] __device__ uint32_t other_tile(int slot, int tile) const {
+    return s_.tiles[kOwnTiles + slot * kTiles + tile].address();
+  }
+
+  /// By the two warpgroups, with a `ring` that acts like FetchRing.
+  template <class Ring>
+  __device__ void consume(Ring& ring) {
+    const int group_row = first_ + warp_row() / kRows * kRows;
+    const int2 by_group{seen_by(group_row).x - kRows, seen_by(group_row + kRows - 1).y};
+#pragma unroll
+    for (int r = 0; r < 2; ++r) seen_[r] = seen_by(own_row(r));
     if constexpr (Which == Result::kDq) load_own_stats();
     TileSum sums[kSumTiles]{};
     for (Step step{first_seen_}; step.first < end_seen_; advance(step)) {
+      // At the diagonal and at the window's edge, a tile concerns only one of the warpgroups.
+      if (__any_sync(kAllLanes, step.first <= by_group.x || step.first >= by_group.y) != 0) {
+        for (int which = 0; which < 2; ++which, ring()) ring.await();
+        continue;
+      }
       TileSum first{};
       TileSum second{};
       int slot = ring.await();
@@ -132,14 +182,6 @@ class Sweep {
   }
 
  private:
-  static constexpr bool kOwnsKeys = Which == Result::kDk || Which == Result::kDv;
-  static constexpr int kOwned = kBlockRows<Size>;
-  static constexpr int kTiles = Size / kTileCols;
-  static constexpr int kOwnMatrices = Which == Result::kDq || Which == Result::kDk ? 2 : 1;
-  /// Without room in shared memory, the own matrices are read through the caches at each step.
-  static constexpr int kOwnTiles = Mma::kReadsShared ? kOwnMatrices * kOwned / kRows * kTiles : 0;
-  static constexpr int kSlots = std::min((Mma::kSharedTiles - kOwnTiles) / kTiles, kMostSlots);
-
   /// A tile of other tokens, and which of their heads.
   struct Step {
     int first;
@@ -160,9 +202,6 @@ class Sweep {
   [[nodiscard]] __device__ int own_row(int r) const {
     return first_ + warp_row() + Slab::row_of(r);
   }
-  [[nodiscard]] __device__ uint32_t other_tile(int slot, int tile) const {
-    return s_.tiles[kOwnTiles + slot * kTiles + tile].address();
-  }
 
   /// The first and the end of the other tokens that an own one meets.
   [[nodiscard]] __device__ int2 seen_by(int t) const {
@@ -179,31 +218,43 @@ class Sweep {
     return head_in(tensor, p_.sizes.kv_place(0, 2), place, first);
   }
   /// Queries or keys, or else what goes with them: dy or the values.
-  [[nodiscard]] __device__ Rows rows_of(bool of_keys, bool is_partner, int head, int first) const {
-    if (of_keys) return in_qkv(p_.qkv, p_.sizes.kv_place(head, is_partner ? 1 : 0), first);
-    return is_partner ? head_in(p_.dy, p_.sizes.heads, head, first) : in_qkv(p_.qkv, head, first);
-  }
-  [[nodiscard]] __device__ Rows own(int which) const {
-    return rows_of(kOwnsKeys, which + 1 < kOwnMatrices, head_, first_);
+  [[nodiscard]] __device__ Source source_of(bool of_keys, bool is_partner, int head,
+                                            int first) const {
+    return {!of_keys && is_partner, batch_,
+            of_keys ? p_.sizes.kv_place(head, is_partner ? 1 : 0) : head, first};
   }
 
-  __device__ void fetch_other(const Step& step, int which, int slot) const {
-    const int head = other_head_ + step.member;
-    fetch_tiles<kTiles, kThreads>(other_tile(slot, 0),
-                                  rows_of(!kOwnsKeys, which + kOwnMatrices == 2, head, step.first));
-    if (kOwnsKeys && which == 1)
-      fetch_struct(s_.stats[slot], p_.stats_of(batch_, head, step.first));
+  [[nodiscard]] __device__ Rows rows_of(const Source& source) const {
+    return source.is_dy ? head_in(p_.dy, p_.sizes.heads, source.place, source.first)
+                        : in_qkv(p_.qkv, source.place, source.first);
+  }
+
+  [[nodiscard]] __device__ Source own(int which) const {
+    return source_of(kOwnsKeys, which + 1 < kOwnMatrices, head_, first_);
+  }
+
+  [[nodiscard]] __device__ Source other(const Step& step, int which) const {
+    return source_of(!kOwnsKeys, which + kOwnMatrices == 2, other_head_ + step.member, step.first);
+  }
+
+  [[nodiscard]] __device__ const QueryStats* stats_for(const Step& step, int which) const {
+    return kOwnsKeys && which == 1 ? p_.stats_of(batch_, other_head_ + step.member, step.first)
+                                   : nullptr;
   }
 
   __device__ void add_products(TileSum& d, int which, int slot) const {
+    // Hoisted out of the steps, the descriptors of all own tiles would crowd the registers.
+    uint32_t own_tiles = s_.tiles[(warp_row() / kRows * kOwnMatrices + which) * kTiles].address();
+    asm volatile("" : "+r"(own_tiles));
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
       if constexpr (Mma::kReadsShared) {
-        const int index = (warp_row() / kRows * kOwnMatrices + which) * kTiles + tile;
-        Mma::template add<Inner::kAlongRows>(d, s_.tiles[index].address(), other_tile(slot, tile));
+        Mma::template add<Inner::kAlongRows>(d, own_tiles + tile * SquareTile::kBytes,
+                                             other_tile(slot, tile));
       } else {
         Mma::template add<Inner::kAlongRows>(
-            d, read_rows(own(which).from(warp_row(), tile * kTileCols)), other_tile(slot, tile));
+            d, read_rows(rows_of(own(which)).from(warp_row(), tile * kTileCols)),
+            other_tile(slot, tile));
       }
     }
   }
@@ -313,14 +364,29 @@ class Sweep {
   float total_[2]{};              ///< The sum of the lane's weights; in the backward pass, delta.
 };
 
-template <class Mma, int Size>
-__global__ void __launch_bounds__(kThreads, 1) forward_kernel(const __grid_constant__ Problem p) {
+/// How a block gets its tiles on any card: its threads fetch them between their matmuls.
+struct SelfFed {
+  using Mma = WarpMma;
+  static constexpr int kBlockThreads = kThreads;
+  static constexpr int64_t kSharedBytes = sizeof(Shared<Mma>);
+
+  SelfFed(const Launch& /*launch*/, const Tensor& /*qkv*/, const Tensor& /*dy*/) {}
+
+  template <class AnySweep>
+  __device__ void run(AnySweep sweep) const {
+    sweep.run();
+  }
+};
+
+template <class Feed, int Size>
+__global__ void __launch_bounds__(Feed::kBlockThreads, 1)
+    forward_kernel(const __grid_constant__ Feed feed, const __grid_constant__ Problem p) {
   await_previous_kernel();
-  Sweep<Mma, Size, Result::kY>(p, static_cast<int>(blockIdx.x)).run();
+  feed.run(Sweep<typename Feed::Mma, Size, Result::kY>(p, static_cast<int>(blockIdx.x)));
 }
 
 /// A warp for each head of each token of the padded rows.
-template <class Mma, int Size>
+template <class Feed, int Size>
 __global__ void stats_kernel(const __grid_constant__ Problem p) {
   await_previous_kernel();
   const AttentionSizes& sizes = p.sizes;
@@ -353,28 +419,30 @@ __global__ void stats_kernel(const __grid_constant__ Problem p) {
 }
 
 /// One launch has all three sweeps, so that the shorter blocks of dQ fill the gaps at the end.
-template <class Mma, int Size>
-__global__ void __launch_bounds__(kThreads, 1)
-    backward_kernel(const __grid_constant__ Problem p, int key_blocks) {
+template <class Feed, int Size>
+__global__ void __launch_bounds__(Feed::kBlockThreads, 1)
+    backward_kernel(const __grid_constant__ Feed feed, const __grid_constant__ Problem p,
+                    int key_blocks) {
+  using Mma = typename Feed::Mma;
   await_previous_kernel();
   const auto block = static_cast<int>(blockIdx.x);
   if (block >= 2 * key_blocks) {
-    Sweep<Mma, Size, Result::kDq>(p, block - 2 * key_blocks).run();
+    feed.run(Sweep<Mma, Size, Result::kDq>(p, block - 2 * key_blocks));
   } else if (block % 2 == 0) {
-    Sweep<Mma, Size, Result::kDk>(p, block / 2).run();
+    feed.run(Sweep<Mma, Size, Result::kDk>(p, block / 2));
   } else {
-    Sweep<Mma, Size, Result::kDv>(p, block / 2).run();
+    feed.run(Sweep<Mma, Size, Result::kDv>(p, block / 2));
   }
 }
 
 /// Calls `body` with the head size as a constant and a head's blocks, if the kernels can take the
 /// op.
-template <class Mma, class TypedOp, class Body>
+template <class Feed, class TypedOp, class Body>
 bool with_head_size(const Launch& launch, const TypedOp& op, const Body& body) {
   const int64_t rows = op.qkv.shape()[0];
   const int64_t seq = op.qkv.shape()[1];
   if (op.qkv.dtype() != DType::kBF16 || !all_aligned(op.qkv, op.y) ||
-      int64_t{sizeof(Shared<Mma>)} > launch.gpu().shared_bytes() ||
+      Feed::kSharedBytes > launch.gpu().shared_bytes() ||
       rows * round_up(seq, 2 * kRows) * op.shape.heads > INT32_MAX)
     return false;
   if (op.shape.head_size == 256) body(Constant<256>{}, rows * ceil_div(seq, kBlockRows<256>));
@@ -382,30 +450,31 @@ bool with_head_size(const Launch& launch, const TypedOp& op, const Body& body) {
   return op.shape.head_size == 256 || op.shape.head_size == 512;
 }
 
-template <class Mma>
+template <class Feed>
 bool forward(Launch& launch, const Attention& op) {
-  return with_head_size<Mma>(launch, op, [&]<int Size>(Constant<Size>, int64_t blocks) {
-    launch(forward_kernel<Mma, Size>,
-           {blocks * op.shape.heads, kThreads, sizeof(Shared<Mma>), Start::kEarly}, Problem(op));
+  return with_head_size<Feed>(launch, op, [&]<int Size>(Constant<Size>, int64_t blocks) {
+    launch(forward_kernel<Feed, Size>,
+           {blocks * op.shape.heads, Feed::kBlockThreads, Feed::kSharedBytes, Start::kEarly},
+           {launch, op.qkv, op.y}, Problem(op));
   });
 }
 
-template <class Mma>
+template <class Feed>
 bool backward(Launch& launch, const AttentionBackward& op) {
   return all_aligned(op.dy, op.dqkv) &&
-         with_head_size<Mma>(launch, op, [&]<int Size>(Constant<Size>, int64_t blocks) {
+         with_head_size<Feed>(launch, op, [&]<int Size>(Constant<Size>, int64_t blocks) {
            Problem p(op);
            const int64_t tokens = int64_t{p.sizes.batch} * p.padded_seq;
            p.dy = op.dy.as<bf16>();
            p.dqkv = op.dqkv.as<bf16>();
            p.stats = launch.scratch<QueryStats>(tokens / kRows * op.shape.heads);
            p.query_ends = launch.scratch<int>(tokens);
-           launch(stats_kernel<Mma, Size>,
+           launch(stats_kernel<Feed, Size>,
                   {tokens * op.shape.heads * kWarp / kThreads, kThreads, 0, Start::kEarly}, p);
-           launch(backward_kernel<Mma, Size>,
-                  {blocks * (op.shape.heads + 2 * op.shape.kv_heads), kThreads, sizeof(Shared<Mma>),
-                   Start::kEarly},
-                  p, static_cast<int>(blocks * op.shape.kv_heads));
+           launch(backward_kernel<Feed, Size>,
+                  {blocks * (op.shape.heads + 2 * op.shape.kv_heads), Feed::kBlockThreads,
+                   Feed::kSharedBytes, Start::kEarly},
+                  {launch, op.qkv, op.dy}, p, static_cast<int>(blocks * op.shape.kv_heads));
            sum_columns(launch, {op.dqkv, op.dbias, op.accumulate});
          });
 }
