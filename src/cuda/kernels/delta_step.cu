@@ -81,9 +81,10 @@ __device__ float sum_of(const float* parts) {
 }
 
 /// A block for each value head of each row. That of a sequence's first row takes all of its rows.
-/// With few registers, it starts and reads its state beside a block of the matmul before it.
+
 template <class T, int W>
-__global__ void __maxnreg__(88) step_kernel(const __grid_constant__ Problem<T> p) {
+__global__ void __launch_bounds__(kDeltaThreads, 1)
+    step_kernel(const __grid_constant__ Problem<T> p) {
   __shared__ DeltaToken token;
   __shared__ __align__(16) float input_squares[kWarps];
   __shared__ __align__(16) float output_squares[kWarps];

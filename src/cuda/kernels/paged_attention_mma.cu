@@ -268,9 +268,8 @@ __device__ void prefetch_keys(const Problem& p, const Share& share, int tile) {
   for (int i = 0; i < Size / 32; ++i) bring_to_l2(key + i % 2 * p.shape.kv_width() + i / 2 * 64);
 }
 
-/// Up to heads of 256, a block leaves enough registers for one of the matmul before it.
 template <int Size, bool Decodes>
-__global__ void __maxnreg__(Size <= 128 ? 128 : (Size == 256 ? 176 : 255))
+__global__ void __launch_bounds__(kThreads, Size > 128 ? 1 : 2)
     attend_kernel(const __grid_constant__ Problem p) {
   constexpr int kOut = kSlice<Size>;
   constexpr int kAtOnce = 128 / kOut;  // The tiles that a warp's registers hold.
