@@ -9,7 +9,6 @@
 #include "core/check.h"
 #include "core/parse.h"
 #include "model/families/config_json.h"
-
 #include "model/presets.h"
 
 namespace kiln {

@@ -92,19 +92,7 @@ struct ExpEpilogue {
 #pragma unroll
       for (int chunk = 0; chunk < kGemmChunks; ++chunk) {
         float* values = sums[half] + chunk * 2 * Slab::kPairs;
-        if constexpr (Capped) {
-#pragma unroll
-          for (int i = 0; i < 2 * Slab::kPairs; ++i)
-            values[i] = capped_share<bf16>(values[i], 1 / h.cap);
-        }
-        hide_padding(values, tile.slab(half, chunk).col);
-#pragma unroll
-        for (int i = 0; i < 2 * Slab::kPairs; ++i) {
-          const float exp =
-              fast_exp2(fmaf(values[i], Capped ? h.cap * kLog2E : kLog2E, shift[i / 2 % 2]));
-          total[i / 2 % 2] += exp;
-          values[i] = Capped ? exp * fmaxf(fmaf(-values[i], values[i], 1), 0) : exp;
-        }
+        exponentiate(values, tile.slab(half, chunk).col, shift, total);
         write_slab<kWarpBuffers - 1>(Slab::of(values), exps, tile.slab(half, chunk),
                                      tile.buffer(next++));
       }
@@ -115,6 +103,25 @@ struct ExpEpilogue {
           h.partial_sums[int64_t{tile.col / kGemmCols} * h.rows + top + 8 * r] = sum;
         }
       }
+    }
+  }
+
+  /// Turns a slab of logits into E, and adds the exponentials to the `total` of the lane's two
+  /// rows.
+  __device__ void exponentiate(float* values, int first_col, const float (&shift)[2],
+                               float (&total)[2]) const {
+    if constexpr (Capped) {
+#pragma unroll
+      for (int i = 0; i < 2 * Slab::kPairs; ++i)
+        values[i] = capped_share<bf16>(values[i], 1 / h.cap);
+    }
+    hide_padding(values, first_col);
+#pragma unroll
+    for (int i = 0; i < 2 * Slab::kPairs; ++i) {
+      const float exp =
+          fast_exp2(fmaf(values[i], Capped ? h.cap * kLog2E : kLog2E, shift[i / 2 % 2]));
+      total[i / 2 % 2] += exp;
+      values[i] = Capped ? exp * fmaxf(fmaf(-values[i], values[i], 1), 0) : exp;
     }
   }
 

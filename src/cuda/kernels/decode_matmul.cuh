@@ -53,6 +53,7 @@ __device__ Bf16Pack normalised(const Bf16Pack& x, const float2* of_warp, const N
 /// The tensor cores' 16 × 8 × 16 product. Lane 4g + t holds four of the 16 terms: of a's row g in
 /// words 0 and 2, of its row g + 8 in words 1 and 3, and of b's column g. It gets columns 2t and
 /// 2t + 1 of those two rows. The terms may come in any order, so a pack's words serve as they lie.
+// NOLINTNEXTLINE(readability-non-const-parameter): the PTX writes to it.
 __device__ inline void multiply_add(float* sums, const uint32_t* a, uint32_t b0, uint32_t b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, "
       "{%8,%9}, {%0,%1,%2,%3};"

@@ -169,7 +169,7 @@ class ChunkGradients {
     // Left to itself, the compiler rounds only at the use, and holds twice as many registers till
     // then.
 #pragma unroll
-    for (int i = 0; i < Slab::kPairs; ++i) asm volatile("" : "+r"(rounded.pairs[i]));
+    for (uint32_t& pair : rounded.pairs) asm volatile("" : "+r"(pair));
     return rounded;
   }
 

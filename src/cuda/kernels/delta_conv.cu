@@ -180,7 +180,17 @@ struct Pending {
   Floats<W> at[kTaps]{};
 };
 
-/// The same, and a warp goes on for three tokens, whose gradients reach back into its run.
+/// Adds a token's share to the gradient of the taps, which is (channel, tap).
+template <class Own>
+__device__ void add_tap_grads(const Own& own, const Floats<Own::kW>& dsums,
+                              Floats<kTaps * Own::kW>& dtaps) {
+#pragma unroll
+  for (int i = 0; i < kTaps * Own::kW; ++i)
+    dtaps[i] += own.window[i % kTaps][i / kTaps] * dsums[i / kTaps];
+}
+
+/// The forward kernel's layout, but a warp goes on for three tokens, whose gradients reach back
+/// into its run.
 template <class T, bool Packed, bool Trains>
 __global__ void __launch_bounds__(kThreads)
     backward_kernel(const __grid_constant__ Problem<T> p, const T* dy, T* dx, PartialSums partial) {
@@ -211,11 +221,7 @@ __global__ void __launch_bounds__(kThreads)
       const Floats<kW> done = pending.add(own.taps, dsums, depths[j]);
       if (t >= own.first + kHalo && t < own.end + kHalo)
         own.head.store(done, dx + own.place(t - kHalo, p.shape.width()));
-      if (Trains && t < own.end) {
-#pragma unroll
-        for (int i = 0; i < kTaps * kW; ++i)
-          dtaps[i] += own.window[i % kTaps][i / kTaps] * dsums[i / kTaps];
-      }
+      if (Trains && t < own.end) add_tap_grads(own, dsums, dtaps);
     }
   }
   if constexpr (Trains) {

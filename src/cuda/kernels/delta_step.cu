@@ -80,6 +80,11 @@ __device__ float sum_of(const float* parts) {
   return sum;
 }
 
+__device__ void store_warp_sum(float term, float* of_warps) {
+  const float sum = warp_reduce<Add>(term);
+  if (lane_index() == 0) of_warps[threadIdx.x / kWarp] = sum;
+}
+
 /// A block for each value head of each row. That of a sequence's first row takes all of its rows.
 
 template <class T, int W>
@@ -131,8 +136,7 @@ __global__ void __launch_bounds__(kDeltaThreads, 1)
       token.beta = gates.beta;
     } else if (!forms_gates) {
       const float activated = *token.own_element() = SwigluPoint<T>(channel.slide(in.own), 1).y();
-      const float squares = warp_reduce<Add>(activated * activated);
-      if (lane_index() == 0) input_squares[threadIdx.x / kWarp] = squares;
+      store_warp_sum(activated * activated, input_squares);
     }
     __syncthreads();
     // The queries and the keys are not normalised in place, but their factors join the products.
@@ -142,8 +146,8 @@ __global__ void __launch_bounds__(kDeltaThreads, 1)
     const float error = token.v.at[DeltaState::row()] - token.decay * k_factor * state.dot(token.k);
     state.add(token.decay, token.beta * error * k_factor, token.k);
     const float mixed = q_factor * state.dot(token.q);
-    const float squares = warp_reduce<Add>(mixed * mixed) / 4;
-    if (lane_index() == 0) output_squares[threadIdx.x / kWarp] = squares;
+    store_warp_sum(mixed * mixed / 4, output_squares);  // Four lanes hold each value.
+
     __syncthreads();
     const float rstd =
         rsqrtf(sum_of<kWarps>(output_squares) / static_cast<float>(s.value_size) + p.epsilon);

@@ -118,13 +118,15 @@ __device__ void take_newest(const Problem& p, const Share& share, bf16* queries,
   } else {
     for (auto vector = static_cast<int>(threadIdx.x / kHalf); vector < vectors;
          vector += kThreads / kHalf) {
-      const bool is_value = vector > share.heads;
-      const float low = source(vector)[i];
-      const float high = source(vector)[kHalf + i];
+      const float2 pair{source(vector)[i], source(vector)[kHalf + i]};
+      const float2 turned = vector > share.heads ? pair
+                                                 : float2{pair.x * cosine - pair.y * sine,
+                                                          pair.y * cosine + pair.x * sine};
       const auto put = [&](bf16* to) {
-        to[i] = is_value ? low : low * cosine - high * sine;
-        to[kHalf + i] = is_value ? high : high * cosine + low * sine;
+        to[i] = turned.x;
+        to[kHalf + i] = turned.y;
       };
+
       put(queries + vector * Size);
       if (vector >= share.heads) put(cached + in_cache(vector));
     }

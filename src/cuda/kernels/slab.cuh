@@ -49,12 +49,14 @@ __device__ inline int warp_index() {
 
 /// Four 8 × 8 blocks of bf16 from shared memory to four registers of each lane. Each lane names one
 /// block's row.
+// NOLINTNEXTLINE(readability-non-const-parameter): the PTX writes to it.
 __device__ inline void load_blocks(uint32_t* r, uint32_t row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
                : "r"(row)
                : "memory");
 }
+// NOLINTNEXTLINE(readability-non-const-parameter): the PTX writes to it.
 __device__ inline void load_transposed_blocks(uint32_t* r, uint32_t row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])

@@ -316,7 +316,7 @@ class Sweep {
       shift_[r] = shift;
       total_[r] *= correction[r];
     }
-    if (__any_sync(kAllLanes, correction[0] * correction[1] != 1) != 0)
+    if (__any_sync(kAllLanes, static_cast<int>(correction[0] * correction[1] != 1)) != 0)
       scale_rows(sums, correction);
   }
 
