@@ -38,9 +38,8 @@ def random_model(config, seed=0, opener=AutoModelForCausalLM):
     model = opener.from_config(copy.deepcopy(config))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            if name.endswith(
-                "A_log"
-            ):  # With a quick decay, no fault in carrying the state would show.
+            # With a quick decay, no fault in carrying the state would show.
+            if name.endswith("A_log"):
                 parameter.fill_(math.log(0.05))
             parameter += 0.04 * torch.randn_like(parameter)
             if name.endswith("q_norm.weight") and config.model_type.startswith("gemma4"):

@@ -1,4 +1,5 @@
 #include "formats/gguf/model.h"
+#include <fmt/format.h>
 #include <algorithm>
 #include <cmath>
 #include "core/host_tensor.h"

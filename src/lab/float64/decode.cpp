@@ -10,26 +10,8 @@
 namespace kiln::lab::float64 {
 namespace {
 
-void compute(const DecodeMatmul& op, Values& v) {
+void compute_layer(const DecodeMatmul& op, Values& v) {
   const DecodeLayer& layer = op.layer;
-  if (op.branch_norm) {
-    Values add{{"x", v["branch"]},
-               {"skip", v["x"]},
-               {"weight", v["branch_weight"]},
-               {"multiplier", v["multiplier"]},
-               {"y", v["x"]},
-               {"rstd", Vector(op.x.rows())}};
-    apply_in_float64(
-        NormAdd{
-            .x = op.x, .multiplier = op.branch_norm.multiplier, .epsilon = op.branch_norm.epsilon},
-        add);
-    Values rest = v;
-    rest["x"] = v["sum"] = add["y"];
-    rest["branch"] = {};
-    compute(DecodeMatmul{op.x, {}, {}, op.y, layer, {}, op.factors, op.first_factor}, rest);
-    v["y"] = rest["y"];
-    return;
-  }
   Values norm{{"x", v["x"]},
               {"branch", v["branch"]},
               {"weight", v["norm_weight"]},
@@ -56,6 +38,28 @@ void compute(const DecodeMatmul& op, Values& v) {
   for (int64_t i = 0; op.factors && i < op.y.size(); ++i)
     v["y"][i] *=
         v["factors"][i / op.y.cols() * op.factors.cols() + op.first_factor + i % op.y.cols()];
+}
+
+void compute(const DecodeMatmul& op, Values& v) {
+  if (!op.branch_norm) {
+    compute_layer(op, v);
+    return;
+  }
+  Values add{{"x", v["branch"]},
+             {"skip", v["x"]},
+             {"weight", v["branch_weight"]},
+             {"multiplier", v["multiplier"]},
+             {"y", v["x"]},
+             {"rstd", Vector(op.x.rows())}};
+  apply_in_float64(
+      NormAdd{
+          .x = op.x, .multiplier = op.branch_norm.multiplier, .epsilon = op.branch_norm.epsilon},
+      add);
+  Values rest = v;
+  rest["x"] = v["sum"] = add["y"];
+  rest["branch"] = {};
+  compute_layer({op.x, {}, {}, op.y, op.layer, {}, op.factors, op.first_factor}, rest);
+  v["y"] = rest["y"];
 }
 
 void compute(const FillCache& op, Values& v) {
