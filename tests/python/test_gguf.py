@@ -119,7 +119,7 @@ def test_gemma4_gets_its_merges(kiln, tmp_path):
     fields["model"]["vocab"] = {f"<unused{i}>" if n in mixed else n: i for n, i in vocab.items()}
     fields["model"]["merges"] = [pair for pair in merges if "".join(pair) not in mixed]
     file.write_text(json.dumps(fields))
-    _, out = export(kiln, TINY.replace("llama", "gemma4"), tmp_path, "--tokenizer", file)
+    _, out = export(kiln, "arch=gemma4,layers=2,heads=2,channels=64", tmp_path, "--tokenizer", file)
     assert b"tokenizer.ggml.merges" in out.read_bytes()
     tokenizer, rng = Tokenizer.from_file(str(file)), random.Random(0)
     with llama_cpp.serving(out) as server:
@@ -183,6 +183,7 @@ def test_what_llama_cpp_would_get_wrong_is_refused(kiln, tmp_path):
         (TINY, write_family(tmp_path / "a", "gpt2", pre_tokenizer=digits), "pre-tokenizer"),
         (TINY, write_family(tmp_path / "b", "gpt2", normalizer={"type": "NFKC"}), "normalizer"),
         (tmp_path / "yarn" / "config.json", "bytes", "beta_fast"),
+        (TINY.replace("llama", "gemma4"), "bytes", "no layer with a window"),
     ]:
         assert phrase in export(kiln, model, tmp_path, "--tokenizer", tokenizer, status=2)[0].stderr
     assert not list(tmp_path.glob("*gguf*"))

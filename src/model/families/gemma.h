@@ -56,6 +56,8 @@ inline void write_shared_fields(const Config& c, Json& json) {
 
 inline std::string_view unsupported_in_either_gguf(const Config& c) {
   if (c.qkv_bias) return "biases";
+  if (c.layer(0).attention.shape.window == 0) return "no layer with a window";
+
   return c.window_rope_theta == 0 ? "scaled RoPE in its layers with a window" : "";
 }
 
