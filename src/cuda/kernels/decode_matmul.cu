@@ -420,7 +420,7 @@ bool staged(Launch& launch, const DecodeMatmul& op) {
     launch(kernel, {ceil_div(outputs, share), kThreads, bytes, Start::kEarly}, p);
     return true;
   };
-  // Five stages are no faster than four, and one leaves too few bytes in flight.
+  // Five full stages are no faster than four, and one leaves too few bytes in flight.
   const auto launch_deepest = [&](int64_t limit) {
     return launch_within(Constant<4>(), limit) || launch_within(Constant<3>(), limit) ||
            launch_within(Constant<2>(), limit);
@@ -428,7 +428,10 @@ bool staged(Launch& launch, const DecodeMatmul& op) {
   // With the static part, two blocks of 105 KiB fit on one of Hopper's multiprocessors. Rows that
   // are too long for that get a whole one.
   const int64_t whole = launch.shared_limit() - (8 << 10);
-  return launch_deepest(std::min<int64_t>(105 << 10, whole)) || launch_deepest(whole);
+  // Where rows end within a stage, a fifth makes up for the bytes that are missing in flight.
+  const bool has_gaps = p.tile_stages > 1 && p.packs % kStageRowPacks != 0;
+  return (has_gaps && launch_within(Constant<5>(), std::min<int64_t>(106 << 10, whole))) ||
+         launch_deepest(std::min<int64_t>(105 << 10, whole)) || launch_deepest(whole);
 }
 
 const Registration<Variant> kVariants([] {
