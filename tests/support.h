@@ -110,9 +110,9 @@ inline const Config kPhi3 = *parse_config(
 
 /// DeltaNet with two value heads for each key head, and then gated attention with heads of 256.
 inline const Config kQwen35 = *parse_config(
-    "arch=qwen3_5,layers=2,heads=2,kv_heads=1,channels=128,head_size=256,context=128,attention_"
-    "interval=2,"
-    "delta_key_heads=2,delta_value_heads=4,delta_key_size=128,delta_value_size=128",
+    "arch=qwen3_5,layers=2,heads=2,kv_heads=1,channels=128,head_size=256,context=128,"
+    "attention_interval=2,delta_key_heads=2,delta_value_heads=4,delta_key_size=128,"
+    "delta_value_size=128",
     331);
 /// Norms around the branches, GeGLU, and a RoPE for each kind of layer.
 inline const Config kGemma3 = *parse_config(
@@ -121,10 +121,9 @@ inline const Config kGemma3 = *parse_config(
 /// Heads of 256 and 512, three layers that borrow keys and values, an embedding for each layer, and
 /// capped logits.
 inline const Config kGemma4 = *parse_config(
-    "arch=gemma4,layers=5,heads=2,kv_heads=1,channels=128,head_size=256,global_head_size=512,mlp="
-    "128,context=128,"
-    "window=13,window_interval=2,shared_kv_layers=3,double_shared_mlp=true,layer_input_size=64,"
-    "logit_cap=4",
+    "arch=gemma4,layers=5,heads=2,kv_heads=1,channels=128,head_size=256,global_head_size=512,"
+    "mlp=128,context=128,window=13,window_interval=2,shared_kv_layers=3,double_shared_mlp=true,"
+    "layer_input_size=64,logit_cap=4",
     331);
 
 /// Whether the GPU is an H100 or an H200, and KILN_NO_HOPPER is not set.

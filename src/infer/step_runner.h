@@ -31,8 +31,7 @@ struct StepSizes {
 class StepRunner {
  public:
   /// Where the rows that only fill up a recorded step have their recurrent states. A sequence has
-  /// one
-  /// of the `sequences` slots after it.
+  /// one of the `sequences` slots after it.
   static constexpr int32_t kSpareSlot = 0;
 
   /// A token, and where the cache holds its sequence.

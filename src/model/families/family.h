@@ -68,10 +68,11 @@ struct GgufLayout {
   bool interleaved_rope = false;  ///< It pairs neighbours in a head, and not its two halves.
   bool has_window = false;
   bool has_rope_divisors = false;  ///< It reads a divisor for each frequency, as a tensor.
-  bool has_window_pattern =
-      false;  ///< It reads which layers have the window, and their RoPE's base.
-  bool has_gemma4_tokenizer =
-      false;  ///< Its readers expect SentencePiece's merges, and not scores.
+                                   /// It reads which layers have the window, and their RoPE's base.
+  bool has_window_pattern = false;
+  /// Its readers expect SentencePiece's merges, and not scores.
+  bool has_gemma4_tokenizer = false;
+
   std::span<const GgufNumber> numbers{};
   /// Sets the members that llama.cpp does not read, but derives from the sizes.
   void (*built_in)(Config&) = nullptr;

@@ -73,8 +73,9 @@ RopeConfig read_whole_set(const ConfigFields& model, const ConfigFields& paramet
             .factor = parameters.real("factor", 1),
             .fraction = parameters.real(kFraction, 1)};
   }
+  const RopeConfig rope = read_set(model, parameters, context, usual_theta);
   parameters.require(kFraction, {1});
-  return read_set(model, parameters, context, usual_theta);
+  return rope;
 }
 
 ConfigFields only_set(const ConfigFields& model) {
