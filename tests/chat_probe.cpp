@@ -4,11 +4,14 @@
 //
 // The file has a list of requests, and a list of answers is printed. A request has a "source" and
 // its "variables"; or a "tokenizer", "chats", and optionally a "template" file and a folder to
-// "save" to. A chat with "all" is scored whole. An answer, or a chat's, may be an "error".
+// "save" to. A chat with "all" is scored whole, and one with "read_back" gets its
+// "first_reply". An answer, or a chat's, may be an "error".
 
+#include <algorithm>
 #include <cstdio>
 
 #include "core/check.h"
+#include "serve/reply.h"
 #include "system/log.h"
 #include "tokenizer/chat_renderer.h"
 #include "tokenizer/chat_template.h"
@@ -41,7 +44,28 @@ Value answer_by(const Fill& fill) {
   return answer;
 }
 
-Value answer_to_chat(const Value& chat, const ChatRenderer& renderer, ChatTemplate& encoder) {
+/// The first scored turn, as the server would return it.
+Value first_reply(const Example& example, const Value& tools, const ChatTemplate& chat,
+                  const Tokenizer& tokenizer) {
+  const auto first = std::ranges::find(example.scored, 1);
+  const auto end = std::find(first, example.scored.end(), 0);
+  const std::span<const int32_t> ids = example.ids;
+  const std::span prompt = ids.first(first - example.scored.begin());
+  serve::ReplyFormat format = serve::ReplyFormat::after(prompt, chat, tokenizer);
+  format.calls = serve::CallFormat::of(chat, tokenizer);
+  format.tools = serve::offered_tools(tools);
+  const serve::ReplyPart reply = serve::ReplySplitter(format).push(
+      tokenizer.decode(ids.subspan(prompt.size(), end - first - 1)), true);
+  std::vector<Value> calls;
+  calls.reserve(reply.calls.size());
+  for (const serve::ToolCall& call : reply.calls)
+    calls.push_back(Value::list({Value(call.name), Value(call.arguments)}));
+  return Value::dict({Value("reasoning"), Value("content"), Value("calls")},
+                     {Value(reply.reasoning), Value(reply.content), Value::list(calls)});
+}
+
+Value answer_to_chat(const Value& chat, const ChatRenderer& renderer, ChatTemplate& encoder,
+                     const Tokenizer& tokenizer) {
   return answer_by([&](const auto& set) {
     const std::vector<Message> messages = read_messages(chat["messages"]);
     const Value tools = read_tools(chat["tools"]);
@@ -50,6 +74,9 @@ Value answer_to_chat(const Value& chat, const ChatRenderer& renderer, ChatTempla
     const TrainOn train_on = chat["all"].is_true() ? TrainOn::kAll : TrainOn::kAssistant;
     std::vector<Value> examples;
     for (const Example& example : encoder.examples(messages, tools, variables, train_on)) {
+      if (examples.empty() && chat["read_back"].is_true())
+        set("first_reply", first_reply(example, tools, encoder, tokenizer));
+
       examples.push_back(Value::dict({Value("ids"), Value("scored")},
                                      {list_of(example.ids), list_of(example.scored)}));
     }
@@ -72,7 +99,7 @@ Value answer_to(const Value& request) {
     const ChatRenderer renderer(tokenizer, {}, "2025-03-09");
     ChatTemplate encoder(tokenizer, {}, "2025-03-09");
     std::vector<Value> chats = request["chats"].items();
-    for (Value& chat : chats) chat = answer_to_chat(chat, renderer, encoder);
+    for (Value& chat : chats) chat = answer_to_chat(chat, renderer, encoder, tokenizer);
     set("chats", Value::list(chats));
     set("end_of_turn", Value::integer(encoder.end_of_turn()));
     set("stop_tokens", list_of(tokenizer.stop_tokens()));

@@ -41,8 +41,11 @@ int run_serve(const ServeFlags& flags, bool has_key_flag) {
       .special_tokens = !flags.no_special_tokens,
       .chat_template_kwargs = flags.chat_template_kwargs};
   if (!flags.chat_template.empty() || !flags.chat_template_kwargs.empty() ||
-      !tokenizer.chat_templates().empty())
+      !tokenizer.chat_templates().empty()) {
     served.chat = flags.open_chat_template(tokenizer);
+    served.call_format = serve::CallFormat::of(*served.chat, tokenizer);
+  }
+
   BatchGenerator generator(flags.compute.open_for_generation(), model, tokenizer.vocab(),
                            flags.limits);
   served.context = generator.context();

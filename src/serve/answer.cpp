@@ -34,6 +34,26 @@ Json chat_logprobs_json(const Tokenizer& tokenizer, const CompletionPart& part) 
   return {{"content", content}};
 }
 
+/// Nine letters and digits, since Mistral's templates take no other id back.
+std::string new_call_id() {
+  std::random_device entropy;
+  return fmt::format("{:08x}{:x}", entropy(), entropy() % 16);
+}
+
+void add_reply(const ReplyPart& reply, bool is_streamed, Json& message) {
+  const bool has_only_calls = !is_streamed && !reply.calls.empty() && reply.content.empty();
+  message["content"] = has_only_calls ? Json() : Json(reply.content);
+  if (!reply.reasoning.empty()) message["reasoning_content"] = reply.reasoning;
+  for (const ToolCall& call : reply.calls) {
+    Json& calls = message["tool_calls"];
+    Json entry{{"id", new_call_id()},
+               {"type", "function"},
+               {"function", {{"name", call.name}, {"arguments", call.arguments}}}};
+    if (is_streamed) entry["index"] = calls.size();
+    calls.push_back(std::move(entry));
+  }
+}
+
 /// Without the start token, which the client did not send as text.
 std::string text_of(std::span<const int32_t> prompt, const Tokenizer& tokenizer) {
   TextDecoder decoder(tokenizer);
@@ -48,7 +68,7 @@ Answer::Answer(const ApiRequest& request, const ServedModel& model)
     : request_(request),
       model_(model),
       created_(std::time(nullptr)),
-      choices_(request.choices()),
+      choices_(request.choices(), Choice{ReplySplitter(request.reply)}),
       unfinished_(choices_.size()) {
   std::random_device entropy;
   id_ = fmt::format("{}-{:08x}{:08x}", request.route == Route::kChat ? "chatcmpl" : "cmpl",
@@ -83,11 +103,17 @@ Json Answer::plain_logprobs(std::size_t index, const CompletionPart& part) {
 Json Answer::choice_json(std::size_t index, const CompletionPart& part) {
   const CompletionRequest& asked = request_.settings;
   const bool is_first = !choices_[index].has_begun;
-  Json json{{"index", index}};
+  const bool is_last = part.finish != Finish::kNo;
+  Json json{{"index", index},
+            {"finish_reason", is_last ? Json(finish_reason(part.finish)) : Json()}};
+
   if (request_.route == Route::kChat) {
+    const ReplyPart reply = choices_[index].reply.push(part.text, is_last);
+    if (!reply.calls.empty() && part.finish == Finish::kStop) json["finish_reason"] = "tool_calls";
     Json& message = json[request_.stream ? "delta" : "message"];
     if (is_first) message["role"] = "assistant";
-    message["content"] = part.text;
+    add_reply(reply, request_.stream, message);
+
     json["logprobs"] = asked.logprobs ? chat_logprobs_json(model_.tokenizer, part) : Json();
   } else {
     json["text"] =
@@ -95,7 +121,7 @@ Json Answer::choice_json(std::size_t index, const CompletionPart& part) {
         part.text;
     json["logprobs"] = asked.logprobs ? plain_logprobs(index, part) : Json();
   }
-  json["finish_reason"] = part.finish == Finish::kNo ? Json() : Json(finish_reason(part.finish));
+
   choices_[index].has_begun = true;
   return json;
 }

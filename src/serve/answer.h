@@ -19,6 +19,8 @@ class Answer {
 
  private:
   struct Choice {
+    ReplySplitter reply;
+
     CompletionPart whole{};  ///< All so far, unless it is streamed.
     bool has_begun = false;
     int64_t characters = 0;  ///< Of the tokens whose log-probabilities have been given.

@@ -40,17 +40,24 @@ std::vector<std::vector<int32_t>> plain_prompts(const ParsedJson& json, const Se
   return prompts;
 }
 
-/// The request's `tools` stay out of the prompt. kiln cannot return a call, and a model that knew
-/// of them would write one as text. `tool_choice` can only be auto or none, which allow that.
-std::vector<int32_t> chat_prompt(const jinja::Value& request, const ServedModel& model) {
+/// Sets the prompt, and how its answers are read. A model whose calls kiln cannot read is not shown
+/// the `tools`, since it would write a call as text. `tool_choice` is auto or none, and either
+/// allows that.
+void read_chat_request(const jinja::Value& body, const ServedModel& model, ApiRequest& request) {
   if (!model.chat)
     reject(
         "the model has no chat template; use /v1/completions, or start the server with "
         "--chat-template");
-  if (!request["messages"].is_list()) reject("messages must be a list");
-  return ChatTemplate(*model.chat)
-      .prompt(read_chat(request["messages"], request["system"]), {},
-              template_variables(model.chat_template_kwargs, request));
+  if (!body["messages"].is_list()) reject("messages must be a list");
+  const bool may_call = model.call_format != nullptr && body["tool_choice"].bytes() != "none";
+  const jinja::Value tools = may_call ? read_tools(body["tools"]) : jinja::Value();
+  OfferedTools offered = offered_tools(tools);
+  request.prompts.push_back(ChatTemplate(*model.chat)
+                                .prompt(read_chat(body["messages"], body["system"]), tools,
+                                        template_variables(model.chat_template_kwargs, body)));
+  request.reply = ReplyFormat::after(request.prompts[0], *model.chat, model.tokenizer);
+  request.reply.calls = offered.empty() ? nullptr : model.call_format;
+  request.reply.tools = std::move(offered);
 }
 
 std::optional<int64_t> chat_logprobs(const ParsedJson& json) {
@@ -121,7 +128,9 @@ ApiRequest parse_request(std::string_view body, Route route, const ServedModel& 
   settings.scores_prompt = request.echo && settings.logprobs;
 
   if (is_chat) {
-    request.prompts.push_back(chat_prompt(jinja::parse_json(body), model));
+    read_chat_request(jinja::parse_json(body), model, request);
+    request.reply.takes_one_call = given_field(json, "parallel_tool_calls") != nullptr &&
+                                   !flag_field(json, "parallel_tool_calls");
   } else {
     request.prompts = plain_prompts(json, model);
   }

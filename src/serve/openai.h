@@ -4,7 +4,7 @@
 
 #include "infer/request_json.h"
 #include "serve/http_error.h"
-#include "tokenizer/chat_template.h"
+#include "serve/reply.h"
 
 namespace kiln::serve {
 
@@ -20,7 +20,8 @@ struct ServedModel {
   SamplingDefaults sampling{kOpenAiTemperature};
   bool special_tokens = true;  ///< A plain prompt that spells a special token gets that token.
   std::optional<ChatTemplate> chat{};
-  std::string chat_template_kwargs{};  ///< As JSON. A request's own come on top of these.
+  const CallFormat* call_format = nullptr;  ///< That of `chat`.
+  std::string chat_template_kwargs{};       ///< As JSON. A request's own come on top of these.
   int64_t context = 0;
 };
 
@@ -29,6 +30,7 @@ struct ApiRequest {
   CompletionRequest settings{};  ///< What all choices share, which is all but the prompt.
   std::vector<std::vector<int32_t>> prompts{};
   int64_t samples = 1;  ///< The choices for each prompt.
+  ReplyFormat reply{};
   bool stream = false;
   bool include_usage = false;
   bool echo = false;

@@ -50,6 +50,8 @@ std::vector<Example> ChatTemplate::examples(const std::vector<Message>& messages
 
 bool ChatTemplate::writes_tools() const { return shared_->renderer.writes_tools(); }
 
+const ReasoningMarks* ChatTemplate::reasoning_marks() const { return shared_->format.reasoning; }
+
 int32_t ChatTemplate::end_of_turn() const {
   return shared_->format.end_of_turn.value_or(shared_->end_of_text);
 }

@@ -5,6 +5,8 @@
 
 namespace kiln {
 
+struct ReasoningMarks;
+
 /// The local date, as YYYY-MM-DD.
 [[nodiscard]] std::string todays_date();
 
@@ -32,6 +34,8 @@ class ChatTemplate {
 
   /// Whether the template has a place for tools. If not, a chat that has some is rejected.
   [[nodiscard]] bool writes_tools() const;
+  /// The marks that the template puts around reasoning, or null.
+  [[nodiscard]] const ReasoningMarks* reasoning_marks() const;
   /// The token that ends an assistant's turn. If the template writes none, it is end-of-text.
   [[nodiscard]] int32_t end_of_turn() const;
   /// The tokenizer's stop tokens and the end of turn, in ascending order.

@@ -186,6 +186,12 @@ void write_text_samples(const Path& folder) {
       {"rank_messages.bin", sample_rank_messages()},
       {"request.json",
        R"({"prompt": ["a", [1, 2]], "n": 2, "stop": ["b"], "top_p": 0.5, "echo": true, "stream_options": {}})"},
+      {"reply",
+       R"(<think>a</think> <tool_call>{"name": "f", "arguments": {"a": [1, 'b']}}</tool_call>)"
+       R"(<|tool_call>call:f{a:<|"|>b<|"|>}<tool_call|>[TOOL_CALLS]f[ARGS]{"a": None})"
+       R"(<function_calls>f(a=1)</function_calls>)"},
+      {"xml_call",
+       "<tool_call><function=f><parameter=a>\n[1]\n</parameter></function></tool_call>"},
       {"spec", "layers=2,heads=2,channels=64,context=64"},
       {"flags", "-e gpt3:c768 -bs 2 -t 8 -d 32 -l 1e-3 -k wsd"},
       {"kernels", "gelu=cpu:64 head=unfused"}};
@@ -193,6 +199,21 @@ void write_text_samples(const Path& folder) {
     make_folder((folder / name).parent_path());
     write_file(folder / name, bytes);
   }
+}
+
+/// Reads it as an answer in each format of calls. It is taken if it has a call.
+void read_reply(const Path& file) {
+  static constexpr ReasoningMarks kMarks{"<think>", "</think>", "", ""};
+  std::size_t count = 0;
+  for (const serve::CallFormat& calls : serve::all_call_formats()) {
+    const serve::ReplyFormat format{&kMarks, false, &calls, {{"f", {}}}};
+    for (const serve::ToolCall& call :
+         serve::ReplySplitter(format).push(text_of(file), true).calls) {
+      if (!ParsedJson::parse(call.arguments).is_object()) fail("the arguments are no object");
+      ++count;
+    }
+  }
+  if (count == 0) reject("{} has no call", file.string());
 }
 
 }  // namespace
@@ -269,6 +290,8 @@ const std::vector<Parser>& all_parsers() {
          static const serve::ServedModel model{"tiny", Tokenizer::bytes()};
          std::ignore = serve::parse_request(text_of(file), serve::Route::kCompletions, model);
        }},
+      {"reply", "reply", read_reply},
+      {"xml_call", "xml_call", read_reply},
       {"model_spec", "spec",
        [](const Path& file) { std::ignore = parse_config(text_of(file), 257); }},
       {"llmc_flags", "flags",

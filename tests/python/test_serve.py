@@ -56,7 +56,7 @@ def test_a_stop_text_is_never_sent(client):
     assert last.choices[0].finish_reason == "length"
 
 
-def test_a_chat_that_offers_tools_is_answered_in_text(client):
+def test_a_template_without_calls_answers_in_text(client):
     """Open WebUI attaches its own functions to every chat."""
     for choice in ({}, {"tool_choice": "auto"}, {"tool_choice": "none"}):
         asked = {"model": "m", **chat("Fire?"), "temperature": 0, "tools": TOOLS, **choice}
