@@ -15,7 +15,8 @@ bool splits_into_known_words(const Pretokenizer::Step& step) {
   static const std::vector<Pretokenizer::Step> known{
       Split{Regex::from_oniguruma(kGpt2Pattern, "GPT-2")},
       Split{Regex::from_oniguruma(kLlama3Pattern, "Llama 3")},
-      Split{Regex::from_oniguruma(kQwenPattern, "Qwen")}};
+      Split{Regex::from_oniguruma(kQwenPattern, "Qwen")},
+      Split{Regex::from_oniguruma(kQwen35Pattern, "Qwen3.5")}};
   return std::find(known.begin(), known.end(), step) != known.end();
 }
 
