@@ -70,7 +70,11 @@ TEST_P(Training, ReplayEqualsEagerOverFiftyStepsWithDropoutAndAccumulation) {
                                         {kOlmo3, 0.0F},
                                         {kOlmo3, 0.1F},
                                         {kQwen35, 0.0F},
-                                        {kGemma4, 0.1F}}) {
+                                        {kGemma4, 0.1F},
+                                        {kQwen3Moe, 0.0F},
+                                        {kQwen35Moe, 0.1F},
+                                        {kGptOss, 0.0F},
+                                        {kGemma4Moe, 0.1F}}) {
     StepSettings settings{.batch = 2, .seq = 64, .micro_batches = 3, .dropout = dropout};
     const Outcome replayed = train(compute(), settings, 50, config);
     settings.graph = false;
@@ -86,7 +90,11 @@ TEST_P(Training, RecomputingAndTheSideStreamChangeNoBit) {
                                         {kOlmo3, 0.0F},
                                         {kOlmo3, 0.1F},
                                         {kQwen35, 0.0F},
-                                        {kGemma4, 0.1F}}) {
+                                        {kGemma4, 0.1F},
+                                        {kQwen3Moe, 0.0F},
+                                        {kQwen35Moe, 0.1F},
+                                        {kGptOss, 0.0F},
+                                        {kGemma4Moe, 0.1F}}) {
     StepSettings settings{.batch = 2, .seq = 64, .micro_batches = 3, .dropout = dropout};
     const Outcome plain = train(compute(), settings, 2, config);
     Compute one_stream = compute();
@@ -258,7 +266,11 @@ TEST_P(Fp8AndMuon, ReplayingAndRecomputingChangeNoBit) {
                                         {kOlmo3, 0.0F},
                                         {kOlmo3, 0.1F},
                                         {kQwen35, 0.0F},
-                                        {kGemma4, 0.1F}}) {
+                                        {kGemma4, 0.1F},
+                                        {kQwen3Moe, 0.0F},
+                                        {kQwen35Moe, 0.1F},
+                                        {kGptOss, 0.0F},
+                                        {kGemma4Moe, 0.1F}}) {
     StepSettings settings{
         .batch = 2, .seq = 64, .micro_batches = 2, .dropout = dropout, .muon = MuonSettings{}};
     const Outcome replayed = train(in_fp8(), settings, 3, config);

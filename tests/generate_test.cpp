@@ -30,8 +30,9 @@ class Generating : public TargetTest {
 };
 
 TEST_P(Generating, DecodingGivesTheLogitsOfTheWholePassAtOddShapesToo) {
-  for (const Config& config :
-       {kSmall, kOdd, kQwen3, kOddQwen2, kGranite, kOlmo3, kPhi3, kGemma3, kGemma4}) {
+  for (const Config& config : {kSmall, kOdd, kQwen3, kOddQwen2, kGranite, kOlmo3, kPhi3, kGemma3,
+                               kGemma4, with_fixed_routes(kQwen3Moe), with_fixed_routes(kQwen35Moe),
+                               with_fixed_routes(kGptOss), with_fixed_routes(kGemma4Moe)}) {
     const Compute on = compute();
     Executor executor(*on.backend, *on.backend);
     const Weights weights = load_weights(executor, noisy_weights(config), on.dtype);
@@ -142,7 +143,9 @@ TEST_P(Generating, EachGreedyTokenOfABatchIsTheLikeliestByTheWholePass) {
                                           {kQwen3, 14},
                                           {kQwen35, 1},
                                           {kQwen35, 5},
-                                          {kGemma4, 5}}) {
+                                          {kGemma4, 5},
+                                          {with_fixed_routes(kQwen3Moe), 1},
+                                          {with_fixed_routes(kGptOss), 14}}) {
     std::vector<CompletionRequest> requests = mixed_requests(config);
     for (CompletionRequest& request : requests) request.sampler = {.sampling = {0}};
     const std::vector<CompletionRequest> again = requests;
@@ -214,8 +217,8 @@ Tensor logits_in_steps(const WeightSource& source, const LoadOptions& options,
 TEST(GeneratingOnTheCpu, NeitherTheBatchNorStorageInBf16ChangesABit) {
   std::vector<int32_t> tokens(14);
   std::iota(tokens.begin(), tokens.end(), 100);
-  for (const Config& config :
-       {kOdd, kOddQwen2, kQwen3, kGranite, kOlmo3, kPhi3, kQwen35, kGemma4}) {
+  for (const Config& config : {kOdd, kOddQwen2, kQwen3, kGranite, kOlmo3, kPhi3, kQwen35, kGemma4,
+                               kQwen35Moe, kGptOss, kGemma4Moe}) {
     const HostWeights weights = noisy_weights(config);
     for (const Parameter& parameter : weights.parameters()) {
       const Tensor& values = weights[parameter];

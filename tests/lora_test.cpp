@@ -106,6 +106,17 @@ TEST_P(Lora, GivesTheMergedModelsLossAndItsGradientsByTheChainRule) {
   }
 }
 
+TEST_P(Lora, RecomputingChangesNoBitOfTheExpertsAdapters) {
+  Compute on = compute();
+  for (const bool fp8 : {false, on.backend->info().has_fp8 && on.dtype == DType::kBF16}) {
+    on.fp8 = fp8;
+    const HostWeights weights = noisy_weights(with_lora(kQwen35Moe));
+    const Outcome kept = step_of(weights, {}, on);
+    for (const auto& [name, grad] : step_of(weights, {.recompute = Recompute::kBlock}, on).grads)
+      EXPECT_TRUE(same_bytes(grad, kept.grads.at(name)) && is_all_finite(grad)) << name;
+  }
+}
+
 TEST_P(Lora, RecomputingChangesNoBitEvenWithDropout) {
   const HostWeights weights = noisy_weights(with_lora(kQwen3, {.dropout = 0.25F}));
   const Outcome kept = step_of(weights);
@@ -130,7 +141,7 @@ void round_to_nf4(const Tensor& matrix) {
 }
 
 TEST_P(Lora, InNf4IsTheModelWithEachWeightAtItsNearestLevel) {
-  for (const Config& config : {kQwen3, kQwen35, kGemma4}) {
+  for (const Config& config : {kQwen3, kQwen35, kGemma4, kGptOss}) {
     const HostWeights rounded = noisy_weights(with_lora(config));
     for (const Parameter& parameter : rounded.parameters())
       convert_on_host(with_dtype(rounded[parameter], DType::kBF16), rounded[parameter]);

@@ -3,6 +3,7 @@
 
 #include "loss_curves.h"
 #include <fmt/format.h>
+#include <map>
 #include <sstream>
 #include "support.h"
 #include "train/loop/engine.h"
@@ -30,10 +31,19 @@ std::vector<double> curve_of(const Compute& on, const Family& family, double rat
   // With a smaller embedding, a family whose norms follow its branches would hardly learn.
   const std::string shape = fmt::format(
       "arch={},layers=4,heads=2,channels=128,context=64,initial_deviation=0.1", family.name);
-  // These are sizes that DeltaNet's tuned kernels take.
-  const std::string more = family.name == "qwen3_5"
-                               ? ",delta_value_heads=8,delta_key_size=128,delta_value_size=128"
-                               : "";
+  // These use what sets a family apart. DeltaNet has sizes that its tuned kernels take. A token
+  // picks all experts, so that no rounding can change a route.
+  const std::string delta = ",delta_value_heads=8,delta_key_size=128,delta_value_size=128";
+  const std::string experts = ",experts=4,active_experts=4";
+  const std::string more = std::map<std::string_view, std::string>{
+      {"mistral", ",window=9"},
+      {"granite", ",embedding_scale=2,branch_scale=0.5,logit_divisor=1.5"},
+      {"gemma4", ",window=9,window_interval=2,shared_kv_layers=2,layer_input_size=64"},
+      {"qwen3_5", delta},
+      {"qwen3_5_moe", delta + experts},
+      {"qwen3_moe", experts},
+      {"granitemoe", experts},
+      {"gpt_oss", experts}}[family.name];
   const Config config = parse_config(shape + more, 331).value_or(Config());
   Engine engine(on, fresh_weights(config, 0), {.batch = 4, .seq = 64});
   std::vector<double> losses;

@@ -16,8 +16,8 @@ namespace {
 using testing::HasSubstr;
 
 TEST(Config, ReadsBackWhatItPrints) {
-  for (const Config& config :
-       {kSmall, kOdd, kQwen3, kOddQwen2, kGranite, kOlmo3, kPhi3, kQwen35, kGemma3, kGemma4})
+  for (const Config& config : {kSmall, kOdd, kQwen3, kOddQwen2, kGranite, kOlmo3, kPhi3, kQwen35,
+                               kGemma3, kGemma4, kQwen3Moe, kQwen35Moe, kGptOss, kGemma4Moe})
     EXPECT_EQ(parse_config(to_string(config), 0), config);
   EXPECT_EQ(to_string(kOdd), "layers=2,heads=4,channels=60,context=41,vocab=331");
   const Config llama_1b =
@@ -50,6 +50,10 @@ TEST(Config, RefusesWhatItsFamilyCannotHave) {
            {"arch=qwen3_5,delta_key_size=256", "0 to 128"},
            {"arch=gemma3,layer_input_size=8", "gemma3 cannot have"},
            {"arch=gemma4,shared_kv_layers=1", "shared_kv_layers"},
+           {"arch=llama,experts=4,active_experts=2", "llama cannot have experts"},
+           {"arch=gpt_oss,active_experts=9", "cannot pick 9"},
+           {"arch=gpt_oss,experts=513", "0 to 512"},
+           {"arch=granitemoe,renormalise_gates=false", "renormalise_gates"},
            {"norm_epsilon=nan", "norm_epsilon"},
            {"tied=2", "false, true"}}) {
     expect_rejected(
@@ -116,7 +120,7 @@ class Model : public TargetTest {
 };
 
 TEST_P(Model, FreezingSomeParametersLeavesTheOthersGradientsAsTheyWere) {
-  for (const Config& config : {kSmall, kQwen3, kQwen35, kGemma4}) {
+  for (const Config& config : {kSmall, kQwen3, kQwen35, kGemma4, kGptOss, kGemma4Moe}) {
     const Batch batch = random_batch(config, 2, 64);
     const HostWeights weights = noisy_weights(config);
     const lab::WholePass all = lab::run_whole_pass(compute(), weights, batch);
@@ -192,7 +196,8 @@ Batch sequences(const Config& config, const std::vector<int32_t>& lengths, int64
 
 TEST_P(Model, PackedRowsAndAnySplitIntoMicroBatchesGiveTheSameLossAndGradients) {
   const std::vector<int32_t> lengths{70, 2, 37, 19};
-  for (Config config : {kSmall, kQwen3, kOddQwen2, kOlmo3, kQwen35, kGemma4}) {
+  for (Config config :
+       {kSmall, kQwen3, kOddQwen2, kOlmo3, kQwen35, kGemma4, with_fixed_routes(kGptOss)}) {
     config.context = 128;
     const Batch apart = sequences(config, lengths, 128, false);
     const auto [wanted_loss, wanted] = last_of_steps(config, {.batch = 4, .seq = 128}, {apart});

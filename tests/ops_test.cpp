@@ -13,9 +13,11 @@
 #include "ops/attention.h"
 #include "ops/cross_entropy.h"
 #include "ops/decode.h"
+#include "ops/decode_experts.h"
 #include "ops/delta_net.h"
 #include "ops/dequantize.h"
 #include "ops/embedding.h"
+#include "ops/expert_matmul.h"
 #include "ops/gelu.h"
 #include "ops/norm.h"
 #include "ops/paged_attention.h"
@@ -297,6 +299,33 @@ TEST_P(EveryOp, DeltaNetWithOddRowsAndHeadsOf128) {
         delta);
   check({.batch = 1, .seq = 64, .channels = 256, .heads = 2, .accumulate = true}, delta);
   check({1, 1, 256, 2, 1}, delta);
+}
+
+TEST_P(EveryOp, ExpertsWithOddWidthsAndManyTiles) {
+  const Extras routing{{Route::kName, RouteBackward::kName, TallyRoutes::kName, GroupPicks::kName,
+                        CombineRows::kName, DecodeExperts::kName}};
+  check({.batch = 3,
+         .seq = 50,
+         .channels = 8,
+         .heads = 1,
+         .experts = kMostExperts,
+         .picks = kMostPicks},
+        routing);
+  check({.batch = 2, .seq = 3, .channels = 16, .heads = 1, .experts = 1, .picks = 1}, routing);
+  check({.batch = 1, .seq = 1, .channels = 2056, .heads = 1, .mlp = 520, .experts = 3, .picks = 2},
+        {{DecodeExperts::kName}});
+  const Extras matmuls{{ExpertMatmul::kName, Fp8ExpertMatmul::kName, ExpertWeightGrad::kName}};
+  check({.batch = 1, .seq = 500, .channels = 208, .heads = 1, .mlp = 168}, matmuls);
+  if (compute().dtype != DType::kBF16) return;
+  // Each block gets several tiles, of all heights.
+  check({.batch = 4,
+         .seq = 1500,
+         .channels = 256,
+         .heads = 1,
+         .mlp = 128,
+         .experts = 140,
+         .picks = 4},
+        matmuls);
 }
 
 TEST_P(EveryOp, LargeVocabulary) {

@@ -13,7 +13,7 @@ using serve::ReplyFormat;
 using serve::ReplyPart;
 using serve::ToolCall;
 
-enum Format : uint8_t { kHermes, kXml, kGemma, kOlmo, kMistral, kLlama };
+enum Format : uint8_t { kHermes, kXml, kGemma, kOlmo, kMistral, kLlama, kChannels };
 
 constexpr ReasoningMarks kThink{"<think>", "</think>", "\n", "\n\n"};
 
@@ -23,7 +23,9 @@ ReplyFormat with_calls(Format format) {
       .calls = &serve::all_call_formats()[format],
       .tools = serve::offered_tools(jinja::parse_json(R"([{"function": {"name": "f", "parameters":
               {"properties": {"s": {"type": "string"}, "n": {"type": "integer"},
-               "o": {"anyOf": [{"type": "string"}, {"type": "null"}]}}}}}])"))};
+               "o": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+               "r": {"$ref": "#/$defs/R"}, "c": {"$ref": "#/$defs/C"}},
+              "$defs": {"R": {"enum": ["1", "2"]}, "C": {"allOf": [{"$ref": "#/$defs/C"}]}}}}}])"))};
 }
 
 ReplyPart in_pieces(const ReplyFormat& format, std::string_view text, std::size_t size) {
@@ -73,6 +75,23 @@ TEST(Reply, TextAroundCallsIsKept) {
   expect_reply(format, call + call, {"", "", {f}});
 }
 
+TEST(Reply, ChannelsAreTakenApart) {
+  ReplyFormat format = with_calls(kChannels);
+  format.has_channels = true;
+  const std::string thought = "<|channel|>analysis<|message|>a <| b<|end|><|start|>assistant";
+  expect_reply(format, thought + "<|channel|>final<|message|>So.", {"a <| b", "So."});
+  expect_reply(format, thought + "<|channel|>fin", {"a <| b"});
+  const ToolCall f{"f", R"({"n":1})"};
+  expect_reply(format, R"( to=functions.f<|channel|>commentary json<|message|>{"n": 1})",
+               {"", "", {f}});
+  expect_reply(format,
+               thought + "<|channel|>commentary<|message|>Looking.<|end|><|start|>assistant" +
+                   R"(<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"n": 1})",
+               {"a <| b", "Looking.", {f}});
+  expect_reply(format, thought + R"( to=functions.f<|message|>{"n": )", {"a <| b", R"({"n": )"});
+  expect_reply(format, " to be, with no header", {"", " to be, with no header"});
+}
+
 TEST(Reply, ACallThatCannotBeReadStaysText) {
   for (const auto& [format, text] : std::vector<std::pair<Format, std::string>>{
            {kHermes, "A <tool_ca"},
@@ -108,6 +127,10 @@ TEST(Reply, ArgumentsKeepTheirTypesDigitsAndOrder) {
       R"({"s":"007\n","n":7,"o":null,"x":"12:30"})");
   expect_arguments(kXml, "<tool_call><function=f><parameter=o>7</parameter></function></tool_call>",
                    R"({"o":"7"})");
+  expect_arguments(kXml,
+                   "<tool_call><function=f><parameter=r>1</parameter><parameter=c>1</parameter></"
+                   "function></tool_call>",
+                   R"({"r":"1","c":1})");
   expect_arguments(kGemma,
                    R"(<|tool_call>call:f{s:<|"|>a\b, "c"}<|"|>,x:{y:[-1.5,true]}}<tool_call|>)",
                    R"({"s":"a\\b, \"c\"}","x":{"y":[-1.5,true]}})");

@@ -126,6 +126,30 @@ inline const Config kGemma4 = *parse_config(
     "layer_input_size=64,logit_cap=4",
     331);
 
+/// Each kind of mixture: after a dense layer; beside a gated MLP; with biases, a limit that is
+/// reached, and sinks; and with norms of its own.
+inline const Config kQwen3Moe = *parse_config(
+    "arch=qwen3_moe,layers=2,heads=2,channels=128,context=128,experts=8,first_expert_layer=1,"
+    "renormalise_gates=false",
+    331);
+inline const Config kQwen35Moe = *parse_config(
+    "arch=qwen3_5_moe,layers=2,heads=2,channels=128,context=128,attention_interval=1,mlp=64", 331);
+inline const Config kGptOss = *parse_config(
+    "arch=gpt_oss,layers=2,heads=2,kv_heads=1,channels=128,context=128,window=13,expert_limit=0.5",
+    331);
+inline const Config kGemma4Moe = *parse_config(
+    "arch=gemma4,layers=2,heads=2,kv_heads=1,channels=128,context=128,window=13,mlp=128,experts=8,"
+    "active_experts=3,expert_width=64",
+    331);
+
+/// Each token picks all of four experts, so no rounding can change a route, and results differ only
+/// as those of a dense model do.
+inline Config with_fixed_routes(Config config) {
+  config.experts = config.active_experts = 4;
+  config.balance_weight = 0;
+  return config;
+}
+
 /// Whether the GPU is an H100 or an H200, and KILN_NO_HOPPER is not set.
 bool runs_hopper_kernels();
 

@@ -81,5 +81,16 @@ TEST_P(TokenRowsTest, TakeFarLessMemoryThanTheEmbeddingsGradient) {
 
 KILN_ON_ALL_TARGETS(TokenRowsTest);
 
+TEST(NewTokens, GetARowInEachLayersOwnEmbeddingToo) {
+  const HostWeights before = noisy_weights(kGemma4);
+  const HostWeights after = with_vocab(before, kGemma4.vocab + 2);
+  const Tensor& table = after["layer_wte.weight"];
+  ASSERT_EQ(table.rows(), kGemma4.vocab + 2);
+  EXPECT_TRUE(same_bytes(table.slice(0, kGemma4.vocab), before["layer_wte.weight"]));
+  double sum = 0;
+  for (int64_t row = 0; row < kGemma4.vocab; ++row) sum += table.as<float>()[row * table.cols()];
+  EXPECT_FLOAT_EQ(*table.slice(kGemma4.vocab + 1, 1).as<float>(), sum / kGemma4.vocab);
+}
+
 }  // namespace
 }  // namespace kiln::test

@@ -108,6 +108,16 @@ TEST_F(TunedPath, TrainsAndDecodesQwen35AndGemma4) {
                      testing::IsSupersetOf({"decode_matmul=staged", "paged_decode_attention=mma"}));
 }
 
+TEST_F(TunedPath, TrainsAndDecodesExperts) {
+  constexpr std::string_view kLayers =
+      "arch=qwen3_moe,layers=2,heads=32,kv_heads=4,channels=2048,head_size=128,context=2048,vocab="
+      "151936,experts=128,active_experts=8,expert_width=768";
+  expect_on_hopper(in_training(kLayers, 4, 2048),
+                   testing::IsSupersetOf({"expert_matmul=hopper", "expert_dweight=hopper"}));
+  expect_on_hopper(in_decoding(kLayers, 1),
+                   testing::IsSupersetOf({"decode_matmul=staged", "decode_experts=streamed"}));
+}
+
 TEST_F(TunedPath, TrainsGpt2InBf16) {
   const Choices wanted = with(
       in_every_step(), {"layernorm=in_registers", "layernorm_backward=one_pass", "matmul=cublaslt",

@@ -23,7 +23,7 @@ struct BenchDecodeFlags {
 };
 
 /// A step must read the cache, write any recurrent states, and read all weights but the tables that
-/// it only looks a row up in.
+/// it only looks a row up in and the experts that no token picks.
 double bytes_of_a_step(const Config& config, const BenchDecodeFlags& flags, DType weights,
                        DType cache) {
   const int64_t mean_length = std::min(config.context, flags.prompt_tokens + flags.tokens / 2);
@@ -38,8 +38,10 @@ double bytes_of_a_step(const Config& config, const BenchDecodeFlags& flags, DTyp
     cached += 2 * shape.kv_width() *
               (shape.window > 0 ? std::min(shape.window, mean_length) : mean_length);
   }
-  return static_cast<double>((config.parameter_count() - config.lookup_count()) * size_of(weights) +
-                             flags.batch * (cached * size_of(cache) + state_bytes));
+  const double read = static_cast<double>(config.parameter_count() - config.lookup_count()) -
+                      config.idle_count(flags.batch);
+  return read * static_cast<double>(size_of(weights)) +
+         static_cast<double>(flags.batch * (cached * size_of(cache) + state_bytes));
 }
 
 int run_bench_decode(const BenchDecodeFlags& flags) {

@@ -6,6 +6,7 @@
 #include "cli/flags.h"
 #include "data/paths.h"
 #include "lab/kernel_bench.h"
+#include "ops/routing.h"
 #include "system/json.h"
 #include "system/log.h"
 
@@ -141,6 +142,8 @@ int run_bench_kernel(const BenchKernelFlags& flags) {
   Config{shape.layers, shape.heads, shape.channels, shape.seq, shape.vocab}.validate("the shape");
   if (shape.kv_heads > 0 && shape.heads % shape.kv_heads != 0)
     reject("--kv-heads {} does not divide {} heads", shape.kv_heads, shape.heads);
+  if (shape.picks > shape.experts)
+    reject("--picks {} is more than {} experts", shape.picks, shape.experts);
   const std::vector<Path> files = expand_paths(flags.data, "--data");
   const TokenStream text(files, Tokenizer::bytes(), shape.vocab);
   if (!files.empty() && text.size() == 0) reject("--data has no tokens");
@@ -180,7 +183,10 @@ void add_bench_kernel(Command& bench) {
   command.number("--heads", flags->heads, kExtent, "Default: C / 64");
   command.number("--kv-heads", flags->shape.kv_heads, {0, 1024}, "0 for one for each head");
   command.number("--head-size", flags->shape.head_size, {0, 65536}, "0 for C / heads");
-  command.number("--mlp", flags->shape.mlp, {0, 1 << 20}, "The MLP's width; 0 for 4 C");
+  command.number("--mlp", flags->shape.mlp, {0, 1 << 20},
+                 "The MLP's width; 0 for 4 C, or C for an expert");
+  command.number("--experts", flags->shape.experts, {1, kMostExperts}, "In a mixture");
+  command.number("--picks", flags->shape.picks, {1, kMostPicks}, "Experts for each token");
   command.number("--vocab", flags->shape.vocab, kExtent, "V");
   command.number("--layers", flags->shape.layers, kExtent, "Sizes the optimizer's kernels");
   command.texts("--data", flags->data, "Real tokens for the encoder's kernels");

@@ -10,6 +10,7 @@
 #include "infer/chat_request.h"
 #include "system/log.h"
 #include "system/utf8.h"
+#include "tokenizer/channels.h"
 
 namespace kiln::cli {
 namespace {
@@ -84,11 +85,20 @@ class Chat {
                    : "kiln: the answer ends here because the context is full");
     }
     messages_ = std::move(longer);
-    messages_.push_back({role_named("assistant"), answer.text});
+    messages_.push_back({role_named("assistant"), content_of(answer.text)});
     return StopSignals::received();
   }
 
  private:
+  /// A template with channels takes only the final text of an earlier answer.
+  [[nodiscard]] std::string content_of(const std::string& answer) const {
+    if (!template_.has_channels()) return answer;
+    std::string content;
+    for (const ChannelText& message : ChannelReader().push(answer, true))
+      content += message.kind == ChannelText::Kind::kContent ? message.text : "";
+    return content;
+  }
+
   /// With --slide, `messages` loses its oldest turns until the prompt leaves room for an answer.
   /// The system prompt stays.
   std::vector<int32_t> prompt_for(std::vector<Message>& messages) {

@@ -23,9 +23,15 @@ void sum_columns(const BiasGrad& op) {
   auto* dbias = op.dbias.as<float>();
   const int64_t rows = op.dy.rows();
   const int64_t cols = op.dy.cols();
-  for_pieces(cols, kColumnPiece, [&](int64_t first, int64_t count) {
-    if (!op.accumulate) std::fill_n(dbias + first, count, 0.0F);
-    for (int64_t row = 0; row < rows; ++row) add_to(dbias + first, dy + row * cols + first, count);
+  for_simd_pieces(cols, kColumnPiece, [&](int64_t first, int64_t count) {
+    // In fp32, a long sum of terms with one sign would err by many roundoffs.
+    std::array<double, kColumnPiece> sums{};
+    if (op.accumulate) std::copy_n(dbias + first, count, sums.begin());
+    for (int64_t row = 0; row < rows; ++row) {
+#pragma omp simd
+      for (int64_t i = 0; i < count; ++i) sums[i] += dy[row * cols + first + i];
+    }
+    std::copy_n(sums.begin(), count, dbias + first);
   });
 }
 

@@ -111,15 +111,15 @@ class Row {
   }
 
   /// Joins the chunks into one softmax: y = Σ (c · output) / Σ (c · sum) over the chunks, where
-  /// c = e^(the chunk's largest score − the largest of all).
-  void combine(float* row) const {
+  /// c = e^(the chunk's largest score − the largest of all). `sinks` may be null.
+  void combine(const float* sinks, float* row) const {
     for (int64_t head = 0; head < s_.heads; ++head) {
-      float largest = largest_[head];
+      float largest = sinks != nullptr ? sinks[head] : largest_[head];
       for (int64_t i = head; i < std::ssize(largest_); i += s_.heads)
         largest = std::max(largest, largest_[i]);
       float* y = row + head * s_.head_size;
       std::fill_n(y, s_.head_size, 0.0F);
-      float sum = 0;
+      float sum = sinks != nullptr ? simd_exp(sinks[head] - largest) : 0;
       for (int64_t i = head; i < std::ssize(largest_); i += s_.heads) {
         const float factor = simd_exp(largest_[i] - largest);
         const float* output = &outputs_[i * s_.head_size];
@@ -173,7 +173,7 @@ class Row {
 }  // namespace
 
 void cached_attention(const AttentionShape& shape, const Tensor& qkv, const Tensor& positions,
-                      const CachedToken& cached, const Tensor& y) {
+                      const CachedToken& cached, const Tensor& sinks, const Tensor& y) {
   const int64_t rows = y.rows();
   const auto qkv_of = [&](int64_t row) { return qkv.as<float>() + row * shape.qkv_width(); };
   const auto* position = positions.as<int32_t>();
@@ -188,7 +188,7 @@ void cached_attention(const AttentionShape& shape, const Tensor& qkv, const Tens
     Row work(shape, qkv_of(row), std::move(tokens));
 #pragma omp parallel for if (on_all_threads && work.chunks() > 1)
     for (int64_t chunk = 0; chunk < work.chunks(); ++chunk) with_simd([&] { work.attend(chunk); });
-    with_simd([&] { work.combine(y.as<float>() + row * shape.query_width()); });
+    with_simd([&] { work.combine(sinks.as<float>(), y.as<float>() + row * shape.query_width()); });
   };
   // Rows differ in length, so it takes a few of them to keep a thread as busy as the others.
   if (rows < 2 * int64_t{omp_get_max_threads()}) {

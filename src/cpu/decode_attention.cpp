@@ -26,14 +26,14 @@ bool decode_attention(Call& call, const DecodeAttention& op) {
   const auto cached = [=](int64_t row, int64_t position) {
     return cache + (row * capacity + position) * width;
   };
-  cached_attention(op.shape, op.qkv, op.positions, cached, op.y);
+  cached_attention(op.shape, op.qkv, op.positions, cached, op.sinks, op.y);
   return true;
 }
 
 const Registration<Variant> kVariants([] {
-  return in_tier(Tier::kCpu,
-                 {variant("cpu", fill_cache),
-                  variant("cpu", decode_attention, {"heads", "kv_heads", "head_size", "window"})});
+  return in_tier(Tier::kCpu, {variant("cpu", fill_cache),
+                              variant("cpu", decode_attention,
+                                      {"heads", "kv_heads", "head_size", "window", "sinks"})});
 });
 
 }  // namespace

@@ -17,13 +17,13 @@ bool paged_attention(Call& call, const PagedAttention& op) {
     const int64_t page = tables[row * pages + position / page_size];
     return cache + (page * page_size + position % page_size) * width;
   };
-  cached_attention(op.shape, op.qkv, op.positions, cached, op.y);
+  cached_attention(op.shape, op.qkv, op.positions, cached, op.sinks, op.y);
   return true;
 }
 
 const Registration<Variant> kVariants([] {
-  return in_tier(Tier::kCpu,
-                 {variant("cpu", paged_attention, {"heads", "kv_heads", "head_size", "window"})});
+  return in_tier(Tier::kCpu, {variant("cpu", paged_attention,
+                                      {"heads", "kv_heads", "head_size", "window", "sinks"})});
 });
 
 }  // namespace

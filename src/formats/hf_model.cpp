@@ -4,7 +4,8 @@
 
 #include "core/host_tensor.h"
 #include "core/parse.h"
-#include "formats/hf_names.h"
+#include "formats/hf_layout.h"
+#include "formats/packed_weights.h"
 #include "model/families/config_json.h"
 #include "system/log.h"
 
@@ -13,9 +14,15 @@ namespace {
 
 constexpr const char* kHeadName = "lm_head.weight";
 
-Shape stored_shape(const Parameter& parameter, const HfName& name) {
-  if (parameter.role == Role::kConvolution) return {parameter.shape[0], 1, parameter.shape[1]};
-  return name.transposed ? Shape{parameter.shape[1], parameter.shape[0]} : parameter.shape;
+Shape fp8_block_of(const HfConfig& file, const Path& folder) {
+  constexpr const char* kField = "weight_block_size";
+  const ConfigFields fields =
+      ConfigFields(ParsedJson::parse(file.text), folder / kHfConfigName).object(kQuantization);
+  if (!fields.has(kField)) return {128, 128};
+  const ParsedJson& sizes = fields.json()[kField];
+  if (!sizes.is_array() || sizes.size() != 2) fields.refuse(kField, "expected two numbers");
+  return {whole_number(sizes[0], 1, INT32_MAX, fields.source(), kField),
+          whole_number(sizes[1], 1, INT32_MAX, fields.source(), kField)};
 }
 
 std::vector<Path> weight_files(const Path& folder) {
@@ -33,22 +40,25 @@ std::vector<Path> weight_files(const Path& folder) {
 /// A folder's tensors, each checked against its config.
 class StoredModel {
  public:
-  StoredModel(const Path& folder, Config config)
-      : folder_(folder), config_(std::move(config)), reader_(weight_files(folder)) {
+  StoredModel(const Path& folder, const HfConfig& file)
+      : folder_(folder),
+        config_(file.config),
+        reader_(weight_files(folder), fp8_block_of(file, folder)) {
     for (const std::string& name : reader_.names()) {
       if (const auto [other, is_new] = unused_.emplace(unwrapped_name(name), name); !is_new)
         reject("{}: {} and {} name the same tensor", folder_, other->second, name);
     }
     if (config_.tied) check_tying();
     for (const Parameter& parameter : ParameterTable(config_).parameters) {
-      const HfName name = hf_name(parameter, *config_.family);
-      const auto found = unused_.extract(name.name);
-      reader_.check(stored_names_.emplace_back(found ? found.mapped() : name.prefix + name.name),
-                    stored_shape(parameter, name));
-      if (parameter.shape.rank() != 2 || parameter.is_used_in_fp32()) continue;
-      std::erase_if(narrow_dtypes_, [&](HfDtype dtype) {
-        return !reader_.is_stored_as(stored_names_.back(), dtype);
-      });
+      const Place& place = places_.emplace_back(take_place(parameter));
+      for (const std::string& stored : place.tensors) {
+        reader_.check(stored, place.shape);
+        if (parameter.shape.rank() != 2 || parameter.is_used_in_fp32() ||
+            parameter.role == Role::kRouter)
+          continue;
+        std::erase_if(narrow_dtypes_,
+                      [&](HfDtype dtype) { return !reader_.is_stored_as(stored, dtype); });
+      }
     }
     check_the_rest();
   }
@@ -60,11 +70,16 @@ class StoredModel {
   }
 
   [[nodiscard]] Tensor read(const Parameter& parameter) const {
-    const HfName name = hf_name(parameter, *config_.family);
-    const Tensor stored =
-        reader_.read(stored_names_.at(parameter.index), stored_shape(parameter, name));
-    return name.transposed ? transposed(with_dtype(stored, DType::kF32))
-                           : stored.reshape(parameter.shape);
+    const Place& place = places_.at(parameter.index);
+    if (place.shape.size() == parameter.shape.size())
+      return from_stored(reader_.read(place.tensors[0], place.shape), parameter, place.name);
+    Tensor stack =
+        host_tensor(parameter.shape, dtype() == HfDtype::kBf16 ? DType::kBF16 : DType::kF32);
+    int64_t next = 0;
+    for (const std::string& stored : place.tensors)
+      convert_on_host(reader_.read(stored, place.shape),
+                      stack.slice(place.shape[0] * next++, place.shape[0]));
+    return stack;
   }
 
   /// For a family that may be multimodal, the tensors that the text model does not use: the other
@@ -83,6 +98,33 @@ class StoredModel {
   }
 
  private:
+  /// The stored tensors that make up a parameter, each of this shape. Only experts have several.
+  struct Place {
+    HfName name;
+    std::vector<std::string> tensors;
+    Shape shape;
+  };
+
+  /// A tensor that is missing keeps the name that it should have.
+  Place take_place(const Parameter& parameter) {
+    HfName name = hf_name(parameter, *config_.family);
+    const auto take = [&](const std::string& wanted) {
+      const auto found = unused_.extract(wanted);
+      return found ? found.mapped() : name.prefix + wanted;
+    };
+    std::vector<std::string> separate = separate_names(parameter, name.name);
+    if (!name.transposed && std::ranges::any_of(separate, [&](const std::string& one) {
+          return unused_.contains(one);
+        })) {
+      std::ranges::transform(separate, separate.begin(), take);
+      return {name, separate, parameter.shape.with(0, parameter.shape[0] / std::ssize(separate))};
+    }
+    const std::string stored = take(unused_.contains(name.name) ? name.name : name.published);
+    // MXFP4's blocks run along the inputs.
+    if (reader_.is_mxfp4(stored)) name.transposed = false;
+    return {name, {stored}, stored_shape(parameter, name)};
+  }
+
   void check_tying() {
     const auto head = unused_.find(kHeadName);
     if (head == unused_.end()) return;
@@ -90,7 +132,8 @@ class StoredModel {
     const Parameter embedding = ParameterTable(config_).parameters.front();
     const auto [stored, was_missing] =
         unused_.emplace(hf_name(embedding, *config_.family).name, head->second);
-    if (was_missing || reader_.are_equal(stored->second, head->second, embedding.shape)) return;
+    if (was_missing || reader_.files().are_equal(stored->second, head->second, embedding.shape))
+      return;
     notice_once(
         fmt::format("{}: its config ties the head to the embedding, but {} differs and is used",
                     folder_, head->second));
@@ -120,11 +163,45 @@ class StoredModel {
 
   std::string folder_;
   Config config_;
-  SafetensorsReader reader_;
+  PackedWeights reader_;
   std::map<std::string, std::string> unused_;  ///< Stored names, by their unwrapped ones.
-  std::vector<std::string> stored_names_;      ///< By the parameters' indices.
+  std::vector<Place> places_;                  ///< By the parameters' indices.
   std::vector<HfDtype> narrow_dtypes_{HfDtype::kF16, HfDtype::kBf16};  ///< That all matrices have.
 };
+
+/// The parameters as the family's published files have them. Each is read once, when its turn
+/// comes.
+std::vector<LazyTensor> published_tensors(const WeightSource& weights, HfDtype dtype) {
+  const Config& config = weights.config;
+  const HfLayout& layout = config.family->hf;
+  std::vector<LazyTensor> tensors;
+  for (const Parameter& parameter : ParameterTable(config).parameters) {
+    HfName name = hf_name(parameter, *config.family);
+    if (config.multimodal && !name.prefix.empty()) name.prefix = layout.multimodal_body;
+    const std::vector<std::string> separate = separate_names(parameter, name.prefix + name.name);
+    if (separate.empty() || layout.experts != ExpertStorage::kSeparate) {
+      // The decay is an exponential of an exponential of A_log, so the published models keep it in
+      // fp32.
+      tensors.push_back({name.prefix + name.published, stored_shape(parameter, name),
+                         [&weights, parameter, name] {
+                           return to_stored(weights.read(parameter), parameter, name);
+                         },
+                         parameter.role == Role::kDecayRate ? HfDtype::kF32 : dtype});
+      continue;
+    }
+    const int64_t rows = parameter.shape[0] / std::ssize(separate);
+    const auto stack = std::make_shared<Tensor>();
+    for (int64_t first = 0; first < parameter.shape[0]; first += rows) {
+      const auto make = [&weights, parameter, stack, first, rows] {
+        if (!*stack) *stack = weights.read(parameter);
+        return (first + rows == parameter.shape[0] ? std::exchange(*stack, {}) : *stack)
+            .slice(first, rows);
+      };
+      tensors.push_back({separate[first / rows], parameter.shape.with(0, rows), make, dtype});
+    }
+  }
+  return tensors;
+}
 
 }  // namespace
 
@@ -146,25 +223,20 @@ std::vector<std::string> files_in_index(const Path& index) {
 
 WeightSource open_hf_model(const Path& folder, Context context) {
   const HfConfig file = read_hf_config(folder / kHfConfigName, context);
-  const auto model = std::make_shared<StoredModel>(folder, file.config);
+  const auto model = std::make_shared<StoredModel>(folder, file);
   return {model->config(), [model](const Parameter& parameter) { return model->read(parameter); },
           with_config_dtype(file.text, model->dtype()), model->dtype() == HfDtype::kBf16,
           model->others()};
 }
 
-std::vector<LazyTensor> hf_tensors(const WeightSource& weights,
-                                   const std::optional<std::string>& prefix) {
+std::vector<LazyTensor> hf_tensors(const WeightSource& weights, const std::string& prefix) {
   std::vector<LazyTensor> tensors;
-  const auto read = std::make_shared<ParameterReader>(weights.read);
   for (const Parameter& parameter : ParameterTable(weights.config).parameters) {
-    HfName name = hf_name(parameter, *weights.config.family);
-    if (weights.config.multimodal && !name.prefix.empty())
-      name.prefix = weights.config.family->hf.multimodal_body;
-    tensors.push_back({prefix.value_or(name.prefix) + name.name, stored_shape(parameter, name),
-                       [read, parameter, transpose = name.transposed] {
-                         const Tensor tensor = (*read)(parameter);
-                         return transpose ? transposed(with_dtype(tensor, DType::kF32)) : tensor;
-                       }});
+    const HfName name = hf_name(parameter, *weights.config.family);
+    tensors.push_back(
+        {prefix + name.name, stored_shape(parameter, name), [read = weights.read, parameter, name] {
+           return to_stored(read(parameter), parameter, name);
+         }});
   }
   return tensors;
 }
@@ -181,15 +253,9 @@ void write_hf_model(const WeightSource& weights, const std::optional<BoundaryTok
     json.update(ids);
     if (weights.config.multimodal) json[kTextConfig].update(ids);
   }
-  std::vector<LazyTensor> tensors = hf_tensors(weights);
-  for (const Parameter& parameter : ParameterTable(weights.config).parameters) {
-    // The decay is an exponential of an exponential of A_log, so the published models keep it in
-    // fp32.
-    if (parameter.role != Role::kDecayRate)
-      tensors[parameter.index].dtype = dtype.value_or(HfDtype::kF32);
-  }
   make_folder(folder);
-  write_safetensors(tensors, folder / kHfWeightsName, weights.others.tensors);
+  write_safetensors(published_tensors(weights, dtype.value_or(HfDtype::kF32)),
+                    folder / kHfWeightsName, weights.others.tensors);
   for (const auto& [name, text] : weights.others.files) write_file(folder / name, text);
   // With sorted keys, a config that is read and written again has the same bytes.
   write_file(folder / kHfConfigName, to_lines(Json(ParsedJson(json))));

@@ -25,10 +25,10 @@ inline constexpr std::array kProcessorNames{"preprocessor_config.json", "process
 /// The config that comes with the weights names the dtype that the matrices are really stored in.
 [[nodiscard]] WeightSource open_hf_model(const Path& folder, Context context = Context::kExtended);
 
-/// The parameters under Hugging Face's names and in its layout. With a `prefix`, that takes the
+/// The parameters in the names and shapes that Transformers' modules give them. `prefix` takes the
 /// place of the model's own.
 [[nodiscard]] std::vector<LazyTensor> hf_tensors(const WeightSource& weights,
-                                                 const std::optional<std::string>& prefix = {});
+                                                 const std::string& prefix);
 
 /// What config.json calls bos_token_id and eos_token_id.
 struct BoundaryTokens {

@@ -27,9 +27,19 @@ HfName hf_name(const Parameter& parameter, const Family& family) {
   const HfLayout& layout = family.hf;
   const std::string block =
       parameter.layer == kNoLayer ? "" : fmt::format("{}{}.", layout.blocks, parameter.layer);
-  return {std::string(parameter.role == Role::kHead ? "" : layout.body),
-          fmt::format("{}{}{}", block, family.name_of(parameter.part).hf, parameter.suffix()),
-          layout.transposed && parameter.is_block_matrix()};
+  std::string_view suffix = parameter.suffix();
+  // A stack of experts is a parameter of their module, and no module of its own.
+  if (parameter.experts > 0 && !parameter.is_adapter()) suffix = parameter.is_bias() ? "_bias" : "";
+  const std::string name = fmt::format("{}{}{}", block, family.name_of(parameter.part).hf, suffix);
+  std::string published = name;
+  for (const auto& [module, in_files] : layout.renamings) {
+    if (name.ends_with(module))
+      published.replace(name.size() - module.size(), module.size(), in_files);
+  }
+  const bool is_turned = parameter.experts > 0 && layout.experts == ExpertStorage::kTransposed;
+  return {std::string(parameter.role == Role::kHead ? "" : layout.body), name,
+          (layout.transposed || is_turned) && parameter.is_block_matrix(),
+          is_turned && parameter.part == "experts_up" && parameter.role != Role::kLoraA, published};
 }
 
 std::string unwrapped_name(std::string_view stored) {

@@ -10,7 +10,9 @@ namespace kiln {
 struct HfName {
   std::string prefix;  ///< That of the model's body, such as "model.". The head has none.
   std::string name;    ///< Such as "layers.3.self_attn.q_proj.weight".
-  bool transposed;     ///< GPT-2's matrices are stored as (inputs, outputs).
+  bool transposed;   ///< GPT-2's matrices, and gpt-oss's experts, are stored as (inputs, outputs).
+  bool interleaved;  ///< Each gate's output lies before its value's.
+  std::string published;  ///< The name in the family's published files, which is usually `name`.
 };
 
 [[nodiscard]] HfName hf_name(const Parameter& parameter, const Family& family);

@@ -2,7 +2,7 @@
 
 #include "core/check.h"
 #include "core/host_tensor.h"
-#include "formats/hf_names.h"
+#include "formats/hf_layout.h"
 
 namespace kiln {
 namespace {
@@ -18,6 +18,31 @@ Path weights_in(const Path& folder) {
   return folder / kAdapterWeightsName;
 }
 
+/// PEFT wraps the experts' module once for each stack that it adapts, the first innermost. So the
+/// names in its files tell the stacks apart only by their depth.
+std::string nested_name(const std::string& name, const Parameter& adapter, uint32_t targets) {
+  if (adapter.experts == 0) return name;
+  const bool is_inner = adapter.part == "experts_up" && (targets & lora_bit("experts_down")) != 0;
+  const std::size_t module_end = name.rfind('.', name.size() - adapter.suffix().size() - 1);
+  return name.substr(0, module_end).append(is_inner ? ".base_layer" : "").append(adapter.suffix());
+}
+
+/// The name by which a stored tensor is looked up. For the experts' adapters, that undoes
+/// `nested_name`.
+std::string lookup_name(const std::string& stored,
+                        const std::vector<std::string>& target_parameters) {
+  const auto is_target = [&](std::string_view stack) {
+    return std::ranges::any_of(target_parameters,
+                               [&](const std::string& name) { return name.ends_with(stack); });
+  };
+  std::string name = unwrapped_name(stored);
+  const std::size_t at = name.find(".experts.lora_");
+  if (at == std::string::npos) return name;
+  const bool is_down =
+      is_target("down_proj") && stored.find(".experts.base_layer.") == std::string::npos;
+  return name.insert(name.find(".lora_", at), is_down ? ".down_proj" : ".gate_up_proj");
+}
+
 }  // namespace
 
 bool is_adapter_folder(const Path& folder) {
@@ -30,7 +55,9 @@ StoredAdapter::StoredAdapter(const Path& folder, Config base)
   config_.lora = file.lora;
   Names unused;  // By their unwrapped names.
   for (const std::string& name : reader_.names()) {
-    if (const auto [other, is_new] = unused.emplace(unwrapped_name(name), name); !is_new)
+    if (const auto [other, is_new] =
+            unused.emplace(lookup_name(name, file.target_parameters), name);
+        !is_new)
       reject("{}: {} and {} name the same tensor", folder.string(), other->second, name);
   }
   find_embeddings(unused, file);
@@ -46,7 +73,9 @@ StoredAdapter::StoredAdapter(const Path& folder, Config base)
   if (config_.lora.targets == 0 && embedding_.a.empty() && head_.a.empty())
     reject("{}: it holds no adapter", folder.string());
   for (const Parameter& parameter : ParameterTable(config_).parameters) {
-    if (has(parameter)) reader_.check(stored_names_.at(parameter.name()), parameter.shape);
+    if (has(parameter))
+      reader_.check(stored_names_.at(parameter.name()),
+                    stored_shape(parameter, hf_name(parameter, *config_.family)));
     if (parameter.is_adapter() && !has(parameter)) covers_all_blocks_ = false;
   }
 }
@@ -160,7 +189,8 @@ void StoredAdapter::find_adapters(Names& unused, const std::vector<std::string>&
   uint32_t targets = 0;
   for (const Parameter& parameter : ParameterTable(config_).parameters) {
     if (parameter.role != Role::kLoraA) continue;
-    if (!target_modules.empty() && !is_peft_target(parameter, *config_.family, target_modules))
+    if (!target_modules.empty() && parameter.experts == 0 &&
+        !is_peft_target(parameter, *config_.family, target_modules))
       continue;
     Parameter b = parameter;
     b.role = Role::kLoraB;
@@ -203,7 +233,10 @@ void StoredAdapter::pass_over_untrained(Names& unused) const {
 }
 
 Tensor StoredAdapter::read(const Parameter& parameter) const {
-  return applied_to(parameter, reader_.read(stored_names_.at(parameter.name()), parameter.shape));
+  const HfName name = hf_name(parameter, *config_.family);
+  const Tensor stored =
+      reader_.read(stored_names_.at(parameter.name()), stored_shape(parameter, name));
+  return applied_to(parameter, from_stored(stored, parameter, name));
 }
 
 Tensor StoredAdapter::applied_to(const Parameter& parameter, Tensor base) const {
@@ -231,8 +264,12 @@ void write_peft_adapter(const WeightSource& weights, const AdapterBase& base, co
     if (!parameter.trainable) continue;
     HfName name = hf_name(parameter, *config.family);
     if (config.multimodal && !name.prefix.empty()) name.prefix = kMultimodalBody;
-    const auto read = [&weights, parameter] { return weights.read(parameter); };
-    tensors.push_back({kPeftPrefix + name.prefix + name.name, parameter.shape, read});
+    const auto read = [&weights, parameter, name] {
+      return to_stored(weights.read(parameter), parameter, name);
+    };
+    tensors.push_back(
+        {kPeftPrefix + name.prefix + nested_name(name.name, parameter, config.lora.targets),
+         stored_shape(parameter, name), read});
     if (parameter.module == "wte" && config.tied)
       tensors.push_back({std::string(kPeftPrefix) + kPeftHead, parameter.shape, read});
   }

@@ -14,14 +14,19 @@ namespace {
 std::string module_path(Parameter parameter, const Family& family) {
   if (parameter.is_adapter()) parameter.role = Role::kMatrix;
   const HfName name = hf_name(parameter, family);
-  return name.prefix + name.name.substr(0, name.name.rfind('.'));
+  return name.prefix +
+         (parameter.experts > 0 ? name.name : name.name.substr(0, name.name.rfind('.')));
 }
 
 /// The shortest end of the path that tells the module from the others in its block.
-std::string short_name(const Parameter& parameter, const Family& family) {
-  const std::string path = module_path(parameter, family);
+std::string short_name(const Parameter& parameter, const Config& config) {
+  const std::string path = module_path(parameter, *config.family);
+  // In a model with experts, PEFT takes an MLP's bare names for the experts' too.
+  const bool is_of_mlp =
+      parameter.experts > 0 || parameter.module == "up" || parameter.module == "down";
+  const bool is_ambiguous = path.ends_with(".c_proj") || (config.experts > 0 && is_of_mlp);
   const std::size_t last = path.rfind('.');
-  return path.substr((path.ends_with(".c_proj") ? path.rfind('.', last - 1) : last) + 1);
+  return path.substr((is_ambiguous ? path.rfind('.', last - 1) : last) + 1);
 }
 
 /// The first matrix of each kind that the blocks have.
@@ -35,43 +40,47 @@ std::vector<Parameter> kinds_of_matrix(const Config& config) {
   return kinds;
 }
 
+/// The short names of the adapted stacks of experts, or else of the other adapted matrices.
+std::vector<std::string> adapted_names(const Config& config, bool of_experts) {
+  std::vector<std::string> names;
+  for (const Parameter& matrix : kinds_of_matrix(config)) {
+    if ((config.lora.targets & lora_bit(matrix.part)) != 0 && (matrix.experts > 0) == of_experts)
+      names.push_back(short_name(matrix, config));
+  }
+  return names;
+}
+
 /// The other towers have modules of the same names, so in a multimodal model this is a pattern for
 /// the whole path.
 Json target_modules(const Config& config) {
-  std::vector<std::string> names;
-  for (const Parameter& matrix : kinds_of_matrix(config)) {
-    if ((config.lora.targets & lora_bit(matrix.part)) != 0)
-      names.push_back(short_name(matrix, *config.family));
-  }
-  if (!config.multimodal) return names;
+  const std::vector<std::string> names = adapted_names(config, false);
+  if (!config.multimodal || names.empty()) return names;
   return fmt::format(R"({}{}\d+\.(\w+\.)?({}))", kMultimodalBody, config.family->hf.blocks,
                      fmt::join(names, "|"));
 }
 
+/// The experts' gates and values share an adapter, which either of an MLP's names for them asks
+/// for.
+bool names_half_of(const Parameter& matrix, const std::string& name) {
+  return matrix.part == "experts_up" &&
+         (name == "gate" || name == "gate_proj" || name == "up" || name == "up_proj");
+}
+
 /// Options that are read, or that the stored tensors reflect, or that matter only to how PEFT made
 /// the adapter.
-const std::set<std::string, std::less<>> kHarmless{"auto_mapping",
-                                                   "base_model_name_or_path",
-                                                   "ensure_weight_tying",
-                                                   "eva_config",
-                                                   "exclude_modules",
-                                                   "fan_in_fan_out",
-                                                   "inference_mode",
-                                                   "layers_pattern",
-                                                   "layers_to_transform",
-                                                   "lora_alpha",
-                                                   "lora_dropout",
-                                                   "megatron_core",
-                                                   "modules_to_save",
-                                                   "peft_version",
-                                                   "qalora_group_size",
-                                                   "r",
-                                                   "runtime_config",
-                                                   "target_modules",
-                                                   "trainable_token_indices",
-                                                   "use_rslora",
-                                                   "modules_to_tie",
-                                                   "target_modules_to_tie"};
+const std::set<std::string, std::less<>> kHarmless{
+    "auto_mapping",         "base_model_name_or_path",
+    "ensure_weight_tying",  "eva_config",
+    "exclude_modules",      "fan_in_fan_out",
+    "inference_mode",       "layers_pattern",
+    "layers_to_transform",  "lora_alpha",
+    "lora_dropout",         "megatron_core",
+    "modules_to_save",      "peft_version",
+    "qalora_group_size",    "r",
+    "runtime_config",       "target_modules",
+    "target_parameters",    "trainable_token_indices",
+    "use_rslora",           "modules_to_tie",
+    "target_modules_to_tie"};
 
 bool is_plain_lora(const std::string& option, const ParsedJson& value) {
   if (kHarmless.contains(option)) return true;
@@ -152,6 +161,8 @@ PeftConfig read_peft_config(const Path& file) {
         spec,
         targets.is_array() ? targets.get<std::vector<std::string>>() : std::vector<std::string>()};
     read_token_indices(json.value("trainable_token_indices", ParsedJson()), source, config);
+    if (const ParsedJson stacks = json.value("target_parameters", ParsedJson()); !stacks.is_null())
+      stacks.get_to(config.target_parameters);
     config.ensures_tying = json.value("ensure_weight_tying", ParsedJson()) == true;
     return config;
   });
@@ -180,6 +191,8 @@ void write_peft_config(const Config& config, const std::string& base, const Path
             {"inference_mode", true}};
   // PEFT before 0.15 does not know this option, so an adapter that does not need it leaves it out.
   if (lora.token_rows) json["trainable_token_indices"] = token_indices(config);
+  if (const std::vector<std::string> stacks = adapted_names(config, true); !stacks.empty())
+    json["target_parameters"] = stacks;
   write_file(file, to_lines(json));
 }
 
@@ -198,10 +211,10 @@ uint32_t lora_targets_named(const std::vector<std::string>& names, const Config&
     std::vector<std::string> known;
     uint32_t found = 0;
     for (const Parameter& matrix : kinds_of_matrix(config)) {
-      known.push_back(short_name(matrix, *config.family));
+      known.push_back(short_name(matrix, config));
       if (name == "all" || name == "all-linear" || name == matrix.part ||
           is_peft_target(matrix, *config.family, {name}) ||
-          is_peft_target(matrix, *config.family, {name + "_proj"}))
+          is_peft_target(matrix, *config.family, {name + "_proj"}) || names_half_of(matrix, name))
         found |= lora_bit(matrix.part);
     }
     if (found == 0)

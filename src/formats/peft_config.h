@@ -17,6 +17,7 @@ struct PeftConfig {
   /// `trainable_token_indices`, for the embedding and for the head.
   std::vector<int32_t> embedding_tokens{}, head_tokens{};
   bool ensures_tying = false;
+  std::vector<std::string> target_parameters{};  ///< The stacks of experts that it adapts.
 };
 
 /// An option that asks for more than plain LoRA is refused by name.

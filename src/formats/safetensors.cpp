@@ -13,12 +13,6 @@ namespace {
 constexpr int64_t kLengthBytes = 8;
 constexpr int64_t kPiece = 1 << 20;  // No more elements of a file are in memory at a time.
 
-std::vector<int64_t> extents_of(const Shape& shape) {
-  std::vector<int64_t> extents(shape.rank());
-  for (int axis = 0; axis < shape.rank(); ++axis) extents[axis] = shape[axis];
-  return extents;
-}
-
 int64_t width_of(const std::string& stored, DType wanted) {
   if (wanted == DType::kI32) return stored == "I32" ? 4 : 0;
   if (wanted == DType::kBF16) return stored == "BF16" ? 2 : 0;
@@ -74,6 +68,12 @@ Pending pending_bytes(const OtherParts::RawTensor& tensor) {
 
 }  // namespace
 
+std::vector<int64_t> extents_of(const Shape& shape) {
+  std::vector<int64_t> extents(shape.rank());
+  for (int axis = 0; axis < shape.rank(); ++axis) extents[axis] = shape[axis];
+  return extents;
+}
+
 SafetensorsReader::SafetensorsReader(const std::vector<Path>& paths)
     : source_(paths.size() == 1 ? paths[0] : paths.at(0).parent_path()) {
   for (const Path& path : paths) add_file(MappedFile(path));
@@ -125,7 +125,8 @@ Shape SafetensorsReader::shape_of(const std::string& name) const {
   const std::vector<int64_t>& extents = entry(name).extents;
   if (extents.size() == 1) return {extents[0]};
   if (extents.size() == 2) return {extents[0], extents[1]};
-  reject("{}: {} has {} axes, expected 1 or 2", source_, name, extents.size());
+  if (extents.size() == 3) return {extents[0], extents[1], extents[2]};
+  reject("{}: {} has {} axes, expected 1 to 3", source_, name, extents.size());
 }
 
 void SafetensorsReader::check(const std::string& name, const Shape& shape, DType dtype) const {
@@ -135,7 +136,8 @@ void SafetensorsReader::check(const std::string& name, const Shape& shape, DType
     reject("{}: {} is {}, expected {}", found.file.name(), name, found.dtype,
            dtype == DType::kI32 ? "I32" : "F32, F16 or BF16");
   }
-  if (found.extents != extents_of(shape) || found.bytes != shape.size() * width) {
+  const bool is_scalar = found.extents.empty() && shape.size() == 1;
+  if ((!is_scalar && found.extents != extents_of(shape)) || found.bytes != shape.size() * width) {
     reject("{}: {} is ({}) in {} bytes, expected {} in {}", found.file.name(), name,
            fmt::join(found.extents, ", "), found.bytes, to_string(shape), shape.size() * width);
   }

@@ -11,6 +11,8 @@
 
 namespace kiln {
 
+[[nodiscard]] std::vector<int64_t> extents_of(const Shape& shape);
+
 /// Reads tensors from one or several safetensors files, on demand.
 class SafetensorsReader {
  public:
@@ -18,6 +20,7 @@ class SafetensorsReader {
   explicit SafetensorsReader(const std::vector<Path>& paths);
 
   [[nodiscard]] bool contains(const std::string& name) const { return entries_.contains(name); }
+  [[nodiscard]] const std::string& source() const { return source_; }
   [[nodiscard]] std::vector<std::string> names() const;
   [[nodiscard]] Shape shape_of(const std::string& name) const;
   [[nodiscard]] bool is_stored_as(const std::string& name, HfDtype dtype) const {
@@ -31,6 +34,8 @@ class SafetensorsReader {
   [[nodiscard]] Tensor read(const std::string& name, const Shape& shape) const;
   /// A tensor of any dtype, as a view of its file.
   [[nodiscard]] OtherParts::RawTensor raw(const std::string& name) const;
+  /// Frees the memory that reading such a view has taken.
+  void release_pages(const std::string& name) const { entry(name).file.release_pages(); }
   /// Whether two tensors of this shape have the same values.
   [[nodiscard]] bool are_equal(const std::string& one, const std::string& other,
                                const Shape& shape) const;

@@ -68,7 +68,9 @@ ExportCheck export_gguf(const WeightSource& weights, const Tokenizer& tokenizer,
   if (file.metadata() != metadata) fail("{} does not read back as it was written", path.string());
   std::vector<int32_t> tokens = tokenizer.encode_prompt(kSampleText, false);
   tokens.resize(std::min({std::ssize(tokens), kMostTokens, config.context}));
-  const ExportCheck check = compare_logits(streamed_logits(weights, tokens),
+  WeightSource source = weights;
+  source.config.rope = config.rope;
+  const ExportCheck check = compare_logits(streamed_logits(source, tokens),
                                            streamed_logits(gguf::open_model(file), tokens));
   if (!std::isfinite(check.divergence) || check.divergence > divergence_limit(dtype)) {
     fail(

@@ -8,7 +8,7 @@
 namespace kiln::lab {
 namespace {
 
-constexpr Pass kPass{.training = true, .accumulate = true};
+const Pass kPass{.training = true, .accumulate = true};
 
 template <Layer L>
 double milliseconds_per_call(Device& device, L& layer, const Tensors& inputs, int64_t calls) {

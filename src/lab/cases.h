@@ -19,6 +19,10 @@ struct CaseShape {
   int64_t kv_heads = 0;
   int64_t head_size = 0;
   int64_t mlp = 0;
+  // A mixture has so many experts, of which a token picks some. Each is as wide as `channels`, or
+  // as `mlp` if that is given.
+  int64_t experts = 5;
+  int64_t picks = 2;
   const TokenStream* text = nullptr;  ///< Real tokens. Without them, ids follow Zipf's law.
 };
 

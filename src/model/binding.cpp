@@ -123,7 +123,8 @@ SelfAttention bind_attention(Modules& modules, int64_t layer, const AttentionSpe
           .kv_layer = spec.kv_layer,
           .lends_kv = spec.lends_kv,
           .rotary = rotary,
-          .dropout_site = dropout_site};
+          .dropout_site = dropout_site,
+          .sinks = modules.param(layer, "sinks")};
 }
 
 DeltaNet bind_delta_net(Modules& modules, int64_t layer, const DeltaShape& shape) {
@@ -134,6 +135,27 @@ DeltaNet bind_delta_net(Modules& modules, int64_t layer, const DeltaShape& shape
           .dt_bias = modules.param(layer, "dt_bias"),
           .norm = modules.norm(layer, "delta_norm"),
           .shape = shape};
+}
+
+/// Several matmuls take the mixture's input, so nothing is cast to FP8 on the way to one of them.
+Mixture bind_mixture(Modules& modules, int64_t layer, const ExpertsSpec& spec, Mlp shared) {
+  for (Linear* linear : {&shared.up, &shared.down}) {
+    if (!linear->is_base) linear->matrix.fp8 = {};
+  }
+  const Linear router = modules.linear(layer, "router");
+  const auto channels = static_cast<float>(router.matrix.shape()[1]);
+  return {.router = {router.matrix.weight, router.bias, modules.param(layer, "expert_scales"),
+                     spec.picks, spec.shared == SharedMlp::kNormed ? 1 / std::sqrt(channels) : 1,
+                     spec.renormalise},
+          .experts = {modules.linear(layer, "experts_up"),
+                      modules.linear(layer, "experts_down"),
+                      {shared.activation == Activation::kGeglu, static_cast<float>(spec.limit)}},
+          .shared = shared,
+          .shared_gate = modules.param(layer, "shared_gate"),
+          .router_norm = modules.norm(layer, "router_norm"),
+          .experts_norm = modules.norm(layer, "experts_norm"),
+          .after_shared = modules.norm(layer, "post_shared_norm"),
+          .after_experts = modules.norm(layer, "post_experts_norm")};
 }
 
 Block bind_block(Modules& modules, int64_t layer, const LayerSpec& spec, const Rotary& rotary) {
@@ -148,6 +170,10 @@ Block bind_block(Modules& modules, int64_t layer, const LayerSpec& spec, const R
                                  spec.delta ? block.delta.in : block.attention.qkv, first_site + 1);
   block.mlp = {modules.linear(layer, "up"), modules.linear(layer, "down"), spec.mlp.activation};
   block.mlp_norms = bind_norms(modules, layer, 2, block.mlp.up, first_site + 2);
+  if (spec.experts) {
+    block.mixture = bind_mixture(modules, layer, *spec.experts, std::exchange(block.mlp, {}));
+    block.mlp_norms.before.fp8 = {};
+  }
   if (spec.input_size > 0) {
     block.input = {modules.linear(layer, "input_gate"),
                    modules.linear(layer, "input_proj"),

@@ -10,6 +10,7 @@
 #include "core/parse.h"
 #include "model/families/config_json.h"
 #include "model/presets.h"
+#include "ops/routing.h"
 
 namespace kiln {
 namespace {
@@ -78,6 +79,14 @@ void for_each_other_field(AnyConfig& c, const Visit& visit) {
   visit("double_shared_mlp", c.double_shared_mlp, kBooleans);
   visit("layer_input_size", c.layer_input_size, Whole{0, 4096});
   visit("logit_cap", c.logit_cap, Real{0, 1e4});
+  visit("experts", c.experts, Whole{0, kMostExperts});
+  visit("active_experts", c.active_experts, Whole{0, kMostPicks});
+  visit("expert_width", c.expert_width, Whole{0, 1 << 20});
+  visit("expert_interval", c.expert_interval, Whole{1, 1024});
+  visit("first_expert_layer", c.first_expert_layer, Whole{0, 1024});
+  visit("renormalise_gates", c.renormalise_gates, kBooleans);
+  visit("expert_limit", c.expert_limit, Real{0, 1e4});
+  visit("balance_weight", c.balance_weight, Real{0, 1e3});
 }
 
 template <class Number>
@@ -246,6 +255,9 @@ void Config::validate(std::string_view source) const {
   for_each_other_field(*this, check);
   if (shared_kv_layers >= layers)
     reject("{}: shared_kv_layers is {}, and there are {} layers", source, shared_kv_layers, layers);
+  if (active_experts > experts || (experts > 0 && active_experts == 0))
+    reject("{}: a token cannot pick {} active_experts among {} experts", source, active_experts,
+           experts);
   for (int64_t index = 0; index < layers; ++index) check_layer(layer(index), source);
   if (window_rope_theta > 0 && window_rope_theta < 2)
     reject("{}: window_rope_theta is {}, expected 0 or at least 2", source, window_rope_theta);

@@ -54,6 +54,16 @@ struct Config {
   bool double_shared_mlp = false;  ///< The MLPs of those layers are twice as wide.
   int64_t layer_input_size = 0;    ///< Of each layer's own embedding of a token; 0 for none.
   double logit_cap = 0;            ///< Logits become cap · tanh(logit / cap); 0 for no cap.
+  int64_t experts = 0;             ///< In each layer that has them; 0 for a dense model.
+  int64_t active_experts = 0;      ///< For each token.
+  int64_t expert_width = 0;        ///< 0 means `mlp`.
+  /// From `first_expert_layer` on, every so many layers have experts. The others have an MLP.
+  int64_t expert_interval = 1;
+  int64_t first_expert_layer = 0;
+  bool renormalise_gates = true;  ///< A token's gates add up to 1.
+  double expert_limit =
+      0;  ///< Of the inputs to gpt-oss's activation; 0 for the family's usual one.
+  double balance_weight = 0;  ///< Of the loss that keeps the experts evenly used.
 
   // The members below are no part of a shape.
   LoraConfig lora{};
@@ -87,6 +97,8 @@ struct Config {
   [[nodiscard]] int64_t trainable_count() const;
   /// The parameters that are only looked up, so that a token costs no matmul with them.
   [[nodiscard]] int64_t lookup_count() const;
+  /// The parameters of experts that none of so many tokens picks, if they pick at random.
+  [[nodiscard]] double idle_count(int64_t tokens) const;
   /// Forward and backward: 6 for each parameter in a matmul, or 4 if it is frozen, and causal
   /// attention over `seq` tokens.
   [[nodiscard]] double training_flops_per_token(int64_t seq) const;

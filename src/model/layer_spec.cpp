@@ -46,7 +46,20 @@ AttentionSpec attention_of(const Config& c, int64_t index, bool shares) {
                      .keys_as_values = c.keys_as_values && !is_local && !shares,
                      .shared_kv = shares},
           .kv_layer = shares ? lender_for(c, index) : index,
-          .lends_kv = c.shared_kv_layers > 0 && lender_for(c, index) == index};
+          .lends_kv = c.shared_kv_layers > 0 && lender_for(c, index) == index,
+          .has_sinks = style.attention_sinks};
+}
+
+std::optional<ExpertsSpec> experts_of(const Config& c, int64_t index) {
+  if (c.experts == 0 || index < c.first_expert_layer || !ends_interval(index, c.expert_interval))
+    return std::nullopt;
+  return ExpertsSpec{c.experts,
+                     c.active_experts,
+                     c.expert_width > 0 ? c.expert_width : c.mlp,
+                     c.renormalise_gates,
+                     c.expert_limit,
+                     c.mlp_bias,
+                     c.family->block.shared_mlp};
 }
 
 template <class Counts>
@@ -72,6 +85,7 @@ LayerSpec Config::layer(int64_t index) const {
           .delta = attends ? std::nullopt : std::optional(delta),
           .mlp = {shares && double_shared_mlp ? 2 * mlp : mlp, style.activation,
                   style.fused_gate_up, mlp_bias},
+          .experts = experts_of(*this, index),
           .norm_place = style.norm_place,
           .input_size = layer_input_size,
           .has_scalar = style.layer_scalar};
@@ -98,12 +112,25 @@ int64_t Config::lookup_count() const {
   });
 }
 
+double Config::idle_count(int64_t tokens) const {
+  if (experts == 0) return 0;
+  const int64_t all =
+      count_parameters(*this, [](const Parameter& parameter) { return parameter.experts > 0; });
+  return static_cast<double>(all) *
+         std::pow(1 - static_cast<double>(active_experts) / static_cast<double>(experts), tokens);
+}
+
 double Config::training_flops_per_token(int64_t seq) const {
   // GPT-2's position embedding is counted, as llm.c counts it, so that the figures compare.
-  const auto is_multiplied = [this](const Parameter& parameter) {
-    return !is_only_looked_up(parameter, *this);
-  };
-  int64_t products = count_parameters(*this, is_multiplied);
+  int64_t products = 0;
+  int64_t frozen = 0;
+  for (const Parameter& parameter : ParameterTable(*this).parameters) {
+    if (parameter.role == Role::kConstant || is_only_looked_up(parameter, *this)) continue;
+    const int64_t used = parameter.experts > 0 ? parameter.shape.size() / experts * active_experts
+                                               : parameter.shape.size();
+    products += used;
+    frozen += parameter.trainable ? 0 : used;
+  }
   for (int64_t index = 0; index < layers; ++index) {
     const LayerSpec spec = layer(index);
     // The delta rule reads its state twice and writes it once.
@@ -113,9 +140,7 @@ double Config::training_flops_per_token(int64_t seq) const {
     const int64_t beyond = shape.window > 0 ? std::max<int64_t>(seq - shape.window, 0) : 0;
     products += shape.query_width() * (seq - beyond * beyond / seq);
   }
-  const int64_t frozen = count_parameters(*this, [&](const Parameter& parameter) {
-    return is_multiplied(parameter) && !parameter.trainable;
-  });
+
   return 6 * static_cast<double>(products) - 2 * static_cast<double>(frozen);
 }
 

@@ -21,6 +21,7 @@ struct AttentionSpec {
   QkvLayout layout;
   int64_t kv_layer;  ///< The layer that computes the keys and values, which is usually this one.
   bool lends_kv;     ///< Later layers take this one's keys and values.
+  bool has_sinks;    ///< As in ops/sinks.h.
 };
 
 enum class Activation : uint8_t { kGelu, kSwiglu, kGeglu };
@@ -36,6 +37,22 @@ struct MlpSpec {
   bool bias;
 };
 
+/// What all tokens pass through beside their experts.
+enum class SharedMlp : uint8_t {
+  kNone,
+  kGated,   ///< The layer's MLP, whose output is multiplied by σ of one more logit.
+  kNormed,  ///< The layer's MLP. It, the experts and the router each have norms of their own.
+};
+
+/// A mixture of `count` gated MLPs, of which each token picks some.
+struct ExpertsSpec {
+  int64_t count, picks, width;
+  bool renormalise;  ///< As in RoutingRule.
+  double limit;      ///< As in Glu.
+  bool bias;         ///< Of the router and of the experts.
+  SharedMlp shared;
+};
+
 /// Whether a branch has a norm on its input, on its output, or on both.
 enum class NormPlace : uint8_t { kBefore, kAfter, kAround };
 
@@ -44,6 +61,7 @@ struct LayerSpec {
   AttentionSpec attention;          ///< All zeros if `delta` is set.
   std::optional<DeltaShape> delta;  ///< Gated DeltaNet takes the place of attention.
   MlpSpec mlp;
+  std::optional<ExpertsSpec> experts;  ///< They take the place of the MLP, unless they share it.
   NormPlace norm_place;
   int64_t input_size;  ///< Of the layer's own embedding, which a third branch adds; 0 for none.
   bool has_scalar;     ///< The layer's result is multiplied by a stored number.

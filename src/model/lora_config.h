@@ -51,9 +51,10 @@ struct LoraConfig {
   bool operator==(const LoraConfig&) const = default;
 };
 
-inline constexpr std::array<std::string_view, 15> kLoraParts{
-    "qkv",       "q",       "k",       "v",       "proj",      "gate",       "up",        "down",
-    "delta_qkv", "delta_z", "delta_b", "delta_a", "delta_out", "input_gate", "input_proj"};
+inline constexpr std::array<std::string_view, 17> kLoraParts{
+    "qkv",       "q",          "k",          "v",          "proj",        "gate",
+    "up",        "down",       "delta_qkv",  "delta_z",    "delta_b",     "delta_a",
+    "delta_out", "input_gate", "input_proj", "experts_up", "experts_down"};
 
 /// The bit of `targets` for a part of a block.
 [[nodiscard]] constexpr uint32_t lora_bit(std::string_view part) {

@@ -51,7 +51,8 @@ class ParameterList {
     spec.delta ? add_delta_net(*spec.delta) : add_attention(spec.attention);
     if (norms_follow) add_norm("post_norm1", c_.channels);
     if (norms_precede) add_norm("norm2", c_.channels);
-    add_mlp(spec.mlp);
+    if (!spec.experts || spec.experts->shared != SharedMlp::kNone) add_mlp(spec.mlp);
+    if (spec.experts) add_experts(*spec.experts);
     if (norms_follow) add_norm("post_norm2", c_.channels);
     if (spec.input_size > 0) {
       add("input_gate", "input_gate", Role::kMatrix, {spec.input_size, c_.channels});
@@ -75,6 +76,7 @@ class ParameterList {
       add_norm("q_norm", spans_heads ? s.query_width() : s.head_size);
       if (!layout.shared_kv) add_norm("k_norm", spans_heads ? s.kv_width() : s.head_size);
     }
+    if (spec.has_sinks) add("sinks", "sinks", Role::kSink, {s.heads});
     add_linear("proj", {{"proj", c_.channels}}, s.query_width(), Role::kResidualMatrix,
                spec.proj_bias);
   }
@@ -101,6 +103,23 @@ class ParameterList {
     add_linear("down", {{"down", c_.channels}}, spec.width, Role::kResidualMatrix, spec.bias);
   }
 
+  void add_experts(const ExpertsSpec& spec) {
+    add_linear("router", {{"router", spec.count}}, c_.channels, Role::kRouter, spec.bias);
+    const auto add_stack = [&](const char* module, Role role, int64_t outputs, int64_t inputs) {
+      add(module, module, role, {spec.count * outputs, inputs}).experts = spec.count;
+      if (spec.bias) add(module, module, Role::kBias, {spec.count, outputs}).experts = spec.count;
+    };
+    add_stack("experts_up", Role::kMatrix, 2 * spec.width, c_.channels);
+    add_stack("experts_down", Role::kResidualMatrix, c_.channels, spec.width);
+    if (spec.shared == SharedMlp::kGated)
+      add("shared_gate", "shared_gate", Role::kRouter, {1, c_.channels});
+    if (spec.shared != SharedMlp::kNormed) return;
+    add("router_norm", "router_norm", Role::kBareScale, {c_.channels});
+    add("expert_scales", "expert_scales", Role::kBareScale, {spec.count});
+    for (const char* norm : {"post_shared_norm", "experts_norm", "post_experts_norm"})
+      add_norm(norm, c_.channels);
+  }
+
   /// A module's A matrices lie side by side, and then its B matrices.
   void add_adapters() {
     std::vector<Parameter> adapted;
@@ -112,9 +131,11 @@ class ParameterList {
                              [&](const Parameter& next) { return continues(*first, next); });
       layer_ = first->layer;
       for (auto p = first; p != end; ++p)
-        add(p->module, p->part, Role::kLoraA, {c_.lora.rank, p->shape[1]});
+        add(p->module, p->part, Role::kLoraA,
+            {std::max<int64_t>(p->experts, 1) * c_.lora.rank, p->shape[1]})
+            .experts = p->experts;
       for (auto p = first; p != end; ++p)
-        add(p->module, p->part, Role::kLoraB, {p->shape[0], c_.lora.rank});
+        add(p->module, p->part, Role::kLoraB, {p->shape[0], c_.lora.rank}).experts = p->experts;
     }
   }
 
@@ -189,7 +210,8 @@ std::string module_name(int64_t layer, std::string_view module) {
 std::string Parameter::name() const { return module_name(layer, part).append(suffix()); }
 
 bool Parameter::is_used_in_fp32() const {
-  return Layout::region_of(*this) == Layout::kVectors && role != Role::kBias;
+  return Layout::region_of(*this) == Layout::kVectors && role != Role::kBias &&
+         role != Role::kRouter;
 }
 
 int64_t Layout::region_of(const Parameter& parameter) {

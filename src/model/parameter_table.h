@@ -14,7 +14,10 @@ enum class Role : uint8_t {
   kHead,       ///< An output head that is not tied to the embedding.
   kMatrix,
   kResidualMatrix,  ///< Writes into the residual stream.
+  kRouter,  ///< A small matrix whose logits weigh the experts. It is never quantised or adapted.
   kNormScale,
+  kBareScale,  ///< A trained factor that belongs to no norm's module.
+  kSink,
   kNormOffset,  ///< A norm multiplies by 1 + this.
   kNormBias,
   kBias,
@@ -45,21 +48,24 @@ struct Parameter {
   bool is_token_rows = false;
   /// It is a frozen table that is only looked up, and lies in host memory that the device can read.
   bool is_on_host = false;
+  /// If it is not 0, the parameter stacks the matrices, or the biases, of so many experts.
+  int64_t experts = 0;
 
   /// Whether it is the token embedding or the head, with a row for each token.
   [[nodiscard]] bool is_vocabulary() const { return module == "wte" || module == "head"; }
   [[nodiscard]] bool is_bias() const { return role == Role::kBias || role == Role::kNormBias; }
-  /// Whether it is one of the vectors that the kernels take in fp32: all but a linear layer's bias.
+  /// Whether it is one of the vectors that the kernels take in fp32: all but a linear layer's own.
   [[nodiscard]] bool is_used_in_fp32() const;
   /// Whether the files hold it under its own name, and not as a module's weight or bias.
   [[nodiscard]] bool is_bare() const {
-    return role == Role::kDecayRate || role == Role::kDecayBias || role == Role::kConstant;
+    return role == Role::kDecayRate || role == Role::kDecayBias || role == Role::kConstant ||
+           role == Role::kBareScale || role == Role::kSink;
   }
   [[nodiscard]] bool is_block_matrix() const {
     return role == Role::kMatrix || role == Role::kResidualMatrix;
   }
   [[nodiscard]] bool is_adapter() const { return role == Role::kLoraA || role == Role::kLoraB; }
-  [[nodiscard]] bool decays() const { return shape.rank() == 2; }
+  [[nodiscard]] bool decays() const { return shape.rank() == 2 && !is_bias(); }
   [[nodiscard]] Span span() const { return {offset, shape.size()}; }
   [[nodiscard]] int64_t stored_size() const { return shape.size() / shape[0] * stored_rows; }
   /// What follows its module in a name.

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "model/expert_load.h"
 #include "model/one_kernel_decoder.h"
 #include "ops/convert.h"
 #include "ops/cross_entropy.h"
@@ -79,9 +80,12 @@ Activations forward(Executor& executor, const Weights& w, const Batch& batch, Pa
   Ops op(executor, pass);
   Activations saved;
   Tensor x = embed(op, w, batch, saved.shared, saved.embeddings);
+  RouteTally tally(op, w.config(), batch);
   saved.last = run_blocks(op, w, batch, {}, saved.shared, std::move(x), [&](const SavedBlock& s) {
+    tally.add(s.mixture.routes);
     drop_activations(saved.blocks.emplace_back(s), level);
   });
+  saved.shared.balance = tally.balance();
   return saved;
 }
 

@@ -37,7 +37,8 @@ WeightSource drawn_weights(const Config& config, uint64_t seed,
 float initial_deviation(Role role, const Config& config) {
   const auto deviation = static_cast<float>(config.initial_deviation);
   if (role == Role::kConvolution) return 1 / std::sqrt(float{DeltaShape::kTaps});
-  constexpr std::array kDrawn{Role::kEmbedding, Role::kHead, Role::kMatrix, Role::kResidualMatrix};
+  constexpr std::array kDrawn{Role::kEmbedding, Role::kHead, Role::kMatrix, Role::kResidualMatrix,
+                              Role::kRouter};
   if (std::ranges::count(kDrawn, role) == 0) return 0;
   // 2L branches add into the residual stream, so each starts smaller by √(2L).
   return role == Role::kResidualMatrix
@@ -47,7 +48,8 @@ float initial_deviation(Role role, const Config& config) {
 
 Tensor constant_start(const Parameter& parameter) {
   Tensor values = host_tensor(parameter.shape);
-  if (parameter.role == Role::kNormScale || parameter.role == Role::kConstant)
+  if (parameter.role == Role::kNormScale || parameter.role == Role::kBareScale ||
+      parameter.role == Role::kConstant)
     std::ranges::fill(elements<float>(values), 1.0F);
   if (parameter.role != Role::kDecayRate && parameter.role != Role::kDecayBias) return values;
   // As in Mamba-2, the heads' rates span 1 to 16 and their steps 0.001 to 0.1, so that some
@@ -80,7 +82,8 @@ WeightSource fresh_weights(const Config& config, uint64_t seed) {
 
 WeightSource zero_initialised(const Config& config, uint64_t seed) {
   return drawn_weights(config, seed, [config](const Parameter& parameter) {
-    if (parameter.role == Role::kMatrix || parameter.role == Role::kConvolution)
+    if (parameter.role == Role::kMatrix || parameter.role == Role::kConvolution ||
+        parameter.role == Role::kRouter)
       return 1 / std::sqrt(static_cast<float>(parameter.shape[-1]));
     if (parameter.role != Role::kEmbedding) return 0.0F;
     // As a head, an embedding of this size would start with huge logits.
@@ -135,7 +138,8 @@ Tensor plus_low_rank(const Tensor& matrix, float scale, const Tensor& b, const T
   convert_on_host(matrix, sum);
   const Tensor left = with_dtype(b, DType::kF32);
   const Tensor right = with_dtype(a, DType::kF32);
-  const int64_t rank = a.rows();
+  const int64_t rank = b.cols();
+  const int64_t rows_of_each = b.rows() / (a.rows() / rank);
   const int64_t cols = a.cols();
 #pragma omp parallel for
   for (int64_t row = 0; row < sum.rows(); ++row) {
@@ -143,7 +147,7 @@ Tensor plus_low_rank(const Tensor& matrix, float scale, const Tensor& b, const T
     std::vector<float> update(cols);
     for (int64_t r = 0; r < rank; ++r) {
       const float factor = scale * left.as<float>()[row * rank + r];
-      const float* from = right.as<float>() + r * cols;
+      const float* from = right.as<float>() + (row / rows_of_each * rank + r) * cols;
       for (int64_t col = 0; col < cols; ++col) update[col] += factor * from[col];
     }
     float* to = sum.as<float>() + row * cols;

@@ -54,7 +54,7 @@ struct WeightSource {
 /// The same model, whose `token_rows` start as they are in its embedding and its head.
 [[nodiscard]] WeightSource with_token_rows_from_tables(WeightSource source);
 
-/// matrix + scale · b · a, for host tensors, in fp32.
+/// matrix + scale · b · a, for host tensors, in fp32. All three may be stacks of experts.
 [[nodiscard]] Tensor plus_low_rank(const Tensor& matrix, float scale, const Tensor& b,
                                    const Tensor& a);
 /// The model without adapters that gives the same results: each W becomes W + scale · B · A, in

@@ -35,6 +35,8 @@ struct DeviceInfo {
   int64_t cache_bytes = 0;    ///< The last level.
   bool has_fp8 = false;       ///< In its matmul units.
   bool has_fp8_head = false;  ///< Whether a kernel takes FP8 for the head's backward matmuls.
+  bool has_fp8_experts =
+      false;  ///< Whether one takes it for the experts' matmuls, on tensor cores.
 };
 
 struct MemoryInfo {

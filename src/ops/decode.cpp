@@ -91,7 +91,8 @@ std::optional<DecodeAttention> attention_in(const Op& op) {
   const auto* paged = op.get_if<PagedDecodeAttention>();
   if (paged == nullptr || paged->frequencies) return std::nullopt;
   const PagedAttention& plain = paged->plain;
-  return DecodeAttention{plain.qkv, plain.positions, plain.cache, plain.y, plain.shape};
+  return DecodeAttention{plain.qkv, plain.positions, plain.cache,
+                         plain.y,   plain.shape,     plain.sinks};
 }
 
 const Registration<Variant> kVariants([] {
@@ -121,7 +122,8 @@ std::vector<DecodeStage> stages_of(const std::vector<Op>& ops) {
       continue;
     }
     const std::optional<DecodeAttention> attention = attention_in(op);
-    if (!attention || attention->qkv.data() != previous || stages.back().cache) return {};
+    if (!attention || attention->sinks || attention->qkv.data() != previous || stages.back().cache)
+      return {};
     previous = attention->y.data();
     stages.back().cache = attention->cache;
     stages.back().shape = attention->shape;

@@ -90,10 +90,12 @@ struct DecodeAttention {
   static constexpr std::string_view kName = "decode_attention";
   Tensor qkv, positions, cache, y;
   AttentionShape shape{};
+  Tensor sinks{};  ///< As in sinks.h.
 
   auto fields() {
-    return std::array{in("qkv", qkv), in("positions", positions), patched("cache", cache),
-                      out("y", y), nested(shape)};
+    return std::array{in("qkv", qkv),          in("positions", positions),
+                      patched("cache", cache), out("y", y),
+                      nested(shape),           optional(in("sinks", sinks))};
   }
   static double flops() { return 0; }
 };

@@ -15,6 +15,7 @@ struct PagedAttention {
   static constexpr std::string_view kName = "paged_attention";
   Tensor qkv, positions, page_tables, cache, y;
   AttentionShape shape{};
+  Tensor sinks{};  ///< As in sinks.h.
 
   auto fields() {
     return std::array{in("qkv", qkv),
@@ -22,7 +23,8 @@ struct PagedAttention {
                       in("page_tables", page_tables),
                       patched("cache", cache),
                       out("y", y),
-                      nested(shape)};
+                      nested(shape),
+                      optional(in("sinks", sinks))};
   }
   static double flops() { return 0; }
   /// The tensor cores need the probabilities rounded. `simple` keeps them in fp32.
@@ -32,17 +34,24 @@ struct PagedAttention {
 };
 
 /// PagedAttention for rows that all belong to different sequences. With `frequencies`, it takes the
-/// queries and keys as the op Rope would leave them. The positions, the tables and the cache are
-/// read while earlier ops still run, so none of those may write them.
+/// queries and keys as the op Rope would leave them, or with the two weights too, as QkNorm would.
+/// Those, the positions, the tables and the cache are read while earlier ops still run, so none of
+/// those may write them.
 struct PagedDecodeAttention {
   static constexpr std::string_view kName = "paged_decode_attention";
   PagedAttention plain;
   Tensor frequencies{};
   float factor = 1;
+  Tensor q_weight{}, k_weight{};
+  float epsilon = 0;
 
   auto fields() {
-    return std::array{nested(plain), optional(in("frequencies", frequencies)),
-                      setting("factor", factor != 1)};
+    return std::array{nested(plain),
+                      optional(in("frequencies", frequencies)),
+                      setting("factor", factor != 1),
+                      optional(in("q_weight", q_weight)),
+                      optional(in("k_weight", k_weight)),
+                      setting("epsilon", epsilon)};
   }
   static double flops() { return 0; }
   [[nodiscard]] int roundings(std::string_view output) const {

@@ -27,6 +27,7 @@ struct QkvLayout {
     return query_width(s) + (keys_as_values ? in_kv % s.kv_heads : in_kv) * s.head_size;
   }
 
+  bool operator==(const QkvLayout&) const = default;
   [[nodiscard]] auto fields() const {
     return std::array{setting("gated", gated), setting("normed_values", normed_values),
                       setting("keys_as_values", keys_as_values), setting("shared_kv", shared_kv)};

@@ -65,7 +65,8 @@ void Optimizer::find_muon_groups(const ParameterTable& table) {
     if (!parameter.trainable || !parameter.is_block_matrix()) continue;
     const int64_t first = table.trainable.regions[Layout::region_of(parameter)].first;
     of_block[parameter.layer].push_back(
-        {parameter.offset - first, parameter.shape[0], parameter.shape[1]});
+        {parameter.offset - first, parameter.shape[0] / std::max<int64_t>(parameter.experts, 1),
+         parameter.shape[1], parameter.experts});
   }
   for (int64_t layer = 0; layer < table.config.layers; ++layer) {
     const Span own = partition_.own_region(Layout::kFirstBlock + layer);
@@ -146,15 +147,24 @@ void Optimizer::update(Executor& executor, const Tensor& norm, const StepClock& 
 }
 
 void Optimizer::run_muon(Executor& executor, const Tensor& norm, const StepClock& clock) const {
-  for (const MuonGroup& group : muon_groups_) {
-    const auto by_block = [&](const Tensor& own) {
-      return own ? part_of(own, group.own).reshape({group.blocks, group.own.count / group.blocks})
-                 : own;
+  // One op updates the same matrix in each of so many equal parts of a stretch.
+  const auto update = [&](Span stretch, int64_t parts, int64_t offset,
+                          const MuonGroup::Matrix& matrix) {
+    const auto in_parts = [&](const Tensor& own) {
+      return own ? part_of(own, stretch).reshape({parts, stretch.count / parts}) : own;
     };
-    for (const auto [offset, rows, cols] : group.matrices) {
-      executor.run(Muon{by_block(own_grads_), norm, by_block(exp_avg_), by_block(master_),
-                        by_block(rounded_), offset, rows, cols,
-                        settings_.muon.value_or(MuonSettings()), settings_.adamw, &clock});
+    executor.run(Muon{in_parts(own_grads_), norm, in_parts(exp_avg_), in_parts(master_),
+                      in_parts(rounded_), offset, matrix.rows, matrix.cols,
+                      settings_.muon.value_or(MuonSettings()), settings_.adamw, &clock});
+  };
+  for (const MuonGroup& group : muon_groups_) {
+    for (const MuonGroup::Matrix& matrix : group.matrices) {
+      if (matrix.experts == 0) update(group.own, group.blocks, matrix.offset, matrix);
+      for (int64_t block = 0; matrix.experts > 0 && block < group.blocks; ++block) {
+        const int64_t first =
+            group.own.first + block * (group.own.count / group.blocks) + matrix.offset;
+        update({first, matrix.experts * matrix.rows * matrix.cols}, matrix.experts, 0, matrix);
+      }
     }
   }
 }

@@ -68,6 +68,7 @@ class Optimizer {
   struct MuonGroup {
     struct Matrix {
       int64_t offset, rows, cols;  ///< The offset is within a block.
+      int64_t experts;             ///< If it is not 0, so many such matrices follow each other.
       bool operator==(const Matrix&) const = default;
     };
     Span own;

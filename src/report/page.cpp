@@ -46,12 +46,15 @@ struct Metric {
   bool is_noisy;  ///< It has a value for each step, which smoothing suits.
   bool may_be_log;
 };
-constexpr std::array<Metric, 6> kMetrics{
+constexpr std::array<Metric, 9> kMetrics{
     {{"loss", "Loss", false, true, true},
      {"val_loss", "Validation loss", false, false, true},
      {"lr", "Learning rate", true, false, true},
      {"grad_norm", "Gradient norm", true, true, true},
      {"tokens_per_s", "Throughput, in tokens/s", true, true, false},
+     {"balance_loss", "Balancing loss of the experts", false, true, false},
+     {"expert_overload", "Busiest expert's load, over the mean", true, true, false},
+     {"idle_experts", "Share of experts that no token picked", true, true, false},
      {"hellaswag", "HellaSwag accuracy", false, false, false}}};
 
 std::string tag_of(const std::vector<Run>& runs, std::size_t index) {

@@ -2,21 +2,14 @@
 
 #include <algorithm>
 
+#include <fmt/core.h>
+#include <utility>
 #include "tokenizer/jinja/builtins.h"
 
 namespace kiln::serve {
 namespace {
 
 constexpr std::size_t kNone = std::string_view::npos;
-
-/// The place of the first `mark`, or else, if the text goes on, of a part of one at its end.
-std::size_t find_mark(std::string_view text, std::string_view mark, bool is_last) {
-  if (const std::size_t at = text.find(mark); at != kNone || is_last) return at;
-  for (std::size_t at = text.size() - std::min(text.size(), mark.size()); at < text.size(); ++at) {
-    if (mark.starts_with(text.substr(at))) return at;
-  }
-  return kNone;
-}
 
 std::size_t visible_start(std::string_view text) {
   return text.size() - jinja::stripped(text, true, false).size();
@@ -34,7 +27,10 @@ ReplyFormat ReplyFormat::after(std::span<const int32_t> prompt, const ChatTempla
   constexpr std::size_t kLastTokens = 32;  // These hold any mark, even at a byte for each token.
   const ReasoningMarks* marks = chat.reasoning_marks();
   const std::string end = tokenizer.decode(prompt.last(std::min(prompt.size(), kLastTokens)));
-  return {marks, marks != nullptr && jinja::stripped(end, false, true).ends_with(marks->open)};
+  return {.reasoning = marks,
+          .starts_in_reasoning =
+              marks != nullptr && jinja::stripped(end, false, true).ends_with(marks->open),
+          .has_channels = chat.has_channels()};
 }
 
 ReplySplitter::ReplySplitter(const ReplyFormat& format)
@@ -43,12 +39,32 @@ ReplySplitter::ReplySplitter(const ReplyFormat& format)
       follows_mark_(format.starts_in_reasoning) {}
 
 ReplyPart ReplySplitter::push(std::string_view text, bool is_last) {
+  if (format_->has_channels) return read_channels(text, is_last);
   held_ += text;
   ReplyPart part;
   if (place_ == Place::kStart) read_start(is_last);
   if (place_ == Place::kReasoning) read_reasoning(is_last, part);
   if (place_ == Place::kContent) read_content(is_last, part);
   if (place_ == Place::kCalls && is_last) read_calls(part);
+  return part;
+}
+
+ReplyPart ReplySplitter::read_channels(std::string_view text, bool is_last) {
+  ReplyPart part;
+  for (const ChannelText& message : channels_.push(text, is_last)) {
+    std::vector<ToolCall> calls;
+    if (message.kind == ChannelText::Kind::kCall && format_->calls != nullptr) {
+      const std::string call = fmt::format("{}{}{}{}", format_->calls->marks[0], message.function,
+                                           ChannelReader::kMessageMark, message.text);
+      std::string_view rest = call;
+      calls = format_->calls->take(rest, format_->tools);
+    }
+    if (calls.empty())
+      (message.kind == ChannelText::Kind::kReasoning ? part.reasoning : part.content) +=
+          message.text;
+    if (!calls.empty() && !(format_->takes_one_call && std::exchange(has_call_, true)))
+      part.calls.push_back(calls[0]);
+  }
   return part;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "serve/tool_calls.h"
+#include "tokenizer/channels.h"
 #include "tokenizer/reasoning.h"
 
 namespace kiln::serve {
@@ -12,6 +13,7 @@ struct ReplyFormat {
   const CallFormat* calls = nullptr;
   OfferedTools tools{};
   bool takes_one_call = false;  ///< Any after the first are dropped.
+  bool has_channels = false;    ///< The answer is as channels.h describes.
 
   /// With reasoning as the template has it after `prompt`, and no calls.
   [[nodiscard]] static ReplyFormat after(std::span<const int32_t> prompt, const ChatTemplate& chat,
@@ -36,6 +38,7 @@ class ReplySplitter {
  private:
   enum class Place : uint8_t { kStart, kReasoning, kContent, kCalls };
 
+  ReplyPart read_channels(std::string_view text, bool is_last);
   void read_start(bool is_last);
   void read_reasoning(bool is_last, ReplyPart& part);
   void read_content(bool is_last, ReplyPart& part);
@@ -50,6 +53,8 @@ class ReplySplitter {
   std::string held_;
   bool follows_mark_;
   bool has_content_ = false;
+  ChannelReader channels_;
+  bool has_call_ = false;
 };
 
 }  // namespace kiln::serve

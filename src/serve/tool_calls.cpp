@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "system/json.h"
+#include "tokenizer/channels.h"
 #include "tokenizer/jinja/builtins.h"
 #include "tokenizer/jinja/parse_json.h"
 
@@ -16,6 +17,7 @@ constexpr std::string_view kEndTag = "</tool_call>";
 constexpr std::string_view kGemmaTag = "<|tool_call>";
 constexpr std::string_view kOlmoTag = "<function_calls>";
 constexpr std::string_view kMistralTag = "[TOOL_CALLS]";
+constexpr std::string_view kChannelTag = "to=functions.";
 constexpr std::string_view kLlamaTag = "<|python_tag|>";
 
 std::string name_until(LiteralReader& reader, std::string_view mark) {
@@ -121,22 +123,47 @@ void read_llama(LiteralReader& reader, const OfferedTools& /*tools*/, Calls& cal
   calls.push_back(read_json_call(reader));
 }
 
+/// to=functions.NAME…<|message|>{…}, as gpt-oss writes.
+void read_channel(LiteralReader& reader, const OfferedTools& /*tools*/, Calls& calls) {
+  reader.expect(kChannelTag);
+  const std::string header = name_until(reader, ChannelReader::kMessageMark);
+  calls.push_back({header.substr(0, header.find_first_of(" <")), read_object(reader)});
+}
+
 constexpr std::array kFormats{
     CallFormat{{kTag}, read_hermes},         CallFormat{{kTag}, read_xml},
     CallFormat{{kGemmaTag}, read_gemma},     CallFormat{{kOlmoTag}, read_olmo},
-    CallFormat{{kMistralTag}, read_mistral}, CallFormat{{"{", kLlamaTag}, read_llama, true}};
+    CallFormat{{kMistralTag}, read_mistral}, CallFormat{{"{", kLlamaTag}, read_llama, true},
+    CallFormat{{kChannelTag}, read_channel}};
 
-/// Whether a property's schema, or one of its alternatives, names the type.
-bool allows(const jinja::Value& schema, std::string_view type) {
-  const auto is_it = [&](const jinja::Value& name) { return name.bytes() == type; };
-  const auto names_it = [&](const jinja::Value& one) {
-    const jinja::Value types = one["type"];
-    return is_it(types) || (types.is_list() && std::ranges::any_of(types.items(), is_it));
+/// Whether a property's schema, or one that it refers to or offers, allows the type "string" or
+/// "null". `parameters` is the schema that a `$ref` starts from.
+bool allows(const jinja::Value& schema, const jinja::Value& parameters, std::string_view type) {
+  constexpr std::size_t kMostSchemas = 256;  // References may go round in a circle.
+  const auto items_of = [](const jinja::Value& list) {
+    return list.is_list() ? std::vector(list.items().begin(), list.items().end())
+                          : std::vector<jinja::Value>();
   };
-  const auto any_in = [&](const jinja::Value& list) {
-    return list.is_list() && std::ranges::any_of(list.items(), names_it);
+  const auto is_name = [&](const jinja::Value& name) { return name.bytes() == type; };
+  const auto is_instance = [&](const jinja::Value& value) {
+    return type == "null" ? value.is_null() : value.is(jinja::Kind::kString);
   };
-  return names_it(schema) || any_in(schema["anyOf"]) || any_in(schema["oneOf"]);
+  std::vector<jinja::Value> reached{schema};
+  for (std::size_t next = 0; next < std::min(reached.size(), kMostSchemas); ++next) {
+    const jinja::Value one = reached[next];
+    if (is_name(one["type"]) || std::ranges::any_of(items_of(one["type"]), is_name) ||
+        std::ranges::any_of(items_of(one["enum"]), is_instance) ||
+        (type == "string" && one["const"].is(jinja::Kind::kString)))
+      return true;
+    for (const char* list : {"anyOf", "oneOf", "allOf"})
+      std::ranges::copy(items_of(one[list]), std::back_inserter(reached));
+    const std::string reference = one["$ref"].bytes();
+    for (const std::string table : {"$defs", "definitions"}) {
+      if (reference.starts_with("#/" + table + "/"))
+        reached.push_back(parameters[table][reference.substr(table.size() + 3)]);
+    }
+  }
+  return false;
 }
 
 }  // namespace
@@ -152,8 +179,10 @@ OfferedTools offered_tools(const jinja::Value& tools) {
     const jinja::Value properties = function["parameters"]["properties"];
     for (std::size_t i = 0; i < properties.keys().size(); ++i) {
       const std::string& key = properties.keys()[i].bytes();
-      if (allows(properties.items()[i], "string")) parameters.strings.insert(key);
-      if (allows(properties.items()[i], "null")) parameters.nullable.insert(key);
+      if (allows(properties.items()[i], function["parameters"], "string"))
+        parameters.strings.insert(key);
+      if (allows(properties.items()[i], function["parameters"], "null"))
+        parameters.nullable.insert(key);
     }
   }
   return offered;

@@ -80,7 +80,8 @@ Compute ComputeSettings::open_for_generation() const {
   in_fp32.precision = PrecisionChoice::kFp32;
   Compute compute = in_fp32.open();
   // With BLAS, a sequence's logits would depend on the sequences beside it.
-  compute.options.kernels.try_emplace("matmul", KernelChoice{"dot"});
+  for (const char* op : {"matmul", "expert_matmul"})
+    compute.options.kernels.try_emplace(op, KernelChoice{"dot"});
   if (precision == PrecisionChoice::kAuto) compute.matrices = MatrixStorage::kAsStored;
   if (precision == PrecisionChoice::kBf16) compute.matrices = MatrixStorage::kBf16;
   return compute;

@@ -37,6 +37,12 @@ void LoraSettings::apply_to(ModelSource& model) const {
                                           model.config(), "--lora-targets");
   if (lora.targets == 0)
     reject("--lora: --model adapts no block, so merge it first with kiln convert");
+  const bool adapts_experts =
+      (lora.targets & (lora_bit("experts_up") | lora_bit("experts_down"))) != 0;
+  if (adapts_experts && lora.dropout > 0)
+    reject(
+        "--lora-dropout: PEFT has no dropout for adapters on experts; leave it out, or leave the "
+        "experts out of --lora-targets");
   if (!lora.trains_embeddings) lora.token_rows = attached.token_rows;
   model.train_adapter(lora);
 }

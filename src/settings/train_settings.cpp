@@ -119,6 +119,9 @@ SettingsTable step_rows(TrainSettings& settings) {
               .says("Accumulate micro-batches up to this many tokens. Default: one on each rank"),
           Setting::number("--dropout", settings.dropout, {0, 0.99F})
               .says("On embeddings, attention and residual branches"),
+          Setting::number("--balance-weight", settings.balance_weight, {0, 1000})
+              .says("Of the loss that keeps experts evenly used. Default: as the model's config "
+                    "has it"),
           Setting::choice("--recompute", settings.recompute, kRecomputeNames)
               .with(kOfTheJob)
               .says("Trade time for memory; the result stays the same"),

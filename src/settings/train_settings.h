@@ -56,6 +56,7 @@ struct TrainSettings {
   std::optional<int64_t> seq, tokens_per_step;
   DocumentMaskChoice document_mask = DocumentMaskChoice::kAuto;
   float dropout = 0;
+  std::optional<double> balance_weight;
   Recompute recompute = Recompute::kNone;
   int64_t seed = 0;
   bool no_graph = false;

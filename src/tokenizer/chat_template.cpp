@@ -3,6 +3,7 @@
 #include <array>
 
 #include "core/check.h"
+#include "tokenizer/channels.h"
 #include "tokenizer/chat_examples.h"
 
 namespace kiln {
@@ -51,6 +52,11 @@ std::vector<Example> ChatTemplate::examples(const std::vector<Message>& messages
 bool ChatTemplate::writes_tools() const { return shared_->renderer.writes_tools(); }
 
 const ReasoningMarks* ChatTemplate::reasoning_marks() const { return shared_->format.reasoning; }
+
+bool ChatTemplate::has_channels() const {
+  return shared_->renderer.mentions("<|channel|>") &&
+         shared_->renderer.mentions(ChannelReader::kMessageMark);
+}
 
 int32_t ChatTemplate::end_of_turn() const {
   return shared_->format.end_of_turn.value_or(shared_->end_of_text);

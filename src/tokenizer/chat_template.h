@@ -36,6 +36,8 @@ class ChatTemplate {
   [[nodiscard]] bool writes_tools() const;
   /// The marks that the template puts around reasoning, or null.
   [[nodiscard]] const ReasoningMarks* reasoning_marks() const;
+  /// Whether answers come on channels, as channels.h describes.
+  [[nodiscard]] bool has_channels() const;
   /// The token that ends an assistant's turn. If the template writes none, it is end-of-text.
   [[nodiscard]] int32_t end_of_turn() const;
   /// The tokenizer's stop tokens and the end of turn, in ascending order.

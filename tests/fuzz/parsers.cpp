@@ -206,7 +206,8 @@ void read_reply(const Path& file) {
   static constexpr ReasoningMarks kMarks{"<think>", "</think>", "", ""};
   std::size_t count = 0;
   for (const serve::CallFormat& calls : serve::all_call_formats()) {
-    const serve::ReplyFormat format{&kMarks, false, &calls, {{"f", {}}}};
+    const bool has_channels = &calls == &serve::all_call_formats().back();
+    const serve::ReplyFormat format{&kMarks, false, &calls, {{"f", {}}}, false, has_channels};
     for (const serve::ToolCall& call :
          serve::ReplySplitter(format).push(text_of(file), true).calls) {
       if (!ParsedJson::parse(call.arguments).is_object()) fail("the arguments are no object");

@@ -4,14 +4,18 @@ from transformers import (
     Gemma3TextConfig,
     Gemma4TextConfig,
     Gemma4UnifiedTextConfig,
+    GptOssConfig,
     GraniteConfig,
+    GraniteMoeConfig,
     LlamaConfig,
     MistralConfig,
     Olmo3Config,
     Phi3Config,
     Qwen2Config,
+    Qwen3_5MoeTextConfig,
     Qwen3_5TextConfig,
     Qwen3Config,
+    Qwen3MoeConfig,
     SmolLM3Config,
 )
 
@@ -124,3 +128,52 @@ CONFIGS = {
         sliding_window=13,
     ),
 }
+MIXTURES = {
+    "qwen3_moe": Qwen3MoeConfig(
+        **sizes(2, 1, 128, 96),
+        num_experts=8,
+        num_experts_per_tok=3,
+        moe_intermediate_size=64,
+        mlp_only_layers=[0],
+    ),
+    "qwen3_5_moe": Qwen3_5MoeTextConfig(
+        **sizes(2, 1, 128, 96),
+        head_dim=64,
+        layer_types=[GLOBAL, GLOBAL],
+        num_experts=8,
+        num_experts_per_tok=2,
+        moe_intermediate_size=64,
+        shared_expert_intermediate_size=32,
+        rope_parameters=CONFIGS["qwen3_5"].rope_parameters | {"mrope_section": [3, 3, 2]},
+    ),
+    "granitemoe": GraniteMoeConfig(
+        **sizes(4, 2, 128, 48),
+        num_local_experts=6,
+        embedding_multiplier=3.0,
+        residual_multiplier=0.22,
+        attention_multiplier=0.3,
+        logits_scaling=1.7,
+        tie_word_embeddings=True,
+    ),
+    # With as many channels as an expert has, a transposed `down_proj` would have the right shape.
+    "gpt_oss": GptOssConfig(
+        **sizes(8, 2, 64, 64),
+        num_local_experts=8,
+        sliding_window=13,
+        swiglu_limit=0.5,
+        rope_parameters=YARN | {"truncate": False},
+    ),
+    "gemma4-moe": Gemma4TextConfig(
+        **sizes(2, 1, 128, 64),
+        head_dim=64,
+        global_head_dim=128,
+        sliding_window=13,
+        layer_types=[LOCAL, GLOBAL],
+        hidden_size_per_layer_input=0,
+        enable_moe_block=True,
+        num_experts=8,
+        top_k_experts=2,
+        moe_intermediate_size=32,
+    ),
+}
+CONFIGS |= MIXTURES

@@ -14,6 +14,7 @@ STEPS = 10
 # counts the elements so near 0 that rounding flipped them, which is luck for either side. This
 # value is the most that bf16's noise in a gradient comes to.
 EPSILON = 1e-4
+EAGER_EXPERTS = {"experts_implementation": "eager"}  # The other ways have no float64.
 LLMC_KINDS = ["ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj"]
 
 
@@ -35,7 +36,7 @@ def gpt2_config(layers, heads, channels, context, vocab):
 def random_model(config, seed=0, opener=AutoModelForCausalLM):
     """The architecture's own initialisation, with noise so that no bias is 0 and no scale is 1."""
     torch.manual_seed(seed)
-    model = opener.from_config(copy.deepcopy(config))
+    model = opener.from_config(copy.deepcopy(config), **EAGER_EXPERTS)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             # With a quick decay, no fault in carrying the state would show.
@@ -91,9 +92,10 @@ def run(model, tokens, targets, dtype, device="cpu", muon=None):
     named = parameters_of(model)
     by_muon = block_matrices_of(model) if muon is not None else {}
     by_adamw = [p for name, p in named.items() if name not in by_muon]
+    decaying = {p for name, p in named.items() if p.dim() > 1 and not name.endswith("bias")}
     groups = [
-        {"params": [p for p in by_adamw if p.dim() > 1], "weight_decay": 0.1},
-        {"params": [p for p in by_adamw if p.dim() == 1], "weight_decay": 0.0},
+        {"params": [p for p in by_adamw if p in decaying], "weight_decay": 0.1},
+        {"params": [p for p in by_adamw if p not in decaying], "weight_decay": 0.0},
     ]
     optimizers = [torch.optim.AdamW(groups, lr=1e-3, betas=(0.9, 0.95), eps=EPSILON)]
     if muon is not None:
@@ -106,11 +108,13 @@ def run(model, tokens, targets, dtype, device="cpu", muon=None):
     step_losses = []
     for x, y in zip(tokens.to(device).chunk(STEPS), targets.to(device).chunk(STEPS), strict=True):
         with torch.autocast(device, torch.bfloat16, enabled=dtype == torch.bfloat16):
-            logits = model(x).logits.flatten(0, 1)
+            output = model(x)
+        logits = output.logits.flatten(0, 1)
         wide = logits if dtype == torch.float64 else logits.float()
         losses = torch.nn.functional.cross_entropy(wide, y.flatten(), reduction="none").view_as(y)
         model.zero_grad()
-        losses.mean().backward()
+        balance = output.get("aux_loss", 0) * getattr(model.config, "router_aux_loss_coef", 0)
+        (losses.mean() + balance).backward()
         if not results:
             results = {f"grad.{name}": p.grad.clone() for name, p in named.items()}
             results |= {"logits": logits, "losses": losses}

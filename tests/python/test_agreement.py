@@ -1,5 +1,6 @@
 """kiln against Transformers: logits, losses, all gradients, and ten optimizer steps."""
 
+import copy
 import math
 import subprocess
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 import oracle
 import pytest
 import torch
-from families import CONFIGS
+from families import CONFIGS, MIXTURES
 from safetensors.torch import load, save_file
 from transformers import PretrainedConfig
 
@@ -16,6 +17,15 @@ class Case(NamedTuple):
     config: PretrainedConfig  # Of any causal language model that both sides know.
     batch: int
     seq: int
+
+
+def balanced(config):
+    """With a balancing loss that is large enough to show, if the family has one."""
+    config = copy.deepcopy(config)
+    # Transformers 5.17 gives Granite's none, so test_experts.py checks that one.
+    if hasattr(config, "output_router_logits") and config.model_type != "granitemoe":
+        config.output_router_logits, config.router_aux_loss_coef = True, 0.5
+    return config
 
 
 CASES = {
@@ -35,7 +45,7 @@ CASES = {
     "gemma3": Case(CONFIGS["gemma3"], batch=4, seq=70),
     "gemma4": Case(CONFIGS["gemma4"], batch=4, seq=70),
     "gemma4_unified": Case(CONFIGS["gemma4_unified"], batch=4, seq=70),
-}
+} | {name: Case(balanced(config), batch=4, seq=70) for name, config in MIXTURES.items()}
 MUON_CASES = ["gpt2-odd", "qwen3"]
 # In bf16, a few elements make most of a short vector's error after ten steps, so one draw's ratio
 # is mostly luck. Draws are pooled until the model's shortest vector has this many elements.

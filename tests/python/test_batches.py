@@ -25,7 +25,19 @@ def answers(kiln, model, folder, lines, *flags):
 
 
 @pytest.mark.parametrize(
-    "name", ["gpt2", "mistral", "qwen3", "smollm3", "granite", "phi3", "olmo3", "qwen3_5", "gemma4"]
+    "name",
+    [
+        "gpt2",
+        "mistral",
+        "qwen3",
+        "smollm3",
+        "granite",
+        "phi3",
+        "olmo3",
+        "qwen3_5",
+        "gemma4",
+        "gpt_oss",
+    ],
 )
 def test_a_batch_gives_transformers_greedy_text_even_in_a_small_cache(kiln, name, device, tmp_path):
     """Qwen3's cache takes 2 KiB a token, so its sequences must take turns with the pages."""

@@ -8,7 +8,7 @@ from pathlib import Path
 import oracle
 import pytest
 import torch
-from families import CONFIGS, LLAMA3, YARN
+from families import CONFIGS, LLAMA3, YARN, rope
 from files import header
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -100,6 +100,11 @@ SHAPE = "layers=2,heads=4,kv_heads=2,channels=64,context=128,vocab=331"
         "arch=qwen3_5,attention_interval=2,delta_key_heads=2,delta_value_size=24",
         "arch=gemma3,window=9,window_interval=2,attention_scale=0.125,logit_cap=2",
         "arch=gemma4,window=9,layer_input_size=8,keys_as_values=true,global_kv_heads=1",
+        "arch=gemma4,window=9,layer_input_size=8,experts=4,active_experts=2,expert_width=16",
+        "arch=qwen3_moe,expert_interval=2",
+        "arch=qwen3_5_moe,attention_interval=2",
+        "arch=granitemoe,experts=3",
+        "arch=gpt_oss,window=9",
     ],
 )
 def test_a_shape_trains_resumes_exactly_and_opens_in_transformers(
@@ -124,6 +129,7 @@ def test_a_shape_trains_resumes_exactly_and_opens_in_transformers(
         ("arch=qwen3,tied=false", "adamw"),
         ("arch=qwen3,tied=false", "muon"),
         ("arch=qwen3_5,attention_interval=2", "muon"),
+        ("arch=gpt_oss", "muon"),
         ("arch=gemma4,window=9,layer_input_size=8", "adamw"),
     ],
 )
@@ -170,6 +176,7 @@ GPT2 = oracle.gpt2_config(2, 2, 32, 128, 331)
         ("llama", [], {"rope_scaling": {"rope_type": "yarn", "factor": 2.0, "truncate": False}}),
         ("llama", ["rope_parameters", "rms_norm_eps", "head_dim", "hidden_act"], {}),
         ("mistral", ["sliding_window", "tie_word_embeddings"], {}),
+        ("llama", [], {"rope_parameters": rope("proportional", partial_rotary_factor=0.5)}),
         ("mistral", [], {"sliding_window": None}),
         ("qwen2", ["layer_types"], {}),
         ("qwen2", ["layer_types", "use_sliding_window"], {}),
@@ -184,6 +191,9 @@ GPT2 = oracle.gpt2_config(2, 2, 32, 128, 331)
         ("gemma3", ["rope_parameters", "sliding_window"], {"query_pre_attn_scalar": 168}),
         ("gemma4", ["per_layer_config", "rope_parameters"], {}),
         ("gemma4_unified", ["per_layer_config", "layer_types"], OLD_GEMMA4),
+        ("qwen3_moe", ["num_local_experts", "norm_topk_prob"], {"num_experts": 8}),
+        ("qwen3_moe", ["mlp_only_layers"], {"decoder_sparse_step": 2, "norm_topk_prob": True}),
+        ("gpt_oss", ["rope_parameters", "layer_types", "swiglu_limit", "num_experts_per_tok"], {}),
         ("gpt2", ["n_embd", "n_layer"], {"hidden_size": 32, "num_hidden_layers": 2}),
         ("gpt2", ["activation_function"], {"layer_norm_epsilon": 1e-3}),
     ],

@@ -20,6 +20,12 @@ from transformers import GPT2Config, LlamaConfig, Olmo3Config, Qwen2Config
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY = "arch=llama,layers=1,heads=2,channels=64,context=64,mlp=64"
 USUAL_YARN = rope("yarn", factor=4.0, original_max_position_embeddings=32)
+
+
+def changed(name, **fields):
+    return type(CONFIGS[name]).from_dict(CONFIGS[name].to_dict() | fields)
+
+
 MODELS = {
     "gpt2": GPT2Config(n_layer=2, n_head=2, n_embd=64, n_positions=128, vocab_size=331),
     # With 9 heads on 3, a permutation of K by the wrong number of heads can go unnoticed.
@@ -31,7 +37,11 @@ MODELS = {
         sliding_window=13,
         rope_parameters={"full_attention": USUAL_YARN, "sliding_attention": rope("default")},
     ),
-} | {name: config for name, config in CONFIGS.items() if name not in ("qwen2", "olmo3")}
+    "qwen3_moe": changed("qwen3_moe", mlp_only_layers=[], norm_topk_prob=True),
+    "qwen3_5_moe": changed("qwen3_5_moe", layer_types=["linear_attention", "full_attention"]),
+    "gpt_oss": changed("gpt_oss", swiglu_limit=7.0, rope_parameters=USUAL_YARN),
+}
+MODELS = CONFIGS | MODELS
 
 
 def export(kiln, model, folder, *flags, **options):
@@ -51,6 +61,21 @@ def test_each_family_gives_transformers_probabilities(kiln, name, tmp_path):
         # GGML takes GELU from a table in fp16. A wrong layout errs by about 1.
         limit = 2**-10 if name.startswith(("gpt2", "gemma")) else 2**-14
         assert llama_cpp.next_token_error(server, model, list(b"A kiln is an oven")) < limit
+
+
+def test_the_published_gpt_oss_gets_llama_cpps_ramp_with_a_notice(kiln, tmp_path):
+    config = changed("gpt_oss", swiglu_limit=7.0, rope_parameters=USUAL_YARN | {"truncate": False})
+    oracle.random_model(config).save_pretrained(tmp_path / "model")
+    done, _ = export(kiln, tmp_path / "model", tmp_path, "--dtype", "f32", "--tokenizer", "bytes")
+    assert "rounds the ends of YaRN's ramp" in done.stderr
+
+
+def test_gpt_osss_pattern_gives_the_same_ids(kiln, tmp_path):
+    file = write_family(tmp_path / "tokenizer", "o200k")
+    _, out = export(kiln, TINY, tmp_path, "--tokenizer", file)
+    text = "It's theKiln's 12345th FIRING, isn't it?/\n\n  Yes."
+    with llama_cpp.serving(out) as server:
+        assert server.ids(text) == Tokenizer.from_file(str(file)).encode(text).ids
 
 
 def rounded(values, dtype):

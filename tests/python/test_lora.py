@@ -7,7 +7,7 @@ from pathlib import Path
 import oracle
 import pytest
 import torch
-from families import CONFIGS, sizes
+from families import CONFIGS, MIXTURES, sizes
 from files import metrics_of
 from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
@@ -27,7 +27,12 @@ FAMILIES = {
     "gpt2": oracle.gpt2_config(2, 2, 64, 128, VOCAB),
     "qwen2": type(CONFIGS["qwen2"])(**sizes(2, 1, 128, 192) | {"vocab_size": VOCAB}),
     "llama": LlamaConfig(**sizes(2, 1, 128, 192) | {"vocab_size": VOCAB}, tie_word_embeddings=True),
-} | {name: CONFIGS[name] for name in ("smollm3", "granite", "phi3", "olmo3", *HYBRIDS)}
+} | {name: CONFIGS[name] for name in ("smollm3", "granite", "phi3", "olmo3", *HYBRIDS, *MIXTURES)}
+ON_EXPERTS = {
+    "r": 8,
+    "target_modules": ["q_proj", "o_proj"],
+    "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
+}
 # The mean of many fp32 losses, each of which is within a few roundings.
 LOSS_TOLERANCE = 8 * 2**-24
 
@@ -123,7 +128,7 @@ def trained(*args, **options):
 
 def ten_steps_in_peft(base, adapter, examples, dtype, device):
     weights = torch.float64 if dtype == torch.float64 else torch.float32
-    model = AutoModelForCausalLM.from_pretrained(base, dtype=weights)
+    model = AutoModelForCausalLM.from_pretrained(base, dtype=weights, **oracle.EAGER_EXPERTS)
     model = PeftModel.from_pretrained(model, adapter, is_trainable=True).to(device)
     named = {
         name.replace(".default", ""): p for name, p in model.named_parameters() if p.requires_grad
@@ -140,22 +145,48 @@ def ten_steps_in_peft(base, adapter, examples, dtype, device):
     return {"losses": {"": torch.stack(losses)}, "grads": grads, "trained": named}
 
 
+def moment_of(moments, name, parameter, family):
+    """The optimizer's file names each stack of experts, and has B by expert with the gates first."""
+    key = "m." + name.split(".", 3)[3].replace("experts.lora", "experts.down_proj.lora")
+    moment = moments[key.replace("experts.base_layer", "experts.gate_up_proj")]
+    if moment.shape == parameter.shape:
+        return moment
+    moment = moment.view(-1, len(parameter), moment.shape[1]).permute(1, 2, 0).flatten(1)
+    if "base_layer" in name and family == "gpt_oss":
+        return torch.stack(moment.chunk(2), 1).flatten(0, 1)
+    return moment
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_masked_loss_the_gradients_and_ten_steps_are_pefts(
     kiln, chats, family, device, tmp_path
 ):
     base = write_base(tmp_path / "base", family)
-    adapter = write_adapter(
-        base, tmp_path / "adapter", exclude_modules=["per_layer_model_projection"]
+    options = (
+        ON_EXPERTS if family in MIXTURES else {"exclude_modules": ["per_layer_model_projection"]}
     )
+    adapter = write_adapter(base, tmp_path / "adapter", **options)
     # Each step takes all examples, in micro-batches with unequal numbers of scored tokens.
-    flags = ["--lora", 4, "--steps", 10, "--batch", 2, "--tokens-per-step", 12 * 128, "--clip", 0]
+    flags = [
+        "--lora",
+        options.get("r", 4),
+        "--steps",
+        10,
+        "--batch",
+        2,
+        "--tokens-per-step",
+        12 * 128,
+        "--clip",
+        0,
+    ]
     flags += ["--lr", 1e-3, "--warmup", 0, "--schedule", "constant", "--save-every", 1, "--keep", 0]
     last = trained(kiln, adapter, chats, tmp_path / "run", *flags, device=device)["model"]
     moments = load_file(tmp_path / "run" / "step_00000001" / "optimizer.safetensors")
     ours = {"trained": load_file(Path(last) / "adapter_model.safetensors")}
     # After one step, AdamW's first moment is (1 − β₁) times the gradient.
-    ours["grads"] = {name: moments["m." + name.split(".", 3)[3]] / 0.1 for name in ours["trained"]}
+    ours["grads"] = {
+        name: moment_of(moments, name, p, family) / 0.1 for name, p in ours["trained"].items()
+    }
     losses = [line["loss"] for line in metrics_of(tmp_path / "run")]
     ours["losses"] = {"": torch.tensor(losses, dtype=torch.float64)}
 
@@ -187,6 +218,11 @@ def test_the_masked_loss_the_gradients_and_ten_steps_are_pefts(
         ("olmo3", []),
         ("qwen3_5", []),
         ("gemma4", ["--train-embeddings"]),
+        ("qwen3_moe", []),
+        ("qwen3_5_moe", []),
+        ("granitemoe", ["--lora-targets", "down_proj"]),
+        ("gpt_oss", ["--lora-targets", "q_proj", "gate_proj"]),
+        ("gemma4-moe", []),
     ],
 )
 def test_peft_opens_our_adapter_and_the_merged_model_has_its_logits(

@@ -19,6 +19,11 @@ LAYERS = {"num_hidden_layers": 1, "num_attention_heads": 2}
 GEMMA4_TEXT = {"pad_token_id": 330}
 WHOLES = {
     "qwen3_5": ("Qwen3_5Config", {}, TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 128}),
+    "qwen3_5_moe": (
+        "Qwen3_5MoeConfig",
+        {},
+        TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 128},
+    ),
     "gemma3": ("Gemma3Config", {}, TOWER | LAYERS | {"image_size": 32, "patch_size": 2}),
     "gemma4": (
         "Gemma4Config",
@@ -106,7 +111,8 @@ def test_an_adapter_fits_the_original_class_and_merges_into_it(kiln, base, shard
 
 
 def test_an_adapter_on_the_towers_is_read_only_if_it_changes_nothing(kiln, base, shard, tmp_path):
-    model = get_peft_model(opened(base), LoraConfig(r=2, target_modules="all-linear"))
+    lora = LoraConfig(r=2, target_modules="all-linear", exclude_modules=["shared_expert_gate"])
+    model = get_peft_model(opened(base), lora)
     for name, parameter in model.named_parameters():
         if "lora_B" in name and "language_model" in name:
             torch.nn.init.normal_(parameter, std=0.02)

@@ -13,7 +13,7 @@ from test_serve import client_of
 pytestmark = pytest.mark.heavy
 
 REASONERS = ["qwen3", "qwen3_thinking_2507", "qwen3_5_think", "qwen3_8", "gemma4", "gemma4_v10"]
-REASONERS += ["mistral_medium_3_5"]
+REASONERS += ["mistral_medium_3_5", "gptoss"]
 OTHERS = ["qwen2_5", "qwen3_coder", "qwen3_coder_v2", "llama3_1", "llama3_2", "olmo3_instruct"]
 
 

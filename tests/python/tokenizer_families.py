@@ -76,6 +76,11 @@ def byte_level(family: str) -> Tokenizer:
         steps.insert(0, pre.Digits(individual_digits=True))
     elif family != "gpt2":
         patterns = {"llama3": LLAMA3_PATTERN, "nemo": NEMO_PATTERN, "qwen3_5": QWEN3_5_PATTERN}
+        patterns["o200k"] = (
+            NEMO_PATTERN.replace(r"\p{M}]+|", r"\p{M}]+ENDING|")
+            .replace(r"\p{M}]*|\p{N}", r"\p{M}]*ENDING|\p{N}{1,3}")
+            .replace("ENDING", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?")
+        )
         steps.insert(0, pre.Split(Regex(patterns.get(family, QWEN_PATTERN)), "isolated"))
     tokenizer.pre_tokenizer = steps[0] if family == "gpt2" else pre.Sequence(steps)
     if family == "smollm2":  # Like the real one, it has only the bytes of its training text.

@@ -93,6 +93,13 @@ class Ring {
   Barrier empty_[Slots];
 };
 
+/// By all threads of a cluster, before any of them uses a barrier that one has initialised.
+__device__ inline void sync_cluster_after_init() {
+  asm volatile(
+      "fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;" ::
+          : "memory");
+}
+
 /// Makes this thread's writes to shared memory visible to TMA and to the tensor cores.
 __device__ inline void publish_shared() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

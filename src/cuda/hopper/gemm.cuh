@@ -215,9 +215,7 @@ __global__ void __cluster_dims__(2) __launch_bounds__(3 * kWarpgroup, 1)
   if (threadIdx.x < kConsumerWarps) {
     for (Barrier& barrier : shared.loaded[threadIdx.x]) barrier.init(1);
   }
-  asm volatile(
-      "fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;" ::
-          : "memory");
+  sync_cluster_after_init();
   await_previous_kernel();
   const int warp = warp_index();
   if (warp >= kConsumerWarps) {

@@ -49,12 +49,14 @@ bool fp8_gemm_can_take(const Launch& launch, const Fp8Product& product, const Te
          product.a.cols() <= Fp8Product::kLongestQuickSum;
 }
 
+/// FP8 as bf16 of half the width, which is copied alike.
+inline Tensor in_pairs(const Tensor& codes) {
+  return codes.view(0, {codes.rows(), codes.cols() / 2}, DType::kBF16);
+}
+
 template <class Form, class Epilogue>
 void fp8_gemm(const Launch& launch, const Fp8Product& product, const Epilogue& epilogue,
               const Tensor& left = {}, const Tensor& right = {}) {
-  const auto in_pairs = [](const Tensor& t) {
-    return t.view(0, {t.rows(), t.cols() / 2}, DType::kBF16);
-  };
   gemm<Form>(launch, in_pairs(product.a), in_pairs(product.b), epilogue, left, right);
 }
 

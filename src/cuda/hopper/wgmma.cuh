@@ -123,6 +123,21 @@ __device__ void matmul_shared(float (&d)[N], uint64_t a, uint64_t b, bool add) {
   }
 }
 
+#define KILN_MATMUL_128(shape_and_types, layouts)                                        \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128" shape_and_types " {" KILN_FIRST_64 \
+               "}, %64, %65, 1, 1, 1" layouts ";"                                        \
+               : KILN_32(d, 0), KILN_32(d, 32)                                           \
+               : "l"(a), "l"(b), "n"(static_cast<int>(LayoutA)), "n"(static_cast<int>(LayoutB)))
+
+/// d (64 × 128) += a · b, with both operands in shared memory. FP8 is as for 192 columns.
+template <Inner LayoutA, Inner LayoutB, DType FormatA>
+__device__ void add_matmul(float (&d)[64], uint64_t a, uint64_t b) {
+  if constexpr (FormatA == DType::kBF16) KILN_MATMUL_128("k16.f32.bf16.bf16", ", %66, %67");
+  if constexpr (FormatA == DType::kE4M3) KILN_MATMUL_128("k32.f32.e4m3.e4m3", "");
+  if constexpr (FormatA == DType::kE5M2) KILN_MATMUL_128("k32.f32.e5m2.e4m3", "");
+}
+
+#undef KILN_MATMUL_128
 #undef KILN_MATMUL_192
 #undef KILN_FIRST_96
 #undef KILN_FIRST_64

@@ -100,7 +100,8 @@ bool in_registers(Launch& launch, const DecodeAttention& op) {
 
 /// A thread for each key, and then for each column. Any size works.
 template <class T>
-__global__ void __launch_bounds__(kThreads) simple_kernel(Problem<T> p, float* scores) {
+__global__ void __launch_bounds__(kThreads)
+    simple_kernel(Problem<T> p, float* scores, const float* sinks) {
   const CachedHead<T> head = p.head();
   const Newest<T> newest = p.newest();
   scores += int64_t{blockIdx.x} * p.capacity;
@@ -110,7 +111,8 @@ __global__ void __launch_bounds__(kThreads) simple_kernel(Problem<T> p, float* s
     head.key(head.position)[head.channels + c] = newest.value[c];
   }
   __syncthreads();
-  float largest = Max::kNeutral;
+  const float sink = sinks != nullptr ? sinks[blockIdx.x % p.heads] : Max::kNeutral;
+  float largest = sink;
   for (int t = own; t <= head.position; t += kThreads) {
     float dot = 0;
     for (int c = 0; c < p.size; ++c)
@@ -121,7 +123,7 @@ __global__ void __launch_bounds__(kThreads) simple_kernel(Problem<T> p, float* s
   float weights = 0;
   for (int t = own; t <= head.position; t += kThreads)
     weights += scores[t] = expf(scores[t] - largest);
-  weights = block_reduce<Add>(weights);
+  weights = block_reduce<Add>(weights) + expf(sink - largest);
   for (int c = own; c < p.size; c += kThreads) {
     float sum = 0;
     for (int t = 0; t <= head.position; ++t)
@@ -134,7 +136,7 @@ bool simple(Launch& launch, const DecodeAttention& op) {
   const int64_t blocks = op.y.rows() * op.shape.heads;
   auto* scores = launch.scratch<float>(blocks * op.cache.shape()[1]);
   dispatch(op.y.dtype(), [&]<class T>(T) {
-    launch(simple_kernel<T>, {blocks, kThreads}, Problem<T>(op), scores);
+    launch(simple_kernel<T>, {blocks, kThreads}, Problem<T>(op), scores, op.sinks.as<float>());
   });
   return true;
 }
@@ -144,7 +146,8 @@ const Registration<Variant> kVariants([] {
       Tier::kGeneric,
       {variant("packed", fill_packed),
        variant("in_registers", in_registers, {"heads", "kv_heads", "head_size", "window"}),
-       variant("simple", simple, {"heads", "kv_heads", "head_size", "window"}, Use::kLastResort)});
+       variant("simple", simple, {"heads", "kv_heads", "head_size", "window", "sinks"},
+               Use::kLastResort)});
 });
 
 }  // namespace

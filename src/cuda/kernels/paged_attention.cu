@@ -36,8 +36,8 @@ __global__ void __launch_bounds__(kKeysAtOnce) attend_to_pages_kernel(PagedProbl
     sums[c] = 0;
   }
   const int end = p.positions[row] + 1;
-  float largest = -1e30F;
-  float total = 0;
+  float largest = p.sinks != nullptr ? p.sinks[head] : -1e30F;
+  float total = p.sinks != nullptr ? 1 : 0;
   for (auto first = static_cast<int>(p.shape.first_key(end - 1)); first < end;
        first += kKeysAtOnce) {
     __syncthreads();
@@ -80,12 +80,14 @@ bool paged_simple(Launch& launch, const PagedAttention& op) {
 }
 
 const Registration<Variant> kVariants([] {
-  return in_tier(Tier::kGeneric,
-                 {variant("mma", mma_paged_attention, {"heads", "kv_heads", "head_size", "window"}),
-                  variant("simple", paged_simple, {"heads", "kv_heads", "head_size", "window"},
-                          Use::kLastResort),
-                  variant("mma", mma_paged_decode_attention,
-                          {"heads", "kv_heads", "head_size", "window", "frequencies", "factor"})});
+  return in_tier(
+      Tier::kGeneric,
+      {variant("mma", mma_paged_attention, {"heads", "kv_heads", "head_size", "window", "sinks"}),
+       variant("simple", paged_simple, {"heads", "kv_heads", "head_size", "window", "sinks"},
+               Use::kLastResort),
+       variant("mma", mma_paged_decode_attention,
+               {"heads", "kv_heads", "head_size", "window", "sinks", "frequencies", "factor",
+                "q_weight", "k_weight", "epsilon"})});
 });
 
 }  // namespace

@@ -13,6 +13,7 @@ struct PagedProblem {
         page_tables(op.page_tables.as<int32_t>()),
         cache(op.cache.as<T>()),
         y(op.y.as<T>()),
+        sinks(op.sinks.as<float>()),
         shape(op.shape),
         table_width(op.page_tables.cols()),
         page_size(static_cast<int>(op.cache.shape()[1])) {}
@@ -26,6 +27,7 @@ struct PagedProblem {
   const T* qkv;
   const int32_t *positions, *page_tables;
   T *cache, *y;
+  const float* sinks;
   AttentionShape shape;
   int64_t table_width;
   int page_size;

@@ -24,8 +24,8 @@ template <int Size>
 constexpr int kSlice = Size < 128 ? Size : 128;
 
 struct Problem : PagedProblem<bf16> {
-  const float* frequencies;
-  float factor;
+  const float *frequencies, *q_weight, *k_weight;
+  float factor, epsilon;
   int sets, splits;
   float* parts;  ///< A `Part` for each of (rows, heads, slices, splits). Only with splits.
 };
@@ -53,6 +53,13 @@ __device__ float3 join(const Part<Size>* parts, int count, int stride, int c) {
     weights += factor * part.weights;
   }
   return {value, largest, weights};
+}
+
+/// A column of a head's result, from what `join` gives for all of its keys.
+__device__ float finish(float3 sum, const float* sinks, int64_t head) {
+  // A sink that outweighs the keys by more than 2¹⁰⁰ leaves nothing of them in any case.
+  return __fdividef(
+      sum.x, sum.z + (sinks != nullptr ? fast_exp2(fminf(kLog2E * sinks[head] - sum.y, 100)) : 0));
 }
 
 /// What one block works on.
@@ -84,19 +91,72 @@ struct Share {
   int slice, split, kv_head, first_head, heads, position, first_key, first_tile, end_tile;
 };
 
-/// Waits for qkv, and leaves the queries in shared memory. With `Decodes`, it also turns them and
-/// the key by RoPE, and puts the key and the value after them and in the cache.
+/// A lane's part of a head that a warp norms and turns: the pairs from its own on, 32 apart.
+template <int Size>
+struct HeadPairs {
+  static constexpr int kCount = Size / 2 / kWarp;
+  float2 at[kCount];
+
+  template <class T>
+  __device__ static HeadPairs load(const T* head) {
+    HeadPairs pairs;
+#pragma unroll
+    for (int j = 0; j < kCount; ++j)
+      pairs.at[j] = {head[j * kWarp + lane_index()], head[Size / 2 + j * kWarp + lane_index()]};
+    return pairs;
+  }
+  __device__ void store(bf16* head) const {
+#pragma unroll
+    for (int j = 0; j < kCount; ++j) {
+      head[j * kWarp + lane_index()] = at[j].x;
+      head[Size / 2 + j * kWarp + lane_index()] = at[j].y;
+    }
+  }
+
+  /// The cosine and the sine of each pair's angle.
+  __device__ static HeadPairs angles(const Problem& p, int position) {
+    HeadPairs pairs;
+#pragma unroll
+    for (int j = 0; j < kCount; ++j) {
+      sincosf(static_cast<float>(position) * p.frequencies[j * kWarp + lane_index()],
+              &pairs.at[j].y, &pairs.at[j].x);
+      pairs.at[j] = {pairs.at[j].x * p.factor, pairs.at[j].y * p.factor};
+    }
+    return pairs;
+  }
+
+  /// `weight` may be null, for no norm.
+  __device__ void norm_and_turn(const float* weight, float epsilon, const HeadPairs& by) {
+    if (weight != nullptr) {
+      const HeadPairs scales = load(weight);
+      float squares = 0;
+#pragma unroll
+      for (const float2& pair : at) squares += pair.x * pair.x + pair.y * pair.y;
+      const float rstd = rsqrtf(warp_reduce<Add>(squares) / Size + epsilon);
+#pragma unroll
+      for (int j = 0; j < kCount; ++j)
+        at[j] = {at[j].x * rstd * scales.at[j].x, at[j].y * rstd * scales.at[j].y};
+    }
+#pragma unroll
+    for (int j = 0; j < kCount; ++j)
+      at[j] = {at[j].x * by.at[j].x - at[j].y * by.at[j].y,
+               at[j].y * by.at[j].x + at[j].x * by.at[j].y};
+  }
+};
+
+/// Waits for qkv, and leaves the queries in shared memory. With `Decodes`, it also gives them and
+/// the key their norms and RoPE, and puts the key and the value after them and in the cache.
 template <int Size, bool Decodes, class Work>
 __device__ void take_newest(const Problem& p, const Share& share, bf16* queries,
                             const Work& before_waiting) {
-  constexpr int kHalf = Size / 2;
-  const auto i = static_cast<int>(threadIdx.x % kHalf);
-  float sine = 0;
-  float cosine = 1;
-  if (Decodes && p.frequencies != nullptr) {
-    sincosf(static_cast<float>(share.position) * p.frequencies[i], &sine, &cosine);
-    sine *= p.factor;
-    cosine *= p.factor;
+  using Pairs = HeadPairs<Size>;
+  __shared__ float norm_weights[2][Decodes ? Size : 1];
+  const Pairs angles =
+      Decodes && p.frequencies != nullptr ? Pairs::angles(p, share.position) : Pairs{};
+  if (Decodes && p.q_weight != nullptr) {
+    for (auto i = static_cast<int>(threadIdx.x); i < 2 * Size; i += kThreads)
+      norm_weights[i / Size][i % Size] = (i < Size ? p.q_weight : p.k_weight)[i % Size];
+    __syncthreads();
   }
   bf16* cached = p.cache + p.offset_of(share.row, share.position) + share.kv_head * Size;
   before_waiting();
@@ -116,20 +176,20 @@ __device__ void take_newest(const Problem& p, const Share& share, bf16* queries,
       if (at / Size >= share.heads) pack.store(cached + in_cache(at / Size) + at % Size);
     }
   } else {
-    for (auto vector = static_cast<int>(threadIdx.x / kHalf); vector < vectors;
-         vector += kThreads / kHalf) {
-      const float2 pair{source(vector)[i], source(vector)[kHalf + i]};
-      const float2 turned = vector > share.heads ? pair
-                                                 : float2{pair.x * cosine - pair.y * sine,
-                                                          pair.y * cosine + pair.x * sine};
-      const auto put = [&](bf16* to) {
-        to[i] = turned.x;
-        to[kHalf + i] = turned.y;
-      };
-
-      put(queries + vector * Size);
-      if (vector >= share.heads) put(cached + in_cache(vector));
-    }
+    // A warp has at most two vectors, and loads both before it works on either.
+    const auto own = static_cast<int>(threadIdx.x / kWarp);
+    const auto prepare = [&](int vector, Pairs pairs) {
+      if (vector <= share.heads)
+        pairs.norm_and_turn(
+            p.q_weight != nullptr ? norm_weights[vector < share.heads ? 0 : 1] : nullptr, p.epsilon,
+            angles);
+      pairs.store(queries + vector * Size);
+      if (vector >= share.heads) pairs.store(cached + in_cache(vector));
+    };
+    const Pairs first = own < vectors ? Pairs::load(source(own)) : Pairs{};
+    const Pairs second = own + kWarps < vectors ? Pairs::load(source(own + kWarps)) : Pairs{};
+    if (own < vectors) prepare(own, first);
+    if (own + kWarps < vectors) prepare(own + kWarps, second);
   }
   __syncthreads();
 }
@@ -307,7 +367,7 @@ __global__ void __launch_bounds__(kThreads, Size > 128 ? 1 : 2)
     const int64_t slice =
         (share.row * p.shape.heads + share.first_head + i / kOut) * (Size / kOut) + share.slice;
     if (p.splits == 1) {
-      p.y[slice * kOut + i % kOut] = __fdividef(sum.x, sum.z);
+      p.y[slice * kOut + i % kOut] = finish(sum, p.sinks, share.first_head + i / kOut);
       continue;
     }
     Part<kOut>& part = reinterpret_cast<Part<kOut>*>(p.parts)[slice * p.splits + share.split];
@@ -320,12 +380,13 @@ __global__ void __launch_bounds__(kThreads, Size > 128 ? 1 : 2)
 
 /// A block for each slice of each head of each row.
 template <int Size>
-__global__ void join_splits_kernel(bf16* y, const float* parts, int splits) {
+__global__ void join_splits_kernel(bf16* y, const float* parts, int splits, const float* sinks,
+                                   unsigned slices, unsigned heads) {
   release_next_kernel();
   await_previous_kernel();
   const float3 sum = join(reinterpret_cast<const Part<Size>*>(parts) + int64_t{blockIdx.x} * splits,
                           splits, 1, static_cast<int>(threadIdx.x));
-  y[thread_index()] = __fdividef(sum.x, sum.z);
+  y[thread_index()] = finish(sum, sinks, blockIdx.x / slices % heads);
 }
 
 template <int Size, bool Decodes>
@@ -340,7 +401,10 @@ void attend(const Launch& launch, const PagedDecodeAttention& decoding) {
   const int64_t slices = op.y.size() / kOut;
   const Problem p{PagedProblem<bf16>(op),
                   decoding.frequencies.as<float>(),
+                  decoding.q_weight.as<float>(),
+                  decoding.k_weight.as<float>(),
                   decoding.factor,
+                  decoding.epsilon,
                   static_cast<int>(sets),
                   static_cast<int>(splits),
                   splits > 1 ? launch.scratch<float>(slices * splits * (kOut + 2)) : nullptr};
@@ -353,7 +417,8 @@ void attend(const Launch& launch, const PagedDecodeAttention& decoding) {
          p);
   if (splits == 1) return;
   launch.prefer_shared_memory(join_splits_kernel<kOut>);
-  launch(join_splits_kernel<kOut>, {slices, kOut, 0, Start::kEarly}, p.y, p.parts, p.splits);
+  launch(join_splits_kernel<kOut>, {slices, kOut, 0, Start::kEarly}, p.y, p.parts, p.splits,
+         p.sinks, Size / kOut, static_cast<unsigned>(op.shape.heads));
 }
 
 template <bool Decodes>

@@ -69,7 +69,7 @@ Gpu::Gpu(const Options& options)
       properties_(current_properties()),
       info_(info_of(properties_)),
       blas_(info_.name, options) {
-  info_.has_fp8_head = runs_hopper_kernels();
+  info_.has_fp8_head = info_.has_fp8_experts = runs_hopper_kernels();
   if (portable_) notice_once("KILN_NO_HOPPER is set, so the kernels for Hopper are off");
   int lowest = 0;
   int highest = 0;

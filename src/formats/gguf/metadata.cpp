@@ -38,6 +38,13 @@ void for_each_delta_size(SomeConfig& config, const Visit& visit) {
   visit("ssm.state_size", config.delta.value_size);
 }
 
+template <class SomeConfig, class Visit>
+void for_each_expert_size(SomeConfig& config, const Visit& visit) {
+  visit("expert_count", config.experts);
+  visit("expert_used_count", config.active_experts);
+  visit("expert_feed_forward_length", config.expert_width > 0 ? config.expert_width : config.mlp);
+}
+
 std::string key_of(const Config& config, std::string_view name) {
   return fmt::format("{}.{}", config.family->gguf.architecture, name);
 }
@@ -173,10 +180,14 @@ void read_layer_sizes(const Reader& file, Config& c) {
 }  // namespace
 
 Config exported_config(const Config& config) {
-  if (const std::string_view part = unsupported_part(config); !part.empty()) {
+  Config exported = config;
+  if (config.family->gguf.rounds_yarn && !std::exchange(exported.rope.truncate, true))
+    notice_once(
+        "llama.cpp rounds the ends of YaRN's ramp to whole pairs, which this model's config does "
+        "not");
+  if (const std::string_view part = unsupported_part(exported); !part.empty()) {
     reject("--to gguf: llama.cpp cannot run {} with {}", config.family->name, part);
   }
-  Config exported = config;
   if (config.window > 0 && config.window < config.context && !config.family->gguf.has_window) {
     exported.context = config.window;
     notice_once(
@@ -204,6 +215,11 @@ Metadata metadata_of(const Config& config, Dtype dtype) {
   if (!config.learned_positions()) keys.add_rope();
   if (config.delta.key_heads > 0) keys.add_delta_net();
   if (config.global_head_size > 0) keys.add_layer_sizes();
+  if (config.experts > 0)
+    for_each_expert_size(config,
+                         [&](std::string_view name, int64_t size) { keys.size(name, size); });
+  if (config.family->block.shared_mlp == SharedMlp::kGated)
+    keys.size("expert_shared_feed_forward_length", config.mlp);
   return metadata;
 }
 
@@ -224,6 +240,10 @@ Config stored_config(const Reader& file) {
   if (has("ssm.conv_kernel")) for_each_delta_size(config, read_size);
   if (layout.has_window_pattern) read_size(kPattern, config.window_interval);
   if (has(kWindowHeadSize)) read_layer_sizes(file, config);
+  if (has("expert_count")) {
+    config.expert_width = config.mlp;  // Then the key's width has a member of its own.
+    for_each_expert_size(config, read_size);
+  }
   config.norm_epsilon = file.get<float>(epsilon_key(config));
   config.tied = !file.contains("output.weight");
   config.qkv_bias = file.contains("blk.0.attn_qkv.bias") || file.contains("blk.0.attn_q.bias");

@@ -14,6 +14,54 @@ std::string tensor_name(const Parameter& parameter, const Family& family) {
   return fmt::format("{}{}{}", block, family.name_of(parameter.part).gguf, parameter.suffix());
 }
 
+/// The file's tensors for a parameter: one, or the experts' gates and then their values. All have
+/// one shape.
+struct Pieces {
+  std::vector<std::string> names;
+  Shape shape;
+};
+
+Pieces pieces_of(const Parameter& parameter, const Family& family) {
+  const std::string name = tensor_name(parameter, family);
+  const Shape& own = parameter.shape;
+  if (parameter.part == "shared_gate") return {{name}, {own.size()}};
+  if (parameter.experts == 0) return {{name}, own};
+  const Shape stack =
+      parameter.is_bias() ? own : Shape{parameter.experts, own[0] / parameter.experts, own[1]};
+  if (parameter.part != "experts_up" || family.gguf.fuses_experts) return {{name}, stack};
+  const auto half = [&](const char* matrix) {
+    return fmt::format("blk.{}.ffn_{}_exps{}", parameter.layer, matrix, parameter.suffix());
+  };
+  return {{half("gate"), half("up")}, stack.with(1, stack[1] / 2)};
+}
+
+/// Copies between a stack and the piece that has each expert's first half, or its second.
+void copy_half(const Tensor& stack, const Tensor& piece, int64_t half, bool to_file) {
+  const int64_t experts = piece.shape()[0];
+  const Tensor halves = stack.reshape({2 * experts, piece.size() / experts});
+  for (int64_t expert = 0; expert < experts; ++expert) {
+    const Tensor own = halves.slice(2 * expert + half, 1);
+    to_file ? convert_on_host(own, piece.slice(expert, 1))
+            : convert_on_host(piece.slice(expert, 1), own);
+  }
+}
+
+Tensor piece_of(const Tensor& whole, const Pieces& pieces, int64_t index) {
+  if (pieces.names.size() == 1) return whole;
+  Tensor piece = host_tensor(pieces.shape, whole.dtype());
+  copy_half(whole, piece, index, true);
+  return piece;
+}
+
+Tensor read_whole(const Reader& file, const Parameter& parameter, const Pieces& pieces) {
+  if (pieces.names.size() == 1)
+    return file.read(pieces.names[0], pieces.shape).reshape(parameter.shape);
+  Tensor whole = host_tensor(parameter.shape);
+  for (const int64_t half : {0, 1})
+    copy_half(whole, file.read(pieces.names[half], pieces.shape), half, false);
+  return whole;
+}
+
 /// Gives the row of the file that holds one of kiln's rows.
 using RowOrder = std::function<int64_t(int64_t row)>;
 
@@ -111,10 +159,15 @@ std::vector<TensorToWrite> tensors_of(const WeightSource& weights, Dtype dtype) 
   if (config.rope.scaling == RopeScaling::kLongRope)
     std::ranges::for_each(kLongRopeDivisors, add_divisors);
   for (const Parameter& parameter : ParameterTable(config).parameters) {
-    tensors.push_back({tensor_name(parameter, *config.family), parameter.shape,
-                       dtype_for(parameter, dtype), [&weights, parameter] {
-                         return converted(weights.read(parameter), parameter, weights.config, true);
-                       }});
+    const Pieces pieces = pieces_of(parameter, *config.family);
+    for (int64_t index = 0; index < std::ssize(pieces.names); ++index) {
+      tensors.push_back({pieces.names[index], pieces.shape, dtype_for(parameter, dtype),
+                         [&weights, parameter, pieces, index] {
+                           return piece_of(
+                               converted(weights.read(parameter), parameter, weights.config, true),
+                               pieces, index);
+                         }});
+    }
   }
   return tensors;
 }
@@ -122,8 +175,7 @@ std::vector<TensorToWrite> tensors_of(const WeightSource& weights, Dtype dtype) 
 WeightSource open_model(const Reader& file) {
   const Config config = stored_config(file);
   return {config, [&file, config](const Parameter& parameter) {
-            const Tensor stored =
-                file.read(tensor_name(parameter, *config.family), parameter.shape);
+            const Tensor stored = read_whole(file, parameter, pieces_of(parameter, *config.family));
             return converted(stored, parameter, config, false);
           }};
 }

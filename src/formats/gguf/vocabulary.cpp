@@ -22,6 +22,14 @@ constexpr std::string_view kTekkenPattern =
     R"(|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*)"
     R"(|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
 
+/// That of gpt-oss, which differs in its contractions and its numbers.
+constexpr std::string_view kO200kPattern =
+    R"([^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+)"
+    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)?)"
+    R"(|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*)"
+    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)?)"
+    R"(|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+
 [[noreturn]] void refuse_tokenizer(std::string_view reason) {
   reject("--to gguf: llama.cpp would split text otherwise than this tokenizer, which {}", reason);
 }
@@ -90,12 +98,15 @@ std::string pretokenizer_name(const EncodingRules& rules) {
   const bool keeps_words = !rules.bpe.whole_words.empty();
   if (rules.pretokenizer == Pretokenizer{{split_by(kLlama3Pattern)}})
     return keeps_words ? "llama-bpe" : "dbrx";
-  if (rules.pretokenizer == Pretokenizer{{split_by(kTekkenPattern)}}) {
-    if (!keeps_words) refuse_tokenizer("has Mistral Nemo's pattern without ignore_merges");
+  const bool is_o200k = rules.pretokenizer == Pretokenizer{{split_by(kO200kPattern)}};
+  if (is_o200k || rules.pretokenizer == Pretokenizer{{split_by(kTekkenPattern)}}) {
+    // llama.cpp always merges for o200k, whose tokens are all reached by their merges.
+    if (!is_o200k && !keeps_words)
+      refuse_tokenizer("has Mistral Nemo's pattern without ignore_merges");
     notice_once(
         "llama.cpp cuts words as this tokenizer does, except at combining marks and at capitals "
         "beyond ASCII");
-    return "tekken";
+    return is_o200k ? "gpt-4o" : "tekken";
   }
   if (keeps_words)
     refuse_tokenizer("has ignore_merges without Llama 3's or Mistral Nemo's pattern");
@@ -108,7 +119,7 @@ std::string pretokenizer_name(const EncodingRules& rules) {
       (rules.pretokenizer.steps.empty() && rules.bpe.merges.empty()))
     return "gpt-2";
   refuse_tokenizer(
-      "has a pre-tokenizer unlike those of GPT-2, SmolLM, Llama 3, Qwen and Mistral Nemo");
+      "has a pre-tokenizer unlike those of GPT-2, SmolLM, Llama 3, Qwen, Mistral Nemo and gpt-oss");
 }
 
 std::vector<std::string> merges_of(const EncodingRules& rules, const Tokens& tokens) {

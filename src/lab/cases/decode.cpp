@@ -92,6 +92,12 @@ DecodeAttention attention(Maker& m) {
           cache_for(m, s.batch, s.seq, shape), m.blank({s.batch, 1, shape.query_width()}), shape};
 }
 
+DecodeAttention attention_with_sinks(Maker& m) {
+  DecodeAttention op = attention<true>(m);
+  op.sinks = m.normal({op.shape.heads}, 2, 1, DType::kF32);
+  return op;
+}
+
 /// Each layer's cache has so many `rows`, of `capacity` tokens.
 DecodeModel model_at(Maker& m, const Tensor& positions, int64_t rows, int64_t capacity) {
   DecodeModel op{m.normal({positions.size(), 1, m.s.channels}, 1, 0.5F), positions,
@@ -153,6 +159,7 @@ const Registration<Case> kCases([] {
                      make_case(fill_cache<false>, "each row"),
                      make_case(attention<false>),
                      make_case(attention<true>, "grouped, window"),
+                     make_case(attention_with_sinks, "sinks"),
                      make_case(model<true>, "one row"),
                      make_case(model<false>, "each row"),
                      make_case(paged_model, "pages"),

@@ -7,7 +7,8 @@
 
 namespace kiln::lab {
 
-Maker::Maker(Executor& executor, const CaseShape& case_shape) : s(case_shape), executor_(executor) {
+Maker::Maker(Executor& executor, const CaseShape& case_shape)
+    : s(case_shape), expert_width(s.mlp > 0 ? s.mlp : s.channels), executor_(executor) {
   if (s.kv_heads == 0) s.kv_heads = s.heads;
   if (s.head_size == 0) s.head_size = s.channels / s.heads;
   if (s.mlp == 0) s.mlp = 4 * s.channels;

@@ -71,9 +71,11 @@ class Maker {
     return op;
   }
 
+  [[nodiscard]] Executor& executor() const { return executor_; }
   Random next_random() { return {0, Purpose::kLab, 0, site_++}; }
 
   CaseShape s;  ///< With no size left at 0.
+  int64_t expert_width;
 
  private:
   Executor& executor_;

@@ -16,7 +16,8 @@ PagedAttention paged_attention(Maker& m) {
           rows.tables,
           m.normal({rows.pages, PagedRows::kPageSize, 2 * shape.kv_width()}),
           m.blank({s.batch, 1, shape.query_width()}),
-          shape};
+          shape,
+          GroupedWithWindow ? m.normal({shape.heads}, 2, 1, DType::kF32) : Tensor()};
 }
 
 template <bool Rotary, bool GroupedWithWindow>
@@ -26,11 +27,22 @@ PagedDecodeAttention decoding(Maker& m) {
   return {plain, m.uniform({plain.shape.head_size / 2}), GroupedWithWindow ? 1.25F : 1};
 }
 
+PagedDecodeAttention decoding_with_norms(Maker& m) {
+  PagedDecodeAttention op = decoding<true, true>(m);
+  if (!op.frequencies) return op;
+  op.q_weight = m.norm_weight(op.plain.shape.head_size);
+  op.k_weight = m.norm_weight(op.plain.shape.head_size);
+  op.epsilon = 0.1F;
+  return op;
+}
+
 const Registration<Case> kCases([] {
   return std::vector{make_case(paged_attention<false>),
                      make_case(paged_attention<true>, "grouped, window"),
-                     make_case(decoding<false, false>), make_case(decoding<true, false>, "rope"),
-                     make_case(decoding<true, true>, "rope, grouped, window")};
+                     make_case(decoding<false, false>),
+                     make_case(decoding<true, false>, "rope"),
+                     make_case(decoding<true, true>, "rope, grouped, window"),
+                     make_case(decoding_with_norms, "norms, rope, grouped, window")};
 });
 
 }  // namespace

@@ -70,6 +70,11 @@ inline double dot(const Vector& a, const Vector& b) {
   return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
 }
 
+/// Some rows of a matrix of `cols` columns.
+inline Vector rows_of(const Vector& matrix, int64_t cols, Span rows) {
+  return {matrix.begin() + rows.first * cols, matrix.begin() + rows.end() * cols};
+}
+
 /// The matrix with a bias added to each row, if there is one.
 inline Vector biased(Vector matrix, const Vector& bias) {
   for (std::size_t i = 0; i < matrix.size() && !bias.empty(); ++i)

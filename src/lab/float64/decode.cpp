@@ -88,7 +88,8 @@ void compute(const DecodeAttention& op, Values& v) {
             std::inner_product(query, query + size, keys + t * width, 0.0) / std::sqrt(size);
         scores.push_back(window == 0 || position - t < window ? score : -HUGE_VAL);
       }
-      const double lse = log_sum_exp(scores.data(), position + 1);
+      if (op.sinks) scores.push_back(v["sinks"][head]);
+      const double lse = log_sum_exp(scores.data(), std::ssize(scores));
       double* y = &v["y"][(row * heads + head) * size];
       for (int64_t i = 0; i < (position + 1) * size; ++i)
         y[i % size] +=

@@ -2,6 +2,7 @@
 
 #include "lab/float64/arithmetic.h"
 #include "ops/decode.h"
+#include "ops/qk_norm.h"
 #include "ops/rope.h"
 
 namespace kiln::lab::float64 {
@@ -22,16 +23,23 @@ void compute(const PagedAttention& op, Values& v) {
     const auto qkv = v["qkv"].begin() + row * op.qkv.cols();
     Values one{{"qkv", Vector(qkv, qkv + op.qkv.cols())},
                {"positions", {v["positions"][row]}},
+               {"sinks", v["sinks"]},
                {"y", Vector(op.y.cols())}};
     for (int64_t t = 0; t <= whole(v["positions"][row]); ++t)
       std::copy_n(cached(row, t), width, std::back_inserter(one["cache"]));
-    apply_in_float64(DecodeAttention{{}, {}, op.cache.slice(0, 1), {}, op.shape}, one);
+    apply_in_float64(DecodeAttention{{}, {}, op.cache.slice(0, 1), {}, op.shape, op.sinks}, one);
     std::ranges::copy(one["y"], v["y"].begin() + row * op.y.cols());
   }
 }
 
 void compute(const PagedDecodeAttention& op, Values& v) {
   const PagedAttention& plain = op.plain;
+  if (op.q_weight) {
+    Values norm = v;
+    norm["rstd"] = Vector(plain.qkv.rows() * (plain.shape.heads + plain.shape.kv_heads));
+    apply_in_float64(QkNorm{.qkv = plain.qkv, .shape = plain.shape, .epsilon = op.epsilon}, norm);
+    v["qkv"] = norm["y"];
+  }
   if (op.frequencies)
     apply_in_float64(Rope{plain.qkv, plain.positions, op.frequencies, plain.shape, op.factor}, v);
   compute(plain, v);

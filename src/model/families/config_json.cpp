@@ -24,8 +24,11 @@ const Family& family_named_in(const ConfigFields& fields) {
 }
 
 void refuse_altered_weights(const ConfigFields& fields) {
-  if (fields.has("quantization_config"))
-    fields.refuse("quantization_config", "and kiln reads only plain weights");
+  // The tensors themselves tell how they are stored, and are widened as they are read.
+  if (const ParsedJson method =
+          fields.object(kQuantization).json().value("quant_method", ParsedJson());
+      fields.has(kQuantization) && method != "fp8" && method != "mxfp4")
+    fields.refuse(kQuantization, "and kiln reads only plain weights, block-scaled FP8 and MXFP4");
   if (fields.has("pruned_heads") && !fields.json()["pruned_heads"].empty())
     fields.refuse("pruned_heads", "and kiln computes all heads");
 }
@@ -45,6 +48,7 @@ Config read_text_model(const ConfigFields& fields, const Family& family) {
 void write_text_model(const Config& config, Json& json) {
   const bool is_new = json.empty();
   json["model_type"] = text_type_of(*config.family);
+  json.erase(kQuantization);
   // Some families' default for this lies beyond a small vocabulary, which Transformers refuses.
   if (is_new) json["pad_token_id"] = nullptr;
   json["vocab_size"] = config.vocab;
@@ -74,6 +78,7 @@ Config config_from_json(const ConfigFields& fields) {
 void write_config_json(const Config& config, Json& json) {
   const HfLayout& layout = config.family->hf;
   write_text_model(config, config.multimodal ? json[kTextConfig] : json);
+  json.erase(kQuantization);
   json.erase("auto_map");  // The code that it names is not saved with the model.
   json["architectures"] =
       Json::array({config.multimodal ? layout.multimodal_class : layout.model_class});

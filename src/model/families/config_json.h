@@ -10,6 +10,8 @@ namespace kiln {
 /// The field in which a multimodal model has its text model's config.
 inline constexpr const char* kTextConfig = "text_config";
 
+inline constexpr const char* kQuantization = "quantization_config";
+
 /// Reads the config.json of any family. It does not check the sizes; `Config::validate` does.
 [[nodiscard]] Config config_from_json(const ConfigFields& fields);
 /// Sets all fields of a config.json that describe the model's arithmetic.

@@ -8,7 +8,7 @@
 namespace kiln {
 namespace {
 
-constexpr std::array<TensorName, 33> kUsualNames{{
+constexpr std::array<TensorName, 38> kUsualNames{{
     {"wte", "embed_tokens", "token_embd"},
     {"norm1", "input_layernorm", "attn_norm"},
     {"qkv", "self_attn.qkv_proj", "attn_qkv"},
@@ -42,6 +42,11 @@ constexpr std::array<TensorName, 33> kUsualNames{{
     {"input_proj", "per_layer_projection", "proj"},
     {"post_norm3", "post_per_layer_input_norm", "post_norm"},
     {"scalar", "layer_scalar", "layer_output_scale.weight"},
+    {"sinks", "self_attn.sinks", "attn_sinks.weight"},
+    {"router", "mlp.gate", "ffn_gate_inp"},
+    {"experts_up", "mlp.experts.gate_up_proj", "ffn_gate_up_exps"},
+    {"experts_down", "mlp.experts.down_proj", "ffn_down_exps"},
+    {"shared_gate", "mlp.shared_expert_gate", "ffn_gate_inp_shexp"},
 }};
 
 }  // namespace

@@ -27,6 +27,8 @@ struct BlockStyle {
   bool normed_values = false;
   bool last_layer_global = false;  ///< The last layer has no window, whatever the interval.
   bool layer_scalar = false;       ///< As LayerSpec's `has_scalar`.
+  bool attention_sinks = false;
+  SharedMlp shared_mlp = SharedMlp::kNone;  ///< In the layers that have experts.
   // The members below are the defaults of Config's members of the same names.
   bool qkv_bias = false;
   bool proj_bias = false;
@@ -38,6 +40,18 @@ struct BlockStyle {
 /// The module that holds one of kiln's parts, in Hugging Face's files and in GGUF.
 struct TensorName {
   std::string_view part, hf, gguf;
+};
+
+/// A tensor that the published files call otherwise than Transformers' own modules do.
+struct Renaming {
+  std::string_view module, published;
+};
+
+/// How Hugging Face's files hold a layer's experts. Stacks are read for all families.
+enum class ExpertStorage : uint8_t {
+  kStacked,     ///< (E, outputs, inputs), with the gates' rows before the values'.
+  kSeparate,    ///< Each expert has three tensors, as an MLP does.
+  kTransposed,  ///< (E, inputs, outputs), with each gate beside its value.
 };
 
 /// The path of the text model's modules in a multimodal model, which PEFT's names follow.
@@ -54,6 +68,8 @@ struct HfLayout {
   std::string_view multimodal_class{};
   /// Takes the place of `body` in such a model's files.
   std::string_view multimodal_body = kMultimodalBody;
+  ExpertStorage experts = ExpertStorage::kStacked;
+  std::span<const Renaming> renamings{};
 };
 
 /// A GGUF key, without the architecture's name, that holds a member of Config as a float.
@@ -72,6 +88,8 @@ struct GgufLayout {
   bool has_window_pattern = false;
   /// Its readers expect SentencePiece's merges, and not scores.
   bool has_gemma4_tokenizer = false;
+  bool rounds_yarn = false;    ///< The published models do not round YaRN's ramp, and it does.
+  bool fuses_experts = false;  ///< The experts' gates and values are one tensor.
 
   std::span<const GgufNumber> numbers{};
   /// Sets the members that llama.cpp does not read, but derives from the sizes.

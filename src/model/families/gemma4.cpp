@@ -1,6 +1,6 @@
 // Gemma 4: what gemma.h lists, with unscaled scores and a norm on the values. The layers with no
 // window have larger heads. The last layers may take keys and values from earlier ones, and each
-// layer may have an embedding of its own.
+// layer may have an embedding of its own, and experts beside its MLP.
 
 #include <map>
 #include "core/parse.h"
@@ -11,6 +11,23 @@ namespace {
 
 constexpr const char* kPerLayer = "per_layer_config";
 constexpr const char* kInputVocab = "vocab_size_per_layer_input";
+
+constexpr const char* kHasExperts = "enable_moe_block";
+constexpr std::array<std::pair<const char*, int64_t Config::*>, 3> kExpertSizes{
+    {{"num_experts", &Config::experts},
+     {"top_k_experts", &Config::active_experts},
+     {"moe_intermediate_size", &Config::expert_width}}};
+
+constexpr std::array<TensorName, 9> kNames{
+    {gemma::kNames[0],
+     {"router", "router.proj", "ffn_gate_inp"},
+     {"router_norm", "router.scale", "ffn_gate_inp.scale"},
+     {"expert_scales", "router.per_expert_scale", "ffn_down_exps.scale"},
+     {"experts_up", "experts.gate_up_proj", "ffn_gate_up_exps"},
+     {"experts_down", "experts.down_proj", "ffn_down_exps"},
+     {"post_shared_norm", "post_feedforward_layernorm_1", "post_ffw_norm_1"},
+     {"experts_norm", "pre_feedforward_layernorm_2", "pre_ffw_norm_2"},
+     {"post_experts_norm", "post_feedforward_layernorm_2", "post_ffw_norm_2"}}};
 
 RopeConfig usual_global_rope() {
   return {.theta = gemma::kGlobalTheta, .scaling = RopeScaling::kProportional, .fraction = 0.25};
@@ -73,7 +90,7 @@ Config read_fields(const ConfigFields& given, const Family& family, int64_t usua
     c.window_interval = std::max(named, c.layers);
   if (!f.has("layer_types")) c.window_interval = gemma::kWindowInterval;
   f.require("use_bidirectional_attention", {"vision"});
-  f.require("enable_moe_block", {false});
+
   c.attention_scale = 1;
   c.keys_as_values = f.flag("attention_k_eq_v", false);
   c.global_head_size = f.whole("global_head_dim", 512);
@@ -90,10 +107,16 @@ Config read_config(const ConfigFields& f, const Family& family) {
   c.layer_input_size = f.whole("hidden_size_per_layer_input", 256, 0);
   if (c.layer_input_size > 0 && f.whole(kInputVocab, 262144) != c.vocab)
     f.refuse(kInputVocab, "and kiln needs it to equal vocab_size");
+  if (!f.flag(kHasExperts, false)) return c;
+  for (const auto& [field, member] : kExpertSizes) {
+    if (!f.has(field)) f.refuse(field, "and enable_moe_block needs it");
+    c.*member = f.whole(field, 0);
+  }
   return c;
 }
 
 Config read_unified_config(const ConfigFields& f, const Family& family) {
+  f.require(kHasExperts, {false});
   return read_fields(f, family, 262144, 1024);
 }
 
@@ -113,6 +136,9 @@ void write_config(const Config& c, Json& json) {
   write_unified_config(c, json);
   json["hidden_size_per_layer_input"] = c.layer_input_size;
   json[kInputVocab] = c.vocab;
+  json[kHasExperts] = c.experts > 0;
+  for (const auto& [field, member] : kExpertSizes)
+    json[field] = c.*member > 0 ? Json(c.*member) : Json();
 }
 
 void as_in_llama_cpp(Config& c) {
@@ -148,6 +174,7 @@ constexpr Family kFamily{.name = "gemma4",
                                    .normed_values = true,
                                    .last_layer_global = true,
                                    .layer_scalar = true,
+                                   .shared_mlp = SharedMlp::kNormed,
                                    .window_interval = gemma::kWindowInterval},
                          .read = read_config,
                          .write = write_config,
@@ -159,10 +186,11 @@ constexpr Family kFamily{.name = "gemma4",
                                   .has_rope_divisors = true,
                                   .has_window_pattern = true,
                                   .has_gemma4_tokenizer = true,
+                                  .fuses_experts = true,
                                   .numbers = gemma::kGgufNumbers,
                                   .built_in = as_in_llama_cpp,
                                   .unsupported = unsupported_in_gguf},
-                         .names = gemma::kNames};
+                         .names = kNames};
 
 /// The 12B model, which has no embeddings for its layers.
 constexpr Family kUnified{.name = "gemma4_unified",

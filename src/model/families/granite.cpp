@@ -1,6 +1,7 @@
 // Granite: Llama with constant factors on the embedding, the scores, the branches and the logits.
+// Granite MoE has experts in the place of the MLP.
 
-#include "model/families/config_json.h"
+#include "model/families/experts_json.h"
 #include "model/families/rope_json.h"
 
 namespace kiln {
@@ -32,6 +33,24 @@ void write_config(const Config& c, Json& json) {
                    {"attention_multiplier", c.layer(0).attention.scale}});
 }
 
+Config read_moe_config(const ConfigFields& f, const Family& family) {
+  Config c = read_config(f, family);
+  c.mlp_bias = false;
+  read_experts(f, kLocalExpertsField, 8, 2, c);
+  return c;
+}
+
+void write_moe_config(const Config& c, Json& json) {
+  write_config(c, json);
+  json.erase("mlp_bias");
+  write_experts(c, kLocalExpertsField, json);
+}
+
+void set_moe_defaults(Config& c) {
+  set_usual_experts(c);
+  c.mlp = usual_expert_width(c);
+}
+
 // llama.cpp too takes an attention scale of 0 for 1/√head_size.
 constexpr std::array<GgufNumber, 4> kGgufNumbers{{
     {"embedding_scale", &Config::embedding_scale},
@@ -49,7 +68,26 @@ constexpr Family kFamily{.name = "granite",
                                   .has_rope_divisors = true,
                                   .numbers = kGgufNumbers}};
 
-const Registration<const Family*> kFamilies([] { return std::vector{&kFamily}; });
+constexpr std::array<TensorName, 3> kMoeNames{
+    {{"router", "block_sparse_moe.router", "ffn_gate_inp"},
+     {"experts_up", "block_sparse_moe.experts.gate_up_proj", "ffn_gate_up_exps"},
+     {"experts_down", "block_sparse_moe.experts.down_proj", "ffn_down_exps"}}};
+constexpr std::array<Renaming, 3> kMoeRenamings{{{"router.weight", "router.layer.weight"},
+                                                 {"experts.gate_up_proj", "input_linear.weight"},
+                                                 {"experts.down_proj", "output_linear.weight"}}};
+
+constexpr Family kMoe{.name = "granitemoe",
+                      .read = read_moe_config,
+                      .write = write_moe_config,
+                      .set_defaults = set_moe_defaults,
+                      .hf = {.model_class = "GraniteMoeForCausalLM", .renamings = kMoeRenamings},
+                      .gguf = {.architecture = "granitemoe",
+                               .interleaved_rope = true,
+                               .has_rope_divisors = true,
+                               .numbers = kGgufNumbers},
+                      .names = kMoeNames};
+
+const Registration<const Family*> kFamilies([] { return std::vector{&kFamily, &kMoe}; });
 
 }  // namespace
 }  // namespace kiln

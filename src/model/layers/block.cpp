@@ -28,7 +28,7 @@ Residual residual_backward(Ops& op, Residual d, const BranchNorms& w, const Save
   if (w.after)
     d.branch =
         add_norm_backward(op, {{}, d.skip}, s.after, w.after, {&last, w.dropout_site}).branch;
-  branch_backward(d.branch, s.before.y);
+  branch_backward(d, s.before.y);
   return add_norm_backward(op, d, s.before, w.before, source);
 }
 
@@ -49,8 +49,10 @@ Residual mixer_branch(Ops& op, const Block& w, const Batch& batch, const Tensor&
 
 Residual later_branches(Ops& op, const Block& w, const SharedTensors& shared, Residual r,
                         SavedBlock& s) {
-  r = residual(op, std::move(r), w.mlp_norms, s.mlp_norms,
-               [&](MatmulInput& x) { return mlp(op, w.mlp, x, s.mlp); });
+  r = residual(op, std::move(r), w.mlp_norms, s.mlp_norms, [&](MatmulInput& x) {
+    return w.mixture ? mixture(op, w.mixture, s.mlp_norms.before, s.mixture)
+                     : mlp(op, w.mlp, x, s.mlp);
+  });
   if (!w.input) return r;
   return residual(op, std::move(r), w.input_norms, s.input_norms, [&](MatmulInput& x) {
     return layer_input(op, w.input, x, shared.layer_inputs, s.input);
@@ -70,20 +72,24 @@ Residual block_backward(Ops& op, const Block& w, const Batch& batch, SharedTenso
   if (w.input) {
     d = residual_backward(op, std::move(d), w.input_norms, s.input_norms, w.input.proj,
                           source_of(w.mlp_norms, w.mlp.down),
-                          [&](MatmulInput& grad, const MatmulInput& x) {
-                            layer_input_backward(op, w.input, grad, x, shared.layer_inputs,
+                          [&](Residual& grad, const MatmulInput& x) {
+                            layer_input_backward(op, w.input, grad.branch, x, shared.layer_inputs,
                                                  shared.dlayer_inputs, s.input);
                           });
   }
   d = residual_backward(
       op, std::move(d), w.mlp_norms, s.mlp_norms, w.mlp.down,
-      source_of(w.mixer_norms, last_of_mixer(w)),
-      [&](MatmulInput& grad, const MatmulInput& x) { mlp_backward(op, w.mlp, grad, x, s.mlp); });
+      source_of(w.mixer_norms, last_of_mixer(w)), [&](Residual& grad, const MatmulInput& x) {
+        w.mixture
+            ? mixture_backward(op, w.mixture, grad, s.mlp_norms.before, shared.balance, s.mixture)
+            : mlp_backward(op, w.mlp, grad.branch, x, s.mlp);
+      });
   return residual_backward(op, std::move(d), w.mixer_norms, s.mixer_norms, last_of_mixer(w), source,
-                           [&](MatmulInput& grad, const MatmulInput& x) {
-                             w.delta ? delta_net_backward(op, w.delta, grad, x, batch, s.delta)
-                                     : self_attention_backward(op, w.attention, grad, x, batch,
-                                                               shared, s.attention);
+                           [&](Residual& grad, const MatmulInput& x) {
+                             w.delta
+                                 ? delta_net_backward(op, w.delta, grad.branch, x, batch, s.delta)
+                                 : self_attention_backward(op, w.attention, grad.branch, x, batch,
+                                                           shared, s.attention);
                            });
 }
 
@@ -93,7 +99,10 @@ BranchSource last_branch_of(const Block& w) {
 
 void drop_activations(SavedBlock& s, Recompute level) {
   if (level >= Recompute::kNorms) s.mixer_norms.before.y = s.mlp_norms.before.y = {};
-  if (level >= Recompute::kMlp) s.mlp = {};
+  if (level >= Recompute::kMlp) {
+    s.mlp = {};
+    s.mixture = {};
+  }
   if (level >= Recompute::kBlock) {
     Tensor input = s.mixer_norms.before.x;
     s = {};
@@ -115,7 +124,8 @@ void recompute(Ops& op, const Block& w, const Batch& batch, SharedTensors& share
   }
   if (!first.y) first = add_norm(op, {first.x}, w.mixer_norms.before);
   if (!second.y) second = add_norm(op, {second.x}, w.mlp_norms.before);
-  if (!s.mlp.pre) s.mlp = mlp_hidden(op, w.mlp, second.y);
+  if (w.mixture && !s.mixture.experts.pre) s.mixture = mixture_hidden(op, w.mixture, second);
+  if (!w.mixture && !s.mlp.pre) s.mlp = mlp_hidden(op, w.mlp, second.y);
 }
 
 }  // namespace kiln

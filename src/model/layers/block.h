@@ -2,7 +2,7 @@
 
 #include "model/layers/delta_net.h"
 #include "model/layers/layer_embeddings.h"
-#include "model/layers/mlp.h"
+#include "model/layers/mixture.h"
 #include "model/layers/self_attention.h"
 #include "model/recompute.h"
 
@@ -23,7 +23,11 @@ struct Block {
   SelfAttention attention{};
   DeltaNet delta{};
   BranchNorms mlp_norms{};
+  // The feed-forward part is the mixture or the MLP. An empty MLP stands for the mixture's last
+  // layer,
+  // which takes its gradient as it is.
   Mlp mlp{};
+  Mixture mixture{};
   // A third branch, if `input` is set.
   BranchNorms input_norms{};
   LayerInput input{};
@@ -40,6 +44,7 @@ struct SavedBlock {
   SavedDeltaNet delta;
   SavedNorms mlp_norms;
   SavedMlp mlp;
+  SavedMixture mixture;
   SavedNorms input_norms;
   SavedLayerInput input;
 };

@@ -55,6 +55,9 @@ struct Pass {
   const StepClock* clock = nullptr;
   int64_t micro_batch = 0;
   bool calibrating = false;  ///< Run each op that casts twice, the first time to find its scale.
+  std::optional<float> balance_weight{};  ///< In the place of the config's.
+  /// If it is set, it gets TallyRoutes's load for each layer that has experts: (layers, 2, E).
+  Tensor expert_load{};
 };
 
 /// Runs the ops of one pass, and allocates their outputs. The layers in this folder are functions

@@ -7,6 +7,7 @@
 #include "ops/paged_attention.h"
 #include "ops/qk_norm.h"
 #include "ops/rope.h"
+#include "ops/sinks.h"
 
 namespace kiln {
 namespace {
@@ -24,6 +25,12 @@ int64_t unturned(const SelfAttention& w) {
 
 /// A norm on each head turns the head too, so that RoPE takes no pass of its own.
 bool norm_turns(const SelfAttention& w) { return w.q_norm && !w.norms_span_heads; }
+
+/// Whether decoding's attention applies the norms and RoPE itself.
+bool attention_prepares(const Ops& op, const SelfAttention& w) {
+  const bool norms_fit = w.rotary.frequencies && w.layout == QkvLayout() && !w.lends_kv;
+  return op.pass().one_per_sequence && unturned(w) == 0 && (!norm_turns(w) || norms_fit);
+}
 
 Rotation rotation_in_norm(const SelfAttention& w, const Batch& batch) {
   if (!norm_turns(w) || !w.rotary.frequencies) return {};
@@ -61,9 +68,14 @@ void attend(Ops& op, const SelfAttention& w, const Batch& batch, const Tensor& c
   const Pass& pass = op.pass();
   const Tensor& qkv = s.qkv;
   const Tensor& y = s.attended = op.like(qkv, w.shape.query_width());
-  const PagedAttention paged{qkv, batch.positions, batch.page_tables, cache, y, w.shape};
-  if (pass.one_per_sequence && unturned(w) == 0 && !norm_turns(w)) {
-    op.run(PagedDecodeAttention{paged, w.rotary.frequencies, w.rotary.factor});
+  const PagedAttention paged{qkv, batch.positions, batch.page_tables, cache,
+                             y,   w.shape,         w.sinks.value};
+  if (attention_prepares(op, w)) {
+    const PagedDecodeAttention plain{paged, w.rotary.frequencies, w.rotary.factor};
+    op.run(norm_turns(w)
+               ? PagedDecodeAttention{paged, plain.frequencies, plain.factor, w.q_norm.weight.value,
+                                      w.k_norm.weight.value, w.q_norm.epsilon}
+               : plain);
     return;
   }
   rope(op, w, qkv, batch);
@@ -72,10 +84,10 @@ void attend(Ops& op, const SelfAttention& w, const Batch& batch, const Tensor& c
     return;
   }
   if (pass.decoding) {
-    op.run(DecodeAttention{qkv, batch.positions, cache, y, w.shape});
+    op.run(DecodeAttention{qkv, batch.positions, cache, y, w.shape, w.sinks.value});
     return;
   }
-  if (pass.training)
+  if (pass.training || w.sinks.value)
     s.lse = op.allocate({qkv.shape()[0], w.shape.heads, qkv.shape()[1]}, DType::kF32);
   op.run(Attention{.qkv = qkv,
                    .sequence_starts = batch.sequence_starts,
@@ -83,6 +95,7 @@ void attend(Ops& op, const SelfAttention& w, const Batch& batch, const Tensor& c
                    .lse = s.lse,
                    .shape = shape_for(qkv, w.shape),
                    .dropout = op.dropout_at(w.dropout_site)});
+  if (w.sinks.value) op.run(AddSinks{w.sinks.value, y, s.lse});
   if (cache && !w.layout.shared_kv) op.run(FillCache{qkv, cache});
 }
 
@@ -130,6 +143,8 @@ void share_kv_grad(Ops& op, const SelfAttention& w, const Tensor& dqkv, SharedTe
 MatmulInput attend_backward(Ops& op, const SelfAttention& w, const Tensor& dy, const Batch& batch,
                             SharedTensors& shared, const SavedAttention& s) {
   AttentionBackward backward = attention_backward_of(op, w, dy, batch, s);
+  if (w.sinks.grad)
+    op.run(SinksBackward{dy, s.attended, s.lse, w.sinks.value, w.sinks.grad, op.pass().accumulate});
   if (!w.rotary.frequencies && !w.q_norm) return bare_attention_backward(op, w, backward);
   Tensor dx;
   if (w.layout.gated) {
@@ -164,7 +179,8 @@ MatmulInput attend_backward(Ops& op, const SelfAttention& w, const Tensor& dy, c
 Tensor self_attention(Ops& op, const SelfAttention& w, MatmulInput& x, const Batch& batch,
                       const Tensor& cache, SharedTensors& shared, SavedAttention& saved) {
   saved.qkv = linear(op, x, w.qkv);
-  if (w.q_norm) qk_norm(op, w, batch, shared, saved);
+  if (w.q_norm && !(norm_turns(w) && attention_prepares(op, w)))
+    qk_norm(op, w, batch, shared, saved);
   attend(op, w, batch, cache, saved);
   saved.gated = w.layout.gated ? op.like(saved.attended) : saved.attended;
   if (w.layout.gated)

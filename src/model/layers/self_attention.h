@@ -23,6 +23,7 @@ struct SelfAttention {
   bool lends_kv = false;
   Rotary rotary{};
   int64_t dropout_site = 0;
+  Param sinks{};
 };
 
 /// What attention's forward pass leaves for its backward pass.

@@ -2,6 +2,7 @@
 
 #include <map>
 #include "kiln/tensor.h"
+#include "ops/routing.h"
 
 namespace kiln {
 
@@ -12,6 +13,7 @@ struct SharedTensors {
   std::map<int64_t, Tensor> qkv{}, dkv{};
   /// Each layer's own embedding of each token, (B, T, layers · size), and its gradient.
   Tensor layer_inputs{}, dlayer_inputs{};
+  Balance balance{};  ///< Set if the routers are trained towards even use of the experts.
 };
 
 }  // namespace kiln

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/host_tensor.h"
+#include "model/expert_load.h"
 
 namespace kiln {
 namespace {
@@ -69,6 +70,8 @@ Engine::Engine(const Compute& compute, const WeightSource& initial, const StepSe
     slot.input = backend_.allocate_staging(state_.input.shape(), DType::kI32);
     slot.losses = backend_.allocate_staging(state_.losses.shape(), DType::kF32);
     slot.stats = backend_.allocate_staging(state_.stats.shape(), DType::kF32);
+    if (state_.expert_loads)
+      slot.expert_loads = backend_.allocate_staging(state_.expert_loads.shape(), DType::kF32);
     slot.done = backend_.make_event();
   }
 }
@@ -96,6 +99,7 @@ void Engine::submit(float learning_rate, bool after_pause) {
   step_();
   backend_.copy(state_.losses, slot.losses);
   backend_.copy(state_.stats, slot.stats);
+  executor().copy(state_.expert_loads, slot.expert_loads);
   slot.done->record(Stream::kMain);
   ++queued_;
 }
@@ -105,6 +109,8 @@ StepResult Engine::collect(int64_t step) {
   slot.done->wait();
   const StepStats& stats = *static_cast<const StepStats*>(slot.stats.data());
   StepScore score = state_.settings.objective->score(Batch::of_planes(slot.input), slot.losses);
+  if (slot.expert_loads)
+    std::ranges::copy(expert_metrics(slot.expert_loads), std::back_inserter(score.metrics));
   return {.step = step + 1,
           .loss = score.loss,
           .grad_norm = stats.grad_norm,

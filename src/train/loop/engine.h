@@ -21,7 +21,7 @@ struct StepResult {
   float loss_z = 0;         ///< NaN until enough steps have been seen.
   float norm_z = 0;
   Skip skip = Skip::kNo;
-  std::vector<std::pair<std::string, double>> metrics{};  ///< The objective's own.
+  std::vector<std::pair<std::string, double>> metrics{};  ///< The objective's, and the experts'.
 };
 
 /// Validation and sampling, which use the weights between steps and so need room in the memory
@@ -64,7 +64,7 @@ class Engine {
  private:
   /// The host's side of a step in flight.
   struct Slot {
-    Tensor input, losses, stats;
+    Tensor input, losses, stats, expert_loads;
     float learning_rate = 0;
     std::unique_ptr<Event> done;
   };

@@ -3,6 +3,7 @@
 #include <functional>
 
 #include "core/check.h"
+#include "model/expert_load.h"
 
 namespace kiln {
 namespace {
@@ -54,22 +55,43 @@ TrainingState::TrainingState(const Compute& compute, const Executor& executor,
       losses(executor.allocate({settings.rows(), settings.seq}, DType::kF32)) {
   if (settings.micro_batches < compute.ranks())
     fail("a step has {} micro-batches for {} ranks", settings.micro_batches, compute.ranks());
-  for (int rank = 0; rank < compute.ranks(); ++rank) {
-    rank_tokens.push_back(share_of(settings.micro_batches, rank, compute.ranks()).count *
-                          settings.batch * settings.seq);
+  for (int rank = 0; rank < compute.ranks(); ++rank)
+    rank_batches.push_back(share_of(settings.micro_batches, rank, compute.ranks()).count);
+  const auto own_part = [&](const Tensor& whole, int64_t rows) {
+    return compute.ranks() == 1 ? whole
+                                : executor.allocate(whole.shape().with(0, rows), DType::kF32);
+  };
+  own_losses = own_part(losses, own_batches.count * settings.batch);
+  if (const Shape load = expert_load_shape(table.config); load.rank() > 0) {
+    expert_loads =
+        executor.allocate({settings.micro_batches, load[0], load[1], load[2]}, DType::kF32);
+    own_expert_loads = own_part(expert_loads, own_batches.count);
   }
-  own_losses =
-      compute.ranks() == 1
-          ? losses
-          : executor.allocate({own_batches.count * settings.batch, settings.seq}, DType::kF32);
+}
+
+void TrainingState::all_gather(const Executor& executor, const Tensor& own,
+                               const Tensor& whole) const {
+  if (!whole) return;
+  Counts counts = rank_batches;
+  for (int64_t& count : counts) count *= whole.size() / settings.micro_batches;
+  optimizer.partition().all_gather(executor, own.flat(), whole.flat(), counts);
 }
 
 template <class Function>
 void TrainingState::run_micro_batch(Executor& executor, int64_t index, const Function& compute,
                                     const RegionListener& on_complete) const {
   const int64_t micro = own_batches.first + index;
-  const Pass pass{
-      .accumulate = index > 0, .dropout = settings.dropout, .clock = &clock, .micro_batch = micro};
+  // Each micro-batch has a balancing loss of its own, and the step takes their mean.
+  const double balance_weight = settings.balance_weight.value_or(weights.config().balance_weight) /
+                                static_cast<double>(settings.micro_batches);
+  const Pass pass{.accumulate = index > 0,
+                  .dropout = settings.dropout,
+                  .clock = &clock,
+                  .micro_batch = micro,
+                  .balance_weight = static_cast<float>(balance_weight),
+                  .expert_load = expert_loads ? own_expert_loads.slice(index, 1).reshape(
+                                                    expert_load_shape(weights.config()))
+                                              : Tensor()};
   compute(executor, weights, Batch::of_planes(input).slice(micro * settings.batch, settings.batch),
           own_losses.slice(index * settings.batch, settings.batch),
           GradientSettings{pass, settings.recompute, on_complete,
@@ -91,7 +113,8 @@ void TrainingState::step(Executor& executor) const {
   const Tensor norm = stat(stats, offsetof(StepStats, grad_norm));
   const Tensor checked_norm = stat(stats, offsetof(StepStats, checked_norm));
   optimizer.finish_reducing(executor, norm);
-  partition.all_gather(executor, own_losses.flat(), losses.flat(), rank_tokens);
+  all_gather(executor, own_losses, losses);
+  all_gather(executor, own_expert_loads, expert_loads);
   executor.run(OutlierCheck{.losses = losses,
                             .loss_weights = Batch::of_planes(input).loss_weights,
                             .norm = norm,

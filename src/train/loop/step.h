@@ -25,6 +25,7 @@ struct StepSettings {
   DType optimizer_state = DType::kF32;
   TrainableFilter trains = all_trainable;
   std::shared_ptr<const Objective> objective = mean_cross_entropy();
+  std::optional<double> balance_weight{};  ///< In the place of the config's.
 
   [[nodiscard]] int64_t rows() const { return batch * micro_batches; }
   [[nodiscard]] int64_t tokens() const { return rows() * seq; }
@@ -60,8 +61,8 @@ struct TrainingState {
 
   StepSettings settings;
   StepClock clock;
-  Span own_batches;  ///< This rank's micro-batches.
-  Counts rank_tokens;
+  Span own_batches;     ///< This rank's micro-batches.
+  Counts rank_batches;  ///< Each rank's number of micro-batches.
   Optimizer optimizer;
   Weights weights;
   Tensor windows, window_count;  ///< The outlier check's recent losses and gradient norms.
@@ -69,10 +70,14 @@ struct TrainingState {
   Tensor input;                  ///< The whole step's Batch, as planes.
   Tensor losses;                 ///< (rows, seq)
   Tensor own_losses;
+  Tensor expert_loads, own_expert_loads;  ///< Each micro-batch's, if the model has experts.
 
  private:
   TrainingState(const Compute& compute, const Executor& executor, const ParameterTable& table,
                 StepSettings step_settings);
+
+  /// Fills `whole`, whose first axis follows the micro-batches, from each rank's `own` part.
+  void all_gather(const Executor& executor, const Tensor& own, const Tensor& whole) const;
 
   /// Runs `compute`, which is compute_gradients or calibrate_fp8, on one of this rank's
   /// micro-batches.

@@ -43,7 +43,10 @@ StepSettings step_settings(const TrainSettings& settings, const Config& config) 
                     .rate_factors = rate_factors(settings, config),
                     .outliers = {settings.skip_loss_z, settings.skip_norm_z},
                     .seed = static_cast<uint64_t>(settings.seed),
-                    .graph = !settings.no_graph};
+                    .graph = !settings.no_graph,
+                    .balance_weight = settings.balance_weight};
+  if (settings.balance_weight && config.experts == 0)
+    reject("--balance-weight: this model has no experts");
   // Those who quantise are short of memory, and activations would take more than the weights.
   if (config.lora.quantization != Quantization::kNone && !chose_recompute(settings))
     step.recompute = Recompute::kBlock;
