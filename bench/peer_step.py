@@ -16,7 +16,22 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 SHARD_HEADER_BYTES = 1024
 # kiln's default also has DeltaNet's two small matrices and those of Gemma 4's third branch.
 LORA_TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
-LORA_TARGETS += ["in_proj_qkv", "in_proj_z", "out_proj"]
+LORA_TARGETS += ["in_proj_qkv", "in_proj_z", "out_proj", "qkv_proj", "gate_up_proj"]
+LORA_TARGETS += ["c_attn", "c_proj", "c_fc"]
+
+
+def lora_targets(model: nn.Module) -> dict[str, list[str] | None]:
+    """For PEFT, which takes layers by their names, and stacks of experts as parameters."""
+    layers = {name.rpartition(".")[2] for name, _ in model.named_modules()}
+    stacks = {
+        ".".join(name.split(".")[-2:])
+        for name, parameter in model.named_parameters()
+        if ".experts." in name and parameter.dim() == 3
+    }
+    return {
+        "target_modules": [name for name in LORA_TARGETS if name in layers],
+        "target_parameters": sorted(stacks) or None,
+    }
 
 
 def step_parser(description: str | None) -> argparse.ArgumentParser:

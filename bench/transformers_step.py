@@ -9,7 +9,7 @@ import importlib
 from typing import Any
 
 import torch
-from peer_step import LORA_TARGETS, step_parser, time_steps
+from peer_step import lora_targets, step_parser, time_steps
 from torch import Tensor
 from torch.nn import functional
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -33,7 +33,7 @@ def main() -> None:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     if args.lora:
         peft: Any = importlib.import_module("peft")
-        lora = peft.LoraConfig(r=args.lora, lora_alpha=2 * args.lora, target_modules=LORA_TARGETS)
+        lora = peft.LoraConfig(r=args.lora, lora_alpha=2 * args.lora, **lora_targets(model))
         # This changes the model in place. The adapters stay in bf16, which is quicker.
         peft.get_peft_model(model, lora, autocast_adapter_dtype=False)
     for block in model.model.layers:

@@ -12,7 +12,7 @@ def main() -> None:
     # Unsloth must be imported before PyTorch and Transformers, which it patches.
     loader: Any = importlib.import_module("unsloth").FastLanguageModel
     import torch
-    from peer_step import LORA_TARGETS, step_parser, time_steps
+    from peer_step import lora_targets, step_parser, time_steps
 
     parser = step_parser(__doc__)
     parser.add_argument("--model", required=True, help="a Hugging Face folder")
@@ -28,14 +28,13 @@ def main() -> None:
         load_in_4bit=bool(args.quantize),
         **checkpointing,
     )
-    present = {name.rpartition(".")[2] for name, _ in model.named_modules()}
-    targets = [name for name in LORA_TARGETS if name in present]
+
     model = loader.get_peft_model(
         model,
         r=args.lora,
         lora_alpha=2 * args.lora,
-        target_modules=targets,
         lora_dropout=0,
+        **lora_targets(model),
         **checkpointing,
     )
     loader.for_training(model, **checkpointing)

@@ -33,10 +33,18 @@ def gpt2_config(layers, heads, channels, context, vocab):
     )
 
 
+def with_its_limit(model):
+    """Transformers 5.17 clamps gpt-oss's experts at 7, whatever the config says."""
+    for module in model.modules():
+        if type(module).__name__ == "GptOssExperts":
+            module.limit = model.config.swiglu_limit
+    return model
+
+
 def random_model(config, seed=0, opener=AutoModelForCausalLM):
     """The architecture's own initialisation, with noise so that no bias is 0 and no scale is 1."""
     torch.manual_seed(seed)
-    model = opener.from_config(copy.deepcopy(config), **EAGER_EXPERTS)
+    model = with_its_limit(opener.from_config(copy.deepcopy(config), **EAGER_EXPERTS))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             # With a quick decay, no fault in carrying the state would show.

@@ -109,7 +109,9 @@ def loss_in_peft(kiln, adapter, chats, base=None):
         model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), adapter)
     else:
         model = AutoPeftModelForCausalLM.from_pretrained(adapter)
-    loss = masked_loss(model.eval(), examples_of(kiln, adapter, chats)).item()
+    loss = masked_loss(
+        oracle.with_its_limit(model).eval(), examples_of(kiln, adapter, chats)
+    ).item()
     return pytest.approx(loss, rel=LOSS_TOLERANCE)
 
 
@@ -129,7 +131,8 @@ def trained(*args, **options):
 def ten_steps_in_peft(base, adapter, examples, dtype, device):
     weights = torch.float64 if dtype == torch.float64 else torch.float32
     model = AutoModelForCausalLM.from_pretrained(base, dtype=weights, **oracle.EAGER_EXPERTS)
-    model = PeftModel.from_pretrained(model, adapter, is_trainable=True).to(device)
+    model = PeftModel.from_pretrained(oracle.with_its_limit(model), adapter, is_trainable=True)
+    model.to(device)
     named = {
         name.replace(".default", ""): p for name, p in model.named_parameters() if p.requires_grad
     }
