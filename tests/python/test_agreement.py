@@ -114,7 +114,9 @@ def draws_on_gpu(request, gpu, tmp_path_factory):
     case, folder = CASES[request.param], tmp_path_factory.mktemp(request.param)
     shortest = min(p.numel() for p in oracle.random_model(case.config).parameters())
     seeds = range(min(math.ceil(POOLED_ELEMENTS / shortest), MOST_DRAWS))
-    draws = [Draw(case, folder, seed, "cuda") for seed in seeds]
+    # Eager experts wait for the GPU at each one, which is slow while other tests share it.
+    device = "cpu" if request.param in MIXTURES else "cuda"
+    draws = [Draw(case, folder, seed, device) for seed in seeds]
     return draws, pooled_errors(draws, (draw.in_torch(torch.bfloat16, "cuda") for draw in draws))
 
 

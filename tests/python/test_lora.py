@@ -37,9 +37,9 @@ ON_EXPERTS = {
 LOSS_TOLERANCE = 8 * 2**-24
 
 
-def write_base(folder, family="llama", template=TEMPLATE):
+def write_base(folder, family="llama", template=TEMPLATE, **changes):
     tokenizer = Tokenizer.from_str(family_json("gpt2"))
-    config = FAMILIES[family].to_dict()
+    config = FAMILIES[family].to_dict() | changes
     if template:
         tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>"])
     config["vocab_size"] = tokenizer.get_vocab_size()
@@ -148,6 +148,11 @@ def ten_steps_in_peft(base, adapter, examples, dtype, device):
     return {"losses": {"": torch.stack(losses)}, "grads": grads, "trained": named}
 
 
+def all_picked(config):
+    picks = "top_k_experts" if hasattr(config, "top_k_experts") else "num_experts_per_tok"
+    return {picks: getattr(config, "num_experts", None) or config.num_local_experts}
+
+
 def moment_of(moments, name, parameter, family):
     """The optimizer's file names each stack of experts, and has B by expert with the gates first."""
     key = "m." + name.split(".", 3)[3].replace("experts.lora", "experts.down_proj.lora")
@@ -164,7 +169,10 @@ def moment_of(moments, name, parameter, family):
 def test_the_masked_loss_the_gradients_and_ten_steps_are_pefts(
     kiln, chats, family, device, tmp_path
 ):
-    base = write_base(tmp_path / "base", family)
+    # bf16 tips a few near ties between experts, and then either side's error is luck: autocast's
+    # own varies tenfold between draws. With all experts picked it is steady, and at its lowest.
+    changes = all_picked(FAMILIES[family]) if family in MIXTURES and device != "cpu" else {}
+    base = write_base(tmp_path / "base", family, **changes)
     options = (
         ON_EXPERTS if family in MIXTURES else {"exclude_modules": ["per_layer_model_projection"]}
     )

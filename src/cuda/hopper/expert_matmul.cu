@@ -1,6 +1,6 @@
 // The experts' matmuls, built as gemm.cuh's is. Here a tile has 128 columns and one to three parts
 // of 64 rows, so that a group wastes only what fills up its last part. An adapter's term joins the
-// sum as further stages.
+// sum as further stages. Pairs of blocks that share their reads are no faster here.
 
 #include "cuda/hopper/gemm_fp8.cuh"
 #include "cuda/kernels/expert_tiles.cuh"
@@ -17,6 +17,7 @@ struct Shared {
   SharedTile<kCols> b[kGemmStages];
   WarpBuffers buffers[kConsumerWarps];
   Ring<kGemmStages> ring;
+  ExpertOrder order;
 };
 
 /// How the operands lie. FP8 ones are passed as bf16 of half the width.
@@ -44,17 +45,8 @@ struct Problem {
   ExpertResult result;
   ProductScales scales;
   float factor;
-  int across;  ///< Tiles, or pairs of them.
-  bool
-      paired;  ///< The two blocks of a cluster take tiles side by side, and share their reads of A.
 
-  [[nodiscard]] __device__ int index_of(int turn) const {
-    return static_cast<int>(paired ? blockIdx.x / 2 + turn * (gridDim.x / 2)
-                                   : blockIdx.x + turn * gridDim.x);
-  }
-  [[nodiscard]] __device__ int col_of(const ExpertTile& tile) const {
-    return (paired ? 2 * tile.column + static_cast<int>(blockIdx.x % 2) : tile.column) * kCols;
-  }
+  [[nodiscard]] __device__ int across() const { return (result.cols + kCols - 1) / kCols; }
   template <class F>
   [[nodiscard]] __device__ int main_stages(const ExpertTile& tile) const {
     return F::kSumsRows ? tile.count / kGemmDepth : main.stages;
@@ -65,8 +57,8 @@ template <Inner LayoutA, Inner LayoutB>
 __device__ void copy_stages(const Problem& p, const Factors& from, const ExpertTile& tile,
                             int stages, Shared& shared, uint32_t& turn) {
   constexpr bool kSumsRows = LayoutA == Inner::kDownColumns;
-  const int own_half = p.paired ? static_cast<int>(blockIdx.x % 2) * kPartRows / 2 : 0;
-  const int col = p.col_of(tile);
+
+  const int col = tile.column * kCols;
   const int batch = kSumsRows || from.expert_step > 0 ? 0 : tile.expert;
 #pragma unroll 1
   for (int k = kSumsRows ? tile.first : 0; stages > 0; --stages, k += kGemmDepth, ++turn) {
@@ -76,10 +68,9 @@ __device__ void copy_stages(const Problem& p, const Factors& from, const ExpertT
     const uint32_t slot = turn % kGemmStages;
 #pragma unroll 1
     for (int row = 0; row < tile.rows; row += kPartRows) {
-      const Coordinates at = kSumsRows ? Coordinates{tile.row + row, k + own_half}
-                                       : Coordinates{k, tile.row + row + own_half};
-      const uint32_t to = shared.a[slot].address(row + own_half);
-      p.paired ? load_tile_for_pair(to, from.a, at, full) : load_tile(to, from.a, at, full);
+      const Coordinates at =
+          kSumsRows ? Coordinates{tile.row + row, k} : Coordinates{k, tile.row + row};
+      load_tile(shared.a[slot].address(row), from.a, at, full);
     }
     if constexpr (LayoutB == Inner::kAlongRows) {
       load_tile(shared.b[slot].address(), from.b, {tile.expert * from.expert_step + k, col, batch},
@@ -95,16 +86,14 @@ __device__ void copy_stages(const Problem& p, const Factors& from, const ExpertT
 
 template <class F>
 __device__ void copy_operands(const Problem& p, Shared& shared) {
-  TileWalk<kParts> walk(p.result, p.across);
+  TileWalk<kParts> walk(p.result, shared.order, p.across());
   ExpertTile tile{};
   uint32_t turn = 0;
-  for (int i = 0; walk.find(p.index_of(i), tile); ++i) {
+  for (int i = 0; walk.find(dealt_tile(i), tile); ++i) {
     copy_stages<F::kA, F::kB>(p, p.main, tile, p.main_stages<F>(tile), shared, turn);
     if constexpr (!F::kSumsRows)
       copy_stages<F::kA, kTermLayout<F>>(p, p.term, tile, p.term.stages, shared, turn);
   }
-  // The other block signals this one's barriers, so this one must outlast those signals.
-  for (int stage = 0; stage < kGemmStages; ++stage) shared.ring.wait_empty(turn + stage);
 }
 
 /// A warp of one of the two warpgroups that take turns at the tensor cores.
@@ -115,12 +104,12 @@ class Consumer {
       : p_(p), shared_(shared), warp_(warp) {}
 
   __device__ void run() {
-    TileWalk<kParts> walk(p_.result, p_.across);
+    TileWalk<kParts> walk(p_.result, shared_.order, p_.across());
     ExpertTile tile{};
-    bool has_next = walk.find(p_.index_of(0), tile);
+    bool has_next = walk.find(dealt_tile(0), tile);
     for (int i = 0; has_next; ++i) {
       const ExpertTile own = tile;
-      has_next = walk.find(p_.index_of(i + 1), tile);
+      has_next = walk.find(dealt_tile(i + 1), tile);
       if (i % 2 != warp_ / 4) {
         turn_ += p_.main_stages<F>(own) + p_.term.stages;
         continue;
@@ -192,8 +181,7 @@ class Consumer {
   }
 
   __device__ void release(uint32_t turn) const {
-    if (lane_index() < (p_.paired ? 2 : 1))
-      shared_.ring.empty(turn).arrive_in_block((blockIdx.x + lane_index()) % 2);
+    if (lane_index() == 0) shared_.ring.empty(turn).arrive();
   }
 
   template <int Parts>
@@ -216,7 +204,7 @@ class Consumer {
     for (int slab = 0; slab < Parts * kChunks; ++slab) {
       const float* values = sums[slab / kChunks] + slab % kChunks * 2 * Slab::kPairs;
       const int row = slab / kChunks * kPartRows + warp_ % 4 * kWarpRows;
-      const int col = p_.col_of(tile) + slab % kChunks * kTileCols;
+      const int col = tile.column * kCols + slab % kChunks * kTileCols;
       if (row >= tile.rows || col >= p_.result.cols) continue;
       if (F::kSumsRows && (out.accumulate || !out.is_bf16)) {
         store_sums(p_.result, tile, row, col, values, factor);
@@ -236,12 +224,13 @@ class Consumer {
 };
 
 template <class F>
-__global__ void __cluster_dims__(2) __launch_bounds__(3 * kWarpgroup, 1)
+__global__ void __launch_bounds__(3 * kWarpgroup, 1)
     experts_kernel(const __grid_constant__ Problem p) {
   auto& shared = shared_layout<Shared>();
-  if (threadIdx.x == 0) shared.ring.init(1, p.paired ? 2 * 4 : 4);
-  sync_cluster_after_init();
+  if (threadIdx.x == 0) shared.ring.init(1, 4);
+  publish_shared();
   await_previous_kernel();
+  shared.order.sort(p.result);  // Its barrier also makes the ring ready for all.
   const int warp = warp_index();
   if (warp >= kConsumerWarps) {
     shrink_registers<40>();
@@ -253,18 +242,15 @@ __global__ void __cluster_dims__(2) __launch_bounds__(3 * kWarpgroup, 1)
 }
 
 /// `b_batches` is the number of matrices that lie one after the other in b.
-Factors factors_of(const Tensor& a, const Tensor& b, Inner layout_b, int64_t b_batches,
-                   bool paired) {
+Factors factors_of(const Tensor& a, const Tensor& b, Inner layout_b, int64_t b_batches) {
   if (!a) return {};
-  return {tensor_map(a, paired ? kPartRows / 2 : kPartRows),
+  return {tensor_map(a, kPartRows),
           tensor_map(b, layout_b == Inner::kAlongRows ? kCols : kGemmDepth, b_batches),
           static_cast<int>(ceil_div(a.cols(), kGemmDepth)), 0};
 }
 
-/// All but the factors, which depend on whether it is paired.
+/// All but the factors.
 Problem problem_of(const ExpertResult& result, const Tensor& out) {
-  const int across = static_cast<int>(ceil_div(result.cols, kCols));
-  const bool paired = across % 2 == 0 && !getenv("NOPAIR");
   return {.main = {},
           .term = {},
           .out = out.dtype() == DType::kBF16
@@ -272,16 +258,13 @@ Problem problem_of(const ExpertResult& result, const Tensor& out) {
                      : CUtensorMap{},
           .result = result,
           .scales = {},
-          .factor = 1,
-          .across = paired ? across / 2 : across,
-          .paired = paired};
+          .factor = 1};
 }
 
 template <class F>
 void run(const Launch& launch, const Problem& p) {
   launch(experts_kernel<F>,
-         {int64_t{launch.multiprocessors()} / 2 * 2, 3 * kWarpgroup, sizeof(Shared), Start::kEarly},
-         p);
+         {launch.multiprocessors(), 3 * kWarpgroup, sizeof(Shared), Start::kEarly}, p);
 }
 
 using enum Inner;
@@ -292,8 +275,8 @@ bool in_bf16(Launch& launch, const ExpertMatmul& op) {
     return false;
   const Inner layout = op.is_gradient ? kDownColumns : kAlongRows;
   Problem p = problem_of({op.groups, op.y}, op.y);
-  p.main = factors_of(op.x, op.weight, layout, op.groups.count(), p.paired);
-  p.term = factors_of(op.term.left, op.term.right, layout, op.groups.count(), p.paired);
+  p.main = factors_of(op.x, op.weight, layout, op.groups.count());
+  p.term = factors_of(op.term.left, op.term.right, layout, op.groups.count());
   p.factor = op.factor;
   op.is_gradient ? run<Form<kAlongRows, kDownColumns>>(launch, p)
                  : run<Form<kAlongRows, kAlongRows>>(launch, p);
@@ -309,10 +292,10 @@ bool in_fp8(Launch& launch, const Fp8ExpertMatmul& op) {
   Problem p = problem_of({op.groups, op.y}, op.y);
   // A last stage that reaches into the next expert's columns meets zeros in a.
   p.main = factors_of(in_pairs(product.a), in_pairs(product.b), kAlongRows,
-                      op.is_gradient ? 1 : op.groups.count(), p.paired);
+                      op.is_gradient ? 1 : op.groups.count());
   if (op.is_gradient) p.main.expert_step = static_cast<int>(product.a.cols() / 2);
   p.term = factors_of(op.term.left, op.term.right, op.is_gradient ? kDownColumns : kAlongRows,
-                      op.groups.count(), p.paired);
+                      op.groups.count());
   p.scales = ProductScales::of(product);
   op.is_gradient ? run<Form<kAlongRows, kAlongRows, DType::kE5M2>>(launch, p)
                  : run<Form<kAlongRows, kAlongRows, DType::kE4M3>>(launch, p);
@@ -324,7 +307,7 @@ bool weight_grad(Launch& launch, const ExpertWeightGrad& op) {
       op.groups.granule % kPartRows != 0)
     return false;
   Problem p = problem_of(ExpertResult(op), op.dweight);
-  p.main = factors_of(op.dy, op.x, kDownColumns, 1, p.paired);
+  p.main = factors_of(op.dy, op.x, kDownColumns, 1);
   run<Form<kDownColumns, kDownColumns>>(launch, p);
   return true;
 }

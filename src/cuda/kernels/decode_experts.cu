@@ -27,7 +27,7 @@ struct Problem {
   bf16 *hidden, *y;  ///< `hidden` is (tokens, picks, width), and has the gates in it.
   Glu glu;
   float epsilon;
-  int tokens, channels, width, mode;
+  int tokens, channels, width;
 };
 
 /// A block works for one token. Its warps and those of the token's other blocks take items in turn.
@@ -82,8 +82,8 @@ class PairStream {
     if (next_ < count_) {
       if (next_col_ == 0) rows_ = pair_at_(next_);
       if (const int col = next_col_ + lane_index() * kW; col < length_) {
-        __pipeline_memcpy_async(ring_ + slot_, rows_.first + col, sizeof(P));
-        __pipeline_memcpy_async(ring_ + slot_ + kThreads, rows_.second + col, sizeof(P));
+        copier_.start(shared_address(ring_ + slot_), rows_.first + col);
+        copier_.start(shared_address(ring_ + slot_ + kThreads), rows_.second + col);
       }
       next_col_ = next_col_ + kWarp * kW < length_ ? next_col_ + kWarp * kW : 0;
       next_ += next_col_ == 0 ? 1 : 0;
@@ -95,6 +95,7 @@ class PairStream {
   P* ring_;
   int count_, length_;
   const PairAt& pair_at_;
+  WeightCopier copier_;
   RowPair rows_{};
   int next_ = 0, next_col_ = 0;
   int slot_ = 0;  ///< The oldest.
@@ -126,17 +127,6 @@ __device__ float take_input(const Problem& p, int token, P* x) {
                                   : 1;
 }
 
-/// A warp's share of the second kernel's weights. Memory would otherwise stand idle between the
-/// kernels.
-__device__ void prefetch_down(const Problem& p, const Share& share,
-                              const Pick (&picks)[kMostPicks]) {
-  constexpr int kLine = 64;
-  const int lines = p.channels * p.width / kLine;
-  for (int line = share.first * kWarp + lane_index(); line < p.router.picks * lines;
-       line += share.step * kWarp)
-    bring_to_l2(p.down + (int64_t{picks[line / lines].expert} * lines + line % lines) * kLine);
-}
-
 /// An item is one element of a pick's hidden layer, from its gate's row and its value's.
 __global__ void __launch_bounds__(kThreads, 4) up_kernel(const __grid_constant__ Problem p) {
   __shared__ Pick picks[kMostPicks];
@@ -161,7 +151,7 @@ __global__ void __launch_bounds__(kThreads, 4) up_kernel(const __grid_constant__
   const float factor = take_input(p, share.token, x);
   for (int index = 0; index < share.count; ++index) {
     const int item = share.item(index);
-    if (p.mode == 1 && index + 1 == share.count) prefetch_down(p, share, picks);
+
     const bf16* bias = p.up_bias != nullptr ? p.up_bias + gate_row(item) : nullptr;
     const float2 biases = bias != nullptr ? float2{bias[0], bias[p.width]} : float2{};
     float2 sums{};
@@ -172,7 +162,6 @@ __global__ void __launch_bounds__(kThreads, 4) up_kernel(const __grid_constant__
       p.hidden[share.token * p.router.picks * p.width + item] =
           picks[item / p.width].gate * point.y;
   }
-  if (p.mode == 2) prefetch_down(p, share, picks);
 }
 
 /// An item is two channels of y, each a sum over all picks.
@@ -192,6 +181,7 @@ __global__ void __launch_bounds__(kThreads, 4) down_kernel(const __grid_constant
   Stream stream(shared_memory<P>(), share.count * count, p.width, pair_at);
   P* hidden = shared_memory<P>() + Stream::kPacks;
   await_previous_kernel();
+
 #pragma unroll 3
   for (auto pack = static_cast<int>(threadIdx.x); pack < count * p.width / kW; pack += kThreads)
     hidden[pack] = P::load(p.hidden + share.token * count * p.width + pack * kW);
@@ -241,8 +231,7 @@ bool streamed(Launch& launch, const DecodeExperts& op) {
                   op.epsilon,
                   static_cast<int>(tokens),
                   static_cast<int>(channels),
-                  static_cast<int>(width),
-                  getenv("PRE") ? atoi(getenv("PRE")) : 0};
+                  static_cast<int>(width)};
   const auto run = [&](auto* kernel, int64_t items, int64_t bytes) {
     const int64_t each =
         std::clamp<int64_t>(2 * launch.multiprocessors() / tokens, 1, ceil_div(items, kWarps));

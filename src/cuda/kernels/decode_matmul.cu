@@ -119,8 +119,6 @@ class WeightRing {
     const P* inputs = x + min(g, p.rows - 1) * p.row_stride();
     first_input_ = kept_address(inputs + warp() * kWarpPacks + t);
     last_input_ = kept_address(inputs + p.packs - 1);
-    // A weight is read once, so L2 should let it go before the activations and the cache.
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy_));
   }
 
   /// Starts copying the next stage to the oldest slot. What lies past the end of a row or of the
@@ -130,11 +128,8 @@ class WeightRing {
     const int rows = pack < packs_left_ ? rows_left_ : 0;
 #pragma unroll
     for (int i = 0; i < kTileOutputs / 2; ++i) {
-      asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(
-                       to_ + slot_ + 2 * i * kWarpPacks * kPackBytes),
-                   "l"(row_ + (i * row_step_ + pack)), "r"(2 * i < rows ? kPackBytes : 0),
-                   "l"(policy_)
-                   : "memory");
+      copier_.start(to_ + slot_ + 2 * i * kWarpPacks * kPackBytes, row_ + (i * row_step_ + pack),
+                    2 * i < rows);
     }
     __pipeline_commit();
     slot_ = slot_ == kLastSlot ? 0 : slot_ + kStageBytes;
@@ -180,7 +175,7 @@ class WeightRing {
   uint32_t first_chunks_[2];  ///< Its packs of the first two chunks of weights, for multiplying.
   uint32_t first_input_;      ///< Its pack of x for the first chunk.
   uint32_t last_input_;       ///< The last pack of that row of x.
-  uint64_t policy_;           ///< How L2 treats the weights.
+  WeightCopier copier_;
 };
 
 /// Each block normalises the rows for itself. The norm's parameters follow x in shared memory.
@@ -322,6 +317,21 @@ class Result {
   bf16 bias_;
 };
 
+/// A matmul with no norm ends a branch, and after attention memory has nothing else to do. So if
+/// all its weights fit L2, it asks for those that its ring has no room for.
+template <int Stages>
+__device__ void prefetch_rest(const Problem& p, int first_output, int end_output) {
+  constexpr int kLinePacks = 128 / kPackBytes;
+  constexpr int kMostShareBytes = 128 << 10;
+  if (p.norm_weight != nullptr || p.gated || p.share * p.packs > kMostShareBytes / kPackBytes)
+    return;
+  const P* own = reinterpret_cast<const P*>(p.weight) + int64_t{first_output} * p.packs;
+  const int in_ring = Stages / p.tile_stages * kTileOutputs * p.packs;
+  for (int pack = in_ring + static_cast<int>(threadIdx.x) * kLinePacks;
+       pack < (end_output - first_output) * p.packs; pack += kThreads * kLinePacks)
+    bring_to_l2(own + pack);
+}
+
 template <int Stages, bool NormsBranch>
 __global__ void __launch_bounds__(kThreads, 3) staged_kernel(const __grid_constant__ Problem p) {
   __shared__ __align__(8) float of_warp[kWarps][kThreads];
@@ -341,6 +351,7 @@ __global__ void __launch_bounds__(kThreads, 3) staged_kernel(const __grid_consta
     if (slot >= kEarlyStagesInFlight) __pipeline_wait_prior(kEarlyStagesInFlight - 1);
     ring.fill();
   }
+  prefetch_rest<Stages>(p, first_output, end_output);
   Result result(p, first_output, end_output);
 
   await_previous_kernel();

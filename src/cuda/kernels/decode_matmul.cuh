@@ -9,6 +9,25 @@ namespace kiln::cuda {
 
 using NormPack = Pack<float, kPackWidth<bf16>>;
 
+/// Copies packs of weights to shared memory. A weight is read once, so L2 should let it go before
+/// the activations, the cache and the kernels' code.
+class WeightCopier {
+ public:
+  __device__ WeightCopier() {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy_));
+  }
+
+  /// A pack that does not exist is not read, and becomes zeros.
+  __device__ void start(uint32_t to, const void* from, bool exists = true) const {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to),
+                 "l"(from), "r"(exists ? 16 : 0), "l"(policy_)
+                 : "memory");
+  }
+
+ private:
+  uint64_t policy_ = 0;
+};
+
 /// Adds a pack's Σ x and Σ x².
 __device__ inline void add_moments(float2& moments, const Bf16Pack& x) {
 #pragma unroll

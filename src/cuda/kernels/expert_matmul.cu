@@ -109,24 +109,50 @@ struct Stage {
   SquareTile a[2], b[2];
 };
 
-__device__ void fetch_square(SquareTile& to, const Strip& strip, int first, int k) {
-  const Matrix<const bf16> from = strip.from<bf16>(first, k);
-  const auto chunk = static_cast<int>(threadIdx.x % 8);
-#pragma unroll
-  for (int pass = 0; pass < 2; ++pass) {
-    const int row = pass * (kThreads / 8) + static_cast<int>(threadIdx.x / 8);
-    const int64_t left = row < from.rows ? from.cols - 8 * chunk : 0;
-    const bf16* source = from.data + row * from.stride + 8 * chunk;
-    if (strip.factor.is_packed) {
-      fetch_pack(swizzled(to.address(), row, chunk), left > 0 ? source : strip.factor.data,
-                 left > 0);
-      continue;
-    }
-    auto* place = reinterpret_cast<bf16*>(to.bytes + swizzled(0, row, chunk));
-#pragma unroll 1
-    for (int i = 0; i < 8; ++i) place[i] = i < left ? source[i] : bf16{0.0F};
+/// A thread's part in copying a strip, stage by stage.
+template <Inner Layout>
+class Feed {
+ public:
+  __device__ explicit Feed(const Strip& strip) : is_packed_(strip.factor.is_packed) {
+    const Matrix<const bf16> from = strip.from<bf16>(0, 0);
+    at_ = from.data + row() * from.stride + 8 * chunk();
+    stride_ = static_cast<int>(from.stride);
+    rows_ = static_cast<int>(from.rows) - row();
+    cols_ = static_cast<int>(from.cols) - 8 * chunk();
   }
-}
+
+  __device__ void fetch(SquareTile (&to)[2]) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int pass_row = i % 2 * (kThreads / 8);
+      const int down = pass_row + (kAlong ? i / 2 * kTileCols : 0);
+      const int right = kAlong ? 0 : i / 2 * kTileCols;
+      const int left = down < rows_ ? cols_ - right : 0;
+      const bf16* source = at_ + (down * stride_ + right);
+      const uint32_t offset = swizzled(0, row(), chunk()) + pass_row * kRowBytes;
+      if (is_packed_) {
+        fetch_pack(to[i / 2].address() + offset, source, left > 0);
+        continue;
+      }
+      auto* place = reinterpret_cast<bf16*>(to[i / 2].bytes + offset);
+#pragma unroll 1
+      for (int j = 0; j < 8; ++j) place[j] = j < left ? source[j] : bf16{0.0F};
+    }
+    at_ += kAlong ? kTileCols : kTileCols * stride_;
+    (kAlong ? cols_ : rows_) -= kTileCols;
+  }
+
+ private:
+  static constexpr bool kAlong = Layout == Inner::kAlongRows;
+
+  __device__ static int row() { return static_cast<int>(threadIdx.x / 8); }
+  __device__ static int chunk() { return static_cast<int>(threadIdx.x % 8); }
+
+  const bf16* at_;
+  int stride_;
+  int rows_, cols_;  ///< From `at_` to the strip's ends.
+  bool is_packed_;
+};
 
 template <Inner LayoutA, Inner LayoutB>
 __device__ void multiply_stage(TileSum (&sums)[2], const Stage& stage, int warp) {
@@ -162,23 +188,23 @@ template <Inner LayoutA, Inner LayoutB>
 __global__ void __launch_bounds__(kThreads, 2) mma_kernel(const __grid_constant__ Problem p) {
   auto& stages = shared_layout<Stage[kStages]>();
   const int warp = warp_index();
-  TileWalk<kSide / kPartRows> walk(p.result, (p.result.cols + kSide - 1) / kSide);
+  __shared__ ExpertOrder order;
+  order.sort(p.result);
+  TileWalk<kSide / kPartRows> walk(p.result, order, (p.result.cols + kSide - 1) / kSide);
   ExpertTile tile{};
-  for (auto index = static_cast<int>(blockIdx.x); walk.find(index, tile);
-       index += static_cast<int>(gridDim.x)) {
+  for (int turn = 0; walk.find(dealt_tile(turn), tile); ++turn) {
     const int col = tile.column * kSide;
     const int main_stages = (Strip(p, p.main, true, tile, col).depth + kTileCols - 1) / kTileCols;
     const int count = main_stages + (p.term.depth + kTileCols - 1) / kTileCols;
+    Feed<LayoutA> a({p, p.main, true, tile, col});
+    Feed<LayoutB> b({p, p.main, false, tile, col});
     const auto fetch = [&](int stage, int slot) {
-      const Product& product = stage < main_stages ? p.main : p.term;
-      const int k = (stage < main_stages ? stage : stage - main_stages) * kTileCols;
-      const Strip a(p, product, true, tile, col);
-      const Strip b(p, product, false, tile, col);
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        if (half * kTileCols < a.count) fetch_square(stages[slot].a[half], a, half * kTileCols, k);
-        if (half * kTileCols < b.count) fetch_square(stages[slot].b[half], b, half * kTileCols, k);
+      if (stage == main_stages) {
+        a = Feed<LayoutA>({p, p.term, true, tile, col});
+        b = Feed<LayoutB>({p, p.term, false, tile, col});
       }
+      a.fetch(stages[slot].a);
+      b.fetch(stages[slot].b);
     };
     const int own_row = warp / 2 * 2 * kWarpRows;
     const int own_col = col + warp % 2 * kTileCols;
@@ -243,10 +269,11 @@ __device__ void add_product(Fragment& sum, const Strip& a, const Strip& b) {
 
 __global__ void __launch_bounds__(kTileThreads) tiled_kernel(const __grid_constant__ Problem p) {
   const float inverse = p.a_scale != nullptr ? p.a_scale->inverse * p.b_scale->inverse : 1;
-  TileWalk<1> walk(p.result, (p.result.cols + kTile - 1) / kTile);
+  __shared__ ExpertOrder order;
+  order.sort(p.result);
+  TileWalk<1> walk(p.result, order, (p.result.cols + kTile - 1) / kTile);
   ExpertTile tile{};
-  for (auto index = static_cast<int>(blockIdx.x); walk.find(index, tile);
-       index += static_cast<int>(gridDim.x)) {
+  for (int turn = 0; walk.find(dealt_tile(turn), tile); ++turn) {
     const int col = tile.column * kTile;
     Fragment sum;
     add_product(sum, {p, p.main, true, tile, col}, {p, p.main, false, tile, col});

@@ -3,6 +3,7 @@
 
 #include "cuda/kernels/slab.cuh"
 #include "ops/expert_matmul.h"
+#include "ops/routing.h"
 
 namespace kiln::cuda {
 
@@ -36,13 +37,44 @@ struct ExpertTile {
   [[nodiscard]] __device__ int parts() const { return (rows + kPartRows - 1) / kPartRows; }
 };
 
+/// The order in which the experts' tiles are dealt out. A tile of a weight's gradient takes as long
+/// as its group is large, and routes are uneven, so there the largest groups come first.
+struct ExpertOrder {
+  /// By the whole block.
+  __device__ void sort(const ExpertResult& result) {
+    const bool is_by_size = result.matrix_rows > 0;
+    for (auto e = static_cast<int>(threadIdx.x); e < result.experts;
+         e += static_cast<int>(blockDim.x)) {
+      const int own = result.starts[e + 1] - result.starts[e];
+      int rank = is_by_size ? 0 : e;
+#pragma unroll 8
+      for (int other = 0; other < (is_by_size ? result.experts : 0); ++other) {
+        const int count = result.starts[other + 1] - result.starts[other];
+        rank += count > own || (count == own && other < e) ? 1 : 0;
+      }
+      experts[rank] = static_cast<uint16_t>(e);
+    }
+    __syncthreads();
+  }
+
+  uint16_t experts[kMostExperts];
+};
+
+/// The tile that this block gets at a turn. The deal goes back and forth, so that whoever got
+/// the longest tile of one turn gets the shortest of the next.
+__device__ inline int dealt_tile(int turn) {
+  return static_cast<int>(turn * gridDim.x +
+                          (turn % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x));
+}
+
 /// Finds the tiles, of up to `Parts` · 64 rows, that cover a result. The host does not know the
 /// groups' sizes, so blocks stay resident, and each walks through the experts as it takes every so
 /// many tiles. An expert's tiles follow each other, so its matrix is read from memory once.
 template <int Parts>
 class TileWalk {
  public:
-  __device__ TileWalk(const ExpertResult& result, int across) : result_(result), across_(across) {
+  __device__ TileWalk(const ExpertResult& result, const ExpertOrder& order, int across)
+      : result_(result), order_(order), across_(across) {
     enter(0);
   }
 
@@ -50,18 +82,21 @@ class TileWalk {
   __device__ bool find(int index, ExpertTile& tile) {
     const int band = index / across_;
     while (band >= bands_before_ + bands_) {
-      if (expert_ + 1 == result_.experts) return false;
+      if (rank_ + 1 == result_.experts) return false;
       bands_before_ += bands_;
-      enter(expert_ + 1);
+      enter(rank_ + 1);
     }
     // An expert's tiles are about equally tall, since a short one would be bound by its reads.
     const int parts = (rows() + kPartRows - 1) / kPartRows;
     const int own = band - bands_before_;
     const int row = parts * own / bands_ * kPartRows;
     const int end = min(parts * (own + 1) / bands_ * kPartRows, rows());
-    tile = {expert_,   (result_.matrix_rows > 0 ? 0 : first_) + row,
-            end - row, index - band * across_,
-            first_,    count_};
+    tile = {order_.experts[rank_],
+            (result_.matrix_rows > 0 ? 0 : first_) + row,
+            end - row,
+            index - band * across_,
+            first_,
+            count_};
     return true;
   }
 
@@ -69,16 +104,18 @@ class TileWalk {
   [[nodiscard]] __device__ int rows() const {
     return result_.matrix_rows > 0 ? result_.matrix_rows : count_;
   }
-  __device__ void enter(int expert) {
-    expert_ = expert;
+  __device__ void enter(int rank) {
+    rank_ = rank;
+    const int expert = order_.experts[rank];
     first_ = result_.starts[expert];
     count_ = result_.starts[expert + 1] - first_;
     bands_ = (rows() + Parts * kPartRows - 1) / (Parts * kPartRows);
   }
 
   const ExpertResult& result_;
+  const ExpertOrder& order_;
   int across_;
-  int expert_ = 0, first_ = 0, count_ = 0, bands_ = 0, bands_before_ = 0;
+  int rank_ = 0, first_ = 0, count_ = 0, bands_ = 0, bands_before_ = 0;
 };
 
 /// Where a tile's first row lies in the result.

@@ -161,6 +161,8 @@ __device__ void take_newest(const Problem& p, const Share& share, bf16* queries,
   bf16* cached = p.cache + p.offset_of(share.row, share.position) + share.kv_head * Size;
   before_waiting();
   await_previous_kernel();
+  // Only now, so that the next matmul fetches its weights while this kernel leaves memory idle.
+  if constexpr (Decodes) release_next_kernel();
   const bf16* qkv = p.qkv + share.row * p.shape.qkv_width();
   const int vectors = share.heads + (Decodes && share.has_newest() ? 2 : 0);
   const auto in_cache = [&](int vector) { return vector > share.heads ? p.shape.kv_width() : 0; };
@@ -336,7 +338,7 @@ __global__ void __launch_bounds__(kThreads, Size > 128 ? 1 : 2)
   constexpr int kOut = kSlice<Size>;
   constexpr int kAtOnce = 128 / kOut;  // The tiles that a warp's registers hold.
   __shared__ __align__(16) bf16 queries[(kSetHeads + 2) * Size];
-  if constexpr (Decodes) release_next_kernel();
+
   const Share share(p, Size / kOut);
   const auto warp = static_cast<int>(threadIdx.x / kWarp);
   KeyTile<Size> tiles[kAtOnce];
