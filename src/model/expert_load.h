@@ -26,11 +26,9 @@ class RouteTally {
   int64_t added_ = 0;
 };
 
-/// How evenly a step used the experts, from its micro-batches' loads on the host, (·, layers, 2,
-/// E):
+/// How evenly a step used the experts, from its micro-batches' loads, (·, layers, 2, E):
 /// - `balance_loss`, before its weight, as the mean over the micro-batches. Even use gives k.
-/// - `expert_overload`: the busiest expert's picks over its layer's mean, as the mean over the
-/// layers.
+/// - `expert_overload`: the busiest expert's picks over its layer's mean, by layer on average.
 /// - `idle_experts`: the share of all layers' experts that no token picked.
 [[nodiscard]] std::vector<std::pair<std::string, double>> expert_metrics(const Tensor& loads);
 

@@ -154,7 +154,7 @@ def all_picked(config):
 
 
 def moment_of(moments, name, parameter, family):
-    """The optimizer's file names each stack of experts, and has B by expert with the gates first."""
+    """The optimizer's file names each stack of experts, and has B by expert, gates first."""
     key = "m." + name.split(".", 3)[3].replace("experts.lora", "experts.down_proj.lora")
     moment = moments[key.replace("experts.base_layer", "experts.gate_up_proj")]
     if moment.shape == parameter.shape:

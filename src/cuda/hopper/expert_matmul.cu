@@ -54,8 +54,8 @@ struct Problem {
 };
 
 template <Inner LayoutA, Inner LayoutB>
-__device__ void copy_stages(const Problem& p, const Factors& from, const ExpertTile& tile,
-                            int stages, Shared& shared, uint32_t& turn) {
+__device__ void copy_stages(const Factors& from, const ExpertTile& tile, int stages, Shared& shared,
+                            uint32_t& turn) {
   constexpr bool kSumsRows = LayoutA == Inner::kDownColumns;
 
   const int col = tile.column * kCols;
@@ -90,9 +90,9 @@ __device__ void copy_operands(const Problem& p, Shared& shared) {
   ExpertTile tile{};
   uint32_t turn = 0;
   for (int i = 0; walk.find(dealt_tile(i), tile); ++i) {
-    copy_stages<F::kA, F::kB>(p, p.main, tile, p.main_stages<F>(tile), shared, turn);
+    copy_stages<F::kA, F::kB>(p.main, tile, p.main_stages<F>(tile), shared, turn);
     if constexpr (!F::kSumsRows)
-      copy_stages<F::kA, kTermLayout<F>>(p, p.term, tile, p.term.stages, shared, turn);
+      copy_stages<F::kA, kTermLayout<F>>(p.term, tile, p.term.stages, shared, turn);
   }
 }
 

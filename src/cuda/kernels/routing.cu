@@ -72,8 +72,8 @@ __global__ void __launch_bounds__(kWarpRowThreads)
   const int picked = has_pick ? b.picks[token * r.picks + lane_index()] : -1;
   const float own_p = has_pick ? p[picked] : 0;
   const float inverse = r.renormalise ? 1 / warp_reduce<Add>(own_p) : 1;
-  float2
-      share{};  // The gate's share of the softmax times its gradient, before and after the scale.
+  // The gate's share of the softmax times its gradient, before and after the scale.
+  float2 share{};
   if (has_pick) {
     const float of_spread = b.dspread != nullptr ? static_cast<float>(b.dspread[row + picked]) : 0;
     share.x = own_p * inverse * (b.dgates[token * r.picks + lane_index()] + of_spread);
