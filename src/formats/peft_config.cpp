@@ -53,7 +53,7 @@ std::vector<std::string> adapted_names(const Config& config, bool of_experts) {
 /// The other towers have modules of the same names, so in a multimodal model this is a pattern for
 /// the whole path.
 Json target_modules(const Config& config) {
-  const std::vector<std::string> names = adapted_names(config, false);
+  std::vector<std::string> names = adapted_names(config, false);
   if (!config.multimodal || names.empty()) return names;
   return fmt::format(R"({}{}\d+\.(\w+\.)?({}))", kMultimodalBody, config.family->hf.blocks,
                      fmt::join(names, "|"));

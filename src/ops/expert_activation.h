@@ -14,7 +14,9 @@ struct Glu {
   bool gelu = false;
   float limit = 0;
 
-  auto fields() { return std::array{setting("gelu", gelu), setting("limit", limit)}; }
+  [[nodiscard]] auto fields() const {
+    return std::array{setting("gelu", gelu), setting("limit", limit)};
+  }
 };
 
 /// The rows of the first matmul's result `pre`, with their routes. `bias` has a row for each

@@ -240,15 +240,15 @@ bool by_mma(Launch& launch, const TypedOp& op) {
 // The `tiled` variant takes any shape and format, in plain fp32 arithmetic.
 
 __device__ void load_square(Tile& to, const Strip& strip, int k) {
-  switch (strip.factor.dtype) {
-    case DType::kBF16:
-      return to.load(strip.from<bf16>(0, k), 0, 0);
-    case DType::kE4M3:
-      return to.load(strip.from<__nv_fp8_e4m3>(0, k), 0, 0);
-    case DType::kE5M2:
-      return to.load(strip.from<__nv_fp8_e5m2>(0, k), 0, 0);
-    default:
-      return to.load(strip.from<float>(0, k), 0, 0);
+  const DType dtype = strip.factor.dtype;
+  if (dtype == DType::kBF16) {
+    to.load(strip.from<bf16>(0, k), 0, 0);
+  } else if (dtype == DType::kE4M3) {
+    to.load(strip.from<__nv_fp8_e4m3>(0, k), 0, 0);
+  } else if (dtype == DType::kE5M2) {
+    to.load(strip.from<__nv_fp8_e5m2>(0, k), 0, 0);
+  } else {
+    to.load(strip.from<float>(0, k), 0, 0);
   }
 }
 

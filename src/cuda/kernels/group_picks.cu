@@ -22,15 +22,15 @@ struct Problem {
 
 __global__ void __launch_bounds__(kThreads) count_kernel(Problem p) {
   __shared__ int counts[kThreads];
-  counts[threadIdx.x] = 0;
+  const auto own = static_cast<int>(threadIdx.x);
+  counts[own] = 0;
   await_previous_kernel();
   __syncthreads();
   if (thread_index() < p.pick_count) atomicAdd(&counts[p.picks[thread_index()]], 1);
   for (int64_t row = thread_index(); row < p.rows; row += int64_t{gridDim.x} * kThreads)
     p.sources[row] = kIdleRow;
   __syncthreads();
-  if (static_cast<int>(threadIdx.x) < p.experts)
-    p.counts[blockIdx.x * p.experts + threadIdx.x] = counts[threadIdx.x];
+  if (own < p.experts) p.counts[blockIdx.x * p.experts + own] = counts[own];
 }
 
 /// A pick's row is its group's start, plus its expert's picks in earlier blocks, warps and lanes.

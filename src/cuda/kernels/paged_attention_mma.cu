@@ -144,55 +144,78 @@ struct HeadPairs {
   }
 };
 
+/// A block's vectors of one token: its queries, and then the key and the value if it has the
+/// newest.
+template <int Size>
+struct Newest {
+  __device__ Newest(const Problem& p, const Share& share, bool decodes, bf16* shared)
+      : qkv(p.qkv + share.row * p.shape.qkv_width()),
+        cached(p.cache + p.offset_of(share.row, share.position) + share.kv_head * Size),
+        queries(shared),
+        heads(share.heads),
+        count(share.heads + (decodes && share.has_newest() ? 2 : 0)),
+        first_query(share.first_head * Size),
+        key(p.shape.query_width() + share.kv_head * Size),
+        kv_width(p.shape.kv_width()) {}
+
+  [[nodiscard]] __device__ int64_t after_key(int vector) const {
+    return vector > heads ? kv_width : 0;
+  }
+  [[nodiscard]] __device__ const bf16* source(int vector) const {
+    return qkv + (vector < heads ? first_query + vector * Size : key + after_key(vector));
+  }
+
+  __device__ void copy() const {
+    for (auto at = static_cast<int>(threadIdx.x) * 8; at < count * Size; at += kThreads * 8) {
+      const P pack = P::load(source(at / Size) + at % Size);
+      pack.store(queries + at);
+      if (at / Size >= heads) pack.store(cached + after_key(at / Size) + at % Size);
+    }
+  }
+
+  /// As `copy`, with norms and RoPE. `weights` are the queries' and then the key's, or null.
+  __device__ void turn(const float* weights, float epsilon, const HeadPairs<Size>& angles) const {
+    using Pairs = HeadPairs<Size>;
+    const auto prepare = [&](int vector, Pairs pairs) {
+      const float* weight = weights != nullptr && vector == heads ? weights + Size : weights;
+      if (vector <= heads) pairs.norm_and_turn(weight, epsilon, angles);
+      pairs.store(queries + vector * Size);
+      if (vector >= heads) pairs.store(cached + after_key(vector));
+    };
+    // A warp has at most two vectors, and loads both before it works on either.
+    const auto own = static_cast<int>(threadIdx.x / kWarp);
+    const Pairs first = own < count ? Pairs::load(source(own)) : Pairs{};
+    const Pairs second = own + kWarps < count ? Pairs::load(source(own + kWarps)) : Pairs{};
+    if (own < count) prepare(own, first);
+    if (own + kWarps < count) prepare(own + kWarps, second);
+  }
+
+  const bf16* qkv;
+  bf16 *cached, *queries;
+  int heads, count;
+  int64_t first_query, key, kv_width;
+};
+
 /// Waits for qkv, and leaves the queries in shared memory. With `Decodes`, it also gives them and
 /// the key their norms and RoPE, and puts the key and the value after them and in the cache.
 template <int Size, bool Decodes, class Work>
 __device__ void take_newest(const Problem& p, const Share& share, bf16* queries,
                             const Work& before_waiting) {
-  using Pairs = HeadPairs<Size>;
-  __shared__ float norm_weights[2][Decodes ? Size : 1];
-  const Pairs angles =
-      Decodes && p.frequencies != nullptr ? Pairs::angles(p, share.position) : Pairs{};
+  __shared__ float norm_weights[Decodes ? 2 * Size : 1];
+  const bool turns = Decodes && p.frequencies != nullptr;
+  const auto angles = turns ? HeadPairs<Size>::angles(p, share.position) : HeadPairs<Size>{};
   if (Decodes && p.q_weight != nullptr) {
     for (auto i = static_cast<int>(threadIdx.x); i < 2 * Size; i += kThreads)
-      norm_weights[i / Size][i % Size] = (i < Size ? p.q_weight : p.k_weight)[i % Size];
+      norm_weights[i] = (i < Size ? p.q_weight : p.k_weight)[i % Size];
     __syncthreads();
   }
-  bf16* cached = p.cache + p.offset_of(share.row, share.position) + share.kv_head * Size;
+  const Newest<Size> newest(p, share, Decodes, queries);
   before_waiting();
   await_previous_kernel();
   // Only now, so that the next matmul fetches its weights while this kernel leaves memory idle.
   if constexpr (Decodes) release_next_kernel();
-  const bf16* qkv = p.qkv + share.row * p.shape.qkv_width();
-  const int vectors = share.heads + (Decodes && share.has_newest() ? 2 : 0);
-  const auto in_cache = [&](int vector) { return vector > share.heads ? p.shape.kv_width() : 0; };
-  const auto source = [&](int vector) {
-    return qkv + (vector < share.heads
-                      ? (share.first_head + vector) * Size
-                      : p.shape.query_width() + in_cache(vector) + share.kv_head * Size);
-  };
-  if (!Decodes || p.frequencies == nullptr) {
-    for (auto at = static_cast<int>(threadIdx.x) * 8; at < vectors * Size; at += kThreads * 8) {
-      const P pack = P::load(source(at / Size) + at % Size);
-      pack.store(queries + at);
-      if (at / Size >= share.heads) pack.store(cached + in_cache(at / Size) + at % Size);
-    }
-  } else {
-    // A warp has at most two vectors, and loads both before it works on either.
-    const auto own = static_cast<int>(threadIdx.x / kWarp);
-    const auto prepare = [&](int vector, Pairs pairs) {
-      if (vector <= share.heads)
-        pairs.norm_and_turn(
-            p.q_weight != nullptr ? norm_weights[vector < share.heads ? 0 : 1] : nullptr, p.epsilon,
-            angles);
-      pairs.store(queries + vector * Size);
-      if (vector >= share.heads) pairs.store(cached + in_cache(vector));
-    };
-    const Pairs first = own < vectors ? Pairs::load(source(own)) : Pairs{};
-    const Pairs second = own + kWarps < vectors ? Pairs::load(source(own + kWarps)) : Pairs{};
-    if (own < vectors) prepare(own, first);
-    if (own + kWarps < vectors) prepare(own + kWarps, second);
-  }
+  turns ? newest.turn(p.q_weight != nullptr ? norm_weights : nullptr, p.epsilon, angles)
+        : newest.copy();
   __syncthreads();
 }
 
@@ -338,7 +361,6 @@ __global__ void __launch_bounds__(kThreads, Size > 128 ? 1 : 2)
   constexpr int kOut = kSlice<Size>;
   constexpr int kAtOnce = 128 / kOut;  // The tiles that a warp's registers hold.
   __shared__ __align__(16) bf16 queries[(kSetHeads + 2) * Size];
-
   const Share share(p, Size / kOut);
   const auto warp = static_cast<int>(threadIdx.x / kWarp);
   KeyTile<Size> tiles[kAtOnce];

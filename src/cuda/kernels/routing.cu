@@ -27,10 +27,11 @@ __global__ void __launch_bounds__(kWarpRowThreads)
   await_previous_kernel();
   const int64_t token = warp_row();
   if (token >= tokens) return;
+  const int each = r.picks;
   const Pick own = pick_experts(r, logits + token * r.experts, probabilities + token * r.experts);
-  if (lane_index() < r.picks) {
-    picks[token * r.picks + lane_index()] = own.expert;
-    gates[token * r.picks + lane_index()] = own.gate;
+  if (const int64_t place = token * each + lane_index(); lane_index() < each) {
+    picks[place] = own.expert;
+    gates[place] = own.gate;
   }
   if (spread == nullptr) return;
   for_each_expert(r, own.expert, {own.gate, 0}, [&](int expert, bool, float2 gate) {

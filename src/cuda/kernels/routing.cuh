@@ -34,6 +34,28 @@ struct Pick {
   float gate;
 };
 
+/// By one warp. Finds the expert with the largest key, gives it with its `z`, and clears that key.
+template <int Slots>
+__device__ Pick take_best(uint32_t (&keys)[Slots], const float (&z)[Slots]) {
+  const int lane = lane_index();
+  int slot = 0;
+  uint32_t key = keys[0];
+  float weight = z[0];
+#pragma unroll
+  for (int s = 1; s < Slots; ++s) {
+    if (keys[s] <= key) continue;
+    slot = s;
+    key = keys[s];
+    weight = z[s];
+  }
+  const bool is_best = key == __reduce_max_sync(kAllLanes, key);
+  const int expert = __reduce_min_sync(kAllLanes, is_best ? slot * kWarp + lane : INT32_MAX);
+  weight = __shfl_sync(kAllLanes, weight, expert % kWarp);
+#pragma unroll
+  for (int s = 0; s < Slots; ++s) keys[s] = s * kWarp + lane == expert ? 0 : keys[s];
+  return {expert, weight};
+}
+
 /// By one warp, each of whose lanes takes up to `Slots` experts. `probabilities` may be null.
 template <int Slots, class T>
 __device__ Pick pick_among(const RouterView<T>& r, const float* logits, float* probabilities) {
@@ -59,22 +81,7 @@ __device__ Pick pick_among(const RouterView<T>& r, const float* logits, float* p
   sum = warp_reduce<Add>(sum);
   Pick own{-1, 0};
   for (int j = 0; j < r.picks; ++j) {
-    int slot = 0;
-    uint32_t key = keys[0];
-    float weight = z[0];
-#pragma unroll
-    for (int s = 1; s < Slots; ++s) {
-      if (keys[s] <= key) continue;
-      slot = s;
-      key = keys[s];
-      weight = z[s];
-    }
-    const bool is_best = key == __reduce_max_sync(kAllLanes, key);
-    const int expert = __reduce_min_sync(kAllLanes, is_best ? slot * kWarp + lane : INT32_MAX);
-    weight = __shfl_sync(kAllLanes, weight, expert % kWarp);
-    if (lane == j) own = {expert, weight};
-#pragma unroll
-    for (int s = 0; s < Slots; ++s) keys[s] = s * kWarp + lane == expert ? 0 : keys[s];
+    if (const Pick best = take_best(keys, z); lane == j) own = best;
   }
 #pragma unroll
   for (int s = 0; s < Slots; ++s) {

@@ -34,9 +34,8 @@ Vector shares_of(const RoutingRule& rule, const Tensor& picks, int64_t experts, 
   return shares;
 }
 
-Vector scaled(Vector matrix, const Vector& scales) {
-  for (std::size_t i = 0; i < matrix.size() && !scales.empty(); ++i)
-    matrix[i] *= scales[i % scales.size()];
+Vector scaled(Vector matrix, const Vector& by) {
+  for (std::size_t i = 0; i < matrix.size() && !by.empty(); ++i) matrix[i] *= by[i % by.size()];
   return matrix;
 }
 

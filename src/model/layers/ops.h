@@ -65,8 +65,8 @@ struct Pass {
 class Ops {
  public:
   /// With a `trace`, ops are added to it instead of being run.
-  Ops(Executor& executor, const Pass& pass, std::vector<Op>* trace = nullptr)
-      : executor_(executor), pass_(pass), trace_(trace) {}
+  Ops(Executor& executor, Pass pass, std::vector<Op>* trace = nullptr)
+      : executor_(executor), pass_(std::move(pass)), trace_(trace) {}
 
   [[nodiscard]] Executor& executor() const { return executor_; }
   [[nodiscard]] const Pass& pass() const { return pass_; }
