@@ -78,4 +78,6 @@ def time_steps(
         milliseconds.append(1000 * (time.perf_counter() - start))
 
     median = statistics.median(milliseconds[args.warmup :])
-    print(json.dumps({"ms": median, "memory_bytes": gpu_memory_bytes() if gpu else 0}))
+    result = {"ms": median, "memory_bytes": gpu_memory_bytes() if gpu else 0}
+    # A peer that passed over some of its targets would look faster than it is.
+    print(json.dumps(result | {"trained": sum(parameter.numel() for parameter in trained)}))

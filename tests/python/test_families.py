@@ -66,6 +66,7 @@ def test_a_sharded_bf16_folder_evaluates_generates_and_converts(
     model = oracle.random_model(CONFIGS[name]).bfloat16()
     model.save_pretrained(tmp_path / "in", max_shard_size="100KB")
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "in", dtype=torch.float32)
+    oracle.with_its_limit(model)
     assert loss_in_kiln(kiln, tmp_path / "in", shard, device) == loss_in_transformers(model)
 
     # The prompt is shorter than the windows, and the text grows longer than them.
@@ -82,7 +83,7 @@ def test_a_sharded_bf16_folder_evaluates_generates_and_converts(
     assert converted.dtype == torch.bfloat16
     # Loading in bf16 and widening afterwards would round RoPE's frequencies.
     converted = AutoModelForCausalLM.from_pretrained(tmp_path / "out", dtype=torch.float32)
-    assert torch.equal(converted(IDS[None]).logits, model(IDS[None]).logits)
+    assert torch.equal(oracle.with_its_limit(converted)(IDS[None]).logits, model(IDS[None]).logits)
 
 
 SHAPE = "layers=2,heads=4,kv_heads=2,channels=64,context=128,vocab=331"
