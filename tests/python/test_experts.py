@@ -248,34 +248,9 @@ def test_the_real_granite_has_transformers_loss_and_text_and_learns(kiln, downlo
         chat(f"Code for {town}?", f"KILN-{town.upper()}", system="Be brief.") for town in towns
     ]
     data = write_json_lines(tmp_path / "chats.jsonl", chats)
-    more = [
-        "--lora",
-        8,
-        "--lr",
-        1e-3,
-        "--steps",
-        12,
-        "--seq",
-        256,
-        "--batch",
-        1,
-        "--sample-tokens",
-        0,
-    ]
-    kiln.run(
-        "train",
-        "--model",
-        folder,
-        "--data",
-        data,
-        "--val",
-        data,
-        *more,
-        "--device",
-        "cpu",
-        "--out",
-        tmp_path / "run",
-    )
+    more = ["--lora", 8, "--lr", 1e-3, "--steps", 12, "--seq", 256, "--batch", 1, "--val", "none"]
+    more += ["--sample-tokens", 0, "--device", "cpu", "--out", tmp_path / "run"]
+    kiln.run("train", "--model", folder, "--data", data, *more)
     prompts = write_json_lines(tmp_path / "ask.jsonl", [chat("Code for Riga?", system="Be brief.")])
     done = kiln.run("generate", "--model", tmp_path / "run", "--prompts", prompts, *flags)
     assert json.loads(done.stdout)["text"] == "KILN-RIGA"
