@@ -4,6 +4,9 @@
 #include <cmath>
 #include <functional>
 
+#include <algorithm>
+#include <array>
+#include <numeric>
 #include "cpu/simd.h"
 #include "ops/variant.h"
 
@@ -19,7 +22,8 @@ class Distribution {
 
   int64_t pick(float min_p, float draw, std::span<float> sorted) {
     if (sampling_.temperature == 0 || !std::isfinite(logits_[likeliest_])) return likeliest_;
-    if (sampling_.top_k > 0 || sampling_.top_p < 1) filter(sorted);
+    if (sampling_.top_k > 0 && sampling_.top_k < std::ssize(sorted)) keep_top_k(sorted);
+    if (sampling_.top_p < 1) keep_top_p(sorted);
     if (min_p > 0)
       floor_ = std::max(floor_, logits_[likeliest_] + sampling_.temperature * std::log(min_p));
     double left = draw * mass();
@@ -41,27 +45,39 @@ class Distribution {
     return sum;
   }
 
-  void filter(std::span<float> sorted) {
+  void keep_top_k(std::span<float> sorted) {
     std::replace_copy_if(
         logits_.begin(), logits_.end(), sorted.begin(),
         [](float logit) { return std::isnan(logit); }, -FLT_MAX);
-    if (sampling_.top_k > 0 && sampling_.top_k < std::ssize(sorted)) {
-      std::nth_element(sorted.begin(), sorted.begin() + sampling_.top_k - 1, sorted.end(),
-                       std::greater());
-      sorted = sorted.first(sampling_.top_k);
-      floor_ = sorted.back();
+    const auto last = sorted.begin() + sampling_.top_k - 1;
+    std::nth_element(sorted.begin(), last, sorted.end(), std::greater());
+    floor_ = *last;
+  }
+
+  /// A flat distribution keeps most of its tokens, and sorting those would take longer than a small
+  /// model does. So a histogram finds the bin where the mass runs out, and only that one is sorted.
+  void keep_top_p(std::span<float> sorted) {
+    constexpr std::size_t kBins = 2048;
+    constexpr float kBinsPerNat = 128;
+    const auto bin_of = [&](float logit) {
+      const float below = (logits_[likeliest_] - logit) / sampling_.temperature;
+      return static_cast<std::size_t>(std::min(below * kBinsPerNat, float{kBins - 1}));
+    };
+    std::array<double, kBins> masses{};
+    for (const float logit : logits_) {
+      if (logit >= floor_) masses[bin_of(logit)] += weight(logit);
     }
-    if (sampling_.top_p >= 1) return;
-    // A heap gives up the few likeliest tokens without sorting the rest.
-    std::make_heap(sorted.begin(), sorted.end());
-    double left = sampling_.top_p * mass();
-    float last = sorted.front();
-    for (; left > 0 && !sorted.empty(); sorted = sorted.first(sorted.size() - 1)) {
-      last = sorted.front();
-      left -= weight(last);
-      std::pop_heap(sorted.begin(), sorted.end());
-    }
-    floor_ = last;
+    std::partial_sum(masses.begin(), masses.end(), masses.begin());
+    const double wanted = sampling_.top_p * masses.back();
+    const std::size_t bin = std::ranges::lower_bound(masses, wanted) - masses.begin();
+    const auto end = std::copy_if(logits_.begin(), logits_.end(), sorted.begin(), [&](float logit) {
+      return logit >= floor_ && bin_of(logit) == bin;
+    });
+    std::sort(sorted.begin(), end, std::greater());
+    double left = wanted - (bin > 0 ? masses[bin - 1] : 0);
+    auto last = sorted.begin();
+    while ((left -= weight(*last)) > 0 && last + 1 != end) ++last;
+    floor_ = *last;
   }
 
   std::span<const float> logits_;
