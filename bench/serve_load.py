@@ -55,7 +55,8 @@ def main() -> None:
 
     command = [args.kiln, "serve", "--model", args.model, "--tokenizer", args.tokenizer]
     command += ["--precision", args.precision]
-    with subprocess.Popen([*command, "--port", "0"], stdout=subprocess.PIPE, text=True) as server:
+    command += ["--port", "0", "--no-request-log"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             assert server.stdout is not None
             port = int(server.stdout.readline().rpartition(":")[2])

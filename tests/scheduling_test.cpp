@@ -30,6 +30,52 @@ TEST(PagePool, GrowsAllOrNothingAndFreesASharedPageWithItsLastUser) {
   EXPECT_EQ(pool.pages_in_use(), 0);
 }
 
+std::vector<int32_t> pages_of(std::initializer_list<int32_t> values) {
+  std::vector<int32_t> tokens;
+  for (const int32_t value : values) tokens.insert(tokens.end(), kPageTokens, value);
+  return tokens;
+}
+
+/// Has a sequence come, fill its pages and leave. Returns its pages, and how many it found full.
+std::pair<PagePool::Pages, int64_t> visit(PagePool& pool, std::initializer_list<int32_t> values) {
+  const std::vector<int32_t> tokens = pages_of(values);
+  PagePool::Pages pages;
+  PagePool::Prefix prefix = pool.recall(tokens, pages);
+  const int64_t found = prefix.pages;
+  EXPECT_TRUE(pool.grow(pages, std::ssize(values)));
+  pool.remember(tokens, pages, prefix);
+  std::pair result{pages, found};
+  pool.release(pages);
+  return result;
+}
+
+TEST(PagePool, RecallsAPageOnlyAfterTheSamePagesAndForgetsTheLeastRecentFirst) {
+  PagePool pool(6);
+  EXPECT_EQ(visit(pool, {1, 2, 3}).second, 0);
+  EXPECT_EQ(visit(pool, {4, 2}).second, 0);
+  EXPECT_EQ(visit(pool, {1, 2, 5}).second, 2);
+  EXPECT_EQ(pool.pages_in_use(), 0);
+  EXPECT_EQ(visit(pool, {6, 7}).second, 0);  // It takes the 3, and the 2 after the 4.
+  EXPECT_EQ(visit(pool, {1, 2, 5}).second, 3);
+  EXPECT_EQ(visit(pool, {4, 2}).second, 1);
+  EXPECT_EQ(visit(pool, {1, 2, 3}).second, 2);
+}
+
+TEST(PagePool, InOrderForgetsAllThatFollowsAPageThatItReuses) {
+  PagePool pool(4, true);
+  const auto expect = [&](std::initializer_list<int32_t> values, int64_t found) {
+    PagePool::Pages in_order{0, 1, 2, 3};
+    in_order.resize(values.size());
+    EXPECT_EQ(visit(pool, values), std::pair(in_order, found));
+  };
+  expect({1, 2, 3}, 0);
+  expect({1, 4}, 1);
+  expect({1, 4, 3}, 2);
+  expect({1, 2, 3, 5}, 1);
+  expect({6}, 0);
+  expect({1, 2}, 0);
+}
+
 /// A generator on the CPU, where a step reads 128 tokens beside one for each sequence. A page of
 /// this model takes 16 KiB, so a MiB of cache holds 2048 tokens.
 class Scheduling : public testing::Test {
@@ -70,6 +116,24 @@ TEST_F(Scheduling, PromptsThatBeginAlikeHoldTheirCommonPagesOnce) {
     generator.clear();
     EXPECT_EQ(generator.pages_in_use(), 0);
   }
+}
+
+TEST_F(Scheduling, AnEarlierPrefixIsNotReadAgain) {
+  for (const int64_t sequences : {1, 4}) {
+    BatchGenerator generator = generator_with({.sequences = sequences, .prefix_cache = true});
+    EXPECT_GT(steps_until_ended(generator, *add(generator, 0, 1500)), 10);
+    const auto again = add(generator, 0, 1400);
+    EXPECT_EQ(steps_until_ended(generator, *again), 1);
+    EXPECT_EQ(again->take().cached_tokens, 1376);
+  }
+}
+
+TEST_F(Scheduling, AShortCachedPrefixDoesNotKeepNeighboursFromSharingALongOne) {
+  BatchGenerator generator = generator_with({.sequences = 4, .prefix_cache = true});
+  steps_until_ended(generator, *add(generator, 0, 40));
+  for (int i = 0; i < 3; ++i) add(generator, 0, 20 * kPageTokens + 1);
+  generator.read_prompts();
+  EXPECT_EQ(generator.pages_in_use(), 20 + 3);
 }
 
 TEST_F(Scheduling, ALonePromptIsReadInWholeSteps) {

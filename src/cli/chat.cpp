@@ -52,7 +52,7 @@ class Chat {
         defaults_(checked_sampling_defaults(tokenizer_, kDefaultTemperature,
                                             flags.ignore_generation_config)),
         generator_(flags.compute.open_for_generation(), model, tokenizer_.vocab(),
-                   {.sequences = 1}) {
+                   {.sequences = 1, .prefix_cache = true}) {
     clear();
   }
 

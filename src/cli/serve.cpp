@@ -12,9 +12,10 @@ namespace kiln::cli {
 namespace {
 
 struct ServeFlags : ModelFlags {
-  serve::ListenAddress address;
+  serve::ServerSettings server;
   serve::AccessSettings access;
   BatchLimits limits;
+  bool no_prefix_cache = false;
   int64_t queue = 256;
   ComputeSettings compute;
 };
@@ -23,10 +24,10 @@ serve::AccessPolicy access_policy(const ServeFlags& flags, bool has_key_flag) {
   serve::AccessSettings access = flags.access;
   // An unset shell variable must not leave the server open.
   if (has_key_flag && access.api_key.empty()) reject("--api-key is empty");
-  if (flags.address.host.empty()) reject("--host is empty");
+  if (flags.server.host.empty()) reject("--host is empty");
   if (!has_key_flag && !access.no_api_key)
     access.api_key = environment("KILN_API_KEY").value_or("");
-  return {flags.address.host, access};
+  return {flags.server.host, access};
 }
 
 int run_serve(const ServeFlags& flags, bool has_key_flag) {
@@ -46,13 +47,14 @@ int run_serve(const ServeFlags& flags, bool has_key_flag) {
     served.call_format = serve::CallFormat::of(*served.chat, tokenizer);
   }
 
-  BatchGenerator generator(flags.compute.open_for_generation(), model, tokenizer.vocab(),
-                           flags.limits);
+  BatchLimits limits = flags.limits;
+  limits.prefix_cache = !flags.no_prefix_cache;
+  BatchGenerator generator(flags.compute.open_for_generation(), model, tokenizer.vocab(), limits);
   served.context = generator.context();
   serve::Scheduler scheduler(generator, flags.limits.sequences + flags.queue);
   const StopSignals signals;
   std::signal(SIGPIPE, SIG_IGN);  // Here it only means that a client has left.
-  const serve::Server server(flags.address, access, served, scheduler);
+  const serve::Server server(flags.server, access, served, scheduler);
   print_now(fmt::format("Listening on {}\n", server.url()));
   scheduler.run([] { return StopSignals::received() != 0; });
   // All answers are out. A client that is still sending its request must not keep the process
@@ -76,8 +78,8 @@ void add_serve(Command& program) {
   flags->declare(*command);
   flags->declare_special_tokens(*command);
   command->section("The server");
-  command->text("--host", flags->address.host, "The address to listen on; 0.0.0.0 for all");
-  command->number("--port", flags->address.port, {0, UINT16_MAX}, "0 takes a free one");
+  command->text("--host", flags->server.host, "The address to listen on; 0.0.0.0 for all");
+  command->number("--port", flags->server.port, {0, UINT16_MAX}, "0 takes a free one");
   command->settings_here(key);
   command->toggle("--no-api-key", flags->access.no_api_key,
                   "Ask for no key, even if other machines can reach the server");
@@ -86,7 +88,11 @@ void add_serve(Command& program) {
                  "Web pages that may call the server, such as http://localhost:3000; * for all");
   command->texts("--allow-host", flags->access.hosts,
                  "Names besides localhost that requests may have as their Host, as behind a proxy");
+  command->toggle("--no-request-log", flags->server.no_request_log,
+                  "Write no line for each request");
   command->settings(table_of(flags->limits));
+  command->toggle("--no-prefix-cache", flags->no_prefix_cache,
+                  "Read each prompt anew, even if an earlier one began alike");
   command->number("--queue", flags->queue, {0, 512},
                   "So many more answers may wait, and the rest get 503");
   command->settings(table_of(flags->compute));

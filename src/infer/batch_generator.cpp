@@ -35,9 +35,10 @@ BatchGenerator::BatchGenerator(std::shared_ptr<Loaded> loaded, int64_t vocab,
       vocab_(std::min(vocab, model_vocab_)),
       is_recurrent_(loaded_->weights.config().is_recurrent()),
       shares_prefixes_(limits.shares_prefixes && !is_recurrent_),
+      has_prefix_cache_(limits.prefix_cache && !is_recurrent_),
       sizes_(loaded_->sizes),
       runner_(loaded_->workspace.executor(), loaded_->weights, sizes_, vocab_),
-      pool_(sizes_.pages) {}
+      pool_(sizes_.pages, sizes_.sequences == 1) {}
 
 BatchGenerator::BatchGenerator(Executor& executor, const Weights& weights, int64_t vocab,
                                const BatchLimits& limits)
@@ -47,7 +48,7 @@ BatchGenerator::BatchGenerator(Executor& executor, const Weights& weights, int64
       shares_prefixes_(limits.shares_prefixes && !is_recurrent_),
       sizes_(step_sizes(executor.backend(), weights.config(), limits)),
       runner_(executor, weights, sizes_, vocab_),
-      pool_(sizes_.pages) {}
+      pool_(sizes_.pages, sizes_.sequences == 1) {}
 
 void BatchGenerator::check(const CompletionRequest& request) const {
   const std::vector<int32_t>& prompt = request.prompt;
@@ -59,6 +60,10 @@ void BatchGenerator::check(const CompletionRequest& request) const {
       reject("the prompt has the id {}, and the model's vocabulary ends at {}", id,
              model_vocab_ - 1);
   }
+  for (const auto& [id, bias] : request.sampler.biases) {
+    if (id >= vocab_)
+      reject("logit_bias has the id {}, and the vocabulary ends at {}", id, vocab_ - 1);
+  }
 }
 
 void BatchGenerator::add(std::shared_ptr<Completion> completion) {
@@ -69,7 +74,7 @@ void BatchGenerator::add(std::shared_ptr<Completion> completion) {
 }
 
 bool BatchGenerator::Sequence::needs_host() const {
-  return request().logprobs || request().scores_prompt || request().sampler.has_penalty();
+  return request().logprobs || request().scores_prompt || request().sampler.changes_logits();
 }
 
 bool BatchGenerator::Sequence::wants_logits(int64_t position) const {
@@ -78,15 +83,34 @@ bool BatchGenerator::Sequence::wants_logits(int64_t position) const {
 }
 
 bool BatchGenerator::take_pages(Sequence& sequence, int64_t ahead) {
-  return pool_.grow(sequence.pages, ceil_div(sequence.length() + ahead, kPageTokens));
+  const bool had_none = sequence.pages.empty();
+  if (had_none) recall_pages(sequence);
+  if (pool_.grow(sequence.pages, ceil_div(sequence.length() + ahead, kPageTokens))) return true;
+  if (had_none) release_pages(sequence);
+  return false;
+}
+
+void BatchGenerator::recall_pages(Sequence& sequence) {
+  if (!has_prefix_cache_ || sequence.request().scores_prompt) return;
+  // The last token is always read, for its logits.
+  sequence.remembered = pool_.recall(sequence.first_tokens(sequence.length() - 1), sequence.pages);
+  sequence.cached = sequence.remembered.pages * kPageTokens;
+  // `prefill` is the faster way to read a prompt, but cannot go on from a cached part.
+  if (2 * sequence.cached < std::min(sequence.length(), runner_.prefill_limit()))
+    release_pages(sequence);
 }
 
 void BatchGenerator::release_pages(Sequence& sequence) {
   pool_.release(sequence.pages);
+  sequence.remembered = {};
   sequence.cached = 0;
 }
 
 void BatchGenerator::update_batch() {
+  if (has_prefix_cache_) {
+    for (Sequence& sequence : running_)
+      pool_.remember(sequence.first_tokens(sequence.cached), sequence.pages, sequence.remembered);
+  }
   for (std::deque<Sequence>* list : {&running_, &waiting_}) {
     for (auto sequence = list->begin(); sequence != list->end();) {
       const bool has_ended = sequence->completion->has_ended();
@@ -114,6 +138,7 @@ void BatchGenerator::start(Sequence sequence) {
   for (const Sequence& other : running_) is_taken[other.slot] = true;
   sequence.slot =
       static_cast<int32_t>(std::find(is_taken.begin(), is_taken.end(), false) - is_taken.begin());
+  if (sequence.generated() == 0) sequence.completion->set_cached_tokens(sequence.cached);
   running_.push_back(std::move(sequence));
 }
 
@@ -141,7 +166,7 @@ void BatchGenerator::share_prefixes() {
   for (std::size_t i = 0; i < running_.size(); ++i) {
     Sequence& sequence = running_[i];
     sequence.awaited_pages = 0;
-    if (i == 0 || sequence.cached > 0 || sequence.request().scores_prompt) continue;
+    if (i == 0 || sequence.is_generating() || sequence.request().scores_prompt) continue;
     const Sequence& older = running_[i - 1];
     const std::span own = std::span(sequence.tokens).subspan(sequence.start);
     const auto differs =
@@ -149,6 +174,7 @@ void BatchGenerator::share_prefixes() {
     // Neither one's last token is shared, since each has yet to add it to the cache.
     const int64_t pages =
         std::min({differs - own.begin(), sequence.length() - 1, older.length() - 1}) / kPageTokens;
+    if (pages * kPageTokens <= sequence.cached) continue;
     // If the neighbour awaits a longer prefix, the sequence that reads that one has these pages
     // first.
     std::size_t donor = i - 1;
@@ -210,7 +236,7 @@ bool BatchGenerator::read(bool with_logits) {
   Sequence& first = running_.front();
   const int64_t whole = std::min(first.length() - 1, runner_.prefill_limit());
   if (first.cached == 0 && whole > 0 && !first.request().scores_prompt) {
-    runner_.prefill(std::span(first.tokens).subspan(first.start, whole));
+    runner_.prefill(first.first_tokens(whole));
     first.cached = whole;
     return true;
   }
@@ -314,6 +340,7 @@ void BatchGenerator::decode_on_device(const std::vector<Row>& joining) {
     for (const int32_t id : picked[i]) {
       ++sequences[i]->cached;
       append(*sequences[i], id == kNotFiniteToken ? std::nullopt : std::optional(ScoredToken{id}));
+      if (id == kNotFiniteToken) break;
     }
   }
 }

@@ -59,6 +59,7 @@ class BatchGenerator {
     int64_t start = 0;            ///< So many of them have slid out of the context.
     int64_t arrival = 0;          ///< How many sequences were added before it.
     PagePool::Pages pages{};
+    PagePool::Prefix remembered{};
     int32_t slot = 0;    ///< Of its recurrent states, while it runs.
     int64_t cached = 0;  ///< So many of the rest are in the cache.
     int64_t scored = 1;  ///< The first token of the prompt that has yet to get its log-probability.
@@ -69,6 +70,9 @@ class BatchGenerator {
     [[nodiscard]] int64_t length() const { return std::ssize(tokens) - start; }
     [[nodiscard]] int64_t generated() const {
       return std::ssize(tokens) - std::ssize(request().prompt);
+    }
+    [[nodiscard]] std::span<const int32_t> first_tokens(int64_t count) const {
+      return std::span(tokens).subspan(start, count);
     }
     /// Whether all but its last token are in the cache.
     [[nodiscard]] bool is_generating() const { return cached + 1 == length(); }
@@ -87,6 +91,7 @@ class BatchGenerator {
   BatchGenerator(std::shared_ptr<Loaded> loaded, int64_t vocab, const BatchLimits& limits);
 
   bool take_pages(Sequence& sequence, int64_t ahead = 0);
+  void recall_pages(Sequence& sequence);
   void release_pages(Sequence& sequence);
   void update_batch();
   void start(Sequence sequence);
@@ -108,6 +113,8 @@ class BatchGenerator {
   std::shared_ptr<Loaded> loaded_;  ///< Null if the weights are another's.
   int64_t model_vocab_, vocab_;
   bool is_recurrent_, shares_prefixes_;
+  bool has_prefix_cache_ =
+      false;  ///< Never for weights that are another's, since those may change.
   StepSizes sizes_;
   StepRunner runner_;
   PagePool pool_;

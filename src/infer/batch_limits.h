@@ -17,6 +17,9 @@ struct BatchLimits {
   std::optional<int64_t> burst{};
   bool graph = true;
   bool shares_prefixes = true;  ///< Neighbours that begin alike share those pages.
+  /// A prompt takes over the pages of any earlier sequence that began alike. On a GPU that can
+  /// change the rounding, so that a seed need not give its text again.
+  bool prefix_cache = false;
 };
 
 /// The limits with `longest` and `sequences` lowered to what these requests need.

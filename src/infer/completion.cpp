@@ -15,6 +15,7 @@ void CompletionPart::append(const CompletionPart& later) {
   prompt_scores.insert(prompt_scores.end(), later.prompt_scores.begin(), later.prompt_scores.end());
   tokens.insert(tokens.end(), later.tokens.begin(), later.tokens.end());
   text += later.text;
+  cached_tokens += later.cached_tokens;
   if (later.finish != Finish::kNo) finish = later.finish;
 }
 
@@ -28,6 +29,11 @@ Completion::Completion(const Tokenizer& tokenizer, CompletionRequest request)
 bool Completion::has_ended() const {
   const std::scoped_lock lock(mutex_);
   return has_ended_;
+}
+
+void Completion::set_cached_tokens(int64_t count) {
+  const std::scoped_lock lock(mutex_);
+  untaken_.cached_tokens = count;
 }
 
 void Completion::add_prompt_score(ScoredToken token) {

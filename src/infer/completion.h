@@ -37,6 +37,7 @@ struct CompletionPart {
   std::vector<ScoredToken> tokens{};  ///< A stop token is among them, but not in the text.
   std::string text{};                 ///< Whole characters, and none that may begin a stop text.
   Finish finish = Finish::kNo;
+  int64_t cached_tokens = 0;  ///< Of the prompt, that an earlier sequence had left in the cache.
 
   [[nodiscard]] bool is_empty() const {
     return prompt_scores.empty() && tokens.empty() && text.empty() && finish == Finish::kNo;
@@ -54,6 +55,7 @@ class Completion {
   [[nodiscard]] const CompletionRequest& request() const { return request_; }
   [[nodiscard]] bool has_ended() const;
 
+  void set_cached_tokens(int64_t count);
   void add_prompt_score(ScoredToken token);
   /// Ends it if the token completes a stop text, is a stop token, or is the last that was asked
   /// for.

@@ -1,52 +1,64 @@
 #pragma once
 
-#include <numeric>
+#include <array>
+#include <map>
+#include <optional>
+#include <set>
+#include <span>
 #include <vector>
-
 #include "core/numeric.h"
 
 namespace kiln {
 
-/// Counts the sequences that use each page of the cache. A sequence that is alone gets pages 0, 1,
-/// 2 and so on.
+inline constexpr int64_t kPageTokens = 32;
+
+/// Counts the sequences that use each page of the cache. A full page can be *remembered* with its
+/// tokens, so that a later sequence that begins alike takes it as it is. A remembered page that no
+/// one uses stays until its room is needed, and the one that has waited longest goes first.
 class PagePool {
  public:
   using Pages = std::vector<int32_t>;
 
-  explicit PagePool(int64_t pages) : free_(pages), users_(pages) {
-    std::iota(free_.rbegin(), free_.rend(), 0);
-  }
+  /// A sequence's first `pages` pages, which are remembered. A page's keys and values depend on all
+  /// the tokens before it, so it is found under the `id` of those, which is never given again.
+  struct Prefix {
+    int64_t pages = 0, id = 0;
+  };
 
-  [[nodiscard]] int64_t pages_in_use() const { return std::ssize(users_) - std::ssize(free_); }
+  /// `in_order` is for one sequence at a time, which then always has pages 0, 1, 2 and so on.
+  explicit PagePool(int64_t pages, bool in_order = false);
+
+  [[nodiscard]] int64_t pages_in_use() const { return std::ssize(pages_) - std::ssize(unused_); }
 
   /// Lengthens a sequence's list to `count` pages, or returns false and leaves it as it is.
-  bool grow(Pages& pages, int64_t count) {
-    if (count - std::ssize(pages) > std::ssize(free_)) return false;
-    for (; std::ssize(pages) < count; free_.pop_back())
-      users_[pages.emplace_back(free_.back())] = 1;
-    return true;
-  }
-
+  bool grow(Pages& pages, int64_t count);
   /// Exchanges the first `count` of `pages` for those of `other`.
-  void share(const Pages& other, int64_t count, Pages& pages) {
-    for (int64_t i = 0; i < count; ++i) {
-      ++users_[other[i]];
-      release(pages[i]);
-      pages[i] = other[i];
-    }
-  }
+  void share(const Pages& other, int64_t count, Pages& pages);
+  void release(Pages& pages);
 
-  void release(Pages& pages) {
-    for (; !pages.empty(); pages.pop_back()) release(pages.back());
-  }
+  /// Lengthens `prefix` by the full pages of `tokens`, which `pages` must hold.
+  void remember(std::span<const int32_t> tokens, const Pages& pages, Prefix& prefix);
+  /// Gives an empty list the remembered pages that `tokens` start with.
+  [[nodiscard]] Prefix recall(std::span<const int32_t> tokens, Pages& pages);
 
  private:
-  void release(int32_t page) {
-    if (--users_[page] == 0) free_.push_back(page);
-  }
+  using Key = std::pair<int64_t, std::array<int32_t, kPageTokens>>;
+  struct Page {
+    int32_t users = 0;
+    int64_t released = 0;  ///< When its last user left, if it is remembered, and otherwise 0.
+    std::optional<Key> key{};
+    int64_t id = 0;  ///< Of the prefix that ends with it.
+  };
 
-  Pages free_;
-  std::vector<int32_t> users_;
+  static Key key_after(const Prefix& prefix, std::span<const int32_t> tokens);
+  void use(int32_t page);
+  void release(int32_t page);
+
+  bool in_order_;
+  std::vector<Page> pages_;
+  std::set<std::pair<int64_t, int32_t>> unused_;  ///< By `released`.
+  std::map<Key, int32_t> remembered_;
+  int64_t clock_ = 0;
 };
 
 }  // namespace kiln

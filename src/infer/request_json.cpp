@@ -1,4 +1,6 @@
 #include "infer/request_json.h"
+#include <charconv>
+#include <cmath>
 
 namespace kiln {
 namespace {
@@ -15,11 +17,32 @@ void read_real(const ParsedJson& object, const char* name, double low, double hi
   value = field->get<float>();
 }
 
+std::vector<std::pair<int32_t, float>> read_biases(const ParsedJson& object) {
+  constexpr std::size_t kMostBiases = 1024;
+  constexpr double kLargest = 100;
+  if (!object.is_object())
+    reject("logit_bias is {}, expected an object with ids as its keys", excerpt(object));
+  if (object.size() > kMostBiases)
+    reject("logit_bias has {} ids, and the limit is {}", object.size(), kMostBiases);
+  std::vector<std::pair<int32_t, float>> biases;
+  for (const auto& [key, bias] : object.items()) {
+    int32_t id = -1;
+    std::from_chars(key.data(), key.data() + key.size(), id);
+    if (id < 0 || std::to_string(id) != key)
+      reject("logit_bias has the key {}, expected a token's id", excerpt(ParsedJson(key)));
+    if (!bias.is_number() || std::abs(bias.get<double>()) > kLargest)
+      reject("logit_bias has {} for the id {}, expected a number from -{} to {}", excerpt(bias), id,
+             kLargest, kLargest);
+    biases.emplace_back(id, bias.get<float>());
+  }
+  return biases;
+}
+
 /// These are OpenAI's, vLLM's and llama.cpp's. Each has the values that ask for nothing.
 const ParsedJson& unsupported_settings() {
   static const ParsedJson neutral = ParsedJson::parse(R"({
     "tool_choice": ["none", "auto"], "functions": [[]], "function_call": ["none", "auto"],
-    "response_format": [{"type": "text"}], "logit_bias": [{}], "suffix": [""], "best_of": [1],
+    "response_format": [{"type": "text"}],  "suffix": [""], "best_of": [1],
     "modalities": [["text"]], "audio": [], "prediction": [], "reasoning_effort": [], "verbosity": [],
     "web_search_options": [], "json_schema": [], "grammar": [""], "structured_outputs": [],
     "guided_json": [], "guided_regex": [], "guided_choice": [], "guided_grammar": [],
@@ -73,8 +96,8 @@ SamplingChoice read_sampling(const ParsedJson& object, SamplingChoice choice) {
 
 std::vector<std::string> request_setting_names() {
   std::vector<std::string> names{
-      "temperature",       "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty",
-      "frequency_penalty", "seed",  "stop"};
+      "temperature",       "top_k", "top_p", "min_p",     "repetition_penalty", "presence_penalty",
+      "frequency_penalty", "seed",  "stop",  "logit_bias"};
   names.insert(names.end(), kLengthFields.begin(), kLengthFields.end());
   for (const auto& field : unsupported_settings().items()) names.push_back(field.key());
   return names;
@@ -89,6 +112,8 @@ void read_request_settings(const ParsedJson& object, const SamplingDefaults& def
   sampler = defaults.resolve(read_sampling(object, flags), sampler);
   read_real(object, "presence_penalty", -2, 2, sampler.presence_penalty);
   read_real(object, "frequency_penalty", -2, 2, sampler.frequency_penalty);
+  if (const ParsedJson* biases = given_field(object, "logit_bias"))
+    sampler.biases = read_biases(*biases);
   if (const std::optional<int64_t> seed = whole_field(object, "seed", INT64_MIN, INT64_MAX)) {
     sampler.seed = *seed;
     sampler.sample = 0;

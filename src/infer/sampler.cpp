@@ -34,6 +34,7 @@ float SamplerSettings::draw(int64_t index) const {
 int32_t pick_token(std::span<float> logits, std::span<const int32_t> tokens,
                    std::size_t prompt_size, const SamplerSettings& settings) {
   if (settings.has_penalty()) apply_penalties(logits, tokens, prompt_size, settings);
+  for (const auto& [id, bias] : settings.biases) logits[id] += bias;
   std::vector<float> sorted(logits.size());
   return cpu::draw_token(logits, settings.sampling, settings.min_p,
                          settings.draw(std::ssize(tokens.subspan(prompt_size))), sorted);

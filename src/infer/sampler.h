@@ -11,7 +11,7 @@ namespace kiln {
 /// The uniform number in [0, 1) that picks a sample's token.
 using Draws = std::function<float(int64_t sample, int64_t index)>;
 
-/// How one sequence picks its tokens. The penalties apply first, and `min_p` last.
+/// How one sequence picks its tokens. The penalties apply first, then the biases, and `min_p` last.
 struct SamplerSettings {
   Sampling sampling{};
   float min_p =
@@ -20,6 +20,7 @@ struct SamplerSettings {
   float repetition_penalty = 1;
   float presence_penalty = 0;   ///< Is taken off the logit of each token that has been generated.
   float frequency_penalty = 0;  ///< Is taken off for each time that the token has been generated.
+  std::vector<std::pair<int32_t, float>> biases{};  ///< Each is added to that id's logit.
   uint64_t seed = 0;
   int64_t sample = 0;  ///< Each number gives other draws from the same seed.
   /// Takes the seed's place. It is asked once for each token, in order, and may be asked for some
@@ -31,6 +32,7 @@ struct SamplerSettings {
   [[nodiscard]] bool has_penalty() const {
     return repetition_penalty != 1 || presence_penalty != 0 || frequency_penalty != 0;
   }
+  [[nodiscard]] bool changes_logits() const { return has_penalty() || !biases.empty(); }
 };
 
 /// Picks the token that follows `tokens`, whose first `prompt_size` are the prompt. It changes the

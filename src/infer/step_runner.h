@@ -4,12 +4,11 @@
 #include <map>
 #include <span>
 
+#include "infer/page_pool.h"
 #include "model/kv_cache.h"
 #include "ops/sample.h"
 
 namespace kiln {
-
-inline constexpr int64_t kPageTokens = 32;
 
 /// The most that a generator's steps hold.
 struct StepSizes {

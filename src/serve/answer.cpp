@@ -69,7 +69,8 @@ Answer::Answer(const ApiRequest& request, const ServedModel& model)
       model_(model),
       created_(std::time(nullptr)),
       choices_(request.choices(), Choice{ReplySplitter(request.reply)}),
-      unfinished_(choices_.size()) {
+      unfinished_(choices_.size()),
+      usage_{.prompt = request.prompt_tokens()} {
   std::random_device entropy;
   id_ = fmt::format("{}-{:08x}{:08x}", request.route == Route::kChat ? "chatcmpl" : "cmpl",
                     entropy(), entropy());
@@ -137,7 +138,8 @@ Json Answer::envelope(Json choices) const {
 
 std::string Answer::add(std::size_t choice, const CompletionPart& part) {
   if (part.is_empty()) return "";
-  tokens_ += std::ssize(part.tokens);
+  usage_.completion += std::ssize(part.tokens);
+  if (choice % request_.samples == 0) usage_.cached += part.cached_tokens;
   if (part.finish != Finish::kNo) --unfinished_;
   if (request_.stream) return event(envelope(Json::array({choice_json(choice, part)})));
   choices_[choice].whole.append(part);
@@ -149,9 +151,10 @@ std::string Answer::finish() {
   for (std::size_t i = 0; i < choices_.size() && !request_.stream; ++i)
     choices.push_back(choice_json(i, choices_[i].whole));
   Json json = envelope(std::move(choices));
-  json["usage"] = {{"prompt_tokens", request_.prompt_tokens()},
-                   {"completion_tokens", tokens_},
-                   {"total_tokens", request_.prompt_tokens() + tokens_}};
+  json["usage"] = {{"prompt_tokens", usage_.prompt},
+                   {"completion_tokens", usage_.completion},
+                   {"total_tokens", usage_.prompt + usage_.completion},
+                   {"prompt_tokens_details", {{"cached_tokens", usage_.cached}}}};
   if (!request_.stream) return to_line(json);
   return (request_.include_usage ? event(json) : "") + "data: [DONE]\n\n";
 }

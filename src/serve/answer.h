@@ -4,6 +4,11 @@
 
 namespace kiln::serve {
 
+/// A request's tokens so far. Each prompt counts once.
+struct Usage {
+  int64_t prompt = 0, cached = 0, completion = 0;
+};
+
 /// Formats the answer to one request, as server-sent events or as one object.
 class Answer {
  public:
@@ -14,6 +19,7 @@ class Answer {
   /// answer is streamed.
   [[nodiscard]] std::string add(std::size_t choice, const CompletionPart& part);
   [[nodiscard]] bool is_complete() const { return unfinished_ == 0; }
+  [[nodiscard]] const Usage& usage() const { return usage_; }
   /// Returns the rest.
   [[nodiscard]] std::string finish();
 
@@ -36,7 +42,7 @@ class Answer {
   int64_t created_;
   std::vector<Choice> choices_;
   std::size_t unfinished_;
-  int64_t tokens_ = 0;
+  Usage usage_;
 };
 
 }  // namespace kiln::serve

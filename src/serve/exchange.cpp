@@ -17,6 +17,7 @@ std::string Exchange::next_bytes() {
     bytes += answer_.add(i, completion.take(completion.has_ended() ? std::chrono::milliseconds()
                                                                    : std::exchange(wait, {})));
   }
+  if (!first_token_time_ && usage().completion > 0) first_token_time_ = Clock::now();
   return is_complete() ? bytes + answer_.finish() : bytes;
 }
 

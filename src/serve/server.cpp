@@ -12,6 +12,7 @@
 
 #include "serve/exchange.h"
 #include "serve/request_body.h"
+#include "serve/request_record.h"
 #include "system/log.h"
 
 namespace kiln::serve {
@@ -186,9 +187,9 @@ void send_whole(const std::shared_ptr<Exchange>& exchange, const Request& reques
 
 class Server::Routes {
  public:
-  Routes(ListenAddress address, const AccessPolicy& access, const ServedModel& model,
+  Routes(ServerSettings settings, const AccessPolicy& access, const ServedModel& model,
          Scheduler& scheduler)
-      : address_(std::move(address)), access_(access), model_(model), scheduler_(scheduler) {
+      : settings_(std::move(settings)), access_(access), model_(model), scheduler_(scheduler) {
     add_handlers();
     bind();
     listener_ = std::thread([this] { http_.listen_after_bind(); });
@@ -202,9 +203,10 @@ class Server::Routes {
   }
 
   [[nodiscard]] std::string url() const {
-    const bool is_ipv6 = address_.host.find(':') != std::string::npos;
-    return fmt::format("http://{}:{}", is_ipv6 ? fmt::format("[{}]", address_.host) : address_.host,
-                       address_.port);
+    const bool is_ipv6 = settings_.host.find(':') != std::string::npos;
+    return fmt::format("http://{}:{}",
+                       is_ipv6 ? fmt::format("[{}]", settings_.host) : settings_.host,
+                       settings_.port);
   }
 
  private:
@@ -212,6 +214,7 @@ class Server::Routes {
     http_.set_pre_routing_handler([this](const Request& request, Response& response) {
       // For a WebSocket's handshake, the library calls this outside of its exception handler.
       try {
+        record_of(request, response);
         return answer_from_head(request, response);
       } catch (const std::exception&) {
         send_exception(request, response, std::current_exception());
@@ -223,11 +226,27 @@ class Server::Routes {
                               const httplib::ContentReader& reader) {
         const auto exchange =
             std::make_shared<Exchange>(read_request(request, reader), model_, scheduler_);
+        record_of(request, response).exchange = exchange;
         (exchange->is_streamed() ? send_streamed : send_whole)(exchange, request, response);
       });
     }
+    http_.set_post_routing_handler([this](const Request& request, Response& response) {
+      record_of(request, response).status = response.status;
+    });
     http_.set_exception_handler(send_exception);
     http_.set_error_handler(httplib::Server::Handler(send_error_and_close));
+  }
+
+  /// The library's own logger runs before a stream does, so the response carries a record to its
+  /// end.
+  RequestRecord& record_of(const Request& request, Response& response) {
+    using Held = std::shared_ptr<RequestRecord>;
+    constexpr const char* kName = "record";
+    if (!response.user_data.has(kName))
+      response.user_data.set(
+          kName, std::make_shared<RequestRecord>(request.method + " " + request.path, metrics_,
+                                                 !settings_.no_request_log));
+    return **response.user_data.get<Held>(kName);
   }
 
   void bind() {
@@ -242,12 +261,12 @@ class Server::Routes {
     // The library's own choice, SO_REUSEPORT, would let a second server share the port unnoticed.
     http_.set_socket_options(
         [](int socket) { httplib::set_socket_opt(socket, SOL_SOCKET, SO_REUSEADDR, 1); });
-    const bool takes_any = address_.port == 0;
+    const bool takes_any = settings_.port == 0;
     const int port =
-        takes_any ? http_.bind_to_any_port(address_.host) : static_cast<int>(address_.port);
-    if (port < 0 || (!takes_any && !http_.bind_to_port(address_.host, port)))
+        takes_any ? http_.bind_to_any_port(settings_.host) : static_cast<int>(settings_.port);
+    if (port < 0 || (!takes_any && !http_.bind_to_port(settings_.host, port)))
       reject("cannot listen on {}; is the port in use, or the host not this machine?", url());
-    address_.port = port;
+    settings_.port = port;
   }
 
   /// Answers or refuses all that the request line and the headers decide. Only a request for
@@ -273,6 +292,10 @@ class Server::Routes {
       return Handled::Handled;
     }
     check_key(request, access_.api_key());
+    if (is_get && path == "/metrics") {
+      response.set_content(metrics_.text(scheduler_.load()), Metrics::kContentType);
+      return Handled::Handled;
+    }
     constexpr std::string_view kModelPrefix = "/v1/models/";
     if (is_get && (path == "/v1/models" || path.starts_with(kModelPrefix))) {
       response.set_content(path.size() > kModelPrefix.size()
@@ -301,18 +324,19 @@ class Server::Routes {
     });
   }
 
-  ListenAddress address_;
+  ServerSettings settings_;
   const AccessPolicy& access_;
   const ServedModel& model_;
   Scheduler& scheduler_;
   RequestBody::Budget budget_;
+  Metrics metrics_;
   httplib::Server http_;
   std::thread listener_;
 };
 
-Server::Server(const ListenAddress& address, const AccessPolicy& access, const ServedModel& model,
+Server::Server(const ServerSettings& settings, const AccessPolicy& access, const ServedModel& model,
                Scheduler& scheduler)
-    : routes_(std::make_unique<Routes>(address, access, model, scheduler)) {}
+    : routes_(std::make_unique<Routes>(settings, access, model, scheduler)) {}
 
 Server::~Server() = default;
 

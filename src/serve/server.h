@@ -6,16 +6,17 @@
 
 namespace kiln::serve {
 
-struct ListenAddress {
+struct ServerSettings {
   std::string host = "127.0.0.1";
   int64_t port = 8000;  ///< 0 takes a free one.
+  bool no_request_log = false;
 };
 
 /// Answers OpenAI's routes over HTTP, on threads of its own, for as long as it lives.
 class Server {
  public:
-  /// Rejects an address that it cannot listen on. All but the address must outlive it.
-  Server(const ListenAddress& address, const AccessPolicy& access, const ServedModel& model,
+  /// Rejects an address that it cannot listen on. All but the settings must outlive it.
+  Server(const ServerSettings& settings, const AccessPolicy& access, const ServedModel& model,
          Scheduler& scheduler);
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;

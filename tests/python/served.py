@@ -34,9 +34,9 @@ def taught_model(kiln):
 
 
 class Server:
-    def __init__(self, process):
-        self.process, line = process, process.stdout.readline()
-        assert line.startswith("Listening on http://127.0.0.1:"), process.stderr.read()
+    def __init__(self, process, log):
+        self.process, self.log, line = process, log, process.stdout.readline()
+        assert line.startswith("Listening on http://127.0.0.1:"), log.read_text()
         self.url, self.port = line.split()[-1], int(line.rpartition(":")[2])
 
     def send(self, route, body=None, headers=None, method=None):
@@ -65,10 +65,15 @@ class Server:
 
 @contextlib.contextmanager
 def serving(kiln, model, *flags, **options):
-    with kiln.start("serve", "--model", model, "--port", 0, *flags, **options) as process:
+    """The log goes to a file, since a pipe that no one reads would fill up."""
+    command = ["serve", "--model", model, "--port", 0, *flags]
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        kiln.start(*command, stderr=log, **options) as process,
+    ):
         try:
-            yield Server(process)
+            yield Server(process, Path(log.name))
             process.terminate()
-            assert process.wait(timeout=60) == 0, process.stderr.read()
+            assert process.wait(timeout=60) == 0, Path(log.name).read_text()
         finally:
             process.kill()

@@ -80,6 +80,11 @@ def test_clients_recognise_the_model_and_a_prompt_that_is_too_long(client):
         (CHAT, chat("a") | {"tools": TOOLS, "tool_choice": "required"}, 400, "tool_choice"),
         (CHAT, chat("a") | {"n": 30, "logprobs": True, "top_logprobs": 20}, 400, "max_tokens"),
         (CHAT, chat("a") | {"response_format": {"type": "json_schema"}}, 400, "response_format"),
+        (PLAIN, {"prompt": "a", "logit_bias": {"99999": 1}}, 400, "the vocabulary ends at"),
+        (PLAIN, {"prompt": "a", "logit_bias": {"7a": 1}}, 400, "expected a token's id"),
+        (PLAIN, {"prompt": "a", "logit_bias": {"-1": 1}}, 400, "expected a token's id"),
+        (PLAIN, {"prompt": "a", "logit_bias": {"7": 101}}, 400, "from -100 to 100"),
+        (PLAIN, {"prompt": "a", "logit_bias": [[7, 1]]}, 400, "expected an object"),
         (
             CHAT,
             {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
@@ -96,7 +101,7 @@ def test_clients_recognise_the_model_and_a_prompt_that_is_too_long(client):
         (PLAIN, b" " * (9 << 20), 413, "larger than"),
         ("/v1/embeddings", {}, 404, "no such route"),
     ],
-    ids=range(13),
+    ids=range(18),
 )
 def test_a_bad_request_gets_openais_kind_of_error(server, route, body, status, phrase):
     found, answer = server.ask(route, body)

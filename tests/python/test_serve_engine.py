@@ -83,3 +83,20 @@ def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_place(kiln, dev
             link.close()
         server.await_load(0)
         assert server.ask(PLAIN, {"prompt": "a"})[0] == 200
+
+
+def test_a_bias_is_added_to_its_logit_and_leaves_the_log_probabilities(server):
+    def first_token(**more):
+        asked = chat("Fire?") | {"max_tokens": 1, "temperature": 0, "logprobs": True} | more
+        return server.ask(CHAT, asked | {"top_logprobs": 2})[1]["choices"][0]["logprobs"][
+            "content"
+        ][0]
+
+    best, second = first_token()["top_logprobs"]
+    gap, [its_id] = best["logprob"] - second["logprob"], second["bytes"]
+    assert first_token(logit_bias={its_id: gap - 0.01})["token"] == best["token"]
+    lifted = first_token(logit_bias={its_id: gap + 0.01})
+    assert (lifted["token"], lifted["logprob"]) == (
+        second["token"],
+        pytest.approx(second["logprob"]),
+    )

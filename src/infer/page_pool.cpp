@@ -1,0 +1,76 @@
+#include "infer/page_pool.h"
+#include <algorithm>
+#include <utility>
+
+namespace kiln {
+
+PagePool::PagePool(int64_t pages, bool in_order) : in_order_(in_order), pages_(pages) {
+  for (int32_t page = 0; page < pages; ++page) unused_.emplace_hint(unused_.end(), 0, page);
+}
+
+void PagePool::use(int32_t page) {
+  if (pages_[page].users++ == 0) unused_.erase({pages_[page].released, page});
+}
+
+void PagePool::release(int32_t page) {
+  Page& own = pages_[page];
+  if (--own.users > 0) return;
+  own.released = own.key ? ++clock_ : 0;
+  unused_.emplace(own.released, page);
+}
+
+bool PagePool::grow(Pages& pages, int64_t count) {
+  if (count - std::ssize(pages) > std::ssize(unused_)) return false;
+  while (std::ssize(pages) < count) {
+    const int32_t page = in_order_ ? static_cast<int32_t>(pages.size()) : unused_.begin()->second;
+    use(pages.emplace_back(page));
+    if (const std::optional<Key> key = std::exchange(pages_[page].key, {})) remembered_.erase(*key);
+  }
+  return true;
+}
+
+void PagePool::share(const Pages& other, int64_t count, Pages& pages) {
+  for (int64_t i = 0; i < count; ++i) {
+    use(other[i]);
+    release(std::exchange(pages[i], other[i]));
+  }
+}
+
+void PagePool::release(Pages& pages) {
+  // The last page goes first, since it is of no use without those before it.
+  for (; !pages.empty(); pages.pop_back()) release(pages.back());
+}
+
+PagePool::Key PagePool::key_after(const Prefix& prefix, std::span<const int32_t> tokens) {
+  Key key{prefix.id, {}};
+  std::ranges::copy(tokens.subspan(prefix.pages * kPageTokens, kPageTokens), key.second.begin());
+  return key;
+}
+
+void PagePool::remember(std::span<const int32_t> tokens, const Pages& pages, Prefix& prefix) {
+  for (; prefix.pages < std::ssize(tokens) / kPageTokens; ++prefix.pages) {
+    const int32_t own = pages[prefix.pages];
+    // Two sequences may have read the same tokens side by side. Then the first one's page counts.
+    const int32_t page =
+        pages_[own].key ? own
+                        : remembered_.try_emplace(key_after(prefix, tokens), own).first->second;
+    if (!pages_[page].key) {
+      pages_[page].key = key_after(prefix, tokens);
+      pages_[page].id = ++clock_;
+    }
+    prefix.id = pages_[page].id;
+  }
+}
+
+PagePool::Prefix PagePool::recall(std::span<const int32_t> tokens, Pages& pages) {
+  Prefix prefix;
+  for (; prefix.pages < std::ssize(tokens) / kPageTokens; ++prefix.pages) {
+    const auto found = remembered_.find(key_after(prefix, tokens));
+    if (found == remembered_.end()) break;
+    use(pages.emplace_back(found->second));
+    prefix.id = pages_[found->second].id;
+  }
+  return prefix;
+}
+
+}  // namespace kiln

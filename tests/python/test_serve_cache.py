@@ -1,0 +1,55 @@
+"""The prefix cache, on each device."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from served import PLAIN, serving
+
+# Its weights are large, so that each token of a prompt has a say in the answer.
+MODEL = "arch=llama,layers=2,heads=2,channels=64,context=1024,mlp=64,initial_deviation=0.3"
+
+
+def complete(server, prompt, **more):
+    """The answer's text, and how many of the prompt's tokens were cached."""
+    asked = {"prompt": prompt, "max_tokens": 40, "temperature": 0} | more
+    status, answer = server.ask(PLAIN, asked)
+    assert status == 200, answer
+    return answer["choices"][0]["text"], answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def letters(seed, count):
+    return random.Random(seed).choices(range(97, 123), k=count)
+
+
+@pytest.mark.parametrize("batch", [1, 4])
+def test_cached_and_uncached_answers_are_the_same(kiln, device, batch):
+    """The cache holds 1024 tokens, so it must forget, and make sequences wait."""
+    stems = [letters(seed, 300) for seed in range(3)]
+    prompts = [stems[i // 3 % 3][: 300 - 7 * i] + letters(i, 5 * i) for i in range(18)]
+    flags = ["--device", device, "--precision", "fp32", "--batch", batch, "--cache-memory", 1]
+    with serving(kiln, MODEL, *flags, "--no-prefix-cache") as server:
+        wanted, none = zip(*(complete(server, prompt) for prompt in prompts), strict=True)
+    assert not any(none) and len(set(wanted)) == len(prompts)
+    with serving(kiln, MODEL, *flags) as server, ThreadPoolExecutor(5) as pool:
+        texts, cached = zip(*(complete(server, prompt) for prompt in prompts), strict=True)
+        side_by_side = [text for text, _ in pool.map(lambda ids: complete(server, ids), prompts)]
+    assert list(texts) == side_by_side == list(wanted)
+    assert cached[:3] == (0, 288, 256)
+
+
+def test_an_answer_is_cached_too_and_a_scored_prompt_is_read_whole(kiln, device):
+    only_letters = {str(letter): 100 for letter in range(97, 123)}
+    with serving(kiln, MODEL, "--device", device, "--precision", "fp32") as server:
+        first = letters(0, 30)
+        whole, _ = complete(server, first, max_tokens=90, logit_bias=only_letters)
+        longer = first + list(whole[:70].encode())
+        assert complete(server, longer, max_tokens=20, logit_bias=only_letters) == (whole[70:], 96)
+        assert complete(server, longer, echo=True, logprobs=0)[1] == 0
+
+
+def test_a_recurrent_model_takes_nothing_from_the_cache(kiln, device):
+    model = "arch=qwen3_5,layers=4,heads=2,channels=64,context=256,initial_deviation=0.3"
+    with serving(kiln, model, "--device", device, "--precision", "fp32") as server:
+        text, _ = complete(server, letters(0, 100))
+        assert complete(server, letters(0, 100)) == (text, 0)
