@@ -201,7 +201,7 @@ AdapterBase ModelSource::adapter_base(uint64_t seed) const {
 }
 
 void ModelSource::open_file() {
-  if (Path(spec_).extension() == ".json") {
+  if (lower_case(Path(spec_).extension().string()) == ".json") {
     const HfConfig file = text_model_of(read_hf_config(spec_));
     stored_ = {file.config, {}, file.text};
   } else {

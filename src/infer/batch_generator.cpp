@@ -205,7 +205,8 @@ std::vector<std::pair<BatchGenerator::Sequence*, int64_t>> BatchGenerator::readi
   // prompt, so that a stream of short ones cannot starve it.
   const auto unread = [](const Sequence* each) { return each->length() - each->cached; };
   const Sequence* oldest = readers.front();
-  std::ranges::stable_sort(readers, {}, unread);
+  std::ranges::sort(readers, {},
+                    [&](const Sequence* each) { return std::pair(unread(each), each->arrival); });
   const int64_t room = sizes_.step_tokens - std::ssize(order);
   int64_t share = room - std::min(unread(oldest), room / 2);
   for (Sequence* reader : readers) {

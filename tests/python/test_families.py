@@ -149,11 +149,11 @@ def test_three_ranks_train_as_one_does(kiln, shard, fields, optimizer, tmp_path)
     )
 
 
-def test_a_bare_config_gives_fresh_weights(kiln, tmp_path):
+def test_a_bare_config_gives_fresh_weights_whatever_the_case_of_its_ending(kiln, tmp_path):
     config = copy.deepcopy(CONFIGS["llama"])
     config.initializer_range = 0.05
-    config.to_json_file(tmp_path / "small.json")
-    kiln.run("convert", "--model", tmp_path / "small.json", "--to", "hf", "--out", tmp_path / "out")
+    config.to_json_file(tmp_path / "small.JSON")
+    kiln.run("convert", "--model", tmp_path / "small.JSON", "--to", "hf", "--out", tmp_path / "out")
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert model.config.rope_parameters == LLAMA3
     embedding = model.model.embed_tokens.weight

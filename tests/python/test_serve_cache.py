@@ -30,7 +30,8 @@ def test_cached_and_uncached_answers_are_the_same(kiln, device, batch):
     flags = ["--device", device, "--precision", "fp32", "--batch", batch, "--cache-memory", 1]
     with serving(kiln, MODEL, *flags, "--no-prefix-cache") as server:
         wanted, none = zip(*(complete(server, prompt) for prompt in prompts), strict=True)
-    assert not any(none) and len(set(wanted)) == len(prompts)
+    assert not any(none)
+    assert len(set(wanted)) == len(prompts)
     with serving(kiln, MODEL, *flags) as server, ThreadPoolExecutor(5) as pool:
         texts, cached = zip(*(complete(server, prompt) for prompt in prompts), strict=True)
         side_by_side = [text for text, _ in pool.map(lambda ids: complete(server, ids), prompts)]

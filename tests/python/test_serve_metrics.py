@@ -62,7 +62,8 @@ def test_each_request_is_counted_and_has_one_line(kiln):
         for cached in (0, 64)
     ]
     assert left.endswith(", cut short")
-    assert "secret" not in log and "sesame" not in log
+    assert "secret" not in log
+    assert "sesame" not in log
 
 
 def test_the_lines_can_be_turned_off(kiln):
