@@ -113,8 +113,8 @@ class BatchGenerator {
   std::shared_ptr<Loaded> loaded_;  ///< Null if the weights are another's.
   int64_t model_vocab_, vocab_;
   bool is_recurrent_, shares_prefixes_;
-  bool has_prefix_cache_ =
-      false;  ///< Never for weights that are another's, since those may change.
+  /// There is none for weights that are another's, since those may change.
+  bool has_prefix_cache_ = false;
   StepSizes sizes_;
   StepRunner runner_;
   PagePool pool_;

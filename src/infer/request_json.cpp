@@ -1,6 +1,8 @@
 #include "infer/request_json.h"
-#include <charconv>
+
 #include <cmath>
+
+#include "core/parse.h"
 
 namespace kiln {
 namespace {
@@ -26,8 +28,7 @@ std::vector<std::pair<int32_t, float>> read_biases(const ParsedJson& object) {
     reject("logit_bias has {} ids, and the limit is {}", object.size(), kMostBiases);
   std::vector<std::pair<int32_t, float>> biases;
   for (const auto& [key, bias] : object.items()) {
-    int32_t id = -1;
-    std::from_chars(key.data(), key.data() + key.size(), id);
+    const int32_t id = parse_exactly<int32_t>(key).value_or(-1);
     if (id < 0 || std::to_string(id) != key)
       reject("logit_bias has the key {}, expected a token's id", excerpt(ParsedJson(key)));
     if (!bias.is_number() || std::abs(bias.get<double>()) > kLargest)
@@ -42,7 +43,7 @@ std::vector<std::pair<int32_t, float>> read_biases(const ParsedJson& object) {
 const ParsedJson& unsupported_settings() {
   static const ParsedJson neutral = ParsedJson::parse(R"({
     "tool_choice": ["none", "auto"], "functions": [[]], "function_call": ["none", "auto"],
-    "response_format": [{"type": "text"}],  "suffix": [""], "best_of": [1],
+    "response_format": [{"type": "text"}], "suffix": [""], "best_of": [1],
     "modalities": [["text"]], "audio": [], "prediction": [], "reasoning_effort": [], "verbosity": [],
     "web_search_options": [], "json_schema": [], "grammar": [""], "structured_outputs": [],
     "guided_json": [], "guided_regex": [], "guided_choice": [], "guided_grammar": [],
