@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from served import ENDLESS, PLAIN, serving
 
-SHORT = {"prompt": "a", "max_tokens": 2}
+SHORT = {"prompt": "a", "max_tokens": 2, "temperature": 0}  # A sampled answer may end sooner.
 PAGE = "http://localhost:3000"
 
 
