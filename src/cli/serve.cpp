@@ -54,7 +54,8 @@ int run_serve(const ServeFlags& flags, bool has_key_flag) {
   serve::Scheduler scheduler(generator, flags.limits.sequences + flags.queue);
   const StopSignals signals;
   std::signal(SIGPIPE, SIG_IGN);  // Here it only means that a client has left.
-  const serve::Server server(flags.server, access, served, scheduler);
+  const serve::ServedModels models{served};
+  const serve::Server server(flags.server, access, models, scheduler);
   print_now(fmt::format("Listening on {}\n", server.url()));
   scheduler.run([] { return StopSignals::received() != 0; });
   // All answers are out. A client that is still sending its request must not keep the process

@@ -70,7 +70,10 @@ void BatchGenerator::add(std::shared_ptr<Completion> completion) {
   check(completion->request());
   std::vector<int32_t> prompt = completion->request().prompt;
   const int64_t start = std::max<int64_t>(std::ssize(prompt) - context(), 0);
-  waiting_.push_back({std::move(completion), std::move(prompt), start, arrivals_++});
+  std::string owner =
+      fmt::format("{} {}", completion->request().adapter, completion->request().cache_salt);
+  waiting_.push_back(
+      {std::move(completion), std::move(prompt), start, arrivals_++, std::move(owner)});
 }
 
 bool BatchGenerator::Sequence::needs_host() const {
@@ -93,7 +96,8 @@ bool BatchGenerator::take_pages(Sequence& sequence, int64_t ahead) {
 void BatchGenerator::recall_pages(Sequence& sequence) {
   if (!has_prefix_cache_ || sequence.request().scores_prompt) return;
   // The last token is always read, for its logits.
-  sequence.remembered = pool_.recall(sequence.first_tokens(sequence.length() - 1), sequence.pages);
+  sequence.remembered =
+      pool_.recall(sequence.first_tokens(sequence.length() - 1), sequence.pages, sequence.owner);
   sequence.cached = sequence.remembered.pages * kPageTokens;
   // `prefill` is the faster way to read a prompt, but cannot go on from a cached part.
   if (2 * sequence.cached < std::min(sequence.length(), runner_.prefill_limit()))
@@ -109,7 +113,8 @@ void BatchGenerator::release_pages(Sequence& sequence) {
 void BatchGenerator::update_batch() {
   if (has_prefix_cache_) {
     for (Sequence& sequence : running_)
-      pool_.remember(sequence.first_tokens(sequence.cached), sequence.pages, sequence.remembered);
+      pool_.remember(sequence.first_tokens(sequence.cached), sequence.pages, sequence.remembered,
+                     sequence.owner);
   }
   for (std::deque<Sequence>* list : {&running_, &waiting_}) {
     for (auto sequence = list->begin(); sequence != list->end();) {
@@ -168,6 +173,7 @@ void BatchGenerator::share_prefixes() {
     sequence.awaited_pages = 0;
     if (i == 0 || sequence.is_generating() || sequence.request().scores_prompt) continue;
     const Sequence& older = running_[i - 1];
+    if (older.owner != sequence.owner) continue;
     const std::span own = std::span(sequence.tokens).subspan(sequence.start);
     const auto differs =
         std::ranges::mismatch(own, std::span(older.tokens).subspan(older.start)).in1;

@@ -58,6 +58,7 @@ class BatchGenerator {
     std::vector<int32_t> tokens;  ///< The prompt and all that followed.
     int64_t start = 0;            ///< So many of them have slid out of the context.
     int64_t arrival = 0;          ///< How many sequences were added before it.
+    std::string owner{};          ///< Sequences share pages only if this is the same.
     PagePool::Pages pages{};
     PagePool::Prefix remembered{};
     int32_t slot = 0;    ///< Of its recurrent states, while it runs.

@@ -8,6 +8,8 @@ namespace kiln {
 
 std::string_view finish_reason(Finish finish) {
   if (finish == Finish::kNotFinite) fail("the model's logits are not finite");
+  if (finish == Finish::kConstraintFailed)
+    reject("the schema is too slow to follow, or allows no token that the model has");
   return finish == Finish::kLength ? "length" : "stop";
 }
 

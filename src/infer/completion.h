@@ -3,7 +3,9 @@
 #include <condition_variable>
 #include <mutex>
 
+#include <memory>
 #include "infer/sampler.h"
+#include "infer/token_constraint.h"
 #include "tokenizer/tokenizer.h"
 
 namespace kiln {
@@ -24,11 +26,16 @@ struct CompletionRequest {
   /// A prompt that is longer than the context loses its start, and whenever the context is full,
   /// its older half goes. Otherwise the answer ends there.
   bool slides = false;
+  /// Is called once for each answer, when that starts to run.
+  std::function<std::unique_ptr<TokenConstraint>()> constraint{};
+  int32_t adapter = 0;  ///< 0 is the model itself, and the generator's adapters count from 1.
+  /// Only requests with the same salt and the same adapter share pages of the cache.
+  std::string cache_salt{};
 };
 
-enum class Finish : uint8_t { kNo, kStop, kLength, kCancelled, kNotFinite };
+enum class Finish : uint8_t { kNo, kStop, kLength, kCancelled, kNotFinite, kConstraintFailed };
 
-/// Returns OpenAI's word for it, or throws if the model has failed.
+/// Returns OpenAI's word for it, or throws if the model or the constraint has failed.
 [[nodiscard]] std::string_view finish_reason(Finish finish);
 
 /// What a completion has gained since it was last asked.

@@ -24,7 +24,8 @@ bool PagePool::grow(Pages& pages, int64_t count) {
   while (std::ssize(pages) < count) {
     const int32_t page = in_order_ ? static_cast<int32_t>(pages.size()) : unused_.begin()->second;
     use(pages.emplace_back(page));
-    if (const std::optional<Key> key = std::exchange(pages_[page].key, {})) remembered_.erase(*key);
+    if (pages_[page].key) remembered_.erase(*pages_[page].key);
+ pages_[page].key.reset();
   }
   return true;
 }
@@ -41,31 +42,35 @@ void PagePool::release(Pages& pages) {
   for (; !pages.empty(); pages.pop_back()) release(pages.back());
 }
 
-PagePool::Key PagePool::key_after(const Prefix& prefix, std::span<const int32_t> tokens) {
-  Key key{prefix.id, {}};
-  std::ranges::copy(tokens.subspan(prefix.pages * kPageTokens, kPageTokens), key.second.begin());
-  return key;
+PagePool::Key PagePool::key_after(const Prefix& prefix, std::span<const int32_t> tokens,
+                                  std::string_view owner) {
+  std::array<int32_t, kPageTokens> own{};
+  std::ranges::copy(tokens.subspan(prefix.pages * kPageTokens, kPageTokens), own.begin());
+  return {prefix.id, own, std::string(prefix.pages == 0 ? owner : "")};
 }
 
-void PagePool::remember(std::span<const int32_t> tokens, const Pages& pages, Prefix& prefix) {
+void PagePool::remember(std::span<const int32_t> tokens, const Pages& pages, Prefix& prefix,
+                        std::string_view owner) {
   for (; prefix.pages < std::ssize(tokens) / kPageTokens; ++prefix.pages) {
-    const int32_t own = pages[prefix.pages];
-    // Two sequences may have read the same tokens side by side. Then the first one's page counts.
-    const int32_t page =
-        pages_[own].key ? own
-                        : remembered_.try_emplace(key_after(prefix, tokens), own).first->second;
+    int32_t page = pages[prefix.pages];
     if (!pages_[page].key) {
-      pages_[page].key = key_after(prefix, tokens);
-      pages_[page].id = ++clock_;
+      // Two sequences may have read the same tokens side by side. Then the first one's page counts.
+      const auto [entry, is_new] = remembered_.try_emplace(key_after(prefix, tokens, owner), page);
+      page = entry->second;
+      if (is_new) {
+        pages_[page].key = entry->first;
+        pages_[page].id = ++clock_;
+      }
     }
     prefix.id = pages_[page].id;
   }
 }
 
-PagePool::Prefix PagePool::recall(std::span<const int32_t> tokens, Pages& pages) {
+PagePool::Prefix PagePool::recall(std::span<const int32_t> tokens, Pages& pages,
+                                  std::string_view owner) {
   Prefix prefix;
   for (; prefix.pages < std::ssize(tokens) / kPageTokens; ++prefix.pages) {
-    const auto found = remembered_.find(key_after(prefix, tokens));
+    const auto found = remembered_.find(key_after(prefix, tokens, owner));
     if (found == remembered_.end()) break;
     use(pages.emplace_back(found->second));
     prefix.id = pages_[found->second].id;

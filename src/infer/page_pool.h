@@ -5,6 +5,8 @@
 #include <optional>
 #include <set>
 #include <span>
+#include <string>
+#include <tuple>
 #include <vector>
 #include "core/numeric.h"
 
@@ -37,12 +39,16 @@ class PagePool {
   void release(Pages& pages);
 
   /// Lengthens `prefix` by the full pages of `tokens`, which `pages` must hold.
-  void remember(std::span<const int32_t> tokens, const Pages& pages, Prefix& prefix);
-  /// Gives an empty list the remembered pages that `tokens` start with.
-  [[nodiscard]] Prefix recall(std::span<const int32_t> tokens, Pages& pages);
+  void remember(std::span<const int32_t> tokens, const Pages& pages, Prefix& prefix,
+                std::string_view owner = {});
+  /// Gives an empty list the pages that `tokens` start with, if they were remembered for this
+  /// `owner`.
+  [[nodiscard]] Prefix recall(std::span<const int32_t> tokens, Pages& pages,
+                              std::string_view owner = {});
 
  private:
-  using Key = std::pair<int64_t, std::array<int32_t, kPageTokens>>;
+  /// The id of the prefix before a page, its tokens, and for a first page its owner.
+  using Key = std::tuple<int64_t, std::array<int32_t, kPageTokens>, std::string>;
   struct Page {
     int32_t users = 0;
     int64_t released = 0;  ///< When its last user left, if it is remembered, and otherwise 0.
@@ -50,7 +56,8 @@ class PagePool {
     int64_t id = 0;  ///< Of the prefix that ends with it.
   };
 
-  static Key key_after(const Prefix& prefix, std::span<const int32_t> tokens);
+  static Key key_after(const Prefix& prefix, std::span<const int32_t> tokens,
+                       std::string_view owner);
   void use(int32_t page);
   void release(int32_t page);
 

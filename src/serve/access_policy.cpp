@@ -83,6 +83,8 @@ AccessPolicy::AccessPolicy(const std::string& listen_host, const AccessSettings&
   if (std::ranges::any_of(api_key_, [](unsigned char c) { return c < ' ' || c == 0x7f; }) ||
       api_key_.ends_with(' '))
     reject("the API key has a control code or ends in a space, so no request could carry it");
+  admits_strangers_ = api_key_.empty() && (!checks_host_ || !settings.hosts.empty() ||
+                                           std::ranges::count(settings.origins, "*") > 0);
   for (const std::string& origin : settings.origins) origins_.push_back(normalized_origin(origin));
   for (const std::string& host : settings.hosts) {
     if (host != "*" && (host.empty() || host.find_first_of("/*, ") != std::string::npos))

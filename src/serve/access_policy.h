@@ -25,10 +25,14 @@ class AccessPolicy {
   void check_caller(const std::string& host, const std::string& origin) const;
   /// Empty if requests need none.
   [[nodiscard]] const std::string& api_key() const { return api_key_; }
+  /// Whether callers who know no key may come from other machines, through a proxy, or from any web
+  /// page.
+  [[nodiscard]] bool admits_strangers() const { return admits_strangers_; }
 
  private:
   std::string api_key_;
   bool checks_host_;
+  bool admits_strangers_ = false;
   std::vector<std::string> origins_, hosts_;
 };
 

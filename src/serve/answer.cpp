@@ -64,9 +64,9 @@ std::string text_of(std::span<const int32_t> prompt, const Tokenizer& tokenizer)
 
 }  // namespace
 
-Answer::Answer(const ApiRequest& request, const ServedModel& model)
+Answer::Answer(const ApiRequest& request)
     : request_(request),
-      model_(model),
+      model_(*request.model),
       created_(std::time(nullptr)),
       choices_(request.choices(), Choice{ReplySplitter(request.reply)}),
       unfinished_(choices_.size()),

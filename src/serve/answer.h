@@ -12,8 +12,8 @@ struct Usage {
 /// Formats the answer to one request, as server-sent events or as one object.
 class Answer {
  public:
-  /// The request and the model must outlive the answer.
-  Answer(const ApiRequest& request, const ServedModel& model);
+  /// The request must outlive the answer.
+  explicit Answer(const ApiRequest& request);
 
   /// Takes what a choice has gained. Returns the bytes to send now, which are none unless the
   /// answer is streamed.

@@ -2,10 +2,10 @@
 
 namespace kiln::serve {
 
-Exchange::Exchange(ApiRequest request, const ServedModel& model, Scheduler& scheduler)
+Exchange::Exchange(ApiRequest request, Scheduler& scheduler)
     : request_(std::move(request)),
-      answer_(request_, model),
-      ticket_(scheduler.submit(model.tokenizer, request_.choices(),
+      answer_(request_),
+      ticket_(scheduler.submit(request_.model->tokenizer, request_.choices(),
                                [this](int64_t index) { return request_.choice(index); })) {}
 
 std::string Exchange::next_bytes() {

@@ -12,7 +12,7 @@ class Exchange {
   using Clock = std::chrono::steady_clock;
 
   /// Rejects a request that could never run, and throws an HttpError if there is no room for it.
-  Exchange(ApiRequest request, const ServedModel& model, Scheduler& scheduler);
+  Exchange(ApiRequest request, Scheduler& scheduler);
 
   [[nodiscard]] bool is_streamed() const { return request_.stream; }
   [[nodiscard]] bool is_complete() const { return answer_.is_complete(); }

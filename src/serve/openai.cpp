@@ -3,6 +3,7 @@
 #include <ctime>
 #include <random>
 
+#include <algorithm>
 #include "infer/chat_request.h"
 #include "tokenizer/jinja/parse_json.h"
 
@@ -82,6 +83,39 @@ void check_logprob_count(const ApiRequest& request, int64_t context) {
   }
 }
 
+const ServedModel& model_named(const std::string& name, const ServedModels& models) {
+  const auto found = std::ranges::find(models, name, &ServedModel::name);
+  if (found == models.end())
+    throw HttpError(
+        Status::kNotFound,
+        fmt::format("there is no model {}; /v1/models lists the names", excerpt(ParsedJson(name))),
+        "model_not_found");
+  return *found;
+}
+
+const ServedModel& chosen_model(const ParsedJson& json, const ServedModels& models) {
+  if (models.size() == 1) return models.front();
+  const ParsedJson* name = given_field(json, "model");
+  if (name == nullptr || !name->is_string())
+    reject("model must be a string with one of the names that /v1/models lists");
+  return model_named(*name, models);
+}
+
+/// An application that serves many people names each in one of OpenAI's fields, and that keeps
+/// their prompts apart as vLLM's `cache_salt` does. It is empty if the request has none of these.
+std::string cache_salt(const ParsedJson& json) {
+  constexpr std::size_t kLongest = 1024;
+  std::string salt;
+  for (const char* name : {"cache_salt", "user", "safety_identifier"}) {
+    const ParsedJson* field = given_field(json, name);
+    if (field == nullptr || *field == "") continue;
+    const std::string text = field->dump();
+    if (text.size() > kLongest) reject("{} is longer than {} bytes", name, kLongest);
+    salt += name + text;
+  }
+  return salt;
+}
+
 Json model_json(const ServedModel& model) {
   static const std::time_t started = std::time(nullptr);
   return {{"id", model.name},
@@ -106,12 +140,15 @@ int64_t ApiRequest::prompt_tokens() const {
   return tokens;
 }
 
-ApiRequest parse_request(std::string_view body, Route route, const ServedModel& model) {
+ApiRequest parse_request(std::string_view body, Route route, const ServedModels& models) {
   constexpr int64_t kUsualCompletion = 16;  // As OpenAI has it. A chat goes on until it stops.
   const ParsedJson json = parse_json_object(body, "the request");
+  const ServedModel& model = chosen_model(json, models);
   const bool is_chat = route == Route::kChat;
-  ApiRequest request{
-      .route = route, .stream = flag_field(json, "stream"), .echo = flag_field(json, "echo")};
+  ApiRequest request{.model = &model,
+                     .route = route,
+                     .stream = flag_field(json, "stream"),
+                     .echo = flag_field(json, "echo")};
   if (request.echo && is_chat) reject("echo is only for /v1/completions");
   if (const ParsedJson* options = given_field(json, "stream_options"))
     request.include_usage = flag_field(*options, "include_usage");
@@ -120,6 +157,8 @@ ApiRequest parse_request(std::string_view body, Route route, const ServedModel& 
   settings.max_tokens = is_chat ? kNoTokenLimit : kUsualCompletion;
   settings.stop_tokens =
       is_chat && model.chat ? model.chat->stop_tokens() : model.tokenizer.stop_tokens();
+  settings.adapter = model.adapter;
+  settings.cache_salt = cache_salt(json);
   std::random_device entropy;
   settings.sampler.seed = uint64_t{entropy()} << 32U | entropy();
   read_request_settings(json, model.sampling, {}, settings);
@@ -149,15 +188,14 @@ std::string error_body(const HttpError& error) {
          {"code", error.code.empty() ? Json() : Json(error.code)}}}});
 }
 
-std::string models_body(const ServedModel& model) {
-  return to_line({{"object", "list"}, {"data", Json::array({model_json(model)})}});
+std::string models_body(const ServedModels& models) {
+  Json list = Json::array();
+  for (const ServedModel& model : models) list.push_back(model_json(model));
+  return to_line({{"object", "list"}, {"data", list}});
 }
 
-std::string model_body(const ServedModel& model, const std::string& id) {
-  if (id != model.name)
-    throw HttpError(Status::kNotFound, "the server's only model is " + model.name,
-                    "model_not_found");
-  return to_line(model_json(model));
+std::string model_body(const ServedModels& models, const std::string& id) {
+  return to_line(model_json(model_named(id, models)));
 }
 
 }  // namespace kiln::serve

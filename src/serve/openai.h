@@ -23,9 +23,14 @@ struct ServedModel {
   const CallFormat* call_format = nullptr;  ///< That of `chat`.
   std::string chat_template_kwargs{};       ///< As JSON. A request's own come on top of these.
   int64_t context = 0;
+  int32_t adapter = 0;  ///< As in CompletionRequest.
 };
 
+/// The model, and then each adapter on it.
+using ServedModels = std::vector<ServedModel>;
+
 struct ApiRequest {
+  const ServedModel* model = nullptr;
   Route route{};
   CompletionRequest settings{};  ///< What all choices share, which is all but the prompt.
   std::vector<std::vector<int32_t>> prompts{};
@@ -44,13 +49,14 @@ struct ApiRequest {
   [[nodiscard]] int64_t prompt_tokens() const;
 };
 
-/// Throws an InputError for a request that is not valid, or that asks for what kiln lacks.
+/// Throws an InputError for a request that is not valid, or that asks for what kiln lacks. Its
+/// `model` may have any value while there is only one.
 [[nodiscard]] ApiRequest parse_request(std::string_view body, Route route,
-                                       const ServedModel& model);
+                                       const ServedModels& models);
 
 [[nodiscard]] std::string error_body(const HttpError& error);
-[[nodiscard]] std::string models_body(const ServedModel& model);
-/// Throws an HttpError unless `id` is the model's name.
-[[nodiscard]] std::string model_body(const ServedModel& model, const std::string& id);
+[[nodiscard]] std::string models_body(const ServedModels& models);
+/// Throws an HttpError unless `id` is a model's name.
+[[nodiscard]] std::string model_body(const ServedModels& models, const std::string& id);
 
 }  // namespace kiln::serve

@@ -187,9 +187,9 @@ void send_whole(const std::shared_ptr<Exchange>& exchange, const Request& reques
 
 class Server::Routes {
  public:
-  Routes(ServerSettings settings, const AccessPolicy& access, const ServedModel& model,
+  Routes(ServerSettings settings, const AccessPolicy& access, const ServedModels& models,
          Scheduler& scheduler)
-      : settings_(std::move(settings)), access_(access), model_(model), scheduler_(scheduler) {
+      : settings_(std::move(settings)), access_(access), models_(models), scheduler_(scheduler) {
     add_handlers();
     bind();
     listener_ = std::thread([this] { http_.listen_after_bind(); });
@@ -224,8 +224,7 @@ class Server::Routes {
     for (const char* path : {kCompletionsPath, kChatPath}) {
       http_.Post(path, [this](const Request& request, Response& response,
                               const httplib::ContentReader& reader) {
-        const auto exchange =
-            std::make_shared<Exchange>(read_request(request, reader), model_, scheduler_);
+        const auto exchange = std::make_shared<Exchange>(read_request(request, reader), scheduler_);
         record_of(request, response).exchange = exchange;
         (exchange->is_streamed() ? send_streamed : send_whole)(exchange, request, response);
       });
@@ -299,8 +298,8 @@ class Server::Routes {
     constexpr std::string_view kModelPrefix = "/v1/models/";
     if (is_get && (path == "/v1/models" || path.starts_with(kModelPrefix))) {
       response.set_content(path.size() > kModelPrefix.size()
-                               ? model_body(model_, path.substr(kModelPrefix.size()))
-                               : models_body(model_),
+                               ? model_body(models_, path.substr(kModelPrefix.size()))
+                               : models_body(models_),
                            kJsonType);
       return Handled::Handled;
     }
@@ -318,25 +317,31 @@ class Server::Routes {
       return true;
     };
     if (!reader(append)) reject("the body did not arrive whole");
-    return body.parsed([&](std::string_view text) {
+    ApiRequest parsed = body.parsed([&](std::string_view text) {
       return parse_request(text, request.path == kChatPath ? Route::kChat : Route::kCompletions,
-                           model_);
+                           models_);
     });
+    // Strangers must not learn from the cache what others have sent, so each request gets a salt
+    // that no other has. One that `parse_request` makes starts with a letter.
+    std::string& salt = parsed.settings.cache_salt;
+    if (salt.empty() && access_.admits_strangers()) salt = std::to_string(++unsalted_requests_);
+    return parsed;
   }
 
   ServerSettings settings_;
   const AccessPolicy& access_;
-  const ServedModel& model_;
+  const ServedModels& models_;
   Scheduler& scheduler_;
   RequestBody::Budget budget_;
   Metrics metrics_;
+  std::atomic<int64_t> unsalted_requests_ = 0;
   httplib::Server http_;
   std::thread listener_;
 };
 
-Server::Server(const ServerSettings& settings, const AccessPolicy& access, const ServedModel& model,
-               Scheduler& scheduler)
-    : routes_(std::make_unique<Routes>(settings, access, model, scheduler)) {}
+Server::Server(const ServerSettings& settings, const AccessPolicy& access,
+               const ServedModels& models, Scheduler& scheduler)
+    : routes_(std::make_unique<Routes>(settings, access, models, scheduler)) {}
 
 Server::~Server() = default;
 

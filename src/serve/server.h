@@ -16,7 +16,7 @@ struct ServerSettings {
 class Server {
  public:
   /// Rejects an address that it cannot listen on. All but the settings must outlive it.
-  Server(const ServerSettings& settings, const AccessPolicy& access, const ServedModel& model,
+  Server(const ServerSettings& settings, const AccessPolicy& access, const ServedModels& models,
          Scheduler& scheduler);
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;

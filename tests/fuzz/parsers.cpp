@@ -288,8 +288,8 @@ const std::vector<Parser>& all_parsers() {
       {"rank_messages", "rank_messages.bin", receive_rank_messages},
       {"api_request", "request.json",
        [](const Path& file) {
-         static const serve::ServedModel model{"tiny", Tokenizer::bytes()};
-         std::ignore = serve::parse_request(text_of(file), serve::Route::kCompletions, model);
+         static const serve::ServedModels models{{"tiny", Tokenizer::bytes()}};
+         std::ignore = serve::parse_request(text_of(file), serve::Route::kCompletions, models);
        }},
       {"reply", "reply", read_reply},
       {"xml_call", "xml_call", read_reply},

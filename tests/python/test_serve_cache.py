@@ -49,6 +49,24 @@ def test_an_answer_is_cached_too_and_a_scored_prompt_is_read_whole(kiln, device)
         assert complete(server, longer, echo=True, logprobs=0)[1] == 0
 
 
+def test_only_callers_with_one_salt_share_pages(kiln):
+    callers = [{}, {"cache_salt": "a"}, {"cache_salt": "b"}, {"user": "a"}]
+    callers += [{"safety_identifier": "a"}, {"cache_salt": "a", "user": "a"}]
+    with serving(kiln, MODEL, "--device", "cpu") as server:
+        for cached in (0, 96):
+            found = [complete(server, letters(0, 100), **caller)[1] for caller in callers]
+            assert found == [cached] * len(callers)
+        assert server.ask(PLAIN, {"prompt": "a", "cache_salt": "a" * 2000})[0] == 400
+
+
+@pytest.mark.parametrize("flag", ["--allow-origin", "--allow-host"])
+def test_strangers_share_no_pages_unless_they_give_a_salt(kiln, flag):
+    with serving(kiln, MODEL, "--device", "cpu", flag, "*") as server:
+        for caller, cached in (({}, 0), ({"cache_salt": "a"}, 96)):
+            found = [complete(server, letters(0, 100), **caller)[1] for _ in range(2)]
+            assert found == [0, cached]
+
+
 def test_a_recurrent_model_takes_nothing_from_the_cache(kiln, device):
     model = "arch=qwen3_5,layers=4,heads=2,channels=64,context=256,initial_deviation=0.3"
     with serving(kiln, model, "--device", device, "--precision", "fp32") as server:
