@@ -26,6 +26,7 @@ set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
 include(GNUInstallDirs)
 include(cmake/dependencies.cmake)
 include(cmake/unity.cmake)
+include(cmake/xgrammar.cmake)
 
 # What all of kiln's own code is compiled with.
 add_library(kiln_internal INTERFACE)
@@ -48,7 +49,7 @@ set_target_properties(kiln PROPERTIES SOVERSION ${PROJECT_VERSION_MAJOR})
 target_compile_features(kiln PUBLIC cxx_std_20)
 target_include_directories(kiln PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_link_libraries(kiln PRIVATE kiln_internal kiln_warnings ${kiln_libraries})
+target_link_libraries(kiln PRIVATE kiln_internal kiln_warnings kiln_xgrammar ${kiln_libraries})
 # Without errno and traps to preserve, loops with sqrt and comparisons vectorise. No value changes.
 target_compile_options(kiln PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-fno-math-errno;-fno-trapping-math;-ffp-contract=fast>")
 # The library's messages name the CUDA that its module needs.

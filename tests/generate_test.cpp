@@ -208,7 +208,7 @@ Tensor logits_in_steps(const WeightSource& source, const LoadOptions& options,
                       .page_tables = host_tensor({at_once, 1}, DType::kI32),
                       .state_slots = host_tensor({at_once, 1}, DType::kI32)};
     executor.copy(extend_sequences(executor, weights, batch, one_page,
-                                   {counting.data(), {1, at_once}, DType::kI32}),
+                                   {Tensor(counting.data(), {1, at_once}, DType::kI32)}),
                   all.slice(first, at_once));
   }
   return all;

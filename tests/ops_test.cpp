@@ -19,6 +19,7 @@
 #include "ops/embedding.h"
 #include "ops/expert_matmul.h"
 #include "ops/gelu.h"
+#include "ops/logit_rules.h"
 #include "ops/norm.h"
 #include "ops/paged_attention.h"
 #include "ops/qk_norm.h"
@@ -330,7 +331,8 @@ TEST_P(EveryOp, ExpertsWithOddWidthsAndManyTiles) {
 
 TEST_P(EveryOp, LargeVocabulary) {
   for (const int64_t vocab : {50257, 131000, 262144})
-    check({1, 3, 8, 1, vocab}, {{CrossEntropy::kName, Sample::kName}});
+    check({1, 3, 8, 1, vocab},
+          {{CrossEntropy::kName, Sample::kName, AdjustLogits::kName, ScoreTokens::kName}});
 }
 
 TEST_P(EveryOp, ClassifierGradientsAddUpToZeroFarFromZero) {

@@ -35,19 +35,34 @@ def fetch(section: str) -> Path:
             packages = pins.strip().splitlines()
             if registry == "conda":
                 asyncio.run(install_conda_packages(packages, folder))
+            elif registry == "source":
+                unpack_source(pins, folder)
             else:
                 install_wheels(packages, folder)
             stamp.write_text(pins)
     return folder
 
 
+def run_pip(command: str, *arguments: str) -> None:
+    quiet = {"PIP_ROOT_USER_ACTION": "ignore", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
+    words = [sys.executable, "-m", "pip", command, "--quiet", "--no-deps", *arguments]
+    subprocess.run(words, check=True, stdout=sys.stderr, env=os.environ | quiet)
+
+
 def install_wheels(requirements: list[str], folder: Path) -> None:
     # No extension that is tied to a version of Python is imported, so one version serves for all.
-    options = ["--quiet", "--no-deps", "--no-compile", "--only-binary=:all:"]
-    options += ["--python-version=3.11"]
-    quiet = {"PIP_ROOT_USER_ACTION": "ignore", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
-    command = [sys.executable, "-m", "pip", "install", *options, "--target", str(folder)]
-    subprocess.run(command + requirements, check=True, stdout=sys.stderr, env=os.environ | quiet)
+    options = ["--no-compile", "--only-binary=:all:", "--python-version=3.11"]
+    run_pip("install", *options, "--target", str(folder), *requirements)
+
+
+def unpack_source(requirement: str, folder: Path) -> None:
+    name = requirement.partition("==")[0]
+    with tempfile.TemporaryDirectory(dir=CACHE) as downloads:
+        run_pip("download", f"--no-binary={name}", "--dest", downloads, requirement)
+        [archive] = Path(downloads).iterdir()
+        folder.mkdir()
+        options = ["--strip-components=1", "--no-same-owner"]
+        subprocess.run(["tar", "-xf", archive, "-C", folder, *options], check=True)
 
 
 async def install_conda_packages(specs: list[str], folder: Path) -> None:

@@ -12,7 +12,7 @@ namespace kiln::cli {
 namespace {
 
 struct BenchDecodeFlags {
-  std::string model = "d12";
+  RunModelFlags model{.model = "d12", .base = ""};
   int64_t batch = 1;
   int64_t prompt_tokens = 8;
   int64_t tokens = 256;
@@ -24,8 +24,9 @@ struct BenchDecodeFlags {
 
 /// A step must read the cache, write any recurrent states, and read all weights but the tables that
 /// it only looks a row up in and the experts that no token picks.
-double bytes_of_a_step(const Config& config, const BenchDecodeFlags& flags, DType weights,
+double bytes_of_a_step(const InferenceWeights& weights, const BenchDecodeFlags& flags,
                        DType cache) {
+  const Config& config = weights.config();
   const int64_t mean_length = std::min(config.context, flags.prompt_tokens + flags.tokens / 2);
   int64_t cached = 0;
   int64_t state_bytes = 0;
@@ -40,12 +41,14 @@ double bytes_of_a_step(const Config& config, const BenchDecodeFlags& flags, DTyp
   }
   const double read = static_cast<double>(config.parameter_count() - config.lookup_count()) -
                       config.idle_count(flags.batch);
-  return read * static_cast<double>(size_of(weights)) +
+  const auto head = static_cast<double>(config.vocab * config.channels);
+  return (read - head) * weights.bytes_of(config.lora.quantization) +
+         head * weights.bytes_of(weights.head_format()) +
          static_cast<double>(flags.batch * (cached * size_of(cache) + state_bytes));
 }
 
 int run_bench_decode(const BenchDecodeFlags& flags) {
-  const ModelSource model(flags.model);
+  const ModelSource model = flags.model.open();
   const Config& config = model.config();
   const Compute compute = flags.compute.open_for_generation();
   const Tensor prompt =
@@ -58,31 +61,34 @@ int run_bench_decode(const BenchDecodeFlags& flags) {
   // This goes first, since copies can be slower for a while after a large model has been freed.
   const double copy_rate = lab::measure_copy_rate(*compute.backend);
   const double rate =
-      with_loaded_model(compute, model, [&](Executor& executor, const Weights& weights) {
+      with_loaded_model(compute, model, [&](Executor& executor, const Weights& loaded) {
         std::vector<double> rates;
         for (int64_t i = 0; i < flags.repeats; ++i) {
           const Generation generation =
-              generate(executor, weights, elements<int32_t>(prompt), settings);
+              generate(executor, loaded, elements<int32_t>(prompt), settings);
           if (executor.dry()) return 0.0;
           rates.push_back(generation.tokens_per_second);
         }
         return median(rates);
       });
-  const DType storage = InferenceWeights(compute, model).storage();
-  const double limit = static_cast<double>(flags.batch) * copy_rate /
-                       bytes_of_a_step(config, flags, storage, compute.dtype);
+  const InferenceWeights weights(compute, model);
+  const std::string_view storage = model.quantization() == Quantization::kNone
+                                       ? to_string(weights.storage())
+                                       : to_string(model.quantization());
+  const double limit =
+      static_cast<double>(flags.batch) * copy_rate / bytes_of_a_step(weights, flags, compute.dtype);
   const std::string& device = compute.backend->info().name;
   if (flags.compute.json) {
     fmt::print("{}\n", to_line({{"device", device},
                                 {"precision", to_string(compute.dtype)},
-                                {"weights", to_string(storage)},
+                                {"weights", storage},
                                 {"tokens_per_s", rate},
                                 {"limit_tokens_per_s", limit}}));
   } else {
     fmt::print(
         "{} × {} new tokens on {} from {} weights: {:.1f} tokens/s, {:.0f}% of reading them and "
         "the cache at copy speed\n",
-        flags.batch, flags.tokens, device, to_string(storage), rate, 100 * rate / limit);
+        flags.batch, flags.tokens, device, storage, rate, 100 * rate / limit);
   }
   return 0;
 }
@@ -95,7 +101,8 @@ void add_bench_decode(Command& bench) {
                                "--model HuggingFaceTB/SmolLM2-135M --tokens 128"},
                               [flags] { return run_bench_decode(*flags); });
   command.section("The work");
-  command.text("--model", flags->model, kModelHelp);
+  command.text("--model", flags->model.model, kModelHelp);
+  flags->model.declare_quantize(command);
   command.number("--batch", flags->batch, {1, 4096}, "Samples side by side");
   command.number("--prompt-tokens", flags->prompt_tokens, kExtent, "The prompt's length");
   command.number("--tokens", flags->tokens, kExtent, "New tokens for each sample");

@@ -18,6 +18,7 @@ namespace {
 struct ChatFlags : ModelFlags {
   std::string system;
   lm::AnswerSettings answer;
+  std::string schema_file;
   bool slide = false;
   ComputeSettings compute;
 };
@@ -51,6 +52,7 @@ class Chat {
         template_(checked_template(flags, tokenizer_)),
         defaults_(checked_sampling_defaults(tokenizer_, kDefaultTemperature,
                                             flags.ignore_generation_config)),
+        schema_(flags.schema_file, tokenizer_),
         generator_(flags.compute.open_for_generation(), model, tokenizer_.vocab(),
                    {.sequences = 1, .prefix_cache = true}) {
     clear();
@@ -70,13 +72,14 @@ class Chat {
     settings.seed ^= turns_++;  // A question that is asked again gets other draws.
     const lm::Prompt prompt{
         .tokens = prompt_for(longer), .stop_tokens = template_.stop_tokens(), .is_chat = true};
+    CompletionRequest request = request_for(prompt, settings, defaults_);
+    schema_.constrain(request, &template_);
     const StopSignals signals;
     const CompletionPart answer =
-        complete(generator_, tokenizer_, request_for(prompt, settings, defaults_),
-                 [](std::string_view text) {
-                   print_now(text);
-                   return StopSignals::received() == 0;
-                 });
+        complete(generator_, tokenizer_, request, [](std::string_view text) {
+          print_now(text);
+          return StopSignals::received() == 0;
+        });
     std::ignore = finish_reason(answer.finish);  // This throws if the model has failed.
     print_now("\n");
     if (answer.finish == Finish::kLength) {
@@ -126,6 +129,7 @@ class Chat {
   Tokenizer tokenizer_;
   ChatTemplate template_;
   SamplingDefaults defaults_;
+  AnswerSchema schema_;
   BatchGenerator generator_;
   std::vector<Message> messages_;
   int64_t turns_ = 0;
@@ -133,7 +137,7 @@ class Chat {
 
 int run_chat(const ChatFlags& flags) {
   std::setlocale(LC_CTYPE, "");  // The line editor must know how the terminal spells characters.
-  Chat chat(flags, ModelSource(flags.model, flags.base));
+  Chat chat(flags, flags.open());
   if (isatty(STDIN_FILENO) != 0)
     log_line("/clear starts again, Ctrl-C stops an answer, and /exit or Ctrl-D leaves.");
   for (std::optional<std::string> turn = read_turn(); turn && turn != "/exit"; turn = read_turn()) {
@@ -163,6 +167,7 @@ void add_chat(Command& program) {
   command.text("--system", flags->system, "The system prompt");
   command.toggle("--slide", flags->slide, "Drop the oldest turns when the context is nearly full");
   command.settings(table_of(flags->answer));
+  command.text("--json-schema", flags->schema_file, kSchemaHelp);
   command.settings(table_of(flags->compute));
 }
 

@@ -14,8 +14,8 @@
 namespace kiln::cli {
 namespace {
 
-struct EvalFlags {
-  std::string model, base, hellaswag, choices;
+struct EvalFlags : RunModelFlags {
+  std::string hellaswag, choices;
   bool exact_match = false;
   std::vector<std::string> data;
   TextSettings text;
@@ -96,7 +96,7 @@ std::string measure_exact_match(const EvalFlags& flags) {
   const std::vector<Path> files = expand_paths(flags.data, "--data");
   if (!holds_examples(files, flags.text.reading, flags.examples))
     reject("--exact-match needs chats or pairs, and --data is text");
-  ModelSource model(flags.model, flags.base);
+  ModelSource model = flags.open();
   const Examples examples =
       examples_in(files, flags.text.tokenizer_for(model, TokenizerUse::kEncoding), model, flags);
   return describe_score("Exact match",
@@ -106,7 +106,7 @@ std::string measure_exact_match(const EvalFlags& flags) {
 
 std::string measure_loss(const EvalFlags& flags) {
   const std::vector<Path> files = expand_paths(flags.data, "--data");
-  ModelSource model(flags.model, flags.base);
+  ModelSource model = flags.open();
   const Tokenizer tokenizer = flags.text.tokenizer_for(model, use_for(files, TokenizerUse::kIds));
   const auto [result, bytes] =
       holds_examples(files, flags.text.reading, flags.examples)
@@ -128,7 +128,7 @@ std::string measure_loss(const EvalFlags& flags) {
 
 std::string measure_choices(const EvalFlags& flags) {
   const std::string& file = flags.choices.empty() ? flags.hellaswag : flags.choices;
-  ModelSource model(flags.model, flags.base);
+  ModelSource model = flags.open();
   const Tokenizer tokenizer = flags.text.tokenizer_for(
       model, is_tokenized_hellaswag(file) ? TokenizerUse::kIds : TokenizerUse::kEncoding);
   const std::vector<Question> questions = read_hellaswag(file, tokenizer, model.config());
@@ -160,9 +160,7 @@ void add_eval(Command& program) {
                    "--model run --data more_chats.jsonl"},
                   [flags] { return run_eval(*flags); });
   command.section(kDataHeading);
-  command.text("--model", flags->model, kModelHelp);
-  command.require("--model");
-  command.text("--base", flags->base, kBaseHelp);
+  flags->declare(command);
   command.texts("--data", flags->data, kDataHelp);
   command.text("--hellaswag", flags->hellaswag, "HellaSwag's JSON Lines, or llm.c's file of it");
   command.text("--choices", flags->choices,

@@ -7,6 +7,28 @@ void ComputeFlags::declare(Command& command) {
   declare_json(command, json);
 }
 
+void RunModelFlags::declare(Command& command) {
+  command.text("--model", model, kModelHelp);
+  command.require("--model");
+  command.text("--base", base, kBaseHelp);
+  declare_quantize(command);
+}
+
+void RunModelFlags::declare_quantize(Command& command) {
+  command.choice("--quantize", quantize, {"auto", "none", "fp8", "int4", "nf4"},
+                 "Keep the layers' matrices in 8 or 4 bits. auto is nf4 for an adapter that was "
+                 "trained so, and else none");
+}
+
+ModelSource RunModelFlags::open() const {
+  using enum Quantization;
+  ModelSource source(model, base);
+  for (const Quantization format : {kNone, kFp8, kInt4, kNf4}) {
+    if (quantize == to_string(format)) source.set_quantization(format);
+  }
+  return source;
+}
+
 void declare_json(Command& command, bool& json) {
   command.section("Output");
   command.toggle("--json", json, "Print the result as JSON");

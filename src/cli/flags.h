@@ -16,6 +16,16 @@ struct ComputeFlags : ComputeSettings {
   void declare(Command& command);
 };
 
+/// The model that a command runs.
+struct RunModelFlags {
+  std::string model, base;
+  std::string quantize = "auto";
+
+  void declare(Command& command);
+  void declare_quantize(Command& command);
+  [[nodiscard]] ModelSource open() const;
+};
+
 void declare_json(Command& command, bool& json);
 
 /// Declares --tokenizer under the current heading.

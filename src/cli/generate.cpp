@@ -1,22 +1,10 @@
 #include "cli/generate.h"
 
-#include "data/text.h"
 #include "infer/samples.h"
 #include "system/log.h"
 
 namespace kiln::cli {
 namespace {
-
-std::string prompt_text(const GenerateFlags& flags) {
-  std::string text = flags.prompt;
-  if (flags.prompt_file.empty()) return text;
-  TextReader reader(flags.prompt_file, {TextFormat::kPlain});
-  while (std::optional<TextPiece> piece = reader.next()) {
-    piece->clean();
-    text += piece->bytes;
-  }
-  return text;
-}
 
 CompletionRequest only_request(const GenerateFlags& flags, const std::string& text,
                                const Tokenizer& tokenizer, const Config& config) {
@@ -80,8 +68,9 @@ void report_length(const GenerateFlags& flags, const CompletionRequest& request,
 }
 
 void generate_for_prompt(const GenerateFlags& flags) {
-  const std::string text = prompt_text(flags);
-  ModelSource model(flags.model, flags.base);
+  const std::string text =
+      flags.prompt_file.empty() ? flags.prompt : read_plain_text(flags.prompt_file);
+  ModelSource model = flags.open();
   const Tokenizer tokenizer = flags.text.tokenizer_for(
       model, text.empty() ? TokenizerUse::kDecoding : TokenizerUse::kEncoding);
   const CompletionRequest request = only_request(flags, text, tokenizer, model.config());
@@ -108,6 +97,8 @@ void generate_for_prompt(const GenerateFlags& flags) {
 int run_generate(const GenerateFlags& flags) {
   if (flags.no_cache && (!flags.prompts.empty() || flags.limits.cache_mib))
     reject("--no-cache does not go with --prompts or --cache-memory");
+  if (!flags.schema_file.empty() && (flags.no_cache || flags.no_stop))
+    reject("--json-schema does not go with --no-cache or --no-stop");
   if (flags.no_cache && flags.chat && !flags.answer.max_tokens)
     reject("--no-cache with --chat needs --max-tokens, which sizes the window");
   if (!flags.prompts.empty()) {
@@ -148,6 +139,7 @@ void add_generate(Command& program) {
   command.text("--system", flags->system, "With --chat, the system prompt");
   flags->declare_special_tokens(command);
   command.settings(table_of(flags->answer));
+  command.text("--json-schema", flags->schema_file, kSchemaHelp);
   command.number("--samples", flags->samples, {1, 4096}, "How many answers for each prompt");
   command.toggle("--no-stop", flags->no_stop, "Go on after a stop token");
   command.toggle("--slide", flags->slide,

@@ -11,6 +11,7 @@ struct GenerateFlags : ModelFlags {
   bool chat = false;
   std::string system;
   lm::AnswerSettings answer;
+  std::string schema_file;
   int64_t samples = 1;
   std::optional<int64_t> logprobs;
   BatchLimits limits;
@@ -31,19 +32,20 @@ class RequestMaker {
   [[nodiscard]] CompletionRequest for_chat(std::vector<Message> messages,
                                            const jinja::Value& tools = {},
                                            const jinja::Value& record = {});
-  [[nodiscard]] CompletionRequest for_text(std::string_view text) const;
-  [[nodiscard]] CompletionRequest for_ids(std::vector<int32_t> ids) const;
+  [[nodiscard]] CompletionRequest for_text(std::string_view text);
+  [[nodiscard]] CompletionRequest for_ids(std::vector<int32_t> ids);
 
   [[nodiscard]] const SamplingDefaults& defaults() const { return defaults_; }
 
  private:
-  [[nodiscard]] CompletionRequest for_prompt(const lm::Prompt& prompt) const;
+  [[nodiscard]] CompletionRequest for_prompt(const lm::Prompt& prompt);
 
   const GenerateFlags& flags_;
   Tokenizer tokenizer_;
   int64_t context_, vocab_;
   SamplingDefaults defaults_;
   std::optional<ChatTemplate> chat_;
+  AnswerSchema schema_;
 };
 
 /// Appends the request once for each sample, each time with other draws.

@@ -158,7 +158,7 @@ PromptFile read_prompt_file(const GenerateFlags& flags, const Tokenizer& tokeniz
 void generate_for_file(const GenerateFlags& flags) {
   std::optional<FileWriter> out;
   if (!flags.out.empty()) out.emplace(flags.out);
-  ModelSource model(flags.model, flags.base);
+  ModelSource model = flags.open();
   const Tokenizer tokenizer = flags.text.tokenizer_for(model, TokenizerUse::kEncoding);
   const PromptFile file = read_prompt_file(flags, tokenizer, model.config());
   BatchGenerator generator(flags.compute.open_for_generation(), model, tokenizer.vocab(),

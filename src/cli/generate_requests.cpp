@@ -14,7 +14,8 @@ RequestMaker::RequestMaker(const GenerateFlags& flags, const Tokenizer& tokenize
       context_(config.context),
       vocab_(config.vocab),
       defaults_(checked_sampling_defaults(tokenizer, kDefaultTemperature,
-                                          flags.ignore_generation_config)) {}
+                                          flags.ignore_generation_config)),
+      schema_(flags.schema_file, tokenizer) {}
 
 CompletionRequest RequestMaker::for_chat(std::vector<Message> messages, const jinja::Value& tools,
                                          const jinja::Value& record) {
@@ -29,18 +30,18 @@ CompletionRequest RequestMaker::for_chat(std::vector<Message> messages, const ji
                      .is_chat = true});
 }
 
-CompletionRequest RequestMaker::for_text(std::string_view text) const {
+CompletionRequest RequestMaker::for_text(std::string_view text) {
   return for_ids(tokenizer_.encode_prompt(text, !flags_.no_special_tokens));
 }
 
-CompletionRequest RequestMaker::for_ids(std::vector<int32_t> ids) const {
+CompletionRequest RequestMaker::for_ids(std::vector<int32_t> ids) {
   if (!flags_.system.empty()) reject("--system needs --chat");
   if (!flags_.chat_template.empty()) reject("--chat-template needs --chat");
   if (!flags_.chat_template_kwargs.empty()) reject("--chat-template-kwargs needs --chat");
   return for_prompt({std::move(ids), tokenizer_.stop_tokens()});
 }
 
-CompletionRequest RequestMaker::for_prompt(const lm::Prompt& prompt) const {
+CompletionRequest RequestMaker::for_prompt(const lm::Prompt& prompt) {
   // The generator would refuse these too, but only once the weights have loaded.
   if (const int32_t id = std::ranges::max(prompt.tokens); id >= vocab_) {
     reject(
@@ -58,6 +59,7 @@ CompletionRequest RequestMaker::for_prompt(const lm::Prompt& prompt) const {
     request.max_tokens = kUsualContinuation;
   request.logprobs = flags_.logprobs;
   request.slides = flags_.slide;
+  schema_.constrain(request, prompt.is_chat && chat_ ? &*chat_ : nullptr);
   return request;
 }
 

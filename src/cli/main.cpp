@@ -5,6 +5,7 @@
 #include "cli/process.h"
 #include "cli/startup.h"
 #include "cli/terminal_output.h"
+#include "serve/grammar_trial.h"
 #include "system/log.h"
 
 namespace {
@@ -37,6 +38,10 @@ int run(const std::vector<const char*>& words) {
   const bool as_llmc = std::filesystem::path(words.at(0)).filename() == "train_gpt2cu";
   if (as_llmc || (words.size() > 1 && std::string_view(words[1]) == "llmc")) {
     return kiln::cli::run_llmc({words.begin() + (as_llmc ? 1 : 2), words.end()});
+  }
+  if (words.size() == 2 && std::string_view(words[1]) == kiln::serve::kGrammarTrialWord) {
+    kiln::serve::run_grammar_trial();
+    return 0;
   }
   return kiln::cli::run_program(static_cast<int>(words.size()), words.data(), declare_commands);
 }

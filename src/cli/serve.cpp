@@ -3,7 +3,9 @@
 #include <csignal>
 
 #include "cli/generation_flags.h"
+#include "cli/serve_adapters.h"
 #include "cli/stop_signals.h"
+#include "serve/grammar_trial.h"
 #include "serve/server.h"
 #include "system/environment.h"
 #include "system/log.h"
@@ -12,6 +14,7 @@ namespace kiln::cli {
 namespace {
 
 struct ServeFlags : ModelFlags {
+  std::vector<std::string> adapters;
   serve::ServerSettings server;
   serve::AccessSettings access;
   BatchLimits limits;
@@ -30,31 +33,56 @@ serve::AccessPolicy access_policy(const ServeFlags& flags, bool has_key_flag) {
   return {flags.server.host, access};
 }
 
-int run_serve(const ServeFlags& flags, bool has_key_flag) {
-  const serve::AccessPolicy access = access_policy(flags, has_key_flag);
-  ModelSource model(flags.model, flags.base);
+/// An adapter may bring its own template, stop tokens and sampling values.
+serve::ServedModel served_model(const ServeFlags& flags, const std::string& name,
+                                ModelSource& model) {
   const Tokenizer tokenizer = flags.text.tokenizer_for(model, TokenizerUse::kEncoding);
   serve::ServedModel served{
-      .name = flags.model,
+      .name = name,
       .tokenizer = tokenizer,
       .sampling = checked_sampling_defaults(tokenizer, serve::kOpenAiTemperature,
                                             flags.ignore_generation_config),
       .special_tokens = !flags.no_special_tokens,
       .chat_template_kwargs = flags.chat_template_kwargs};
-  if (!flags.chat_template.empty() || !flags.chat_template_kwargs.empty() ||
-      !tokenizer.chat_templates().empty()) {
-    served.chat = flags.open_chat_template(tokenizer);
-    served.call_format = serve::CallFormat::of(*served.chat, tokenizer);
+  served.grammars.try_emplace(serve::Route::kCompletions, tokenizer, tokenizer.stop_tokens(),
+                              serve::try_grammar_in_process);
+  if (flags.chat_template.empty() && flags.chat_template_kwargs.empty() &&
+      tokenizer.chat_templates().empty())
+    return served;
+  const ChatTemplate& chat = served.chat.emplace(flags.open_chat_template(tokenizer));
+  served.grammars.try_emplace(serve::Route::kChat, tokenizer, chat.stop_tokens(),
+                              serve::try_grammar_in_process);
+  served.call_format = serve::CallFormat::of(chat, tokenizer);
+  if (served.call_format != nullptr)
+    served.call_syntax = served.call_format->syntax_in(chat, tokenizer);
+  return served;
+}
+
+int run_serve(const ServeFlags& flags, bool has_key_flag) {
+  const serve::AccessPolicy access = access_policy(flags, has_key_flag);
+  ModelSource model = flags.open();
+  serve::ServedModels models{served_model(flags, flags.model, model)};
+  const int64_t vocab = models.front().tokenizer.vocab();
+  if (!flags.adapters.empty()) model.fetch();
+  NamedAdapters adapters = open_adapters(flags.adapters, flags, model);
+  for (int32_t i = 0; i < std::ssize(adapters.names); ++i) {
+    models.push_back(served_model(flags, adapters.names[i], adapters.sources[i]));
+    models.back().adapter = i + 1;
+    if (models.back().tokenizer.vocab() != vocab)
+      reject(
+          "--adapter {}: its tokenizer has {} tokens and the base's {}, so it must be served alone",
+          adapters.names[i], models.back().tokenizer.vocab(), vocab);
   }
 
   BatchLimits limits = flags.limits;
   limits.prefix_cache = !flags.no_prefix_cache;
-  BatchGenerator generator(flags.compute.open_for_generation(), model, tokenizer.vocab(), limits);
-  served.context = generator.context();
+  BatchGenerator generator(flags.compute.open_for_generation(), model, vocab, limits,
+                           adapters.sources);
+  for (serve::ServedModel& served : models) served.context = generator.context();
   serve::Scheduler scheduler(generator, flags.limits.sequences + flags.queue);
   const StopSignals signals;
   std::signal(SIGPIPE, SIG_IGN);  // Here it only means that a client has left.
-  const serve::ServedModels models{served};
+
   const serve::Server server(flags.server, access, models, scheduler);
   print_now(fmt::format("Listening on {}\n", server.url()));
   scheduler.run([] { return StopSignals::received() != 0; });
@@ -77,6 +105,9 @@ void add_serve(Command& program) {
        "--model HuggingFaceTB/SmolLM2-135M-Instruct --port 8000"},
       [flags, command, key] { return run_serve(*flags, !command->given(key).empty()); });
   flags->declare(*command);
+  command->settings_here({Setting::repeated("--adapter", flags->adapters)
+                              .says("NAME=PATH: an adapter on the model, for requests that name "
+                                    "it; it may be given again")});
   flags->declare_special_tokens(*command);
   command->section("The server");
   command->text("--host", flags->server.host, "The address to listen on; 0.0.0.0 for all");

@@ -2,6 +2,7 @@
 #include "core/host_tensor.h"
 #include "cpu/blas.h"
 #include "cpu/dot_matmul.h"
+#include "cpu/quantized_matmul.h"
 #include "cpu/simd.h"
 
 namespace kiln::cpu {
@@ -60,6 +61,26 @@ bool by_dots(Call& call, const ExpertMatmul& op) {
   return true;
 }
 
+bool quantized_experts_by_dots(Call& call, const QuantizedExpertMatmul& op) {
+  const ExpertMatmul& plain = op.plain;
+  const Tensor scratch = call.scratch(plain.x.shape());
+  if (call.dry()) return true;
+  const int64_t size = op.weights.size() / plain.groups.count();
+  for_each_group(plain.groups, [&](int64_t expert, Span rows) {
+    if (rows.count == 0) return;
+    const Tensor y = rows_of(plain.y, rows);
+    dot_matmul({{rows_of(plain.x, rows), {}, {}, y}, op.weights.slice(expert * size, size)},
+               scratch.as<float>());
+    if (plain.term)
+      dot_matmul({rows_of(plain.term.left, rows),
+                  matrix_of(plain.term.right, plain.groups, expert),
+                  {},
+                  y,
+                  true});
+  });
+  return true;
+}
+
 /// FP8 by conversion, as in fp8.cpp.
 bool in_fp8(Call& call, const Fp8ExpertMatmul& op) {
   if (call.dry()) return true;
@@ -105,6 +126,8 @@ const Registration<Variant> kVariants([] {
   return in_tier(Tier::kCpu,
                  {variant("cpu", by_blas, {"granule", "left", "right", "factor", "is_gradient"}),
                   variant("dot", by_dots, {"granule", "left", "right", "factor"}),
+                  variant("dot", quantized_experts_by_dots,
+                          {"no weight", "format", "granule", "left", "right"}, Use::kOnRequest),
                   variant("cpu", in_fp8, {"granule", "left", "right", "is_gradient"}),
                   variant("cpu", weight_grad, {"granule", "accumulate"}),
                   variant("cpu", bias_grad, {"granule", "accumulate"})});

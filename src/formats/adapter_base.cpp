@@ -5,6 +5,7 @@
 #include "formats/checksums.h"
 #include "formats/hf_names.h"
 #include "formats/peft_config.h"
+#include "formats/run_files.h"
 #include "system/json.h"
 
 namespace kiln {
@@ -65,6 +66,8 @@ AdapterBase AdapterBase::read(const Path& folder, std::string name) {
     }
     base.shape = json.at("shape");
     base.seed = whole_number(json.at("seed"), 0, INT64_MAX, file.name(), "seed");
+    base.is_nf4 = json.contains("nf4") ? json.at("nf4").get<bool>()
+                                       : flag_of_run(folder, "--quantize") == "nf4";
     for (const auto& [tensor, sum] : json.at("checksums").items())
       (*base.checksums)[tensor] = whole_number(sum, 0, UINT32_MAX, file.name(), tensor);
   });
@@ -76,6 +79,7 @@ void AdapterBase::write(const Path& folder) const {
                                                   {"version", kVersion},
                                                   {"shape", shape},
                                                   {"seed", seed},
+                                                  {"nf4", is_nf4},
                                                   {"checksums", *checksums}}));
 }
 

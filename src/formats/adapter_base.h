@@ -26,6 +26,7 @@ struct AdapterBase {
       name{};  ///< A hub id with its commit, an absolute path, or the shape of a fresh model.
   std::string shape{};  ///< Empty if nothing is known but the name.
   uint64_t seed = 0;    ///< Of a fresh model.
+  bool is_nf4 = false;  ///< The adapter was trained on the base as `--quantize nf4` rounds it.
   /// By `Parameter::name`. Copies share it, so that it holds all that any of them has seen.
   std::shared_ptr<std::map<std::string, uint32_t>> checksums =
       std::make_shared<std::map<std::string, uint32_t>>();

@@ -172,6 +172,14 @@ void ModelSource::attach_adapter(const Path& folder) {
   adapter_text_files_ = TextFiles(folder);
 }
 
+ModelSource ModelSource::with_adapter(const std::string& spec) const {
+  const std::optional<FoundAdapter> found = ModelSource().open(spec);
+  if (!found) reject("{} is a whole model, and not an adapter", spec);
+  ModelSource adapted = *this;
+  adapted.attach_adapter(found->folder);
+  return adapted;
+}
+
 void ModelSource::train_adapter(const LoraConfig& lora) {
   config_.lora = lora;
   if (!adapter_) return;
@@ -190,6 +198,7 @@ AdapterBase ModelSource::adapter_base(uint64_t seed) const {
   AdapterBase base = base_;
   base.shape = to_string(base_weights(seed).config);
   if (!adapter_) base.seed = seed;
+  base.is_nf4 = config_.lora.quantization == Quantization::kNf4;
   base.name = path_.empty() ? base.shape : fs::weakly_canonical(fs::absolute(path_)).string();
   if (hub_) base.name = hub_->pinned_name();
   if (copy_name_.empty()) return base;
@@ -255,10 +264,8 @@ WeightSource ModelSource::unmerged_weights(uint64_t seed) const {
   const WeightSource stored =
       with_mask_of_run(base_weights(seed), adapter_ ? adapter_->folder() : path_);
   if (!adapter_ && !config_.lora) return with_vocab(stored, config_.vocab);
-  AdapterBase watcher = base_;
-  watcher.name = spec_;
   const int64_t vocab = adapter_ ? adapter_->config().vocab : config_.vocab;
-  const WeightSource base = with_vocab(watcher.watching(stored), vocab);
+  const WeightSource base = with_vocab(checked_as_base(stored), vocab);
   WeightSource adapted = base;
   adapted.config = config_;
   adapted.config.vocab = vocab;
@@ -275,6 +282,16 @@ WeightSource ModelSource::unmerged_weights(uint64_t seed) const {
   if (adapter_) adapted = with_vocab(checked_finite(adapted, adapter_->folder()), config_.vocab);
   // Training may take more token rows than the adapter has, and the tables hold all of them.
   return config_.lora ? with_token_rows_from_tables(adapted) : adapted;
+}
+
+Quantization ModelSource::quantization() const {
+  return quantization_.value_or(base_.is_nf4 ? Quantization::kNf4 : Quantization::kNone);
+}
+
+WeightSource ModelSource::checked_as_base(WeightSource weights) const {
+  AdapterBase watcher = base_;
+  watcher.name = spec_;
+  return watcher.watching(std::move(weights));
 }
 
 WeightSource ModelSource::weights(uint64_t seed) const {

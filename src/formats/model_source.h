@@ -34,9 +34,23 @@ class ModelSource {
 
   /// Puts the adapter in a PEFT folder on this model, in the place of any that it has.
   void attach_adapter(const Path& folder);
+  /// This model with the adapter that a --model SPEC names, whichever base that adapter names.
+  [[nodiscard]] ModelSource with_adapter(const std::string& spec) const;
   /// From now on `config` and `weights` have these adapters apart from the base. They start fresh
   /// unless one is attached, which must be of the same form.
   void train_adapter(const LoraConfig& lora);
+
+  /// Sets how generation and evaluation keep the blocks' matrices.
+  void set_quantization(Quantization format) { quantization_ = format; }
+  /// Unless it has been set, it is that of the base that an attached adapter was trained on.
+  [[nodiscard]] Quantization quantization() const;
+
+  /// Whether an attached adapter is only matrices A and B in the blocks, and token rows.
+  [[nodiscard]] bool adapter_leaves_base() const {
+    return adapter_ && adapter_->leaves_base() && config_ == base_config_;
+  }
+  /// The same weights, but one is rejected if the attached adapter was trained on other values.
+  [[nodiscard]] WeightSource checked_as_base(WeightSource weights) const;
 
   /// The settings of the attached adapter, if there is one.
   [[nodiscard]] LoraConfig attached_lora() const {
@@ -91,6 +105,7 @@ class ModelSource {
   std::shared_ptr<const StoredAdapter> adapter_;
   Config base_config_;  ///< Under an attached adapter.
   AdapterBase base_;
+  std::optional<Quantization> quantization_;
   TextFiles text_files_, adapter_text_files_;
   std::string copy_name_;  ///< Set if the folder belongs to a run. See `AdapterBase`.
 };

@@ -24,6 +24,10 @@ class StoredAdapter {
   }
   /// Whether every block has the adapters that any has, and no other matrix has one.
   [[nodiscard]] bool covers_all_blocks() const { return covers_all_blocks_; }
+  /// Whether the base needs no change but for `token_rows`.
+  [[nodiscard]] bool leaves_base() const {
+    return !config_.lora.trains_embeddings && layer_projection_.a.empty();
+  }
   [[nodiscard]] Tensor read(const Parameter& parameter) const;
   /// The base's tensor for a parameter that the adapter does not have. The embedding and the head
   /// get its changes to them.

@@ -106,6 +106,15 @@ void check_run_version(const Path& run) {
   if (json.contains("version")) check_version(json, file);
 }
 
+std::string flag_of_run(const Path& folder, const std::string& flag) {
+  const bool is_best = status_of(folder / "best.json").has_value();
+  const Path file = is_best ? folder / ".." / kRunName : folder / "training_state.json";
+  if (!status_of(file)) return "";
+  const ParsedJson json = ParsedJson::parse(MappedFile(file).text(), nullptr, false);
+  const ParsedJson::json_pointer place((is_best ? "/flags/" : "/notes/flags/") + flag + "/0");
+  return json.contains(place) && json[place].is_string() ? json[place].get<std::string>() : "";
+}
+
 void for_each_logged_step(const Path& log,
                           const std::function<void(const ParsedJson&, std::string_view)>& body) {
   if (!std::filesystem::exists(log)) return;

@@ -54,6 +54,10 @@ void write_run_settings(const RunSettings& settings, const Path& run);
 /// passes, since each checkpoint has the settings too.
 void check_run_version(const Path& run);
 
+/// The value of a flag in the run that wrote `folder`, if that is a checkpoint or a run's best
+/// model, and otherwise "". So it is for a damaged file, since the model opens all the same.
+[[nodiscard]] std::string flag_of_run(const Path& folder, const std::string& flag);
+
 /// Calls `body` with each line of a log, if there is one, parsed and as text. Each has a higher
 /// `step` than the one before. Lines that are cut short or damaged are passed over.
 void for_each_logged_step(const Path& log,

@@ -8,14 +8,6 @@ namespace {
 
 constexpr const char* kMaskField = "kiln_document_mask";
 
-/// Null if the file or the value is missing. A model opens even if its training state is damaged.
-ParsedJson value_in_file(const Path& file, const std::string& pointer) {
-  if (!status_of(file)) return {};
-  const ParsedJson json = ParsedJson::parse(MappedFile(file).text(), nullptr, false);
-  const ParsedJson::json_pointer place(pointer);
-  return json.contains(place) ? json[place] : ParsedJson();
-}
-
 }  // namespace
 
 bool has_document_mask(const WeightSource& weights) {
@@ -34,10 +26,7 @@ WeightSource with_document_mask(WeightSource weights, bool is_on) {
 
 WeightSource with_mask_of_run(WeightSource weights, const Path& folder) {
   if (folder.empty()) return weights;
-  const ParsedJson flag =
-      status_of(folder / "best.json")
-          ? value_in_file(folder / ".." / kRunName, "/flags/--document-mask/0")
-          : value_in_file(folder / "training_state.json", "/notes/flags/--document-mask/0");
+  const std::string flag = flag_of_run(folder, "--document-mask");
   if (flag != "on" && flag != "off") return weights;
   return with_document_mask(std::move(weights), flag == "on");
 }

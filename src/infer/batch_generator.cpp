@@ -24,9 +24,10 @@ struct BatchGenerator::Loaded {
 };
 
 BatchGenerator::BatchGenerator(const Compute& compute, const ModelSource& model, int64_t vocab,
-                               const BatchLimits& limits)
-    : BatchGenerator(std::make_shared<Loaded>(compute, InferenceWeights(compute, model), limits),
-                     vocab, limits) {}
+                               const BatchLimits& limits, const std::vector<ModelSource>& adapters)
+    : BatchGenerator(
+          std::make_shared<Loaded>(compute, InferenceWeights(compute, model, adapters), limits),
+          vocab, limits) {}
 
 BatchGenerator::BatchGenerator(std::shared_ptr<Loaded> loaded, int64_t vocab,
                                const BatchLimits& limits)
@@ -35,10 +36,12 @@ BatchGenerator::BatchGenerator(std::shared_ptr<Loaded> loaded, int64_t vocab,
       vocab_(std::min(vocab, model_vocab_)),
       is_recurrent_(loaded_->weights.config().is_recurrent()),
       shares_prefixes_(limits.shares_prefixes && !is_recurrent_),
-      has_prefix_cache_(limits.prefix_cache && !is_recurrent_),
+
       sizes_(loaded_->sizes),
       runner_(loaded_->workspace.executor(), loaded_->weights, sizes_, vocab_),
-      pool_(sizes_.pages, sizes_.sequences == 1) {}
+      pool_(sizes_.pages, sizes_.sequences == 1) {
+  if (limits.prefix_cache) prefix_cache_.emplace(pool_, runner_, sizes_);
+}
 
 BatchGenerator::BatchGenerator(Executor& executor, const Weights& weights, int64_t vocab,
                                const BatchLimits& limits)
@@ -76,45 +79,24 @@ void BatchGenerator::add(std::shared_ptr<Completion> completion) {
       {std::move(completion), std::move(prompt), start, arrivals_++, std::move(owner)});
 }
 
-bool BatchGenerator::Sequence::needs_host() const {
-  return request().logprobs || request().scores_prompt || request().sampler.changes_logits();
-}
-
-bool BatchGenerator::Sequence::wants_logits(int64_t position) const {
-  return position + 1 == length() || (request().scores_prompt && position + 1 >= scored &&
-                                      position + 1 < std::ssize(request().prompt));
-}
-
 bool BatchGenerator::take_pages(Sequence& sequence, int64_t ahead) {
   const bool had_none = sequence.pages.empty();
-  if (had_none) recall_pages(sequence);
+  if (had_none && prefix_cache_) prefix_cache_->recall(sequence);
   if (pool_.grow(sequence.pages, ceil_div(sequence.length() + ahead, kPageTokens))) return true;
   if (had_none) release_pages(sequence);
   return false;
 }
 
-void BatchGenerator::recall_pages(Sequence& sequence) {
-  if (!has_prefix_cache_ || sequence.request().scores_prompt) return;
-  // The last token is always read, for its logits.
-  sequence.remembered =
-      pool_.recall(sequence.first_tokens(sequence.length() - 1), sequence.pages, sequence.owner);
-  sequence.cached = sequence.remembered.pages * kPageTokens;
-  // `prefill` is the faster way to read a prompt, but cannot go on from a cached part.
-  if (2 * sequence.cached < std::min(sequence.length(), runner_.prefill_limit()))
-    release_pages(sequence);
-}
-
 void BatchGenerator::release_pages(Sequence& sequence) {
   pool_.release(sequence.pages);
   sequence.remembered = {};
+  sequence.snapshot.reset();
   sequence.cached = 0;
 }
 
 void BatchGenerator::update_batch() {
-  if (has_prefix_cache_) {
-    for (Sequence& sequence : running_)
-      pool_.remember(sequence.first_tokens(sequence.cached), sequence.pages, sequence.remembered,
-                     sequence.owner);
+  if (prefix_cache_) {
+    for (Sequence& sequence : running_) prefix_cache_->remember(sequence);
   }
   for (std::deque<Sequence>* list : {&running_, &waiting_}) {
     for (auto sequence = list->begin(); sequence != list->end();) {
@@ -134,6 +116,9 @@ void BatchGenerator::update_batch() {
     running_.pop_back();
   }
   start_waiting_sequences();
+  if (prefix_cache_) {
+    for (Sequence& sequence : running_) prefix_cache_->restore_states(sequence);
+  }
   if (shares_prefixes_) share_prefixes();
 }
 
@@ -143,7 +128,10 @@ void BatchGenerator::start(Sequence sequence) {
   for (const Sequence& other : running_) is_taken[other.slot] = true;
   sequence.slot =
       static_cast<int32_t>(std::find(is_taken.begin(), is_taken.end(), false) - is_taken.begin());
+  sequence.has_sent_rules = false;
   if (sequence.generated() == 0) sequence.completion->set_cached_tokens(sequence.cached);
+  if (sequence.request().constraint && !sequence.constraint)
+    sequence.constraint = sequence.request().constraint();
   running_.push_back(std::move(sequence));
 }
 
@@ -194,7 +182,7 @@ void BatchGenerator::share_prefixes() {
   }
 }
 
-std::vector<std::pair<BatchGenerator::Sequence*, int64_t>> BatchGenerator::reading_order() {
+std::vector<std::pair<Sequence*, int64_t>> BatchGenerator::reading_order() {
   std::vector<std::pair<Sequence*, int64_t>> order;
   std::vector<Sequence*> readers;
   // Sequences that are generating come first, so that no prompt holds them up.
@@ -223,12 +211,12 @@ std::vector<std::pair<BatchGenerator::Sequence*, int64_t>> BatchGenerator::readi
   return order;
 }
 
-std::vector<BatchGenerator::Row> BatchGenerator::next_rows(bool with_logits) {
+std::vector<BatchGenerator::Row> BatchGenerator::next_rows() {
   std::vector<Row> rows;
   int64_t logits = 0;
   for (const auto& [sequence, most] : reading_order()) {
-    const int64_t end =
-        std::min(sequence->cached + most, sequence->length() - (with_logits ? 0 : 1));
+    const int64_t end = std::min({sequence->cached + most, sequence->length() - 1,
+                                  prefix_cache_ ? prefix_cache_->next_stop(*sequence) : INT32_MAX});
     for (int64_t position = sequence->cached; position < end; ++position) {
       logits += sequence->wants_logits(position) ? 1 : 0;
       if (std::ssize(rows) == sizes_.step_tokens || logits > sizes_.step_logits) return rows;
@@ -238,7 +226,7 @@ std::vector<BatchGenerator::Row> BatchGenerator::next_rows(bool with_logits) {
   return rows;
 }
 
-bool BatchGenerator::read(bool with_logits) {
+bool BatchGenerator::read() {
   if (running_.empty()) return false;
   Sequence& first = running_.front();
   const int64_t whole = std::min(first.length() - 1, runner_.prefill_limit());
@@ -250,7 +238,7 @@ bool BatchGenerator::read(bool with_logits) {
   std::vector<StepRunner::Row> inputs;
   std::vector<int32_t> wanted;
   std::vector<Row> with_results;
-  for (const Row& row : next_rows(with_logits)) {
+  for (const Row& row : next_rows()) {
     if (row.sequence->wants_logits(row.position)) {
       wanted.push_back(static_cast<int32_t>(inputs.size()));
       with_results.push_back(row);
@@ -259,48 +247,38 @@ bool BatchGenerator::read(bool with_logits) {
     ++row.sequence->cached;
   }
   if (inputs.empty()) return false;
-  use_logits(with_results, runner_.read(inputs, wanted));
+  score_prompts(with_results, runner_.read(inputs, wanted));
   return true;
 }
 
-void BatchGenerator::use_logits(const std::vector<Row>& rows, const Tensor& logits) {
-  std::vector<std::optional<ScoredToken>> results(rows.size());
+void BatchGenerator::score_prompts(const std::vector<Row>& rows, const Tensor& logits) {
+  std::vector<ScoredToken> results(rows.size(), {kNotFiniteToken});
 #pragma omp parallel for schedule(dynamic) if (rows.size() > 1)
   for (int64_t i = 0; i < std::ssize(rows); ++i) {
     const Sequence& sequence = *rows[i].sequence;
-    const CompletionRequest& request = sequence.request();
     const Tensor own = logits.slice(i, 1).flat().slice(0, model_vocab_);
-    if (!is_all_finite(own)) continue;
-    const int64_t next = rows[i].position + 1;
-    std::vector<float> allowed(own.as<float>(), own.as<float>() + vocab_);
-    const int32_t id =
-        next < sequence.length()
-            ? sequence.row(next).token
-            : pick_token(allowed, sequence.tokens, request.prompt.size(), request.sampler);
-    results[i] = request.logprobs ? score_token(elements<float>(own), id, *request.logprobs)
-                                  : ScoredToken{id};
+    if (is_all_finite(own))
+      results[i] = score_token(elements<float>(own), sequence.row(rows[i].position + 1).token,
+                               sequence.request().logprobs.value_or(0));
   }
   for (std::size_t i = 0; i < rows.size(); ++i) {
-    Sequence& sequence = *rows[i].sequence;
-    const std::optional<ScoredToken>& token = results[i];
-    if (token && rows[i].position + 1 < sequence.length()) {
-      sequence.completion->add_prompt_score(*token);
-      ++sequence.scored;
-    } else {
-      append(sequence, token);
-    }
+    Completion& completion = *rows[i].sequence->completion;
+    results[i].id == kNotFiniteToken ? completion.end(Finish::kNotFinite)
+                                     : completion.add_prompt_score(results[i]);
+    ++rows[i].sequence->scored;
   }
 }
 
-void BatchGenerator::append(Sequence& sequence, const std::optional<ScoredToken>& token) {
+void BatchGenerator::append(Sequence& sequence, const ScoredToken& token) {
   Completion& completion = *sequence.completion;
-  if (!token) {
+  if (token.id == kNotFiniteToken) {
     completion.end(Finish::kNotFinite);
     return;
   }
-  sequence.tokens.push_back(token->id);
+  sequence.tokens.push_back(token.id);
   if (sequence.request().max_tokens == 0) completion.end(Finish::kLength);
-  completion.add(*token);
+  completion.add(token);
+  if (sequence.constraint && !completion.has_ended()) sequence.constraint->accept(token.id);
   if (sequence.length() <= context()) return;
   if (!sequence.request().slides) completion.end(Finish::kLength);
   sequence.start = std::ssize(sequence.tokens) - ceil_div(context(), 2);
@@ -309,62 +287,96 @@ void BatchGenerator::append(Sequence& sequence, const std::optional<ScoredToken>
 
 std::vector<BatchGenerator::Row> BatchGenerator::joining_rows() {
   if (std::ranges::none_of(running_, &Sequence::is_generating)) return {};
-  std::vector<Row> rows = next_rows(false);
-  if (std::ssize(rows) > StepRunner::kMostPromptRows) rows.clear();
+  std::vector<Row> rows = next_rows();
+  const auto is_scored = [](const Row& row) { return row.sequence->wants_logits(row.position); };
+  if (std::ssize(rows) > StepRunner::kMostPromptRows || std::ranges::any_of(rows, is_scored))
+    rows.clear();
   return rows;
 }
 
-void BatchGenerator::decode_on_device(const std::vector<Row>& joining) {
-  for (const Row& row : joining) ++row.sequence->cached;
+void BatchGenerator::await_masks(std::vector<Sequence*>& sequences) {
+  // A mask usually takes far less than this. One that has been late once is not waited for again,
+  // unless there is nothing else to do.
+  const auto now = std::chrono::steady_clock::now();
+  const auto deadline = now + std::chrono::milliseconds(1);
+  const bool is_idle = std::ranges::all_of(running_, &Sequence::mask_is_late);
+  std::erase_if(sequences, [&](Sequence* sequence) {
+    using enum TokenConstraint::State;
+    if (!sequence->constraint) return false;
+    const auto state =
+        sequence->constraint->await_mask(sequence->mask_is_late && !is_idle ? now : deadline);
+    sequence->mask_is_late = state == kPending;
+    if (state == kStuck) sequence->completion->end(Finish::kConstraintFailed);
+    return state != kReady;
+  });
+}
+
+StepRunner::Decoded BatchGenerator::decoded_row(Sequence& sequence, int64_t steps) {
+  const CompletionRequest& request = sequence.request();
+  const SamplerSettings& sampler = request.sampler;
+  StepRunner::Decoded row{.row = sequence.row(sequence.cached),
+                          .sampling = RowSampling::of(sampler.sampling, sampler.min_p),
+                          .draws = {},
+                          .penalties = sampler.penalties(),
+                          .logprobs = request.logprobs};
+  for (int64_t step = 0; step < steps; ++step)
+    row.draws.push_back(sampler.draw(sequence.generated() + step));
+  if (!sampler.changes_logits() && !sequence.constraint) return row;
+  row.rules_slot = sequence.slot - 1;
+  if (!std::exchange(sequence.has_sent_rules, true))
+    runner_.rules().start(row.rules_slot, sequence.tokens, request.prompt.size(), sampler);
+  if (sequence.constraint) runner_.rules().set_mask(row.rules_slot, sequence.constraint->mask());
+  return row;
+}
+
+void BatchGenerator::decode(const std::vector<Row>& joining) {
   std::vector<Sequence*> sequences;
   int64_t steps = sizes_.burst;
   for (Sequence& sequence : running_) {
+    const int64_t joined = std::ranges::count(joining, &sequence, &Row::sequence);
     // A state takes its tokens in order, and a step has the rows of prompts last.
-    const bool waits = is_recurrent_ && std::ranges::count(joining, &sequence, &Row::sequence) > 0;
-    const bool decodes = sequence.is_generating() && !waits;
+    const bool decodes =
+        sequence.cached + joined + 1 == sequence.length() && !(is_recurrent_ && joined > 0);
     if (decodes) sequences.push_back(&sequence);
     const int64_t left = sequence.request().max_tokens - sequence.generated();
-    // A prompt that is still being read gets its turn after each step.
-    steps = std::min(
-        {steps, decodes ? std::max<int64_t>(left, 1) : 1, context() + 1 - sequence.length()});
+    // A prompt that is still being read gets its turn after each step, and a constraint its token.
+    steps = std::min({steps, decodes && !sequence.constraint ? std::max<int64_t>(left, 1) : 1,
+                      context() + 1 - sequence.length()});
   }
-  if (sequences.empty()) return;
+  await_masks(sequences);
+  if (sequences.empty()) {
+    if (!joining.empty()) read();
+    return;
+  }
   if (!std::ranges::all_of(sequences, [&](Sequence* each) { return take_pages(*each, steps - 1); }))
     steps = 1;
-  std::vector<StepRunner::Decoded> rows;
-  for (const Sequence* sequence : sequences) {
-    const SamplerSettings& sampler = sequence->request().sampler;
-    rows.push_back(
-        {sequence->row(sequence->cached), RowSampling::of(sampler.sampling, sampler.min_p), {}});
-    for (int64_t step = 0; step < steps; ++step)
-      rows.back().draws.push_back(sampler.draw(sequence->generated() + step));
-  }
   std::vector<StepRunner::Row> prompt_rows;
-  prompt_rows.reserve(joining.size());
-  for (const Row& row : joining) prompt_rows.push_back(row.sequence->row(row.position));
-  const std::vector<std::vector<int32_t>> picked = runner_.decode(rows, prompt_rows, steps);
+  for (const Row& row : joining) {
+    prompt_rows.push_back(row.sequence->row(row.position));
+    ++row.sequence->cached;
+  }
+  std::vector<StepRunner::Decoded> rows;
+  rows.reserve(sequences.size());
+  for (Sequence* sequence : sequences) rows.push_back(decoded_row(*sequence, steps));
+  const std::vector<std::vector<ScoredToken>> picked = runner_.decode(rows, prompt_rows, steps);
   for (std::size_t i = 0; i < sequences.size(); ++i) {
-    for (const int32_t id : picked[i]) {
+    for (const ScoredToken& token : picked[i]) {
       ++sequences[i]->cached;
-      append(*sequences[i], id == kNotFiniteToken ? std::nullopt : std::optional(ScoredToken{id}));
-      if (id == kNotFiniteToken) break;
+      append(*sequences[i], token);
+      if (token.id == kNotFiniteToken) break;
     }
   }
 }
 
 void BatchGenerator::step() {
   update_batch();
-  if (std::ranges::any_of(running_, &Sequence::needs_host)) {
-    read(true);
-    return;
-  }
   const std::vector<Row> joining = joining_rows();
-  if (joining.empty()) read(false);
-  decode_on_device(joining);
+  if (joining.empty()) read();
+  decode(joining);
 }
 
 void BatchGenerator::read_prompts() {
-  for (update_batch(); read(false);) update_batch();
+  for (update_batch(); read();) update_batch();
 }
 
 void BatchGenerator::clear() {

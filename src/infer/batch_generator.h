@@ -3,7 +3,7 @@
 #include <deque>
 
 #include "infer/batch_limits.h"
-#include "infer/page_pool.h"
+#include "infer/prefix_cache.h"
 #include "kiln/error.h"
 
 namespace kiln {
@@ -17,14 +17,12 @@ struct PromptTooLong : InputError {
 /// is read again once there is room. A short prompt is read within a step of the others, and a long
 /// one a part at a time between their steps. Shorter prompts overtake a long one.
 ///
-/// Tokens are picked on the device, several steps in a row. Only while some sequence needs its
-/// logits on the host, for a penalty or for log-probabilities, all are picked there, a step at a
-/// time.
+/// Tokens are picked on the device, several steps in a row, unless some sequence has a constraint.
 class BatchGenerator {
  public:
-  /// Ids from `vocab` on are never drawn.
+  /// Ids from `vocab` on are never drawn. A request may choose one of the `adapters`.
   BatchGenerator(const Compute& compute, const ModelSource& model, int64_t vocab,
-                 const BatchLimits& limits);
+                 const BatchLimits& limits, const std::vector<ModelSource>& adapters = {});
   /// For weights that are on the device already, and outlive it. Its cache holds all sequences at
   /// their longest. A dry run only takes the memory.
   BatchGenerator(Executor& executor, const Weights& weights, int64_t vocab,
@@ -53,37 +51,6 @@ class BatchGenerator {
 
  private:
   struct Loaded;
-  struct Sequence {
-    std::shared_ptr<Completion> completion;
-    std::vector<int32_t> tokens;  ///< The prompt and all that followed.
-    int64_t start = 0;            ///< So many of them have slid out of the context.
-    int64_t arrival = 0;          ///< How many sequences were added before it.
-    std::string owner{};          ///< Sequences share pages only if this is the same.
-    PagePool::Pages pages{};
-    PagePool::Prefix remembered{};
-    int32_t slot = 0;    ///< Of its recurrent states, while it runs.
-    int64_t cached = 0;  ///< So many of the rest are in the cache.
-    int64_t scored = 1;  ///< The first token of the prompt that has yet to get its log-probability.
-    /// The pages that it will share with the sequence before it, while those are still unread.
-    int64_t awaited_pages = 0;
-
-    [[nodiscard]] const CompletionRequest& request() const { return completion->request(); }
-    [[nodiscard]] int64_t length() const { return std::ssize(tokens) - start; }
-    [[nodiscard]] int64_t generated() const {
-      return std::ssize(tokens) - std::ssize(request().prompt);
-    }
-    [[nodiscard]] std::span<const int32_t> first_tokens(int64_t count) const {
-      return std::span(tokens).subspan(start, count);
-    }
-    /// Whether all but its last token are in the cache.
-    [[nodiscard]] bool is_generating() const { return cached + 1 == length(); }
-    [[nodiscard]] bool needs_host() const;
-    /// Whether the logits after the token at this position have a use.
-    [[nodiscard]] bool wants_logits(int64_t position) const;
-    [[nodiscard]] StepRunner::Row row(int64_t position) const {
-      return {tokens[start + position], position, pages, slot};
-    }
-  };
   struct Row {
     Sequence* sequence;
     int64_t position;
@@ -92,7 +59,7 @@ class BatchGenerator {
   BatchGenerator(std::shared_ptr<Loaded> loaded, int64_t vocab, const BatchLimits& limits);
 
   bool take_pages(Sequence& sequence, int64_t ahead = 0);
-  void recall_pages(Sequence& sequence);
+
   void release_pages(Sequence& sequence);
   void update_batch();
   void start(Sequence sequence);
@@ -100,25 +67,29 @@ class BatchGenerator {
   void share_prefixes();
   /// The running sequences in the order that a step serves them, each with the most rows it gets.
   [[nodiscard]] std::vector<std::pair<Sequence*, int64_t>> reading_order();
-  /// Without `with_logits`, each sequence's last token is left out.
-  [[nodiscard]] std::vector<Row> next_rows(bool with_logits);
+  /// The rows of prompts that the next pass reads. Each sequence's last token is left to decoding.
+  [[nodiscard]] std::vector<Row> next_rows();
   /// Returns false if there was nothing to read.
-  bool read(bool with_logits);
-  void use_logits(const std::vector<Row>& rows, const Tensor& logits);
+  bool read();
+  void score_prompts(const std::vector<Row>& rows, const Tensor& logits);
   /// The prompts' rows that the next decoding step can read, or none if they need a pass of their
   /// own.
   [[nodiscard]] std::vector<Row> joining_rows();
-  void decode_on_device(const std::vector<Row>& joining);
-  void append(Sequence& sequence, const std::optional<ScoredToken>& token);
+  /// Leaves out the sequences whose masks are not ready.
+  void await_masks(std::vector<Sequence*>& sequences);
+  [[nodiscard]] StepRunner::Decoded decoded_row(Sequence& sequence, int64_t steps);
+  void decode(const std::vector<Row>& joining);
+  void append(Sequence& sequence, const ScoredToken& token);
 
   std::shared_ptr<Loaded> loaded_;  ///< Null if the weights are another's.
   int64_t model_vocab_, vocab_;
   bool is_recurrent_, shares_prefixes_;
-  /// There is none for weights that are another's, since those may change.
-  bool has_prefix_cache_ = false;
+
   StepSizes sizes_;
   StepRunner runner_;
   PagePool pool_;
+  /// There is none for weights that are another's, since those may change.
+  std::optional<PrefixCache> prefix_cache_;
   std::deque<Sequence> running_, waiting_;  ///< The oldest come first.
   int64_t arrivals_ = 0;
 };

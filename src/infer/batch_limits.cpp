@@ -30,7 +30,10 @@ StepSizes step_sizes(const Backend& backend, const Config& config, const BatchLi
           .longest = longest,
           .pages = limits.sequences * ceil_div(longest, kPageTokens),
           .burst = limits.burst.value_or(gpu ? 8 : 1),
-          .graph = limits.graph};
+          .graph = limits.graph,
+          .snapshots = limits.prefix_cache && config.is_recurrent()
+                           ? std::max<int64_t>(limits.sequences / 2, 4)
+                           : 0};
 }
 
 StepSizes step_sizes_that_fit(const Compute& compute, const InferenceWeights& source,

@@ -18,9 +18,9 @@ constexpr std::string_view kSampleText =
     "shrinks "
     "before the other.";
 
-/// In fp32 only RoPE's constants are rounded. In a narrower type, a tenth of a nat is about what
+/// An exact file rounds only RoPE's constants. For any other, a tenth of a nat is about what
 /// separates a model from one of half its size.
-double divergence_limit(gguf::Dtype dtype) { return dtype == gguf::Dtype::kF32 ? 1e-6 : 0.1; }
+double divergence_limit(bool is_exact) { return is_exact ? 1e-6 : 0.1; }
 
 std::vector<double> log_softmax(std::span<const float> logits) {
   const double largest = std::ranges::max(logits);
@@ -68,15 +68,17 @@ ExportCheck export_gguf(const WeightSource& weights, const Tokenizer& tokenizer,
   if (file.metadata() != metadata) fail("{} does not read back as it was written", path.string());
   std::vector<int32_t> tokens = tokenizer.encode_prompt(kSampleText, false);
   tokens.resize(std::min({std::ssize(tokens), kMostTokens, config.context}));
-  WeightSource source = weights;
-  source.config.rope = config.rope;
-  const ExportCheck check = compare_logits(streamed_logits(source, tokens),
+
+  const ExportCheck check = compare_logits(streamed_logits(weights, tokens),
                                            streamed_logits(gguf::open_model(file), tokens));
-  if (!std::isfinite(check.divergence) || check.divergence > divergence_limit(dtype)) {
+  const bool keeps_rope = config.rope == weights.config.rope;
+  if (!std::isfinite(check.divergence) ||
+      check.divergence > divergence_limit(dtype == gguf::Dtype::kF32 && keeps_rope)) {
     fail(
-        "{} was not kept: in {}, its predictions differ from the source's by a KL divergence of "
+        "{} was not kept: in {}{}, its predictions differ from the source's by a KL divergence of "
         "{:.3g}{}",
-        path.string(), gguf::kDtypeNames.at(static_cast<std::size_t>(dtype)), check.divergence,
+        path.string(), gguf::kDtypeNames.at(static_cast<std::size_t>(dtype)),
+        keeps_rope ? "" : " and with llama.cpp's YaRN", check.divergence,
         dtype == gguf::Dtype::kF32 ? "" : "; try a wider --dtype");
   }
   writer.commit();

@@ -9,11 +9,23 @@ namespace kiln {
 /// A model's weights in the form that suits inference on one device.
 class InferenceWeights {
  public:
-  InferenceWeights(const Compute& compute, const ModelSource& model);
+  /// `adapters` each have `model` as their base, and become its bank.
+  InferenceWeights(const Compute& compute, const ModelSource& model,
+                   const std::vector<ModelSource>& adapters = {});
 
   [[nodiscard]] const Config& config() const { return source_.config; }
   /// That of the matrices. On the CPU it may be narrower than the working precision.
   [[nodiscard]] DType storage() const { return options_.frozen_in_bf16 ? DType::kBF16 : dtype_; }
+  [[nodiscard]] Quantization head_format() const {
+    return options_.int8_head ? Quantization::kInt8 : Quantization::kNone;
+  }
+  /// Of one weight in this format, with its share of a scale.
+  [[nodiscard]] double bytes_of(Quantization format) const {
+    const int64_t of_block = format == Quantization::kNone
+                                 ? kQuantizationBlock * size_of(storage())
+                                 : code_bytes(kQuantizationBlock, format) + size_of(dtype_);
+    return static_cast<double>(of_block) / kQuantizationBlock;
+  }
   /// A dry run only takes the memory.
   [[nodiscard]] Weights load(const Executor& executor) const {
     return load_weights(executor, source_, dtype_, options_);

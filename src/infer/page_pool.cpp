@@ -25,7 +25,7 @@ bool PagePool::grow(Pages& pages, int64_t count) {
     const int32_t page = in_order_ ? static_cast<int32_t>(pages.size()) : unused_.begin()->second;
     use(pages.emplace_back(page));
     if (pages_[page].key) remembered_.erase(*pages_[page].key);
- pages_[page].key.reset();
+    pages_[page].key.reset();
   }
   return true;
 }
@@ -37,9 +37,9 @@ void PagePool::share(const Pages& other, int64_t count, Pages& pages) {
   }
 }
 
-void PagePool::release(Pages& pages) {
+void PagePool::release(Pages& pages, int64_t kept) {
   // The last page goes first, since it is of no use without those before it.
-  for (; !pages.empty(); pages.pop_back()) release(pages.back());
+  for (; std::ssize(pages) > kept; pages.pop_back()) release(pages.back());
 }
 
 PagePool::Key PagePool::key_after(const Prefix& prefix, std::span<const int32_t> tokens,

@@ -36,7 +36,8 @@ class PagePool {
   bool grow(Pages& pages, int64_t count);
   /// Exchanges the first `count` of `pages` for those of `other`.
   void share(const Pages& other, int64_t count, Pages& pages);
-  void release(Pages& pages);
+  /// Shortens the list to `kept` pages.
+  void release(Pages& pages, int64_t kept = 0);
 
   /// Lengthens `prefix` by the full pages of `tokens`, which `pages` must hold.
   void remember(std::span<const int32_t> tokens, const Pages& pages, Prefix& prefix,
@@ -45,6 +46,11 @@ class PagePool {
   /// `owner`.
   [[nodiscard]] Prefix recall(std::span<const int32_t> tokens, Pages& pages,
                               std::string_view owner = {});
+
+  /// The first `count` pages of a list that `recall` has just filled.
+  [[nodiscard]] Prefix prefix_of(const Pages& pages, int64_t count) const {
+    return {count, count > 0 ? pages_[pages[count - 1]].id : 0};
+  }
 
  private:
   /// The id of the prefix before a page, its tokens, and for a first page its owner.

@@ -8,9 +8,6 @@
 
 namespace kiln {
 
-/// The most of the likeliest tokens whose log-probabilities a request may ask for.
-inline constexpr int64_t kMostLogprobs = 20;
-
 /// Returns the field, or null if it is absent or is JSON's null.
 [[nodiscard]] const ParsedJson* given_field(const ParsedJson& object, const char* name);
 /// Each rejects a value of another type, or out of the range.
@@ -27,7 +24,7 @@ void reject_unless_neutral(const ParsedJson& object, const ParsedJson& neutral);
 
 /// Overrides the request's length, sampling and stop texts with those that the object has. A
 /// sampling value that it lacks comes from `flags`, or else from `defaults`. It rejects the fields
-/// that would change an answer and that kiln lacks, such as `logit_bias`.
+/// that would change an answer and that kiln lacks, such as `min_tokens`.
 void read_request_settings(const ParsedJson& object, const SamplingDefaults& defaults,
                            const SamplingChoice& flags, CompletionRequest& request);
 /// The fields that `read_request_settings` reads or rejects.

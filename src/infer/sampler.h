@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "ops/logit_rules.h"
 #include "ops/sample.h"
 
 namespace kiln {
@@ -16,10 +17,9 @@ struct SamplerSettings {
   Sampling sampling{};
   float min_p =
       0;  ///< Drops the tokens with less than this share of the likeliest one's probability.
-  /// Divides the positive logits of the tokens so far, the prompt's too, and multiplies the others.
-  float repetition_penalty = 1;
-  float presence_penalty = 0;   ///< Is taken off the logit of each token that has been generated.
-  float frequency_penalty = 0;  ///< Is taken off for each time that the token has been generated.
+  float repetition_penalty = 1;  ///< This and the next two are as in `Penalties`.
+  float presence_penalty = 0;
+  float frequency_penalty = 0;
   std::vector<std::pair<int32_t, float>> biases{};  ///< Each is added to that id's logit.
   uint64_t seed = 0;
   int64_t sample = 0;  ///< Each number gives other draws from the same seed.
@@ -29,11 +29,17 @@ struct SamplerSettings {
 
   /// The uniform number in [0, 1) that picks the new token with this index.
   [[nodiscard]] float draw(int64_t index) const;
-  [[nodiscard]] bool has_penalty() const {
-    return repetition_penalty != 1 || presence_penalty != 0 || frequency_penalty != 0;
+  [[nodiscard]] Penalties penalties() const {
+    return {repetition_penalty, presence_penalty, frequency_penalty};
   }
-  [[nodiscard]] bool changes_logits() const { return has_penalty() || !biases.empty(); }
+  [[nodiscard]] bool changes_logits() const {
+    return penalties() != Penalties() || !biases.empty();
+  }
 };
+
+/// Adds each token to its tally, as `Penalties` counts them, if there is one for its id.
+void add_tallies(std::span<const int32_t> tokens, std::size_t prompt_size,
+                 std::span<int32_t> tallies);
 
 /// Picks the token that follows `tokens`, whose first `prompt_size` are the prompt. It changes the
 /// logits.
@@ -45,6 +51,9 @@ struct ScoredToken {
   int32_t id = 0;
   double logprob = 0;
   std::vector<std::pair<int32_t, double>> likeliest{};  ///< In descending order.
+
+  /// From one entry of the rings of the op `ScoreTokens`.
+  [[nodiscard]] static ScoredToken of(std::span<const int32_t> ids, const float* logprobs);
 };
 
 [[nodiscard]] ScoredToken score_token(std::span<const float> logits, int32_t id, int64_t likeliest);

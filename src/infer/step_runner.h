@@ -4,9 +4,9 @@
 #include <map>
 #include <span>
 
+#include "infer/logit_rules.h"
 #include "infer/page_pool.h"
 #include "model/kv_cache.h"
-#include "ops/sample.h"
 
 namespace kiln {
 
@@ -20,6 +20,7 @@ struct StepSizes {
   /// The decoding steps that run before the host reads their tokens. At most `kPageTokens`.
   int64_t burst = 1;
   bool graph = true;
+  int64_t snapshots = 0;  ///< Further slots for recurrent states, after those of the sequences.
 };
 
 /// A copy on the device, or nothing for no ids. Zeros fill up the shape.
@@ -39,12 +40,16 @@ class StepRunner {
     int64_t position;
     std::span<const int32_t> pages;
     int32_t slot;
+    int32_t adapter = 0;
   };
   /// The last token of a sequence that is to go on, with a draw for each step.
   struct Decoded {
     Row row;
     RowSampling sampling;
     std::vector<float> draws;
+    int32_t rules_slot = -1;  ///< Its slot in `rules`, or none.
+    Penalties penalties{};
+    std::optional<int64_t> logprobs{};  ///< As in CompletionRequest.
   };
 
   /// Ids from `vocab` on are never drawn. A dry run also takes the memory that the steps will need.
@@ -54,6 +59,11 @@ class StepRunner {
 
   /// Adds the rows to the cache. Returns host logits for those that `wanted` lists.
   Tensor read(const std::vector<Row>& rows, const std::vector<int32_t>& wanted);
+
+  [[nodiscard]] LogitRules& rules() { return rules_; }
+  void copy_states(int32_t from, int32_t to) const {
+    cache_.copy_states(executor_, weights_, from, to);
+  }
 
   /// The most tokens that `prefill` takes, or 0.
   [[nodiscard]] int64_t prefill_limit() const;
@@ -65,19 +75,21 @@ class StepRunner {
   /// Takes `steps` steps that pick their tokens on the device, and returns each row's. The first
   /// step also adds `prompt_rows` to the cache, so `rows` may follow on from those, unless the
   /// model is recurrent.
-  [[nodiscard]] std::vector<std::vector<int32_t>> decode(const std::vector<Decoded>& rows,
-                                                         const std::vector<Row>& prompt_rows,
-                                                         int64_t steps);
+  [[nodiscard]] std::vector<std::vector<ScoredToken>> decode(const std::vector<Decoded>& rows,
+                                                             const std::vector<Row>& prompt_rows,
+                                                             int64_t steps);
 
   /// The time so far for tuning and recording steps, which happens once for each size.
   [[nodiscard]] double setup_seconds() const { return setup_seconds_; }
 
  private:
-  /// A recorded step's sizes.
+  /// A recorded step's sizes, and the ops that it has.
   struct Key {
     int64_t rows;
     int64_t table_width;  ///< The pages that each row's table has room for.
     int64_t prompt_rows;
+    bool has_rules = false;  ///< Some row has rules for its logits, or wants log-probabilities.
+    bool has_adapters = false;
     auto operator<=>(const Key&) const = default;
   };
   struct Inputs;
@@ -88,13 +100,19 @@ class StepRunner {
   [[nodiscard]] int64_t most_scratch_bytes() const;
   void decode_once(Executor& executor, const Key& key) const;
   Replay step_for(const Key& key, const Tensor& staged);
+  void stage(const Key& key, const std::vector<Decoded>& rows, const std::vector<Row>& prompt_rows,
+             int64_t steps) const;
+  [[nodiscard]] int64_t place_in_ring(int64_t row, int64_t position) const {
+    return row * sizes_.burst + position % sizes_.burst;
+  }
 
   Executor& executor_;
   const Weights& weights_;
   StepSizes sizes_;
   int64_t vocab_;
   KvCache cache_;  ///< It has one more page, for the rows that only fill up a recorded step.
-  Tensor inputs_, history_, staging_;
+  LogitRules rules_;
+  Tensor inputs_, history_, logprobs_, scored_ids_, staging_;
   std::map<Key, Replay> steps_;
   double setup_seconds_ = 0;
 };

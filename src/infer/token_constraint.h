@@ -10,6 +10,7 @@ namespace kiln {
 /// has other answers to serve, so the work belongs on another thread.
 class TokenConstraint {
  public:
+  using Clock = std::chrono::steady_clock;
   enum class State : uint8_t { kReady, kPending, kStuck };
 
   TokenConstraint() = default;
@@ -20,9 +21,9 @@ class TokenConstraint {
 
   /// Waits for the next token's mask, but not beyond the deadline. The answer sits out the steps
   /// while it is pending, and ends with `Finish::kConstraintFailed` if it is stuck.
-  [[nodiscard]] virtual State await_mask(std::chrono::steady_clock::time_point deadline) = 0;
+  [[nodiscard]] virtual State await_mask(Clock::time_point deadline) = 0;
   /// Once it is ready: id i is allowed if bit i mod 32 of word i / 32 is set, as at least one is.
-  /// An empty mask allows all ids.
+  /// Ids beyond its end are not allowed.
   [[nodiscard]] virtual std::span<const int32_t> mask() const = 0;
   /// Takes the token that was drawn under the mask, and starts on the next mask.
   virtual void accept(int32_t id) = 0;

@@ -20,6 +20,9 @@ struct Batch {
   Tensor
       state_slots{};  ///< Beside `page_tables`: where each row's sequence has its recurrent states.
 
+  /// Beside `page_tables`, if any row has an adapter of the model's bank: its number, or else 0.
+  Tensor adapters{};
+
   /// From a (2, B, T) tensor of tokens and then targets.
   [[nodiscard]] static Batch of_rows(const Tensor& rows);
   /// Views of one int32 tensor of `planes_shape`, which a single copy can move.

@@ -14,6 +14,8 @@ class Modules {
  public:
   explicit Modules(const Weights& weights) : config_(weights.config()) {
     for (const Parameter& parameter : weights.table.parameters) add(weights, parameter);
+    for (const auto& [name, stacked] : weights.buffers.bank.linears)
+      unused_.at(name).stacked = stacked;
     if (!weights.buffers.fp8) return;
     int64_t next = 0;
     for (const std::string& name : weights.table.fp8_modules()) {
@@ -55,7 +57,7 @@ class Modules {
       extend_view(weights, parameter, parameter.is_bias() ? module.bias : module.matrix.weight);
       return;
     }
-    module.is_base = static_cast<bool>(config_.lora);
+    module.is_base = config_.lora || weights.buffers.quantized;
     const int64_t size_before = module.matrix.shape().size();
     const Span rows{size_before / parameter.shape[1], parameter.shape[0]};
     rows_of_part_[module_name(parameter.layer, parameter.part)] = rows;

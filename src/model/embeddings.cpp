@@ -1,6 +1,7 @@
 #include "model/embeddings.h"
 #include "ops/embedding.h"
 #include "ops/matmul.h"
+#include "ops/scale_add.h"
 
 namespace kiln {
 namespace {
@@ -12,6 +13,17 @@ Tensor sorted(Executor& executor, const Tensor& ids, int64_t end) {
   Tensor result = executor.allocate({2, ids.size()}, DType::kI32);
   executor.run_on_side_stream(SortTokens{ids, result, end});
   return result;
+}
+
+/// For a batch whose rows have adapters that have trained some tokens.
+void embed_with_own_rows(Ops& op, const Weights& w, const Batch& batch, const Tensor& x) {
+  const AdapterBank& bank = w.buffers.bank;
+  op.run(Embedding{batch.tokens, w.wte.value, {}, x});
+  op.run(PlaceOwnEmbeddings{batch.adapters, batch.tokens, bank.tokens, bank.embeddings, x});
+  if (!w.wpe.value) return;
+  const Tensor of_positions = op.like(x);
+  op.run(Embedding{batch.positions, w.wpe.value, {}, of_positions});
+  op.run(ScaleAdd{.x = x, .addend = of_positions, .y = x});
 }
 
 /// Each of LoRA's token rows gets the sum of dy over the places where its token stands.
@@ -50,7 +62,10 @@ Tensor embed(Ops& op, const Weights& w, const Batch& batch, SharedTensors& share
     saved.sorted_positions = sorted(op.executor(), batch.positions, w.config().context);
   const Tensor& wte = w.wte.value;
   Tensor x = op.allocate({batch.tokens.rows(), batch.tokens.cols(), wte.cols()}, w.buffers.dtype);
-  op.run(Embedding{batch.tokens, wte, w.wpe.value, x, w.wpe.value ? batch.positions : Tensor()});
+  batch.adapters&& w.buffers.bank.tokens
+      ? embed_with_own_rows(op, w, batch, x)
+      : op.run(
+            Embedding{batch.tokens, wte, w.wpe.value, x, w.wpe.value ? batch.positions : Tensor()});
   op.dropout(op.scale(x, w.embedding_scale), kEmbeddingSite);
   if (of_layers)
     shared.layer_inputs = embed_for_layers(op, of_layers, batch.tokens, x, saved.of_layers);

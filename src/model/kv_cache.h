@@ -32,6 +32,14 @@ class KvCache {
     return layers_.empty() ? Tensor() : layers_[block.layer];
   }
 
+  /// Copies one sequence's recurrent states to another slot.
+  void copy_states(const Executor& executor, const Weights& weights, int64_t from,
+                   int64_t to) const {
+    for (const Block& block : weights.blocks) {
+      if (block.delta) executor.copy(of(block).slice(from, 1), of(block).slice(to, 1));
+    }
+  }
+
   /// The same memory, for one sequence that takes the pages in their order. No layer may be
   /// recurrent.
   [[nodiscard]] KvCache as_one_row() const {

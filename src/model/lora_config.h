@@ -6,11 +6,9 @@
 #include <cstdint>
 #include <span>
 #include <string_view>
+#include "ops/quantization.h"
 
 namespace kiln {
-
-/// How frozen matrices are kept on the device.
-enum class Quantization : uint8_t { kNone, kNf4, kFp8 };
 
 /// The tokens whose rows train in an embedding and a head that are otherwise frozen.
 class TokenRows {

@@ -41,8 +41,16 @@ MatmulInput run_model(Ops& op, const Weights& w, const Batch& batch, const KvCac
   return run_blocks(op, w, batch, cache, shared, std::move(x)).y;
 }
 
-Tensor capped_logits(Ops& op, const Weights& w, const MatmulInput& hidden) {
-  Tensor logits = head_logits(op, hidden, w.head.value);
+/// `adapters` are those of `hidden`'s rows.
+Tensor capped_logits(Ops& op, const Weights& w, const MatmulInput& hidden,
+                     const Tensor& adapters = {}) {
+  // Only the CPU has a quantised head, and its working precision is the logits' own.
+  MatmulInput x = hidden;
+  const QuantizedMatrix& quantized = w.buffers.quantized_head;
+  Tensor logits = quantized ? linear(op, x, {.matrix = {.quantized = quantized}, .is_base = true})
+                            : head_logits(op, hidden, w.head.value);
+  if (const AdapterBank& bank = w.buffers.bank; adapters && bank.tokens)
+    op.run(PlaceOwnLogits{adapters, bank.tokens, head_logits(op, hidden, bank.head), logits});
   if (logit_cap(w) > 0) op.run(Softcap{logits, logit_cap(w)});
   return logits;
 }
@@ -200,14 +208,16 @@ bool decodes_with_pages(const Config& config, int64_t sequences) {
 
 Tensor decode(Executor& executor, const Weights& w, const Batch& batch, const KvCache& cache) {
   const bool is_paged = static_cast<bool>(batch.page_tables);
-  const Pass pass{.decoding = !is_paged || batch.tokens.rows() <= kMostDecodedRows,
-                  .one_per_sequence = is_paged};
+  const Pass pass{
+      .decoding = !is_paged || (batch.tokens.rows() <= kMostDecodedRows && !batch.adapters),
+      .one_per_sequence = is_paged,
+      .adapters = batch.adapters};
   Ops op(executor, pass);
   SharedTensors shared;
   SavedEmbeddings unused;
   const Tensor x = embed(op, w, batch, shared, unused);
   const auto logits_by = [&](Ops& ops) {
-    return capped_logits(ops, w, run_blocks(ops, w, batch, cache, shared, x).y);
+    return capped_logits(ops, w, run_blocks(ops, w, batch, cache, shared, x).y, batch.adapters);
   };
   return pass.decoding && suits_one_kernel(w.config())
              ? decode_in_one_kernel(op, batch, x, logits_by)
@@ -215,17 +225,17 @@ Tensor decode(Executor& executor, const Weights& w, const Batch& batch, const Kv
 }
 
 Tensor extend_sequences(Executor& executor, const Weights& w, const Batch& batch,
-                        const KvCache& cache, const Tensor& wanted) {
+                        const KvCache& cache, const WantedRows& wanted) {
   const int64_t rows = batch.tokens.rows();
-  const bool decoding = rows <= kMostDecodedRows && wanted.size() == rows;
-  Ops op(executor, {.decoding = decoding});
+  const bool decoding = rows <= kMostDecodedRows && wanted.rows.size() == rows && !batch.adapters;
+  Ops op(executor, {.decoding = decoding, .adapters = batch.adapters});
   const MatmulInput hidden = run_model(op, w, batch, cache);
   if (decoding) return capped_logits(op, w, hidden);
-  if (!wanted) return {};
+  if (!wanted.rows) return {};
   const Tensor chosen =
-      executor.allocate({1, wanted.size(), hidden.plain.cols()}, hidden.plain.dtype());
-  executor.run(Embedding{wanted, hidden.plain.matrix(), {}, chosen});
-  return capped_logits(op, w, chosen);
+      executor.allocate({1, wanted.rows.size(), hidden.plain.cols()}, hidden.plain.dtype());
+  executor.run(Embedding{wanted.rows, hidden.plain.matrix(), {}, chosen});
+  return capped_logits(op, w, chosen, wanted.adapters);
 }
 
 }  // namespace kiln

@@ -83,10 +83,15 @@ void prefill(Executor& executor, const Weights& w, const Tensor& tokens, const K
 [[nodiscard]] Tensor decode(Executor& executor, const Weights& w, const Batch& batch,
                             const KvCache& cache);
 
+/// Some rows of a batch, as (1, W) in ascending order, and their part of its `adapters`.
+struct WantedRows {
+  Tensor rows{}, adapters{};
+};
+
 /// Adds tokens of any sequences to a paged cache. The batch has `tokens` (R, 1), `positions` and
-/// `page_tables`, and `state_slots` if the model is recurrent. Returns the logits after the rows
-/// that `wanted` (1, W) lists in ascending order, or nothing if that is empty.
+/// `page_tables`, and `state_slots` if the model is recurrent. Returns the logits after the
+/// `wanted` rows, or nothing if there are none.
 [[nodiscard]] Tensor extend_sequences(Executor& executor, const Weights& w, const Batch& batch,
-                                      const KvCache& cache, const Tensor& wanted);
+                                      const KvCache& cache, const WantedRows& wanted);
 
 }  // namespace kiln

@@ -55,8 +55,16 @@ Quantization quantization_of(const ParameterTable& table, bool in_fp8) {
   return lora.quantization;
 }
 
-Quantization format_of(const QuantizedMatrix& matrix) {
-  return matrix.is_fp8() ? Quantization::kFp8 : Quantization::kNf4;
+QuantizedWeights allocate_quantized(const Executor& executor, int64_t count, Quantization format,
+                                    DType dtype) {
+  return {executor.allocate({code_bytes(count, format)}, DType::kU8),
+          executor.allocate({count / kQuantizationBlock}, dtype), format};
+}
+
+void upload_quantized(const Executor& executor, const Tensor& host, const QuantizedWeights& to) {
+  const QuantizedMatrix from = quantize(host, to.format, to.scales.dtype());
+  executor.upload(from.codes, to.codes);
+  executor.upload(from.scales, to.scales);
 }
 
 /// The part of `vectors_plus_one` that belongs to the trainable vectors, or to the frozen ones.
@@ -95,14 +103,15 @@ Storage Storage::allocate(const Executor& executor, const Layout& layout, DType 
 }
 
 Weights::Buffers Weights::Buffers::allocate(const Executor& executor, const ParameterTable& table,
-                                            DType dtype, bool in_fp8) {
+                                            DType dtype, bool in_fp8, bool frozen_in_bf16) {
+  const DType frozen_dtype = frozen_in_bf16 ? DType::kBF16 : dtype;
   const Config& config = table.config;
   const Quantization format = quantization_of(table, in_fp8);
   Layout plain = table.frozen;
   if (format != Quantization::kNone) plain.regions.resize(Layout::kFirstBlock);
   Buffers buffers{
       .dtype = dtype,
-      .frozen = Storage::allocate(executor, plain, dtype),
+      .frozen = Storage::allocate(executor, plain, frozen_dtype),
       .frequencies = allocate_any(executor, std::ssize(RopeTable(config).values), DType::kF32)};
   if (config.family->block.offset_norms)
     buffers.vectors_plus_one = executor.allocate(
@@ -110,13 +119,11 @@ Weights::Buffers Weights::Buffers::allocate(const Executor& executor, const Para
   for (const Parameter& parameter : table.parameters) {
     if (!parameter.is_on_host) continue;
     buffers.host_table = executor.dry()
-                             ? Arena().allocate(parameter.shape, dtype)
-                             : executor.backend().allocate_staging(parameter.shape, dtype);
+                             ? Arena().allocate(parameter.shape, frozen_dtype)
+                             : executor.backend().allocate_staging(parameter.shape, frozen_dtype);
   }
   if (const int64_t count = table.frozen.size() - plain.size(); count > 0) {
-    buffers.quantized = {executor.allocate({code_bytes(count, format)}, DType::kU8),
-                         executor.allocate({count / kQuantizationBlock}, dtype),
-                         {count}};
+    buffers.quantized = {allocate_quantized(executor, count, format, dtype), {count}};
   }
   if (in_fp8) {
     const int64_t count = std::ssize(table.fp8_modules()) * Fp8State::kSites;
@@ -146,17 +153,14 @@ Param Weights::operand_at(const Parameter& parameter, const Shape& shape) const 
 }
 
 QuantizedMatrix Weights::quantized_at(int64_t offset, const Shape& shape) const {
-  const QuantizedMatrix& all = buffers.quantized;
-  const int64_t first = offset - first_frozen_matrix(table);
-  return {
-      all.codes.slice(code_bytes(first, format_of(all)), code_bytes(shape.size(), format_of(all))),
-      all.scales.slice(first / kQuantizationBlock, shape.size() / kQuantizationBlock), shape};
+  return {buffers.quantized.slice(offset - first_frozen_matrix(table), shape.size()), shape};
 }
 
 void Weights::clear(const Executor& executor) const {
   for (const Tensor& tensor :
        {buffers.trainable.flat, buffers.trainable.fp32_vectors, buffers.frozen.flat,
-        buffers.frozen.fp32_vectors, buffers.grads, buffers.fp8.scales, buffers.fp8.amax})
+        buffers.frozen.fp32_vectors, buffers.grads, buffers.fp8.scales, buffers.fp8.amax,
+        buffers.quantized_head.codes, buffers.quantized_head.scales})
     executor.fill_bytes(tensor, 0);
   if (const Tensor& selector = buffers.selector)
     executor.upload(selector_on_host(config().lora.token_rows, selector.shape()), selector);
@@ -180,10 +184,7 @@ void Weights::upload(const Executor& executor, const Parameter& parameter,
     executor.upload(host, (*this)[parameter].value);
     return;
   }
-  const QuantizedMatrix to = quantized_at(parameter.offset, parameter.shape);
-  const QuantizedMatrix from = quantize(host, format_of(to), to.scales.dtype());
-  executor.upload(from.codes, to.codes);
-  executor.upload(from.scales, to.scales);
+  upload_quantized(executor, host, quantized_at(parameter.offset, parameter.shape));
 }
 
 void Weights::refresh(Executor& executor) const {
@@ -200,19 +201,27 @@ void Weights::refresh(Executor& executor) const {
 Weights load_weights(const Executor& executor, const WeightSource& source, DType dtype,
                      const LoadOptions& options) {
   const ParameterTable table(source.config, options.trains);
-  Weights::Buffers buffers = Weights::Buffers::allocate(
-      executor, table, options.frozen_in_bf16 ? DType::kBF16 : dtype, options.fp8);
-  buffers.dtype = dtype;
+  Weights::Buffers buffers =
+      Weights::Buffers::allocate(executor, table, dtype, options.fp8, options.frozen_in_bf16);
   buffers.trainable = Storage::allocate(executor, table.trainable, dtype);
-  if (!options.frozen_in_bf16)
+  if (options.has_grads && !options.frozen_in_bf16)
     buffers.set_grads(
         executor, table.config,
         allocate_any(executor, table.trainable.size(), options.grad_dtype.value_or(dtype)));
+  const Config& config = table.config;
+  if (const Shape head{config.padded_vocab(), config.channels}; options.int8_head)
+    buffers.quantized_head = {allocate_quantized(executor, head.size(), Quantization::kInt8, dtype),
+                              head};
+  buffers.bank = load_adapter_bank(executor, options.bank, dtype);
   Weights weights(table, buffers);
   if (executor.dry()) return weights;
   weights.clear(executor);
-  for (const Parameter& parameter : table.parameters)
-    weights.upload(executor, parameter, source.read(parameter));
+  for (const Parameter& parameter : table.parameters) {
+    const Tensor host = source.read(parameter);
+    weights.upload(executor, parameter, host);
+    if (buffers.quantized_head && parameter.module == (config.tied ? "wte" : "head"))
+      upload_quantized(executor, host, buffers.quantized_head.slice(0, host.size()));
+  }
   return weights;
 }
 

@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "model/adapter_bank.h"
 #include "model/layers/block.h"
 #include "model/layers/layer_embeddings.h"
 #include "model/weight_source.h"
@@ -38,10 +39,12 @@ struct Weights {
     /// For training LoRA's token rows: (vocabulary, rows), with a 1 where a token meets its own
     /// row. A product with it picks their share of a gradient.
     Tensor selector{};
+    QuantizedMatrix quantized_head{};  ///< If it is set, logits come from this copy of the head.
+    AdapterBank bank{};
 
     /// Allocates all but the trainable parameters, their gradients and the selector.
     [[nodiscard]] static Buffers allocate(const Executor& executor, const ParameterTable& table,
-                                          DType dtype, bool in_fp8);
+                                          DType dtype, bool in_fp8, bool frozen_in_bf16 = false);
     /// Takes the trainable parameters' gradients, and allocates the selector if they need it.
     void set_grads(const Executor& executor, const Config& config, Tensor gradients);
   };
@@ -79,11 +82,14 @@ struct Weights {
 struct LoadOptions {
   TrainableFilter trains = all_frozen;  ///< These parameters get gradients.
   std::optional<DType> grad_dtype{};    ///< The default is the working precision.
+  /// Without them, `trains` only says which parameters stay in the working precision.
+  bool has_grads = true;
   bool fp8 = false;
   /// Keeps the frozen matrices and embeddings in bf16, under a working precision of fp32. Only the
-  /// CPU's forward pass takes that. Nothing gets a gradient then, so `trains` only says which
-  /// parameters stay in fp32.
+  /// CPU's forward pass takes that, so it excludes gradients.
   bool frozen_in_bf16 = false;
+  bool int8_head = false;            ///< Adds a `quantized_head`, whose rows must be whole blocks.
+  std::vector<WeightSource> bank{};  ///< The adapters for `Buffers::bank`.
 };
 
 /// Brings a model to the device, one tensor at a time. A dry run only takes the memory.

@@ -7,7 +7,7 @@ namespace {
 
 bool dequantize_then_cast(Call& call, const Fp8Dequantize& op) {
   Dequantize plain = op.plain;
-  if (!plain.y) plain.y = call.scratch(op.shape(), plain.scales.dtype());
+  if (!plain.y) plain.y = call.scratch(op.shape(), plain.weights.scales.dtype());
   call.executor().run(plain);
   call.executor().run(Fp8Cast{plain.y, op.cast});
   return true;

@@ -102,7 +102,11 @@ void AccessPolicy::check_caller(const std::string& host, const std::string& orig
         Status::kForbidden,
         fmt::format("the server does not answer as {}; --allow-host would let it", name));
   }
-  const bool is_own_origin = is_local && origin == "http://" + host;
+  // A page that has pointed its own domain here looks like ours, but it has no key, and its name is
+  // not listed.
+  const bool trusts_host = is_local || checks_host_ || !api_key_.empty();
+  const bool is_own_origin =
+      trusts_host && (origin == "http://" + host || origin == "https://" + host);
   if (!origin.empty() && !is_own_origin && !is_listed(origins_, lower_case(origin))) {
     throw HttpError(
         Status::kForbidden,

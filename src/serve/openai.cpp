@@ -42,8 +42,7 @@ std::vector<std::vector<int32_t>> plain_prompts(const ParsedJson& json, const Se
 }
 
 /// Sets the prompt, and how its answers are read. A model whose calls kiln cannot read is not shown
-/// the `tools`, since it would write a call as text. `tool_choice` is auto or none, and either
-/// allows that.
+/// the `tools`, since it would write a call as text.
 void read_chat_request(const jinja::Value& body, const ServedModel& model, ApiRequest& request) {
   if (!model.chat)
     reject(
@@ -80,6 +79,24 @@ void check_logprob_count(const ApiRequest& request, int64_t context) {
         "the answer could have {} log-probabilities, and the limit is {}; lower max_tokens, n or "
         "the number of prompts",
         count, kMostInAnswer);
+  }
+}
+
+/// A call that is demanded is held to its tool's schema where that can be done. Only a strict tool
+/// is promised that, so the others' schemas are dropped if one of them is refused.
+ConstraintFactory constraint_for(Demands demands, const ApiRequest& request) {
+  const auto compile = [&] {
+    const std::optional<GrammarSource> grammar =
+        answer_grammar(demands, request.reply, request.model->call_syntax);
+    return grammar ? request.model->grammars.at(request.route).compile(*grammar) : nullptr;
+  };
+  if (!demands.must_call) return compile();
+  try {
+    demands.all_are_strict = true;
+    return compile();
+  } catch (const InputError&) {
+    demands.all_are_strict = false;
+    return compile();
   }
 }
 
@@ -142,7 +159,7 @@ int64_t ApiRequest::prompt_tokens() const {
 
 ApiRequest parse_request(std::string_view body, Route route, const ServedModels& models) {
   constexpr int64_t kUsualCompletion = 16;  // As OpenAI has it. A chat goes on until it stops.
-  const ParsedJson json = parse_json_object(body, "the request");
+  ParsedJson json = parse_json_object(body, "the request");
   const ServedModel& model = chosen_model(json, models);
   const bool is_chat = route == Route::kChat;
   ApiRequest request{.model = &model,
@@ -152,6 +169,11 @@ ApiRequest parse_request(std::string_view body, Route route, const ServedModels&
   if (request.echo && is_chat) reject("echo is only for /v1/completions");
   if (const ParsedJson* options = given_field(json, "stream_options"))
     request.include_usage = flag_field(*options, "include_usage");
+
+  // These two are read with their keys in order, from `ordered`.
+  const bool has_demands = json.erase("response_format") + json.erase("tool_choice") > 0;
+  const jinja::Value ordered = is_chat || has_demands ? jinja::parse_json(body) : jinja::Value();
+  const Demands demands = read_demands(ordered);
 
   CompletionRequest& settings = request.settings;
   settings.max_tokens = is_chat ? kNoTokenLimit : kUsualCompletion;
@@ -167,7 +189,7 @@ ApiRequest parse_request(std::string_view body, Route route, const ServedModels&
   settings.scores_prompt = request.echo && settings.logprobs;
 
   if (is_chat) {
-    read_chat_request(jinja::parse_json(body), model, request);
+    read_chat_request(ordered, model, request);
     request.reply.takes_one_call = given_field(json, "parallel_tool_calls") != nullptr &&
                                    !flag_field(json, "parallel_tool_calls");
   } else {
@@ -176,6 +198,7 @@ ApiRequest parse_request(std::string_view body, Route route, const ServedModels&
   request.samples =
       whole_field(json, "n", 1, kMostChoices / std::ssize(request.prompts)).value_or(1);
   check_logprob_count(request, model.context);
+  settings.constraint = constraint_for(demands, request);
   return request;
 }
 

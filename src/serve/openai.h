@@ -3,8 +3,8 @@
 // The requests of OpenAI's interface, and its short answers.
 
 #include "infer/request_json.h"
+#include "serve/answer_grammar.h"
 #include "serve/http_error.h"
-#include "serve/reply.h"
 
 namespace kiln::serve {
 
@@ -21,8 +21,11 @@ struct ServedModel {
   bool special_tokens = true;  ///< A plain prompt that spells a special token gets that token.
   std::optional<ChatTemplate> chat{};
   const CallFormat* call_format = nullptr;  ///< That of `chat`.
-  std::string chat_template_kwargs{};       ///< As JSON. A request's own come on top of these.
+  std::optional<CallSyntax> call_syntax{};
+  std::string chat_template_kwargs{};  ///< As JSON. A request's own come on top of these.
   int64_t context = 0;
+  /// For plain prompts and for chats, whose stop tokens differ.
+  std::map<Route, GrammarCompiler> grammars{};
   int32_t adapter = 0;  ///< As in CompletionRequest.
 };
 

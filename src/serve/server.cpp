@@ -10,6 +10,7 @@
 #include <semaphore>
 #include <thread>
 
+#include "serve/chat_page.h"
 #include "serve/exchange.h"
 #include "serve/request_body.h"
 #include "serve/request_record.h"
@@ -288,6 +289,11 @@ class Server::Routes {
       if (scheduler_.is_stopping()) throw HttpError(Status::kUnavailable, "the server is stopping");
       response.set_content(to_line({{"status", "ok"}, {"answers_in_progress", scheduler_.load()}}),
                            kJsonType);
+      return Handled::Handled;
+    }
+    if (is_get && path == "/") {
+      response.set_header("Content-Security-Policy", kChatPagePolicy);
+      response.set_content(std::string(chat_page()), "text/html; charset=utf-8");
       return Handled::Handled;
     }
     check_key(request, access_.api_key());

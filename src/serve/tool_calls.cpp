@@ -59,10 +59,12 @@ void read_hermes(LiteralReader& reader, const OfferedTools& /*tools*/, Calls& ca
 /// The JSON for a parameter's text, in which a string has no quotation marks.
 std::string parameter_json(const std::string& key, std::string_view text,
                            const ToolParameters& parameters) {
-  const bool is_null = (text == "null" || text == "None") && parameters.nullable.contains(key);
-  if (parameters.strings.contains(key) && !is_null) return to_line(text);
+  const std::string_view bare = jinja::stripped(text, true, true);
+  const bool is_null = (bare == "null" || bare == "None") && parameters.nullable.contains(key);
+  if (parameters.strings.contains(key) && !is_null)
+    return to_line(parameters.free_texts.contains(key) ? text : bare);
   try {
-    LiteralReader reader(text);
+    LiteralReader reader(bare);
     std::string json = reader.value();
     return reader.rest().empty() && !json.starts_with('"') ? json : to_line(text);
   } catch (const InputError&) {
@@ -130,31 +132,25 @@ void read_channel(LiteralReader& reader, const OfferedTools& /*tools*/, Calls& c
   calls.push_back({header.substr(0, header.find_first_of(" <")), read_object(reader)});
 }
 
-constexpr std::array kFormats{
-    CallFormat{{kTag}, read_hermes},         CallFormat{{kTag}, read_xml},
-    CallFormat{{kGemmaTag}, read_gemma},     CallFormat{{kOlmoTag}, read_olmo},
-    CallFormat{{kMistralTag}, read_mistral}, CallFormat{{"{", kLlamaTag}, read_llama, true},
-    CallFormat{{kChannelTag}, read_channel}};
+constexpr std::array kFormats{CallFormat{{kTag}, read_hermes},
+                              CallFormat{{kTag}, read_xml, "qwen_xml"},
+                              CallFormat{{kGemmaTag}, read_gemma, "gemma"},
+                              CallFormat{{kOlmoTag}, read_olmo, ""},
+                              CallFormat{{kMistralTag}, read_mistral},
+                              CallFormat{{"{", kLlamaTag}, read_llama, "json", true},
+                              CallFormat{{kChannelTag}, read_channel}};
 
-/// Whether a property's schema, or one that it refers to or offers, allows the type "string" or
-/// "null". `parameters` is the schema that a `$ref` starts from.
-bool allows(const jinja::Value& schema, const jinja::Value& parameters, std::string_view type) {
+std::vector<jinja::Value> items_of(const jinja::Value& list) {
+  return list.is_list() ? list.items() : std::vector<jinja::Value>();
+}
+
+/// A property's schema, and those that it refers to or offers. `parameters` is the schema that a
+/// `$ref` starts from.
+std::vector<jinja::Value> schemas_of(const jinja::Value& schema, const jinja::Value& parameters) {
   constexpr std::size_t kMostSchemas = 256;  // References may go round in a circle.
-  const auto items_of = [](const jinja::Value& list) {
-    return list.is_list() ? std::vector(list.items().begin(), list.items().end())
-                          : std::vector<jinja::Value>();
-  };
-  const auto is_name = [&](const jinja::Value& name) { return name.bytes() == type; };
-  const auto is_instance = [&](const jinja::Value& value) {
-    return type == "null" ? value.is_null() : value.is(jinja::Kind::kString);
-  };
   std::vector<jinja::Value> reached{schema};
-  for (std::size_t next = 0; next < std::min(reached.size(), kMostSchemas); ++next) {
+  for (std::size_t next = 0; next < reached.size() && reached.size() < kMostSchemas; ++next) {
     const jinja::Value one = reached[next];
-    if (is_name(one["type"]) || std::ranges::any_of(items_of(one["type"]), is_name) ||
-        std::ranges::any_of(items_of(one["enum"]), is_instance) ||
-        (type == "string" && one["const"].is(jinja::Kind::kString)))
-      return true;
     for (const char* list : {"anyOf", "oneOf", "allOf"})
       std::ranges::copy(items_of(one[list]), std::back_inserter(reached));
     const std::string reference = one["$ref"].bytes();
@@ -163,32 +159,22 @@ bool allows(const jinja::Value& schema, const jinja::Value& parameters, std::str
         reached.push_back(parameters[table][reference.substr(table.size() + 3)]);
     }
   }
-  return false;
+  return reached;
 }
 
-}  // namespace
-
-OfferedTools offered_tools(const jinja::Value& tools) {
-  OfferedTools offered;
-  for (const jinja::Value& tool : tools.items()) {
-    const jinja::Value function = tool["function"].is_null() ? tool : tool["function"];
-    if (function["name"].bytes().empty()) reject("a tool has no name");
-    if (function["strict"].is_true())
-      reject("strict would hold a call to its schema, and kiln does not support it");
-    ToolParameters& parameters = offered[function["name"].bytes()];
-    const jinja::Value properties = function["parameters"]["properties"];
-    for (std::size_t i = 0; i < properties.keys().size(); ++i) {
-      const std::string& key = properties.keys()[i].bytes();
-      if (allows(properties.items()[i], function["parameters"], "string"))
-        parameters.strings.insert(key);
-      if (allows(properties.items()[i], function["parameters"], "null"))
-        parameters.nullable.insert(key);
-    }
-  }
-  return offered;
+/// For the type "string" or "null".
+bool allows(const jinja::Value& schema, std::string_view type) {
+  const auto is_name = [&](const jinja::Value& name) { return name.bytes() == type; };
+  const auto is_instance = [&](const jinja::Value& value) {
+    return type == "null" ? value.is_null() : value.is(jinja::Kind::kString);
+  };
+  return is_name(schema["type"]) || std::ranges::any_of(items_of(schema["type"]), is_name) ||
+         std::ranges::any_of(items_of(schema["enum"]), is_instance) ||
+         (type == "string" && schema["const"].is(jinja::Kind::kString));
 }
 
-const CallFormat* CallFormat::of(ChatTemplate chat, const Tokenizer& tokenizer) {
+/// The call find(what="clay") as the template writes it, or "" if that is not in this format.
+std::string sample_call(const CallFormat& format, ChatTemplate chat, const Tokenizer& tokenizer) {
   const jinja::Value sample = jinja::parse_json(R"({
     "tools": [{"type": "function", "function": {"name": "find", "description": "Finds.", "parameters":
       {"type": "object", "properties": {"what": {"type": "string", "description": "A thing"}},
@@ -202,16 +188,58 @@ const CallFormat* CallFormat::of(ChatTemplate chat, const Tokenizer& tokenizer) 
   try {
     whole = tokenizer.decode(chat.prompt(read_messages(sample["messages"]), sample["tools"]));
   } catch (const InputError&) {
-    return nullptr;  // The template has no place for tools, calls or their results.
+    return "";  // The template has no place for tools, calls or their results.
   }
-  const std::size_t question = whole.find("QUESTION");
-  for (const CallFormat& format : kFormats) {
-    std::string_view text = whole;
-    text.remove_prefix(std::min(text.find(format.marks[0], question), text.size()));
-    if (format.take(text, offered_tools(sample["tools"])) == Calls{{"find", R"({"what":"clay"})"}})
-      return &format;
+  whole.erase(0, whole.find(format.marks[0], whole.find("QUESTION")));
+  std::string_view rest = whole;
+  if (format.take(rest, offered_tools(sample["tools"])) != Calls{{"find", R"({"what":"clay"})"}})
+    return "";
+  return std::string(
+      jinja::stripped(std::string_view(whole).substr(0, whole.size() - rest.size()), false, true));
+}
+
+}  // namespace
+
+OfferedTools offered_tools(const jinja::Value& tools) {
+  OfferedTools offered;
+  for (const jinja::Value& tool : tools.items()) {
+    const jinja::Value function = tool["function"].is_null() ? tool : tool["function"];
+    if (function["name"].bytes().empty()) reject("a tool has no name");
+
+    ToolParameters& parameters = offered[function["name"].bytes()];
+    parameters.schema = function["parameters"];
+    parameters.is_strict = function["strict"].is_true();
+    const jinja::Value properties = function["parameters"]["properties"];
+    for (std::size_t i = 0; i < properties.keys().size(); ++i) {
+      const std::string& key = properties.keys()[i].bytes();
+      for (const jinja::Value& schema : schemas_of(properties.items()[i], function["parameters"])) {
+        if (allows(schema, "null")) parameters.nullable.insert(key);
+        if (!allows(schema, "string")) continue;
+        parameters.strings.insert(key);
+        if (schema["enum"].is_null() && schema["const"].is_null() && schema["format"].is_null())
+          parameters.free_texts.insert(key);
+      }
+    }
   }
-  return nullptr;
+  return offered;
+}
+
+const CallFormat* CallFormat::of(const ChatTemplate& chat, const Tokenizer& tokenizer) {
+  const auto* found = std::ranges::find_if(kFormats, [&](const CallFormat& format) {
+    return !sample_call(format, chat, tokenizer).empty();
+  });
+  return found == kFormats.end() ? nullptr : found;
+}
+
+std::optional<CallSyntax> CallFormat::syntax_in(const ChatTemplate& chat,
+                                                const Tokenizer& tokenizer) const {
+  if (style.empty()) return std::nullopt;
+  const std::string call = sample_call(*this, chat, tokenizer);
+  const std::string_view last_mark = style == "qwen_xml" ? "</parameter>" : "}";
+  const std::size_t name = call.find("find");
+  const std::size_t arguments = call.find_last_of("{<", call.find("what"));
+  return CallSyntax{call.substr(0, name), call.substr(name + 4, arguments - name - 4),
+                    call.substr(call.find(last_mark, arguments) + last_mark.size())};
 }
 
 std::vector<ToolCall> CallFormat::take(std::string_view& text, const OfferedTools& tools) const {

@@ -80,7 +80,7 @@ Compute ComputeSettings::open_for_generation() const {
   in_fp32.precision = PrecisionChoice::kFp32;
   Compute compute = in_fp32.open();
   // With BLAS, a sequence's logits would depend on the sequences beside it.
-  for (const char* op : {"matmul", "expert_matmul"})
+  for (const char* op : {"matmul", "expert_matmul", "quantized_matmul", "quantized_expert_matmul"})
     compute.options.kernels.try_emplace(op, KernelChoice{"dot"});
   if (precision == PrecisionChoice::kAuto) compute.matrices = MatrixStorage::kAsStored;
   if (precision == PrecisionChoice::kBf16) compute.matrices = MatrixStorage::kBf16;

@@ -288,7 +288,13 @@ const std::vector<Parser>& all_parsers() {
       {"rank_messages", "rank_messages.bin", receive_rank_messages},
       {"api_request", "request.json",
        [](const Path& file) {
-         static const serve::ServedModels models{{"tiny", Tokenizer::bytes()}};
+         static const serve::ServedModels models{
+             {.name = "tiny",
+              .tokenizer = Tokenizer::bytes(),
+              .grammars = {
+                  {serve::Route::kCompletions, {Tokenizer::bytes(), {256}, [](const std::string&) {
+                                                  reject("XGrammar is not fuzzed");
+                                                }}}}}};
          std::ignore = serve::parse_request(text_of(file), serve::Route::kCompletions, models);
        }},
       {"reply", "reply", read_reply},

@@ -68,6 +68,10 @@ def test_the_published_gpt_oss_gets_llama_cpps_ramp_with_a_notice(kiln, tmp_path
     oracle.random_model(config).save_pretrained(tmp_path / "model")
     done, _ = export(kiln, tmp_path / "model", tmp_path, "--dtype", "f32", "--tokenizer", "bytes")
     assert "rounds the ends of YaRN's ramp" in done.stderr
+    how = ["--dtype", "f32", "--tokenizer", "bytes", "--json"]
+    (tmp_path / "again").mkdir()
+    check = json.loads(export(kiln, tmp_path / "model", tmp_path / "again", *how)[0].stdout)
+    assert 1e-6 < check["kl_divergence"] < 0.1  # A file that is exact stays below the first.
 
 
 def test_gpt_osss_pattern_gives_the_same_ids(kiln, tmp_path):

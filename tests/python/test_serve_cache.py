@@ -4,7 +4,9 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from safetensors.torch import load_file, save_file
 from served import PLAIN, serving
+from test_lora import write_base
 
 # Its weights are large, so that each token of a prompt has a say in the answer.
 MODEL = "arch=llama,layers=2,heads=2,channels=64,context=1024,mlp=64,initial_deviation=0.3"
@@ -67,8 +69,33 @@ def test_strangers_share_no_pages_unless_they_give_a_salt(kiln, flag):
             assert found == [0, cached]
 
 
-def test_a_recurrent_model_takes_nothing_from_the_cache(kiln, device):
-    model = "arch=qwen3_5,layers=4,heads=2,channels=64,context=256,initial_deviation=0.3"
-    with serving(kiln, model, "--device", device, "--precision", "fp32") as server:
-        text, _ = complete(server, letters(0, 100))
-        assert complete(server, letters(0, 100)) == (text, 0)
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_recurrent_model_goes_on_from_its_snapshots(kiln, device, batch, tmp_path):
+    """The states decay slowly, so a wrong one shows long after. There is room for four."""
+    model = write_base(tmp_path, "qwen3_5", max_position_embeddings=512)
+    tensors = load_file(model / "model.safetensors")
+    slow = {name: value * 0 - 6 for name, value in tensors.items() if name.endswith("A_log")}
+    assert slow
+    save_file(tensors | slow, model / "model.safetensors", {"format": "pt"})
+    first = letters(0, 110)
+    prompts = [first, first, first + letters(1, 70), *(first[:70] + letters(i, 9) for i in (2, 3))]
+    prompts += [letters(i, 50) for i in range(4, 8)] + [first, first]
+
+    def answers(server, ask=map):
+        def one(prompt):
+            asked = {"prompt": prompt, "max_tokens": 8, "temperature": 0, "logprobs": 0}
+            answer = server.ask(PLAIN, asked)[1]
+            cached = answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+            return answer["choices"][0]["logprobs"]["token_logprobs"], cached
+
+        return zip(*ask(one, prompts), strict=True)
+
+    flags = ["--device", device, "--precision", "fp32", "--batch", batch]
+    with serving(kiln, model, *flags, "--no-prefix-cache") as server:
+        wanted, _ = answers(server)
+    with serving(kiln, model, *flags) as server, ThreadPoolExecutor(5) as pool:
+        in_turn, cached = answers(server)
+        side_by_side, _ = answers(server, pool.map)
+    for found, expected in zip(in_turn + side_by_side, wanted * 2, strict=True):
+        assert found == pytest.approx(expected, abs=0 if device == "cpu" else 2**-13)
+    assert cached == (0, 96, 96, 0, 64, 0, 0, 0, 0, 0, 96)

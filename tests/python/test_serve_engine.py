@@ -100,3 +100,35 @@ def test_a_bias_is_added_to_its_logit_and_leaves_the_log_probabilities(server):
         second["token"],
         pytest.approx(second["logprob"]),
     )
+
+
+def test_penalties_hold_for_sequences_that_give_up_their_pages(kiln, device):
+    """The prompts nearly fill the cache. The answers are compared with those of the host's own rule."""
+    model = "arch=llama,layers=2,heads=2,channels=64,context=1024,mlp=64,initial_deviation=0.3"
+    flags = ["--device", device, "--precision", "fp32", "--tokenizer", "bytes"]
+
+    def settings(i):
+        penalties = [
+            {},
+            {"repetition_penalty": 1.5},
+            {"presence_penalty": 1, "frequency_penalty": 0.3},
+        ]
+        return {"temperature": 0, "max_tokens": 150} | penalties[i % 3]
+
+    def text(i):
+        asked = {"prompt": list(range(i, 150 + i)), "logprobs": i % 2 or None} | settings(i)
+        return server.ask(PLAIN, asked)[1]["choices"][0]["text"]
+
+    with (
+        serving(kiln, model, *flags, "--batch", 6, "--cache-memory", 1) as server,
+        ThreadPoolExecutor(9) as pool,
+    ):
+        found = list(pool.map(text, range(9)))
+    for i in (1, 2, 7, 8):
+        own = settings(i)
+        words = [
+            word for name, value in own.items() for word in ("--" + name.replace("_", "-"), value)
+        ]
+        prompt = ["--prompt-ids", *range(i, 150 + i)]
+        wanted = kiln.json("generate", "--model", model, *flags, *prompt, *words, "--no-cache")
+        assert found[i] == wanted["text"]

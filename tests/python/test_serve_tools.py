@@ -1,7 +1,9 @@
 """Tool calls and reasoning: from each family's real template, and through OpenAI's client."""
 
 import json
+import shutil
 
+import jsonschema
 import openai
 import pytest
 from chats import TOOLS, ask, chat, chat_with_tools, stock_template, write_tokenizer
@@ -9,6 +11,7 @@ from files import write_json_lines
 from served import SHAPE, serving
 from test_chat_turns import THINKING, folder, with_reasoning  # noqa: F401
 from test_serve import client_of
+from tokenizers import Tokenizer
 
 pytestmark = pytest.mark.heavy
 
@@ -83,14 +86,66 @@ def test_a_call_that_is_cut_short_comes_back_as_text(client):
     assert cut.message.content.startswith("<tool_call>\n<function=weather>")
 
 
-def test_tools_can_be_withheld_and_not_forced(client):
+def test_tools_can_be_withheld(client):
     answer = client.chat.completions.create(**ASKED, tool_choice="none").choices[0]
     assert (answer.message.content, answer.message.tool_calls) == ("Who knows.", None)
-    strict = [{"type": "function", "function": {"name": "f", "strict": True}}]
+
+
+def test_a_strict_tool_is_held_to_its_schema_after_the_reasoning(client):
+    """The model would add two more parameters."""
+    function = TOOLS[0]["function"] | {"strict": True}
+    tools = [{"type": "function", "function": function}]
+    answer = client.chat.completions.create(**ASKED | {"tools": tools}).choices[0]
+    assert answer.message.reasoning_content == "Pondering 1."
+    assert json.loads(answer.message.tool_calls[0].function.arguments).keys() == {"town"}
+
+
+def test_a_bad_demand_for_a_call_is_refused(client):
+    def tool(**function):
+        return {"tools": [{"type": "function", "function": function}]}
+
     for more, phrase in [
-        ({"tool_choice": "required"}, "tool_choice"),
-        ({"tools": strict}, "strict"),
-        ({"tools": [{"type": "function"}]}, "no name"),
+        ({"tool_choice": "any"}, "tool_choice must be"),
+        ({"tool_choice": {"type": "function", "function": {"name": "f"}}}, "not among the tools"),
+        (tool(name="f", strict=True, parameters={"not": {}}), "the tool f: the schema has not"),
+        (tool(name="f>", strict=True), "more in its name"),
+        (tool(), "no name"),
     ]:
         with pytest.raises(openai.BadRequestError, match=phrase):
             client.chat.completions.create(**ASKED | more)
+
+
+@pytest.mark.parametrize("name", REASONERS + OTHERS)
+def test_a_model_that_knows_nothing_makes_the_call_that_it_must(kiln, folder, name, tmp_path):  # noqa: F811
+    properties = {"town": {"type": "string", "enum": ["12", "Åre"], "description": "Its name"}}
+    properties["days"] = {"type": "integer", "minimum": 1, "maximum": 9, "description": "From now"}
+    schema = {"type": "object", "properties": properties, "required": [*properties]}
+    tools = [
+        {"type": "function", "function": {"name": each, "description": "A", "parameters": schema}}
+        for each in ("weather", "tides")
+    ]
+    # Such a model would reason for ever, unless it is pushed to close the block.
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    source = stock_template(name).read_text()
+    marks = [mark for mark in ("</think>", "<channel|>", "[/THINK]", "<|end|>") if mark in source]
+    tokenizer.add_tokens(marks)
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    ends = map(tokenizer.token_to_id, marks)
+    asked = {"model": "m", **chat("Is it cold?"), "tools": tools, "max_tokens": 900}
+    asked |= {"logit_bias": {end: 100 for end in ends}, "parallel_tool_calls": False}
+    flags = ["--tokenizer", tmp_path, "--chat-template", stock_template(name), "--device", "cpu"]
+    with serving(kiln, SHAPE, *flags) as server:
+        create = client_of(server).chat.completions.create
+        if name == "olmo3_instruct":
+            with pytest.raises(openai.BadRequestError, match="cannot do in this model's"):
+                create(**asked, tool_choice="required")
+            return
+        named = {"type": "function", "function": {"name": "tides"}}
+        for choice, names in (("required", {"weather", "tides"}), (named, {"tides"})):
+            answers = create(**asked, tool_choice=choice, n=8, seed=0).choices
+            assert {answer.finish_reason for answer in answers} == {"tool_calls"}, answers
+            calls = [answer.message.tool_calls[0].function for answer in answers]
+            assert {call.name for call in calls} <= names
+            for call in calls:
+                jsonschema.validate(json.loads(call.arguments), schema)

@@ -8,12 +8,14 @@ constexpr int kThreads = 256;
 /// A thread takes so many packs, which lie a block apart, so that enough loads are in flight.
 constexpr int kPacks = 4;
 
-/// Lane i of each warp holds NF4's level i mod 16, so that looking one up is a shuffle.
-template <class T, int W, bool Fp8>
+/// Lane i of each warp holds level i mod 16 of a format with four bits, so that looking one up is a
+/// shuffle. kNf4 stands for both such formats.
+template <class T, int W, Quantization Format>
 __global__ void __launch_bounds__(kThreads)
     dequantize_kernel(T* y, const uint8_t* codes, const T* scales, int64_t size,
                       const __grid_constant__ Floats<16> levels) {
-  constexpr int kBytes = Fp8 || W == 1 ? W : W / 2;
+  constexpr bool kWide = Format != Quantization::kNf4;
+  constexpr int kBytes = kWide || W == 1 ? W : W / 2;
   const float own_level = levels[static_cast<int>(threadIdx.x % 16)];
   const auto first_of = [](int pack) {
     return ((int64_t{blockIdx.x} * kPacks + pack) * kThreads + threadIdx.x) * W;
@@ -24,7 +26,7 @@ __global__ void __launch_bounds__(kThreads)
   for (int pack = 0; pack < kPacks; ++pack) {
     // Threads past the end go on with the last pack, since a shuffle needs all lanes.
     const int64_t first = min(first_of(pack), size - W);
-    bytes[pack] = Pack<uint8_t, kBytes>::load(codes + (Fp8 ? first : first / 2));
+    bytes[pack] = Pack<uint8_t, kBytes>::load(codes + (kWide ? first : first / 2));
     scale[pack] = static_cast<float>(scales[first / kQuantizationBlock]);
   }
 #pragma unroll
@@ -32,7 +34,9 @@ __global__ void __launch_bounds__(kThreads)
     Floats<W> values;
 #pragma unroll
     for (int i = 0; i < W; ++i) {
-      if constexpr (Fp8) {
+      if constexpr (Format == Quantization::kInt8) {
+        values[i] = static_cast<int8_t>(bytes[pack].words[i]);
+      } else if constexpr (Format == Quantization::kFp8) {
         values[i] = __half2float(__nv_cvt_fp8_to_halfraw(bytes[pack].words[i], __NV_E4M3));
       } else {
         const bool is_second = (W == 1 ? threadIdx.x : i) % 2 == 1;
@@ -46,13 +50,19 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 bool dequantize(Launch& launch, const Dequantize& op) {
+  const QuantizedWeights& weights = op.weights;
   Floats<16> levels{};
-  std::copy(kNf4Levels.begin(), kNf4Levels.end(), levels.at);
-  dispatch_width(op.y.dtype(), all_aligned(op.y, op.codes), [&]<class T, int W>(T, Constant<W>) {
-    launch(op.fp8 ? dequantize_kernel<T, W, true> : dequantize_kernel<T, W, false>,
-           {ceil_div(op.y.size(), int64_t{kThreads} * kPacks * W), kThreads}, op.y.as<T>(),
-           op.codes.as<uint8_t>(), op.scales.as<T>(), op.y.size(), levels);
-  });
+  std::copy_n(levels_of(weights.format).begin(), 16, levels.at);
+  dispatch_width(
+      op.y.dtype(), all_aligned(op.y, weights.codes), [&]<class T, int W>(T, Constant<W>) {
+        const auto of_bytes = weights.format == Quantization::kFp8
+                                  ? dequantize_kernel<T, W, Quantization::kFp8>
+                                  : dequantize_kernel<T, W, Quantization::kInt8>;
+        launch(
+            has_four_bits(weights.format) ? dequantize_kernel<T, W, Quantization::kNf4> : of_bytes,
+            {ceil_div(op.y.size(), int64_t{kThreads} * kPacks * W), kThreads}, op.y.as<T>(),
+            weights.codes.as<uint8_t>(), weights.scales.as<T>(), op.y.size(), levels);
+      });
   return true;
 }
 
@@ -90,9 +100,9 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 bool rescale_codes(Launch& launch, const Fp8Dequantize& op) {
-  const Dequantize& plain = op.plain;
+  const QuantizedWeights& plain = op.plain.weights;
   const Shape shape = op.shape();
-  if (!plain.fp8 || plain.y || plain.scales.dtype() != DType::kBF16 ||
+  if (plain.format != Quantization::kFp8 || op.plain.y || plain.scales.dtype() != DType::kBF16 ||
       format_of(op.cast) != DType::kE4M3 || shape[0] % Patch::kRows != 0 ||
       shape[1] % Patch::kCols != 0 || !all_aligned(plain.codes, op.cast.rows, op.cast.columns))
     return false;
@@ -105,9 +115,10 @@ bool rescale_codes(Launch& launch, const Fp8Dequantize& op) {
 }
 
 const Registration<Variant> kVariants([] {
-  return in_tier(Tier::kGeneric, {variant("packed", dequantize, {"fp8"}),
-                                  variant("patches", rescale_codes,
-                                          {"fp8", "no y", "no rows", "no columns", "in order"})});
+  return in_tier(
+      Tier::kGeneric,
+      {variant("packed", dequantize, {"format"}),
+       variant("patches", rescale_codes, {"format", "no y", "no rows", "no columns", "in order"})});
 });
 
 }  // namespace

@@ -1,28 +1,19 @@
-#include "ops/dequantize.h"
-#include "core/host_tensor.h"
 #include "lab/cases/maker.h"
+#include "ops/quantized_matmul.h"
 
 namespace kiln::lab {
 namespace {
 
-template <bool Fp8>
+template <Quantization Format>
 Dequantize dequantize(Maker& m) {
   const Shape shape{m.outputs(Projection::kUp), round_up(m.s.channels, kQuantizationBlock)};
-  const Tensor codes = host_tensor({Fp8 ? shape.size() : shape.size() / 2}, DType::kU8);
-  const Random random = m.next_random();
-  uint64_t index = 0;
-  for (uint8_t& code : elements<uint8_t>(codes)) {
-    code = static_cast<uint8_t>(random.bits(index++));
-    if (Fp8 && code % 0x80 == 0x7f) --code;  // That would be NaN.
-  }
-  return {m.upload(codes), m.normal({shape.size() / kQuantizationBlock}, 0.2F, 1), m.blank(shape),
-          Fp8};
+  return {m.quantized(shape.size(), Format), m.blank(shape)};
 }
 
 /// The forward pass takes a weight's rows, and the backward pass its columns.
-template <bool Fp8, bool Forward>
+template <Quantization Format, bool Forward>
 Fp8Dequantize to_fp8(Maker& m) {
-  Dequantize plain = dequantize<Fp8>(m);
+  Dequantize plain = dequantize<Format>(m);
   Fp8Tensor cast = m.cast(plain.y.shape(), DType::kE4M3);
   cast.scale = m.scale(0.25F);  // The codes take all of E4M3's range.
   cast.interleaved = false;
@@ -30,13 +21,33 @@ Fp8Dequantize to_fp8(Maker& m) {
   return {plain, cast};
 }
 
+/// With a row for each sequence, as in decoding.
+template <Quantization Format, bool Adds>
+QuantizedMatmul multiply_codes(Maker& m) {
+  const int64_t inputs = round_up(m.s.channels, kQuantizationBlock);
+  const int64_t outputs = m.outputs(Projection::kQkv);
+  return {{m.normal({m.s.batch, inputs}),
+           {},
+           Adds ? m.normal({outputs}) : Tensor(),
+           m.normal({m.s.batch, outputs}),
+           Adds},
+          m.quantized(outputs * inputs, Format, 0.01F)};
+}
+
 const Registration<Case> kCases([] {
-  return std::vector{make_case(dequantize<false>, "nf4"), make_case(dequantize<true>, "fp8"),
-                     make_case(to_fp8<true, true>, "fp8"),
-                     make_case(to_fp8<true, false>, "fp8, transposed"),
-                     make_case(to_fp8<false, true>, "nf4")};
+  using enum Quantization;
+  return std::vector{make_case(dequantize<kNf4>, "nf4"),
+                     make_case(dequantize<kFp8>, "fp8"),
+                     make_case(dequantize<kInt4>, "int4"),
+                     make_case(dequantize<kInt8>, "int8"),
+                     make_case(to_fp8<kFp8, true>, "fp8"),
+                     make_case(to_fp8<kFp8, false>, "fp8, transposed"),
+                     make_case(to_fp8<kNf4, true>, "nf4"),
+                     make_case(multiply_codes<kNf4, true>, "nf4"),
+                     make_case(multiply_codes<kFp8, false>, "fp8"),
+                     make_case(multiply_codes<kInt4, false>, "int4"),
+                     make_case(multiply_codes<kInt8, false>, "int8")};
 });
 
 }  // namespace
-
 }  // namespace kiln::lab

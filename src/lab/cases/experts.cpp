@@ -4,6 +4,7 @@
 #include "ops/cross_entropy.h"
 #include "ops/decode_experts.h"
 #include "ops/expert_matmul.h"
+#include "ops/quantized_matmul.h"
 
 namespace kiln::lab {
 namespace {
@@ -144,6 +145,13 @@ ExpertMatmul matmul(Maker& m) {
           Matrix >= Which::kA ? 1.5F : 1};
 }
 
+QuantizedExpertMatmul quantized_matmul(Maker& m) {
+  m.s.channels = round_up(m.s.channels, kQuantizationBlock);
+  ExpertMatmul plain = matmul<Which::kUp, false, true>(m);
+  const int64_t count = std::exchange(plain.weight, {}).size();
+  return {plain, m.quantized(count, Quantization::kNf4, 0.1F)};
+}
+
 template <bool IsGradient, bool Adapted>
 Fp8ExpertMatmul fp8_matmul(Maker& m) {
   const ExpertMatmul op = matmul<Which::kUp, IsGradient, Adapted>(m);
@@ -231,6 +239,7 @@ const Registration<Case> kCases([] {
                     make_case(matmul<kUp, true, true>, "up, gradient, adapter"),
                     make_case(matmul<kA, false>, "A"),
                     make_case(matmul<kB, true>, "B, gradient"),
+                    make_case(quantized_matmul),
                     make_case(fp8_matmul<false, false>),
                     make_case(fp8_matmul<false, true>, "adapter"),
                     make_case(fp8_matmul<true, true>, "gradient, adapter"),

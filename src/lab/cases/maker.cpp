@@ -64,6 +64,31 @@ Tensor Maker::uniform(const Shape& shape) {
   return upload(host);
 }
 
+Tensor Maker::integers(const Shape& shape, int64_t low, int64_t high, DType dtype) {
+  const Tensor host = host_tensor(shape, dtype);
+  const Random random = next_random();
+  for (int64_t i = 0; i < host.size(); ++i) {
+    const int64_t value = low + static_cast<int64_t>(random.bits(i) % (high - low + 1));
+    if (dtype == DType::kU8) {
+      host.as<uint8_t>()[i] = static_cast<uint8_t>(value);
+    } else {
+      host.as<int32_t>()[i] = static_cast<int32_t>(value);
+    }
+  }
+  return upload(host);
+}
+
+QuantizedWeights Maker::quantized(int64_t count, Quantization format, float scale) {
+  const Tensor codes = host_tensor({code_bytes(count, format)}, DType::kU8);
+  const Random random = next_random();
+  uint64_t index = 0;
+  for (uint8_t& code : elements<uint8_t>(codes)) {
+    code = static_cast<uint8_t>(random.bits(index++));
+    if (format == Quantization::kFp8 && code % 0x80 == 0x7f) --code;
+  }
+  return {upload(codes), normal({count / kQuantizationBlock}, 0.2F * scale, scale), format};
+}
+
 Tensor Maker::counts(int64_t size, int64_t highest) const {
   const Tensor host = host_tensor({size}, DType::kI32);
   for (int32_t& count : elements<int32_t>(host))

@@ -8,6 +8,7 @@
 #include "core/random.h"
 #include "lab/cases.h"
 #include "ops/attention_shape.h"
+#include "ops/dequantize.h"
 #include "ops/fp8.h"
 #include "ops/step_clock.h"
 
@@ -47,9 +48,14 @@ class Maker {
   /// Whole numbers that fall from `highest` to no less than 0.
   [[nodiscard]] Tensor counts(int64_t size, int64_t highest) const;
 
+  /// Whole numbers from `low` to `high`, as int32 or as bytes.
+  Tensor integers(const Shape& shape, int64_t low, int64_t high, DType dtype = DType::kI32);
+
   /// A weight that keeps a deviation of 1.
   Tensor matrix(int64_t rows, int64_t cols);
   Tensor matrix(Projection layer) { return matrix(outputs(layer), inputs(layer)); }
+  /// Any codes but NaN, with scales near `scale`.
+  QuantizedWeights quantized(int64_t count, Quantization format, float scale = 1);
   Tensor norm_weight(int64_t size) { return normal({size}, 0.2F, 1, DType::kF32); }
   Tensor gradient(const Shape& shape) { return normal(shape, 1, 0, s.grad_dtype); }
   /// For rows of sequences of random lengths, from one token to most of a row.

@@ -1,4 +1,4 @@
-#include "ops/dequantize.h"
+#include "ops/quantized_matmul.h"
 
 #include "lab/float64/arithmetic.h"
 
@@ -13,25 +13,37 @@ double e4m3_value(int64_t code) {
          (exponent == 0 ? fraction / 64 : (1 + fraction) * std::exp2(real(exponent) - 7));
 }
 
-void compute(const Dequantize& op, Values& v) {
+Vector dequantized(Quantization format, Values& v) {
   const Vector& codes = v["codes"];
   const Vector& scales = v["scales"];
-  Vector& y = v["y"];
-  for (int64_t i = 0; i < std::ssize(y); ++i) {
-    const int64_t pair = whole(codes[i / 2]);
-    y[i] = scales[i / 64] * (op.fp8 ? e4m3_value(whole(codes[i]))
-                                    : kNf4Levels.at(i % 2 == 0 ? pair / 16 : pair % 16));
+  Vector weights(scales.size() * 64);
+  for (int64_t i = 0; i < std::ssize(weights); ++i) {
+    const int64_t byte = whole(codes[has_four_bits(format) ? i / 2 : i]);
+    const int64_t half = i % 2 == 0 ? byte / 16 : byte % 16;
+    const std::array values{0.0, double{kNf4Levels.at(half)}, e4m3_value(byte), real(half - 8),
+                            real(byte - byte / 128 * 256)};
+    weights[i] = scales[i / 64] * values.at(static_cast<std::size_t>(format));
   }
+  return weights;
+}
+
+void compute(const Dequantize& op, Values& v) { v["y"] = dequantized(op.weights.format, v); }
+
+template <class Quantized>
+void multiply_dequantized(const Quantized& op, Values& v) {
+  v["weight"] = dequantized(op.weights.format, v);
+  apply_in_float64(op.plain, v);
 }
 
 void compute(const Fp8Dequantize& op, Values& v) {
-  v["y"].resize(op.shape().size());
   compute(op.plain, v);
   fill_cast(op.cast, v["y"], op.shape()[1], v);
 }
 
 const Registration<Reference> kReferences([] {
-  return std::vector{reference<Dequantize>(compute), reference<Fp8Dequantize>(compute)};
+  return std::vector{reference<Dequantize>(compute), reference<Fp8Dequantize>(compute),
+                     reference<QuantizedMatmul>(multiply_dequantized),
+                     reference<QuantizedExpertMatmul>(multiply_dequantized)};
 });
 
 }  // namespace

@@ -18,6 +18,16 @@ struct Adapter {
   explicit operator bool() const { return static_cast<bool>(a.value); }
 };
 
+/// The adapters that the rows of a batch choose from, for one linear layer.
+struct StackedAdapters {
+  Tensor a{};       ///< (width, inputs), with the A of one adapter after that of another.
+  Tensor b{};       ///< (outputs, width), times each adapter's scale.
+  Tensor owners{};  ///< (width), as KeepOwnColumns takes them.
+};
+
+/// The term of each row's own adapter. It is empty if the pass or the layer has no adapters.
+[[nodiscard]] LowRankTerm stacked_term(Ops& op, const Tensor& x, const StackedAdapters& w);
+
 /// The adapter's term in the layer's `outputs`, as two factors. It is empty if the adapter is.
 [[nodiscard]] LowRankTerm adapter_term(Ops& op, MatmulInput& x, const Adapter& w, int64_t outputs);
 /// The adapter's term in the gradient of the layer's input, before any dropout.

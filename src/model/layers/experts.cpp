@@ -1,6 +1,7 @@
 #include "model/layers/experts.h"
 #include "ops/expert_matmul.h"
 #include "ops/matmul.h"
+#include "ops/quantized_matmul.h"
 
 namespace kiln {
 namespace {
@@ -29,6 +30,10 @@ Tensor multiply(Ops& op, const Tensor& x, const Linear& w, const Tensor& low_ran
                 const Groups& groups, bool is_gradient) {
   const LowRankTerm term{low_rank, (is_gradient ? w.adapter.a : w.adapter.b).value};
   Tensor y = op.like(x, is_gradient ? w.matrix.shape()[1] : w.outputs() / groups.count());
+  if (multiplies_codes(op, w.matrix)) {
+    op.run(QuantizedExpertMatmul{{x, {}, term, groups, y}, w.matrix.quantized});
+    return y;
+  }
   const DeviceInfo& device = op.executor().backend().info();
   op.in_fp8(w.matrix.fp8) && (device.has_fp8_experts || !device.is_gpu)
       ? op.run(Fp8ExpertMatmul{frozen_product(op, x, w.matrix, is_gradient), term, groups, y,

@@ -27,12 +27,13 @@ DecodeMatmul decode_matmul(Ops& op, const MatmulInput& x, const Linear& w, DType
 Tensor base_linear(Ops& op, MatmulInput& x, const Linear& w) {
   run_deferred_norms(op, x);
   Tensor y = op.like(x.plain, w.outputs());
-  const bool adapted = static_cast<bool>(w.adapter);
-  if (const LowRankTerm term = adapter_term(op, x, w.adapter, w.outputs()))
-    op.run(Matmul{term.left, term.right, {}, y});
+  const LowRankTerm term = w.adapter ? adapter_term(op, x, w.adapter, w.outputs())
+                                     : stacked_term(op, x.plain, w.stacked);
+  const bool adapted = static_cast<bool>(term);
+  if (adapted) op.run(Matmul{term.left, term.right, {}, y});
   op.in_fp8(w.matrix.fp8)
       ? op.run(Fp8Matmul{frozen_product(op, x.plain, w.matrix, false), w.bias.value, y, adapted})
-      : op.run(Matmul{x.plain, dequantized(op, w.matrix), w.bias.value, y, adapted});
+      : multiply(op, x.plain, w.matrix, w.bias.value, y, adapted);
   return y;
 }
 
@@ -55,7 +56,7 @@ Tensor base_linear_backward(Ops& op, const Tensor& dy, const MatmulInput& x, con
 }  // namespace
 
 Tensor linear(Ops& op, MatmulInput& x, const Linear& w) {
-  if (w.is_base) return base_linear(op, x, w);
+  if (w.is_base || op.pass().adapters) return base_linear(op, x, w);
   if (op.pass().decoding) return decode_linear(op, x, w, std::nullopt);
   const Tensor& weight = w.matrix.weight.value;
   // The weight may be narrower than the working precision, so it only tells for an input in FP8.

@@ -14,6 +14,7 @@ struct Linear {
   /// The matrix is a frozen base, which may be quantised. Such a layer takes and gives tensors in
   /// the working precision, as an adapter needs them, and casts for its own matmul.
   bool is_base = false;
+  StackedAdapters stacked{};  ///< For a pass that has `adapters`.
 
   [[nodiscard]] int64_t outputs() const { return matrix.shape()[0]; }
   /// FP8's state if the ops around the layer are to cast for it, and otherwise nothing.

@@ -2,8 +2,7 @@
 
 #include <utility>
 
-#include "ops/dequantize.h"
-#include "ops/matmul.h"
+#include "ops/quantized_matmul.h"
 
 namespace kiln {
 
@@ -11,8 +10,18 @@ Tensor dequantized(Ops& op, const Matrix& w) {
   const QuantizedMatrix& stored = w.quantized;
   if (!stored) return w.weight.value;
   Tensor weight = op.allocate(stored.shape, stored.scales.dtype());
-  op.run(Dequantize{stored.codes, stored.scales, weight, stored.is_fp8()});
+  op.run(Dequantize{stored, weight});
   return weight;
+}
+
+bool multiplies_codes(const Ops& op, const Matrix& w) {
+  return !op.pass().training && w.quantized && w.quantized.has_whole_blocks_in_rows();
+}
+
+void multiply(Ops& op, const Tensor& x, const Matrix& w, const Tensor& bias, const Tensor& y,
+              bool accumulate) {
+  multiplies_codes(op, w) ? op.run(QuantizedMatmul{{x, {}, bias, y, accumulate}, w.quantized})
+                          : op.run(Matmul{x, dequantized(op, w), bias, y, accumulate});
 }
 
 void weight_grad(Ops& op, const Matrix& w, const Tensor& dy, const Tensor& x) {
@@ -51,7 +60,7 @@ Fp8Product frozen_product(Ops& op, const Tensor& x, const Matrix& w, bool is_gra
   const Shape shape = w.shape();
   layout = op.allocate(is_gradient ? Shape{shape[1], shape[0]} : shape, DType::kE4M3);
   const QuantizedMatrix& stored = w.quantized;
-  stored ? op.run_casting(Fp8Dequantize{{stored.codes, stored.scales, {}, stored.is_fp8()}, b}, b)
+  stored ? op.run_casting(Fp8Dequantize{{stored, {}}, b}, b)
          : op.run_casting(Fp8Cast{w.weight.value, b}, b);
   return {a.rows, a.scale, layout, b.scale};
 }

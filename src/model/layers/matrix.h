@@ -17,6 +17,12 @@ struct Matrix {
 /// The matrix in the working precision. A quantised one is expanded into a temporary.
 [[nodiscard]] Tensor dequantized(Ops& op, const Matrix& w);
 
+/// Whether this pass hands the matmul the codes of a quantised matrix, and not their expansion.
+[[nodiscard]] bool multiplies_codes(const Ops& op, const Matrix& w);
+/// The op Matmul, for a matrix in any storage.
+void multiply(Ops& op, const Tensor& x, const Matrix& w, const Tensor& bias, const Tensor& y,
+              bool accumulate);
+
 /// Starts the matrix's gradient, dyᵀ · x, on the side stream, unless it is frozen.
 void weight_grad(Ops& op, const Matrix& w, const Tensor& dy, const Tensor& x);
 

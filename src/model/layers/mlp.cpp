@@ -10,7 +10,7 @@ namespace kiln {
 namespace {
 
 SavedMlp up_gelu(Ops& op, const Linear& up, MatmulInput& x) {
-  if (up.is_base) {
+  if (up.is_base || op.pass().adapters) {
     const Tensor pre = linear(op, x, up);
     const Tensor y = op.like(pre);
     op.run(Gelu{pre, y});

@@ -58,6 +58,8 @@ struct Pass {
   std::optional<float> balance_weight{};  ///< In the place of the config's.
   /// If it is set, it gets TallyRoutes's load for each layer that has experts: (layers, 2, E).
   Tensor expert_load{};
+  /// The batch's `adapters`. A pass with these is not `decoding`, whose kernels take no adapter.
+  Tensor adapters{};
 };
 
 /// Runs the ops of one pass, and allocates their outputs. The layers in this folder are functions
