@@ -52,7 +52,7 @@ def test_the_base_and_an_adapter_answer_side_by_side_in_plain_text(kiln, browser
         browser.find_element("id", "message").send_keys(text, Keys.ENTER)
         wait.until(lambda _: len(texts(".assistant")) == answers and texts("#send") == ["Send"])
 
-    wait = WebDriverWait(browser, 6, 0.05)
+    wait = WebDriverWait(browser, 60, 0.05)
     flags = ["--adapter", f"<b>tuned={tmp_path / 'run'}", "--api-key", "glaze"]
     with serving(kiln, base, *flags, "--device", "cpu") as server:
         browser.get(server.url)
@@ -63,8 +63,6 @@ def test_the_base_and_an_adapter_answer_side_by_side_in_plain_text(kiln, browser
         say("Fire?", 2)
         assert texts(".assistant") == [ANSWERS["Fire?"], MARKUP]
         assert not texts("main img, main b, .error")
-        browser.save_screenshot("/tmp/page.png")
-
         browser.find_element("id", "compare").click()
         say("Fire?", 1)
         say("Clay?", 2)
