@@ -7,6 +7,8 @@
 #include <numeric>
 
 #include "core/parse.h"
+#include "cpu/backend.h"
+#include "cpu/quantized_matmul.h"
 #include "float64_outputs.h"
 #include "lab/kernel_bench.h"
 #include "lab/reference.h"
@@ -327,6 +329,36 @@ TEST_P(EveryOp, ExpertsWithOddWidthsAndManyTiles) {
          .experts = 140,
          .picks = 4},
         matmuls);
+}
+
+TEST(QuantizedMatmul, IsRightInEachWidthOfVectorThatTheCpuHas) {
+  const std::shared_ptr<Backend> device = cpu::make_backend();
+  Backend& backend = *device;
+  GuardedMemory memory(backend, false);
+  Executor executor(backend, memory);
+  for (const lab::Case& each : lab::cases_named(QuantizedMatmul::kName)) {
+    for (int lanes = 4; lanes <= cpu::widest_lanes(); lanes *= 2) {
+      const Op op = each.make(executor, {5, 1, 128, 2, 16});
+      Values expected = values_of(backend, op);
+      apply_in_float64(op, expected);
+      const auto& matmul = op.get<QuantizedMatmul>();
+      cpu::dot_matmul(matmul, memory.allocate(matmul.plain.x.shape(), DType::kF32).as<float>(),
+                      lanes);
+      expect_outputs(backend, op, expected, "dot");
+    }
+  }
+  memory.expect_intact();
+}
+
+TEST_P(EveryOp, ListsTheLowerIdFirstAmongEqualLogits) {
+  Backend& backend = *compute().backend;
+  for (const int64_t vocab : {7, 3000}) {
+    const auto op = make<ScoreTokens>({4, 5, 8, 1, vocab});
+    const Tensor logits = backend.download(op.logits);
+    for (float& logit : elements<float>(logits)) logit = std::round(logit / 3);
+    backend.upload(logits, op.logits);
+    check_all_variants(backend, op);
+  }
 }
 
 TEST_P(EveryOp, LargeVocabulary) {

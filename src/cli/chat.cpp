@@ -95,11 +95,7 @@ class Chat {
  private:
   /// A template with channels takes only the final text of an earlier answer.
   [[nodiscard]] std::string content_of(const std::string& answer) const {
-    if (!template_.has_channels()) return answer;
-    std::string content;
-    for (const ChannelText& message : ChannelReader().push(answer, true))
-      content += message.kind == ChannelText::Kind::kContent ? message.text : "";
-    return content;
+    return template_.has_channels() ? final_text(answer) : answer;
   }
 
   /// With --slide, `messages` loses its oldest turns until the prompt leaves room for an answer.

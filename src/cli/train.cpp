@@ -20,34 +20,43 @@ void print_json(const RunPlan& plan, const TrainingSummary& summary) {
   const Json& line = summary.last_line;
   const std::optional<double>& ms = summary.median_milliseconds;
   const std::optional<BestModel>& best = summary.best;
-  fmt::print("{}\n",
-             to_line({{"steps", line.at("step")},
-                      {"loss", line.value("loss", Json())},
-                      {"val_loss", line.value("val_loss", Json())},
-                      {"val_is_trained_on", plan.data.validates_on_train},
-                      {"ms", ms ? Json(*ms) : Json()},
-                      {"tokens_per_s",
-                       ms ? Json(1000 * static_cast<double>(plan.step.tokens()) / *ms) : Json()},
-                      {"memory_bytes", summary.memory_bytes},
-                      {"model", summary.model.string()},
-                      {"best_step", best ? Json(best->step) : Json()},
-                      {"best_val_loss", best ? Json(best->val_loss) : Json()},
-                      {"best_model", best ? Json(best->folder.string()) : Json()},
-                      {"sample", summary.sample}}));
+  fmt::print(
+      "{}\n",
+      to_line({{"steps", line.at("step")},
+               {"loss", line.value("loss", Json())},
+               {"val_loss", line.value("val_loss", Json())},
+               {"val_is_trained_on", plan.data.validates_on_train},
+               {"ms", ms ? Json(*ms) : Json()},
+               {"tokens_per_s", ms && !line.contains("reward")
+                                    ? Json(1000 * static_cast<double>(plan.step.tokens()) / *ms)
+                                    : Json()},
+               {"memory_bytes", summary.memory_bytes},
+               {"model", summary.model.string()},
+               {"best_step", best ? Json(best->step) : Json()},
+               {"best_val_loss", best ? Json(best->val_loss) : Json()},
+               {"best_model", best ? Json(best->folder.string()) : Json()},
+               {"sample", summary.sample}}));
 }
 
 void print_text(const RunPlan& plan, const TrainingSummary& summary) {
   const bool validates_on_train = plan.data.validates_on_train;
+  // With rewards, the validation loss is the reward with a minus.
+  const bool has_rewards = plan.settings.examples.reads_problems;
+  const char* measure = has_rewards ? "reward" : "loss";
+  const double sign = has_rewards ? -1 : 1;
   if (const Json loss = summary.last_line.value("val_loss", Json()); loss.is_number()) {
-    fmt::print("{} {:.4f}. ", validates_on_train ? "Loss on trained data" : "Validation loss",
-               loss.get<double>());
+    fmt::print("{} {:.4f}. ",
+               validates_on_train
+                   ? fmt::format("{} on trained data", has_rewards ? "Reward" : "Loss")
+                   : fmt::format("Validation {}", measure),
+               sign * loss.get<double>());
   }
   fmt::print("The model is in {}\n", summary.model.string());
   if (const auto& best = summary.best;
       best && summary.last_line.at("step") != best->step && !validates_on_train) {
     fmt::print(
-        "The best validation loss was {:.4f}, at step {}. That model is in {}, or for short {}\n",
-        best->val_loss, best->step, best->folder.string(),
+        "The best validation {} was {:.4f}, at step {}. That model is in {}, or for short {}\n",
+        measure, sign * best->val_loss, best->step, best->folder.string(),
         Path(best->folder).replace_filename("best").string());
   }
   if (!summary.sample.empty())

@@ -108,8 +108,9 @@ class ExampleForms::Reading {
         (!chats_.empty() && std::ranges::count(usual_fields::preferences, chats_[0]->key) > 0);
     if (const Fields pair = fields_.filled(usual_fields::preferences);
         !pair.empty() && !has_choice) {
-      reject(R"(its "{0}" belongs to a preference, and kiln learns from good answers only; )"
-             "--completion-field names the better answer, or --messages-field if that is a whole "
+      reject(R"(its "{0}" belongs to a preference, which kiln train --objective dpo reads; )"
+             "for good answers only, --completion-field names the better answer, or "
+             "--messages-field if that is a whole "
              R"(chat, and --ignore-field "{0}" leaves it out. Its fields are {1})",
              pair[0]->name, all_fields());
     }

@@ -33,13 +33,18 @@ ExampleLoader::ExampleLoader(const Examples& examples, int64_t rows_per_step, in
       seed_(seed),
       packing_(examples, seq, seed, 0) {}
 
-Batch ExampleLoader::batch(int64_t step) {
+std::pair<const Packing&, int64_t> ExampleLoader::rows_of(int64_t step) {
   const int64_t steps_per_epoch = ceil_div(packing_.rows(), rows_per_step_);
   if (const int64_t epoch = step / steps_per_epoch; epoch != epoch_) {
     packing_ = Packing(*examples_, seq_, seed_, epoch);
     epoch_ = epoch;
   }
-  return packed_batch(packing_, step % steps_per_epoch * rows_per_step_, rows_per_step_, seq_);
+  return {packing_, step % steps_per_epoch * rows_per_step_};
+}
+
+Batch ExampleLoader::batch(int64_t step) {
+  const auto [packing, first] = rows_of(step);
+  return packed_batch(packing, first, rows_per_step_, seq_);
 }
 
 }  // namespace kiln

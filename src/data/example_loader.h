@@ -17,6 +17,8 @@ class ExampleLoader {
   ExampleLoader(const Examples& examples, int64_t rows_per_step, int64_t seq, uint64_t seed);
 
   [[nodiscard]] Batch batch(int64_t step);
+  /// The packing of the step's epoch, and the step's first row in it.
+  [[nodiscard]] std::pair<const Packing&, int64_t> rows_of(int64_t step);
 
  private:
   const Examples* examples_;

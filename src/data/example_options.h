@@ -15,6 +15,9 @@ struct ExampleOptions {
   /// The fields of each list are joined.
   std::vector<std::string> prompt_fields{}, input_fields{}, completion_fields{};
   std::vector<std::string> ignored_fields{};
+  bool reads_preferences = false;  ///< Each record has a chosen answer and a rejected one.
+  bool reads_problems =
+      false;  ///< Each record is a prompt, for the model to answer and a reward to judge.
 
   [[nodiscard]] bool names_fields() const {
     return !messages_field.empty() || !prompt_fields.empty() || !completion_fields.empty();

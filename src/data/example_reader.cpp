@@ -5,6 +5,8 @@
 #include "data/example_encoder.h"
 #include "data/examples.h"
 #include "data/file_kind.h"
+#include "data/preference_forms.h"
+#include "data/problem_forms.h"
 #include "data/record_formats.h"
 #include "data/record_turns.h"
 #include "data/shard.h"
@@ -53,9 +55,11 @@ void search_records(const RecordBatch& batch, const Body& body) {
   }
 }
 
-/// Nothing if the file is empty, or if its first records do not tell.
-std::optional<bool> file_holds_examples(const Path& path, const TextOptions& reading,
-                                        const ExampleForms& forms, Notices& notices) try {
+/// The first answer that `ask` gives for a record, or false for a file that has no records. Nothing
+/// if the file is empty, or if its first records do not tell.
+std::optional<bool> ask_first_records(
+    const Path& path, const TextOptions& reading, const ExampleForms& forms, Notices& notices,
+    const std::function<std::optional<bool>(const jinja::Value&)>& ask) try {
   const std::optional<FileStatus> status = path == kStdin ? std::nullopt : status_of(path);
   if (!status || !status->is_regular || status->size == 0) return std::nullopt;
   const bool is_named_text = reading.format == TextFormat::kAuto &&
@@ -66,7 +70,7 @@ std::optional<bool> file_holds_examples(const Path& path, const TextOptions& rea
   if (!file.records) return false;
   std::optional<bool> answer;
   search_records(file.records->next().value_or(RecordBatch()), [&](const jinja::Value& record) {
-    if (forms.is_text(record) || forms.has_form(record)) answer = !forms.is_text(record);
+    answer = ask(record);
     return answer.has_value();
   });
   return answer;
@@ -78,11 +82,15 @@ class ExampleReader {
  public:
   ExampleReader(const Tokenizer& tokenizer, const TextOptions& reading,
                 const ExampleOptions& options, int64_t seq)
-      : reading_(reading), options_(options), forms_(options), seq_(seq), all_{tokenizer} {}
+      : reading_(reading), options_(options), forms_(options), seq_(seq), all_{tokenizer} {
+    all_.are_preferences = options.reads_preferences;
+    if (options.reads_preferences) preferences_.emplace(options);
+    if (options.reads_problems) problems_.emplace(options);
+  }
 
   void read(const Path& path) {
     const DataFile file =
-        open_data_file(path, reading_, forms_.main_fields(), notices_, forms_.other_fields());
+        open_data_file(path, reading_, main_fields(), notices_, other_fields(path));
     if (!file.records && file.input->peek().empty()) return;
     if (!file.records) {
       reject(
@@ -118,6 +126,36 @@ class ExampleReader {
     std::exception_ptr error{};
   };
 
+  [[nodiscard]] FieldNames main_fields() const {
+    return problems_ ? all_names({forms_.main_fields(), usual_fields::other_prompts})
+                     : forms_.main_fields();
+  }
+
+  /// A table gives only the columns that are asked for, and a reward may want any of them.
+  [[nodiscard]] FieldNames other_fields(const Path& path) const {
+    if (!problems_) return forms_.other_fields();
+    FieldNames names = all_names({forms_.other_fields(), problems_->answer_names()});
+    if (const auto status = path == kStdin ? std::nullopt : status_of(path);
+        !status || !status->is_regular)
+      return names;
+    Notices unneeded;
+    const DataFile file = open_data_file(path, reading_, main_fields(), unneeded, names);
+    for (const std::string& column :
+         file.records ? file.records->next().value_or(RecordBatch()).unread_columns
+                      : FieldNames()) {
+      const auto is_it = [&](const std::string& name) { return is_same_name(name, column); };
+      if (std::ranges::none_of(options_.ignored_fields, is_it)) names.push_back(column);
+    }
+    return names;
+  }
+
+  [[nodiscard]] Conversation first_conversation(const jinja::Value& record) const {
+    FieldTally unneeded;
+    if (problems_) return problems_->read(record, {}, unneeded).first;
+    return preferences_ ? preferences_->read(record, {}, unneeded)[0]
+                        : forms_.read(record, {}, unneeded);
+  }
+
   /// A fault in the waiting records goes first, since it may be the cause of a later one.
   std::optional<RecordBatch> next_batch(RecordReader& records) try {
     return records.next();
@@ -130,8 +168,7 @@ class ExampleReader {
   void make_encoders() {
     bool has_plain_pairs = true;
     search_records(jobs_[0].batch, [&](const jinja::Value& record) {
-      FieldTally unneeded;
-      has_plain_pairs = forms_.read(record, {}, unneeded).is_plain_pair;
+      has_plain_pairs = first_conversation(record).is_plain_pair;
       return true;
     });
     const ExampleEncoder encoder(all_.tokenizer, reading_, options_, has_plain_pairs);
@@ -141,13 +178,33 @@ class ExampleReader {
 
   void add_record(const jinja::Value& record, const ExampleOrigin& origin, Job& job,
                   ExampleEncoder& encoder) const {
-    const Conversation conversation = forms_.read(record, job.batch.unread_columns, job.fields);
-    account_for_turn_fields(conversation.messages, encoder.template_source(), job.fields);
-    job.has_given_system = job.has_given_system || conversation.has_given_system;
-    std::vector<Example> examples = encoder.encode(conversation);
-    if (examples.empty()) examples.emplace_back();  // An empty one is counted as unanswered.
-    for (const Example& example : examples)
+    const auto encode = [&](const Conversation& conversation) {
+      account_for_turn_fields(conversation.messages, encoder.template_source(), job.fields);
+      job.has_given_system = job.has_given_system || conversation.has_given_system;
+      std::vector<Example> examples = encoder.encode(conversation);
+      if (examples.empty()) examples.emplace_back();  // An empty one is counted as unanswered.
+      return examples;
+    };
+    if (problems_) {
+      const auto [conversation, problem] =
+          problems_->read(record, job.batch.unread_columns, job.fields);
+      const Example example = encode(conversation).back();
       job.examples.add(example.ids, example.scored, seq_, origin);
+      job.examples.problems.resize(job.examples.size(), problem);
+      return;
+    }
+    if (!preferences_) {
+      for (const Example& example :
+           encode(forms_.read(record, job.batch.unread_columns, job.fields)))
+        job.examples.add(example.ids, example.scored, seq_, origin);
+      return;
+    }
+    const auto [chosen, rejected] =
+        preferences_->read(record, job.batch.unread_columns, job.fields);
+    const std::array sides{encode(chosen), encode(rejected)};
+    if (sides[0].size() > 1 || sides[1].size() > 1)
+      reject("an answer has several turns, which this template cannot write as one sequence");
+    job.examples.add_preference(sides[0][0], sides[1][0], seq_, origin);
   }
 
   void run(Job& job, ExampleEncoder& encoder) const {
@@ -192,6 +249,8 @@ class ExampleReader {
   const TextOptions& reading_;
   const ExampleOptions& options_;
   ExampleForms forms_;
+  std::optional<PreferenceForms> preferences_;
+  std::optional<ProblemForms> problems_;
   int64_t seq_;
   Examples all_;
   FieldTally fields_;
@@ -204,16 +263,34 @@ class ExampleReader {
 
 }  // namespace
 
+bool holds_preferences(const std::vector<Path>& files, const TextOptions& reading,
+                       const ExampleOptions& options) {
+  const bool takes_one =
+      !options.completion_fields.empty() ||
+      std::ranges::count(usual_fields::preferences, normal_name(options.messages_field)) > 0;
+  if (files.empty() || takes_one || !reading.fields.empty()) return false;
+  Notices notices;
+  const auto ask = [&](const jinja::Value& record) {
+    return PreferenceForms::has_form(record, options);
+  };
+  return ask_first_records(files[0], reading, ExampleForms(options), notices, ask).value_or(false);
+}
+
 bool holds_examples(const std::vector<Path>& files, const TextOptions& reading,
                     const ExampleOptions& options) {
-  if (options.names_fields()) return true;
+  if (options.names_fields() || options.reads_preferences || options.reads_problems) return true;
   if (!reading.fields.empty() || !reading.rules.all_formats) return false;
   const ExampleForms forms(options);
   Notices notices;
+  const auto is_example = [&](const jinja::Value& record) {
+    return forms.is_text(record) || forms.has_form(record) ? std::optional(!forms.is_text(record))
+                                                           : std::nullopt;
+  };
   const Path* text = nullptr;
   const Path* examples = nullptr;
   for (const Path& path : files) {
-    if (const std::optional<bool> answer = file_holds_examples(path, reading, forms, notices))
+    if (const std::optional<bool> answer =
+            ask_first_records(path, reading, forms, notices, is_example))
       (*answer ? examples : text) = &path;
     if (text != nullptr && examples != nullptr) {
       reject("{} holds examples and {} holds text; the data must be all of one kind",

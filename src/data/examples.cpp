@@ -20,13 +20,16 @@ Examples emptied(const Examples& from) {
           .dropped = from.dropped,
           .unanswered = from.unanswered,
           .skipped = from.skipped,
-          .fields = from.fields};
+          .fields = from.fields,
+          .are_preferences = from.are_preferences};
 }
 
 void copy_example(const Examples& from, int64_t example, Examples& to) {
   const int64_t before = to.size();
   to.add(from.ids_of(example), from.scored_of(example), INT64_MAX, from.origins[example]);
-  if (to.size() > before) to.is_cut.back() |= from.is_cut[example];
+  if (to.size() == before) return;
+  to.is_cut.back() |= from.is_cut[example];
+  if (!from.problems.empty()) to.problems.push_back(from.problems[example]);
 }
 
 /// For each example, whether its record is among `count` that are drawn from all over the set.
@@ -43,7 +46,9 @@ std::vector<bool> drawn_records(const Examples& examples, int64_t count) {
 }
 
 ExampleSplit split_by(const Examples& examples, const std::vector<bool>& is_held_out) {
-  ExampleSplit parts{emptied(examples), {examples.tokenizer}};
+  ExampleSplit parts{
+      emptied(examples),
+      {.tokenizer = examples.tokenizer, .are_preferences = examples.are_preferences}};
   for (int64_t i = 0; i < examples.size(); ++i)
     copy_example(examples, i, is_held_out[i] ? parts.held_out : parts.train);
   return parts;
@@ -59,6 +64,11 @@ std::span<const int32_t> Examples::ids_of(int64_t example) const {
 
 std::span<const uint8_t> Examples::scored_of(int64_t example) const {
   return {scored.begin() + offsets[example], scored.begin() + offsets[example + 1]};
+}
+
+std::span<const int32_t> Examples::prompt_of(int64_t example) const {
+  const std::span<const uint8_t> mask = scored_of(example);
+  return ids_of(example).first(std::ranges::find(mask, 1) - mask.begin());
 }
 
 bool Examples::ends_record(int64_t example) const {
@@ -87,6 +97,23 @@ void Examples::add(std::span<const int32_t> tokens, std::span<const uint8_t> tar
   origins.push_back(origin);
 }
 
+void Examples::add_preference(const Example& chosen, const Example& rejected, int64_t seq,
+                              const ExampleOrigin& origin) {
+  const auto room_beside = [&](const Example& other) {
+    return std::max(seq / 2, seq - std::ssize(other.ids) + 1);
+  };
+  Examples both;
+  if (!chosen.ids.empty() && !rejected.ids.empty()) {
+    both.add(chosen.ids, chosen.scored, room_beside(rejected), origin);
+    both.add(rejected.ids, rejected.scored, room_beside(chosen), origin);
+  }
+  if (both.size() == 2) {
+    append(both);
+  } else {
+    (both.dropped > 0 ? dropped : unanswered) += 2;
+  }
+}
+
 void Examples::append(const Examples& other) {
   for (int64_t i = 0; i < other.size(); ++i) copy_example(other, i, *this);
   dropped += other.dropped;
@@ -111,13 +138,14 @@ ExampleCounts Examples::counts() const {
     }
     counts.cut += is_cut[i];
     counts.with_stop += has_stop ? 1 : 0;
-    counts.longest = std::max(counts.longest, offsets[i + 1] - offsets[i] - 1);
+    if (i % unit() == 0) counts.longest = std::max(counts.longest, positions_from(i));
   }
   return counts;
 }
 
 uint32_t Examples::fingerprint() const {
-  const uint32_t of_ids = crc32_of(bytes_of(std::span(ids)));
+  uint32_t of_ids = crc32_of(bytes_of(std::span(ids)));
+  for (const Problem& problem : problems) of_ids = crc32_of(problem.record, of_ids);
   return crc32_of(bytes_of(std::span(offsets)), crc32_of(bytes_of(std::span(scored)), of_ids));
 }
 
@@ -147,16 +175,18 @@ Examples Examples::without(const Examples& other) const {
   std::unordered_set<std::string_view> known;
   for (int64_t i = 0; i < other.size(); ++i) known.insert(bytes_of(other.ids_of(i)));
   std::vector<bool> is_copy(size());
-  for (int64_t i = 0; i < size(); ++i) is_copy[i] = known.contains(bytes_of(ids_of(i)));
+  for (int64_t i = 0; i < size(); ++i)
+    is_copy[i] = known.contains(bytes_of(ids_of(i))) &&
+                 (!are_preferences || known.contains(bytes_of(ids_of(i % 2 == 0 ? i + 1 : i - 1))));
   return split_by(*this, is_copy).train;
 }
 
 std::optional<std::string> describe_too_long(const Examples& examples, int64_t context,
                                              std::string_view flag) {
-  const auto positions = [&](int64_t example) { return std::ssize(examples.ids_of(example)) - 1; };
+  const auto positions = [&](int64_t example) { return examples.positions_from(example); };
   int64_t too_long = 0;
   int64_t longest = 0;
-  for (int64_t i = 0; i < examples.size(); ++i) {
+  for (int64_t i = 0; i < examples.size(); i += examples.unit()) {
     too_long += positions(i) > context ? 1 : 0;
     if (positions(i) > positions(longest)) longest = i;
   }

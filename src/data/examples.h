@@ -22,6 +22,13 @@ struct ExampleOrigin {
   bool operator==(const ExampleOrigin&) const = default;
 };
 
+/// What rewards may know of a record whose answer the model writes itself.
+struct Problem {
+  std::string prompt{};                 ///< The words of its last turn.
+  std::optional<std::string> answer{};  ///< The right one.
+  std::string record{};                 ///< As JSON.
+};
+
 /// Of the examples in a set.
 struct ExampleCounts {
   int64_t examples = 0;
@@ -29,7 +36,8 @@ struct ExampleCounts {
   int64_t scored = 0;
   int64_t cut = 0;        ///< Examples that were longer than a row, and lost their end.
   int64_t with_stop = 0;  ///< Examples in which a stop token is scored.
-  int64_t longest = 0;    ///< The most positions that one takes, which is its tokens less one.
+  int64_t longest =
+      0;  ///< The most positions that one takes, or one preference. A last token takes none.
   // The counts below are of what is not in the set.
   int64_t dropped = 0;     ///< The cut would have left nothing scored.
   int64_t unanswered = 0;  ///< They had nothing to score, such as an empty answer.
@@ -51,10 +59,22 @@ struct Examples {
   std::vector<ExampleOrigin> origins{};
   int64_t dropped = 0, unanswered = 0, skipped = 0;
   FieldUse fields{};
+  /// Examples 2i and 2i + 1 are the chosen and the rejected answer of one record.
+  bool are_preferences = false;
+  /// By example, if the records are problems. Then an example's own answer is only a stand-in.
+  std::vector<Problem> problems{};
 
   [[nodiscard]] int64_t size() const { return std::ssize(offsets) - 1; }
   [[nodiscard]] std::span<const int32_t> ids_of(int64_t example) const;
   [[nodiscard]] std::span<const uint8_t> scored_of(int64_t example) const;
+  /// An example up to its first scored token.
+  [[nodiscard]] std::span<const int32_t> prompt_of(int64_t example) const;
+  /// So many examples that follow each other must share a row.
+  [[nodiscard]] int64_t unit() const { return are_preferences ? 2 : 1; }
+  /// The positions that the unit takes which starts at this example.
+  [[nodiscard]] int64_t positions_from(int64_t example) const {
+    return offsets[example + unit()] - offsets[example] - unit();
+  }
   /// Whether an example is the last of its record. One of unknown origin is a record by itself.
   [[nodiscard]] bool ends_record(int64_t example) const;
   [[nodiscard]] int64_t records() const;
@@ -62,17 +82,20 @@ struct Examples {
   /// Adds an example, cut to `seq` positions. One that has nothing scored is only counted.
   void add(std::span<const int32_t> tokens, std::span<const uint8_t> targets, int64_t seq,
            const ExampleOrigin& origin = {});
+  /// Adds both examples or neither. If they do not fit `seq` together, the longer one is cut first.
+  void add_preference(const Example& chosen, const Example& rejected, int64_t seq,
+                      const ExampleOrigin& origin);
   void append(const Examples& other);
 
   [[nodiscard]] ExampleCounts counts() const;
-  /// A CRC-32 of the ids, the mask and the bounds.
+  /// A CRC-32 of the ids, the mask, the bounds and the problems.
   [[nodiscard]] uint32_t fingerprint() const;
   /// Holds out `count` whole records from all over the set, always the same ones. Both parts keep
   /// their order, and `train` keeps the counts of what was left out.
   [[nodiscard]] ExampleSplit split(int64_t count) const;
   /// As `split`, but a record stays in `train` if that has a copy of each of its examples.
   [[nodiscard]] ExampleSplit split_without_copies(int64_t count) const;
-  /// The examples of which `other` has no copy.
+  /// The examples of which `other` has no copy. A preference goes only if both of its examples do.
   [[nodiscard]] Examples without(const Examples& other) const;
 };
 
@@ -85,6 +108,11 @@ struct ExampleSplit {
 /// A pipe can be read only once, so it counts as examples only if `options` names its fields.
 [[nodiscard]] bool holds_examples(const std::vector<Path>& files, const TextOptions& reading,
                                   const ExampleOptions& options);
+
+/// Whether the first record of the first file has a chosen and a rejected answer, and `options`
+/// does not take just one of them.
+[[nodiscard]] bool holds_preferences(const std::vector<Path>& files, const TextOptions& reading,
+                                     const ExampleOptions& options);
 
 /// Reads and encodes the files on all cores, for rows of `seq` positions. `tokenizer` is the
 /// model's own; for validation files, give that of the training set. The set may be empty.

@@ -53,9 +53,10 @@ Packing::Packing(const Examples& examples, int64_t seq, uint64_t seed, int64_t e
   // example of a length fills each place, and the order of the rows.
   const Random random(seed, Purpose::kShuffle, epoch);
   LengthPool pool;
-  for (int64_t i = 0; i < examples.size(); ++i) {
-    const int64_t example = permuted(i, examples.size(), random.fork(0));
-    const int64_t length = std::ssize(examples.ids_of(example)) - 1;
+  const int64_t units = examples.size() / examples.unit();
+  for (int64_t i = 0; i < units; ++i) {
+    const int64_t example = examples.unit() * permuted(i, units, random.fork(0));
+    const int64_t length = examples.positions_from(example);
     if (length > seq) fail("an example takes {} positions, and a row has {}", length, seq);
     pool.add(length, example);
   }
@@ -65,6 +66,7 @@ Packing::Packing(const Examples& examples, int64_t seq, uint64_t seed, int64_t e
     int64_t room = seq;
     for (int64_t length = pool.longest_within(seq); length > 0; length = pool.best_for(room)) {
       packed.push_back(pool.take(length));
+      if (examples.are_preferences) packed.push_back(packed.back() + 1);
       room -= length;
     }
     starts.push_back(std::ssize(packed));

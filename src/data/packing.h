@@ -9,7 +9,8 @@ namespace kiln {
 /// number on neither `seed` nor `epoch`.
 class Packing {
  public:
-  /// The examples must outlive it, and none may take more than `seq` positions.
+  /// The examples must outlive it. Those of a preference stay together, and none may take more than
+  /// `seq` positions.
   Packing(const Examples& examples, int64_t seq, uint64_t seed, int64_t epoch);
 
   [[nodiscard]] int64_t rows() const { return std::ssize(row_starts_) - 1; }

@@ -51,13 +51,29 @@ void copy_weights(const Batch& given, const Batch& prepared) {
 Batch Batch::of_rows(const Tensor& rows) { return {plane(rows, 0), plane(rows, 1)}; }
 
 Batch Batch::of_planes(const Tensor& planes) {
-  return {plane(planes, 0), plane(planes, 1), plane(planes, 2, DType::kF32), plane(planes, 3),
-          plane(planes, 4)};
+  return {plane(planes, 0),
+          plane(planes, 1),
+          plane(planes, 2, DType::kF32),
+          plane(planes, 3),
+          plane(planes, 4),
+          {},
+          {},
+          {},
+          {plane(planes, 5), plane(planes, 6, DType::kF32), plane(planes, 7, DType::kF32),
+           plane(planes, 8, DType::kF32)}};
 }
 
 Batch Batch::slice(int64_t first_row, int64_t rows) const {
   const auto part = [&](const Tensor& all) { return all ? all.slice(first_row, rows) : all; };
-  return {part(tokens), part(targets), part(loss_weights), part(positions), part(sequence_starts)};
+  return {part(tokens),
+          part(targets),
+          part(loss_weights),
+          part(positions),
+          part(sequence_starts),
+          {},
+          {},
+          {},
+          {part(pairs.starts), part(pairs.sides), part(pairs.references), part(pairs.shares)}};
 }
 
 void prepare_batch(const Batch& given, const Config& config, const Batch& prepared) {
@@ -71,6 +87,11 @@ void prepare_batch(const Batch& given, const Config& config, const Batch& prepar
   copy_within(given.positions, prepared.positions, 0, config.context, "position");
   convert_on_host(given.sequence_starts, prepared.sequence_starts);
   check_starts(prepared.sequence_starts);
+  if (!prepared.pairs) return;
+  for (const auto member :
+       {&PairPlanes::starts, &PairPlanes::sides, &PairPlanes::references, &PairPlanes::shares})
+    convert_on_host(given.pairs.*member, prepared.pairs.*member);
+  check_starts(prepared.pairs.starts);
 }
 
 void normalise_loss_weights(const Batch& prepared) {

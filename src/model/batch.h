@@ -2,6 +2,7 @@
 
 #include "model/config.h"
 #include "ops/executor.h"
+#include "ops/preference.h"
 
 namespace kiln {
 
@@ -22,13 +23,15 @@ struct Batch {
 
   /// Beside `page_tables`, if any row has an adapter of the model's bank: its number, or else 0.
   Tensor adapters{};
+  PairPlanes pairs{};  ///< For training on preferences.
 
   /// From a (2, B, T) tensor of tokens and then targets.
   [[nodiscard]] static Batch of_rows(const Tensor& rows);
   /// Views of one int32 tensor of `planes_shape`, which a single copy can move.
   [[nodiscard]] static Batch of_planes(const Tensor& planes);
-  [[nodiscard]] static Shape planes_shape(int64_t rows, int64_t seq, bool packed) {
-    return {packed ? 5 : 3, rows, seq};
+  [[nodiscard]] static Shape planes_shape(int64_t rows, int64_t seq, bool packed,
+                                          bool has_pairs = false) {
+    return {(packed ? 5 : 3) + (has_pairs ? 4 : 0), rows, seq};
   }
 
   [[nodiscard]] bool is_packed() const { return static_cast<bool>(sequence_starts); }

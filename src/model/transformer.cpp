@@ -182,18 +182,23 @@ Tensor logits_of(Executor& executor, const Weights& w, const Tensor& hidden) {
   return capped_logits(op, w, hidden);
 }
 
-Tensor compute_losses(Executor& executor, const Weights& w, const Batch& batch) {
-  Tensor losses = executor.allocate(batch.tokens.shape(), DType::kF32);
-  const Tensor hidden = hidden_states(executor, w, batch).matrix();
+void head_losses(Executor& executor, const Weights& w, const Tensor& hidden_states,
+                 const Tensor& targets, const Tensor& losses) {
+  const Tensor hidden = hidden_states.matrix();
   // Each fp32 logit counts twice, so that evaluating takes no more memory than training.
   const int64_t chunk = head_chunk_rows(hidden.rows(), 2 * w.head.value.rows());
   for (int64_t first = 0; first < hidden.rows(); first += chunk) {
     const int64_t count = std::min(chunk, hidden.rows() - first);
     executor.run(CrossEntropy{.logits = logits_of(executor, w, hidden.slice(first, count)),
-                              .targets = batch.targets.flat().slice(first, count),
+                              .targets = targets.flat().slice(first, count),
                               .losses = losses.flat().slice(first, count),
                               .vocab = w.config().vocab});
   }
+}
+
+Tensor compute_losses(Executor& executor, const Weights& w, const Batch& batch) {
+  Tensor losses = executor.allocate(batch.tokens.shape(), DType::kF32);
+  head_losses(executor, w, hidden_states(executor, w, batch), batch.targets, losses);
   return losses;
 }
 

@@ -67,6 +67,10 @@ void calibrate_fp8(Executor& executor, const Weights& w, const Batch& batch, con
 /// fp32 logits for rows of hidden states. Columns from `vocab` on are padding.
 [[nodiscard]] Tensor logits_of(Executor& executor, const Weights& w, const Tensor& hidden);
 
+/// Fills `losses` with each token's cross-entropy, from the final norm's output.
+void head_losses(Executor& executor, const Weights& w, const Tensor& hidden_states,
+                 const Tensor& targets, const Tensor& losses);
+
 /// Each token's cross-entropy, (B, T) in fp32.
 [[nodiscard]] Tensor compute_losses(Executor& executor, const Weights& w, const Batch& batch);
 

@@ -46,7 +46,7 @@ struct Metric {
   bool is_noisy;  ///< It has a value for each step, which smoothing suits.
   bool may_be_log;
 };
-constexpr std::array<Metric, 9> kMetrics{
+constexpr std::array<Metric, 20> kMetrics{
     {{"loss", "Loss", false, true, true},
      {"val_loss", "Validation loss", false, false, true},
      {"lr", "Learning rate", true, false, true},
@@ -55,6 +55,18 @@ constexpr std::array<Metric, 9> kMetrics{
      {"balance_loss", "Balancing loss of the experts", false, true, false},
      {"expert_overload", "Busiest expert's load, over the mean", true, true, false},
      {"idle_experts", "Share of experts that no token picked", true, true, false},
+     {"reward", "Reward", false, true, false},
+     {"val_reward", "Reward of greedy answers, on validation", false, false, false},
+     {"no_signal", "Share of groups whose answers all get one reward", true, true, false},
+     {"answer_tokens", "Tokens in an answer", true, true, false},
+     {"truncated", "Share of answers that are cut off", true, true, false},
+     {"entropy", "Entropy of a token, in nats", true, true, false},
+     {"sampler_gap", "Gap between the sampler's and the trainer's log-probabilities", true, true,
+      false},
+     {"margin", "Margin of the chosen answers", false, true, false},
+     {"val_margin", "Margin of the chosen answers, on validation", false, false, false},
+     {"accuracy", "Share of pairs ranked right", true, true, false},
+     {"val_accuracy", "Share of pairs ranked right, on validation", true, false, false},
      {"hellaswag", "HellaSwag accuracy", false, false, false}}};
 
 std::string tag_of(const std::vector<Run>& runs, std::size_t index) {

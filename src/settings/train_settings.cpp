@@ -49,6 +49,23 @@ SettingsTable model_and_data_rows(TrainSettings& settings) {
       });
 }
 
+SettingsTable objective_rows(TrainSettings& settings) {
+  return under_heading(
+      "The objective",
+      {
+          Setting::choice("--objective", settings.objective, kObjectiveNames)
+              .with(kFixed)
+              .says("sft is cross-entropy, grpo learns from rewards, and the others from a chosen "
+                    "and a rejected answer. auto follows the data and the flags"),
+          Setting::number("--beta", settings.beta, {1e-6, 1e6})
+              .with(kFixed)
+              .says("A preference's β. Default: 0.1, or 2.5 for simpo"),
+          Setting::number("--margin", settings.margin, {0, 1e6})
+              .with(kFixed)
+              .says("simpo's γ. Default: 0.55 × --beta"),
+      });
+}
+
 SettingsTable run_rows(TrainSettings& settings) {
   return under_heading(
       kRunHeading,
@@ -85,7 +102,8 @@ SettingsTable rate_rows(TrainSettings& settings) {
       {
           Setting::number("--lr", settings.lr, {0, 1e30})
               .says("The peak rate. Default: 6e-4, or 5e-5 for trained weights. With --lora, up to "
-                    "1e-3 by the model's width. A k preset has its own, and its own optimizer and "
+                    "1e-3 by the model's width. Preferences take 1e-6, or a tenth of LoRA's. A k "
+                    "preset has its own, and its own optimizer and "
                     "step"),
           Setting::number("--warmup", settings.warmup, kCount)
               .says("Steps. Default: 5% of --steps, or up to 250 for AdamW from scratch"),
@@ -218,10 +236,11 @@ SettingsTable launch_rows(TrainSettings& settings) {
 }  // namespace
 
 SettingsTable table_of(TrainSettings& settings) {
-  return joined({model_and_data_rows(settings), run_rows(settings), rate_rows(settings),
-                 step_rows(settings), table_of(settings.lora), optimizer_rows(settings),
-                 validation_rows(settings), checkpoint_rows(settings), table_of(settings.examples),
-                 table_of(settings.text), table_of(settings.compute), launch_rows(settings)});
+  return joined({model_and_data_rows(settings), run_rows(settings), objective_rows(settings),
+                 table_of(settings.grpo), rate_rows(settings), step_rows(settings),
+                 table_of(settings.lora), optimizer_rows(settings), validation_rows(settings),
+                 checkpoint_rows(settings), table_of(settings.examples), table_of(settings.text),
+                 table_of(settings.compute), launch_rows(settings)});
 }
 
 std::set<std::string> chosen_names(const TrainSettings& settings) {

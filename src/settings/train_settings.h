@@ -11,6 +11,7 @@
 #include "optim/schedule.h"
 #include "settings/compute_settings.h"
 #include "settings/example_settings.h"
+#include "settings/grpo_settings.h"
 #include "settings/lora_settings.h"
 #include "settings/setting.h"
 #include "settings/text_settings.h"
@@ -30,6 +31,11 @@ inline constexpr const char* kNoGraphHelp = "Launch each kernel instead of repla
 
 /// `kMuon` is Muon for the blocks' matrices, and AdamW for the other parameters.
 enum class OptimizerChoice : uint8_t { kAdamW, kMuon };
+/// `kAuto` is GRPO with a reward, DPO for records with a chosen and a rejected answer, and
+/// otherwise `kSft`.
+enum class ObjectiveChoice : uint8_t { kAuto, kSft, kDpo, kIpo, kSimpo, kOrpo, kGrpo };
+inline constexpr std::array<std::string_view, 7> kObjectiveNames{"auto",  "sft",  "dpo", "ipo",
+                                                                 "simpo", "orpo", "grpo"};
 enum class StateChoice : uint8_t { kFp32, kBf16 };
 /// How fresh weights are drawn. See `fresh_weights` and `zero_initialised`.
 enum class InitChoice : uint8_t { kAuto, kNormal, kZero };
@@ -50,6 +56,11 @@ struct TrainSettings {
   TextSettings text;
   ExampleOptions examples;
   LoraSettings lora;
+
+  // The objective.
+  ObjectiveChoice objective = ObjectiveChoice::kAuto;
+  std::optional<double> beta, margin;
+  GrpoSettings grpo;
 
   // One step.
   std::optional<int64_t> batch = 4;  ///< Rows in a micro-batch. Empty takes the most that fit.

@@ -23,6 +23,13 @@ ChannelText message_after(std::string_view header) {
 
 }  // namespace
 
+std::string final_text(std::string_view answer) {
+  std::string content;
+  for (const ChannelText& message : ChannelReader().push(answer, true))
+    content += message.kind == ChannelText::Kind::kContent ? message.text : "";
+  return content;
+}
+
 std::size_t find_mark(std::string_view text, std::string_view mark, bool is_last) {
   if (const std::size_t at = text.find(mark); at != kNone || is_last) return at;
   for (std::size_t at = text.size() - std::min(text.size(), mark.size()); at < text.size(); ++at) {

@@ -34,6 +34,9 @@ class ChannelReader {
   ChannelText message_;
 };
 
+/// The content of a whole answer, without its reasoning and its calls.
+[[nodiscard]] std::string final_text(std::string_view answer);
+
 /// The place of the first `mark`, or else, if the text goes on, of a part of one at its end.
 [[nodiscard]] std::size_t find_mark(std::string_view text, std::string_view mark, bool is_last);
 

@@ -23,7 +23,7 @@ sys.modules.update(dict.fromkeys(["fla", "causal_conv1d"]))
 
 LIST_FLAGS = {"--data", "--val", "--weights", "--kernel", "--stop", "--lora-targets", "--variant"}
 LIST_FLAGS |= {"--prompt-ids", "--allow-origin", "--text-field", "--ignore-field"}
-LIST_FLAGS |= {"--prompt-field", "--input-field", "--completion-field", "--adapter"}
+LIST_FLAGS |= {"--prompt-field", "--input-field", "--completion-field", "--adapter", "--reward"}
 
 
 def with_overrides(args):

@@ -6,6 +6,7 @@
 
 #include "core/host_tensor.h"
 #include "model/expert_load.h"
+#include "ops/cross_entropy.h"
 
 namespace kiln {
 namespace {
@@ -85,8 +86,18 @@ void Engine::prepare() {
   });
   // Timing repeats a matmul, which spoils an output that it adds to, as those of LoRA's base do.
   if (needs_scales && state_.weights.config().lora) state_.calibrate(executor());
-  const auto step = [this] { state_.step(executor()); };
-  step_ = state_.settings.graph ? backend_.record(step) : step;
+}
+
+int64_t Engine::micro_batches_in(const Batch& batch) const {
+  const StepSettings& settings = state_.settings;
+  const auto is_empty = [&](int64_t index) {
+    const Tensor targets =
+        batch.targets.slice((state_.own_batches.first + index) * settings.batch, settings.batch);
+    return std::ranges::count(elements<int32_t>(targets), kNoTarget) == targets.size();
+  };
+  int64_t count = state_.own_batches.count;
+  while (settings.objective->leaves_rows_empty() && count > 1 && is_empty(count - 1)) --count;
+  return count;
 }
 
 void Engine::submit(float learning_rate, bool after_pause) {
@@ -94,9 +105,16 @@ void Engine::submit(float learning_rate, bool after_pause) {
   backend_.copy(slot.input, state_.input);
   state_.clock.step = queued_;
   state_.clock.learning_rate = slot.learning_rate = learning_rate;
-  if (!step_) prepare();
+  if (steps_.empty()) prepare();
+  const int64_t count = micro_batches_in(Batch::of_planes(slot.input));
+  slot.micro_batches = state_.settings.micro_batches - (state_.own_batches.count - count);
+  Replay& replay = steps_[count];
+  if (!replay) {
+    const auto step = [this, count] { state_.step(executor(), count); };
+    replay = state_.settings.graph ? backend_.record(step) : step;
+  }
   if (after_pause) slot_of(queued_ - 1).done->record(Stream::kMain);
-  step_();
+  replay();
   backend_.copy(state_.losses, slot.losses);
   backend_.copy(state_.stats, slot.stats);
   executor().copy(state_.expert_loads, slot.expert_loads);
@@ -110,7 +128,8 @@ StepResult Engine::collect(int64_t step) {
   const StepStats& stats = *static_cast<const StepStats*>(slot.stats.data());
   StepScore score = state_.settings.objective->score(Batch::of_planes(slot.input), slot.losses);
   if (slot.expert_loads)
-    std::ranges::copy(expert_metrics(slot.expert_loads), std::back_inserter(score.metrics));
+    std::ranges::copy(expert_metrics(slot.expert_loads.slice(0, slot.micro_batches)),
+                      std::back_inserter(score.metrics));
   return {.step = step + 1,
           .loss = score.loss,
           .grad_norm = stats.grad_norm,

@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include <map>
 #include "model/snapshot.h"
 #include "ops/plan.h"
 #include "optim/schedule.h"
@@ -66,12 +67,14 @@ class Engine {
   struct Slot {
     Tensor input, losses, stats, expert_loads;
     float learning_rate = 0;
+    int64_t micro_batches = 0;  ///< That were run.
     std::unique_ptr<Event> done;
   };
 
   Slot& slot_of(int64_t step) { return slots_.at((step + std::ssize(slots_)) % slots_.size()); }
 
   void prepare();
+  [[nodiscard]] int64_t micro_batches_in(const Batch& batch) const;
   /// Queues the step whose batch is in its slot.
   void submit(float learning_rate, bool after_pause);
   StepResult collect(int64_t step);
@@ -80,7 +83,7 @@ class Engine {
   Backend& backend_;
   TrainingState state_;
   std::array<Slot, 3> slots_;  ///< Two in flight, and the one whose end starts the older's timing.
-  Replay step_;
+  std::map<int64_t, Replay> steps_;  ///< By their number of micro-batches.
   int64_t queued_ = 0;
   bool has_scales_ = false;
   bool is_root_;

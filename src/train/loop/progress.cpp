@@ -34,21 +34,32 @@ std::string ranks_of(const Compute& compute) {
 Progress::Progress(Throughput throughput, int64_t steps, std::string_view val_name)
     : throughput_(throughput), steps_(steps), val_name_(val_name) {}
 
-void Progress::show(const StepResult& result, std::optional<double> val_loss) {
+void Progress::show(const StepResult& result, const Json& line) {
   // The first step pays for cold caches, so the average starts with the second.
   milliseconds_ =
       ++timed_ <= 2 ? result.milliseconds : 0.9 * milliseconds_ + 0.1 * result.milliseconds;
   const std::optional<double> mfu = throughput_.mfu(milliseconds_);
-  const std::string line = fmt::format(
-      "step {}/{} | loss {:.4f}{} | {:.0f} tokens/s | MFU {} | {} left", result.step, steps_,
-      result.loss, val_loss ? fmt::format(" | {} {:.4f}", val_name_, *val_loss) : "",
-      throughput_.tokens_per_second(milliseconds_),
-      mfu ? fmt::format("{:.1f}%", 100 * *mfu) : "n/a",
-      format_duration(static_cast<double>(steps_ - result.step) * milliseconds_ / 1000));
-  if (val_loss || timed_ == 1 || result.step == steps_) {
-    status_.keep(line);
+  const bool has_val = line.contains("val_loss");
+  std::string text = fmt::format("step {}/{} | ", result.step, steps_);
+  if (line.contains("reward")) {
+    // Advantages add up to 0, so the loss stays near 0 however well the model learns.
+    text += fmt::format("reward {:.4f}", line.value("reward", 0.0));
+    if (has_val) text += fmt::format(" | {} {:.4f}", val_name_, line.value("val_reward", 0.0));
+    text += fmt::format(" | no signal {:.0f}% | {:.0f} tokens an answer, {:.0f}% cut off",
+                        100 * line.value("no_signal", 0.0), line.value("answer_tokens", 0.0),
+                        100 * line.value("truncated", 0.0));
   } else {
-    status_.update(line);
+    text += fmt::format("loss {:.4f}", result.loss);
+    if (has_val) text += fmt::format(" | {} {:.4f}", val_name_, line.value("val_loss", 0.0));
+    text += fmt::format(" | {:.0f} tokens/s | MFU {}", throughput_.tokens_per_second(milliseconds_),
+                        mfu ? fmt::format("{:.1f}%", 100 * *mfu) : "n/a");
+  }
+  text += fmt::format(" | {} left", format_duration(static_cast<double>(steps_ - result.step) *
+                                                    milliseconds_ / 1000));
+  if (has_val || timed_ == 1 || result.step == steps_) {
+    status_.keep(text);
+  } else {
+    status_.update(text);
   }
 }
 

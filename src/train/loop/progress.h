@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "system/json.h"
 #include "system/status_line.h"
 #include "train/loop/engine.h"
 
@@ -31,7 +32,8 @@ class Progress {
   /// `val_name` goes before a validation loss.
   Progress(Throughput throughput, int64_t steps, std::string_view val_name);
 
-  void show(const StepResult& result, std::optional<double> val_loss);
+  /// `line` is the step's in metrics.jsonl.
+  void show(const StepResult& result, const Json& line);
 
  private:
   Throughput throughput_;

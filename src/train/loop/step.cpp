@@ -50,7 +50,8 @@ TrainingState::TrainingState(const Compute& compute, const Executor& executor,
       windows(executor.allocate({2, kOutlierWindow}, DType::kF32)),
       window_count(executor.allocate({1}, DType::kI32)),
       stats(executor.allocate({sizeof(StepStats) / sizeof(float)}, DType::kF32)),
-      input(executor.allocate(Batch::planes_shape(settings.rows(), settings.seq, settings.packed),
+      input(executor.allocate(Batch::planes_shape(settings.rows(), settings.seq, settings.packed,
+                                                  settings.objective->takes_pairs()),
                               DType::kI32)),
       losses(executor.allocate({settings.rows(), settings.seq}, DType::kF32)) {
   if (settings.micro_batches < compute.ranks())
@@ -98,13 +99,13 @@ void TrainingState::run_micro_batch(Executor& executor, int64_t index, const Fun
                            std::bind_front(&Objective::backward, settings.objective)});
 }
 
-void TrainingState::step(Executor& executor) const {
+void TrainingState::step(Executor& executor, int64_t most) const {
   const Fp8State& fp8 = weights.buffers.fp8;
   const ZeroPartition& partition = optimizer.partition();
   executor.fill_bytes(fp8.amax, 0);
   // The first micro-batch overwrites gradients and the second adds to them. Later ones are alike.
-  const int64_t count =
-      executor.dry() ? std::min<int64_t>(own_batches.count, 2) : own_batches.count;
+  const int64_t count = std::min(own_batches.count, executor.dry() ? 2 : most);
+  if (most < own_batches.count) executor.fill_bytes(own_losses, 0);
   for (int64_t index = 0; index + 1 < count; ++index)
     run_micro_batch(executor, index, compute_gradients);
   run_micro_batch(executor, count - 1, compute_gradients,

@@ -43,8 +43,8 @@ struct TrainingState {
   TrainingState(const Compute& compute, const Executor& executor, const Config& config,
                 const StepSettings& step_settings);
 
-  /// One whole step, on `input`.
-  void step(Executor& executor) const;
+  /// One whole step, on `input`, with at most so many of this rank's micro-batches.
+  void step(Executor& executor, int64_t most = INT32_MAX) const;
   /// Hands the optimizer's weights to the model, on every rank.
   void publish_weights(Executor& executor) const;
   /// Runs each kind of op in a step, but changes no weight and involves no other rank.

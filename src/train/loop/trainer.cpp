@@ -8,11 +8,14 @@
 #include "infer/hellaswag.h"
 #include "system/log.h"
 #include "train/loop/best_keeper.h"
+#include "train/loop/preference_run.h"
 #include "train/loop/progress.h"
 #include "train/plan/eval_work.h"
+#include "train/plan/objective_settings.h"
 #include "train/plan/overview.h"
 #include "train/plan/starting_weights.h"
 #include "train/task/dataset_batches.h"
+#include "train/task/grpo.h"
 
 namespace kiln {
 namespace {
@@ -60,6 +63,8 @@ class RunCallbacks final : public TrainCallbacks {
       line_ = resumed->line;
       line_is_unwritten_ = true;
     }
+    if (const auto loss = preference_loss_of(plan.settings); loss && plan.data.examples)
+      preferences_.emplace(plan, *plan.data.examples, *loss, engine);
   }
 
   TrainingSummary train(const StopCheck& should_stop) {
@@ -78,13 +83,13 @@ class RunCallbacks final : public TrainCallbacks {
           {"sampling", settings.sample_every, [this](int64_t step) { sample(step); }});
     }
     bool was_stopped = false;
+    const std::unique_ptr<BatchSource> batches = open_batches();
     try {
       // The listener stops a run in the same way as Ctrl-C.
-      train_loop(engine_, *batches_of(plan_.data, engine_.state().batch_share()), *this, loop,
-                 plan_.group, [&] {
-                   if (listener_wants_stop_) return SIGINT;
-                   return should_stop ? should_stop() : 0;
-                 });
+      train_loop(engine_, *batches, *this, loop, plan_.group, [&] {
+        if (listener_wants_stop_) return SIGINT;
+        return should_stop ? should_stop() : 0;
+      });
     } catch (const Interrupted&) {
       if (!listener_wants_stop_) throw;
       was_stopped = true;
@@ -111,6 +116,14 @@ class RunCallbacks final : public TrainCallbacks {
              {"ms", result.milliseconds},
              {"tokens_per_s", throughput_.tokens_per_second(result.milliseconds)}};
     for (const auto& [name, value] : result.metrics) line_[name] = value;
+    if (rollouts_ != nullptr) {
+      for (const auto& [name, value] : rollouts_->take_metrics(result.step - 1))
+        line_[name] = value;
+      const GrpoSettings& grpo = plan_.settings.grpo;
+      line_["tokens_per_s"] = line_.value("answer_tokens", 0.0) *
+                              static_cast<double>(grpo.prompts * grpo.group) * 1000 /
+                              result.milliseconds;
+    }
     if (result.step == 1 && starting_loss_) line_[kLossBeforeKey] = *starting_loss_;
     line_is_unwritten_ = true;
     unshown_ = result;
@@ -134,8 +147,7 @@ class RunCallbacks final : public TrainCallbacks {
     if (const std::string line = std::exchange(unwritten_sample_, {}); !line.empty() && samples_)
       samples_->append(line);
     if (const std::optional<StepResult> result = std::exchange(unshown_, std::nullopt)) {
-      progress_.show(*result, line_.contains("val_loss") ? std::optional<double>(line_["val_loss"])
-                                                         : std::nullopt);
+      progress_.show(*result, line_);
       if (listener_ && !listener_wants_stop_) listener_wants_stop_ = !listener_(line_);
     }
   }
@@ -147,7 +159,8 @@ class RunCallbacks final : public TrainCallbacks {
     keeper_.finish();
     // A resumed run repeats the periodic tasks of its first step, so their results are not saved.
     Json line = line_;
-    for (const char* key : {"val_loss", "val_loss_by_source", "val_is_trained_on", "hellaswag"}) {
+    for (const char* key : {"val_loss", "val_loss_by_source", "val_is_trained_on", "val_margin",
+                            "val_accuracy", "val_reward", "hellaswag"}) {
       if (line.contains(key)) line.erase(key);
     }
     return [&writer = writer_, line](const Snapshot& snapshot) {
@@ -162,15 +175,45 @@ class RunCallbacks final : public TrainCallbacks {
     return plan_.data.validates_on_train ? "on trained data" : "val";
   }
 
+  std::unique_ptr<BatchSource> open_batches() {
+    const BatchShare share = engine_.state().batch_share();
+    if (preferences_) return preferences_->batches(share);
+    if (!plan_.settings.examples.reads_problems || !plan_.data.examples)
+      return batches_of(plan_.data, share);
+    auto rollouts = std::make_unique<Rollouts>(
+        engine_.executor(), weights(), plan_.data.examples->train, plan_.settings.grpo, share);
+    rollouts_ = rollouts.get();
+    return rollouts;
+  }
+
+  double loss_on_examples(const ExampleSets& examples, int64_t step) {
+    if (rollouts_ != nullptr) {
+      // The best model and early stopping follow the lowest loss.
+      const double reward = rollouts_->mean_reward(examples.validation);
+      if (step > 0) line_["val_reward"] = reward;
+      return -reward;
+    }
+    if (!preferences_)
+      return evaluate(engine_.executor(), weights(), examples.validation, plan_.step.batch,
+                      plan_.step.seq, plan_.group)
+          .loss;
+    const StepScore score = preferences_->validate();
+    if (step == 0) return score.loss;
+    std::string shown = fmt::format("step {} | {}", step, val_name());
+    for (const auto& [name, value] : score.metrics) {
+      line_["val_" + name] = value;
+      shown += fmt::format(" | {} {:.3f}", name, value);
+    }
+    log_line(shown);
+    return score.loss;
+  }
+
   void validate(int64_t step) {
     const std::vector<ValidationSource>& sources = plan_.data.validation_sources;
     double total_weight = 0;
     for (const ValidationSource& source : sources) total_weight += source.weight;
     const std::optional<ExampleSets>& examples = plan_.data.examples;
-    double loss = examples ? evaluate(engine_.executor(), weights(), examples->validation,
-                                      plan_.step.batch, plan_.step.seq, plan_.group)
-                                 .loss
-                           : 0;
+    double loss = examples ? loss_on_examples(*examples, step) : 0;
     Json by_source = Json::object();
     std::string shown;
     for (const ValidationSource& source : sources) {
@@ -185,7 +228,10 @@ class RunCallbacks final : public TrainCallbacks {
       log_line(fmt::format("step {} | {} by source{}", step, val_name(), shown));
       if (step > 0) line_["val_loss_by_source"] = by_source;
     }
-    if (step == 0) log_line(fmt::format("before training | {} {:.4f}", val_name(), loss));
+    if (step == 0)
+      log_line(rollouts_ != nullptr
+                   ? fmt::format("before training | {} reward {:.4f}", val_name(), -loss)
+                   : fmt::format("before training | {} {:.4f}", val_name(), loss));
     if (step > 0) line_["val_loss"] = loss;
     if (step > 0 && plan_.data.validates_on_train) line_["val_is_trained_on"] = true;
     require_finite_validation(loss, step);
@@ -205,7 +251,7 @@ class RunCallbacks final : public TrainCallbacks {
   void warn_if_worse() const {
     constexpr double kNoticeable = 0.01;
     const std::optional<BestModel>& best = keeper_.best();
-    if (!best || plan_.data.validates_on_train) return;
+    if (!best || plan_.data.validates_on_train || rollouts_ != nullptr) return;
     if (const double last = line_.value("val_loss", 0.0); last > best->val_loss + kNoticeable) {
       log_line(fmt::format(
           "kiln: warning: the validation loss rose from {:.4f} at step {} to {:.4f}, so "
@@ -244,6 +290,8 @@ class RunCallbacks final : public TrainCallbacks {
   const StepListener& listener_;
   bool listener_wants_stop_ = false;
   BestKeeper keeper_;
+  std::optional<PreferenceRun> preferences_;
+  Rollouts* rollouts_ = nullptr;  ///< With rewards, the batches of `train`.
   std::optional<double> starting_loss_;
   bool has_ended_early_ = false;
   Throughput throughput_;

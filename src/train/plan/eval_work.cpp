@@ -7,6 +7,7 @@
 #include "infer/hellaswag.h"
 #include "infer/sampling_defaults.h"
 #include "system/progress_counter.h"
+#include "train/task/grpo.h"
 
 namespace kiln {
 namespace {
@@ -22,8 +23,7 @@ std::vector<int32_t> sample_prompt(const Dataset& data) {
   }
   const Examples& examples = data.validates() ? data.examples->validation : data.examples->train;
   const std::span<const int32_t> ids = examples.ids_of(0);
-  const std::span<const uint8_t> scored = examples.scored_of(0);
-  const int64_t answer = std::ranges::find(scored, 1) - scored.begin();
+  const int64_t answer = std::ssize(examples.prompt_of(0));
   return {ids.begin(),
           ids.begin() + (answer > 1 ? answer : std::min(kPromptTokens, std::ssize(ids) - 1))};
 }
@@ -57,7 +57,16 @@ TextSample write_sample(const RunPlan& plan, Executor& executor, const Weights& 
 EvalWork eval_work(const RunPlan& plan, const StepSettings& sizes) {
   return [&plan, sizes](Executor& executor, const Weights& weights) {
     const Dataset& data = plan.data;
-    if (data.validates()) {
+    // Preferences are scored in such batches before the first step, even if none validate.
+    if (data.examples && data.examples->train.are_preferences)
+      std::ignore =
+          evaluate(executor, weights, data.examples->train, sizes.batch, sizes.seq, plan.group);
+    if (data.examples && plan.settings.examples.reads_problems) {
+      const Rollouts rollouts(executor, weights, data.examples->train, plan.settings.grpo,
+                              {sizes.rows(), sizes.seq, 0, {}});
+      std::ignore = rollouts.mean_reward(data.examples->train);
+      if (data.validates()) std::ignore = rollouts.mean_reward(data.examples->validation);
+    } else if (data.validates()) {
       std::ignore = data.examples ? evaluate(executor, weights, data.examples->validation,
                                              sizes.batch, sizes.seq, plan.group)
                                   : evaluate(executor, weights, data.validation, sizes.batch,

@@ -5,8 +5,10 @@
 #include <numeric>
 
 #include "core/format_bytes.h"
+#include "infer/rewards.h"
 #include "train/plan/eval_work.h"
 #include "train/plan/fit_batch.h"
+#include "train/plan/objective_settings.h"
 
 namespace kiln {
 namespace {
@@ -53,6 +55,50 @@ std::vector<std::string> trained_tokens(const RunPlan& plan) {
   return names;
 }
 
+std::string_view objective_name(const RunPlan& plan) {
+  return kObjectiveNames.at(
+      static_cast<std::size_t>(std::max(plan.settings.objective, ObjectiveChoice::kSft)));
+}
+
+/// A reward that fails the data's own answers is usually the wrong one.
+std::optional<double> reward_of_own_answers(const std::string& spec, const RunPlan& plan,
+                                            const Examples& set) {
+  constexpr std::size_t kMostTried = 200;
+  const Reward reward(spec, plan.settings.grpo.max_tokens);
+  double sum = 0;
+  double count = 0;
+  for (const Problem& problem :
+       std::span(set.problems).first(std::min(set.problems.size(), kMostTried))) {
+    const std::optional<double> score =
+        problem.answer ? reward.of({problem, *problem.answer, *problem.answer}) : std::nullopt;
+    sum += score.value_or(0);
+    count += score ? 1 : 0;
+  }
+  return count > 0 && reward.kind() != "length" ? std::optional(sum / count) : std::nullopt;
+}
+
+std::string describe_rollouts(const RunPlan& plan, const ExampleSets& examples) {
+  const GrpoSettings& grpo = plan.settings.grpo;
+  const ExampleCounts counts = examples.train.counts();
+  std::string text = fmt::format(
+      "GRPO on {} problems: {} steps of {} prompts × {} answers of up to {} tokens, at a rate of "
+      "{:.3g}\n{}",
+      counts.examples, plan.schedule.steps, grpo.prompts, grpo.group, grpo.max_tokens,
+      plan.schedule.peak, describe_validation(examples));
+  if (const int64_t left_out = counts.dropped + counts.unanswered + counts.skipped; left_out > 0)
+    text +=
+        fmt::format("\n{} records are left out, as too long for --seq, unwanted or bad", left_out);
+  if (!counts.fields.unused.empty())
+    text += fmt::format("\nthe model does not see the fields {}",
+                        fmt::join(counts.fields.unused, ", "));
+  for (const std::string& spec : grpo.rewards) {
+    if (const auto own = plan.settings.dry_run ? reward_of_own_answers(spec, plan, examples.train)
+                                               : std::nullopt)
+      text += fmt::format("\n--reward {} gives the data's own answers {:.3g}", spec, *own);
+  }
+  return text;
+}
+
 double millions(int64_t count) { return static_cast<double>(count) / 1e6; }
 
 }  // namespace
@@ -76,6 +122,13 @@ std::string overview_of(const RunPlan& plan) {
     text += fmt::format("The preset {} trains with {} at a rate of {:.3g}\n", plan.settings.model,
                         plan.step.muon ? "Muon" : "AdamW", plan.schedule.peak);
   }
+  if (const auto loss = preference_loss_of(plan.settings); loss && examples) {
+    text += fmt::format(
+        "--objective {} with β {} learns from {} pairs, each a chosen and a rejected example\n",
+        objective_name(plan), loss->beta, examples->train.size() / 2);
+  }
+  if (examples && plan.settings.examples.reads_problems)
+    return text + describe_rollouts(plan, *examples);
   if (examples) text += describe(examples->train.counts(), plan.step.seq) + "\n";
   text += fmt::format("{} steps of {} × {} × {} tokens, ", plan.schedule.steps,
                       plan.step.micro_batches, plan.step.batch, plan.step.seq);
@@ -98,6 +151,7 @@ std::string overview_of(const RunPlan& plan) {
 Json overview_json(const RunPlan& plan) {
   const Config& config = plan.model.config();
   Json json{{"model", plan.settings.model},
+            {"objective", objective_name(plan)},
             {"parameters", config.without_lora().parameter_count()},
             {"trainable", config.trainable_count()},
             {"trained_tokens", trained_tokens(plan)},

@@ -11,10 +11,12 @@
 #include "system/log.h"
 #include "train/loop/progress.h"
 #include "train/plan/budget.h"
+#include "train/plan/objective_settings.h"
 #include "train/plan/preset_advice.h"
 #include "train/plan/preset_defaults.h"
 #include "train/plan/resume.h"
 #include "train/plan/untrained_tokens.h"
+#include "train/task/grpo.h"
 
 namespace kiln {
 namespace {
@@ -89,14 +91,23 @@ void resolve_example_settings(TrainSettings& settings, const ExampleSets& exampl
       settings.batch != TrainSettings().batch || settings.given.contains("--batch");
   if (!chose_batch && !settings.tokens_per_step)
     settings.batch =
-        std::clamp<int64_t>(examples.rows / kEnoughSteps, 1, settings.batch.value_or(1));
+        settings.examples.reads_problems
+            ? 1
+            : std::clamp<int64_t>(examples.rows / kEnoughSteps, 1, settings.batch.value_or(1));
+  if (settings.examples.reads_problems)
+    settings.tokens_per_step = round_up(most_rows(examples.train, settings.grpo, examples.seq),
+                                        settings.batch.value_or(1)) *
+                               examples.seq;
   // A template may print the date, and a resumed run must get the same tokens.
   if (settings.examples.chat_date.empty()) settings.examples.chat_date = todays_date();
 }
 
 /// An adapter's usual rate is 2e-4 for a width of 4096. Narrower models need more.
-double default_rate(const Config& config, bool fine_tuning) {
-  if (config.lora) return std::min(2e-4 * 4096 / static_cast<double>(config.channels), 1e-3);
+/// Preferences and rewards only nudge a model, and a higher rate would wreck it.
+double default_rate(const Config& config, bool fine_tuning, bool nudges) {
+  if (config.lora)
+    return std::min(2e-4 * 4096 / static_cast<double>(config.channels), 1e-3) / (nudges ? 10 : 1);
+  if (nudges) return 1e-6;
   return fine_tuning ? 5e-5 : 6e-4;
 }
 
@@ -111,7 +122,9 @@ Schedule schedule_for(const TrainSettings& settings, const Config& config, bool 
   const int64_t steps = settings.steps.value_or(1);
   const bool is_adamw_from_scratch =
       !fine_tuning && !config.lora && settings.optimizer == OptimizerChoice::kAdamW;
-  return {settings.schedule, settings.lr.value_or(default_rate(config, fine_tuning)),
+  return {settings.schedule,
+          settings.lr.value_or(
+              default_rate(config, fine_tuning, settings.objective > ObjectiveChoice::kSft)),
           settings.final_lr_fraction,
           settings.warmup.value_or(default_warmup(steps, is_adamw_from_scratch)), steps};
 }
@@ -220,6 +233,10 @@ RunPlan with_model_and_data(const TrainSettings& requested,
   const RunDirectory directory = open_directory(requested, group);
   TrainSettings settings = agreed_settings(requested, directory, group);
   ModelSource model = open_model(settings, directory);
+  resolve_objective(settings, directory.resumed().has_value());
+  reject_stored_programs(requested, settings);
+  if (settings.examples.reads_problems && group.ranks() > 1)
+    reject("--objective grpo runs on one rank");
   const bool starts_preset = model.is_k_preset() && !directory.resumed() && !settings.lora.rank;
   Dataset data = open_dataset(settings, model, directory.resumed());
   check_init(settings, model);

@@ -3,6 +3,9 @@
 #include <algorithm>
 
 #include "core/check.h"
+#include "train/plan/objective_settings.h"
+#include "train/task/grpo.h"
+#include "train/task/preferences.h"
 
 namespace kiln {
 
@@ -45,6 +48,9 @@ StepSettings step_settings(const TrainSettings& settings, const Config& config) 
                     .seed = static_cast<uint64_t>(settings.seed),
                     .graph = !settings.no_graph,
                     .balance_weight = settings.balance_weight};
+  if (const std::optional<PreferenceLoss> loss = preference_loss_of(settings))
+    step.objective = preference_objective(*loss);
+  if (settings.examples.reads_problems) step.objective = grpo_objective();
   if (settings.balance_weight && config.experts == 0)
     reject("--balance-weight: this model has no experts");
   // Those who quantise are short of memory, and activations would take more than the weights.

@@ -4,6 +4,7 @@
 
 #include "core/check.h"
 #include "data/packing.h"
+#include "infer/rewards.h"
 #include "system/log.h"
 #include "train/plan/step_settings.h"
 
@@ -12,13 +13,14 @@ namespace {
 
 /// Rows of 2048 positions, or longer ones if the `longest` example needs them. They are shorter if
 /// the examples are few and short, so that an epoch still has a fair number of steps.
-int64_t seq_for(const ExampleCounts& counts, int64_t longest, int64_t context) {
+int64_t seq_for(const ExampleCounts& counts, int64_t unit, int64_t longest, int64_t context) {
   constexpr int64_t kUsualRow = 2048;
   constexpr int64_t kAttentionTile = 128;
   constexpr int64_t kShortest = 256;
   constexpr int64_t kEnoughRows = 64;
   // Rows that hold fewer than four examples are hard to fill.
-  const int64_t shortest = std::max({kShortest, longest, 4 * counts.tokens / counts.examples});
+  const int64_t shortest =
+      std::max({kShortest, longest, 4 * unit * counts.tokens / counts.examples});
   int64_t seq = std::min(std::max(kUsualRow, round_up(longest, kAttentionTile)), context);
   while (seq / 2 >= shortest && counts.tokens < kEnoughRows * seq) seq /= 2;
   return seq;
@@ -60,6 +62,19 @@ void hold_out(ExampleSets& run, std::optional<double> fraction, DataRules rules)
   run.validation = run.train.split(kSampledRecords).held_out;
 }
 
+void check_problems(const Examples& set, const GrpoSettings& settings) {
+  for (const std::string& spec : settings.rewards) {
+    const Reward reward(spec, settings.max_tokens);
+    for (int64_t i = 0; i < set.size(); ++i) {
+      try {
+        reward.check(set.problems[i]);
+      } catch (const InputError& error) {
+        reject("{}: {}", set.origins[i].place(), error.what());
+      }
+    }
+  }
+}
+
 void leave_out_copies(ExampleSets& run) {
   const int64_t before = run.validation.size();
   run.validation = run.validation.without(run.train);
@@ -97,7 +112,14 @@ ExampleSets open_example_sets(const TrainSettings& settings, const SourceFiles& 
   const ExampleCounts counts = run.train.counts();
   const ExampleCounts of_val = run.validation.counts();
   run.seq = settings.seq.value_or(
-      seq_for(counts, std::max(counts.longest, of_val.longest), config.context));
+      seq_for(counts, run.train.unit(), std::max(counts.longest, of_val.longest), config.context));
+  if (settings.examples.reads_problems) {
+    // A row has room for an answer to the longest prompt, and is long enough to be worth a pass.
+    const int64_t needed = std::max(counts.longest, of_val.longest) + settings.grpo.max_tokens;
+    run.seq =
+        settings.seq.value_or(std::min(std::max(round_up(needed, 128), run.seq), config.context));
+    for (const Examples* set : {&run.train, &run.validation}) check_problems(*set, settings.grpo);
+  }
   if (of_val.cut + of_val.dropped + of_val.unanswered + of_val.skipped > 0)
     notice_once("--val: " + describe(of_val, run.seq));
 

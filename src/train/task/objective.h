@@ -19,6 +19,10 @@ class Objective {
  public:
   virtual ~Objective() = default;
 
+  /// Whether its batches have `pairs`.
+  [[nodiscard]] virtual bool takes_pairs() const { return false; }
+  /// Whether a batch often ends in rows with no target. Micro-batches of those are then not run.
+  [[nodiscard]] virtual bool leaves_rows_empty() const { return false; }
   /// On the host, before a step: turns the loss weights that the whole step's batch came with into
   /// those of the gradient. They may be negative, or all 0.
   virtual void weigh(const Batch& batch) const = 0;

@@ -1,0 +1,195 @@
+#include "train/task/preferences.h"
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+#include "core/host_tensor.h"
+#include "data/example_loader.h"
+#include "infer/evaluate.h"
+#include "ops/cross_entropy.h"
+#include "system/status_line.h"
+
+namespace kiln {
+namespace {
+
+/// Rows of whole pairs. Each pair has a share of 1. ORPO also has cross-entropy on the chosen
+/// sequences, prompts included, so there each of those tokens has a loss weight of 1.
+Batch pair_batch(const Preferences& set, const Packing& packing, int64_t first_row, int64_t rows,
+                 int64_t seq) {
+  Batch batch = packed_batch(packing, first_row, rows, seq);
+  const Shape shape{rows, seq};
+  batch.loss_weights = host_tensor(shape);
+  batch.pairs = {host_tensor(shape, DType::kI32), host_tensor(shape), host_tensor(shape),
+                 host_tensor(shape)};
+  const PairPlanes& pairs = batch.pairs;
+  for (int64_t row = 0; row < rows; ++row) {
+    int64_t at = row * seq;
+    for (const int64_t example : packing.examples_in(first_row + row)) {
+      const bool is_chosen = example % 2 == 0;
+      if (is_chosen) {
+        std::fill_n(pairs.starts.as<int32_t>() + at, set.examples.positions_from(example),
+                    at % seq);
+        pairs.references.as<float>()[at] = set.references.empty() ? 0 : set.references[example / 2];
+        pairs.shares.as<float>()[at] = 1;
+      }
+      const std::span<const uint8_t> scored = set.examples.scored_of(example);
+      const auto length = static_cast<float>(
+          set.loss.kind == PreferenceKind::kDpo ? 1 : std::ranges::count(scored, 1));
+      for (std::size_t next = 1; next < scored.size(); ++next, ++at) {
+        if (scored[next] == 1) pairs.sides.as<float>()[at] = (is_chosen ? 1.0F : -1.0F) / length;
+        if (!is_chosen || set.loss.kind != PreferenceKind::kOrpo) continue;
+        batch.targets.as<int32_t>()[at] = set.examples.ids_of(example)[next];
+        batch.loss_weights.as<float>()[at] = 1;
+      }
+    }
+    std::fill_n(pairs.starts.as<int32_t>() + at, (row + 1) * seq - at, at % seq);
+  }
+  return batch;
+}
+
+/// Sums over batches, each term times its share or its loss weight.
+struct PairSums {
+  double shares = 0, loss = 0, margin = 0, right = 0;
+  double token_weights = 0, cross_entropy = 0;
+
+  void add(const PreferenceLoss& form, const Batch& batch, const Tensor& losses) {
+    for (const auto& [tokens, chosen, rejected, reference] : batch.pairs.pairs_in(losses)) {
+      const double share = batch.pairs.shares.as<float>()[tokens.first];
+
+      // The reference was rounded to fp32, and a model that has not changed must not beat it.
+      const double delta = static_cast<float>(chosen - rejected) - reference;
+      shares += share;
+      loss += share * form.of(chosen, rejected, reference).loss;
+      margin += share * form.beta * delta;
+      right += delta > 0 ? share : 0;
+    }
+    for (int64_t i = 0; i < losses.size(); ++i) {
+      token_weights += batch.loss_weights.as<float>()[i];
+      cross_entropy += double{batch.loss_weights.as<float>()[i]} * losses.as<float>()[i];
+    }
+  }
+
+  [[nodiscard]] StepScore means() const {
+    return {loss / shares + (token_weights > 0 ? cross_entropy / token_weights : 0),
+            {{"margin", margin / shares}, {"accuracy", right / shares}}};
+  }
+};
+
+class PreferenceObjective final : public Objective {
+ public:
+  explicit PreferenceObjective(const PreferenceLoss& loss) : loss_(loss) {}
+
+  [[nodiscard]] bool takes_pairs() const override { return true; }
+
+  void weigh(const Batch& batch) const override {
+    normalise_loss_weights({.loss_weights = batch.pairs.shares});
+    if (loss_.kind == PreferenceKind::kOrpo) normalise_loss_weights(batch);
+  }
+
+  [[nodiscard]] Tensor backward(Executor& executor, const Weights& w, const Batch& batch,
+                                const Tensor& hidden, const Tensor& losses,
+                                const Pass& pass) const override {
+    return pair_loss_backward(executor, w, batch, hidden, losses, pass, loss_);
+  }
+
+  [[nodiscard]] StepScore score(const Batch& batch, const Tensor& losses) const override {
+    PairSums sums;
+    sums.add(loss_, batch, losses);
+    return sums.means();
+  }
+
+ private:
+  PreferenceLoss loss_;
+};
+
+class PairBatches final : public BatchSource {
+ public:
+  PairBatches(const Preferences& set, const BatchShare& share)
+      : set_(set), share_(share), loader_(set.examples, share.rows, share.seq, share.seed) {}
+
+  Batch batch(int64_t step) override {
+    const auto [packing, first] = loader_.rows_of(step);
+    return pair_batch(set_, packing, first, share_.rows, share_.seq);
+  }
+
+ private:
+  Preferences set_;
+  BatchShare share_;
+  ExampleLoader loader_;
+};
+
+/// Hands `use` each of this rank's batches, with its tokens' losses and the examples in its rows.
+template <class Use>
+void for_own_batches(const PairScorer& scorer, const Preferences& set, const Use& use) {
+  const Packing packing(set.examples, scorer.seq, 0, 0);
+  const int64_t rows = std::min(scorer.batch, packing.rows());
+  scorer.group.all_or_throw([&] {
+    StatusLine status;
+    for (int64_t first = scorer.group.rank() * rows; first < packing.rows();
+         first += scorer.group.ranks() * rows) {
+      if (first > 0) status.update(fmt::format("scoring: {} of {} rows", first, packing.rows()));
+      const Batch batch = pair_batch(set, packing, first, rows, scorer.seq);
+      Batch unweighed = batch;
+      unweighed.loss_weights = {};
+      std::vector<int64_t> examples;
+      for (int64_t row = first; row < first + rows; ++row)
+        std::ranges::copy(packing.examples_in(row), std::back_inserter(examples));
+      use(batch, losses_of(scorer.executor, scorer.weights, unweighed), examples);
+    }
+  });
+}
+
+}  // namespace
+
+Tensor pair_loss_backward(Executor& executor, const Weights& w, const Batch& batch,
+                          const Tensor& hidden, const Tensor& losses, const Pass& pass,
+                          const PreferenceLoss& loss) {
+  head_losses(executor, w, hidden, batch.targets, losses);
+  Batch weighed = batch;
+  weighed.loss_weights = executor.allocate(losses.shape(), DType::kF32);
+  executor.run(
+      PreferenceWeights{losses, batch.loss_weights, batch.pairs, weighed.loss_weights, loss});
+  return cross_entropy_backward(executor, w, weighed, hidden,
+                                executor.allocate(losses.shape(), DType::kF32), pass);
+}
+
+std::shared_ptr<const Objective> preference_objective(const PreferenceLoss& loss) {
+  return std::make_shared<PreferenceObjective>(loss);
+}
+
+std::unique_ptr<BatchSource> preference_batches(const Preferences& preferences,
+                                                const BatchShare& share) {
+  return std::make_unique<PairBatches>(preferences, share);
+}
+
+StepScore PairScorer::evaluate(const Preferences& preferences) const {
+  PairSums sums;
+  for_own_batches(*this, preferences, [&](const Batch& rows, const Tensor& losses, const auto&) {
+    sums.add(preferences.loss, rows, losses);
+  });
+  for (double* sum : {&sums.shares, &sums.loss, &sums.margin, &sums.right, &sums.token_weights,
+                      &sums.cross_entropy})
+    *sum = group.sum(*sum);
+  return sums.means();
+}
+
+std::vector<float> PairScorer::differences(const Preferences& preferences) const {
+  std::vector<float> own(preferences.examples.size() / 2);
+  for_own_batches(
+      *this, preferences,
+      [&](const Batch& rows, const Tensor& losses, const std::vector<int64_t>& examples) {
+        std::size_t next = 0;
+        for (const auto& [tokens, chosen, rejected, reference] : rows.pairs.pairs_in(losses)) {
+          if (rows.pairs.shares.as<float>()[tokens.first] > 0)
+            own[examples[2 * next++] / 2] = static_cast<float>(chosen - rejected);
+        }
+      });
+  // Each pair is 0 on all ranks but one.
+  std::vector<float> all(own.size());
+  for (const std::string& bytes : group.share(std::string(bytes_of(std::span<const float>(own))))) {
+    std::memcpy(own.data(), bytes.data(), bytes.size());
+    std::ranges::transform(all, own, all.begin(), std::plus());
+  }
+  return all;
+}
+
+}  // namespace kiln
