@@ -1,5 +1,6 @@
 #include <gmock/gmock.h>
 
+#include <numbers>
 #include "core/check.h"
 #include "train/task/grpo.h"
 
@@ -56,7 +57,7 @@ TEST(Rewards, CompareWhatAnAnswerComesTo) {
 
 TEST(Rewards, GiveAdvantagesOfExactlyZeroWhereTheyAreEqualOrMissing) {
   const std::vector<std::optional<double>> rewards{0.1, 0.1, 0.1, 1, std::nullopt, 3};
-  const double scaled = 1 / (std::sqrt(2) + 1e-4);
+  const double scaled = 1 / (std::numbers::sqrt2 + 1e-4);
   EXPECT_THAT(advantages_of(rewards, {.group = 3}),
               testing::ElementsAre(0, 0, 0, -scaled, 0, scaled));
   EXPECT_THAT(advantages_of(rewards, {.group = 3, .scale = RewardScale::kNone}),

@@ -160,7 +160,7 @@ void add_eval(Command& program) {
                    "--model run --data more_chats.jsonl"},
                   [flags] { return run_eval(*flags); });
   command.section(kDataHeading);
-  flags->declare(command);
+  flags->declare_model(command);
   command.texts("--data", flags->data, kDataHelp);
   command.text("--hellaswag", flags->hellaswag, "HellaSwag's JSON Lines, or llm.c's file of it");
   command.text("--choices", flags->choices,

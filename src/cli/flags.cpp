@@ -7,7 +7,7 @@ void ComputeFlags::declare(Command& command) {
   declare_json(command, json);
 }
 
-void RunModelFlags::declare(Command& command) {
+void RunModelFlags::declare_model(Command& command) {
   command.text("--model", model, kModelHelp);
   command.require("--model");
   command.text("--base", base, kBaseHelp);

@@ -21,7 +21,7 @@ struct RunModelFlags {
   std::string model, base;
   std::string quantize = "auto";
 
-  void declare(Command& command);
+  void declare_model(Command& command);
   void declare_quantize(Command& command);
   [[nodiscard]] ModelSource open() const;
 };

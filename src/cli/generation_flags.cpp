@@ -11,7 +11,7 @@ namespace kiln::cli {
 
 void ModelFlags::declare(Command& command) {
   command.section("The model");
-  RunModelFlags::declare(command);
+  declare_model(command);
   declare_tokenizer(command, text);
   command.text("--chat-template", chat_template, "A Jinja file. Default: the model's own");
   command.text("--chat-template-kwargs", chat_template_kwargs,

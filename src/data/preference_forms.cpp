@@ -1,5 +1,6 @@
 #include "data/preference_forms.h"
 #include <algorithm>
+#include "core/check.h"
 #include "data/record_turns.h"
 #include "tokenizer/jinja/parse_json.h"
 

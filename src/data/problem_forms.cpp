@@ -1,4 +1,5 @@
 #include "data/problem_forms.h"
+#include "core/check.h"
 #include "data/record_turns.h"
 #include "tokenizer/jinja/format.h"
 

@@ -335,8 +335,8 @@ void BatchGenerator::decode(const std::vector<Row>& joining) {
   for (Sequence& sequence : running_) {
     const int64_t joined = std::ranges::count(joining, &sequence, &Row::sequence);
     // A state takes its tokens in order, and a step has the rows of prompts last.
-    const bool decodes =
-        sequence.cached + joined + 1 == sequence.length() && !(is_recurrent_ && joined > 0);
+    const bool waits = is_recurrent_ && joined > 0;
+    const bool decodes = sequence.cached + joined + 1 == sequence.length() && !waits;
     if (decodes) sequences.push_back(&sequence);
     const int64_t left = sequence.request().max_tokens - sequence.generated();
     // A prompt that is still being read gets its turn after each step, and a constraint its token.

@@ -24,8 +24,9 @@ bool PagePool::grow(Pages& pages, int64_t count) {
   while (std::ssize(pages) < count) {
     const int32_t page = in_order_ ? static_cast<int32_t>(pages.size()) : unused_.begin()->second;
     use(pages.emplace_back(page));
-    if (pages_[page].key) remembered_.erase(*pages_[page].key);
-    pages_[page].key.reset();
+    std::optional<Key>& key = pages_[page].key;
+    if (key) remembered_.erase(*key);
+    key.reset();
   }
   return true;
 }

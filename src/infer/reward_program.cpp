@@ -74,6 +74,11 @@ void RewardProgram::reject_silence() const {
 
 std::optional<double> RewardProgram::ask(const std::string& line) {
   constexpr std::size_t kLongestReply = 256;
+  if (char early = 0; recv(socket_, &early, 1, MSG_DONTWAIT) > 0)
+    reject(
+        "the reward program {} wrote more than one line for an answer; other output belongs on "
+        "stderr",
+        path_);
   const std::string whole = line + "\n";
   for (std::size_t sent = 0; sent < whole.size();) {
     const ssize_t count =

@@ -52,7 +52,7 @@ struct PreferenceLoss {
   [[nodiscard]] bool has_reference() const {
     return kind == PreferenceKind::kDpo || kind == PreferenceKind::kIpo;
   }
-  auto fields() {
+  [[nodiscard]] auto fields() const {
     return std::array{setting("kind", kind), setting("beta", beta), setting("margin", margin)};
   }
 

@@ -82,7 +82,7 @@ std::vector<Json> single_calls(const Demands& demands, const ReplyFormat& reply,
 }
 
 Json only_calls(const std::vector<Json>& calls, const Demands& demands, const ReplyFormat& reply) {
-  const Json call = one_of(calls);
+  Json call = one_of(calls);
   if (reply.has_channels)
     return in_sequence({maybe(exactly("<|channel|>commentary")), exactly(" "), call});
   if (reply.takes_one_call || reply.calls->is_whole_answer || !demands.tool.empty()) return call;

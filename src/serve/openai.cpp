@@ -125,8 +125,8 @@ std::string cache_salt(const ParsedJson& json) {
   std::string salt;
   for (const char* name : {"cache_salt", "user", "safety_identifier"}) {
     const ParsedJson* field = given_field(json, name);
-    if (field == nullptr || *field == "") continue;
-    const std::string text = field->dump();
+    const std::string text = field == nullptr ? "" : field->dump();
+    if (text.empty() || text == R"("")") continue;
     if (text.size() > kLongest) reject("{} is longer than {} bytes", name, kLongest);
     salt += name + text;
   }

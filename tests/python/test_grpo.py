@@ -155,8 +155,9 @@ def test_the_sampler_and_the_trainer_agree(kiln, family, device, tmp_path):
         ("sys.exit()", "has ended"),
         ("time.sleep(99)", "has not answered for 2 s"),
         ("print('NaN')", 'wrote "NaN'),
+        (r"sys.stdout.write('1\n2\n')", "more than one line"),
     ],
-    ids=["dies", "hangs", "nan"],
+    ids=["dies", "hangs", "nan", "chatters"],
 )
 def test_a_failed_program_stops_the_run_with_a_checkpoint(kiln, fault, phrase, tmp_path):
     reward = write_program(tmp_path / "a judge", [f"print(n % 3) if n < 20 else {fault}"])

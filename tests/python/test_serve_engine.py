@@ -103,7 +103,7 @@ def test_a_bias_is_added_to_its_logit_and_leaves_the_log_probabilities(server):
 
 
 def test_penalties_hold_for_sequences_that_give_up_their_pages(kiln, device):
-    """The prompts nearly fill the cache. The answers are compared with those of the host's own rule."""
+    """The prompts nearly fill the cache. With --no-cache, the host applies the penalties."""
     model = "arch=llama,layers=2,heads=2,channels=64,context=1024,mlp=64,initial_deviation=0.3"
     flags = ["--device", device, "--precision", "fp32", "--tokenizer", "bytes"]
 

@@ -133,7 +133,7 @@ def test_a_model_that_knows_nothing_makes_the_call_that_it_must(kiln, folder, na
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     ends = map(tokenizer.token_to_id, marks)
     asked = {"model": "m", **chat("Is it cold?"), "tools": tools, "max_tokens": 900}
-    asked |= {"logit_bias": {end: 100 for end in ends}, "parallel_tool_calls": False}
+    asked |= {"logit_bias": dict.fromkeys(ends, 100), "parallel_tool_calls": False}
     flags = ["--tokenizer", tmp_path, "--chat-template", stock_template(name), "--device", "cpu"]
     with serving(kiln, SHAPE, *flags) as server:
         create = client_of(server).chat.completions.create

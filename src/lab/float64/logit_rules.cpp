@@ -33,7 +33,7 @@ void compute(const ScoreTokens& op, Values& v) {
     const double* logits = &v["logits"][row * op.logits.cols()];
     std::vector<int64_t> ids(op.vocab);
     std::iota(ids.begin(), ids.end(), 0);
-    std::ranges::stable_sort(ids, {}, [&](int64_t id) { return -logits[id]; });
+    std::ranges::sort(ids, {}, [&](int64_t id) { return std::pair(-logits[id], id); });
     ids.insert(ids.begin(), whole(v["tokens"][row]));
     const double shift = log_sum_exp(logits, op.vocab);
     const int64_t place = (row * ring + whole(v["positions"][row] - 1) % ring) * op.ids.cols();

@@ -1,4 +1,5 @@
 #include "train/task/preferences.h"
+#include <fmt/core.h>
 #include <algorithm>
 #include <cstring>
 #include <numeric>
@@ -11,8 +12,23 @@
 namespace kiln {
 namespace {
 
-/// Rows of whole pairs. Each pair has a share of 1. ORPO also has cross-entropy on the chosen
-/// sequences, prompts included, so there each of those tokens has a loss weight of 1.
+/// Fills the sides of an example that starts at this place in the batch, and returns its end. ORPO
+/// also has cross-entropy on a chosen sequence, prompt included, so there each token weighs 1.
+int64_t mark_answer(const Preferences& set, int64_t example, const Batch& batch, int64_t at) {
+  const bool is_chosen = example % 2 == 0;
+  const std::span<const uint8_t> scored = set.examples.scored_of(example);
+  const auto length =
+      static_cast<float>(set.loss.kind == PreferenceKind::kDpo ? 1 : std::ranges::count(scored, 1));
+  for (std::size_t next = 1; next < scored.size(); ++next, ++at) {
+    if (scored[next] == 1) batch.pairs.sides.as<float>()[at] = (is_chosen ? 1.0F : -1.0F) / length;
+    if (!is_chosen || set.loss.kind != PreferenceKind::kOrpo) continue;
+    batch.targets.as<int32_t>()[at] = set.examples.ids_of(example)[next];
+    batch.loss_weights.as<float>()[at] = 1;
+  }
+  return at;
+}
+
+/// Rows of whole pairs, each with a share of 1.
 Batch pair_batch(const Preferences& set, const Packing& packing, int64_t first_row, int64_t rows,
                  int64_t seq) {
   Batch batch = packed_batch(packing, first_row, rows, seq);
@@ -24,22 +40,13 @@ Batch pair_batch(const Preferences& set, const Packing& packing, int64_t first_r
   for (int64_t row = 0; row < rows; ++row) {
     int64_t at = row * seq;
     for (const int64_t example : packing.examples_in(first_row + row)) {
-      const bool is_chosen = example % 2 == 0;
-      if (is_chosen) {
+      if (example % 2 == 0) {
         std::fill_n(pairs.starts.as<int32_t>() + at, set.examples.positions_from(example),
                     at % seq);
         pairs.references.as<float>()[at] = set.references.empty() ? 0 : set.references[example / 2];
         pairs.shares.as<float>()[at] = 1;
       }
-      const std::span<const uint8_t> scored = set.examples.scored_of(example);
-      const auto length = static_cast<float>(
-          set.loss.kind == PreferenceKind::kDpo ? 1 : std::ranges::count(scored, 1));
-      for (std::size_t next = 1; next < scored.size(); ++next, ++at) {
-        if (scored[next] == 1) pairs.sides.as<float>()[at] = (is_chosen ? 1.0F : -1.0F) / length;
-        if (!is_chosen || set.loss.kind != PreferenceKind::kOrpo) continue;
-        batch.targets.as<int32_t>()[at] = set.examples.ids_of(example)[next];
-        batch.loss_weights.as<float>()[at] = 1;
-      }
+      at = mark_answer(set, example, batch, at);
     }
     std::fill_n(pairs.starts.as<int32_t>() + at, (row + 1) * seq - at, at % seq);
   }
