@@ -25,11 +25,12 @@ TEST(Rewards, CompareWhatAnAnswerComesTo) {
            {"exact", "At dawn.", {" At dawn.\n"}, {"at dawn.", ""}},
            {"number",
             "3 + 9 = 12\n#### 1,200",
-            {"It is 1200.", "$1,200.00", "7, so \\boxed{1200} in 3 days", "1000-1200"},
+            {"It is 1200.", "$1,200.00", "7, so \\boxed{1200} in 3 days", "1000-1200", "1.2E+03"},
             {"1200 or 7", "-1200", "12,00", "1.200", ""}},
            {"number",
             "-0.5",
-            {"-1/2", "x = -.5", "\\boxed{-\\frac{1}{2}}", "\\boxed{\\dfrac{-1}{2}}"},
+            {"-1/2", "−0.5", "-5e-1", "x = -.5", "\\boxed{-\\frac{1}{2}}",
+             "\\boxed{\\dfrac{-1}{2}}"},
             {"0.5", "-1/0"}},
            {"json",
             R"({"a": [1, null], "b": "é"})",
@@ -48,6 +49,8 @@ TEST(Rewards, CompareWhatAnAnswerComesTo) {
   }
   EXPECT_EQ(reward_of("json", "[]", std::string(99999, '[') + std::string(99999, ']')), 0);
   EXPECT_EQ(reward_of("regex:a*-0.5", "", "a"), -0.5);
+  for (const char* unclear : {"1000,5", "1 000.5", "1.000,50 €"})
+    EXPECT_THROW(reward_of("number", unclear, ""), InputError) << unclear;
   EXPECT_EQ(reward_of("length:60", "", "", 60), 0);
   EXPECT_EQ(reward_of("length:60*2", "", "", 70), -0.5);
   for (const char* spec :

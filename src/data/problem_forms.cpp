@@ -58,7 +58,10 @@ std::pair<Conversation, Problem> ProblemForms::read(const Value& record,
   }
   if (options_.messages_field.empty() && options_.prompt_fields.empty() &&
       fields.filled(all_names({usual_fields::prompt, usual_fields::messages})).empty()) {
-    for (RecordField* other : fields.filled(usual_fields::other_prompts)) other->name = "prompt";
+    const RecordFields::List others = fields.filled(usual_fields::other_prompts);
+    if (others.empty() && fields.filled(usual_fields::input).empty())
+      reject("it has no prompt and no messages; --prompt-field or --messages-field names them");
+    if (!others.empty()) others[0]->name = "prompt";
   }
   std::vector<Value> keys{Value(kStandInField)};
   std::vector<Value> values{Value("?")};

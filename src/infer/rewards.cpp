@@ -31,14 +31,19 @@ Essence exact_text(std::string_view text) { return std::string(jinja::stripped(t
 /// To 15 digits, so that 0.50, 1/2 and \frac{1}{2} agree. A minus after a digit is a range's.
 Essence last_number(std::string_view text) {
   static const Regex number(
-      R"((?<![0-9.])-?(?:\\[dt]?frac\{-?[0-9]+\}\{[0-9]+\}|[0-9]+/[0-9]+|(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+|(?=\.[0-9]))(?:\.[0-9]+)?)|(?<=[0-9]-)[0-9]+)");
+      R"((?<![0-9.])[-−]?(?:\\[dt]?frac\{-?[0-9]+\}\{[0-9]+\}|[0-9]+/[0-9]+|(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+|(?=\.[0-9]))(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?)|(?<=[0-9]-)[0-9]+)");
   Essence found = last_match(number, final_part(text));
   if (!found) return std::nullopt;
   std::string& digits = *found;
   if (const std::size_t braces = digits.find("}{"); braces != std::string::npos)
     digits[braces] = '/';
-  const bool is_negative = std::ranges::count(digits, '-') % 2 == 1;
-  std::erase_if(digits, [](char c) { return c < '.' || c > '9'; });
+  const std::size_t first_digit = digits.find_first_of(".0123456789");
+  const bool is_negative =
+      (std::ranges::count(digits.substr(0, first_digit), '-') + (digits.starts_with("−") ? 1 : 0)) %
+          2 ==
+      1;
+  digits.erase(0, first_digit);
+  std::erase_if(digits, [](char c) { return c == ',' || c == '{' || c == '}'; });
   const std::size_t slash = digits.find('/');
   double value = parse_exactly<double>(digits.substr(0, slash)).value_or(NAN);
   if (slash != std::string::npos)
@@ -133,6 +138,13 @@ void Reward::check(const Problem& problem) const {
     reject(
         R"(it has no "answer" for --reward {} to compare with; --completion-field names another field)",
         kind_);
+  // The last group of 1000,5 or of 1 000 would pass for the number.
+  static const Regex split_number(
+      R"([0-9](?:,(?![0-9]{3}(?![0-9]))|[ '\x{a0}\x{202f}](?=[0-9]{3}))[0-9.]+[^0-9]*$)");
+  if (kind_ == "number" && split_number.occurs_in(final_part(*problem.answer)))
+    reject(
+        "--reward number cannot tell which number its answer {} is; write it as 1000.5 or 1,000.5",
+        excerpt(ParsedJson(*problem.answer)));
   if (!essence_(*problem.answer))
     reject("--reward {} finds none in its answer, {}", kind_, excerpt(ParsedJson(*problem.answer)));
 }
