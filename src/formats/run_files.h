@@ -55,7 +55,7 @@ void write_run_settings(const RunSettings& settings, const Path& run);
 void check_run_version(const Path& run);
 
 /// The value of a flag in the run that wrote `folder`, if that is a checkpoint or a run's best
-/// model, and otherwise "". So it is for a damaged file, since the model opens all the same.
+/// model, and otherwise "". A damaged file also gives "", since the model opens without it.
 [[nodiscard]] std::string flag_of_run(const Path& folder, const std::string& flag);
 
 /// Calls `body` with each line of a log, if there is one, parsed and as text. Each has a higher
