@@ -1,5 +1,6 @@
 #include "infer/json_schema.h"
 #include <algorithm>
+#include <set>
 #include "tokenizer/jinja/format.h"
 
 namespace kiln {
@@ -52,10 +53,34 @@ void reject_dropped_keywords(const Json& schema) {
     reject("the schema has {} with no type", constraint);
 }
 
+/// Whether a oneOf refers to objects that each require another constant in the discriminator's
+/// property, as pydantic's tagged unions do. XGrammar sees that only where there is no `$ref`.
+bool is_tagged_union(const Json& schema, const Json& root) {
+  if (!schema.contains("oneOf") || !schema.contains("discriminator")) return false;
+  const std::string name = schema["discriminator"].at("propertyName");
+  const Json::json_pointer tag = Json::json_pointer("/properties") / name / "const";
+  std::set<Json> tags;
+  return std::ranges::all_of(schema["oneOf"], [&](const Json& choice) {
+    const std::string ref = choice.value("$ref", "");
+    if (!ref.starts_with("#/")) return false;
+    const Json& object = root.at(Json::json_pointer(ref.substr(1)));
+    if (!object.contains("required") || !object.contains(tag)) return false;
+    const Json& required = object["required"];
+    return object.value("type", Json()) == "object" &&
+           std::find(required.begin(), required.end(), name) != required.end() &&
+           tags.insert(object[tag]).second;
+  });
+}
+
 // NOLINTNEXTLINE(misc-no-recursion): schemas nest, and the parser has limited how deep.
-void prepare(Json& schema) {
+void prepare(Json& schema, const Json& root) {
   if (!schema.is_object()) return;
   reject_dropped_keywords(schema);
+  if (is_tagged_union(schema, root)) {
+    Json choices = std::move(schema["oneOf"]);
+    schema.erase("oneOf");
+    schema["anyOf"] = std::move(choices);
+  }
   // XGrammar writes only the properties and items that a schema describes, even if it requires
   // more.
   const Json required = schema.value("required", Json());
@@ -71,12 +96,12 @@ void prepare(Json& schema) {
 
   for (const char* single : {"items", "additionalProperties", "propertyNames", "unevaluatedItems",
                              "unevaluatedProperties"}) {
-    if (schema.contains(single)) prepare(schema[single]);
+    if (schema.contains(single)) prepare(schema[single], root);
   }
   for (const char* several : {"properties", "patternProperties", "$defs", "definitions",
                               "prefixItems", "anyOf", "oneOf", "allOf"}) {
     if (!schema.contains(several)) continue;
-    for (Json& part : schema[several]) prepare(part);
+    for (Json& part : schema[several]) prepare(part, root);
   }
 }
 
@@ -88,8 +113,9 @@ Json checked_schema(const jinja::Value& schema) try {
   const std::string text = jinja::to_json(schema, {.comma = ",", .colon = ":"}).bytes;
   if (text.size() > kLargestSchema)
     reject("the schema has {} bytes, and the limit is {}", text.size(), kLargestSchema);
-  Json json = Json::parse(text);
-  prepare(json);
+  const Json root = Json::parse(text);
+  Json json = root;
+  prepare(json, root);
   return json;
 } catch (const Json::exception& error) {
   reject_json("the schema", error);

@@ -17,6 +17,17 @@ from test_serve import client_of
 # These let a model with fresh weights end its strings and lists soon.
 CLOSING = {ord(mark): 4 for mark in '"]},'}
 SHORT_TEXT = {"type": "string", "maxLength": 12}
+
+
+def tagged_union(tags, required):
+    kinds = {
+        f"k{i}": {"type": "object", "properties": {"a/b": {"const": tag}}, "required": required}
+        for i, tag in enumerate(tags)
+    }
+    choices = [{"$ref": f"#/$defs/{name}"} for name in kinds]
+    return {"$defs": kinds, "oneOf": choices, "discriminator": {"propertyName": "a/b"}}
+
+
 SCHEMAS = [
     {"type": "object"},
     {"type": "array", "minItems": 1},
@@ -26,6 +37,7 @@ SCHEMAS = [
     {"type": ["integer", "null"], "minimum": -3, "maximum": 12},
     {"enum": ['a "b"', 1.5, None, {"c": []}]},
     {"type": "array", "prefixItems": [{"const": "é"}, {"type": "boolean"}], "minItems": 2},
+    tagged_union("xy", ["a/b"]),
     {
         "$defs": {"tree": {"type": "array", "items": {"$ref": "#/$defs/tree"}, "maxItems": 2}},
         "properties": {
@@ -79,6 +91,7 @@ def test_openais_client_parses_an_answer(server):
         glaze: Annotated[str, pydantic.Field(max_length=20)] | None
         start: datetime.date
         gauge: Cone | Probe
+        spare: Annotated[Cone | Probe, pydantic.Field(discriminator="kind")]
 
     asked = {"model": "m", **chat("Glaze?"), "temperature": 0, "max_tokens": 600}
     chats = client_of(server).chat.completions
@@ -105,11 +118,14 @@ def test_openais_client_parses_an_answer(server):
         ({"$ref": "#/$defs/missing"}, "cannot be held"),
         ({"$ref": "other.json"}, "cannot be held"),
         ({"allOf": [{"type": "integer"}, {"const": 1}]}, "allOf"),
+        ({"oneOf": [{"type": "integer"}, {"const": 1}]}, "oneOf"),
+        (tagged_union("xx", ["a/b"]), "oneOf"),
+        (tagged_union("xy", []), "oneOf"),
         ({"type": "thing"}, "cannot be held"),
         ({"type": "object", "properties": 1, "required": ["a"]}, "the schema"),
         ({"description": "a" * 70000}, "the limit is 65536"),
     ],
-    ids=range(14),
+    ids=range(17),
 )
 def test_a_schema_is_followed_or_refused(server, schema, phrase):
     for _ in range(2):
