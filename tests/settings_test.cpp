@@ -85,26 +85,13 @@ TEST(Settings, ValuesThatWereStoredAsTypedKeepTheirMeaning) {
   const StoredFlags typed{
       {"--dropout", {"1.0e-1"}}, {"--raw", {"no"}}, {"--no-graph", {"1"}}, {"--text-field", {""}}};
   const StoredFlags normal = normalized(typed);
-  EXPECT_EQ(normal, (StoredFlags{{"--dropout", {"0.1"}},
-                                 {"--raw", {"false"}},
-                                 {"--no-graph", {"true"}},
-                                 {"--text-field", {""}},
-                                 {"--bin-dtype", {"auto"}},
-                                 {"--device", {"auto"}},
-                                 {"--document-mask", {"auto"}},
-                                 {"--format", {"auto"}},
-                                 {"--init", {"auto"}},
-                                 {"--loss-type", {"dapo"}},
-                                 {"--objective", {"auto"}},
-                                 {"--scale-rewards", {"group"}},
-                                 {"--optimizer", {"adamw"}},
-                                 {"--optimizer-state", {"fp32"}},
-                                 {"--precision", {"auto"}},
-                                 {"--quantize", {"none"}},
-                                 {"--recompute", {"none"}},
-                                 {"--schedule", {"cosine"}},
-                                 {"--train-on", {"assistant"}}}));
-  EXPECT_THAT(to_stored(merged_with({}, typed)), testing::IsSupersetOf(normal));
+  EXPECT_THAT(normal, testing::IsSupersetOf(StoredFlags{{"--dropout", {"0.1"}},
+                                                        {"--raw", {"false"}},
+                                                        {"--no-graph", {"true"}},
+                                                        {"--text-field", {""}},
+                                                        {"--objective", {"auto"}},
+                                                        {"--group", {"8"}}}));
+  EXPECT_EQ(to_stored(merged_with({}, typed)), normal);
 }
 
 TEST(Settings, ARunStopsAndResumesFromItsDirectoryAlone) {

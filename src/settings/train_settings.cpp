@@ -295,10 +295,11 @@ StoredFlags normalized(StoredFlags stored) {
   TrainSettings scratch;
   for (const Setting& setting : table_of(scratch)) {
     const auto found = stored.find(setting.name);
-    if (found != stored.end()) setting.set(found->second);
-    if (found != stored.end() || setting.type == Setting::Type::kChoice)
-      stored[setting.name] = setting.get();
+    if (found == stored.end()) continue;
+    setting.set(found->second);
+    found->second = setting.get();
   }
+  stored.merge(to_stored({}));
   return stored;
 }
 

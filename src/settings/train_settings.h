@@ -136,7 +136,7 @@ using StoredFlags = std::map<std::string, Setting::Values>;
 /// Gives the stored values to the settings that the user left alone. See `TrainSettings::given`.
 /// Choosing any of --steps, --epochs, --tokens and --minutes overrides them all.
 [[nodiscard]] TrainSettings merged_with(TrainSettings settings, const StoredFlags& stored);
-/// Writes each value as `to_stored` would, so that 0.10 and 0.1 compare as equal. A choice that is
+/// Writes each value as `to_stored` would, so that 0.10 and 0.1 compare as equal. A flag that is
 /// newer than the run gets its default.
 [[nodiscard]] StoredFlags normalized(StoredFlags stored);
 
