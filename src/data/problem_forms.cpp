@@ -19,6 +19,15 @@ ExampleOptions with_stand_in(ExampleOptions options) {
   return options;
 }
 
+/// Lets a field such as "question" be the prompt, unless the record has a usual one.
+void name_prompt(RecordFields& fields) {
+  if (!fields.filled(all_names({usual_fields::prompt, usual_fields::messages})).empty()) return;
+  const RecordFields::List others = fields.filled(usual_fields::other_prompts);
+  if (others.empty() && fields.filled(usual_fields::input).empty())
+    reject("it has no prompt and no messages; --prompt-field or --messages-field names them");
+  if (!others.empty()) others[0]->name = "prompt";
+}
+
 }  // namespace
 
 ProblemForms::ProblemForms(const ExampleOptions& options)
@@ -56,13 +65,7 @@ std::pair<Conversation, Problem> ProblemForms::read(const Value& record,
     if (!problem.answer) problem.answer = turns.back().content;
     chat->value = Value::list({chat->value.items().begin(), chat->value.items().end() - 1});
   }
-  if (options_.messages_field.empty() && options_.prompt_fields.empty() &&
-      fields.filled(all_names({usual_fields::prompt, usual_fields::messages})).empty()) {
-    const RecordFields::List others = fields.filled(usual_fields::other_prompts);
-    if (others.empty() && fields.filled(usual_fields::input).empty())
-      reject("it has no prompt and no messages; --prompt-field or --messages-field names them");
-    if (!others.empty()) others[0]->name = "prompt";
-  }
+  if (options_.messages_field.empty() && options_.prompt_fields.empty()) name_prompt(fields);
   std::vector<Value> keys{Value(kStandInField)};
   std::vector<Value> values{Value("?")};
   for (const RecordField& field : fields.all()) {
