@@ -240,6 +240,28 @@ TEST_P(EveryOp, DecodingWideAndManyRows) {
   const Extras paged{{PagedAttention::kName, PagedDecodeAttention::kName}};
   check({3, 1700, 256, 2, 1}, paged);
   check({.batch = 2, .seq = 600, .channels = 704, .heads = 11, .kv_heads = 1}, paged);
+  if (compute().dtype != DType::kBF16) return;
+  // More blocks than the card has multiprocessors.
+  for (const int64_t channels : {256, 512})
+    check({41, 150, channels, 4, 1}, {{PagedDecodeAttention::kName}});
+  check({.batch = 70, .seq = 90, .channels = 704, .heads = 11, .kv_heads = 1},
+        {{PagedDecodeAttention::kName}});
+}
+
+TEST_P(EveryOp, DecodingWideBatches) {
+  const Extras matmul{{DecodeMatmul::kName}};
+  check({.batch = 37, .seq = 1, .channels = 192, .heads = 3, .vocab = 131, .mlp = 1216}, matmul);
+  if (compute().dtype != DType::kBF16) return;
+  // Each block gets several rounds of tiles, with inputs of more than one stage and of less.
+  check({.batch = 50,
+         .seq = 1,
+         .channels = 1088,
+         .heads = 1,
+         .vocab = 131,
+         .head_size = 64,
+         .mlp = 1408},
+        matmul);
+  check({.batch = 150, .seq = 1, .channels = 64, .heads = 1, .vocab = 131, .mlp = 1024}, matmul);
 }
 
 TEST_P(EveryOp, DecodingAModelAtTheWidthsOfGpt2) {

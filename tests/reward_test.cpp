@@ -32,6 +32,7 @@ TEST(Rewards, CompareWhatAnAnswerComesTo) {
             {"-1/2", "−0.5", "-5e-1", "x = -.5", "\\boxed{-\\frac{1}{2}}",
              "\\boxed{\\dfrac{-1}{2}}"},
             {"0.5", "-1/0"}},
+           {"number", "5", {"1, 5", "Of 1,200: 5."}, {"1,5"}},
            {"json",
             R"({"a": [1, null], "b": "é"})",
             {R"({"b":"\u00e9","a":[1.0,null]})", "So:\n```json\n{\"a\":[1,null],\"b\":\"é\"}\n```"},

@@ -6,6 +6,7 @@
 #include "lab/cost.h"
 #include "lab/verify.h"
 #include "settings/answer_settings.h"
+#include "settings/lora_settings.h"
 #include "system/json.h"
 
 namespace kiln::cli {
@@ -17,6 +18,8 @@ struct BenchDecodeFlags {
   int64_t prompt_tokens = 8;
   int64_t tokens = 256;
   int64_t repeats = 5;
+  int64_t lora = 0;
+  bool fp8_cache = false;
   lm::AnswerSettings answer{.temperature = 0, .top_k = 0, .top_p = 1};
   bool no_graph = false;
   ComputeFlags compute;
@@ -48,7 +51,13 @@ double bytes_of_a_step(const InferenceWeights& weights, const BenchDecodeFlags& 
 }
 
 int run_bench_decode(const BenchDecodeFlags& flags) {
-  const ModelSource model = flags.model.open();
+  ModelSource model = flags.model.open();
+  if (flags.lora > 0) {
+    LoraSettings adapter;
+    adapter.rank = flags.lora;
+    adapter.quantize = model.quantization();
+    adapter.apply_to(model);
+  }
   const Config& config = model.config();
   const Compute compute = flags.compute.open_for_generation();
   const Tensor prompt =
@@ -58,8 +67,10 @@ int run_bench_decode(const BenchDecodeFlags& flags) {
   settings.samples = flags.batch;
   settings.shares_prompt = false;  // Shared pages would be read once for all samples.
   settings.graph = !flags.no_graph;
+  settings.fp8_cache = flags.fp8_cache;
   // This goes first, since copies can be slower for a while after a large model has been freed.
   const double copy_rate = lab::measure_copy_rate(*compute.backend);
+  double prefill_ms = 0;
   const double rate =
       with_loaded_model(compute, model, [&](Executor& executor, const Weights& loaded) {
         std::vector<double> rates;
@@ -67,6 +78,7 @@ int run_bench_decode(const BenchDecodeFlags& flags) {
           const Generation generation =
               generate(executor, loaded, elements<int32_t>(prompt), settings);
           if (executor.dry()) return 0.0;
+          prefill_ms = 1000 * generation.prefill_seconds;
           rates.push_back(generation.tokens_per_second);
         }
         return median(rates);
@@ -76,12 +88,14 @@ int run_bench_decode(const BenchDecodeFlags& flags) {
                                        ? to_string(weights.storage())
                                        : to_string(model.quantization());
   const double limit =
-      static_cast<double>(flags.batch) * copy_rate / bytes_of_a_step(weights, flags, compute.dtype);
+      static_cast<double>(flags.batch) * copy_rate /
+      bytes_of_a_step(weights, flags, flags.fp8_cache ? DType::kE4M3 : compute.dtype);
   const std::string& device = compute.backend->info().name;
   if (flags.compute.json) {
     fmt::print("{}\n", to_line({{"device", device},
                                 {"precision", to_string(compute.dtype)},
                                 {"weights", storage},
+                                {"prefill_ms", prefill_ms},
                                 {"tokens_per_s", rate},
                                 {"limit_tokens_per_s", limit}}));
   } else {
@@ -103,6 +117,8 @@ void add_bench_decode(Command& bench) {
   command.section("The work");
   command.text("--model", flags->model.model, kModelHelp);
   flags->model.declare_quantize(command);
+  command.number("--lora", flags->lora, {0, 1024}, "Give the model a new adapter of this rank");
+  command.toggle("--fp8-cache", flags->fp8_cache, kFp8CacheHelp);
   command.number("--batch", flags->batch, {1, 4096}, "Samples side by side");
   command.number("--prompt-tokens", flags->prompt_tokens, kExtent, "The prompt's length");
   command.number("--tokens", flags->tokens, kExtent, "New tokens for each sample");

@@ -95,8 +95,9 @@ void generate_for_prompt(const GenerateFlags& flags) {
 }
 
 int run_generate(const GenerateFlags& flags) {
-  if (flags.no_cache && (!flags.prompts.empty() || flags.limits.cache_mib))
-    reject("--no-cache does not go with --prompts or --cache-memory");
+  if (flags.no_cache &&
+      (!flags.prompts.empty() || flags.limits.cache_mib || flags.limits.fp8_cache))
+    reject("--no-cache does not go with --prompts, --cache-memory or --fp8-cache");
   if (!flags.schema_file.empty() && (flags.no_cache || flags.no_stop))
     reject("--json-schema does not go with --no-cache or --no-stop");
   if (flags.no_cache && flags.chat && !flags.answer.max_tokens)

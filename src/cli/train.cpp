@@ -27,7 +27,7 @@ void print_json(const RunPlan& plan, const TrainingSummary& summary) {
                {"val_loss", line.value("val_loss", Json())},
                {"val_is_trained_on", plan.data.validates_on_train},
                {"ms", ms ? Json(*ms) : Json()},
-               {"tokens_per_s", ms && !line.contains("reward")
+               {"tokens_per_s", ms && !line.contains("answer_tokens")
                                     ? Json(1000 * static_cast<double>(plan.step.tokens()) / *ms)
                                     : Json()},
                {"memory_bytes", summary.memory_bytes},
@@ -41,7 +41,7 @@ void print_json(const RunPlan& plan, const TrainingSummary& summary) {
 void print_text(const RunPlan& plan, const TrainingSummary& summary) {
   const bool validates_on_train = plan.data.validates_on_train;
   // With rewards, the validation loss is the reward with a minus.
-  const bool has_rewards = plan.settings.examples.reads_problems;
+  const bool has_rewards = !plan.settings.grpo.rewards.empty();
   const char* measure = has_rewards ? "reward" : "loss";
   const double sign = has_rewards ? -1 : 1;
   if (const Json loss = summary.last_line.value("val_loss", Json()); loss.is_number()) {

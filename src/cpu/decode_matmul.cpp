@@ -8,6 +8,7 @@ namespace kiln::cpu {
 namespace {
 
 bool decode_matmul(Call& call, const DecodeMatmul& op) {
+  if (op.x.rows() > kMostDecodedRows) return false;
   const DecodeLayer& layer = op.layer;
   const Tensor x = layer.norm_weight ? call.scratch(op.x.shape()) : op.x;
   if (call.dry()) return true;

@@ -125,10 +125,11 @@ bool tally_routes(Call& call, const TallyRoutes& op) {
   const int64_t experts = op.pooled.size();
   std::vector<double> sums(2 * experts);
   for (int64_t token = 0; token < op.picks.rows(); ++token) {
-    if (op.counted.as<float>()[token] == 0) continue;
-    for (const int32_t expert : row_of<int32_t>(op.picks, token)) ++sums[expert];
+    const double copies = op.counted.as<float>()[token];
+    if (copies == 0) continue;
+    for (const int32_t expert : row_of<int32_t>(op.picks, token)) sums[expert] += copies;
     int64_t next = experts;
-    for (const float p : row_of<float>(op.probabilities, token)) sums[next++] += p;
+    for (const float p : row_of<float>(op.probabilities, token)) sums[next++] += copies * p;
   }
   std::ranges::copy(sums, op.load.as<float>());
   add_to(op.pooled.as<float>(), op.load.as<float>(), experts);

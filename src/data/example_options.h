@@ -4,6 +4,14 @@
 
 namespace kiln {
 
+/// What each record holds.
+enum class RecordKind : uint8_t {
+  kExamples,
+  kPreferences,  ///< A chosen answer and a rejected one.
+  kLabelled,     ///< An answer that is desirable or not.
+  kProblems,     ///< A prompt, for the model to answer.
+};
+
 /// How records become examples. An empty name of a field stands for the usual ones.
 struct ExampleOptions {
   TrainOn train_on = TrainOn::kAssistant;
@@ -15,10 +23,9 @@ struct ExampleOptions {
   /// The fields of each list are joined.
   std::vector<std::string> prompt_fields{}, input_fields{}, completion_fields{};
   std::vector<std::string> ignored_fields{};
-  bool reads_preferences = false;  ///< Each record has a chosen answer and a rejected one.
-  bool reads_problems =
-      false;  ///< Each record is a prompt, for the model to answer and a reward to judge.
+  RecordKind kind = RecordKind::kExamples;
 
+  [[nodiscard]] bool reads_problems() const { return kind == RecordKind::kProblems; }
   [[nodiscard]] bool names_fields() const {
     return !messages_field.empty() || !prompt_fields.empty() || !completion_fields.empty();
   }

@@ -5,6 +5,7 @@
 #include "data/example_encoder.h"
 #include "data/examples.h"
 #include "data/file_kind.h"
+#include "data/labelled_forms.h"
 #include "data/preference_forms.h"
 #include "data/problem_forms.h"
 #include "data/record_formats.h"
@@ -83,9 +84,10 @@ class ExampleReader {
   ExampleReader(const Tokenizer& tokenizer, const TextOptions& reading,
                 const ExampleOptions& options, int64_t seq)
       : reading_(reading), options_(options), forms_(options), seq_(seq), all_{tokenizer} {
-    all_.are_preferences = options.reads_preferences;
-    if (options.reads_preferences) preferences_.emplace(options);
-    if (options.reads_problems) problems_.emplace(options);
+    all_.are_preferences = options.kind == RecordKind::kPreferences;
+    if (all_.are_preferences) preferences_.emplace(options);
+    if (options.kind == RecordKind::kLabelled) labelled_.emplace(options);
+    if (options.reads_problems()) problems_.emplace(options);
   }
 
   void read(const Path& path) {
@@ -99,6 +101,12 @@ class ExampleReader {
           input_name(path));
     }
     while (std::optional<RecordBatch> batch = next_batch(*file.records)) {
+      if (const FieldNames lost = problems_ ? not_ignored(batch->unread_columns) : FieldNames();
+          !lost.empty())
+        reject(
+            "{} can be read only once, so no reward would see its columns {}; put it in a file, or "
+            "give --ignore-field",
+            input_name(path), quoted_names(lost));
       jobs_.push_back({std::move(*batch)});
       if (std::ssize(jobs_) >= 8 * omp_get_max_threads()) run_jobs();
     }
@@ -140,18 +148,21 @@ class ExampleReader {
       return names;
     Notices unneeded;
     const DataFile file = open_data_file(path, reading_, main_fields(), unneeded, names);
-    for (const std::string& column :
-         file.records ? file.records->next().value_or(RecordBatch()).unread_columns
-                      : FieldNames()) {
-      const auto is_it = [&](const std::string& name) { return is_same_name(name, column); };
-      if (std::ranges::none_of(options_.ignored_fields, is_it)) names.push_back(column);
-    }
-    return names;
+    if (!file.records) return names;
+    return all_names(
+        {names, not_ignored(file.records->next().value_or(RecordBatch()).unread_columns)});
+  }
+
+  [[nodiscard]] FieldNames not_ignored(FieldNames columns) const {
+    for (const std::string& ignored : options_.ignored_fields)
+      std::erase_if(columns, [&](const std::string& name) { return is_same_name(name, ignored); });
+    return columns;
   }
 
   [[nodiscard]] Conversation first_conversation(const jinja::Value& record) const {
     FieldTally unneeded;
     if (problems_) return problems_->read(record, {}, unneeded).first;
+    if (labelled_) return labelled_->read(record, {}, unneeded)[0].first;
     return preferences_ ? preferences_->read(record, {}, unneeded)[0]
                         : forms_.read(record, {}, unneeded);
   }
@@ -193,6 +204,21 @@ class ExampleReader {
       job.examples.problems.resize(job.examples.size(), problem);
       return;
     }
+    const auto as_one_sequence = [&](const Conversation& conversation) {
+      const std::vector<Example> examples = encode(conversation);
+      if (examples.size() > 1)
+        reject("an answer has several turns, which this template cannot write as one sequence");
+      return examples[0];
+    };
+    if (labelled_) {
+      for (const auto& [conversation, is_desirable] :
+           labelled_->read(record, job.batch.unread_columns, job.fields)) {
+        const Example example = as_one_sequence(conversation);
+        job.examples.add(example.ids, example.scored, seq_, origin);
+        job.examples.is_desirable.resize(job.examples.size(), is_desirable ? 1 : 0);
+      }
+      return;
+    }
     if (!preferences_) {
       for (const Example& example :
            encode(forms_.read(record, job.batch.unread_columns, job.fields)))
@@ -201,10 +227,8 @@ class ExampleReader {
     }
     const auto [chosen, rejected] =
         preferences_->read(record, job.batch.unread_columns, job.fields);
-    const std::array sides{encode(chosen), encode(rejected)};
-    if (sides[0].size() > 1 || sides[1].size() > 1)
-      reject("an answer has several turns, which this template cannot write as one sequence");
-    job.examples.add_preference(sides[0][0], sides[1][0], seq_, origin);
+    const std::array sides{as_one_sequence(chosen), as_one_sequence(rejected)};
+    job.examples.add_preference(sides[0], sides[1], seq_, origin);
   }
 
   void run(Job& job, ExampleEncoder& encoder) const {
@@ -250,6 +274,7 @@ class ExampleReader {
   const ExampleOptions& options_;
   ExampleForms forms_;
   std::optional<PreferenceForms> preferences_;
+  std::optional<LabelledForms> labelled_;
   std::optional<ProblemForms> problems_;
   int64_t seq_;
   Examples all_;
@@ -276,9 +301,20 @@ bool holds_preferences(const std::vector<Path>& files, const TextOptions& readin
   return ask_first_records(files[0], reading, ExampleForms(options), notices, ask).value_or(false);
 }
 
+bool holds_only_prompts(const std::vector<Path>& files, const TextOptions& reading,
+                        const ExampleOptions& options) {
+  if (files.empty() || !reading.fields.empty()) return false;
+  Notices notices;
+  const auto ask = [&](const jinja::Value& record) {
+    FieldTally unneeded;
+    return !ProblemForms(options).read(record, {}, unneeded).second.answer;
+  };
+  return ask_first_records(files[0], reading, ExampleForms(options), notices, ask).value_or(false);
+}
+
 bool holds_examples(const std::vector<Path>& files, const TextOptions& reading,
                     const ExampleOptions& options) {
-  if (options.names_fields() || options.reads_preferences || options.reads_problems) return true;
+  if (options.names_fields() || options.kind != RecordKind::kExamples) return true;
   if (!reading.fields.empty() || !reading.rules.all_formats) return false;
   const ExampleForms forms(options);
   Notices notices;

@@ -30,6 +30,7 @@ void copy_example(const Examples& from, int64_t example, Examples& to) {
   if (to.size() == before) return;
   to.is_cut.back() |= from.is_cut[example];
   if (!from.problems.empty()) to.problems.push_back(from.problems[example]);
+  if (!from.is_desirable.empty()) to.is_desirable.push_back(from.is_desirable[example]);
 }
 
 /// For each example, whether its record is among `count` that are drawn from all over the set.
@@ -146,6 +147,7 @@ ExampleCounts Examples::counts() const {
 uint32_t Examples::fingerprint() const {
   uint32_t of_ids = crc32_of(bytes_of(std::span(ids)));
   for (const Problem& problem : problems) of_ids = crc32_of(problem.record, of_ids);
+  if (!is_desirable.empty()) of_ids = crc32_of(bytes_of(std::span(is_desirable)), of_ids);
   return crc32_of(bytes_of(std::span(offsets)), crc32_of(bytes_of(std::span(scored)), of_ids));
 }
 

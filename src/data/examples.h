@@ -63,6 +63,7 @@ struct Examples {
   bool are_preferences = false;
   /// By example, if the records are problems. Then an example's own answer is only a stand-in.
   std::vector<Problem> problems{};
+  std::vector<uint8_t> is_desirable{};  ///< By example, if the records are labelled.
 
   [[nodiscard]] int64_t size() const { return std::ssize(offsets) - 1; }
   [[nodiscard]] std::span<const int32_t> ids_of(int64_t example) const;
@@ -88,7 +89,7 @@ struct Examples {
   void append(const Examples& other);
 
   [[nodiscard]] ExampleCounts counts() const;
-  /// A CRC-32 of the ids, the mask, the bounds and the problems.
+  /// A CRC-32 of the ids, the mask, the bounds, the problems and the labels.
   [[nodiscard]] uint32_t fingerprint() const;
   /// Holds out `count` whole records from all over the set, always the same ones. Both parts keep
   /// their order, and `train` keeps the counts of what was left out.
@@ -113,6 +114,10 @@ struct ExampleSplit {
 /// does not take just one of them.
 [[nodiscard]] bool holds_preferences(const std::vector<Path>& files, const TextOptions& reading,
                                      const ExampleOptions& options);
+
+/// Whether the first record of the first file has a prompt and no answer.
+[[nodiscard]] bool holds_only_prompts(const std::vector<Path>& files, const TextOptions& reading,
+                                      const ExampleOptions& options);
 
 /// Reads and encodes the files on all cores, for rows of `seq` positions. `tokenizer` is the
 /// model's own; for validation files, give that of the training set. The set may be empty.

@@ -73,27 +73,16 @@ std::array<Conversation, 2> PreferenceForms::read(const Value& record,
     answers.at(side) = found[0]->value;
     found[0]->role = FieldRole::kAnswer;
   }
-  std::vector<Value> keys;
-  std::vector<Value> values;
-  for (const RecordField& field : fields.all()) {
-    if (field.role == FieldRole::kAnswer) continue;
-    keys.emplace_back(field.name);
-    values.push_back(field.value);
-  }
   // Beside two whole chats, "messages" is usually a copy of the chosen one.
   const RecordFields::List chats = fields.filled(usual_fields::messages);
   const bool has_chat = !chats.empty() && chats[0]->value != answers[0];
-  if (!options_.names_fields() && !has_chat &&
-      fields.filled(all_names({usual_fields::prompt, usual_fields::input})).empty()) {
-    keys.emplace_back("prompt");
-    values.push_back(common_turns(answers[0], answers[1]));
-  }
+  const bool has_prompt =
+      options_.names_fields() || has_chat ||
+      !fields.filled(all_names({usual_fields::prompt, usual_fields::input})).empty();
   const auto read_side = [&](std::size_t side) {
-    keys.emplace_back(kSides.at(side));
-    values.push_back(answers.at(side));
-    const Value own = Value::dict(keys, values);
-    keys.pop_back();
-    values.pop_back();
+    Value own = fields.unread();
+    if (!has_prompt) own.assign(Value("prompt"), common_turns(answers[0], answers[1]));
+    own.assign(Value(kSides.at(side)), answers.at(side));
     return sides_.at(side).read(own, unread_columns, tally);
   };
   return {read_side(0), read_side(1)};

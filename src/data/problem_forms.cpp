@@ -14,7 +14,9 @@ ExampleOptions with_stand_in(ExampleOptions options) {
   if (options.completion_fields.size() > 1)
     reject("--completion-field names the one field with the right answer");
   if (options.train_on != TrainOn::kAssistant)
-    reject("--train-on does not apply to rewards, where only the model's own answers are scored");
+    reject(
+        "--train-on does not apply where the model writes its own answers, of which only those are "
+        "scored");
   options.completion_fields = {kStandInField};
   return options;
 }
@@ -66,14 +68,9 @@ std::pair<Conversation, Problem> ProblemForms::read(const Value& record,
     chat->value = Value::list({chat->value.items().begin(), chat->value.items().end() - 1});
   }
   if (options_.messages_field.empty() && options_.prompt_fields.empty()) name_prompt(fields);
-  std::vector<Value> keys{Value(kStandInField)};
-  std::vector<Value> values{Value("?")};
-  for (const RecordField& field : fields.all()) {
-    if (field.role == FieldRole::kAnswer) continue;
-    keys.emplace_back(field.name);
-    values.push_back(field.value);
-  }
-  Conversation conversation = forms_.read(Value::dict(keys, values), unread_columns, tally);
+  Value asked = fields.unread();
+  asked.assign(Value(kStandInField), Value("?"));
+  Conversation conversation = forms_.read(asked, unread_columns, tally);
   if (const std::vector<Message>& turns = conversation.messages; turns.size() > 1)
     problem.prompt = turns[turns.size() - 2].content.value_or("");
   return {std::move(conversation), std::move(problem)};

@@ -12,15 +12,6 @@
 namespace kiln {
 namespace {
 
-/// A CSV file spells a truth value as its spreadsheet or its writer does.
-std::optional<bool> truth_of(const jinja::Value& value) {
-  const std::string text = lower_case(jinja::stripped(jinja::to_string(value).bytes(), true, true));
-  const std::optional<double> number = parse_exactly<double>(text);
-  if (text == "true" || text == "yes" || number == 1.0) return true;
-  if (text == "false" || text == "no" || number == 0.0) return false;
-  return std::nullopt;
-}
-
 bool may_mark_bad_answer(const jinja::Value& value) {
   const std::string text = lower_case(jinja::stripped(jinja::to_string(value).bytes(), true, true));
   return !truth_of(value).value_or(true) || parse_exactly<double>(text).value_or(0) < 0 ||
@@ -28,6 +19,14 @@ bool may_mark_bad_answer(const jinja::Value& value) {
 }
 
 }  // namespace
+
+std::optional<bool> truth_of(const jinja::Value& value) {
+  const std::string text = lower_case(jinja::stripped(jinja::to_string(value).bytes(), true, true));
+  const std::optional<double> number = parse_exactly<double>(text);
+  if (text == "true" || text == "yes" || number == 1.0) return true;
+  if (text == "false" || text == "no" || number == 0.0) return false;
+  return std::nullopt;
+}
 
 bool RecordField::is_filled() const {
   if (!value.is(jinja::Kind::kString)) return value.is_number() || value.is_true();
@@ -65,6 +64,17 @@ RecordFields::List RecordFields::filled(const FieldNames& names) {
 void RecordFields::refuse(const FieldNames& names, std::string_view problem) {
   if (const List found = filled(names); !found.empty())
     reject(R"(its "{0}" {1}; --ignore-field "{0}" leaves it out)", found[0]->name, problem);
+}
+
+jinja::Value RecordFields::unread() const {
+  std::vector<jinja::Value> keys;
+  std::vector<jinja::Value> values;
+  for (const RecordField& field : fields_) {
+    if (field.role != FieldRole::kNone) continue;
+    keys.emplace_back(field.name);
+    values.push_back(field.value);
+  }
+  return jinja::Value::dict(keys, values);
 }
 
 std::string string_in(const RecordField& field) {

@@ -37,11 +37,15 @@ class RecordFields {
   void refuse(const FieldNames& names, std::string_view problem);
 
   [[nodiscard]] const std::vector<RecordField>& all() const { return fields_; }
+  /// A new record of the fields that have no role yet.
+  [[nodiscard]] jinja::Value unread() const;
 
  private:
   std::vector<RecordField> fields_;
 };
 
+/// A CSV file spells a truth value as its spreadsheet or its writer does.
+[[nodiscard]] std::optional<bool> truth_of(const jinja::Value& value);
 /// A field's text. A number counts as its digits, as it does in a CSV file.
 [[nodiscard]] std::string string_in(const RecordField& field);
 /// Like `is_filled`, but for a prompt or an answer, in which "[]" is text like any other.

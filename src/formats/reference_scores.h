@@ -8,8 +8,8 @@ namespace kiln {
 
 inline constexpr const char* kReferenceScoresName = "reference_scores.json";
 
-/// What DPO and IPO keep of the model that a run started from: a number for each pair, by the
-/// identity of the pairs' set.
+/// What DPO, IPO and KTO keep of the model that a run started from: a number for each pair or
+/// labelled answer, by the identity of their set.
 using ReferenceScores = std::map<std::string, std::vector<float>>;
 
 /// Replaces no file but an earlier one of its own kind.

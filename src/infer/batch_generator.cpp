@@ -44,13 +44,14 @@ BatchGenerator::BatchGenerator(std::shared_ptr<Loaded> loaded, int64_t vocab,
 }
 
 BatchGenerator::BatchGenerator(Executor& executor, const Weights& weights, int64_t vocab,
-                               const BatchLimits& limits)
+                               const BatchLimits& limits,
+                               std::shared_ptr<StepRunner::Recordings> kept)
     : model_vocab_(weights.config().vocab),
       vocab_(std::min(vocab, model_vocab_)),
       is_recurrent_(weights.config().is_recurrent()),
       shares_prefixes_(limits.shares_prefixes && !is_recurrent_),
       sizes_(step_sizes(executor.backend(), weights.config(), limits)),
-      runner_(executor, weights, sizes_, vocab_),
+      runner_(executor, weights, sizes_, vocab_, std::move(kept)),
       pool_(sizes_.pages, sizes_.sequences == 1) {}
 
 void BatchGenerator::check(const CompletionRequest& request) const {

@@ -26,7 +26,7 @@ class BatchGenerator {
   /// For weights that are on the device already, and outlive it. Its cache holds all sequences at
   /// their longest. A dry run only takes the memory.
   BatchGenerator(Executor& executor, const Weights& weights, int64_t vocab,
-                 const BatchLimits& limits);
+                 const BatchLimits& limits, std::shared_ptr<StepRunner::Recordings> kept = {});
 
   /// The most tokens that a sequence can look back on, by the model and by the cache.
   [[nodiscard]] int64_t context() const { return sizes_.longest; }

@@ -33,7 +33,8 @@ StepSizes step_sizes(const Backend& backend, const Config& config, const BatchLi
           .graph = limits.graph,
           .snapshots = limits.prefix_cache && config.is_recurrent()
                            ? std::max<int64_t>(limits.sequences / 2, 4)
-                           : 0};
+                           : 0,
+          .fp8_cache = limits.fp8_cache};
 }
 
 StepSizes step_sizes_that_fit(const Compute& compute, const InferenceWeights& source,
@@ -43,8 +44,8 @@ StepSizes step_sizes_that_fit(const Compute& compute, const InferenceWeights& so
   StepSizes sizes = step_sizes(*compute.backend, config, limits);
   const int64_t most_pages = std::exchange(sizes.pages, 1);
   // The pages of a model with no attention are empty.
-  const int64_t page_bytes =
-      std::max<int64_t>(kPageTokens * config.cached_per_token() * size_of(compute.dtype), 1);
+  const int64_t page_bytes = std::max<int64_t>(
+      kPageTokens * config.cached_per_token() * (limits.fp8_cache ? 1 : size_of(compute.dtype)), 1);
   const int64_t longest_pages = ceil_div(sizes.longest, kPageTokens);
   const int64_t usual_pages =
       std::max(longest_pages, limits.sequences * kUsualSequence / kPageTokens);

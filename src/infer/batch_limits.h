@@ -20,6 +20,7 @@ struct BatchLimits {
   /// A prompt takes over the pages of any earlier sequence that began alike. On a GPU that can
   /// change the rounding, so that a seed need not give its text again.
   bool prefix_cache = false;
+  bool fp8_cache = false;  ///< Keys and values are kept in E4M3.
 };
 
 /// The limits with `longest` and `sequences` lowered to what these requests need.

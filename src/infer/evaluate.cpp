@@ -14,12 +14,13 @@ namespace {
 
 /// Over each token after the first.
 double summed_loss(Executor& executor, const Weights& weights, const TokenStream& stream,
-                   int64_t batch, int64_t seq, const std::optional<DocumentMask>& mask) {
+                   int64_t batch, int64_t seq, const std::optional<DocumentMask>& mask,
+                   const TokenLosses& loss) {
   const int64_t scored = stream.size() - 1;
   const Tensor tokens = host_tensor({std::min(batch, ceil_div(scored, seq)), seq}, DType::kI32);
   const Tensor targets = host_tensor(tokens.shape(), DType::kI32);
   const auto score = [&, rows = Batch{tokens, targets}] {
-    return losses_of(executor, weights, mask ? mask->applied_to(rows) : rows);
+    return losses_of(executor, weights, mask ? mask->applied_to(rows) : rows, loss);
   };
   if (executor.dry()) {
     std::ignore = score();
@@ -67,15 +68,15 @@ int64_t scored_bytes(const Examples& examples) {
   return bytes;
 }
 
-Tensor losses_of(Executor& executor, const Weights& weights, const Batch& host) {
-  const Tensor losses =
-      compute_losses(executor, weights, upload_batch(executor, host, weights.config()));
+Tensor losses_of(Executor& executor, const Weights& weights, const Batch& host,
+                 const TokenLosses& loss) {
+  const Tensor losses = loss(executor, weights, upload_batch(executor, host, weights.config()));
   return executor.dry() ? Tensor() : executor.backend().download(losses);
 }
 
 Evaluation evaluate(Executor& executor, const Weights& weights, const TokenStream& stream,
                     int64_t batch, int64_t seq, const distributed::ProcessGroup& group,
-                    const std::optional<DocumentMask>& mask) {
+                    const std::optional<DocumentMask>& mask, const TokenLosses& loss) {
   const int64_t scored = stream.size() - 1;
   if (scored < 1) reject("evaluation needs at least 2 tokens, found {}", stream.size());
   double total = 0;
@@ -84,7 +85,7 @@ Evaluation evaluate(Executor& executor, const Weights& weights, const TokenStrea
     if (windows.count == 0) return;
     const int64_t first = windows.first * seq;
     const int64_t count = std::min(windows.count * seq, scored - first);
-    total = summed_loss(executor, weights, stream.slice(first, count + 1), batch, seq, mask);
+    total = summed_loss(executor, weights, stream.slice(first, count + 1), batch, seq, mask, loss);
   };
   if (executor.dry()) {
     score_own_windows();
@@ -95,11 +96,12 @@ Evaluation evaluate(Executor& executor, const Weights& weights, const TokenStrea
 }
 
 Evaluation evaluate(Executor& executor, const Weights& weights, const Examples& examples,
-                    int64_t batch, int64_t seq, const distributed::ProcessGroup& group) {
+                    int64_t batch, int64_t seq, const distributed::ProcessGroup& group,
+                    const TokenLosses& loss) {
   const Packing packing(examples, seq, 0, 0);
   const int64_t rows = std::min(batch, packing.rows());
   if (executor.dry()) {
-    std::ignore = losses_of(executor, weights, packed_batch(packing, 0, rows, seq));
+    std::ignore = losses_of(executor, weights, packed_batch(packing, 0, rows, seq), loss);
     return {};
   }
   double total = 0;
@@ -109,7 +111,8 @@ Evaluation evaluate(Executor& executor, const Weights& weights, const Examples& 
          first += group.ranks() * rows) {
       if (first > 0) status.update(fmt::format("evaluating: {} of {} rows", first, packing.rows()));
       // A token with no target has a loss of 0.
-      const Tensor losses = losses_of(executor, weights, packed_batch(packing, first, rows, seq));
+      const Tensor losses =
+          losses_of(executor, weights, packed_batch(packing, first, rows, seq), loss);
       total = std::accumulate(losses.as<float>(), losses.as<float>() + losses.size(), total);
     }
   });

@@ -20,7 +20,8 @@ Generation generate(Executor& executor, const Weights& weights, std::span<const 
        .longest = std::min(settings.window, std::ssize(prompt) + settings.max_tokens - 1),
        .burst = longest_burst(executor.backend()),
        .graph = settings.graph,
-       .shares_prefixes = settings.shares_prompt});
+       .shares_prefixes = settings.shares_prompt,
+       .fp8_cache = settings.fp8_cache});
   if (executor.dry()) return {};
   Completions completions;
   for (int64_t sample = 0; sample < settings.samples; ++sample) {
@@ -42,7 +43,9 @@ Generation generate(Executor& executor, const Weights& weights, std::span<const 
     if (listener && !part.tokens.empty())
       listener(static_cast<int64_t>(sample), std::span(ids).last(part.tokens.size()));
   };
-  generation.tokens_per_second = run_samples(generator, completions, take_ids).tokens_per_second();
+  const Samples timed = run_samples(generator, completions, take_ids);
+  generation.tokens_per_second = timed.tokens_per_second();
+  generation.prefill_seconds = timed.prefill_seconds;
   return generation;
 }
 

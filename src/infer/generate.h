@@ -25,12 +25,14 @@ struct GenerationSettings {
   bool shares_prompt = true;  ///< Or else each sample reads it into pages of its own.
   float min_p = 0;
   float repetition_penalty = 1;
+  bool fp8_cache = false;
 };
 
 struct Generation {
   /// The new tokens. A sample ends early if its logits are not finite.
   std::vector<std::vector<int32_t>> samples;
   double tokens_per_second = 0;  ///< After the prompt was read.
+  double prefill_seconds = 0;
 };
 
 /// Gets a sample's tokens as they come.

@@ -28,12 +28,19 @@ std::string final_part(std::string_view text) {
 
 Essence exact_text(std::string_view text) { return std::string(jinja::stripped(text, true, true)); }
 
+/// The last group of 1000,5 or of 1 000 would pass for the number.
+bool ends_in_split_number(std::string_view text) {
+  static const Regex split_number(
+      R"([0-9](?:,(?![0-9]{3}(?![0-9]))|[ '\x{a0}\x{202f}](?=[0-9]{3}))[0-9.]+[^0-9]*$)");
+  return split_number.occurs_in(final_part(text));
+}
+
 /// To 15 digits, so that 0.50, 1/2 and \frac{1}{2} agree. A minus after a digit is a range's.
 Essence last_number(std::string_view text) {
   static const Regex number(
       R"((?<![0-9.])[-−]?(?:\\[dt]?frac\{-?[0-9]+\}\{[0-9]+\}|[0-9]+/[0-9]+|(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+|(?=\.[0-9]))(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?)|(?<=[0-9]-)[0-9]+)");
   Essence found = last_match(number, final_part(text));
-  if (!found) return std::nullopt;
+  if (!found || ends_in_split_number(text)) return std::nullopt;
   std::string& digits = *found;
   if (const std::size_t braces = digits.find("}{"); braces != std::string::npos)
     digits[braces] = '/';
@@ -138,10 +145,7 @@ void Reward::check(const Problem& problem) const {
     reject(
         R"(it has no "answer" for --reward {} to compare with; --completion-field names another field)",
         kind_);
-  // The last group of 1000,5 or of 1 000 would pass for the number.
-  static const Regex split_number(
-      R"([0-9](?:,(?![0-9]{3}(?![0-9]))|[ '\x{a0}\x{202f}](?=[0-9]{3}))[0-9.]+[^0-9]*$)");
-  if (kind_ == "number" && split_number.occurs_in(final_part(*problem.answer)))
+  if (kind_ == "number" && ends_in_split_number(*problem.answer))
     reject(
         "--reward number cannot tell which number its answer {} is; write it as 1000.5 or 1,000.5",
         excerpt(ParsedJson(*problem.answer)));

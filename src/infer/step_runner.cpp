@@ -70,18 +70,21 @@ struct StepRunner::Inputs {
 };
 
 StepRunner::StepRunner(Executor& executor, const Weights& weights, const StepSizes& sizes,
-                       int64_t vocab)
+                       int64_t vocab, std::shared_ptr<Recordings> kept)
     : executor_(executor),
       weights_(weights),
       sizes_(sizes),
       vocab_(vocab),
-      cache_(executor, weights, sizes.pages + 1, kPageTokens,
-             sizes.sequences + 1 + sizes.snapshots),
+      cache_(executor, weights, sizes.pages + 1, kPageTokens, sizes.sequences + 1 + sizes.snapshots,
+             sizes.fp8_cache),
       rules_(executor, sizes.sequences, vocab),
       inputs_(executor.allocate({Inputs::size(largest_key(), sizes.burst)}, DType::kI32)),
       history_(executor.allocate({sizes.sequences, sizes.burst}, DType::kI32)),
       logprobs_(executor.allocate({sizes.sequences, sizes.burst, 1 + kMostLogprobs}, DType::kF32)),
-      scored_ids_(executor.allocate(logprobs_.shape(), DType::kI32)) {
+      scored_ids_(executor.allocate(logprobs_.shape(), DType::kI32)),
+      // Without graphs, a step refers to its runner.
+      recordings_(kept && sizes.graph ? std::move(kept) : std::make_shared<Recordings>()) {
+  if (recordings_->place != scored_ids_.data()) *recordings_ = {scored_ids_.data()};
   if (executor.dry()) {
     // Steps of other sizes place their tensors otherwise, and leave other gaps.
     std::ignore = executor.allocate({2 * most_scratch_bytes()}, DType::kU8);
@@ -181,7 +184,7 @@ int64_t StepRunner::prefill_limit() const {
   // On the CPU, a sequence gets the same bits alone as in a batch, so it takes the same kernels.
   constexpr int64_t kMostTokens = 8192;
   return on_gpu() && sizes_.sequences == 1 && !weights_.config().is_recurrent() &&
-                 weights_.buffers.bank.size == 0
+                 weights_.buffers.bank.size == 0 && !sizes_.fp8_cache
              ? std::min(sizes_.longest, kMostTokens)
              : 0;
 }
@@ -196,7 +199,8 @@ void StepRunner::prefill(std::span<const int32_t> tokens) {
 
 void StepRunner::decode_once(Executor& executor, const Key& key) const {
   const Inputs in(inputs_, key, sizes_.burst);
-  const bool is_paged = key.has_adapters || decodes_with_pages(weights_.config(), sizes_.sequences);
+  const bool is_paged = key.has_adapters || sizes_.fp8_cache ||
+                        decodes_with_pages(weights_.config(), sizes_.sequences);
   const Batch batch{.tokens = in.tokens,
                     .positions = in.positions,
                     .page_tables = is_paged ? in.tables : Tensor(),
@@ -223,7 +227,8 @@ void StepRunner::decode_once(Executor& executor, const Key& key) const {
 Replay StepRunner::step_for(const Key& key, const Tensor& staged) {
   Replay step = [this, key] { decode_once(executor_, key); };
   if (!on_gpu()) return step;
-  if (const auto found = steps_.find(key); found != steps_.end()) return found->second;
+  std::map<Key, Replay>& steps = recordings_->steps;
+  if (const auto found = steps.find(key); found != steps.end()) return found->second;
   const auto start = std::chrono::steady_clock::now();
   Backend& backend = executor_.backend();
   // A trial loads the kernels and picks the matmuls. The real step overwrites what it leaves in
@@ -237,7 +242,7 @@ Replay StepRunner::step_for(const Key& key, const Tensor& staged) {
   backend.synchronize();
   if (sizes_.graph) step = backend.record(step);
   setup_seconds_ += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-  return steps_[key] = step;
+  return steps[key] = step;
 }
 
 void StepRunner::stage(const Key& key, const std::vector<Decoded>& rows,

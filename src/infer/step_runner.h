@@ -21,6 +21,7 @@ struct StepSizes {
   int64_t burst = 1;
   bool graph = true;
   int64_t snapshots = 0;  ///< Further slots for recurrent states, after those of the sequences.
+  bool fp8_cache = false;
 };
 
 /// A copy on the device, or nothing for no ids. Zeros fill up the shape.
@@ -52,8 +53,24 @@ class StepRunner {
     std::optional<int64_t> logprobs{};  ///< As in CompletionRequest.
   };
 
+  /// A recorded step's sizes, and the ops that it has.
+  struct Key {
+    int64_t rows;
+    int64_t table_width;  ///< The pages that each row's table has room for.
+    int64_t prompt_rows;
+    bool has_rules = false;  ///< Some row has rules for its logits, or wants log-probabilities.
+    bool has_adapters = false;
+    auto operator<=>(const Key&) const = default;
+  };
+  /// Graphs, which a later runner of the same weights and sizes can use if it gets the same memory.
+  struct Recordings {
+    const void* place = nullptr;
+    std::map<Key, Replay> steps{};
+  };
+
   /// Ids from `vocab` on are never drawn. A dry run also takes the memory that the steps will need.
-  StepRunner(Executor& executor, const Weights& weights, const StepSizes& sizes, int64_t vocab);
+  StepRunner(Executor& executor, const Weights& weights, const StepSizes& sizes, int64_t vocab,
+             std::shared_ptr<Recordings> kept = {});
   StepRunner(const StepRunner&) = delete;
   StepRunner& operator=(const StepRunner&) = delete;
 
@@ -83,15 +100,6 @@ class StepRunner {
   [[nodiscard]] double setup_seconds() const { return setup_seconds_; }
 
  private:
-  /// A recorded step's sizes, and the ops that it has.
-  struct Key {
-    int64_t rows;
-    int64_t table_width;  ///< The pages that each row's table has room for.
-    int64_t prompt_rows;
-    bool has_rules = false;  ///< Some row has rules for its logits, or wants log-probabilities.
-    bool has_adapters = false;
-    auto operator<=>(const Key&) const = default;
-  };
   struct Inputs;
 
   [[nodiscard]] bool on_gpu() const { return executor_.backend().info().is_gpu; }
@@ -113,7 +121,7 @@ class StepRunner {
   KvCache cache_;  ///< It has one more page, for the rows that only fill up a recorded step.
   LogitRules rules_;
   Tensor inputs_, history_, logprobs_, scored_ids_, staging_;
-  std::map<Key, Replay> steps_;
+  std::shared_ptr<Recordings> recordings_;
   double setup_seconds_ = 0;
 };
 

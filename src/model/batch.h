@@ -1,6 +1,7 @@
 #pragma once
 
 #include "model/config.h"
+#include "model/prefix_sharing.h"
 #include "ops/executor.h"
 #include "ops/preference.h"
 
@@ -24,6 +25,8 @@ struct Batch {
   /// Beside `page_tables`, if any row has an adapter of the model's bank: its number, or else 0.
   Tensor adapters{};
   PairPlanes pairs{};  ///< For training on preferences.
+  /// With this, `tokens` and `positions` are those of the distinct tokens, (1, N).
+  PrefixSharing sharing{};
 
   /// From a (2, B, T) tensor of tokens and then targets.
   [[nodiscard]] static Batch of_rows(const Tensor& rows);

@@ -49,6 +49,9 @@ RouteTally::RouteTally(Ops& op, const Config& config, const Batch& batch)
   balance_.counted = op.allocate(batch.targets.shape(), DType::kF32);
   op.executor().fill_bytes(balance_.pooled, 0);
   op.run(MarkCounted{batch.targets, batch.sequence_starts, balance_.counted});
+  // A shared token counts once for each of its copies.
+  balance_.counted = batch.sharing.spread_backward(
+      op.executor(), balance_.counted.reshape({batch.targets.size(), 1}));
 }
 
 void RouteTally::add(const Routes& routes) {
@@ -58,12 +61,15 @@ void RouteTally::add(const Routes& routes) {
 }
 
 std::vector<std::pair<std::string, double>> expert_metrics(const Tensor& loads) {
-  const int64_t batches = loads.shape()[0];
   const int64_t layers = loads.shape()[1];
   const int64_t experts = loads.cols();
   double loss = 0;
-  for (int64_t index = 0; index < batches; ++index)
-    loss += balance_loss(loads.slice(index, 1).reshape({layers, 2, experts}));
+  int64_t batches = 0;  // That have any tokens.
+  for (int64_t index = 0; index < loads.shape()[0]; ++index) {
+    const double own = balance_loss(loads.slice(index, 1).reshape({layers, 2, experts}));
+    loss += own;
+    batches += own != 0 ? 1 : 0;
+  }
   const std::vector<double> totals = sum_of_slices(loads);
   double overload = 0;
   int64_t idle = 0;
@@ -73,7 +79,7 @@ std::vector<std::pair<std::string, double>> expert_metrics(const Tensor& loads) 
         std::ranges::max(picks) * static_cast<double>(experts) / std::max(sum_of(picks), 1.0);
     idle += std::ranges::count(picks, 0);
   }
-  return {{"balance_loss", loss / static_cast<double>(batches)},
+  return {{"balance_loss", loss / static_cast<double>(std::max<int64_t>(batches, 1))},
           {"expert_overload", overload / static_cast<double>(layers)},
           {"idle_experts", static_cast<double>(idle) / static_cast<double>(layers * experts)}};
 }

@@ -13,7 +13,7 @@ class KvCache {
   /// No cache.
   KvCache() = default;
   KvCache(const Executor& executor, const Weights& weights, int64_t rows, int64_t capacity,
-          int64_t slots = 1) {
+          int64_t slots = 1, bool in_fp8 = false) {
     for (const Block& block : weights.blocks) {
       if (const DeltaShape& delta = block.delta.shape; block.delta) {
         layers_.push_back(
@@ -22,7 +22,7 @@ class KvCache {
         layers_.push_back(layers_[block.attention.kv_layer]);
       } else {
         layers_.push_back(executor.allocate({rows, capacity, 2 * block.attention.shape.kv_width()},
-                                            weights.buffers.dtype));
+                                            in_fp8 ? DType::kE4M3 : weights.buffers.dtype));
       }
     }
   }

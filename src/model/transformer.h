@@ -1,6 +1,7 @@
 #pragma once
 
 #include "model/embeddings.h"
+#include "model/head.h"
 #include "model/kv_cache.h"
 
 namespace kiln {
@@ -25,14 +26,7 @@ using RegionListener = std::function<void(int64_t region)>;
 [[nodiscard]] Activations forward(Executor& executor, const Weights& w, const Batch& batch,
                                   Pass pass, Recompute level);
 
-/// Fills `losses` (B, T) with each token's cross-entropy. Of the objective Σ loss_weights · losses,
-/// it fills the head's gradient, and returns that of the hidden states. An objective must overwrite
-/// the head's gradient unless the pass accumulates, since a tied embedding's is added to it.
-[[nodiscard]] Tensor cross_entropy_backward(Executor& executor, const Weights& w,
-                                            const Batch& batch, const Tensor& hidden,
-                                            const Tensor& losses, const Pass& pass);
-
-/// Fills the gradients of all other trainable parameters.
+/// Fills the gradients of all trainable parameters but the head.
 void backward(Executor& executor, const Weights& w, const Batch& batch, Pass pass,
               Activations saved, Tensor dhidden, const RegionListener& on_complete = {});
 
@@ -63,13 +57,6 @@ void calibrate_fp8(Executor& executor, const Weights& w, const Batch& batch, con
 
 /// The final norm's output, (B, T, C).
 [[nodiscard]] Tensor hidden_states(Executor& executor, const Weights& w, const Batch& batch);
-
-/// fp32 logits for rows of hidden states. Columns from `vocab` on are padding.
-[[nodiscard]] Tensor logits_of(Executor& executor, const Weights& w, const Tensor& hidden);
-
-/// Fills `losses` with each token's cross-entropy, from the final norm's output.
-void head_losses(Executor& executor, const Weights& w, const Tensor& hidden_states,
-                 const Tensor& targets, const Tensor& losses);
 
 /// Each token's cross-entropy, (B, T) in fp32.
 [[nodiscard]] Tensor compute_losses(Executor& executor, const Weights& w, const Batch& batch);

@@ -19,13 +19,7 @@ bool head_loss_with(DType of_logits, Call& call, const HeadLoss& op) {
     dlogits = call.scratch(logits.shape(), op.x.dtype());
     executor.run(Convert{logits, dlogits});
   }
-  executor.run(MatmulInputGrad{dlogits, op.weight, op.dx});
-  if (op.selector) {
-    const Tensor selected = call.scratch({op.x.rows(), op.selector.cols()}, op.x.dtype());
-    executor.run(MatmulInputGrad{dlogits, op.selector, selected});
-    dlogits = selected;
-  }
-  if (op.dweight) executor.run(MatmulWeightGrad{dlogits, op.x, op.dweight, op.accumulate});
+  head_backward(executor, op, dlogits);
   return true;
 }
 
@@ -45,6 +39,16 @@ const Registration<Variant> kVariants([] {
 });
 
 }  // namespace
+
+void head_backward(Executor& executor, const HeadLoss& op, Tensor dlogits) {
+  executor.run(MatmulInputGrad{dlogits, op.weight, op.dx});
+  if (op.selector) {
+    const Tensor selected = executor.allocate({op.x.rows(), op.selector.cols()}, op.x.dtype());
+    executor.run(MatmulInputGrad{dlogits, op.selector, selected});
+    dlogits = selected;
+  }
+  if (op.dweight) executor.run(MatmulWeightGrad{dlogits, op.x, op.dweight, op.accumulate});
+}
 
 int64_t head_chunk_rows(int64_t rows, int64_t padded_vocab, int64_t least_rows) {
   // 8192 rows of GPT-2's logits are enough to fill a GPU in all three of the head's matmuls.

@@ -76,6 +76,11 @@ struct Fp8HeadLoss {
   }
 };
 
+class Executor;
+
+/// Fills the op's dx and dweight from the gradient of its logits.
+void head_backward(Executor& executor, const HeadLoss& op, Tensor dlogits);
+
 /// How many rows of logits exist at a time. A chunk may have `least_rows` whatever the vocabulary.
 [[nodiscard]] int64_t head_chunk_rows(int64_t rows, int64_t padded_vocab, int64_t least_rows = 0);
 

@@ -4,54 +4,90 @@
 #include "ops/gate.h"
 #include "ops/gelu.h"
 #include "ops/matmul.h"
+#include "ops/mixed_adapters.h"
 #include "ops/norm.h"
 #include "ops/norm_add.h"
 #include "ops/paged_attention.h"
+#include "ops/quantized_matmul.h"
 #include "ops/swiglu.h"
 
 namespace kiln {
 namespace {
 
+/// Writes the adapter's term to y.
+void adapter_term(Call& call, const DecodeMatmul& op) {
+  Executor& executor = call.executor();
+  const DecodeAdapter& adapter = op.adapter;
+  const Tensor low_rank = call.scratch(op.x.shape().with(-1, adapter.a.rows()), op.x.dtype());
+  executor.run(Matmul{op.x, adapter.a, {}, low_rank});
+  if (adapter.adapters) executor.run(KeepOwnColumns{adapter.adapters, adapter.owners, low_rank});
+  Tensor b = adapter.b;
+  if (adapter.places) {
+    b = call.scratch({op.outputs(), low_rank.cols()}, b.dtype());
+    executor.run(BlockDiagonal{adapter.b, b, adapter.places, adapter.scale});
+  }
+  executor.run(Matmul{low_rank, b, {}, op.y});
+}
+
+void linear_part(Call& call, const DecodeMatmul& op) {
+  Executor& executor = call.executor();
+  if (op.adapter) adapter_term(call, op);
+  Matmul base{op.x, op.layer.weight, op.layer.bias, op.y, static_cast<bool>(op.adapter)};
+  if (op.quantized && op.x.cols() % kQuantizationBlock == 0) {
+    executor.run(QuantizedMatmul{base, op.quantized});
+    return;
+  }
+  if (op.quantized) {
+    base.weight = call.scratch({op.outputs(), op.x.cols()}, op.quantized.scales.dtype());
+    executor.run(Dequantize{op.quantized, base.weight});
+  }
+  executor.run(base);
+}
+
+/// Takes one part off the op, so that a kernel may still fuse the others.
 bool decode_matmul(Call& call, const DecodeMatmul& op) {
   Executor& executor = call.executor();
   const DecodeLayer& layer = op.layer;
+  const auto scratch_for = [&](int64_t cols) {
+    return call.scratch(op.y.shape().with(-1, cols), op.y.dtype());
+  };
+  DecodeMatmul rest = op;
   if (const BranchNorm& norm = op.branch_norm) {
     executor.run(NormAdd{op.branch, op.x, norm.weight, norm.multiplier, op.sum,
                          call.scratch({op.x.rows()}), norm.epsilon});
-    executor.run(DecodeMatmul{op.sum, {}, {}, op.y, layer, {}, op.factors, op.first_factor});
-  } else if (op.factors) {
-    DecodeMatmul gates{op.x, op.branch, op.sum, call.scratch(op.y.shape(), op.y.dtype()), layer};
-    gates.layer.gelu = false;
-    executor.run(gates);
-    executor.run(Gate{gates.y, op.factors, op.y, {}, {op.first_factor, op.y.cols(), 0}, true});
+    rest.x = op.sum;
+    rest.branch = rest.sum = {};
+    rest.branch_norm = {};
+    executor.run(rest);
   } else if (layer.norm_weight) {
     const Shape per_row{op.x.rows()};
-    const Tensor normed = call.scratch(op.x.shape(), op.x.dtype());
+    rest.x = call.scratch(op.x.shape(), op.x.dtype());
     executor.run(LayerNorm{.x = op.x,
                            .branch = op.branch,
                            .weight = layer.norm_weight,
                            .bias = layer.norm_bias,
                            .sum = op.sum,
-                           .y = normed,
+                           .y = rest.x,
                            .mean = layer.rms ? Tensor() : call.scratch(per_row),
                            .rstd = call.scratch(per_row),
                            .epsilon = layer.epsilon,
                            .rms = layer.rms});
-    executor.run(DecodeMatmul{
-        .x = normed,
-        .y = op.y,
-        .layer = {
-            .weight = layer.weight, .bias = layer.bias, .gelu = layer.gelu, .gated = layer.gated}});
-  } else if (layer.gated) {
-    const Tensor pre = call.scratch(op.y.shape().with(-1, layer.weight.rows()), op.y.dtype());
-    executor.run(
-        DecodeMatmul{.x = op.x, .y = pre, .layer = {.weight = layer.weight, .bias = layer.bias}});
-    executor.run(Swiglu{pre, op.y, layer.gelu});
-  } else if (layer.gelu) {
-    executor.run(
-        MatmulGelu{op.x, layer.weight, layer.bias, call.scratch(op.y.shape(), op.y.dtype()), op.y});
+    rest.branch = rest.sum = {};
+    rest.layer = {
+        .weight = layer.weight, .bias = layer.bias, .gelu = layer.gelu, .gated = layer.gated};
+    executor.run(rest);
+  } else if (!layer.gelu && !layer.gated) {
+    linear_part(call, op);
+  } else if (!layer.gated && !op.factors && !op.quantized && !op.adapter) {
+    executor.run(MatmulGelu{op.x, layer.weight, layer.bias, scratch_for(op.outputs()), op.y});
   } else {
-    executor.run(Matmul{op.x, layer.weight, layer.bias, op.y});
+    const Tensor pre = scratch_for(op.outputs());
+    executor.run(op.linear_part(op.x, pre));
+    if (op.factors) {
+      executor.run(Gate{pre, op.factors, op.y, {}, {op.first_factor, op.y.cols(), 0}, true});
+    } else {
+      layer.gated ? executor.run(Swiglu{pre, op.y, layer.gelu}) : executor.run(Gelu{pre, op.y});
+    }
   }
   return true;
 }
@@ -96,10 +132,7 @@ std::optional<DecodeAttention> attention_in(const Op& op) {
 }
 
 const Registration<Variant> kVariants([] {
-  return in_tier(Tier::kUnfused, {variant("unfused", decode_matmul,
-                                          {"branch", "sum", "norm_weight", "norm_bias", "bias",
-                                           "epsilon", "rms", "gelu", "gated", "branch_weight",
-                                           "multiplier", "factors", "first_factor"}),
+  return in_tier(Tier::kUnfused, {variant("unfused", decode_matmul, {kPassedOn}),
                                   variant("unfused", decode_model, {kPassedOn})});
 });
 
@@ -115,7 +148,9 @@ std::vector<DecodeStage> stages_of(const std::vector<Op>& ops) {
       const bool follows = matmul->layer.norm_weight
                                ? matmul->x.data() == stream && matmul->branch.data() == previous
                                : matmul->x.data() == previous;
-      if (!follows || matmul->layer.gated || matmul->branch_norm || matmul->factors) return {};
+      if (!follows || matmul->layer.gated || matmul->branch_norm || matmul->factors ||
+          matmul->quantized || matmul->adapter)
+        return {};
       if (matmul->sum) stream = matmul->sum.data();
       previous = matmul->y.data();
       stages.push_back({matmul->layer});

@@ -7,9 +7,14 @@
 #include <cmath>
 
 #include "ops/attention_shape.h"
+#include "ops/block_diagonal.h"
+#include "ops/dequantize.h"
 #include "ops/op.h"
 
 namespace kiln {
+
+/// With so few rows, a matmul runs the norms before it, and only streams its weights.
+inline constexpr int64_t kMostDecodedRows = 8;
 
 /// A linear layer with the norm before it, if it has one, and the GELU or SwiGLU after it.
 struct DecodeLayer {
@@ -43,6 +48,22 @@ struct BranchNorm {
   }
 };
 
+/// LoRA's term, scale · (x · aᵀ) · Bᵀ. B is `b`, or with `places` what BlockDiagonal makes of it.
+/// With `adapters`, each row keeps only its own columns of x · aᵀ, as in KeepOwnColumns.
+struct DecodeAdapter {
+  Tensor a{}, b{};
+  BlockRows places{};
+  float scale = 1;
+  Tensor adapters{}, owners{};
+
+  explicit operator bool() const { return static_cast<bool>(a); }
+  auto fields() {
+    return std::array{in("lora_a", a),           in("lora_b", b),
+                      setting("places", places), setting("scale", scale != 1),
+                      in("adapters", adapters),  in("owners", owners)};
+  }
+};
+
 /// y = layer(x). With a norm, `branch` and `sum` are as for LayerNorm. With a `branch_norm` they
 /// are NormAdd's x and y, and the layer needs no norm. With no bias, y may be fp32. A layer with
 /// GELU and no gates may have y multiplied by the columns of `factors` from `first_factor` on. The
@@ -54,6 +75,8 @@ struct DecodeMatmul {
   BranchNorm branch_norm{};
   Tensor factors{};
   int64_t first_factor = 0;
+  QuantizedWeights quantized{};  ///< In the place of the layer's weight.
+  DecodeAdapter adapter{};       ///< Its term is added before the activation.
 
   auto fields() {
     return std::array{in("x", x),
@@ -63,12 +86,26 @@ struct DecodeMatmul {
                       nested(layer),
                       nested(branch_norm),
                       optional(in("factors", factors)),
-                      setting("first_factor", first_factor)};
+                      setting("first_factor", first_factor),
+                      optional(nested(quantized)),
+                      optional(nested(adapter))};
   }
-  [[nodiscard]] double flops() const { return matmul_flops(x.rows(), layer.weight.size()); }
+  /// The weight's rows.
+  [[nodiscard]] int64_t outputs() const { return y.cols() * (layer.gated ? 2 : 1); }
+  /// The same product, with no norms before it and no activation after it.
+  [[nodiscard]] DecodeMatmul linear_part(const Tensor& input, const Tensor& output) const {
+    return {.x = input,
+            .y = output,
+            .layer = {.weight = layer.weight, .bias = layer.bias},
+            .quantized = quantized,
+            .adapter = adapter};
+  }
+  [[nodiscard]] double flops() const { return matmul_flops(x.size(), outputs()); }
   [[nodiscard]] int roundings(std::string_view output) const {
     if (output != "y") return 0;
-    const int of_input = (branch ? 1 : 0) + (layer.norm_weight ? 1 : 0);
+    // An adapter rounds x · aᵀ, and one of the two terms before their sum.
+    const int of_input =
+        (branch ? 1 : 0) + (layer.norm_weight ? 1 : 0) + (quantized ? 1 : 0) + (adapter ? 2 : 0);
     // SwiGLU multiplies two outputs, each with its own errors.
     return layer.gated ? 2 * (of_input + 1) : of_input + (layer.gelu ? 1 : 0);
   }

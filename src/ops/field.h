@@ -35,9 +35,11 @@ inline Field out(std::string_view name, Tensor& tensor, bool also_read = false) 
 inline Field patched(std::string_view name, Tensor& tensor) {
   return {name, &tensor, Access::kPatch};
 }
-inline Field optional(Field tensor) {
-  tensor.is_optional = true;
-  return tensor;
+/// A tensor, or each tensor of a struct.
+inline Field optional(Field field) {
+  field.is_optional = true;
+  for (Field& part : field.parts) part.is_optional = true;
+  return field;
 }
 template <class Value>
 Field setting(std::string_view name, const Value& value) {

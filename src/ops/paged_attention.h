@@ -10,7 +10,8 @@ namespace kiln {
 /// sequence in order, and `positions` (R) says where the token stands in it.
 ///
 /// All keys and values of qkv (R, 1, ·) enter the cache first. Then each token attends to its
-/// sequence up to itself, so several rows may be neighbours in one prompt.
+/// sequence up to itself, so several rows may be neighbours in one prompt. The cache is in the
+/// working precision or in E4M3, which takes larger values as its largest.
 struct PagedAttention {
   static constexpr std::string_view kName = "paged_attention";
   Tensor qkv, positions, page_tables, cache, y;

@@ -5,14 +5,15 @@
 
 namespace kiln {
 
-enum class PreferenceKind : uint8_t { kDpo, kIpo, kSimpo, kOrpo, kSampled };
+enum class PreferenceKind : uint8_t { kDpo, kIpo, kSimpo, kOrpo, kKto, kSampled };
 
 /// The loss of one pair of answers. `chosen` and `rejected` are their log-probabilities: summed
 /// over the tokens for DPO, and averaged for the others. `reference` is the same difference under
 /// the model that training started from, for DPO and IPO.
 ///
-/// `kSampled` is GRPO's. Its pair is one answer with no rival, and `reference` is the
-/// log-probability that the sampler gave it.
+/// KTO's pair is one answer with no rival, which is `rejected` if it is undesirable. `kSampled` is
+/// GRPO's. Its one answer is `chosen`, and `reference` is the log-probability that the sampler gave
+/// it.
 struct PreferenceLoss {
   PreferenceKind kind = PreferenceKind::kDpo;
   float beta = 0;
@@ -28,12 +29,18 @@ struct PreferenceLoss {
   ///   DPO and SimPO   −log σ(βΔ − γ)
   ///   IPO             (Δ − 1/(2β))²
   ///   ORPO            −β · log σ(log odds(chosen) − log odds(rejected)), where odds = p/(1 − p)
+  ///   KTO             1 − σ(βΔ)
   ///   GRPO            −e^Δ, or 0 where that ratio is above `kLargestRatio`
   [[nodiscard]] KILN_HOST_DEVICE Terms of(double chosen, double rejected, double reference) const {
     const double delta = chosen - rejected - reference;
     if (kind == PreferenceKind::kSampled) {
       const double ratio = std::exp(delta) > kLargestRatio ? 0 : std::exp(delta);
       return {-ratio, -ratio, ratio};
+    }
+    if (kind == PreferenceKind::kKto) {
+      const double loss = 1 / (1 + std::exp(beta * delta));
+      const double slope = beta * loss / (1 + std::exp(-beta * delta));
+      return {loss, -slope, slope};
     }
     if (kind == PreferenceKind::kIpo) {
       const double excess = delta - 0.5 / beta;

@@ -104,8 +104,8 @@ struct MarkCounted {
   static double flops() { return 0; }
 };
 
-/// `load` (2, E) gets each expert's picks, and then the sum of its probabilities, over the counted
-/// tokens. The picks are added to `pooled` too.
+/// `load` (2, E) gets each expert's picks, and then the sum of its probabilities, with each token
+/// as many times as it is `counted`. The picks are added to `pooled` too.
 struct TallyRoutes {
   static constexpr std::string_view kName = "tally_routes";
   Tensor probabilities, picks, counted, load, pooled;

@@ -41,12 +41,12 @@ pre { white-space: pre-wrap; overflow-wrap: anywhere; background: var(--faint); 
 )";
 
 struct Metric {
-  const char *field, *title;
+  std::string_view field, title;
   bool from_zero;
   bool is_noisy;  ///< It has a value for each step, which smoothing suits.
   bool may_be_log;
 };
-constexpr std::array<Metric, 20> kMetrics{
+constexpr std::array<Metric, 21> kMetrics{
     {{"loss", "Loss", false, true, true},
      {"val_loss", "Validation loss", false, false, true},
      {"lr", "Learning rate", true, false, true},
@@ -63,10 +63,11 @@ constexpr std::array<Metric, 20> kMetrics{
      {"entropy", "Entropy of a token, in nats", true, true, false},
      {"sampler_gap", "Gap between the sampler's and the trainer's log-probabilities", true, true,
       false},
+     {"kl", "KTO's estimate of the divergence from the reference", true, true, false},
      {"margin", "Margin of the chosen answers", false, true, false},
      {"val_margin", "Margin of the chosen answers, on validation", false, false, false},
-     {"accuracy", "Share of pairs ranked right", true, true, false},
-     {"val_accuracy", "Share of pairs ranked right, on validation", true, false, false},
+     {"accuracy", "Share ranked right", true, true, false},
+     {"val_accuracy", "Share ranked right, on validation", true, false, false},
      {"hellaswag", "HellaSwag accuracy", false, false, false}}};
 
 std::string tag_of(const std::vector<Run>& runs, std::size_t index) {
@@ -111,18 +112,36 @@ std::pair<const char*, double> time_unit(const std::vector<Run>& runs) {
   return {"seconds in steps", 1};
 }
 
+/// With each of several rewards after their sum. The result refers to the runs.
+std::vector<Metric> metrics_in(const std::vector<Run>& runs) {
+  std::set<std::string_view> parts;
+  for (const Run& run : runs) {
+    for (const auto& [field, points] : run.metrics) {
+      if (field.starts_with("reward_")) parts.insert(field);
+    }
+  }
+  std::vector<Metric> metrics;
+  for (const Metric& metric : kMetrics) {
+    metrics.push_back(metric);
+    if (metric.field != "reward") continue;
+    for (const std::string_view part : parts) metrics.push_back({part, part, false, true, false});
+  }
+  return metrics;
+}
+
 std::string charts(const std::vector<Run>& runs, const PageOptions& options) {
   const auto [unit, seconds] = time_unit(runs);
   const char* x_label = std::array{"step", "tokens", unit}.at(static_cast<std::size_t>(options.x));
   std::string html = R"(<div class="charts">)";
-  for (const Metric& metric : kMetrics) {
+  for (const Metric& metric : metrics_in(runs)) {
+    const std::string field(metric.field);
     std::vector<Series> series;
     for (const Run& run : runs) {
-      series.push_back({run.name, run.points(metric.field)});
-      if (options.x == XAxis::kTokens) series.back().points = run.by_tokens(metric.field);
-      if (options.x == XAxis::kTime) series.back().points = run.by_time(metric.field, seconds);
+      series.push_back({run.name, run.points(field)});
+      if (options.x == XAxis::kTokens) series.back().points = run.by_tokens(field);
+      if (options.x == XAxis::kTime) series.back().points = run.by_time(field, seconds);
     }
-    html += chart(metric.title, std::move(series),
+    html += chart(html_text(metric.title), std::move(series),
                   {x_label, metric.from_zero, options.log_x, options.log_y && metric.may_be_log,
                    metric.is_noisy ? options.smoothing : 0});
   }

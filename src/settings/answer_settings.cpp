@@ -41,6 +41,7 @@ SettingsTable table_of(BatchLimits& limits) {
                            Setting::number("--cache-memory", limits.cache_mib, {1, 1 << 24})
                                .says("MiB for their keys and values. Default: enough for 2048 "
                                      "tokens each, if that fits"),
+                           Setting::toggle("--fp8-cache", limits.fp8_cache).says(kFp8CacheHelp),
                        });
 }
 

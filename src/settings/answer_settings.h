@@ -14,6 +14,7 @@ inline constexpr int64_t kUsualContinuation = 128;
 
 /// Each returns a row for every member that has a flag. The rows refer to the argument.
 [[nodiscard]] SettingsTable table_of(lm::AnswerSettings& settings);
+inline constexpr const char* kFp8CacheHelp = "Keep the keys and values in 8 bits";
 [[nodiscard]] SettingsTable table_of(BatchLimits& limits);
 
 [[nodiscard]] SamplingChoice sampling_choice(const lm::AnswerSettings& settings);

@@ -9,6 +9,7 @@ enum class LossType : uint8_t {
   kDapo,    ///< All tokens of the step's answers.
   kGrpo,    ///< Each answer's own tokens, and then the number of answers.
   kDrGrpo,  ///< The number of answers · `max_tokens`.
+  kGspo,    ///< As kGrpo. With one update for each batch, a sequence's ratio has the same gradient.
 };
 /// Whose standard deviation divides an advantage.
 enum class RewardScale : uint8_t { kGroup, kBatch, kNone };
@@ -21,6 +22,7 @@ struct GrpoSettings {
   LossType loss_type = LossType::kDapo;
   RewardScale scale = RewardScale::kGroup;
   bool masks_truncated = false;
+  int64_t resample = 0;  ///< How often a group with no signal is replaced, at most.
 
   bool operator==(const GrpoSettings&) const = default;
 };

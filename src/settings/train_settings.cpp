@@ -13,6 +13,7 @@ using enum Setting::OnResume;
 constexpr std::array<std::string_view, 2> kOptimizerNames{"adamw", "muon"};
 constexpr std::array<std::string_view, 2> kStateNames{"fp32", "bf16"};
 constexpr std::array<std::string_view, 3> kInitNames{"auto", "normal", "zero"};
+constexpr std::array<std::string_view, 3> kAnswersNames{"auto", "data", "own"};
 
 constexpr Bounds<float> kMomentum{0, 0.99999F};
 constexpr Bounds<float> kLimit{0, 1e9F};
@@ -55,14 +56,26 @@ SettingsTable objective_rows(TrainSettings& settings) {
       {
           Setting::choice("--objective", settings.objective, kObjectiveNames)
               .with(kFixed)
-              .says("sft is cross-entropy, grpo learns from rewards, and the others from a chosen "
-                    "and a rejected answer. auto follows the data and the flags"),
-          Setting::number("--beta", settings.beta, {1e-6, 1e6})
+              .says("sft is cross-entropy. grpo learns from rewards, distill from a teacher, kto "
+                    "from answers with a label, and the others from a chosen and a rejected "
+                    "answer. auto follows the data and the flags"),
+          Setting::number("--beta", settings.beta, {0, 1e6})
               .with(kFixed)
-              .says("A preference's β. Default: 0.1, or 2.5 for simpo"),
+              .says("A preference's β: by default 0.1, or 2.5 for simpo. For distill, 0 is "
+                    "KL(teacher‖student) and 1 the reverse: by default 0, or 1 on its own answers"),
           Setting::number("--margin", settings.margin, {0, 1e6})
               .with(kFixed)
               .says("simpo's γ. Default: 0.55 × --beta"),
+          Setting::number("--undesirable-weight", settings.undesirable_weight, {1e-6, 1e6})
+              .with(kFixed)
+              .says("kto's factor on undesirable answers. Default: 1"),
+          Setting::text("--teacher", settings.teacher)
+              .with(kPath)
+              .says("Distil this model, which has the same tokens, into --model"),
+          Setting::choice("--answers", settings.answers, kAnswersNames)
+              .with(kFixed)
+              .says("Distil on the data's answers, or on the student's own. auto takes its own if "
+                    "the records have none"),
       });
 }
 
@@ -102,7 +115,8 @@ SettingsTable rate_rows(TrainSettings& settings) {
       {
           Setting::number("--lr", settings.lr, {0, 1e30})
               .says("The peak rate. Default: 6e-4, or 5e-5 for trained weights. With --lora, up to "
-                    "1e-3 by the model's width. Preferences take 1e-6, or a tenth of LoRA's. A k "
+                    "1e-3 by the model's width. Preferences and rewards take 1e-6, or a tenth of "
+                    "LoRA's. A k "
                     "preset has its own, and its own optimizer and "
                     "step"),
           Setting::number("--warmup", settings.warmup, kCount)

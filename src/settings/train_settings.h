@@ -31,11 +31,23 @@ inline constexpr const char* kNoGraphHelp = "Launch each kernel instead of repla
 
 /// `kMuon` is Muon for the blocks' matrices, and AdamW for the other parameters.
 enum class OptimizerChoice : uint8_t { kAdamW, kMuon };
-/// `kAuto` is GRPO with a reward, DPO for records with a chosen and a rejected answer, and
-/// otherwise `kSft`.
-enum class ObjectiveChoice : uint8_t { kAuto, kSft, kDpo, kIpo, kSimpo, kOrpo, kGrpo };
-inline constexpr std::array<std::string_view, 7> kObjectiveNames{"auto",  "sft",  "dpo", "ipo",
-                                                                 "simpo", "orpo", "grpo"};
+/// `kAuto` is GRPO with a reward, distillation with a teacher, DPO for records with a chosen and a
+/// rejected answer, and otherwise `kSft`.
+enum class ObjectiveChoice : uint8_t {
+  kAuto,
+  kSft,
+  kDpo,
+  kIpo,
+  kSimpo,
+  kOrpo,
+  kKto,
+  kGrpo,
+  kDistill
+};
+inline constexpr std::array<std::string_view, 9> kObjectiveNames{
+    "auto", "sft", "dpo", "ipo", "simpo", "orpo", "kto", "grpo", "distill"};
+/// Whose answers a student is taught on. `kAuto` is `kOwn` for records that have none.
+enum class AnswersChoice : uint8_t { kAuto, kData, kOwn };
 enum class StateChoice : uint8_t { kFp32, kBf16 };
 /// How fresh weights are drawn. See `fresh_weights` and `zero_initialised`.
 enum class InitChoice : uint8_t { kAuto, kNormal, kZero };
@@ -59,7 +71,9 @@ struct TrainSettings {
 
   // The objective.
   ObjectiveChoice objective = ObjectiveChoice::kAuto;
-  std::optional<double> beta, margin;
+  std::optional<double> beta, margin, undesirable_weight;
+  std::string teacher;
+  AnswersChoice answers = AnswersChoice::kAuto;
   GrpoSettings grpo;
 
   // One step.

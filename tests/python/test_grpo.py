@@ -114,20 +114,57 @@ def test_the_loss_and_the_gradient_are_the_formulas(kiln, guesser, variant, devi
 
 @pytest.mark.heavy
 @pytest.mark.parametrize(
-    "how", [["--lr", 1e-3], ["--lr", 4e-3, "--lora", 8, "--quantize", "nf4"]], ids=["full", "qlora"]
+    ("how", "steps", "bar"),
+    [
+        # A guess is right once in seven times, and the best fixed answer once in four.
+        (["--reward", "number", "--lr", 1e-3], 150, 1 / 4),
+        # The frozen head can hardly tell its digits apart. Two in three guesses stop at once.
+        (["--reward", "regex:^[0-9]$", "--lr", 4e-3, "--lora", 8, "--quantize", "nf4"], 60, 0.8),
+    ],
+    ids=["full", "qlora"],
 )
-def test_a_model_learns_from_a_reward_and_resumes_exactly(kiln, guesser, how, device, tmp_path):
-    flags = ["--reward", "number", "--steps", 150, "--prompts-per-step", 16, "--save-every", 145]
+def test_a_model_learns_from_a_reward_and_resumes_exactly(
+    kiln, guesser, how, steps, bar, device, tmp_path
+):
+    flags = ["--steps", steps, "--prompts-per-step", 16, "--save-every", steps - 5]
     train(kiln, guesser, tmp_path, *flags, *how, device=device)
     first, *_, last = metrics_of(tmp_path / "run")
-    # A guess is right once in seven times, and the best fixed answer once in four.
-    assert first["reward"] < 1 / 4 < last["reward"]
-    assert last["val_reward"] == -last["val_loss"] > 1 / 4 >= -first["val_loss_before"]
+    assert first["reward"] < bar < last["reward"]
+    assert last["val_reward"] == -last["val_loss"] > bar
     again = shutil.copytree(tmp_path / "run", tmp_path / "again")
-    shutil.rmtree(again / "step_00000150")
+    shutil.rmtree(again / f"step_{steps:08}")
     kiln.run("train", "--resume", "--out", again)
     resumed = metrics_of(again)[-1]
     assert all(resumed[key] == last[key] for key in ("loss", "grad_norm", "reward", "entropy"))
+
+
+@pytest.mark.heavy
+def test_three_ranks_take_the_steps_of_one_and_silent_groups_are_replaced(kiln, guesser, tmp_path):
+    flags = [
+        "--reward",
+        "number",
+        "length:1*0",
+        "--steps",
+        2,
+        "--group",
+        4,
+        "--prompts-per-step",
+        7,
+        "--batch",
+        1,
+    ]
+    flags += ["--scale-rewards", "batch"]
+    runs = {"one": ["--resample", 2], "three": ["--resample", 2, "--gpus", 3], "kept": []}
+    for name, own in runs.items():
+        train(kiln, guesser, tmp_path / name, *flags, *own)
+    one, three, kept = (metrics_of(tmp_path / name / "run") for name in runs)
+    for key in ("reward", "reward_2_length", "entropy", "grad_norm", "val_reward"):
+        assert three[-1][key] == pytest.approx(one[-1][key], rel=2**-12)
+    # The metrics are those of the first answers, and the gradient is that of their replacements.
+    assert kept[0]["no_signal"] == one[0]["no_signal"] > 0
+    assert kept[0]["grad_norm"] != one[0]["grad_norm"]
+    kiln.run("report", tmp_path / "one" / "run", "--out", tmp_path / "page.html")
+    assert "<figcaption>reward_2_length" in (tmp_path / "page.html").read_text()
 
 
 @pytest.mark.heavy
@@ -186,6 +223,8 @@ def test_a_failed_program_stops_the_run_with_a_checkpoint(kiln, fault, phrase, t
 def test_a_run_with_no_signal_stops(kiln, tmp_path):
     flags = ["--reward", "regex:never ever", "--steps", 99, "--group", 2, "--prompts-per-step", 1]
     assert "nothing to learn from" in train(kiln, SHAPE, tmp_path, *flags, status=2).stderr
+    resumed = kiln.run("train", "--resume", "--out", tmp_path / "run", status=2)
+    assert "nothing to learn from" in resumed.stderr
 
 
 def test_a_dry_run_scores_the_answers_of_each_form(kiln, tmp_path):
@@ -203,6 +242,14 @@ def test_a_dry_run_scores_the_answers_of_each_form(kiln, tmp_path):
         plan = kiln.run("train", "--model", SHAPE, *flags).stdout
         assert "number gives the data's own answers 1\n" in plan
         assert plan.endswith(f"own answers {wanted}\n")
+    assert kiln.json("train", "--model", SHAPE, *flags)["rewards_of_own_answers"] == {
+        "number": 1,
+        level: 7,
+    }
+    with table.open() as pipe:
+        flags = ["--data", "-", "--format", "csv", "--reward", "number"]
+        refusal = kiln.run("train", "--model", SHAPE, *flags, stdin=pipe, status=2).stderr
+    assert 'no reward would see its columns "Level"' in refusal
 
 
 @pytest.mark.parametrize(
@@ -213,7 +260,7 @@ def test_a_dry_run_scores_the_answers_of_each_form(kiln, tmp_path):
         (["--reward", "command:/missing"], "cannot run the reward program"),
         (["--reward", "number", "--beta", 0.1], "--beta is for"),
         (["--reward", "number", "--dropout", 0.1], "dropout does not go"),
-        (["--reward", "number", "--gpus", 2], "one rank"),
+        (["--reward", "number", "--group", 1], "needs 2 or more"),
         (["--objective", "grpo"], "needs a --reward"),
         ([], "are for --objective grpo"),
     ],

@@ -1,4 +1,4 @@
-"""DPO, IPO, SimPO and ORPO, against TRL's trainers and on the forms that records come in."""
+"""DPO, IPO, SimPO, ORPO and KTO, against TRL's trainers and on the forms that records come in."""
 
 import csv
 import json
@@ -32,6 +32,10 @@ def pair(i):
 
 
 PAIRS = [pair(i) for i in range(10)]
+LABELLED = [
+    {"prompt": each["prompt"], "completion": each["chosen"], "label": i % 4 > 0}
+    for i, each in enumerate(PAIRS)
+]
 # TRL also scores whatever follows a turn's end token, which no model writes. Here nothing does.
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|endoftext|>{% endfor %}"
@@ -72,6 +76,11 @@ def trl_trainer(objective, base, folder):
     if objective in ("dpo", "ipo"):
         config = trl.DPOConfig(**common, loss_type="sigmoid" if objective == "dpo" else "ipo")
         return trl.DPOTrainer(model, reference, args=config, **given)
+    if objective == "kto":
+        given["train_dataset"] = datasets.Dataset.from_list(LABELLED)
+        return trl.KTOTrainer(
+            model, reference, args=trl.KTOConfig(**common, undesirable_weight=2.5), **given
+        )
     if objective == "orpo":
         return orpo.ORPOTrainer(model, args=orpo.ORPOConfig(**common), **given)
     config = cpo.CPOConfig(**common, loss_type="simpo", cpo_alpha=0, beta=2.5, simpo_gamma=1.375)
@@ -80,7 +89,7 @@ def trl_trainer(objective, base, folder):
 
 @pytest.mark.heavy
 @pytest.mark.filterwarnings("ignore:.*(trl.experimental|gradient_checkpointing)")
-@pytest.mark.parametrize("objective", ["dpo", "ipo", "simpo", "orpo"])
+@pytest.mark.parametrize("objective", ["dpo", "ipo", "simpo", "orpo", "kto"])
 def test_the_losses_and_the_gradients_are_trls(kiln, base, data, objective, device, tmp_path):
     """Each step takes all pairs, in micro-batches that hold unequal numbers of them."""
     trainer = trl_trainer(objective, base, tmp_path / "trl")
@@ -97,7 +106,11 @@ def test_the_losses_and_the_gradients_are_trls(kiln, base, data, objective, devi
     flags = ["--objective", objective, "--steps", 3, "--batch", 2, "--tokens-per-step", 1024]
     flags += ["--lr", 1e-4, "--warmup", 0, "--schedule", "constant", "--weight-decay", 0]
     flags += ["--clip", 0]
+    if objective == "kto":
+        flags += ["--undesirable-weight", 2.5]
+        data = write_json_lines(tmp_path / "labelled.jsonl", LABELLED)
     lines = train(kiln, base, data, tmp_path / "run", *flags, device=device)
+    assert objective != "kto" or lines[-1]["kl"] > 0
     assert [line["loss"] for line in lines] == pytest.approx(
         [loss.item() for loss in losses], rel=2**-13
     )
@@ -124,9 +137,20 @@ def test_an_adapter_is_its_own_reference_and_learns_with_the_defaults(
     assert lines[-1]["val_margin"] > 0
 
 
-def test_a_run_resumes_without_its_reference_and_on_more_ranks(kiln, base, data, tmp_path):
+@pytest.mark.heavy
+@pytest.mark.parametrize("objective", ["ipo", "simpo", "orpo", "kto"])
+def test_each_other_loss_learns_with_the_defaults(kiln, base, data, objective, device, tmp_path):
+    flags = ["--objective", objective, "--lora", 4, "--steps", 20]
+    first, *_, last = train(kiln, base, data, tmp_path / "run", *flags, device=device)
+    assert last["val_loss"] < first["val_loss_before"]
+
+
+@pytest.mark.parametrize("objective", ["dpo", pytest.param("kto", marks=pytest.mark.heavy)])
+def test_a_run_resumes_without_its_reference_and_on_more_ranks(
+    kiln, base, data, objective, tmp_path
+):
     flags = ["--steps", 6, "--lr", 1e-4, "--save-every", 3, "--batch", 1, "--tokens-per-step", 256]
-    flags += ["--val", 0.2]
+    flags += ["--val", 0.2, "--objective", objective]
     start = shutil.copytree(base, tmp_path / "start")
     whole = train(kiln, start, data, tmp_path / "whole", *flags)
     on_two = train(kiln, start, data, tmp_path / "two", *flags, "--gpus", 2)
@@ -135,7 +159,7 @@ def test_a_run_resumes_without_its_reference_and_on_more_ranks(kiln, base, data,
     shutil.rmtree(run / "step_00000006")
     kiln.run("train", "--resume", "--out", run)
     last = metrics_of(run)[-1]
-    for key in ("loss", "margin", "val_loss", "val_margin"):
+    for key in ("loss", "val_loss", *(["margin", "val_margin"] if objective == "dpo" else ["kl"])):
         assert last[key] == whole[-1][key] == pytest.approx(on_two[-1][key], rel=2**-12)
     more = ["train", "--resume", "--out", run, "--steps", 9]
     assert "its --beta was" in kiln.run(*more, "--beta", 1, status=2).stderr
@@ -192,6 +216,24 @@ def test_each_form_of_record_gives_the_same_step(kiln, base, data, form, tmp_pat
     assert found["grad_norm"] == wanted["grad_norm"] > 0
 
 
+def test_each_form_of_labelled_record_gives_the_same_step(kiln, base, data, tmp_path):
+    """`data` has the same answers as pairs."""
+    rows = [(texts(i)[0], texts(i)[2 - good], good) for i in range(10) for good in (1, 0)]
+    with (table := tmp_path / "table.csv").open("w", encoding="utf-8-sig", newline="") as file:
+        cells = [(prompt, text, "TRUE" if good else "FALSE") for prompt, text, good in rows]
+        csv.writer(file).writerows([("Prompt", "Completion", "Label"), *cells])
+    chats = [
+        {"messages": [turn("user", prompt), turn("assistant", text)], "kto_tag": good}
+        for prompt, text, good in rows
+    ]
+    flags = ["--objective", "kto", "--steps", 1, "--val", "none", "--lora", 2]
+    files = (data, table, write_json_lines(tmp_path / "chats.jsonl", chats))
+    (norm,) = {
+        train(kiln, base, file, tmp_path / file.stem, *flags)[0]["grad_norm"] for file in files
+    }
+    assert norm > 0
+
+
 def test_a_pair_is_cut_or_left_out_as_a_whole(kiln, base, tmp_path):
     long = " ".join(WORDS)
     records = [
@@ -226,8 +268,10 @@ def test_a_pair_is_cut_or_left_out_as_a_whole(kiln, base, tmp_path):
         (PAIRS, ["--margin", 1], "--margin is for"),
         (PAIRS, ["--train-on", "all"], "--train-on does not apply"),
         (PAIRS, ["--skip-loss-z", 3], "--skip-norm-z does"),
+        ([{"prompt": "a", "completion": "b"}], ["--objective", "kto"], 'it has no "label"'),
+        ([LABELLED[0] | {"label": 3}], ["--objective", "kto"], "which is true or false"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_what_cannot_be_honoured_is_refused(kiln, base, records, flags, phrase, tmp_path):
     data = write_json_lines(tmp_path / "data.jsonl", records)

@@ -4,9 +4,11 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 from chats import chat
 from files import write_json_lines
 from test_lora import chats, trained, write_base  # noqa: F401
+from transformers import AutoModelForCausalLM, DynamicCache
 
 pytestmark = pytest.mark.heavy
 
@@ -48,3 +50,26 @@ def test_an_adapter_runs_on_the_base_that_it_was_trained_on(kiln, chats, tmp_pat
     )
     (note.parent / "checksums.txt").unlink()
     assert loss("--model", note.parent) == pytest.approx(run["val_loss"], rel=2**-20)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "qwen2", "qwen3_5"])
+@pytest.mark.filterwarnings("ignore:`past_key_values`")
+def test_an_fp8_cache_gives_what_rounded_keys_and_values_give(kiln, device, family, tmp_path):
+    """Gemma's keys carry a part of its scores' scale in kiln, and so round otherwise."""
+
+    class Rounding(DynamicCache):
+        def update(self, keys, values, *more, **named):
+            keys, values = (each.to(torch.float8_e4m3fn).float() for each in (keys, values))
+            return super().update(keys, values, *more, **named)
+
+    model = AutoModelForCausalLM.from_pretrained(write_base(tmp_path, family))
+    flags = [*PROMPT, "--logprobs", 0, "--fp8-cache", "--device", device, "--precision", "fp32"]
+    found = kiln.json("generate", "--model", tmp_path, *flags)
+    ids = torch.tensor([[*range(3, 40), *found["tokens"][:-1]]])
+
+    def error_from(cache):
+        rows = model(ids, past_key_values=cache).logits[0, -9:].log_softmax(-1)
+        return (rows[range(9), found["tokens"]] - torch.tensor(found["logprobs"])).norm()
+
+    # A value near the middle of two codes may round either way, so the two are not the same.
+    assert error_from(Rounding(config=model.config)) < error_from(None) / 4

@@ -28,6 +28,26 @@ class WeightCopier {
   uint64_t policy_ = 0;
 };
 
+/// As WeightCopier::start, for four bytes. They pass through L1, which has their neighbours ready.
+__device__ inline void copy_word_if(bool is_wanted, uint32_t to, const void* from, bool exists) {
+  if (is_wanted)
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from),
+                 "r"(exists ? 4 : 0)
+                 : "memory");
+}
+
+/// Copies up to 16 bytes to shared memory, with zeros after them.
+__device__ inline void copy_bytes(uint32_t to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+               : "memory");
+}
+
+/// __pipeline_wait_prior, which stops counting at 8.
+template <int Groups>
+__device__ void wait_for_all_but() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Groups) : "memory");
+}
+
 /// Adds a pack's Σ x and Σ x².
 __device__ inline void add_moments(float2& moments, const Bf16Pack& x) {
 #pragma unroll
@@ -91,6 +111,20 @@ __device__ inline Bf16Pack as_fragment(const Bf16Pack& pack) {
 
 inline constexpr int kTileOutputs = 8;  // The n of that product.
 inline constexpr int kChunkPacks = 4;   // Two such products take a pack from each of four lanes.
+
+/// A lane's pack of a chunk in each of its two rows, as the left operands of two products.
+struct RowChunk {
+  Bf16Pack halves[2];
+
+  __device__ static RowChunk of(const Bf16Pack& upper, const Bf16Pack& lower) {
+    return {{{{upper.words[0], lower.words[0], upper.words[1], lower.words[1]}},
+             {{upper.words[2], lower.words[2], upper.words[3], lower.words[3]}}}};
+  }
+  __device__ void multiply(Floats<4>& sums, const Bf16Pack& right) const {
+    multiply_add(sums, halves[0], right.words[0], right.words[1]);
+    multiply_add(sums, halves[1], right.words[2], right.words[3]);
+  }
+};
 
 /// A warp's sums for eight rows and a tile of outputs. Words 0 and 1 of two packs meet in the upper
 /// half of one product, and words 2 and 3 in the lower half of another.

@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kMostExperts)
   const int64_t first = int64_t{blockIdx.x} * kBlockTokens;
   const int64_t end = min(first + kBlockTokens, tokens);
   for (int64_t pick = first * each + own; pick < end * each; pick += blockDim.x) {
-    if (counted[pick / each] != 0) atomicAdd(&counts[picks[pick]], 1);
+    atomicAdd(&counts[picks[pick]], static_cast<int>(counted[pick / each]));
   }
   __syncthreads();
   if (own >= experts) return;

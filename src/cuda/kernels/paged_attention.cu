@@ -8,19 +8,20 @@ constexpr int kKeysAtOnce = 128;        // A block has a thread for each.
 constexpr int64_t kLargestHead = 4096;  // Its query and its sums must fit in shared memory.
 
 /// A block for each row.
-template <class T>
-__global__ void __launch_bounds__(kKeysAtOnce) store_in_pages_kernel(PagedProblem<T> p) {
+template <class T, class Cached>
+__global__ void __launch_bounds__(kKeysAtOnce) store_in_pages_kernel(PagedProblem<T, Cached> p) {
   const int64_t row = blockIdx.x;
   const T* from = p.qkv + row * p.shape.qkv_width() + p.shape.query_width();
-  T* to = p.cache + p.offset_of(row, p.positions[row]);
-  for (int64_t c = threadIdx.x; c < 2 * p.shape.kv_width(); c += kKeysAtOnce) to[c] = from[c];
+  Cached* to = p.cache + p.offset_of(row, p.positions[row]);
+  for (int64_t c = threadIdx.x; c < 2 * p.shape.kv_width(); c += kKeysAtOnce)
+    to[c] = static_cast<Cached>(from[c]);
 }
 
 /// A block for each head of each row. It takes the keys a stretch at a time, first with a thread
 /// for each key and then with one for each column. The sums so far are relative to the largest
 /// score so far, and are scaled down whenever that grows.
-template <class T>
-__global__ void __launch_bounds__(kKeysAtOnce) attend_to_pages_kernel(PagedProblem<T> p) {
+template <class T, class Cached>
+__global__ void __launch_bounds__(kKeysAtOnce) attend_to_pages_kernel(PagedProblem<T, Cached> p) {
   __shared__ float weights[kKeysAtOnce];
   __shared__ int64_t offsets[kKeysAtOnce];
   const auto size = static_cast<int>(p.shape.head_size);
@@ -28,8 +29,8 @@ __global__ void __launch_bounds__(kKeysAtOnce) attend_to_pages_kernel(PagedProbl
   float* sums = query + size;
   const int64_t row = blockIdx.x / p.shape.heads;
   const int64_t head = blockIdx.x % p.shape.heads;
-  const T* keys = p.cache + head / p.shape.group() * size;
-  const T* values = keys + p.shape.kv_width();
+  const Cached* keys = p.cache + head / p.shape.group() * size;
+  const Cached* values = keys + p.shape.kv_width();
   const auto own = static_cast<int>(threadIdx.x);
   for (int c = own; c < size; c += kKeysAtOnce) {
     query[c] = static_cast<float>(p.qkv[row * p.shape.qkv_width() + head * size + c]);
@@ -44,7 +45,7 @@ __global__ void __launch_bounds__(kKeysAtOnce) attend_to_pages_kernel(PagedProbl
     const int count = min(kKeysAtOnce, end - first);
     float score = -1e30F;
     if (own < count) {
-      const T* key = keys + (offsets[own] = p.offset_of(row, first + own));
+      const Cached* key = keys + (offsets[own] = p.offset_of(row, first + own));
       float dot = 0;
 #pragma unroll 8
       for (int c = 0; c < size; ++c) dot += query[c] * static_cast<float>(key[c]);
@@ -71,10 +72,12 @@ bool paged_simple(Launch& launch, const PagedAttention& op) {
   if (op.shape.head_size > kLargestHead) return false;
   store_in_pages(launch, op);
   dispatch(op.y.dtype(), [&]<class T>(T) {
-    launch(attend_to_pages_kernel<T>,
-           {op.y.rows() * op.shape.heads, kKeysAtOnce,
-            2 * op.shape.head_size * int64_t{sizeof(float)}},
-           PagedProblem<T>(op));
+    dispatch_cache<T>(op, [&]<class Cached>(Cached) {
+      launch(attend_to_pages_kernel<T, Cached>,
+             {op.y.rows() * op.shape.heads, kKeysAtOnce,
+              2 * op.shape.head_size * int64_t{sizeof(float)}},
+             PagedProblem<T, Cached>(op));
+    });
   });
   return true;
 }
@@ -94,7 +97,10 @@ const Registration<Variant> kVariants([] {
 
 void store_in_pages(const Launch& launch, const PagedAttention& op) {
   dispatch(op.y.dtype(), [&]<class T>(T) {
-    launch(store_in_pages_kernel<T>, {op.y.rows(), kKeysAtOnce}, PagedProblem<T>(op));
+    dispatch_cache<T>(op, [&]<class Cached>(Cached) {
+      launch(store_in_pages_kernel<T, Cached>, {op.y.rows(), kKeysAtOnce},
+             PagedProblem<T, Cached>(op));
+    });
   });
 }
 

@@ -1,17 +1,26 @@
 #pragma once
 
+#include <cuda_fp8.h>
 #include "cuda/kernels/pack.cuh"
 #include "ops/paged_attention.h"
 
 namespace kiln::cuda {
 
-template <class T>
+using E4m3 = __nv_fp8_e4m3;
+
+/// Calls `body` with a value of the C++ type of the cache's elements, given that of the others.
+template <class T, class Body>
+void dispatch_cache(const PagedAttention& op, const Body& body) {
+  op.cache.dtype() == DType::kE4M3 ? body(E4m3{}) : body(T{});
+}
+
+template <class T, class Cached>
 struct PagedProblem {
   explicit PagedProblem(const PagedAttention& op)
       : qkv(op.qkv.as<T>()),
         positions(op.positions.as<int32_t>()),
         page_tables(op.page_tables.as<int32_t>()),
-        cache(op.cache.as<T>()),
+        cache(static_cast<Cached*>(op.cache.data())),
         y(op.y.as<T>()),
         sinks(op.sinks.as<float>()),
         shape(op.shape),
@@ -26,7 +35,8 @@ struct PagedProblem {
 
   const T* qkv;
   const int32_t *positions, *page_tables;
-  T *cache, *y;
+  Cached* cache;
+  T* y;
   const float* sinks;
   AttentionShape shape;
   int64_t table_width;

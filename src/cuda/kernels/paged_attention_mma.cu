@@ -1,11 +1,12 @@
 // Attention over pages, on the tensor cores. A block has one head of keys of one row, with up to
 // eight of the query heads that it serves, so it reads each key once for all of them. Its warps
-// take tiles of 16 keys in turn, straight from global memory to registers. With few rows and long
-// sequences, several blocks split the keys, and a second kernel joins their results.
-// A head of more than 128 has a block for each slice of that many channels of its values.
+// take tiles of 16 keys in turn, straight from global memory to registers, or for many rows through
+// shared memory. With few rows and long sequences, several blocks split the keys, and a second
+// kernel joins their results. A head of more than 128 has a block for each slice of that many
+// channels of its values.
 
-#include "cuda/kernels/decode_matmul.cuh"
 #include "cuda/kernels/paged_attention.cuh"
+#include "cuda/kernels/weight_ring.cuh"
 
 namespace kiln::cuda {
 namespace {
@@ -13,17 +14,25 @@ namespace {
 using P = Bf16Pack;
 constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / kWarp;
+constexpr int kStreamThreads = 128;
 constexpr int kTileKeys = 16;
 constexpr int kSetHeads = 8;
 /// Fewer keys than this are not worth a block of their own.
 constexpr int kSplitKeys = 512;
 constexpr float kNoScore = -1e30F;
 
+__device__ int block_threads() { return static_cast<int>(blockDim.x); }
+__device__ int block_warps() { return block_threads() / kWarp; }
+
 /// The channels of a head's result that one block forms.
 template <int Size>
 constexpr int kSlice = Size < 128 ? Size : 128;
 
-struct Problem : PagedProblem<bf16> {
+/// The cache's elements are bf16, or with `InFp8` the codes of E4M3.
+template <bool InFp8>
+using Cached = std::conditional_t<InFp8, E4m3, bf16>;
+
+struct Problem : PagedProblem<bf16, void> {
   const float *frequencies, *q_weight, *k_weight;
   float factor, epsilon;
   int sets, splits;
@@ -146,11 +155,12 @@ struct HeadPairs {
 
 /// A block's vectors of one token: its queries, and then the key and the value if it has the
 /// newest.
-template <int Size>
+template <int Size, bool InFp8>
 struct Newest {
   __device__ Newest(const Problem& p, const Share& share, bool decodes, bf16* shared)
       : qkv(p.qkv + share.row * p.shape.qkv_width()),
-        cached(p.cache + p.offset_of(share.row, share.position) + share.kv_head * Size),
+        cached(static_cast<Cached<InFp8>*>(p.cache) + p.offset_of(share.row, share.position) +
+               share.kv_head * Size),
         queries(shared),
         heads(share.heads),
         count(share.heads + (decodes && share.has_newest() ? 2 : 0)),
@@ -165,11 +175,31 @@ struct Newest {
     return qkv + (vector < heads ? first_query + vector * Size : key + after_key(vector));
   }
 
+  /// Copies an element that this thread has put in shared memory. Its code stays there too, after
+  /// the vectors.
+  __device__ void cache(int vector, int column) const {
+    const bf16 value = queries[vector * Size + column];
+    if constexpr (InFp8) {
+      const E4m3 code(value);
+      cached[after_key(vector) + column] = reinterpret_cast<E4m3*>(
+          queries + (kSetHeads + 2) * Size)[(vector - heads) * Size + column] = code;
+    } else {
+      cached[after_key(vector) + column] = value;
+    }
+  }
+
   __device__ void copy() const {
-    for (auto at = static_cast<int>(threadIdx.x) * 8; at < count * Size; at += kThreads * 8) {
+    for (auto at = static_cast<int>(threadIdx.x) * 8; at < count * Size;
+         at += block_threads() * 8) {
       const P pack = P::load(source(at / Size) + at % Size);
       pack.store(queries + at);
-      if (at / Size >= heads) pack.store(cached + after_key(at / Size) + at % Size);
+      if (at / Size < heads) continue;
+      if constexpr (InFp8) {
+#pragma unroll
+        for (int i = at; i < at + 8; ++i) cache(at / Size, i % Size);
+      } else {
+        pack.store(cached + after_key(at / Size) + at % Size);
+      }
     }
   }
 
@@ -180,36 +210,42 @@ struct Newest {
       const float* weight = weights != nullptr && vector == heads ? weights + Size : weights;
       if (vector <= heads) pairs.norm_and_turn(weight, epsilon, angles);
       pairs.store(queries + vector * Size);
-      if (vector >= heads) pairs.store(cached + after_key(vector));
+      if (vector < heads) return;
+#pragma unroll
+      for (int j = 0; j < 2 * Pairs::kCount; ++j) cache(vector, j * kWarp + lane_index());
     };
-    // A warp has at most two vectors, and loads both before it works on either.
-    const auto own = static_cast<int>(threadIdx.x / kWarp);
-    const Pairs first = own < count ? Pairs::load(source(own)) : Pairs{};
-    const Pairs second = own + kWarps < count ? Pairs::load(source(own + kWarps)) : Pairs{};
-    if (own < count) prepare(own, first);
-    if (own + kWarps < count) prepare(own + kWarps, second);
+    // A warp loads two vectors before it works on either.
+#pragma unroll 1
+    for (auto own = static_cast<int>(threadIdx.x / kWarp); own < count; own += 2 * block_warps()) {
+      const int other = own + block_warps();
+      const Pairs first = Pairs::load(source(own));
+      const Pairs second = other < count ? Pairs::load(source(other)) : Pairs{};
+      prepare(own, first);
+      if (other < count) prepare(other, second);
+    }
   }
 
   const bf16* qkv;
-  bf16 *cached, *queries;
+  Cached<InFp8>* cached;
+  bf16* queries;
   int heads, count;
   int64_t first_query, key, kv_width;
 };
 
 /// Waits for qkv, and leaves the queries in shared memory. With `Decodes`, it also gives them and
 /// the key their norms and RoPE, and puts the key and the value after them and in the cache.
-template <int Size, bool Decodes, class Work>
+template <int Size, bool Decodes, bool InFp8, class Work>
 __device__ void take_newest(const Problem& p, const Share& share, bf16* queries,
                             const Work& before_waiting) {
   __shared__ float norm_weights[Decodes ? 2 * Size : 1];
   const bool turns = Decodes && p.frequencies != nullptr;
   const auto angles = turns ? HeadPairs<Size>::angles(p, share.position) : HeadPairs<Size>{};
   if (Decodes && p.q_weight != nullptr) {
-    for (auto i = static_cast<int>(threadIdx.x); i < 2 * Size; i += kThreads)
+    for (auto i = static_cast<int>(threadIdx.x); i < 2 * Size; i += block_threads())
       norm_weights[i] = (i < Size ? p.q_weight : p.k_weight)[i % Size];
     __syncthreads();
   }
-  const Newest<Size> newest(p, share, Decodes, queries);
+  const Newest<Size, InFp8> newest(p, share, Decodes, queries);
   before_waiting();
   await_previous_kernel();
   // Only now, so that the next matmul fetches its weights while this kernel leaves memory idle.
@@ -226,37 +262,41 @@ __device__ int t() { return static_cast<int>(threadIdx.x % 4); }
 __device__ int own_key(int i) { return 2 * t() + i % 2 + i / 2 * 8; }
 
 /// A lane's packs of a tile's keys and values, as the tensor cores take them.
-template <int Size>
+template <int Size, bool InFp8>
 struct KeyTile {
+  using Format = std::conditional_t<InFp8, E4m3Format, Bf16Format>;
+  using Codes = typename Format::Codes;
   static constexpr int kKeyPacks = Size / 32;
   static constexpr int kChunks = kSlice<Size> / 64;
-  P k[2][kKeyPacks];
-  P v[4][kChunks];
+  Codes k[2][kKeyPacks];
+  Codes v[4][kChunks];
   int low,
       high;  ///< The first and the last key that the query sees, counted from the tile's first.
 
   __device__ void load(const Problem& p, const Share& share, int tile) {
     const int first = tile * kTileKeys;
     const auto kv_width = static_cast<int>(p.shape.kv_width());
-    const bf16* keys = p.cache + p.offset_of(share.row, first) + share.kv_head * Size;
+    const auto* keys = static_cast<const Cached<InFp8>*>(p.cache) + p.offset_of(share.row, first) +
+                       share.kv_head * Size;
     low = share.first_key - first;
     high = share.position - first;
     // What lies outside may be anything, so its loads repeat a key that is seen.
-    for_each_pack(share, [&](P& pack, int key, int which, int column) {
-      const bf16* from = keys + (2 * min(max(key, low), high) + which) * kv_width + column;
-      pack = same_bits<P>(__ldcg(reinterpret_cast<const uint4*>(from)));
+    for_each_pack(share, [&](Codes& pack, int key, int which, int column) {
+      const auto* from = keys + (2 * min(max(key, low), high) + which) * kv_width + column;
+      pack = same_bits<Codes>(
+          __ldcg(reinterpret_cast<const std::conditional_t<InFp8, uint2, uint4>*>(from)));
     });
   }
 
   /// The newest key and value, which follow each other there, may not have been in the cache yet.
-  __device__ void take_newest(const Share& share, const bf16* newest) {
+  __device__ void take_newest(const Share& share, const Cached<InFp8>* newest) {
     if (high >= kTileKeys) return;
-    for_each_pack(share, [&](P& pack, int key, int which, int column) {
-      if (max(key, low) >= high) pack = P::load(newest + which * Size + column);
+    for_each_pack(share, [&](Codes& pack, int key, int which, int column) {
+      if (max(key, low) >= high)
+        pack = *reinterpret_cast<const Codes*>(newest + which * Size + column);
     });
   }
 
- private:
   /// Calls body(pack, its key, 1 for a value and otherwise 0, its column).
   template <class Body>
   __device__ void for_each_pack(const Share& share, const Body& body) {
@@ -270,19 +310,89 @@ struct KeyTile {
   }
 };
 
+/// A warp's next tile, on its way through shared memory. So it comes while the warp works on the
+/// one before, and in whole cache lines.
+template <int Size, bool InFp8>
+class TileStream {
+  static constexpr int kRowBytes = Size * sizeof(Cached<InFp8>);
+  // The padding puts the rows that are read together in different banks.
+  static constexpr int kKeyStride = kRowBytes + (InFp8 ? 32 : 64);
+  static constexpr int kValueStride = kRowBytes + 16;
+
+ public:
+  static constexpr int kBytes = kTileKeys * (kKeyStride + kValueStride);
+
+  __device__ TileStream(const Problem& p, const Share& share, uint32_t slot, int tile)
+      : p_(p), share_(share), slot_(slot), tile_(tile), offset_(offset_of(tile)) {}
+
+  /// One group of copies, which is empty after the share's last tile.
+  __device__ void start_next() {
+    if (tile_ < share_.end_tile) copy_tile();
+    __pipeline_commit();
+    offset_ = offset_of(tile_ += block_warps());
+  }
+
+  /// Takes the tile that was started, whose number is `index`.
+  __device__ void take(KeyTile<Size, InFp8>& tile, int index) const {
+    __pipeline_wait_prior(0);
+    __syncwarp();
+    tile.low = share_.first_key - index * kTileKeys;
+    tile.high = share_.position - index * kTileKeys;
+    tile.for_each_pack(share_, [&]<class Codes>(Codes& pack, int key, int which, int column) {
+      pack = load_shared<Codes>(place(key, which) + column * sizeof(Cached<InFp8>));
+    });
+    __syncwarp();
+  }
+
+ private:
+  __device__ void copy_tile() const {
+    constexpr int kRowLanes = kRowBytes / 16;
+    const int which = lane_index() / kRowLanes % 2;
+    const int byte = lane_index() % kRowLanes * 16;
+    const auto width = static_cast<int>(p_.shape.kv_width() * sizeof(Cached<InFp8>));
+    const auto* from =
+        reinterpret_cast<const uint8_t*>(static_cast<const Cached<InFp8>*>(p_.cache) + offset_ +
+                                         share_.kv_head * Size) +
+        (which * width + byte);
+    const int low = share_.first_key - tile_ * kTileKeys;
+    const int high = share_.position - tile_ * kTileKeys;
+#pragma unroll
+    for (int first = 0; first < kTileKeys; first += kWarp / (2 * kRowLanes)) {
+      const int key = first + lane_index() / (2 * kRowLanes);
+      copy_bytes(place(key, which) + byte, from + 2 * min(max(key, low), high) * width, 16);
+    }
+  }
+
+  [[nodiscard]] __device__ uint32_t place(int key, int which) const {
+    return slot_ + (which == 0 ? key * kKeyStride : kTileKeys * kKeyStride + key * kValueStride);
+  }
+  [[nodiscard]] __device__ int64_t offset_of(int tile) const {
+    return tile < share_.end_tile ? p_.offset_of(share_.row, tile * kTileKeys) : 0;
+  }
+
+  const Problem& p_;
+  const Share& share_;
+  uint32_t slot_;
+  int tile_;
+  int64_t offset_;
+};
+
 /// A warp's running sums.
 template <int Size>
 class WarpSums {
  public:
-  __device__ void add(const KeyTile<Size>& tile, const bf16* queries, int heads) {
-    const auto& v = tile.v;
+  template <class Tile>
+  __device__ void add(const Tile& tile, const bf16* queries, int heads) {
+    const auto expanded = [](const auto& codes) {
+      return Tile::Format::expand(codes, kPairOfOnes);
+    };
     Floats<4> dots[2]{};
 #pragma unroll
     for (int i = 0; i < 4 * kKeyPacks; ++i) {
       const int word = i / 2 % 2 * 2;
       // The lanes of heads that the set lacks repeat its last.
       const P query = P::load(queries + min(g(), heads - 1) * Size + (i / 4 * 4 + t()) * 8);
-      const P& key = tile.k[i % 2][i / 4];
+      const P key = expanded(tile.k[i % 2][i / 4]);
       multiply_add(dots[i % 2], {{query.words[word], 0, query.words[word + 1], 0}}, key.words[word],
                    key.words[word + 1]);
     }
@@ -292,7 +402,8 @@ class WarpSums {
 #pragma unroll
     for (int j = 0; j < 8 * kChunks; ++j) {
       const auto pair = [&](int first) {
-        return __byte_perm(v[first][j / 8].words[j % 8 / 2], v[first + 1][j / 8].words[j % 8 / 2],
+        return __byte_perm(expanded(tile.v[first][j / 8]).words[j % 8 / 2],
+                           expanded(tile.v[first + 1][j / 8]).words[j % 8 / 2],
                            j % 2 == 0 ? 0x5410 : 0x7632);
       };
       Floats<4> sums{{values_[j].x, values_[j].y, 0, 0}};
@@ -316,8 +427,8 @@ class WarpSums {
   }
 
  private:
-  static constexpr int kKeyPacks = KeyTile<Size>::kKeyPacks;
-  static constexpr int kChunks = KeyTile<Size>::kChunks;
+  static constexpr int kKeyPacks = KeyTile<Size, false>::kKeyPacks;
+  static constexpr int kChunks = KeyTile<Size, false>::kChunks;
 
   /// Returns the keys' weights as a matmul's left operand, and scales the sums so far to match.
   __device__ P softmax(Floats<4> scores, int low, int high) {
@@ -346,48 +457,84 @@ class WarpSums {
 
 /// A thread for each key from a tile on. The weights have pushed the cache out of L2 since the last
 /// token.
-template <int Size>
+template <int Size, bool InFp8>
 __device__ void prefetch_keys(const Problem& p, const Share& share, int tile) {
   const int own = tile * kTileKeys + static_cast<int>(threadIdx.x);
   if (own >= min(share.end_tile * kTileKeys, share.position)) return;
-  const bf16* key = p.cache + p.offset_of(share.row, own) + share.kv_head * Size;
+  const auto* key = static_cast<const Cached<InFp8>*>(p.cache) + p.offset_of(share.row, own) +
+                    share.kv_head * Size;
 #pragma unroll
   for (int i = 0; i < Size / 32; ++i) bring_to_l2(key + i % 2 * p.shape.kv_width() + i / 2 * 64);
 }
 
-template <int Size, bool Decodes>
-__global__ void __launch_bounds__(kThreads, Size > 128 ? 1 : 2)
-    attend_kernel(const __grid_constant__ Problem p) {
-  constexpr int kOut = kSlice<Size>;
-  constexpr int kAtOnce = 128 / kOut;  // The tiles that a warp's registers hold.
-  __shared__ __align__(16) bf16 queries[(kSetHeads + 2) * Size];
-  const Share share(p, Size / kOut);
-  const auto warp = static_cast<int>(threadIdx.x / kWarp);
-  KeyTile<Size> tiles[kAtOnce];
+/// For few blocks, which hold as many tiles as they can before their turn has come.
+template <int Size, bool Decodes, bool InFp8>
+__device__ void add_from_registers(const Problem& p, const Share& share, bf16* queries,
+                                   const Cached<InFp8>* newest, WarpSums<Size>& sums) {
+  constexpr int kAtOnce = InFp8 && Size <= 128 ? 2 : 128 / kSlice<Size>;
+  using Tile = KeyTile<Size, InFp8>;
+  Tile tiles[kAtOnce];
   const auto for_each_tile = [&](int first, const auto& body) {
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       if (first + i * kWarps < share.end_tile) body(tiles[i], first + i * kWarps);
     }
   };
-  const auto load = [&](KeyTile<Size>& tile, int index) { tile.load(p, share, index); };
-  const int first_tile = share.first_tile + warp;
-  if constexpr (Decodes) prefetch_keys<Size>(p, share, share.first_tile + kAtOnce * kWarps);
-  take_newest<Size, Decodes>(p, share, queries, [&] { for_each_tile(first_tile, load); });
-
-  WarpSums<Size> sums;
+  const auto load = [&](Tile& tile, int index) { tile.load(p, share, index); };
+  const int first_tile = share.first_tile + ring_warp();
+  if constexpr (Decodes) prefetch_keys<Size, InFp8>(p, share, share.first_tile + kAtOnce * kWarps);
+  take_newest<Size, Decodes, InFp8>(p, share, queries, [&] { for_each_tile(first_tile, load); });
   for (int first = first_tile; first < share.end_tile; first += kAtOnce * kWarps) {
-    for_each_tile(first, [&](KeyTile<Size>& tile, int /*index*/) {
-      if constexpr (Decodes) tile.take_newest(share, queries + share.heads * Size);
+    for_each_tile(first, [&](Tile& tile, int /*index*/) {
+      if constexpr (Decodes) tile.take_newest(share, newest);
       sums.add(tile, queries, share.heads);
     });
     for_each_tile(first + kAtOnce * kWarps, load);
   }
-  auto* parts = shared_memory<Part<kOut>>();
-  sums.store(parts + warp * share.heads, share.heads);
+}
+
+/// For decoding with many blocks. The streams' memory is free again when this returns.
+template <int Size, bool InFp8>
+__device__ void add_from_stream(const Problem& p, const Share& share, bf16* queries,
+                                const Cached<InFp8>* newest, WarpSums<Size>& sums) {
+  using Stream = TileStream<Size, InFp8>;
+  const int first_tile = share.first_tile + ring_warp();
+  Stream stream(p, share, shared_address(shared_memory<P>()) + ring_warp() * Stream::kBytes,
+                first_tile);
+  stream.start_next();
+  take_newest<Size, true, InFp8>(p, share, queries, [] {});
+#pragma unroll 1
+  for (int index = first_tile; index < share.end_tile; index += block_warps()) {
+    KeyTile<Size, InFp8> tile;
+    stream.take(tile, index);
+    stream.start_next();
+    tile.take_newest(share, newest);
+    sums.add(tile, queries, share.heads);
+  }
   __syncthreads();
-  for (auto i = static_cast<int>(threadIdx.x); i < share.heads * kOut; i += kThreads) {
-    const float3 sum = join(parts + i / kOut, kWarps, share.heads, i % kOut);
+}
+
+template <int Size, bool Decodes, bool InFp8, bool Streams = false>
+__global__ void __launch_bounds__(Streams ? kStreamThreads : kThreads,
+                                  Streams ? 3 : (Size > 128 ? 1 : 2))
+    attend_kernel(const __grid_constant__ Problem p) {
+  constexpr int kOut = kSlice<Size>;
+  const Share share(p, Size / kOut);
+  __shared__ __align__(16) bf16 queries[(kSetHeads + (InFp8 ? 3 : 2)) * Size];
+  const auto* newest = reinterpret_cast<const Cached<InFp8>*>(
+      queries + (InFp8 ? kSetHeads + 2 : share.heads) * Size);
+  WarpSums<Size> sums;
+  if constexpr (Streams) {
+    add_from_stream<Size, InFp8>(p, share, queries, newest, sums);
+  } else {
+    add_from_registers<Size, Decodes, InFp8>(p, share, queries, newest, sums);
+  }
+  auto* parts = shared_memory<Part<kOut>>();
+  sums.store(parts + ring_warp() * share.heads, share.heads);
+  __syncthreads();
+  for (auto i = static_cast<int>(threadIdx.x); i < share.heads * kOut; i += block_threads()) {
+    const float3 sum =
+        join(parts + i / kOut, Streams ? block_warps() : kWarps, share.heads, i % kOut);
     const int64_t slice =
         (share.row * p.shape.heads + share.first_head + i / kOut) * (Size / kOut) + share.slice;
     if (p.splits == 1) {
@@ -423,7 +570,7 @@ void attend(const Launch& launch, const PagedDecodeAttention& decoding) {
   const int64_t splits =
       std::clamp<int64_t>(launch.multiprocessors() / blocks, 1, ceil_div(longest, kSplitKeys));
   const int64_t slices = op.y.size() / kOut;
-  const Problem p{PagedProblem<bf16>(op),
+  const Problem p{PagedProblem<bf16, void>(op),
                   decoding.frequencies.as<float>(),
                   decoding.q_weight.as<float>(),
                   decoding.k_weight.as<float>(),
@@ -432,12 +579,26 @@ void attend(const Launch& launch, const PagedDecodeAttention& decoding) {
                   static_cast<int>(sets),
                   static_cast<int>(splits),
                   splits > 1 ? launch.scratch<float>(slices * splits * (kOut + 2)) : nullptr};
-  const int64_t shared_bytes =
-      kWarps * std::min<int64_t>(op.shape.group(), kSetHeads) * int64_t{sizeof(Part<kOut>)};
+  const int64_t part_bytes =
+      std::min<int64_t>(op.shape.group(), kSetHeads) * int64_t{sizeof(Part<kOut>)};
   if (!Decodes) store_in_pages(launch, op);
-  launch.prefer_shared_memory(attend_kernel<Size, Decodes>);
-  launch(attend_kernel<Size, Decodes>,
-         {blocks * splits, kThreads, shared_bytes, Decodes ? Start::kEarly : Start::kAfterPrevious},
+  const bool in_fp8 = op.cache.dtype() == DType::kE4M3;
+  auto* kernel = in_fp8 ? attend_kernel<Size, Decodes, true> : attend_kernel<Size, Decodes, false>;
+  int threads = kThreads;
+  int64_t warp_bytes = part_bytes;
+  if constexpr (Decodes && Size <= 128) {
+    if (blocks > launch.multiprocessors()) {
+      kernel =
+          in_fp8 ? attend_kernel<Size, true, true, true> : attend_kernel<Size, true, false, true>;
+      threads = kStreamThreads;
+      warp_bytes = std::max<int64_t>(
+          part_bytes, in_fp8 ? TileStream<Size, true>::kBytes : TileStream<Size, false>::kBytes);
+    }
+  }
+  launch.prefer_shared_memory(kernel);
+  launch(kernel,
+         {blocks * splits, threads, threads / kWarp * warp_bytes,
+          Decodes ? Start::kEarly : Start::kAfterPrevious},
          p);
   if (splits == 1) return;
   launch.prefer_shared_memory(join_splits_kernel<kOut>);

@@ -81,6 +81,8 @@ Gpu::Gpu(const Options& options)
           "creating a stream");
     streams_.at(static_cast<std::size_t>(which)).reset(stream);
   }
+  mailbox_ = allocate({kMailboxHeaderPacks + 2 * kMailboxPacks, 16}, DType::kU8);
+  fill_bytes(mailbox_, 0);
 }
 
 int64_t Gpu::shared_bytes() const {

@@ -45,6 +45,11 @@ class Gpu final : public Backend {
   [[nodiscard]] Blas& blas() { return blas_; }
   [[nodiscard]] Cudnn& cudnn();
 
+  /// The memory of decode_adapter.cuh's Mailbox: a header and two boxes, in packs of 16 bytes.
+  static constexpr int kMailboxHeaderPacks = 8;
+  static constexpr int kMailboxPacks = 16 << 10;
+  [[nodiscard]] const Tensor& mailbox() const { return mailbox_; }
+
  private:
   Options options_;
   bool portable_;  ///< KILN_NO_HOPPER is set, so the card does only what any other could.
@@ -52,6 +57,7 @@ class Gpu final : public Backend {
   DeviceInfo info_;
   std::array<Owned<cudaStream_t, cudaStreamDestroy>, 3> streams_;
   Blas blas_;
+  Tensor mailbox_;
   std::unique_ptr<Cudnn> cudnn_;  ///< Loaded at first use, which most runs on Hopper never reach.
 };
 

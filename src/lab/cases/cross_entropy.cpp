@@ -2,6 +2,7 @@
 #include "core/host_tensor.h"
 #include "lab/cases/maker.h"
 #include "lab/verify.h"
+#include "ops/divergence.h"
 #include "ops/softcap.h"
 
 namespace kiln::lab {
@@ -71,11 +72,30 @@ Softcap softcap(Maker& m) {
   return {m.normal({m.s.batch, m.padded_vocab()}, 3, 0, DType::kF32), 2};
 }
 
+/// β is in quarters. The teacher has more padding.
+template <int Quarters, bool WithGradient = true>
+Divergence divergence(Maker& m) {
+  const Shape shape{std::min<int64_t>(rows_of(m), 1024), m.padded_vocab()};
+  return {.logits = m.normal(shape, 2, 0, DType::kF32),
+          .teacher_logits = m.normal(shape.with(1, shape[1] + 3), 3, 0, DType::kF32),
+          .targets = targets(m).slice(rows_of(m) - shape[0], shape[0]),
+          .loss_weights = WithGradient ? m.uniform({shape[0]}) : Tensor(),
+          .losses = m.blank({shape[0]}, DType::kF32),
+          .dlogits = WithGradient ? m.blank(shape) : Tensor(),
+          .vocab = m.s.vocab,
+          .form = {Quarters / 4.0F},
+          .cap = Quarters == 1 ? 15.0F : 0};
+}
+
 const Registration<Case> kCases([] {
   return std::vector{make_case(cross_entropy<true>, "with gradient"),
                      make_case(cross_entropy<false>, "loss only"),
                      make_case(capped<cross_entropy<true>>, "capped"),
                      make_case(softcap),
+                     make_case(divergence<0>, "forward KL"),
+                     make_case(divergence<4>, "reverse KL"),
+                     make_case(divergence<1>, "mixed, capped"),
+                     make_case(divergence<2, false>, "loss only"),
                      make_case(head<Trained::kAll>),
                      make_case(capped<head<Trained::kAll>>, "capped"),
                      make_case(head<Trained::kNone>, "frozen"),

@@ -1,4 +1,5 @@
 #include "ops/decode.h"
+#include <cmath>
 #include "core/host_tensor.h"
 #include "lab/cases/maker.h"
 #include "ops/sample.h"
@@ -60,13 +61,52 @@ DecodeMatmul after_normed_branch(Maker& m) {
 }
 
 /// The factors are the second of three layers' inputs.
+template <bool Normed>
 DecodeMatmul layer_input(Maker& m) {
   const int64_t size = m.s.head_size;
-  DecodeMatmul op = matmul_of(m, {.weight = m.matrix(size, m.s.channels), .gelu = true}, true);
+  DecodeMatmul op = matmul_of(m, {.weight = m.matrix(size, m.s.channels), .gelu = true}, Normed);
   op.y = m.blank(op.y.shape());
-  op.branch_norm = {m.norm_weight(m.s.channels), {}, 0.5F};
+  if (Normed) op.branch_norm = {m.norm_weight(m.s.channels), {}, 0.5F};
   op.factors = m.normal(op.y.shape().with(-1, 3 * size));
   op.first_factor = size;
+  return op;
+}
+
+/// Three parts of the outputs, of which the middle one has no adapter.
+DecodeMatmul with_adapter(Maker& m, DecodeMatmul op, int64_t rank) {
+  const int64_t third = op.outputs() / 3;
+  const BlockRows places{{{0, third}, {2 * third, op.outputs() - 2 * third}}, 2};
+  op.adapter = {m.matrix(2 * rank, op.x.cols()), m.matrix(op.outputs() - third, rank), places,
+                0.75F};
+  return op;
+}
+
+template <DecodeMatmul (*Make)(Maker&), int64_t Rank>
+DecodeMatmul adapted(Maker& m) {
+  return with_adapter(m, Make(m), Rank);
+}
+
+template <DecodeMatmul (*Make)(Maker&)>
+DecodeMatmul with_mixed_adapters(Maker& m) {
+  constexpr int64_t kWidth = 80;
+  DecodeMatmul op = Make(m);
+  op.adapter = {.a = m.matrix(kWidth, op.x.cols()),
+                .b = m.matrix(op.outputs(), kWidth),
+                .adapters = m.integers({m.s.batch}, 0, 2),
+                .owners = m.integers({kWidth}, 1, 2)};
+  return op;
+}
+
+/// The scales give the outputs a deviation of about 1. A weight that is no whole blocks stays.
+template <DecodeMatmul (*Make)(Maker&), Quantization Format>
+DecodeMatmul quantized(Maker& m) {
+  DecodeMatmul op = Make(m);
+  if (op.layer.weight.size() % kQuantizationBlock != 0) return op;
+  const float usual_code = Format == Quantization::kFp8    ? 100
+                           : Format == Quantization::kInt4 ? 5
+                                                           : 0.5F;
+  op.quantized = m.quantized(std::exchange(op.layer.weight, {}).size(), Format,
+                             1 / (usual_code * std::sqrt(static_cast<float>(op.x.cols()))));
   return op;
 }
 
@@ -143,6 +183,7 @@ Sample sample(Maker& m) {
 }
 
 const Registration<Case> kCases([] {
+  using enum Quantization;
   return std::vector{make_case(normed<kQkv, false>, "first qkv"),
                      make_case(normed<kQkv, true, true>, "qkv, rmsnorm"),
                      make_case(plain<kProj>, "proj"),
@@ -152,9 +193,19 @@ const Registration<Case> kCases([] {
                      make_case(gated<true, true>, "gated up, gelu"),
                      make_case(gated<false>, "gated up, no norm"),
                      make_case(after_normed_branch, "after a normed branch"),
-                     make_case(layer_input, "layer input"),
+                     make_case(layer_input<true>, "layer input"),
                      make_case(plain<kDown>, "down"),
                      make_case(head, "head"),
+                     make_case(adapted<normed<kQkv, true, true>, 16>, "qkv, rmsnorm, lora"),
+                     make_case(adapted<gated<false>, 24>, "gated up, no norm, lora"),
+                     make_case(adapted<layer_input<true>, 3>, "layer input, lora of an odd rank"),
+                     make_case(adapted<layer_input<false>, 3>, "layer input, no norm, lora"),
+                     make_case(with_mixed_adapters<plain<kDown>>, "down, mixed adapters"),
+                     make_case(quantized<plain<kUp>, kFp8>, "up, fp8"),
+                     make_case(quantized<gated<true>, kInt4>, "gated up, int4"),
+                     make_case(quantized<adapted<plain<kDown>, 16>, kNf4>, "down, nf4, lora"),
+                     make_case(quantized<adapted<after_normed_branch, 8>, kFp8>,
+                               "after a normed branch, fp8, lora"),
                      make_case(fill_cache<true>, "one prompt"),
                      make_case(fill_cache<false>, "each row"),
                      make_case(attention<false>),

@@ -59,7 +59,10 @@ MarkCounted mark_counted(Maker& m) {
 
 TallyRoutes tally_routes(Maker& m) {
   const Route routes = m.ran(route(m));
-  return {routes.probabilities, routes.picks, m.ran(mark_counted<true>(m)).counted,
+  const Tensor copies = host_tensor({routes.picks.rows()});
+  for (int64_t i = 0; i < copies.size(); ++i)
+    copies.as<float>()[i] = static_cast<float>((i + 1) % 3);
+  return {routes.probabilities, routes.picks, m.upload(copies),
           m.blank({2, m.s.experts}, DType::kF32), m.uniform({m.s.experts})};
 }
 

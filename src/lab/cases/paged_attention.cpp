@@ -36,13 +36,28 @@ PagedDecodeAttention decoding_with_norms(Maker& m) {
   return op;
 }
 
+PagedAttention in_fp8(Maker& m, PagedAttention op) {
+  op.cache = m.normal(op.cache.shape(), 1, 0, DType::kE4M3);
+  return op;
+}
+
+PagedAttention with_fp8_cache(Maker& m) { return in_fp8(m, paged_attention<true>(m)); }
+
+PagedDecodeAttention decoding_with_fp8_cache(Maker& m) {
+  PagedDecodeAttention op = decoding_with_norms(m);
+  op.plain = in_fp8(m, op.plain);
+  return op;
+}
+
 const Registration<Case> kCases([] {
   return std::vector{make_case(paged_attention<false>),
                      make_case(paged_attention<true>, "grouped, window"),
+                     make_case(with_fp8_cache, "fp8 cache"),
                      make_case(decoding<false, false>),
                      make_case(decoding<true, false>, "rope"),
                      make_case(decoding<true, true>, "rope, grouped, window"),
-                     make_case(decoding_with_norms, "norms, rope, grouped, window")};
+                     make_case(decoding_with_norms, "norms, rope, grouped, window"),
+                     make_case(decoding_with_fp8_cache, "fp8 cache")};
 });
 
 }  // namespace

@@ -30,9 +30,10 @@ PreferenceWeights weigh_pairs(Maker& m) {
 
 const Registration<Case> kCases([] {
   using enum PreferenceKind;
-  return std::vector{make_case(weigh_pairs<kDpo>, "dpo"), make_case(weigh_pairs<kIpo>, "ipo"),
-                     make_case(weigh_pairs<kSimpo>, "simpo"), make_case(weigh_pairs<kOrpo>, "orpo"),
-                     make_case(weigh_pairs<kSampled>, "grpo")};
+  return std::vector{
+      make_case(weigh_pairs<kDpo>, "dpo"),     make_case(weigh_pairs<kIpo>, "ipo"),
+      make_case(weigh_pairs<kSimpo>, "simpo"), make_case(weigh_pairs<kOrpo>, "orpo"),
+      make_case(weigh_pairs<kKto>, "kto"),     make_case(weigh_pairs<kSampled>, "grpo")};
 });
 
 }  // namespace

@@ -10,6 +10,29 @@
 namespace kiln::lab::float64 {
 namespace {
 
+void add_adapter_term(Vector& y, const Vector& x, const DecodeMatmul& op, Values& v) {
+  const DecodeAdapter& adapter = op.adapter;
+  const int64_t width = adapter.a.rows();
+  Vector low_rank(op.x.rows() * width);
+  add_linear(low_rank, x, v["lora_a"], {}, adapter.a.cols());
+  for (int64_t i = 0; adapter.adapters && i < std::ssize(low_rank); ++i)
+    low_rank[i] *= v["owners"][i % width] == v["adapters"][i / width] ? 1 : 0;
+  Values b{{"blocks", v["lora_b"]}, {"matrix", Vector(op.outputs() * width)}};
+  if (adapter.places) {
+    const Tensor matrix(nullptr, {op.outputs(), width}, adapter.b.dtype());
+    apply_in_float64(BlockDiagonal{adapter.b, matrix, adapter.places, adapter.scale}, b);
+  }
+  add_linear(y, low_rank, b[adapter.places ? "matrix" : "blocks"], {}, width);
+}
+
+void add_linear_part(Vector& y, const Vector& x, const DecodeMatmul& op, Values& v) {
+  Values expanded{{"codes", v["codes"]}, {"scales", v["scales"]}};
+  if (op.quantized) apply_in_float64(Dequantize{op.quantized, {}}, expanded);
+  add_linear(y, x, op.quantized ? expanded["y"] : v["weight"], v["bias"],
+             std::ssize(x) / op.x.rows());
+  if (op.adapter) add_adapter_term(y, x, op, v);
+}
+
 void compute_layer(const DecodeMatmul& op, Values& v) {
   const DecodeLayer& layer = op.layer;
   Values norm{{"x", v["x"]},
@@ -25,12 +48,12 @@ void compute_layer(const DecodeMatmul& op, Values& v) {
   v["sum"] = norm["sum"];
   if (layer.gated) {
     Values swiglu{{"x", Vector(2 * v["y"].size())}};
-    add_linear(swiglu["x"], norm["y"], v["weight"], v["bias"], layer.weight.cols());
+    add_linear_part(swiglu["x"], norm["y"], op, v);
     apply_in_float64(Swiglu{{}, op.y, layer.gelu}, swiglu);
     v["y"] = swiglu["y"];
     return;
   }
-  add_linear(v["y"], norm["y"], v["weight"], v["bias"], layer.weight.cols());
+  add_linear_part(v["y"], norm["y"], op, v);
   if (!layer.gelu) return;
   Values gelu{{"x", v["y"]}, {"y", v["y"]}};
   apply_in_float64(Gelu{}, gelu);
@@ -58,7 +81,9 @@ void compute(const DecodeMatmul& op, Values& v) {
   Values rest = v;
   rest["x"] = v["sum"] = add["y"];
   rest["branch"] = {};
-  compute_layer({op.x, {}, {}, op.y, op.layer, {}, op.factors, op.first_factor}, rest);
+  DecodeMatmul after = op;
+  after.branch = {};
+  compute_layer(after, rest);
   v["y"] = rest["y"];
 }
 

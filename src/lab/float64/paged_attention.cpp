@@ -1,5 +1,7 @@
 #include "ops/paged_attention.h"
 
+#include "core/fp8.h"
+#include "core/host_tensor.h"
 #include "lab/float64/arithmetic.h"
 #include "ops/decode.h"
 #include "ops/qk_norm.h"
@@ -7,6 +9,17 @@
 
 namespace kiln::lab::float64 {
 namespace {
+
+/// To the working precision and then to FP8, whose steps are too wide to count as an error in y.
+void round_for_cache(std::span<double> values, const PagedAttention& op) {
+  const Tensor given = host_tensor({std::ssize(values)});
+  std::ranges::transform(values, given.as<float>(),
+                         [](double value) { return static_cast<float>(value); });
+  const Tensor rounded = with_dtype(with_dtype(given, op.qkv.dtype()), DType::kF32);
+  const Fp8Format format = Fp8Format::of(op.cache.dtype());
+  std::ranges::transform(elements<float>(rounded), values.begin(),
+                         [&](float value) { return format.decode(format.encode(value)); });
+}
 
 /// Each row's pages are laid end to end, which makes it a row of `decode_attention`.
 void compute(const PagedAttention& op, Values& v) {
@@ -16,9 +29,11 @@ void compute(const PagedAttention& op, Values& v) {
     const int64_t page = whole(v["page_tables"][row * op.page_tables.cols() + t / page_size]);
     return v["cache"].begin() + (page * page_size + t % page_size) * width;
   };
-  for (int64_t row = 0; row < op.y.rows(); ++row)
-    std::copy_n(v["qkv"].begin() + (row + 1) * op.qkv.cols() - width, width,
-                cached(row, whole(v["positions"][row])));
+  for (int64_t row = 0; row < op.y.rows(); ++row) {
+    const std::span newest = std::span(v["qkv"]).subspan((row + 1) * op.qkv.cols() - width, width);
+    if (is_fp8(op.cache.dtype())) round_for_cache(newest, op);
+    std::ranges::copy(newest, cached(row, whole(v["positions"][row])));
+  }
   for (int64_t row = 0; row < op.y.rows(); ++row) {
     const auto qkv = v["qkv"].begin() + row * op.qkv.cols();
     Values one{{"qkv", Vector(qkv, qkv + op.qkv.cols())},

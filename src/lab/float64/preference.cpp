@@ -16,6 +16,7 @@ Complex pair_loss(const PreferenceLoss& form, Complex chosen, Complex rejected, 
   const Complex delta = chosen - rejected - reference;
   if (form.kind == PreferenceKind::kSampled)
     return delta.real() > std::log(3) ? 0 : -std::exp(delta);
+  if (form.kind == PreferenceKind::kKto) return std::exp(log_sigmoid(-beta * delta));
   if (form.kind == PreferenceKind::kIpo) return (delta - 1 / (2 * beta)) * (delta - 1 / (2 * beta));
   if (form.kind == PreferenceKind::kOrpo)
     return -beta * log_sigmoid(log_odds(chosen) - log_odds(rejected) - reference);

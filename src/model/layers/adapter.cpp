@@ -1,7 +1,6 @@
 #include "model/layers/adapter.h"
 
 #include "ops/matmul.h"
-#include "ops/mixed_adapters.h"
 
 namespace kiln {
 namespace {
@@ -29,14 +28,6 @@ Tensor scaled_b(Ops& op, const Adapter& w, int64_t outputs) {
 }
 
 }  // namespace
-
-LowRankTerm stacked_term(Ops& op, const Tensor& x, const StackedAdapters& w) {
-  if (!op.pass().adapters || !w.a) return {};
-  const Tensor low_rank = op.like(x, w.a.rows());
-  op.run(Matmul{x, w.a, {}, low_rank});
-  op.run(KeepOwnColumns{op.pass().adapters, w.owners, low_rank});
-  return {low_rank, w.b};
-}
 
 LowRankTerm adapter_term(Ops& op, MatmulInput& x, const Adapter& w, int64_t outputs) {
   if (!w) return {};

@@ -25,9 +25,6 @@ struct StackedAdapters {
   Tensor owners{};  ///< (width), as KeepOwnColumns takes them.
 };
 
-/// The term of each row's own adapter. It is empty if the pass or the layer has no adapters.
-[[nodiscard]] LowRankTerm stacked_term(Ops& op, const Tensor& x, const StackedAdapters& w);
-
 /// The adapter's term in the layer's `outputs`, as two factors. It is empty if the adapter is.
 [[nodiscard]] LowRankTerm adapter_term(Ops& op, MatmulInput& x, const Adapter& w, int64_t outputs);
 /// The adapter's term in the gradient of the layer's input, before any dropout.

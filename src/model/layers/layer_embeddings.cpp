@@ -48,7 +48,7 @@ void embed_for_layers_backward(Ops& op, const LayerEmbeddings& w, const Tensor& 
 
 Tensor layer_input(Ops& op, const LayerInput& w, MatmulInput& x, const Tensor& inputs,
                    SavedLayerInput& saved) {
-  if (op.pass().decoding && !w.gate.is_base) {
+  if (op.pass().generating) {
     saved.gated = decode_linear(op, x, w.gate, Activation::kGelu, inputs, w.columns.first);
     return linear(op, saved.gated, w.proj);
   }

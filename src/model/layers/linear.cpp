@@ -6,6 +6,12 @@
 namespace kiln {
 namespace {
 
+DecodeAdapter decode_adapter(const Ops& op, const Linear& w) {
+  if (const Adapter& own = w.adapter) return {own.a.value, own.b.value, own.outputs, own.scale};
+  if (!op.pass().adapters || !w.stacked.a) return {};
+  return {w.stacked.a, w.stacked.b, {}, 1, op.pass().adapters, w.stacked.owners};
+}
+
 DecodeMatmul decode_matmul(Ops& op, const MatmulInput& x, const Linear& w, DType dtype,
                            std::optional<Activation> activation) {
   const LayerNorm norm = x.deferred_norm.value_or(LayerNorm{.x = x.plain});
@@ -19,16 +25,16 @@ DecodeMatmul decode_matmul(Ops& op, const MatmulInput& x, const Linear& w, DType
   if (const std::optional<NormAdd>& add = x.deferred_add)
     matmul = {add->skip, add->x,       add->y,
               matmul.y,  matmul.layer, {add->weight, add->multiplier, add->epsilon}};
+  matmul.quantized = w.matrix.quantized;
+  matmul.adapter = decode_adapter(op, w);
   return matmul;
 }
 
 /// The adapter's term goes first. Its matmul then only writes the output, and the base's matmul,
 /// which is bound by arithmetic, reads it for free.
 Tensor base_linear(Ops& op, MatmulInput& x, const Linear& w) {
-  run_deferred_norms(op, x);
   Tensor y = op.like(x.plain, w.outputs());
-  const LowRankTerm term = w.adapter ? adapter_term(op, x, w.adapter, w.outputs())
-                                     : stacked_term(op, x.plain, w.stacked);
+  const LowRankTerm term = adapter_term(op, x, w.adapter, w.outputs());
   const bool adapted = static_cast<bool>(term);
   if (adapted) op.run(Matmul{term.left, term.right, {}, y});
   op.in_fp8(w.matrix.fp8)
@@ -56,8 +62,8 @@ Tensor base_linear_backward(Ops& op, const Tensor& dy, const MatmulInput& x, con
 }  // namespace
 
 Tensor linear(Ops& op, MatmulInput& x, const Linear& w) {
-  if (w.is_base || op.pass().adapters) return base_linear(op, x, w);
-  if (op.pass().decoding) return decode_linear(op, x, w, std::nullopt);
+  if (op.pass().generating) return decode_linear(op, x, w, std::nullopt);
+  if (w.is_base) return base_linear(op, x, w);
   const Tensor& weight = w.matrix.weight.value;
   // The weight may be narrower than the working precision, so it only tells for an input in FP8.
   Tensor y = op.output_for(x, w.outputs(), (x.plain ? x.plain : weight).dtype());
@@ -108,7 +114,7 @@ void run_deferred_norms(Ops& op, MatmulInput& x) {
 }
 
 Tensor head_logits(Ops& op, const MatmulInput& x, const Tensor& head) {
-  if (op.pass().decoding) {
+  if (op.pass().generating) {
     const DecodeMatmul matmul =
         decode_matmul(op, x, {.matrix = {{head}}}, DType::kF32, std::nullopt);
     op.run(matmul);

@@ -33,8 +33,7 @@ struct Linear {
 /// layer's bias gradient, and casts it if the layer trains in FP8.
 [[nodiscard]] MatmulInput output_grad(Ops& op, const Tensor& dy, const Linear& source);
 
-/// Decoding's one kernel for deferred norms, a layer that is no base, an activation, and
-/// DecodeMatmul's factors.
+/// Generation's one op for deferred norms, a layer, an activation, and DecodeMatmul's factors.
 [[nodiscard]] Tensor decode_linear(Ops& op, const MatmulInput& x, const Linear& w,
                                    std::optional<Activation> activation, const Tensor& factors = {},
                                    int64_t first_factor = 0);

@@ -8,7 +8,9 @@ namespace {
 
 /// Whether one op does the experts' work. It takes neither adapters nor quantised matrices.
 bool decodes_at_once(const Ops& op, const Mixture& w) {
-  return op.pass().decoding && !w.experts.up.is_base;
+  const Experts& experts = w.experts;
+  return op.pass().decoding && !experts.up.matrix.quantized && !experts.up.adapter &&
+         !experts.down.adapter;
 }
 
 /// The shared MLP's part of the result, or nothing.

@@ -10,7 +10,7 @@ namespace kiln {
 namespace {
 
 SavedMlp up_gelu(Ops& op, const Linear& up, MatmulInput& x) {
-  if (up.is_base || op.pass().adapters) {
+  if (up.is_base) {
     const Tensor pre = linear(op, x, up);
     const Tensor y = op.like(pre);
     op.run(Gelu{pre, y});
@@ -112,7 +112,7 @@ MatmulInput down_swiglu_backward(Ops& op, const Mlp& w, const MatmulInput& dy, c
 }  // namespace
 
 SavedMlp mlp_hidden(Ops& op, const Mlp& w, MatmulInput& x) {
-  if (op.pass().decoding && !w.up.is_base) return {{}, decode_linear(op, x, w.up, w.activation)};
+  if (op.pass().generating) return {{}, decode_linear(op, x, w.up, w.activation)};
   return is_gated(w.activation) ? up_swiglu(op, w.up, x, w.activation == Activation::kGeglu)
                                 : up_gelu(op, w.up, x);
 }

@@ -47,8 +47,9 @@ struct MatmulInput {
 
 /// What a pass over one micro-batch needs besides tensors.
 struct Pass {
-  bool training = false;  ///< Keep what the backward pass needs.
-  bool decoding = false;  ///< Each row has one new token, and the earlier ones are in the cache.
+  bool training = false;    ///< Keep what the backward pass needs.
+  bool generating = false;  ///< Each row has one new token, and the earlier ones are in the cache.
+  bool decoding = false;    ///< It is generating with so few rows that the matmuls run the norms.
   bool one_per_sequence = false;  ///< No two rows of a paged batch belong to one sequence.
   bool accumulate = false;        ///< Add to the parameters' gradients.
   float dropout = 0;
@@ -58,8 +59,7 @@ struct Pass {
   std::optional<float> balance_weight{};  ///< In the place of the config's.
   /// If it is set, it gets TallyRoutes's load for each layer that has experts: (layers, 2, E).
   Tensor expert_load{};
-  /// The batch's `adapters`. A pass with these is not `decoding`, whose kernels take no adapter.
-  Tensor adapters{};
+  Tensor adapters{};  ///< The batch's, if it is generating.
 };
 
 /// Runs the ops of one pass, and allocates their outputs. The layers in this folder are functions

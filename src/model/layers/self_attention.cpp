@@ -62,11 +62,34 @@ Columns gate_columns(const SelfAttention& w) {
   return {w.shape.head_size, w.shape.head_size, 2 * w.shape.head_size};
 }
 
+/// Attention within the batch's rows, from `s.qkv` to `s.attended`.
+void attend_in_rows(Ops& op, const SelfAttention& w, const Batch& batch, const Tensor& cache,
+                    SavedAttention& s) {
+  const Tensor& qkv = s.qkv = batch.sharing.spread(op.executor(), s.qkv);
+  const Tensor& y = s.attended_in_rows = op.like(qkv, w.shape.query_width());
+  if (op.pass().training || w.sinks.value)
+    s.lse = op.allocate({qkv.shape()[0], w.shape.heads, qkv.shape()[1]}, DType::kF32);
+  op.run(Attention{.qkv = qkv,
+                   .sequence_starts = batch.sequence_starts,
+                   .y = y,
+                   .lse = s.lse,
+                   .shape = shape_for(qkv, w.shape),
+                   .dropout = op.dropout_at(w.dropout_site)});
+  if (w.sinks.value) op.run(AddSinks{w.sinks.value, y, s.lse});
+  if (cache && !w.layout.shared_kv) op.run(FillCache{qkv, cache});
+  s.attended = batch.sharing.collect(op.executor(), y);
+}
+
 /// RoPE and then attention, from `s.qkv` to `s.attended`.
 void attend(Ops& op, const SelfAttention& w, const Batch& batch, const Tensor& cache,
             SavedAttention& s) {
   const Pass& pass = op.pass();
   const Tensor& qkv = s.qkv;
+  if (!batch.page_tables && !pass.decoding) {
+    rope(op, w, qkv, batch);
+    attend_in_rows(op, w, batch, cache, s);
+    return;
+  }
   const Tensor& y = s.attended = op.like(qkv, w.shape.query_width());
   const PagedAttention paged{qkv, batch.positions, batch.page_tables, cache,
                              y,   w.shape,         w.sinks.value};
@@ -83,20 +106,7 @@ void attend(Ops& op, const SelfAttention& w, const Batch& batch, const Tensor& c
     pass.one_per_sequence ? op.run(PagedDecodeAttention{paged}) : op.run(paged);
     return;
   }
-  if (pass.decoding) {
-    op.run(DecodeAttention{qkv, batch.positions, cache, y, w.shape, w.sinks.value});
-    return;
-  }
-  if (pass.training || w.sinks.value)
-    s.lse = op.allocate({qkv.shape()[0], w.shape.heads, qkv.shape()[1]}, DType::kF32);
-  op.run(Attention{.qkv = qkv,
-                   .sequence_starts = batch.sequence_starts,
-                   .y = y,
-                   .lse = s.lse,
-                   .shape = shape_for(qkv, w.shape),
-                   .dropout = op.dropout_at(w.dropout_site)});
-  if (w.sinks.value) op.run(AddSinks{w.sinks.value, y, s.lse});
-  if (cache && !w.layout.shared_kv) op.run(FillCache{qkv, cache});
+  op.run(DecodeAttention{qkv, batch.positions, cache, y, w.shape, w.sinks.value});
 }
 
 AttentionBackward attention_backward_of(Ops& op, const SelfAttention& w, const Tensor& dy,
@@ -104,7 +114,7 @@ AttentionBackward attention_backward_of(Ops& op, const SelfAttention& w, const T
   return {.dy = dy,
           .qkv = s.qkv,
           .sequence_starts = batch.sequence_starts,
-          .y = s.attended,
+          .y = s.attended_in_rows,
           .lse = s.lse,
           .shape = shape_for(s.qkv, w.shape),
           .dropout = op.dropout_at(w.dropout_site),
@@ -143,17 +153,21 @@ void share_kv_grad(Ops& op, const SelfAttention& w, const Tensor& dqkv, SharedTe
 MatmulInput attend_backward(Ops& op, const SelfAttention& w, const Tensor& dy, const Batch& batch,
                             SharedTensors& shared, const SavedAttention& s) {
   AttentionBackward backward = attention_backward_of(op, w, dy, batch, s);
-  if (w.sinks.grad)
-    op.run(SinksBackward{dy, s.attended, s.lse, w.sinks.value, w.sinks.grad, op.pass().accumulate});
-  if (!w.rotary.frequencies && !w.q_norm) return bare_attention_backward(op, w, backward);
+  if (!w.rotary.frequencies && !w.q_norm && !batch.sharing)
+    return bare_attention_backward(op, w, backward);
   Tensor dx;
   if (w.layout.gated) {
     dx = op.like(s.raw_qkv);
     backward.dy = op.like(dy);
     op.run(GateBackward{dy, s.raw_qkv, s.attended, dx, backward.dy, gate_columns(w)});
   }
+  backward.dy = batch.sharing.collect_backward(op.executor(), backward.dy);
+  if (w.sinks.grad)
+    op.run(SinksBackward{backward.dy, backward.y, s.lse, w.sinks.value, w.sinks.grad,
+                         op.pass().accumulate});
   backward.dqkv = op.like(s.qkv);
   op.run(backward);
+  backward.dqkv = batch.sharing.spread_backward(op.executor(), backward.dqkv);
   share_kv_grad(op, w, backward.dqkv, shared);
   rope(op, w, backward.dqkv, batch, true);
   if (!w.q_norm) return output_grad(op, backward.dqkv, w.qkv);

@@ -28,11 +28,12 @@ struct SelfAttention {
 
 /// What attention's forward pass leaves for its backward pass.
 struct SavedAttention {
-  Tensor qkv;            ///< After QK-norm and RoPE.
-  Tensor raw_qkv, rstd;  ///< QK-norm's input and scales, if the layer has that norm.
-  Tensor attended;       ///< Attention's result.
-  MatmulInput gated;     ///< The input of `proj`: `attended`, times the gates if there are any.
-  Tensor lse;            ///< The log of each softmax's denominator.
+  Tensor qkv;               ///< After QK-norm and RoPE, in the batch's rows.
+  Tensor raw_qkv, rstd;     ///< QK-norm's input and scales, if the layer has that norm.
+  Tensor attended;          ///< Attention's result.
+  Tensor attended_in_rows;  ///< The same, unless the batch shares prefixes.
+  MatmulInput gated;        ///< The input of `proj`: `attended`, times the gates if there are any.
+  Tensor lse;               ///< The log of each softmax's denominator.
 };
 
 /// A `cache` gets the keys and values. When decoding, it also gives those of earlier tokens.

@@ -6,7 +6,6 @@
 
 #include "core/host_tensor.h"
 #include "model/expert_load.h"
-#include "ops/cross_entropy.h"
 
 namespace kiln {
 namespace {
@@ -67,7 +66,9 @@ Engine::Engine(const Compute& compute, const WeightSource& initial, const StepSe
   }
   state_.optimizer.round_to_nearest(executor());
   state_.publish_weights(executor());
+  if (state_.varies()) varying_.emplace(executor(), state_);
   for (Slot& slot : slots_) {
+    if (varying_) slot.parts = varying_->allocate_staging();
     slot.input = backend_.allocate_staging(state_.input.shape(), DType::kI32);
     slot.losses = backend_.allocate_staging(state_.losses.shape(), DType::kF32);
     slot.stats = backend_.allocate_staging(state_.stats.shape(), DType::kF32);
@@ -86,18 +87,9 @@ void Engine::prepare() {
   });
   // Timing repeats a matmul, which spoils an output that it adds to, as those of LoRA's base do.
   if (needs_scales && state_.weights.config().lora) state_.calibrate(executor());
-}
-
-int64_t Engine::micro_batches_in(const Batch& batch) const {
-  const StepSettings& settings = state_.settings;
-  const auto is_empty = [&](int64_t index) {
-    const Tensor targets =
-        batch.targets.slice((state_.own_batches.first + index) * settings.batch, settings.batch);
-    return std::ranges::count(elements<int32_t>(targets), kNoTarget) == targets.size();
-  };
-  int64_t count = state_.own_batches.count;
-  while (settings.objective->leaves_rows_empty() && count > 1 && is_empty(count - 1)) --count;
-  return count;
+  if (varying_) return;
+  const auto step = [this] { state_.step(executor()); };
+  step_ = state_.settings.graph ? backend_.record(step) : step;
 }
 
 void Engine::submit(float learning_rate, bool after_pause) {
@@ -105,16 +97,9 @@ void Engine::submit(float learning_rate, bool after_pause) {
   backend_.copy(slot.input, state_.input);
   state_.clock.step = queued_;
   state_.clock.learning_rate = slot.learning_rate = learning_rate;
-  if (steps_.empty()) prepare();
-  const int64_t count = micro_batches_in(Batch::of_planes(slot.input));
-  slot.micro_batches = state_.settings.micro_batches - (state_.own_batches.count - count);
-  Replay& replay = steps_[count];
-  if (!replay) {
-    const auto step = [this, count] { state_.step(executor(), count); };
-    replay = state_.settings.graph ? backend_.record(step) : step;
-  }
-  if (after_pause) slot_of(queued_ - 1).done->record(Stream::kMain);
-  replay();
+  if (!std::exchange(is_prepared_, true)) prepare();
+  if (after_pause && !varying_) slot_of(queued_ - 1).done->record(Stream::kMain);
+  varying_ ? varying_->submit(slot.input, slot.parts) : step_();
   backend_.copy(state_.losses, slot.losses);
   backend_.copy(state_.stats, slot.stats);
   executor().copy(state_.expert_loads, slot.expert_loads);
@@ -128,8 +113,7 @@ StepResult Engine::collect(int64_t step) {
   const StepStats& stats = *static_cast<const StepStats*>(slot.stats.data());
   StepScore score = state_.settings.objective->score(Batch::of_planes(slot.input), slot.losses);
   if (slot.expert_loads)
-    std::ranges::copy(expert_metrics(slot.expert_loads.slice(0, slot.micro_batches)),
-                      std::back_inserter(score.metrics));
+    std::ranges::copy(expert_metrics(slot.expert_loads), std::back_inserter(score.metrics));
   return {.step = step + 1,
           .loss = score.loss,
           .grad_norm = stats.grad_norm,
@@ -149,6 +133,8 @@ void Engine::run(int64_t steps, const std::function<Batch(int64_t)>& batch_of,
   const int64_t first = queued_;
   int64_t reported = first;
   std::exception_ptr bad_batch;
+  // Making such a step's batch may be most of its work.
+  if (varying_) slot_of(queued_ - 1).done->record(Stream::kMain);
   while (queued_ < steps && !(stop && stop())) {
     try {
       const Batch staged = Batch::of_planes(slot_of(queued_).input);

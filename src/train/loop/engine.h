@@ -2,11 +2,10 @@
 
 #include <array>
 
-#include <map>
 #include "model/snapshot.h"
 #include "ops/plan.h"
 #include "optim/schedule.h"
-#include "train/loop/step.h"
+#include "train/loop/varying_step.h"
 
 namespace kiln {
 
@@ -22,7 +21,7 @@ struct StepResult {
   float loss_z = 0;         ///< NaN until enough steps have been seen.
   float norm_z = 0;
   Skip skip = Skip::kNo;
-  std::vector<std::pair<std::string, double>> metrics{};  ///< The objective's, and the experts'.
+  Metrics metrics{};  ///< The objective's, and the experts'.
 };
 
 /// Validation and sampling, which use the weights between steps and so need room in the memory
@@ -65,16 +64,14 @@ class Engine {
  private:
   /// The host's side of a step in flight.
   struct Slot {
-    Tensor input, losses, stats, expert_loads;
+    Tensor input, parts, losses, stats, expert_loads;
     float learning_rate = 0;
-    int64_t micro_batches = 0;  ///< That were run.
     std::unique_ptr<Event> done;
   };
 
   Slot& slot_of(int64_t step) { return slots_.at((step + std::ssize(slots_)) % slots_.size()); }
 
   void prepare();
-  [[nodiscard]] int64_t micro_batches_in(const Batch& batch) const;
   /// Queues the step whose batch is in its slot.
   void submit(float learning_rate, bool after_pause);
   StepResult collect(int64_t step);
@@ -83,7 +80,9 @@ class Engine {
   Backend& backend_;
   TrainingState state_;
   std::array<Slot, 3> slots_;  ///< Two in flight, and the one whose end starts the older's timing.
-  std::map<int64_t, Replay> steps_;  ///< By their number of micro-batches.
+  bool is_prepared_ = false;
+  Replay step_;
+  std::optional<VaryingStep> varying_;  ///< In the place of `step_`.
   int64_t queued_ = 0;
   bool has_scales_ = false;
   bool is_root_;

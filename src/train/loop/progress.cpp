@@ -41,16 +41,17 @@ void Progress::show(const StepResult& result, const Json& line) {
   const std::optional<double> mfu = throughput_.mfu(milliseconds_);
   const bool has_val = line.contains("val_loss");
   std::string text = fmt::format("step {}/{} | ", result.step, steps_);
-  if (line.contains("reward")) {
-    // Advantages add up to 0, so the loss stays near 0 however well the model learns.
-    text += fmt::format("reward {:.4f}", line.value("reward", 0.0));
-    if (has_val) text += fmt::format(" | {} {:.4f}", val_name_, line.value("val_reward", 0.0));
-    text += fmt::format(" | no signal {:.0f}% | {:.0f} tokens an answer, {:.0f}% cut off",
-                        100 * line.value("no_signal", 0.0), line.value("answer_tokens", 0.0),
-                        100 * line.value("truncated", 0.0));
+  // Advantages add up to 0, so GRPO's loss stays near 0 however well the model learns.
+  const std::string measure = line.contains("reward") ? "reward" : "loss";
+  text += fmt::format("{} {:.4f}", measure,
+                      line.contains("reward") ? line.value("reward", 0.0) : result.loss);
+  if (has_val) text += fmt::format(" | {} {:.4f}", val_name_, line.value("val_" + measure, 0.0));
+  if (line.contains("no_signal"))
+    text += fmt::format(" | no signal {:.0f}%", 100 * line.value("no_signal", 0.0));
+  if (line.contains("answer_tokens")) {
+    text += fmt::format(" | {:.0f} tokens an answer, {:.0f}% cut off",
+                        line.value("answer_tokens", 0.0), 100 * line.value("truncated", 0.0));
   } else {
-    text += fmt::format("loss {:.4f}", result.loss);
-    if (has_val) text += fmt::format(" | {} {:.4f}", val_name_, line.value("val_loss", 0.0));
     text += fmt::format(" | {:.0f} tokens/s | MFU {}", throughput_.tokens_per_second(milliseconds_),
                         mfu ? fmt::format("{:.1f}%", 100 * *mfu) : "n/a");
   }

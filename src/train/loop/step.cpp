@@ -68,6 +68,10 @@ TrainingState::TrainingState(const Compute& compute, const Executor& executor,
         executor.allocate({settings.micro_batches, load[0], load[1], load[2]}, DType::kF32);
     own_expert_loads = own_part(expert_loads, own_batches.count);
   }
+  if (varies())
+    part = executor.allocate({input.shape()[0] + kSharingPlanes, settings.batch, settings.seq},
+                             DType::kI32);
+  if (auto loaded = settings.objective->loaded(executor)) settings.objective = std::move(loaded);
 }
 
 void TrainingState::all_gather(const Executor& executor, const Tensor& own,
@@ -78,39 +82,55 @@ void TrainingState::all_gather(const Executor& executor, const Tensor& own,
   optimizer.partition().all_gather(executor, own.flat(), whole.flat(), counts);
 }
 
+Batch TrainingState::micro_batch(int64_t index) const {
+  return Batch::of_planes(input).slice((own_batches.first + index) * settings.batch,
+                                       settings.batch);
+}
+
 template <class Function>
-void TrainingState::run_micro_batch(Executor& executor, int64_t index, const Function& compute,
+void TrainingState::run_micro_batch(Executor& executor, const Batch& batch, int64_t index,
+                                    bool accumulate, const Function& compute,
                                     const RegionListener& on_complete) const {
-  const int64_t micro = own_batches.first + index;
   // Each micro-batch has a balancing loss of its own, and the step takes their mean.
   const double balance_weight = settings.balance_weight.value_or(weights.config().balance_weight) /
                                 static_cast<double>(settings.micro_batches);
-  const Pass pass{.accumulate = index > 0,
+  const Pass pass{.accumulate = accumulate,
                   .dropout = settings.dropout,
                   .clock = &clock,
-                  .micro_batch = micro,
+                  .micro_batch = own_batches.first + index,
                   .balance_weight = static_cast<float>(balance_weight),
                   .expert_load = expert_loads ? own_expert_loads.slice(index, 1).reshape(
                                                     expert_load_shape(weights.config()))
                                               : Tensor()};
-  compute(executor, weights, Batch::of_planes(input).slice(micro * settings.batch, settings.batch),
-          own_losses.slice(index * settings.batch, settings.batch),
+  compute(executor, weights, batch, own_losses.slice(index * settings.batch, settings.batch),
           GradientSettings{pass, settings.recompute, on_complete,
                            std::bind_front(&Objective::backward, settings.objective)});
 }
 
-void TrainingState::step(Executor& executor, int64_t most) const {
+void TrainingState::advance(Executor& executor, const Batch& batch, int64_t index, bool first,
+                            bool last) const {
+  if (first) executor.fill_bytes(weights.buffers.fp8.amax, 0);
+  const RegionListener reduce = [&](int64_t region) { optimizer.start_reducing(executor, region); };
+  run_micro_batch(executor, batch, index, !first, compute_gradients,
+                  last ? reduce : RegionListener());
+  if (last) update(executor);
+}
+
+void TrainingState::step(Executor& executor) const {
+  // The first micro-batch overwrites gradients and the second adds to them. Later ones are alike.
+  const int64_t count =
+      executor.dry() ? std::min<int64_t>(own_batches.count, 2) : own_batches.count;
+  for (int64_t index = 0; index < count; ++index)
+    advance(executor, micro_batch(index), index, index == 0, index + 1 == count);
+}
+
+void TrainingState::run_part(Executor& executor, const Batch& batch, bool first, bool last) const {
+  advance(executor, batch, 0, first, last);
+}
+
+void TrainingState::update(Executor& executor) const {
   const Fp8State& fp8 = weights.buffers.fp8;
   const ZeroPartition& partition = optimizer.partition();
-  executor.fill_bytes(fp8.amax, 0);
-  // The first micro-batch overwrites gradients and the second adds to them. Later ones are alike.
-  const int64_t count = std::min(own_batches.count, executor.dry() ? 2 : most);
-  if (most < own_batches.count) executor.fill_bytes(own_losses, 0);
-  for (int64_t index = 0; index + 1 < count; ++index)
-    run_micro_batch(executor, index, compute_gradients);
-  run_micro_batch(executor, count - 1, compute_gradients,
-                  [&](int64_t region) { optimizer.start_reducing(executor, region); });
-
   const Tensor norm = stat(stats, offsetof(StepStats, grad_norm));
   const Tensor checked_norm = stat(stats, offsetof(StepStats, checked_norm));
   optimizer.finish_reducing(executor, norm);
@@ -135,8 +155,8 @@ void TrainingState::publish_weights(Executor& executor) const {
 }
 
 void TrainingState::warm_up(Executor& executor) const {
-  for (int64_t index = 0; index < std::min<int64_t>(own_batches.count, 2); ++index)
-    run_micro_batch(executor, index, compute_gradients);
+  for (int64_t index = 0; index < std::min<int64_t>(own_batches.count, 2) && !varies(); ++index)
+    run_micro_batch(executor, micro_batch(index), index, index > 0, compute_gradients);
   const Tensor not_a_number = stat(stats, offsetof(StepStats, checked_norm));
   executor.fill_bytes(not_a_number, 0xff);
   optimizer.run_muon(executor, not_a_number, clock);
@@ -144,7 +164,7 @@ void TrainingState::warm_up(Executor& executor) const {
 
 void TrainingState::calibrate(Executor& executor) const {
   const Fp8State& fp8 = weights.buffers.fp8;
-  run_micro_batch(executor, 0, calibrate_fp8);
+  run_micro_batch(executor, micro_batch(0), 0, false, calibrate_fp8);
   executor.run(Fp8Rescale{optimizer.partition().stack(executor, fp8.amax), fp8.scales});
 }
 

@@ -43,11 +43,20 @@ struct TrainingState {
   TrainingState(const Compute& compute, const Executor& executor, const Config& config,
                 const StepSettings& step_settings);
 
-  /// One whole step, on `input`, with at most so many of this rank's micro-batches.
-  void step(Executor& executor, int64_t most = INT32_MAX) const;
+  /// One whole step, on `input`.
+  void step(Executor& executor) const;
+  /// A part of a step, on any micro-batch. Its losses and its experts' load take the place of this
+  /// rank's first one's. The `last` part goes on to the update.
+  void run_part(Executor& executor, const Batch& batch, bool first, bool last) const;
   /// Hands the optimizer's weights to the model, on every rank.
   void publish_weights(Executor& executor) const;
-  /// Runs each kind of op in a step, but changes no weight and involves no other rank.
+  /// Whether steps run as a `VaryingStep`. Dropout gives each copy of a prompt a mask of its own.
+  [[nodiscard]] bool varies() const {
+    return settings.packed && settings.objective->shares_prefixes() && settings.dropout == 0 &&
+           weights.config().lora.dropout == 0;
+  }
+  /// Runs each kind of op in a step, unless it varies, but changes no weight and involves no other
+  /// rank.
   void warm_up(Executor& executor) const;
   /// Finds FP8's scales from each rank's first micro-batch.
   void calibrate(Executor& executor) const;
@@ -68,7 +77,8 @@ struct TrainingState {
   Tensor windows, window_count;  ///< The outlier check's recent losses and gradient norms.
   Tensor stats;                  ///< A StepStats.
   Tensor input;                  ///< The whole step's Batch, as planes.
-  Tensor losses;                 ///< (rows, seq)
+  Tensor part;    ///< If steps vary: one micro-batch's planes, and then those of its PrefixSharing.
+  Tensor losses;  ///< (rows, seq)
   Tensor own_losses;
   Tensor expert_loads, own_expert_loads;  ///< Each micro-batch's, if the model has experts.
 
@@ -79,11 +89,16 @@ struct TrainingState {
   /// Fills `whole`, whose first axis follows the micro-batches, from each rank's `own` part.
   void all_gather(const Executor& executor, const Tensor& own, const Tensor& whole) const;
 
-  /// Runs `compute`, which is compute_gradients or calibrate_fp8, on one of this rank's
-  /// micro-batches.
+  /// One of this rank's, in `input`.
+  [[nodiscard]] Batch micro_batch(int64_t index) const;
+  /// Runs `compute`, which is compute_gradients or calibrate_fp8, in the place of one of this
+  /// rank's micro-batches.
   template <class Function>
-  void run_micro_batch(Executor& executor, int64_t index, const Function& compute,
-                       const RegionListener& on_complete = {}) const;
+  void run_micro_batch(Executor& executor, const Batch& batch, int64_t index, bool accumulate,
+                       const Function& compute, const RegionListener& on_complete = {}) const;
+  /// Runs a micro-batch in that way, and after the last the update.
+  void advance(Executor& executor, const Batch& batch, int64_t index, bool first, bool last) const;
+  void update(Executor& executor) const;
 };
 
 }  // namespace kiln

@@ -103,7 +103,7 @@ class TrainLoop {
       own.read_failed = true;
     }
     const ControlFlags all = sync_flags(own);
-    if (!all.wants_pause() && !all.read_failed) return rows;
+    if (!all.wants_pause() && !all.read_failed) return batches_.joined(rows);
     if (!own.wants_pause()) batches_.take_back();
     // A pause comes first. If the loop goes on after it, the read is tried again.
     if (!all.wants_pause()) {

@@ -8,14 +8,12 @@
 #include "infer/hellaswag.h"
 #include "system/log.h"
 #include "train/loop/best_keeper.h"
-#include "train/loop/preference_run.h"
 #include "train/loop/progress.h"
+#include "train/loop/references.h"
 #include "train/plan/eval_work.h"
-#include "train/plan/objective_settings.h"
 #include "train/plan/overview.h"
 #include "train/plan/starting_weights.h"
 #include "train/task/dataset_batches.h"
-#include "train/task/grpo.h"
 
 namespace kiln {
 namespace {
@@ -63,8 +61,7 @@ class RunCallbacks final : public TrainCallbacks {
       line_ = resumed->line;
       line_is_unwritten_ = true;
     }
-    if (const auto loss = preference_loss_of(plan.settings); loss && plan.data.examples)
-      preferences_.emplace(plan, *plan.data.examples, *loss, engine);
+    task_ = open_task_with_references(plan, engine);
   }
 
   TrainingSummary train(const StopCheck& should_stop) {
@@ -83,10 +80,11 @@ class RunCallbacks final : public TrainCallbacks {
           {"sampling", settings.sample_every, [this](int64_t step) { sample(step); }});
     }
     bool was_stopped = false;
-    const std::unique_ptr<BatchSource> batches = open_batches();
+    const std::unique_ptr<BatchSource> plain =
+        task_ ? nullptr : batches_of(plan_.data, engine_.state().batch_share());
     try {
       // The listener stops a run in the same way as Ctrl-C.
-      train_loop(engine_, *batches, *this, loop, plan_.group, [&] {
+      train_loop(engine_, task_ ? *task_ : *plain, *this, loop, plan_.group, [&] {
         if (listener_wants_stop_) return SIGINT;
         return should_stop ? should_stop() : 0;
       });
@@ -116,9 +114,9 @@ class RunCallbacks final : public TrainCallbacks {
              {"ms", result.milliseconds},
              {"tokens_per_s", throughput_.tokens_per_second(result.milliseconds)}};
     for (const auto& [name, value] : result.metrics) line_[name] = value;
-    if (rollouts_ != nullptr) {
-      for (const auto& [name, value] : rollouts_->take_metrics(result.step - 1))
-        line_[name] = value;
+    for (const auto& [name, value] : task_ ? task_->take_metrics(result.step - 1) : Metrics())
+      line_[name] = value;
+    if (line_.contains("answer_tokens")) {
       const GrpoSettings& grpo = plan_.settings.grpo;
       line_["tokens_per_s"] = line_.value("answer_tokens", 0.0) *
                               static_cast<double>(grpo.prompts * grpo.group) * 1000 /
@@ -135,7 +133,8 @@ class RunCallbacks final : public TrainCallbacks {
                       result.step, reason_for(result.skip), result.loss_z, result.norm_z));
     }
     milliseconds_.push_back(result.milliseconds);
-    if (milliseconds_.size() == 1 && plan_.group.is_root()) save_tuning();
+    if ((milliseconds_.size() == 1 || engine_.state().varies()) && plan_.group.is_root())
+      save_tuning();
   }
 
   void flush_metrics() override {
@@ -175,36 +174,24 @@ class RunCallbacks final : public TrainCallbacks {
     return plan_.data.validates_on_train ? "on trained data" : "val";
   }
 
-  std::unique_ptr<BatchSource> open_batches() {
-    const BatchShare share = engine_.state().batch_share();
-    if (preferences_) return preferences_->batches(share);
-    if (!plan_.settings.examples.reads_problems || !plan_.data.examples)
-      return batches_of(plan_.data, share);
-    auto rollouts = std::make_unique<Rollouts>(
-        engine_.executor(), weights(), plan_.data.examples->train, plan_.settings.grpo, share);
-    rollouts_ = rollouts.get();
-    return rollouts;
+  [[nodiscard]] TokenLosses token_losses() const {
+    return std::bind_front(&Objective::losses, engine_.state().settings.objective);
   }
+  [[nodiscard]] bool has_rewards() const { return !plan_.settings.grpo.rewards.empty(); }
 
   double loss_on_examples(const ExampleSets& examples, int64_t step) {
-    if (rollouts_ != nullptr) {
-      // The best model and early stopping follow the lowest loss.
-      const double reward = rollouts_->mean_reward(examples.validation);
-      if (step > 0) line_["val_reward"] = reward;
-      return -reward;
-    }
-    if (!preferences_)
+    if (!task_)
       return evaluate(engine_.executor(), weights(), examples.validation, plan_.step.batch,
-                      plan_.step.seq, plan_.group)
+                      plan_.step.seq, plan_.group, token_losses())
           .loss;
-    const StepScore score = preferences_->validate();
-    if (step == 0) return score.loss;
+    const StepScore score = task_->validate();
+    if (step == 0 || score.metrics.empty()) return score.loss;
     std::string shown = fmt::format("step {} | {}", step, val_name());
     for (const auto& [name, value] : score.metrics) {
       line_["val_" + name] = value;
       shown += fmt::format(" | {} {:.3f}", name, value);
     }
-    log_line(shown);
+    if (!has_rewards()) log_line(shown);
     return score.loss;
   }
 
@@ -217,9 +204,10 @@ class RunCallbacks final : public TrainCallbacks {
     Json by_source = Json::object();
     std::string shown;
     for (const ValidationSource& source : sources) {
-      const double own = evaluate(engine_.executor(), weights(), source.tokens, plan_.step.batch,
-                                  plan_.step.seq, plan_.group, plan_.data.document_mask)
-                             .loss;
+      const double own =
+          evaluate(engine_.executor(), weights(), source.tokens, plan_.step.batch, plan_.step.seq,
+                   plan_.group, plan_.data.document_mask, token_losses())
+              .loss;
       loss += source.weight / total_weight * own;
       by_source[source.name] = own;
       shown += fmt::format(" | {} {:.4f}", source.name, own);
@@ -229,9 +217,8 @@ class RunCallbacks final : public TrainCallbacks {
       if (step > 0) line_["val_loss_by_source"] = by_source;
     }
     if (step == 0)
-      log_line(rollouts_ != nullptr
-                   ? fmt::format("before training | {} reward {:.4f}", val_name(), -loss)
-                   : fmt::format("before training | {} {:.4f}", val_name(), loss));
+      log_line(has_rewards() ? fmt::format("before training | {} reward {:.4f}", val_name(), -loss)
+                             : fmt::format("before training | {} {:.4f}", val_name(), loss));
     if (step > 0) line_["val_loss"] = loss;
     if (step > 0 && plan_.data.validates_on_train) line_["val_is_trained_on"] = true;
     require_finite_validation(loss, step);
@@ -251,7 +238,7 @@ class RunCallbacks final : public TrainCallbacks {
   void warn_if_worse() const {
     constexpr double kNoticeable = 0.01;
     const std::optional<BestModel>& best = keeper_.best();
-    if (!best || plan_.data.validates_on_train || rollouts_ != nullptr) return;
+    if (!best || plan_.data.validates_on_train || has_rewards()) return;
     if (const double last = line_.value("val_loss", 0.0); last > best->val_loss + kNoticeable) {
       log_line(fmt::format(
           "kiln: warning: the validation loss rose from {:.4f} at step {} to {:.4f}, so "
@@ -279,9 +266,10 @@ class RunCallbacks final : public TrainCallbacks {
       log_line(fmt::format("step {} | sample:\n{}", step, sample_));
   }
 
-  void save_tuning() const {
+  void save_tuning() {
     const std::string text = plan_.compute.backend->tuning();
-    if (!text.empty()) write_file(plan_.directory.path() / kTuningName, text);
+    if (text != std::exchange(saved_tuning_, text))
+      write_file(plan_.directory.path() / kTuningName, text);
   }
 
   const RunPlan& plan_;
@@ -290,8 +278,8 @@ class RunCallbacks final : public TrainCallbacks {
   const StepListener& listener_;
   bool listener_wants_stop_ = false;
   BestKeeper keeper_;
-  std::optional<PreferenceRun> preferences_;
-  Rollouts* rollouts_ = nullptr;  ///< With rewards, the batches of `train`.
+  std::unique_ptr<Task> task_;
+  std::string saved_tuning_;
   std::optional<double> starting_loss_;
   bool has_ended_early_ = false;
   Throughput throughput_;

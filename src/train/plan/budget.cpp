@@ -7,11 +7,10 @@
 #include "model/presets.h"
 #include "system/log.h"
 #include "train/plan/eval_work.h"
-#include "train/plan/objective_settings.h"
 #include "train/plan/preset_defaults.h"
+#include "train/plan/run_task.h"
 #include "train/plan/step_settings.h"
 #include "train/task/dataset_batches.h"
-#include "train/task/preferences.h"
 
 namespace kiln {
 namespace {
@@ -26,9 +25,9 @@ void fit_the_step(RunPlan& plan) {
   plan.step = fit_step(
       plan.settings, plan.model.config(), plan.compute,
       [&](const StepSettings& sizes) { return device_bytes(plan, sizes); }, plan.group,
-      plan.data.examples.has_value());
+      plan.data.examples.has_value(), objective_of(plan));
   const std::optional<ExampleSets>& examples = plan.data.examples;
-  plan.steps_per_epoch = examples && plan.settings.examples.reads_problems
+  plan.steps_per_epoch = examples && plan.settings.examples.reads_problems()
                              ? ceil_div(examples->train.size(), plan.settings.grpo.prompts)
                              : ceil_div(tokens_per_epoch(plan.data), plan.step.tokens());
 }
@@ -40,15 +39,15 @@ double timed_step_milliseconds(const RunPlan& plan) {
   constexpr double kMostSteps = 30;
   notice_once("timing a few steps, to fit the run into --minutes");
   Engine engine(plan.compute, fresh_weights(plan.model.config(), 0), plan.step);
-  const BatchShare share = engine.state().batch_share();
-  const std::optional<PreferenceLoss> loss = preference_loss_of(plan.settings);
-  const std::unique_ptr<BatchSource> batches =
-      loss && plan.data.examples ? preference_batches({plan.data.examples->train, *loss}, share)
-                                 : batches_of(plan.data, share);
+  std::unique_ptr<BatchSource> batches = open_task(
+      plan, engine,
+      [](const Examples&, int64_t count, const auto&) { return std::vector<float>(count); });
+  if (!batches) batches = batches_of(plan.data, engine.state().batch_share());
   const auto time = [&](int64_t steps) {
     std::vector<double> times;
     engine.run(
-        engine.steps_done() + steps, [&](int64_t step) { return batches->batch(step); },
+        engine.steps_done() + steps,
+        [&](int64_t step) { return batches->joined(batches->batch(step)); },
         {.decay = Decay::kConstant},
         [&](const StepResult& result) { times.push_back(result.milliseconds); });
     return std::ranges::max(plan.group.gather(median(times)));

@@ -2,12 +2,14 @@
 
 #include <algorithm>
 
+#include "data/example_loader.h"
 #include "infer/evaluate.h"
 #include "infer/generate.h"
 #include "infer/hellaswag.h"
 #include "infer/sampling_defaults.h"
 #include "system/progress_counter.h"
-#include "train/task/grpo.h"
+#include "train/plan/run_task.h"
+#include "train/task/rollouts.h"
 
 namespace kiln {
 namespace {
@@ -57,15 +59,15 @@ TextSample write_sample(const RunPlan& plan, Executor& executor, const Weights& 
 EvalWork eval_work(const RunPlan& plan, const StepSettings& sizes) {
   return [&plan, sizes](Executor& executor, const Weights& weights) {
     const Dataset& data = plan.data;
-    // Preferences are scored in such batches before the first step, even if none validate.
-    if (data.examples && data.examples->train.are_preferences)
-      std::ignore =
-          evaluate(executor, weights, data.examples->train, sizes.batch, sizes.seq, plan.group);
-    if (data.examples && plan.settings.examples.reads_problems) {
-      const Rollouts rollouts(executor, weights, data.examples->train, plan.settings.grpo,
-                              {sizes.rows(), sizes.seq, 0, {}});
-      std::ignore = rollouts.mean_reward(data.examples->train);
-      if (data.validates()) std::ignore = rollouts.mean_reward(data.examples->validation);
+    const RecordKind kind = plan.settings.examples.kind;
+    if (data.examples && kind != RecordKind::kExamples) {
+      // A task scores whole micro-batches, even if nothing validates.
+      const Packing some(data.examples->train, sizes.seq, 0, 0);
+      std::ignore = losses_of(executor, weights, packed_batch(some, 0, sizes.batch, sizes.seq));
+      if (kind == RecordKind::kProblems)
+        std::ignore = Rollouts(task_context(plan, sizes, executor, weights), *data.examples,
+                               plan.settings.grpo)
+                          .sample(data.examples->train, {}, 1);
     } else if (data.validates()) {
       std::ignore = data.examples ? evaluate(executor, weights, data.examples->validation,
                                              sizes.batch, sizes.seq, plan.group)

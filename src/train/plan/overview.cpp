@@ -8,7 +8,6 @@
 #include "infer/rewards.h"
 #include "train/plan/eval_work.h"
 #include "train/plan/fit_batch.h"
-#include "train/plan/objective_settings.h"
 
 namespace kiln {
 namespace {
@@ -81,10 +80,10 @@ std::string describe_rollouts(const RunPlan& plan, const ExampleSets& examples) 
   const GrpoSettings& grpo = plan.settings.grpo;
   const ExampleCounts counts = examples.train.counts();
   std::string text = fmt::format(
-      "GRPO on {} problems: {} steps of {} prompts × {} answers of up to {} tokens, at a rate of "
+      "{} on {} problems: {} steps of {} prompts × {} answers of up to {} tokens, at a rate of "
       "{:.3g}\n{}",
-      counts.examples, plan.schedule.steps, grpo.prompts, grpo.group, grpo.max_tokens,
-      plan.schedule.peak, describe_validation(examples));
+      plan.teacher ? "Distillation" : "GRPO", counts.examples, plan.schedule.steps, grpo.prompts,
+      grpo.group, grpo.max_tokens, plan.schedule.peak, describe_validation(examples));
   if (const int64_t left_out = counts.dropped + counts.unanswered + counts.skipped; left_out > 0)
     text +=
         fmt::format("\n{} records are left out, as too long for --seq, unwanted or bad", left_out);
@@ -100,6 +99,23 @@ std::string describe_rollouts(const RunPlan& plan, const ExampleSets& examples) 
 }
 
 double millions(int64_t count) { return static_cast<double>(count) / 1e6; }
+
+std::string describe_objective(const RunPlan& plan) {
+  const std::string learns = fmt::format("--objective {} with β {} learns from",
+                                         objective_name(plan), plan.settings.beta.value_or(0));
+  if (plan.teacher)
+    return fmt::format("{} a teacher of {:.4g}M parameters\n", learns,
+                       millions(plan.teacher->config().parameter_count()));
+  if (!plan.data.examples) return "";
+  const Examples& set = plan.data.examples->train;
+  if (set.are_preferences)
+    return fmt::format("{} {} pairs, each a chosen and a rejected example\n", learns,
+                       set.size() / 2);
+  if (set.is_desirable.empty()) return "";
+  const int64_t desirable = std::ranges::count(set.is_desirable, 1);
+  return fmt::format("{} {} desirable answers and {} undesirable ones\n", learns, desirable,
+                     set.size() - desirable);
+}
 
 }  // namespace
 
@@ -122,12 +138,8 @@ std::string overview_of(const RunPlan& plan) {
     text += fmt::format("The preset {} trains with {} at a rate of {:.3g}\n", plan.settings.model,
                         plan.step.muon ? "Muon" : "AdamW", plan.schedule.peak);
   }
-  if (const auto loss = preference_loss_of(plan.settings); loss && examples) {
-    text += fmt::format(
-        "--objective {} with β {} learns from {} pairs, each a chosen and a rejected example\n",
-        objective_name(plan), loss->beta, examples->train.size() / 2);
-  }
-  if (examples && plan.settings.examples.reads_problems)
+  text += describe_objective(plan);
+  if (examples && plan.settings.examples.reads_problems())
     return text + describe_rollouts(plan, *examples);
   if (examples) text += describe(examples->train.counts(), plan.step.seq) + "\n";
   text += fmt::format("{} steps of {} × {} × {} tokens, ", plan.schedule.steps,
@@ -181,6 +193,10 @@ Json overview_json(const RunPlan& plan) {
                    {"unused_fields", counts.fields.unused},
                    {"rows", examples.rows},
                    {"fullness", examples.fullness}});
+  for (const std::string& spec : plan.settings.grpo.rewards) {
+    const std::optional<double> own = reward_of_own_answers(spec, plan, examples.train);
+    json["rewards_of_own_answers"][spec] = own ? Json(*own) : Json();
+  }
   return json;
 }
 

@@ -16,7 +16,7 @@
 #include "train/plan/preset_defaults.h"
 #include "train/plan/resume.h"
 #include "train/plan/untrained_tokens.h"
-#include "train/task/grpo.h"
+#include "train/task/distill.h"
 
 namespace kiln {
 namespace {
@@ -84,30 +84,39 @@ void resolve_document_mask(RunPlan& plan) {
   if (!plan.directory.resumed()) mask.check_against_chats(plan.data.train, plan.data.tokenizer);
 }
 
+/// A step has room for all of its answers at their longest.
+void resolve_room_for_answers(RunPlan& plan, const ExampleSets& problems, bool chose_batch) {
+  TrainSettings& settings = plan.settings;
+  const int64_t rows = std::max<int64_t>(most_rows(problems, settings.grpo), plan.group.ranks());
+  const int64_t usual_tokens = plan.compute.backend->info().is_gpu ? 8192 : 2048;
+  if (!chose_batch)
+    settings.batch =
+        std::clamp<int64_t>(usual_tokens / problems.seq, 1, ceil_div(rows, plan.group.ranks()));
+  settings.tokens_per_step = round_up(rows, settings.batch.value_or(1)) * problems.seq;
+}
+
 /// Few examples get smaller steps, so that there are enough of them to learn from.
-void resolve_example_settings(TrainSettings& settings, const ExampleSets& examples) {
+void resolve_example_settings(RunPlan& plan, const ExampleSets& examples) {
   constexpr int64_t kEnoughSteps = 64;
+  TrainSettings& settings = plan.settings;
   const bool chose_batch =
       settings.batch != TrainSettings().batch || settings.given.contains("--batch");
-  if (!chose_batch && !settings.tokens_per_step)
+  if (settings.examples.reads_problems()) {
+    resolve_room_for_answers(plan, examples, chose_batch);
+  } else if (!chose_batch && !settings.tokens_per_step) {
     settings.batch =
-        settings.examples.reads_problems
-            ? 1
-            : std::clamp<int64_t>(examples.rows / kEnoughSteps, 1, settings.batch.value_or(1));
-  if (settings.examples.reads_problems)
-    settings.tokens_per_step = round_up(most_rows(examples.train, settings.grpo, examples.seq),
-                                        settings.batch.value_or(1)) *
-                               examples.seq;
+        std::clamp<int64_t>(examples.rows / kEnoughSteps, 1, settings.batch.value_or(1));
+  }
   // A template may print the date, and a resumed run must get the same tokens.
   if (settings.examples.chat_date.empty()) settings.examples.chat_date = todays_date();
 }
 
 /// An adapter's usual rate is 2e-4 for a width of 4096. Narrower models need more.
-/// Preferences and rewards only nudge a model, and a higher rate would wreck it.
-double default_rate(const Config& config, bool fine_tuning, bool nudges) {
+double default_rate(const Config& config, bool fine_tuning, bool is_gentle) {
   if (config.lora)
-    return std::min(2e-4 * 4096 / static_cast<double>(config.channels), 1e-3) / (nudges ? 10 : 1);
-  if (nudges) return 1e-6;
+    return std::min(2e-4 * 4096 / static_cast<double>(config.channels), 1e-3) /
+           (is_gentle ? 10 : 1);
+  if (is_gentle) return 1e-6;
   return fine_tuning ? 5e-5 : 6e-4;
 }
 
@@ -123,8 +132,7 @@ Schedule schedule_for(const TrainSettings& settings, const Config& config, bool 
   const bool is_adamw_from_scratch =
       !fine_tuning && !config.lora && settings.optimizer == OptimizerChoice::kAdamW;
   return {settings.schedule,
-          settings.lr.value_or(
-              default_rate(config, fine_tuning, settings.objective > ObjectiveChoice::kSft)),
+          settings.lr.value_or(default_rate(config, fine_tuning, nudges(settings.objective))),
           settings.final_lr_fraction,
           settings.warmup.value_or(default_warmup(steps, is_adamw_from_scratch)), steps};
 }
@@ -235,8 +243,6 @@ RunPlan with_model_and_data(const TrainSettings& requested,
   ModelSource model = open_model(settings, directory);
   resolve_objective(settings, directory.resumed().has_value());
   reject_stored_programs(requested, settings);
-  if (settings.examples.reads_problems && group.ranks() > 1)
-    reject("--objective grpo runs on one rank");
   const bool starts_preset = model.is_k_preset() && !directory.resumed() && !settings.lora.rank;
   Dataset data = open_dataset(settings, model, directory.resumed());
   check_init(settings, model);
@@ -251,6 +257,11 @@ RunPlan with_model_and_data(const TrainSettings& requested,
   RunPlan plan{group,         directory,      std::move(settings), std::move(model),
                starts_preset, std::move(data)};
   resolve_document_mask(plan);
+  if (!plan.settings.teacher.empty()) {
+    ModelSource& teacher = plan.teacher.emplace(plan.settings.teacher);
+    check_teacher(teacher, plan.model.config(), plan.data.tokenizer, plan.data.seq);
+    if (!plan.settings.dry_run) teacher.fetch();
+  }
   if (!directory.resumed())
     train_untrained_tokens(plan.model, plan.settings.lora, plan.data, group);
   return plan;
@@ -262,7 +273,7 @@ RunPlan with_device(RunPlan plan) {
   plan.compute = settings.compute.open(plan.group);
   settings.seq = plan.data.seq;
   resolve_validation_tokens(settings, plan.data);
-  if (plan.data.examples) resolve_example_settings(settings, *plan.data.examples);
+  if (plan.data.examples) resolve_example_settings(plan, *plan.data.examples);
   if (settings.optimizer == OptimizerChoice::kMuon && !settings.muon_lr_factor)
     settings.muon_lr_factor = !plan.model.is_fresh() || plan.starts_preset ? 1 : 8;
   plan.sample_tokens = settings.sample_tokens.value_or(plan.data.tokenizer.is_bytes() ? 256 : 64);
@@ -285,6 +296,9 @@ RunPlan with_schedule(RunPlan plan) {
   plan.val_every = settings.val_every.value_or(
       fine_tuning ? std::min<int64_t>(250, ceil_div(plan.schedule.steps, 10)) : 250);
   settings.val_every = plan.val_every;
+  // What the model writes is the best sign of a reward that it has found a way around.
+  if (settings.examples.reads_problems() && !chosen_names(settings).contains("--sample-every"))
+    settings.sample_every = plan.val_every;
   return plan;
 }
 

@@ -26,6 +26,7 @@ struct RunPlan {
   ModelSource model;
   bool starts_preset;  ///< It is a new run of a k preset, which has defaults of its own.
   Dataset data;
+  std::optional<ModelSource> teacher{};
   Compute compute{};
   StepSettings step{};
   Schedule schedule{};

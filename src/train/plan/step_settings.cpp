@@ -3,9 +3,6 @@
 #include <algorithm>
 
 #include "core/check.h"
-#include "train/plan/objective_settings.h"
-#include "train/task/grpo.h"
-#include "train/task/preferences.h"
 
 namespace kiln {
 
@@ -48,9 +45,6 @@ StepSettings step_settings(const TrainSettings& settings, const Config& config) 
                     .seed = static_cast<uint64_t>(settings.seed),
                     .graph = !settings.no_graph,
                     .balance_weight = settings.balance_weight};
-  if (const std::optional<PreferenceLoss> loss = preference_loss_of(settings))
-    step.objective = preference_objective(*loss);
-  if (settings.examples.reads_problems) step.objective = grpo_objective();
   if (settings.balance_weight && config.experts == 0)
     reject("--balance-weight: this model has no experts");
   // Those who quantise are short of memory, and activations would take more than the weights.
@@ -69,8 +63,9 @@ StepSettings step_settings(const TrainSettings& settings, const Config& config) 
 
 StepSettings fit_step(const TrainSettings& settings, const Config& config, const Compute& compute,
                       const BytesFor& bytes_for, const distributed::ProcessGroup& group,
-                      bool has_examples) {
+                      bool has_examples, std::shared_ptr<const Objective> objective) {
   StepSettings unsized = step_settings(settings, config);
+  unsized.objective = std::move(objective);
   unsized.packed = has_examples || settings.document_mask == DocumentMaskChoice::kOn;
   if (unsized.optimizer_state == DType::kBF16 && compute.dtype != DType::kBF16)
     reject("--optimizer-state bf16 needs a GPU and --precision bf16 or fp8; this run is in fp32");

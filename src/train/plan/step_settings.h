@@ -11,14 +11,14 @@ namespace kiln {
 [[nodiscard]] int64_t resolve_seq(std::optional<int64_t> seq, const Config& config,
                                   int64_t usual = 1024);
 
-/// Fills in all but `batch` and `micro_batches`, which need a device.
+/// Fills in all but the objective, `batch` and `micro_batches`, which need a device.
 [[nodiscard]] StepSettings step_settings(const TrainSettings& settings, const Config& config);
 
 /// Also chooses a batch that fits on every rank, or else rejects the settings and names some that
 /// would fit. With LoRA or packed examples, it takes those itself. All ranks must call it.
-[[nodiscard]] StepSettings fit_step(const TrainSettings& settings, const Config& config,
-                                    const Compute& compute, const BytesFor& bytes_for,
-                                    const distributed::ProcessGroup& group = {},
-                                    bool has_examples = false);
+[[nodiscard]] StepSettings fit_step(
+    const TrainSettings& settings, const Config& config, const Compute& compute,
+    const BytesFor& bytes_for, const distributed::ProcessGroup& group = {},
+    bool has_examples = false, std::shared_ptr<const Objective> objective = mean_cross_entropy());
 
 }  // namespace kiln

@@ -113,7 +113,7 @@ ExampleSets open_example_sets(const TrainSettings& settings, const SourceFiles& 
   const ExampleCounts of_val = run.validation.counts();
   run.seq = settings.seq.value_or(
       seq_for(counts, run.train.unit(), std::max(counts.longest, of_val.longest), config.context));
-  if (settings.examples.reads_problems) {
+  if (settings.examples.reads_problems()) {
     // A row has room for an answer to the longest prompt, and is long enough to be worth a pass.
     const int64_t needed = std::max(counts.longest, of_val.longest) + settings.grpo.max_tokens;
     run.seq =

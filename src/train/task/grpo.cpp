@@ -1,15 +1,9 @@
 #include "train/task/grpo.h"
 #include <algorithm>
 #include <numeric>
-#include "core/host_tensor.h"
-#include "core/random.h"
-#include "infer/batch_generator.h"
-#include "ops/cross_entropy.h"
 #include "system/json.h"
-#include "system/progress_counter.h"
 #include "tokenizer/channels.h"
 #include "tokenizer/reasoning.h"
-#include "train/task/preferences.h"
 
 namespace kiln {
 namespace {
@@ -21,7 +15,7 @@ constexpr PreferenceLoss kSampledLoss{PreferenceKind::kSampled};
 class GrpoObjective final : public Objective {
  public:
   [[nodiscard]] bool takes_pairs() const override { return true; }
-  [[nodiscard]] bool leaves_rows_empty() const override { return true; }
+  [[nodiscard]] bool shares_prefixes() const override { return true; }
   void weigh(const Batch& /*batch*/) const override {}
 
   [[nodiscard]] Tensor backward(Executor& executor, const Weights& w, const Batch& batch,
@@ -83,12 +77,154 @@ std::string content_of(const std::string& text, const std::string& prompt_end,
                                                                                             : "";
 }
 
-int64_t longest_sequence(const Examples& problems, const GrpoSettings& settings, int64_t seq) {
-  int64_t longest = 0;
-  for (int64_t i = 0; i < problems.size(); ++i)
-    longest = std::max(longest, std::ssize(problems.prompt_of(i)));
-  return std::min(longest + settings.max_tokens - 1, seq);
-}
+class GrpoTask final : public Task {
+ public:
+  GrpoTask(const TaskContext& context, const ExampleSets& sets, const GrpoSettings& settings)
+      : sets_(sets), settings_(settings), rollouts_(context, sets, settings) {
+    for (const std::string& spec : settings.rewards)
+      rewards_.emplace_back(spec, settings.max_tokens);
+    if (!sets.train.tokenizer.chat_templates().empty()) chat_.emplace(sets.train.tokenizer);
+  }
+
+  Batch batch(int64_t step) override {
+    step_ = step;
+    kept_ = drawn_ =
+        rollouts_.sample(sets_.train, rollouts_.own_draws(step), 1, judge_of(sets_.train));
+    for (int64_t round = 1; round <= settings_.resample; ++round) replace_silent_groups(round);
+    return {};
+  }
+
+  Batch joined(Batch /*own*/) override {
+    const std::vector<Rollout> drawn = rollouts_.gathered(std::move(drawn_));
+    const std::vector<Rollout> kept =
+        settings_.resample > 0 ? rollouts_.gathered(std::move(kept_)) : drawn;
+    const Metrics metrics = metrics_of(drawn);
+    set_metrics(step_, metrics);
+    const std::vector<double> shares = shares_of(kept);
+    watch_for_silence(std::ranges::none_of(shares, std::identity()), metrics, drawn[0]);
+    return rollouts_.packed(kept, shares);
+  }
+
+  StepScore validate() override {
+    const double reward =
+        moments_of(totals_of(rollouts_.sample_validation(0, judge_of(sets_.validation)))).mean;
+    return {-reward, {{"reward", reward}}};
+  }
+
+ private:
+  [[nodiscard]] Rollouts::Judge judge_of(const Examples& set) const {
+    return [this, &set](Rollout& answer, const std::string& text) {
+      constexpr std::size_t kTokensOfMarks = 32;
+      const std::span<const int32_t> prompt = set.prompt_of(answer.problem);
+      const std::string prompt_end =
+          set.tokenizer.decode(prompt.last(std::min(prompt.size(), kTokensOfMarks)));
+      const Attempt attempt{set.problems[answer.problem], text, content_of(text, prompt_end, chat_),
+                            answer.ids};
+      for (const Reward& reward : rewards_) answer.rewards.push_back(reward.of(attempt));
+    };
+  }
+
+  /// Each answer's weighted sum, or nothing if no reward applies to it.
+  [[nodiscard]] std::vector<std::optional<double>> totals_of(
+      const std::vector<Rollout>& answers) const {
+    std::vector<std::optional<double>> totals;
+    for (const Rollout& answer : answers) {
+      std::optional<double>& total = totals.emplace_back();
+      for (std::size_t i = 0; i < rewards_.size(); ++i) {
+        if (const std::optional<double>& part = answer.rewards[i])
+          total = total.value_or(0) + rewards_[i].weight() * *part;
+      }
+    }
+    return totals;
+  }
+
+  /// The first answer of each group whose answers all have one reward.
+  [[nodiscard]] std::vector<int64_t> silent_groups(const std::vector<Rollout>& answers) const {
+    const std::vector<std::optional<double>> totals = totals_of(answers);
+    std::vector<int64_t> firsts;
+    for (int64_t first = 0; first < std::ssize(totals); first += settings_.group) {
+      if (moments_of(std::span(totals).subspan(first, settings_.group)).deviation == 0)
+        firsts.push_back(first);
+    }
+    return firsts;
+  }
+
+  /// DAPO's dynamic sampling.
+  void replace_silent_groups(int64_t round) {
+    const std::vector<int64_t> silent = silent_groups(kept_);
+    if (silent.empty()) return;
+    const std::vector<Rollouts::Draw> all = rollouts_.own_draws(step_, round);
+    std::vector<Rollouts::Draw> draws;
+    for (const int64_t first : silent)
+      std::copy_n(all.begin() + first, settings_.group, std::back_inserter(draws));
+    const std::vector<Rollout> fresh =
+        rollouts_.sample(sets_.train, draws, 1, judge_of(sets_.train));
+    for (int64_t i = 0; i < std::ssize(silent); ++i)
+      std::copy_n(fresh.begin() + i * settings_.group, settings_.group, kept_.begin() + silent[i]);
+  }
+
+  [[nodiscard]] std::vector<double> shares_of(const std::vector<Rollout>& answers) const {
+    const auto counted_tokens = [&](const Rollout& each) {
+      return settings_.masks_truncated && each.is_cut ? 0 : std::ssize(each.ids);
+    };
+    int64_t all_tokens = 0;
+    for (const Rollout& each : answers) all_tokens += counted_tokens(each);
+    std::vector<double> shares = advantages_of(totals_of(answers), settings_);
+    for (std::size_t i = 0; i < answers.size(); ++i) {
+      const int64_t own = counted_tokens(answers[i]);
+      const int64_t divisor =
+          settings_.loss_type == LossType::kDapo
+              ? all_tokens
+              : std::ssize(answers) *
+                    (settings_.loss_type == LossType::kDrGrpo ? settings_.max_tokens : own);
+      shares[i] = own == 0 ? 0 : shares[i] / static_cast<double>(divisor);
+    }
+    return shares;
+  }
+
+  [[nodiscard]] Metrics metrics_of(const std::vector<Rollout>& answers) const {
+    Metrics metrics{{"reward", moments_of(totals_of(answers)).mean}};
+    for (std::size_t i = 0; i < rewards_.size() && rewards_.size() > 1; ++i) {
+      std::vector<std::optional<double>> parts(answers.size());
+      std::ranges::transform(answers, parts.begin(),
+                             [i](const Rollout& each) { return each.rewards[i]; });
+      metrics.emplace_back(fmt::format("reward_{}_{}", i + 1, rewards_[i].kind()),
+                           moments_of(parts).mean);
+    }
+    metrics.emplace_back("no_signal", static_cast<double>(silent_groups(answers).size()) /
+                                          static_cast<double>(settings_.prompts));
+    std::ranges::copy(length_metrics(answers), std::back_inserter(metrics));
+    return metrics;
+  }
+
+  /// Later in a run, silence may only mean that the model has learned its task.
+  void watch_for_silence(bool is_silent, const Metrics& metrics, const Rollout& example) {
+    constexpr int64_t kMostSilentSteps = 10;
+    had_signal_ = had_signal_ || !is_silent || step_ - silent_steps_ >= kMostSilentSteps;
+    if (had_signal_ || ++silent_steps_ < kMostSilentSteps) return;
+    const auto metric = [&](const char* name) {
+      return std::ranges::find(metrics, name, &Metrics::value_type::first)->second;
+    };
+    TextDecoder decoder(sets_.train.tokenizer);
+    reject(
+        "in {} steps, no answer could be told from the others to its prompt, so there is nothing "
+        "to learn from. The mean reward is {:.3g}, {:.0f}% of the answers are cut off at "
+        "--max-tokens, and one of them is {}. Try problems that the model solves at times, a "
+        "reward for partial answers, or fine-tuning first",
+        kMostSilentSteps, metric("reward"), 100 * metric("truncated"),
+        excerpt(ParsedJson(decoder.push(example.ids))));
+  }
+
+  const ExampleSets& sets_;
+  GrpoSettings settings_;
+  Rollouts rollouts_;
+  std::vector<Reward> rewards_;
+  std::optional<ChatTemplate> chat_;
+  int64_t step_ = 0;
+  std::vector<Rollout> drawn_, kept_;  ///< This rank's answers, before and after resampling.
+  int64_t silent_steps_ = 0;
+  bool had_signal_ = false;
+};
 
 }  // namespace
 
@@ -111,187 +247,9 @@ std::vector<double> advantages_of(const std::vector<std::optional<double>>& rewa
   return advantages;
 }
 
-int64_t most_rows(const Examples& problems, const GrpoSettings& settings, int64_t seq) {
-  return ceil_div(settings.prompts * settings.group,
-                  seq / longest_sequence(problems, settings, seq));
-}
-
-struct Rollouts::Answer {
-  std::span<const int32_t> prompt;
-  CompletionPart written;
-  std::vector<std::optional<double>> parts{};  ///< By reward.
-  std::optional<double> reward{};
-};
-
-Rollouts::Rollouts(Executor& executor, const Weights& weights, const Examples& problems,
-                   const GrpoSettings& settings, const BatchShare& share)
-    : executor_(executor),
-      weights_(weights),
-      problems_(problems),
-      settings_(settings),
-      share_(share) {
-  for (const std::string& spec : settings.rewards) rewards_.emplace_back(spec, settings.max_tokens);
-  if (!problems.tokenizer.chat_templates().empty() && !executor.dry())
-    chat_.emplace(problems.tokenizer);
-}
-
-std::vector<Rollouts::Answer> Rollouts::answer(const Examples& problems,
-                                               const std::vector<int64_t>& indices,
-                                               float temperature, int64_t first_sample) const {
-  constexpr int64_t kMostAtOnce = 256;
-  constexpr std::size_t kTokensOfMarks = 32;
-  const Tokenizer& tokenizer = problems.tokenizer;
-  // The cache takes the memory that the step's activations have left.
-  BatchGenerator generator(executor_, weights_, tokenizer.vocab(),
-                           {.sequences = std::min(settings_.prompts * settings_.group, kMostAtOnce),
-                            .longest = longest_sequence(problems, settings_, share_.seq)});
-  if (executor_.dry()) return {};
-  std::vector<CompletionRequest> requests;
-  for (const int64_t index : indices) {
-    const std::span<const int32_t> prompt = problems.prompt_of(index);
-    // The model's own sampling values do not apply, since the loss is for its whole distribution.
-    requests.push_back(
-        {.prompt = {prompt.begin(), prompt.end()},
-         .max_tokens = settings_.max_tokens,
-         .sampler = {.sampling = {temperature}, .seed = share_.seed, .sample = first_sample++},
-         .stop_tokens = tokenizer.stop_tokens(),
-         .logprobs = 0});
-  }
-  std::vector<Answer> answers;
-  complete_all(generator, tokenizer, requests, [&](std::size_t i, const CompletionPart& written) {
-    note_progress();
-    if (written.finish == Finish::kNotFinite) fail("the model's logits are not finite; lower --lr");
-    Answer& own = answers.emplace_back(Answer{problems.prompt_of(indices[i]), written});
-    const std::string prompt_end =
-        tokenizer.decode(own.prompt.last(std::min(own.prompt.size(), kTokensOfMarks)));
-    Attempt attempt{problems.problems[indices[i]], written.text,
-                    content_of(written.text, prompt_end, chat_)};
-    for (const ScoredToken& token : written.tokens) attempt.ids.push_back(token.id);
-    for (const Reward& reward : rewards_) {
-      if (const std::optional<double> part = own.parts.emplace_back(reward.of(attempt)))
-        own.reward = own.reward.value_or(0) + reward.weight() * *part;
-    }
-  });
-  return answers;
-}
-
-Rollouts::Metrics Rollouts::metrics_of(const std::vector<Answer>& answers,
-                                       const std::vector<double>& advantages) const {
-  const auto mean_of = [&](const auto& value_of) {
-    std::vector<std::optional<double>> values(answers.size());
-    std::ranges::transform(answers, values.begin(), value_of);
-    return moments_of(values).mean;
-  };
-  Metrics metrics{{"reward", mean_of(&Answer::reward)}};
-  for (std::size_t i = 0; i < rewards_.size() && rewards_.size() > 1; ++i)
-    metrics.emplace_back(fmt::format("reward_{}_{}", i + 1, rewards_[i].kind()),
-                         mean_of([&](const Answer& each) { return each.parts[i]; }));
-  double silent = 0;
-  for (auto group = advantages.begin(); group != advantages.end(); group += settings_.group)
-    silent += std::count(group, group + settings_.group, 0.0) == settings_.group ? 1 : 0;
-  const double tokens =
-      mean_of([](const Answer& each) { return static_cast<double>(each.written.tokens.size()); });
-  const auto surprise = [](const Answer& each) {
-    double sum = 0;
-    for (const ScoredToken& token : each.written.tokens) sum -= token.logprob;
-    return sum;
-  };
-  metrics.insert(metrics.end(), {{"no_signal", silent / static_cast<double>(settings_.prompts)},
-                                 {"answer_tokens", tokens},
-                                 {"truncated", mean_of([](const Answer& each) {
-                                    return each.written.finish == Finish::kLength ? 1.0 : 0.0;
-                                  })},
-                                 {"entropy", mean_of(surprise) / tokens}});
-  return metrics;
-}
-
-Batch Rollouts::packed(const std::vector<Answer>& answers,
-                       const std::vector<double>& advantages) const {
-  const auto counts = [&](const Answer& each) {
-    return !settings_.masks_truncated || each.written.finish != Finish::kLength;
-  };
-  int64_t all_tokens = 0;
-  for (const Answer& each : answers)
-    all_tokens += counts(each) ? std::ssize(each.written.tokens) : 0;
-  const int64_t seq = share_.seq;
-  Batch batch =
-      Batch::of_planes(host_tensor(Batch::planes_shape(share_.rows, seq, true, true), DType::kI32));
-  // Each position starts as padding, which is a sequence of its own.
-  std::ranges::fill(elements<int32_t>(batch.targets), kNoTarget);
-  for (int64_t i = 0; i < batch.tokens.size(); ++i)
-    batch.sequence_starts.as<int32_t>()[i] = batch.pairs.starts.as<int32_t>()[i] =
-        static_cast<int32_t>(i % seq);
-  int64_t at = 0;
-  for (std::size_t i = 0; i < answers.size(); ++i) {
-    const auto& [prompt, written, parts, reward] = answers[i];
-    if (advantages[i] == 0 || !counts(answers[i])) continue;  // It has no gradient.
-    const int64_t asked = std::ssize(prompt);
-    const int64_t length = asked + std::ssize(written.tokens) - 1;
-    if (at % seq + length > seq) at = round_up(at, seq);
-    const std::array divisors{all_tokens, std::ssize(answers) * std::ssize(written.tokens),
-                              std::ssize(answers) * settings_.max_tokens};
-    batch.pairs.shares.as<float>()[at] = static_cast<float>(
-        advantages[i] /
-        static_cast<double>(divisors.at(static_cast<std::size_t>(settings_.loss_type))));
-    for (int32_t t = 0; t < length; ++t) {
-      batch.tokens.as<int32_t>()[at + t] = t < asked ? prompt[t] : written.tokens[t - asked].id;
-      batch.positions.as<int32_t>()[at + t] = t;
-      batch.sequence_starts.as<int32_t>()[at + t] = batch.pairs.starts.as<int32_t>()[at + t] =
-          static_cast<int32_t>(at % seq);
-      if (t + 1 < asked) continue;
-      const ScoredToken& next = written.tokens[t + 1 - asked];
-      batch.targets.as<int32_t>()[at + t] = next.id;
-      batch.pairs.sides.as<float>()[at + t] = 1;
-      batch.pairs.references.as<float>()[at + t] = static_cast<float>(next.logprob);
-    }
-    at += length;
-  }
-  return batch;
-}
-
-Batch Rollouts::batch(int64_t step) {
-  constexpr int64_t kMostSilentSteps = 10;
-  std::vector<int64_t> indices;
-  for (int64_t i = step * settings_.prompts; i < (step + 1) * settings_.prompts; ++i) {
-    const Random order(share_.seed, Purpose::kShuffle, i / problems_.size());
-    indices.insert(indices.end(), settings_.group,
-                   permuted(i % problems_.size(), problems_.size(), order));
-  }
-  const std::vector<Answer> answers = answer(problems_, indices, 1, step * std::ssize(indices));
-  std::vector<std::optional<double>> rewards(answers.size());
-  std::ranges::transform(answers, rewards.begin(), &Answer::reward);
-  const std::vector<double> advantages = advantages_of(rewards, settings_);
-  metrics_[step] = metrics_of(answers, advantages);
-  Batch batch = packed(answers, advantages);
-  if (silent_steps_ == step &&
-      std::ranges::none_of(elements<float>(batch.pairs.shares), std::identity()))
-    ++silent_steps_;
-  if (silent_steps_ == kMostSilentSteps && step + 1 == kMostSilentSteps) {
-    const auto metric = [&](const char* name) {
-      return std::ranges::find(metrics_[step], name, &Metrics::value_type::first)->second;
-    };
-    reject(
-        "in the first {} steps, no answer could be told from the others to its prompt, so there is "
-        "nothing to learn from. The mean reward "
-        "is {:.3g}, {:.0f}% of the answers are cut off at --max-tokens, and one of them is {}. Try "
-        "problems that the model solves at "
-        "times, a reward for partial answers, or fine-tuning first",
-        kMostSilentSteps, metric("reward"), 100 * metric("truncated"),
-        excerpt(ParsedJson(answers[0].written.text)));
-  }
-  return batch;
-}
-
-Rollouts::Metrics Rollouts::take_metrics(int64_t step) {
-  return std::move(metrics_.extract(step).mapped());
-}
-
-double Rollouts::mean_reward(const Examples& problems) const {
-  std::vector<int64_t> indices(problems.size());
-  std::iota(indices.begin(), indices.end(), 0);
-  std::vector<std::optional<double>> rewards;
-  for (const Answer& each : answer(problems, indices, 0, 0)) rewards.push_back(each.reward);
-  return moments_of(rewards).mean;
+std::unique_ptr<Task> grpo_task(const TaskContext& context, const ExampleSets& sets,
+                                const GrpoSettings& settings) {
+  return std::make_unique<GrpoTask>(context, sets, settings);
 }
 
 }  // namespace kiln

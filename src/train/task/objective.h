@@ -7,13 +7,16 @@
 
 namespace kiln {
 
+/// For metrics.jsonl, by name.
+using Metrics = std::vector<std::pair<std::string, double>>;
+
 /// How a step went, in an objective's own terms.
 struct StepScore {
   double loss = 0;
-  std::vector<std::pair<std::string, double>> metrics{};  ///< For metrics.jsonl, by name.
+  Metrics metrics{};
 };
 
-/// What training minimises. An objective has no state, since its ops are recorded once and
+/// What training minimises. An objective does not change, since its ops are recorded once and
 /// replayed.
 class Objective {
  public:
@@ -21,8 +24,19 @@ class Objective {
 
   /// Whether its batches have `pairs`.
   [[nodiscard]] virtual bool takes_pairs() const { return false; }
-  /// Whether a batch often ends in rows with no target. Micro-batches of those are then not run.
-  [[nodiscard]] virtual bool leaves_rows_empty() const { return false; }
+  /// Whether its batches repeat prompts and leave room unused. They then run as a `VaryingStep`.
+  [[nodiscard]] virtual bool shares_prefixes() const { return false; }
+  /// A copy that has what it needs on the device, or null if it needs nothing. A dry run only takes
+  /// the memory.
+  [[nodiscard]] virtual std::shared_ptr<const Objective> loaded(
+      const Executor& /*executor*/) const {
+    return nullptr;
+  }
+  /// Each token's loss, for validation.
+  [[nodiscard]] virtual Tensor losses(Executor& executor, const Weights& w,
+                                      const Batch& batch) const {
+    return compute_losses(executor, w, batch);
+  }
   /// On the host, before a step: turns the loss weights that the whole step's batch came with into
   /// those of the gradient. They may be negative, or all 0.
   virtual void weigh(const Batch& batch) const = 0;

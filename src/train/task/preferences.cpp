@@ -1,16 +1,17 @@
 #include "train/task/preferences.h"
-#include <fmt/core.h>
 #include <algorithm>
-#include <cstring>
-#include <numeric>
 #include "core/host_tensor.h"
 #include "data/example_loader.h"
-#include "infer/evaluate.h"
-#include "ops/cross_entropy.h"
-#include "system/status_line.h"
 
 namespace kiln {
 namespace {
+
+/// A set of preferences, and how they are learned.
+struct Preferences {
+  const Examples& examples;
+  PreferenceLoss loss;
+  std::vector<float> references{};  ///< Each pair's. Without them it is 0.
+};
 
 /// Fills the sides of an example that starts at this place in the batch, and returns its end. ORPO
 /// also has cross-entropy on a chosen sequence, prompt included, so there each token weighs 1.
@@ -86,6 +87,7 @@ class PreferenceObjective final : public Objective {
   explicit PreferenceObjective(const PreferenceLoss& loss) : loss_(loss) {}
 
   [[nodiscard]] bool takes_pairs() const override { return true; }
+  [[nodiscard]] bool shares_prefixes() const override { return true; }
 
   void weigh(const Batch& batch) const override {
     normalise_loss_weights({.loss_weights = batch.pairs.shares});
@@ -108,95 +110,75 @@ class PreferenceObjective final : public Objective {
   PreferenceLoss loss_;
 };
 
-class PairBatches final : public BatchSource {
+class PreferenceTask final : public Task {
  public:
-  PairBatches(const Preferences& set, const BatchShare& share)
-      : set_(set), share_(share), loader_(set.examples, share.rows, share.seq, share.seed) {}
+  PreferenceTask(const TaskContext& context, const ExampleSets& sets, const PreferenceLoss& loss,
+                 const ReferenceFor& reference_for)
+      : context_(context),
+        scorer_(context),
+        train_{sets.train, loss},
+        validation_{sets.validation, loss},
+        loader_(sets.train, context.rows(), context.seq, context.seed) {
+    if (!loss.has_reference()) return;
+    for (Preferences* set : {&train_, &validation_})
+      set->references =
+          reference_for(set->examples, set->examples.size() / 2, [&] { return differences(*set); });
+  }
 
   Batch batch(int64_t step) override {
     const auto [packing, first] = loader_.rows_of(step);
-    return pair_batch(set_, packing, first, share_.rows, share_.seq);
+    return pair_batch(train_, packing, first, context_.rows(), context_.seq);
+  }
+
+  StepScore validate() override {
+    PairSums sums;
+    score(validation_, [&](const Batch& rows, const Tensor& losses, const auto&) {
+      sums.add(validation_.loss, rows, losses);
+    });
+    for (double* sum : {&sums.shares, &sums.loss, &sums.margin, &sums.right, &sums.token_weights,
+                        &sums.cross_entropy})
+      *sum = context_.group.sum(*sum);
+    return sums.means();
   }
 
  private:
-  Preferences set_;
-  BatchShare share_;
+  void score(const Preferences& set, const Scorer::UseBatch& use) {
+    scorer_.for_own_batches(
+        set.examples,
+        [&](const Packing& packing, int64_t first) {
+          return pair_batch(set, packing, first, context_.batch, context_.seq);
+        },
+        use);
+  }
+
+  std::vector<float> differences(const Preferences& set) {
+    std::vector<float> own(set.examples.size() / 2);
+    score(set, [&](const Batch& rows, const Tensor& losses, const std::vector<int64_t>& examples) {
+      std::size_t next = 0;
+      for (const auto& [tokens, chosen, rejected, reference] : rows.pairs.pairs_in(losses)) {
+        if (rows.pairs.shares.as<float>()[tokens.first] > 0)
+          own[examples[2 * next++] / 2] = static_cast<float>(chosen - rejected);
+      }
+    });
+    return scorer_.merged(own);
+  }
+
+  TaskContext context_;
+  Scorer scorer_;
+  Preferences train_, validation_;
   ExampleLoader loader_;
 };
 
-/// Hands `use` each of this rank's batches, with its tokens' losses and the examples in its rows.
-template <class Use>
-void for_own_batches(const PairScorer& scorer, const Preferences& set, const Use& use) {
-  const Packing packing(set.examples, scorer.seq, 0, 0);
-  const int64_t rows = std::min(scorer.batch, packing.rows());
-  scorer.group.all_or_throw([&] {
-    StatusLine status;
-    for (int64_t first = scorer.group.rank() * rows; first < packing.rows();
-         first += scorer.group.ranks() * rows) {
-      if (first > 0) status.update(fmt::format("scoring: {} of {} rows", first, packing.rows()));
-      const Batch batch = pair_batch(set, packing, first, rows, scorer.seq);
-      Batch unweighed = batch;
-      unweighed.loss_weights = {};
-      std::vector<int64_t> examples;
-      for (int64_t row = first; row < first + rows; ++row)
-        std::ranges::copy(packing.examples_in(row), std::back_inserter(examples));
-      use(batch, losses_of(scorer.executor, scorer.weights, unweighed), examples);
-    }
-  });
-}
-
 }  // namespace
-
-Tensor pair_loss_backward(Executor& executor, const Weights& w, const Batch& batch,
-                          const Tensor& hidden, const Tensor& losses, const Pass& pass,
-                          const PreferenceLoss& loss) {
-  head_losses(executor, w, hidden, batch.targets, losses);
-  Batch weighed = batch;
-  weighed.loss_weights = executor.allocate(losses.shape(), DType::kF32);
-  executor.run(
-      PreferenceWeights{losses, batch.loss_weights, batch.pairs, weighed.loss_weights, loss});
-  return cross_entropy_backward(executor, w, weighed, hidden,
-                                executor.allocate(losses.shape(), DType::kF32), pass);
-}
 
 std::shared_ptr<const Objective> preference_objective(const PreferenceLoss& loss) {
   return std::make_shared<PreferenceObjective>(loss);
 }
 
-std::unique_ptr<BatchSource> preference_batches(const Preferences& preferences,
-                                                const BatchShare& share) {
-  return std::make_unique<PairBatches>(preferences, share);
-}
-
-StepScore PairScorer::evaluate(const Preferences& preferences) const {
-  PairSums sums;
-  for_own_batches(*this, preferences, [&](const Batch& rows, const Tensor& losses, const auto&) {
-    sums.add(preferences.loss, rows, losses);
-  });
-  for (double* sum : {&sums.shares, &sums.loss, &sums.margin, &sums.right, &sums.token_weights,
-                      &sums.cross_entropy})
-    *sum = group.sum(*sum);
-  return sums.means();
-}
-
-std::vector<float> PairScorer::differences(const Preferences& preferences) const {
-  std::vector<float> own(preferences.examples.size() / 2);
-  for_own_batches(
-      *this, preferences,
-      [&](const Batch& rows, const Tensor& losses, const std::vector<int64_t>& examples) {
-        std::size_t next = 0;
-        for (const auto& [tokens, chosen, rejected, reference] : rows.pairs.pairs_in(losses)) {
-          if (rows.pairs.shares.as<float>()[tokens.first] > 0)
-            own[examples[2 * next++] / 2] = static_cast<float>(chosen - rejected);
-        }
-      });
-  // Each pair is 0 on all ranks but one.
-  std::vector<float> all(own.size());
-  for (const std::string& bytes : group.share(std::string(bytes_of(std::span<const float>(own))))) {
-    std::memcpy(own.data(), bytes.data(), bytes.size());
-    std::ranges::transform(all, own, all.begin(), std::plus());
-  }
-  return all;
+std::unique_ptr<Task> preference_task(const TaskContext& context, const ExampleSets& sets,
+                                      const PreferenceLoss& loss,
+                                      const ReferenceFor& reference_for) {
+  return std::make_unique<PreferenceTask>(context, sets, loss, reference_for);
 }
 
 }  // namespace kiln
