@@ -172,9 +172,12 @@ Tensor StepRunner::read(const std::vector<Row>& rows, const std::vector<int32_t>
                     .page_tables = upload_ids(executor_, tables, {count, width}),
                     .state_slots = upload_ids(executor_, slots, {count, 1}),
                     .adapters = upload_ids(executor_, adapters, {count, 1})};
-  const Tensor logits = extend_sequences(executor_, weights_, batch, cache_,
-                                         {upload_ids(executor_, wanted, of_wanted),
-                                          upload_ids(executor_, wanted_adapters, of_wanted)});
+  Tensor logits;
+  executor_.backend().run_untuned([&] {
+    logits = extend_sequences(executor_, weights_, batch, cache_,
+                              {upload_ids(executor_, wanted, of_wanted),
+                               upload_ids(executor_, wanted_adapters, of_wanted)});
+  });
   if (logits) return executor_.backend().download(logits).matrix();
   executor_.backend().synchronize();
   return {};
@@ -192,8 +195,10 @@ int64_t StepRunner::prefill_limit() const {
 void StepRunner::prefill(std::span<const int32_t> tokens) {
   // Each new width may cost a plan of cuDNN's. Padding is harmless, since attention is causal.
   const int64_t width = std::min(round_up(std::ssize(tokens), 64), prefill_limit());
-  kiln::prefill(executor_, weights_, upload_ids(executor_, tokens, {1, width}),
-                cache_.as_one_row());
+  executor_.backend().run_untuned([&] {
+    kiln::prefill(executor_, weights_, upload_ids(executor_, tokens, {1, width}),
+                  cache_.as_one_row());
+  });
   executor_.backend().synchronize();
 }
 

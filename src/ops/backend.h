@@ -67,6 +67,9 @@ class Backend : public Allocator {
   /// Runs `work`, and meanwhile picks the fastest algorithm for each shape in it, if there is a
   /// choice. Timing an op repeats it, so a sum that it accumulates into is left wrong.
   virtual void tune(const std::function<void()>& work) { work(); }
+  /// Runs `work` without those picks. Work whose shapes are too many to tune then rounds the same,
+  /// whether or not other work has had one of them.
+  virtual void run_untuned(const std::function<void()>& work) { work(); }
   /// The picks that `tune` made, as the text of a tuning file; empty if it made none.
   [[nodiscard]] virtual std::string tuning() const { return {}; }
 

@@ -135,7 +135,8 @@ def test_a_model_learns_from_a_reward_and_resumes_exactly(
     shutil.rmtree(again / f"step_{steps:08}")
     kiln.run("train", "--resume", "--out", again)
     resumed = metrics_of(again)[-1]
-    assert all(resumed[key] == last[key] for key in ("loss", "grad_norm", "reward", "entropy"))
+    for key in ("entropy", "reward", "loss", "grad_norm"):
+        assert resumed[key] == last[key], key
 
 
 @pytest.mark.heavy

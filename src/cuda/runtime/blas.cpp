@@ -218,22 +218,28 @@ bool Blas::multiply(Call& call, const Gemm& gemm, const Epilogue& epilogue, Tens
                               workspace.bytes(), stream),
                plan->shape);
   };
-  if (tuning_now_ && !plan->tuned) {
+  if (mode_ == Mode::kTune && !plan->tuned) {
     const std::size_t count = plan->candidates.size();
     const std::size_t known = tuning_.find(plan->shape).value_or(count);
     const std::size_t choice = known < count ? known : fastest(count, run, stream, workspace);
     plan->tuned = choice;
     tuning_.use(plan->shape, choice);
   }
-  run(plan->tuned.value_or(0));
+  run(mode_ == Mode::kIgnoreChoices ? 0 : plan->tuned.value_or(0));
   return true;
 }
 
-void Blas::tune(const std::function<void()>& work) {
-  tuning_now_ = true;
-  const std::shared_ptr<void> restore(nullptr, [this](void*) { tuning_now_ = false; });
+void Blas::run_in(Mode mode, const std::function<void()>& work) {
+  const Mode before = std::exchange(mode_, mode);
+  const std::shared_ptr<void> restore(nullptr, [this, before](void*) { mode_ = before; });
   work();
+}
+
+void Blas::tune(const std::function<void()>& work) {
+  run_in(Mode::kTune, work);
   tuning_.save();
 }
+
+void Blas::run_untuned(const std::function<void()>& work) { run_in(Mode::kIgnoreChoices, work); }
 
 }  // namespace kiln::cuda

@@ -40,16 +40,20 @@ class Blas {
   /// Runs `work`, and picks the fastest of cuBLASLt's candidate algorithms for each shape that it
   /// multiplies. A shape that was never tuned uses the first candidate.
   void tune(const std::function<void()>& work);
+  /// Runs `work` with the first candidate for every shape.
+  void run_untuned(const std::function<void()>& work);
   [[nodiscard]] const Tuning& tuning() const { return tuning_; }
 
  private:
+  enum class Mode : uint8_t { kFollowChoices, kTune, kIgnoreChoices };
+  void run_in(Mode mode, const std::function<void()>& work);
   struct Plan;
   Plan* plan_for(const Gemm& gemm, const Epilogue& epilogue);
 
   Owned<cublasLtHandle_t, cublasLtDestroy> handle_;
   std::map<std::string, std::unique_ptr<Plan>> plans_;
   Tuning tuning_;
-  bool tuning_now_ = false;
+  Mode mode_ = Mode::kFollowChoices;
 };
 
 }  // namespace kiln::cuda

@@ -26,6 +26,7 @@ class Gpu final : public Backend {
 
   [[nodiscard]] Replay record(const std::function<void()>& work) override;
   void tune(const std::function<void()>& work) override { blas_.tune(work); }
+  void run_untuned(const std::function<void()>& work) override { blas_.run_untuned(work); }
   [[nodiscard]] std::string tuning() const override { return blas_.tuning().text(); }
 
   [[nodiscard]] void* native_stream(Stream which) const override { return stream(which); }
