@@ -26,7 +26,8 @@ class CodeRing {
   /// The ring is as large as `Stages` of bf16.
   __device__ CodeRing(const WeightRows& w, const DecodeInputs& in, const Bf16Pack* x,
                       const void* slots, const void* scales, int first_output, int end_output)
-      : rows_(in.rows),
+      : share_start_(first_output),
+        rows_(in.rows),
         row_bytes_(w.packs * kPackBytes),
         blocks_(w.packs / kBlockPacks),
         segments_((row_bytes_ + kPieceRowBytes - 1) / kPieceRowBytes),
@@ -55,9 +56,12 @@ class CodeRing {
     for (int slot = 0; slot < Stages; ++slot) fill();
   }
 
-  /// Leaves this warp's sums for the outputs from `first` to `end` of the share, by tile, row and
-  /// output.
-  __device__ void multiply(int first, int end, float (&sums)[kRingThreads]) {
+  /// Leaves this warp's sums for the outputs from `first_output` to `end_output`, by tile, row and
+  /// output. Moves `first_output` past them.
+  __device__ void multiply(int& first_output, int end_output, float (&sums)[kRingThreads]) {
+    const int first = first_output - share_start_;
+    const int end = end_output - share_start_;
+    first_output = end_output;
 #pragma unroll
     for (int i = 0; i < kRingThreads; i += kWarp) sums[i + lane_index()] = 0;
     __syncwarp();
@@ -199,7 +203,7 @@ class CodeRing {
     return total;
   }
 
-  int rows_, row_bytes_, blocks_, segments_;
+  int share_start_, rows_, row_bytes_, blocks_, segments_;
   Piece stride_, filled_, taken_;
   int rows_in_four_;  ///< The weight's rows from one output to the fourth after it.
   int outputs_left_;  ///< From the first that this lane copies.

@@ -38,7 +38,7 @@ struct DecodeInputs {
     return op.x.dtype() == DType::kBF16 && op.x.rows() <= kMostDecodedRows &&
            all_aligned(op.x, op.branch, layer.norm_weight, layer.norm_bias, op.sum,
                        op.branch_norm.weight) &&
-           !(op.branch_norm && layer.norm_weight && !layer.rms);
+           (!op.branch_norm || !layer.norm_weight || layer.rms);
   }
 
   /// In shared memory. The padding puts neighbouring rows in different banks.

@@ -17,6 +17,8 @@ namespace {
 using P = Bf16Pack;
 constexpr int kW = kPackWidth<bf16>;
 constexpr int kPackBytes = sizeof(P);
+/// With the static part, two such blocks fit on one of Hopper's multiprocessors.
+constexpr int64_t kHalfOfShared = 105 << 10;
 using WarpSums = float[kRingWarps][kRingThreads];
 
 struct Problem {
@@ -112,7 +114,9 @@ class PlainRing : public WeightRing<Bf16Format, Stages> {
 
   __device__ void fill_all() { WeightRing<Bf16Format, Stages>::fill_all(true); }
 
-  __device__ void multiply(int first, int end, float (&of_warp)[kRingThreads]) {
+  /// The loop counts in the caller's `first`. With one register more in use, ptxas gives a stage's
+  /// four copies the same ones, and each copy then waits for the one before.
+  __device__ void multiply(int& first, int end, float (&of_warp)[kRingThreads]) {
     float* own_sums = &of_warp[2 * lane_index()];
 #pragma unroll 1
     for (; first < end; first += kTileOutputs, own_sums += in_.rows * kTileOutputs) {
@@ -163,13 +167,13 @@ __device__ void multiply_share(const Problem& p, const WeightRows& w, int block,
   take_inputs<Stages, NormsBranch>(p.in, x);
   for (int round = first_output;; result = Result<Kind>(p, round, end_output)) {
     __syncthreads();
-    if (Kind != Role::kPlain && round == first_output) mailbox.pass_turn_on();
+    const bool is_first = round == first_output;
+    if (Kind != Role::kPlain && is_first) mailbox.pass_turn_on();
     const int end = min(round + p.round_outputs, end_output);
-    ring.multiply(round - first_output, end - first_output, of_warp[ring_warp()]);
-    if (Kind == Role::kAdapted && round == first_output) mailbox.receive(0, p.in.rows, low_rank);
+    ring.multiply(round, end, of_warp[ring_warp()]);
+    if (Kind == Role::kAdapted && is_first) mailbox.receive(0, p.in.rows, low_rank);
     __syncthreads();
     result.store(p, of_warp, mailbox, low_rank);
-    round = end;
     if (round >= end_output) break;
   }
   __pipeline_wait_prior(0);  // The last fills, of zeros, must not outlast the block.
@@ -222,11 +226,10 @@ bool launch_plain(const Launch& launch, const Problem& p, int64_t whole) {
   };
   // Where rows end within a stage, a fifth makes up for the bytes that are missing in flight.
   const bool has_gaps = p.weights.tile_stages > 1 && p.weights.packs % kStageRowPacks != 0;
-  // With the static part, two blocks of 105 KiB fit on one of Hopper's multiprocessors. Rows that
-  // are too long for that get a whole one.
+  // Rows that are too long for half a multiprocessor get a whole one.
   return (has_gaps && launch_within<Bf16Format, 5, Role::kPlain>(
-                          launch, p, std::min<int64_t>(106 << 10, whole))) ||
-         launch_deepest(std::min<int64_t>(105 << 10, whole)) || launch_deepest(whole);
+                          launch, p, std::min(kHalfOfShared + 1024, whole))) ||
+         launch_deepest(std::min(kHalfOfShared, whole)) || launch_deepest(whole);
 }
 
 bool staged(Launch& launch, const DecodeMatmul& op) {
@@ -248,6 +251,9 @@ bool staged(Launch& launch, const DecodeMatmul& op) {
                   static_cast<int>(kRingThreads / op.x.rows() / tile * tile)};
   const int64_t whole = launch.shared_limit() - (8 << 10);
   if (!op.quantized && !op.adapter) return launch_plain(launch, p, whole);
+  if (!op.quantized &&
+      launch_within<Bf16Format, 4, Role::kAdapted>(launch, p, std::min(kHalfOfShared, whole)))
+    return true;
   return dispatch_format(op.quantized.format, [&]<class Format>(Format) {
     return launch_within<Format, 3, Role::kAdapted>(launch, p, whole, alone);
   });

@@ -188,6 +188,15 @@ __device__ Floats<4> total_of_own_tile(const WarpSums& of_warp) {
   return total;
 }
 
+__device__ void send_tile(const Mailbox& mailbox, const Share& share, int first_output,
+                          const Floats<4>& sums) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if (row_in_tile(i) < share.rows)
+      mailbox.send(share.first_row + row_in_tile(i), first_output + output_in_tile(i), sums[i]);
+  }
+}
+
 /// By the whole block.
 __device__ void prefetch_b(const Problem& p, const Share& share) {
   if (p.adapter.blocks == 0) return;
@@ -203,8 +212,8 @@ template <class Format, int Slices, bool LowRank>
 __device__ void multiply_share(const Problem& p, const WeightRows& w, int block) {
   constexpr int kStages = kDepth<Format> * RingStage<Format>::kPerPlain;
   auto* of_warp = shared_memory<WarpSums>();
-  P* slots = shared_memory<P>() + Slices * sizeof(WarpSums) / sizeof(P);
-  P* low_rank = slots + kStages * RingStage<Format>::kBytes / sizeof(P);
+  auto* slots = reinterpret_cast<uint8_t*>(of_warp + Slices);
+  auto* low_rank = reinterpret_cast<P*>(slots + kStages * RingStage<Format>::kBytes);
   const Share share = Share::of(p, w, block, Slices);
   WeightRing<Format, kStages, true> ring(w, slots, share.first_output, share.end_output);
   ring.fill_all(false);
@@ -227,12 +236,7 @@ __device__ void multiply_share(const Problem& p, const WeightRows& w, int block)
     __syncthreads();
     if (!has_tile) continue;
     if constexpr (LowRank) {
-      const Floats<4> sums = total_of_own_tile(*of_warp);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (row_in_tile(i) < share.rows)
-          mailbox.send(share.first_row + row_in_tile(i), own + output_in_tile(i), sums[i]);
-      }
+      send_tile(mailbox, share, own, total_of_own_tile(*of_warp));
     } else {
 #pragma unroll
       for (int i = 0; i < Slices; ++i)
