@@ -81,7 +81,8 @@ def time_kiln(args: argparse.Namespace, folder: Path) -> str:
     rate = statistics.median(line["tokens_per_s"] for line in lines)
     silent = statistics.mean(line["no_signal"] for line in lines)
     gap = statistics.mean(line["sampler_gap"] for line in lines)
-    return f"{seconds:.3f} s a step, {rate:.0f} tokens/s; no signal {silent:.1%}, sampler gap {gap:.4f}"
+    signs = f"no signal {silent:.1%}, sampler gap {gap:.4f}"
+    return f"{seconds:.3f} s a step, {rate:.0f} tokens/s; {signs}"
 
 
 def main() -> None:

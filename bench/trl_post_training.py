@@ -85,7 +85,8 @@ def main() -> None:
     args = parser.parse_args()
     for batch in args.batches:
         try:
-            result = f"{seconds_of_a_step(args, int(batch.removesuffix('-liger')), 'liger' in batch):.3f} s a step"
+            seconds = seconds_of_a_step(args, int(batch.removesuffix("-liger")), "liger" in batch)
+            result = f"{seconds:.3f} s a step"
         except torch.OutOfMemoryError:
             result = "out of memory"
         print(f"TRL {trl.__version__}, batch {batch}: {result}", flush=True)

@@ -252,14 +252,14 @@ TEST_P(EveryOp, DecodingWideBatches) {
   const Extras matmul{{DecodeMatmul::kName}};
   check({.batch = 37, .seq = 1, .channels = 192, .heads = 3, .vocab = 131, .mlp = 1216}, matmul);
   if (compute().dtype != DType::kBF16) return;
-  // Each block gets several rounds of tiles, with inputs of more than one stage and of less.
-  check({.batch = 50,
+  // The larger matrices take groups of 32 rows, and each of their blocks several rounds of tiles.
+  check({.batch = 40,
          .seq = 1,
          .channels = 1088,
          .heads = 1,
          .vocab = 131,
          .head_size = 64,
-         .mlp = 1408},
+         .mlp = 5120},
         matmul);
   check({.batch = 150, .seq = 1, .channels = 64, .heads = 1, .vocab = 131, .mlp = 1024}, matmul);
 }

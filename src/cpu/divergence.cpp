@@ -1,4 +1,5 @@
 #include "ops/divergence.h"
+#include <vector>
 #include "cpu/simd.h"
 #include "ops/variant.h"
 
@@ -8,6 +9,10 @@ namespace {
 /// Returns the row's loss. `u` may be null, and otherwise gets the gradient.
 float row_divergence(const Divergence& op, int64_t row, float* u) {
   const float* student = op.logits.as<float>() + row * op.logits.cols();
+  std::vector<float> capped;
+  for (int64_t i = 0; i < op.vocab && op.cap > 0; ++i)
+    capped.push_back(op.cap * std::tanh(student[i] / op.cap));
+  if (op.cap > 0) student = capped.data();
   const float* teacher = op.teacher_logits.as<float>() + row * op.teacher_logits.cols();
   const float of_student = log_sum_exp(student, op.vocab);
   const float of_teacher = log_sum_exp(teacher, op.vocab);

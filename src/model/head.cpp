@@ -1,5 +1,6 @@
 #include "model/head.h"
 #include "ops/convert.h"
+#include "ops/matmul.h"
 #include "ops/row_copies.h"
 #include "ops/scale_add.h"
 #include "ops/softcap.h"
@@ -109,9 +110,11 @@ int64_t divergence_chunk_rows(const Weights& w, const HeadRows& rows) {
   return head_chunk_rows(rows.size(), 5 * w.head.value.rows());
 }
 
-Divergence divergence_of(Executor& executor, const Weights& w, const Teaching& teaching, Span rows,
+Divergence divergence_of(Executor& executor, const Teaching& teaching, Span rows,
                          const HeadLoss& op) {
-  return {.logits = logits_of(executor, w, op.x),
+  const Tensor logits = executor.allocate({rows.count, op.weight.rows()}, DType::kF32);
+  executor.run(Matmul{op.x, op.weight, {}, logits});
+  return {.logits = logits,
           .teacher_logits = logits_of(executor, teaching.weights,
                                       teaching.hidden.matrix().slice(rows.first, rows.count)),
           .targets = op.targets,
@@ -186,7 +189,7 @@ void divergence_losses(Executor& executor, const Weights& w, const Batch& batch,
                        const Tensor& hidden, const Tensor& losses, const Teaching& teaching) {
   const HeadRows rows(executor, batch, hidden, losses);
   rows.forward(w, divergence_chunk_rows(w, rows), [&](Span some, const HeadLoss& op) {
-    executor.run(divergence_of(executor, w, teaching, some, op));
+    executor.run(divergence_of(executor, teaching, some, op));
   });
 }
 
@@ -196,7 +199,7 @@ Tensor divergence_backward(Executor& executor, const Weights& w, const Batch& ba
   const HeadRows rows(executor, batch, hidden, losses);
   return rows.backward(w, rows.own(batch.loss_weights), pass, divergence_chunk_rows(w, rows),
                        [&](Span some, const HeadLoss& op) {
-                         Divergence divergence = divergence_of(executor, w, teaching, some, op);
+                         Divergence divergence = divergence_of(executor, teaching, some, op);
                          divergence.dlogits =
                              executor.allocate(divergence.logits.shape(), hidden.dtype());
                          executor.run(divergence);

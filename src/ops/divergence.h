@@ -30,8 +30,8 @@ struct DivergenceForm {
 
 /// `losses` gets the divergence between the softmax of the first `vocab` of each row's `logits`
 /// and that of the teacher's, all in fp32. A row whose target is kNoTarget gets 0, and the others'
-/// targets do not matter. `dlogits` gets the gradient of Σ loss_weights · losses. If the logits
-/// have passed through Softcap with `cap`, that gradient has passed back through it.
+/// targets do not matter. `dlogits` gets the gradient of Σ loss_weights · losses. With a `cap`, the
+/// student's logits pass through Softcap first, and the gradient back.
 struct Divergence {
   static constexpr std::string_view kName = "divergence";
   Tensor logits{}, teacher_logits{}, targets{}, loss_weights{}, losses{}, dlogits{};

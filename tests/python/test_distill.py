@@ -32,7 +32,7 @@ def divergence(student, teacher, beta):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize(("beta", "family"), [(0, "qwen3_5"), (1, "gemma4"), (0.3, "gpt_oss")])
+@pytest.mark.parametrize(("beta", "family"), [(0, "qwen3_5"), (1, "gemma4"), (0.3, "qwen3_moe")])
 def test_the_loss_and_the_gradient_are_the_formulas(kiln, beta, family, device, tmp_path):
     """The teacher is of another family, and the chats fill several micro-batches."""
     folders = [write_base(tmp_path / name, name, template=TEMPLATE) for name in ("llama", family)]

@@ -17,8 +17,18 @@ struct DivergenceProblem {
   float cap;
 };
 
+/// A row of logits, after any Softcap.
+struct CappedRow {
+  const float* values;
+  float cap;
+
+  __device__ float operator[](int i) const {
+    return cap > 0 ? cap * tanhf(values[i] / cap) : values[i];
+  }
+};
+
 /// By the whole block.
-__device__ float row_log_sum_exp(const float* row, int count) {
+__device__ float row_log_sum_exp(const CappedRow& row, int count) {
   constexpr int kAtOnce = 8;
   float largest = -1e30F;
   float sum = 0;
@@ -44,8 +54,8 @@ __global__ void __launch_bounds__(kDivergenceThreads) divergence_kernel(Divergen
   await_previous_kernel();
   const int64_t row = blockIdx.x;
   const int count = p.targets[row] == kNoTarget ? 0 : p.vocab;
-  const float* student = p.logits + row * p.cols;
-  const float* teacher = p.teacher_logits + row * p.teacher_cols;
+  const CappedRow student{p.logits + row * p.cols, p.cap};
+  const CappedRow teacher{p.teacher_logits + row * p.teacher_cols, 0};
   const float of_student = row_log_sum_exp(student, count);
   const float of_teacher = row_log_sum_exp(teacher, count);
   const auto terms_at = [&](int i) {

@@ -84,7 +84,7 @@ Divergence divergence(Maker& m) {
           .dlogits = WithGradient ? m.blank(shape) : Tensor(),
           .vocab = m.s.vocab,
           .form = {Quarters / 4.0F},
-          .cap = Quarters == 1 ? 15.0F : 0};
+          .cap = Quarters == 1 ? 3.0F : 0};
 }
 
 const Registration<Case> kCases([] {

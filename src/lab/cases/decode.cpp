@@ -102,9 +102,8 @@ template <DecodeMatmul (*Make)(Maker&), Quantization Format>
 DecodeMatmul quantized(Maker& m) {
   DecodeMatmul op = Make(m);
   if (op.layer.weight.size() % kQuantizationBlock != 0) return op;
-  const float usual_code = Format == Quantization::kFp8    ? 100
-                           : Format == Quantization::kInt4 ? 5
-                                                           : 0.5F;
+  const float usual_level = Format == Quantization::kInt4 ? 5 : 0.5F;
+  const float usual_code = Format == Quantization::kFp8 ? 100 : usual_level;
   op.quantized = m.quantized(std::exchange(op.layer.weight, {}).size(), Format,
                              1 / (usual_code * std::sqrt(static_cast<float>(op.x.cols()))));
   return op;

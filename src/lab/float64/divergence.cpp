@@ -23,11 +23,12 @@ std::pair<double, double> term_of(double beta, double s, double t) {
 void compute(const Divergence& op, Values& v) {
   for (int64_t row = 0; row < op.logits.rows(); ++row) {
     if (v["targets"][row] < 0) continue;
-    const double* logits = &v["logits"][row * op.logits.cols()];
-    const Vector s = softmax_of(logits, op.vocab);
+    Vector logits = rows_of(v["logits"], op.logits.cols(), {row, 1});
+    for (double& logit : logits) logit = op.cap > 0 ? op.cap * std::tanh(logit / op.cap) : logit;
+    const Vector s = softmax_of(logits.data(), op.vocab);
     const Vector t = softmax_of(&v["teacher_logits"][row * op.teacher_logits.cols()], op.vocab);
     Vector slopes;
-    double& loss = v["losses"][row];
+    double& loss = v["losses"][row] = 0;
     for (int64_t i = 0; i < op.vocab; ++i) {
       const auto [term, slope] = term_of(op.form.beta, s[i], t[i]);
       loss += term;
@@ -43,8 +44,13 @@ void compute(const Divergence& op, Values& v) {
   }
 }
 
+double objective(const Divergence& op, Values& v) {
+  compute(op, v);
+  return dot(v["losses"], v["loss_weights"]);
+}
+
 const Registration<Reference> kReferences([] {
-  return std::vector{reference<Divergence>(compute)};
+  return std::vector{reference<Divergence>(compute, objective)};
 });
 
 }  // namespace
