@@ -13,7 +13,8 @@ double reward_of(const std::string& spec, const std::string& answer, const std::
   const Reward reward(spec, 100);
   reward.check(problem);
   return reward.weight() *
-         reward.of({problem, text, text, std::vector<int32_t>(tokens)}).value_or(NAN);
+         reward.of(std::vector<Attempt>{{problem, text, text, std::vector<int32_t>(tokens)}})[0]
+             .value_or(NAN);
 }
 
 TEST(Rewards, CompareWhatAnAnswerComesTo) {

@@ -24,6 +24,9 @@ enum class DeviceChoice : std::uint8_t { kAuto, kCpu, kCuda };
 /// `kAuto` is bf16 on a GPU and fp32 on the CPU. `kFp8` is bf16, with FP8 for training's matmuls.
 enum class PrecisionChoice : std::uint8_t { kAuto, kFp32, kBf16, kFp8 };
 
+/// `kAuto` is nf4 for an adapter that was trained so, and otherwise `kNone`.
+enum class QuantizeChoice : std::uint8_t { kAuto, kNone, kFp8, kInt4, kNf4 };
+
 struct Message {
   std::string role;  ///< system, user, assistant or tool.
   std::string content;
@@ -57,6 +60,9 @@ class Tokenizer {
   /// A chat in the chat template, up to where the assistant's next turn begins. A message that
   /// spells a special token stays text.
   [[nodiscard]] Prompt chat_prompt(const std::vector<Message>& messages) const;
+  /// The same, from a JSON object with `messages` as OpenAI's interface has them, and if you like
+  /// `tools` and `chat_template_kwargs`.
+  [[nodiscard]] Prompt chat_prompt_from_json(std::string_view json) const;
 
  private:
   friend struct Access;
@@ -121,6 +127,7 @@ struct GeneratorSettings {
   std::optional<std::int64_t> cache_mib{};
   /// Takes no sampling defaults from the model's generation_config.json.
   bool ignore_generation_config = false;
+  QuantizeChoice quantize = QuantizeChoice::kAuto;
 };
 
 /// Is called after each step with the new text, which is whole UTF-8 characters and may be empty.

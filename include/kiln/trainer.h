@@ -8,6 +8,21 @@
 
 namespace kiln::lm {
 
+/// An answer that the model has written, for a reward to score.
+struct Attempt {
+  std::string prompt{};                ///< The words of the prompt's last turn.
+  std::string completion{};            ///< With any reasoning.
+  std::vector<std::int32_t> tokens{};  ///< With the stop token, if it came.
+  std::string record{};                ///< The whole record, as JSON.
+};
+
+struct RewardFunction {
+  std::string name{};  ///< For metrics and messages: letters, digits and underscores.
+  /// Gives a score for each of a step's answers, or nothing where it does not apply. If it throws,
+  /// the run is saved and ends.
+  std::function<std::vector<std::optional<double>>(const std::vector<Attempt>&)> score{};
+};
+
 /// Each member has the meaning of the flag of `kiln train`. One that is left empty gets that flag's
 /// default or, when a run resumes, the run's own value.
 struct TrainSettings {
@@ -35,6 +50,13 @@ struct TrainSettings {
 
   /// Any other flags with their values, such as {{"--optimizer", {"muon"}}, {"--rslora", {}}}.
   std::map<std::string, std::vector<std::string>> flags{};
+
+  std::string objective{};  ///< Such as "kto". The data and the members below imply most.
+  std::optional<double> beta{};
+  std::string teacher{};
+  std::vector<std::string> rewards{};  ///< Such as "number" or "length:200*0.5".
+  /// Each is added to `rewards` with a weight of 1, unless those have it as "function:NAME*WEIGHT".
+  std::vector<RewardFunction> reward_functions{};
 };
 
 struct TrainStep {
@@ -44,6 +66,8 @@ struct TrainStep {
   double lr = 0;
   double tokens_per_second = 0;
   std::optional<double> val_loss{};  ///< If the model was validated after this step.
+  /// All numbers of its line in metrics.jsonl, such as "reward" and "margin".
+  std::map<std::string, double> metrics{};
 };
 
 struct TrainResult {
@@ -57,8 +81,9 @@ struct TrainResult {
   std::int64_t steps = 0;
   double loss = 0;
   std::optional<double> val_loss{};
-  std::optional<Best> best{};  ///< The model with the lowest validation loss.
-  bool stopped = false;        ///< The callback ended the run early. It can be resumed.
+  std::optional<Best>
+      best{};            ///< The model with the lowest validation loss, or the highest reward.
+  bool stopped = false;  ///< The callback ended the run early. It can be resumed.
   std::string sample{};
   std::optional<double> step_milliseconds{};  ///< The median. Empty if no step was left to take.
   std::int64_t memory_bytes = 0;

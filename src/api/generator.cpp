@@ -1,6 +1,7 @@
 #include "api/access.h"
 #include "settings/answer_settings.h"
 #include "settings/compute_settings.h"
+#include "system/status_line.h"
 
 namespace kiln::lm {
 namespace {
@@ -14,15 +15,24 @@ Answer answer_of(const CompletionPart& whole) {
   return answer;
 }
 
+ModelSource quantized(ModelSource source, QuantizeChoice choice) {
+  using enum Quantization;
+  constexpr std::array kFormats{kNone, kFp8, kInt4, kNf4};
+  if (choice != QuantizeChoice::kAuto)
+    source.set_quantization(kFormats.at(static_cast<std::size_t>(choice) - 1));
+  return source;
+}
+
 }  // namespace
 
 struct Generator::State {
   State(const Model& model, const ComputeSettings& compute, const BatchLimits& limits,
-        bool ignore_generation_config)
+        const GeneratorSettings& settings)
       : tokenizer(Access::state(model).tokenizer),
-        defaults(
-            checked_sampling_defaults(tokenizer, kDefaultTemperature, ignore_generation_config)),
-        engine(compute.open_for_generation(), Access::state(model).source, tokenizer.vocab(),
+        defaults(checked_sampling_defaults(tokenizer, kDefaultTemperature,
+                                           settings.ignore_generation_config)),
+        engine(compute.open_for_generation(),
+               quantized(Access::state(model).source, settings.quantize), tokenizer.vocab(),
                limits) {}
 
   kiln::Tokenizer tokenizer;
@@ -34,7 +44,7 @@ Generator::Generator(const Model& model, const GeneratorSettings& settings) {
   BatchLimits limits{settings.batch, settings.cache_mib};
   check_ranges(table_of(limits));
   state_ = std::make_unique<State>(model, ComputeSettings{settings.device, settings.precision},
-                                   limits, settings.ignore_generation_config);
+                                   limits, settings);
 }
 Generator::Generator(Generator&&) noexcept = default;
 Generator& Generator::operator=(Generator&&) noexcept = default;
@@ -55,9 +65,12 @@ std::vector<Answer> Generator::generate_all(const std::vector<Prompt>& prompts,
     state_->engine.check(requests.emplace_back(
         request_for(prompt, settings, state_->defaults, std::ssize(requests))));
   std::vector<Answer> answers;
-  complete_all(
-      state_->engine, state_->tokenizer, requests,
-      [&](std::size_t, const CompletionPart& whole) { answers.push_back(answer_of(whole)); });
+  StatusLine status;
+  complete_all(state_->engine, state_->tokenizer, requests,
+               [&](std::size_t i, const CompletionPart& whole) {
+                 answers.push_back(answer_of(whole));
+                 status.update(fmt::format("answering: {} of {}", i + 1, requests.size()));
+               });
   return answers;
 }
 

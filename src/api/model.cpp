@@ -5,6 +5,7 @@
 #include "system/log.h"
 #include "system/utf8.h"
 #include "tokenizer/chat_template.h"
+#include "tokenizer/jinja/parse_json.h"
 
 namespace kiln::lm {
 
@@ -62,6 +63,19 @@ Prompt Tokenizer::chat_prompt(const std::vector<Message>& messages) const {
   }
   ChatTemplate rules(state_->tokenizer, state_->template_file);
   return {.tokens = rules.prompt(chat, {}, template_variables(state_->template_kwargs)),
+          .stop_tokens = rules.stop_tokens(),
+          .is_chat = true};
+}
+
+Prompt Tokenizer::chat_prompt_from_json(std::string_view json) const {
+  require_utf8(json, "the chat");
+  const jinja::Value request = jinja::parse_json(json);
+  if (!request.is(jinja::Kind::kDict))
+    reject("the chat is {}, expected an object", request.described());
+  ChatTemplate rules(state_->tokenizer, state_->template_file);
+  return {.tokens = rules.prompt(read_chat(request["messages"], request["system"]),
+                                 read_tools(request["tools"]),
+                                 template_variables(state_->template_kwargs, request)),
           .stop_tokens = rules.stop_tokens(),
           .is_chat = true};
 }

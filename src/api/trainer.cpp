@@ -1,8 +1,11 @@
 #include "kiln/trainer.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "core/check.h"
+#include "infer/rewards.h"
+#include "settings/config_file.h"
 #include "train/loop/trainer.h"
 #include "train/plan/overview.h"
 
@@ -32,6 +35,9 @@ kiln::TrainSettings typed_settings(const TrainSettings& typed) {
   take_any("--val", all.val, typed.val);
   take_any("--out", all.out, typed.out);
   take_any("--resume", all.resume, typed.resume);
+  take_any("--teacher", all.teacher, typed.teacher);
+  take_any("--reward", all.grpo.rewards, typed.rewards);
+  take("--beta", all.beta, typed.beta);
   take("--lora", all.lora.rank, typed.lora);
   take("--steps", all.steps, typed.steps);
   take("--epochs", all.epochs, typed.epochs);
@@ -49,20 +55,60 @@ kiln::TrainSettings typed_settings(const TrainSettings& typed) {
   return all;
 }
 
-kiln::TrainSettings all_settings(const TrainSettings& given) {
-  kiln::TrainSettings all = typed_settings(given);
-  const SettingsTable table = table_of(all);
-  for (const auto& [name, values] : given.flags) {
-    const Setting* setting = find_setting(table, name);
-    if (setting == nullptr || name == "--gpus" || name == "--dry-run")
-      reject("the library's trainer has no flag {}", name);
-    const bool is_toggle = setting->type == Setting::Type::kToggle;
-    if (is_toggle && !values.empty()) reject("{} takes no value", name);
-    if (!is_toggle && (values.empty() || (values.size() > 1 && !setting->takes_list())))
-      reject("{} has {} values", name, values.size());
-    if (!all.given.insert(name).second) reject("{} is set twice", name);
-    setting->set(is_toggle ? Setting::Values{"true"} : values);
+/// The loop saves before it passes on an InputError, so any other becomes one, and waits in
+/// `thrown`.
+Scores call_reward(const RewardFunction& reward, std::span<const kiln::Attempt> attempts,
+                   std::exception_ptr& thrown) try {
+  std::vector<Attempt> given;
+  for (const kiln::Attempt& each : attempts)
+    given.push_back({each.problem.prompt, each.text, each.ids, each.problem.record});
+  return reward.score(given);
+} catch (...) {
+  if (!thrown) thrown = std::current_exception();
+  reject("the reward {} failed", reward.name);
+}
+
+void add_reward_functions(const std::vector<RewardFunction>& rewards,
+                          const std::shared_ptr<std::exception_ptr>& thrown,
+                          GrpoSettings& settings) {
+  if (rewards.empty()) return;
+  const auto functions = std::make_shared<RewardFunctions>();
+  for (const RewardFunction& reward : rewards) {
+    const auto is_plain = [](unsigned char c) { return isalnum(c) != 0 || c == '_'; };
+    if (reward.name.empty() || !std::ranges::all_of(reward.name, is_plain) ||
+        functions->by_name.contains(reward.name))
+      reject(
+          "a reward function needs a name of its own, of letters, digits and underscores, and not "
+          "'{}'",
+          reward.name);
+    functions->by_name[reward.name] = [reward, thrown](std::span<const kiln::Attempt> attempts) {
+      return call_reward(reward, attempts, *thrown);
+    };
+    const std::string spec = "function:" + reward.name;
+    if (std::ranges::none_of(settings.rewards, [&](const std::string& given) {
+          return given.substr(0, given.find('*')) == spec;
+        }))
+      settings.rewards.push_back(spec);
   }
+  settings.functions = functions;
+}
+
+kiln::TrainSettings all_settings(const TrainSettings& given,
+                                 const std::shared_ptr<std::exception_ptr>& thrown) {
+  kiln::TrainSettings all = typed_settings(given);
+  StoredFlags flags = given.flags;
+  if (!given.objective.empty() && !flags.try_emplace("--objective", 1, given.objective).second)
+    reject("--objective is set twice");
+  for (const auto& flag : flags) {
+    if (flag.first == "--gpus" || flag.first == "--dry-run")
+      reject("the library's trainer has no flag {}", flag.first);
+    if (flag.first != "--config" && !all.given.insert(flag.first).second)
+      reject("{} is set twice", flag.first);
+  }
+  std::string config;
+  set_flags(joined({table_of(all), {Setting::text("--config", config)}}), flags);
+  if (!config.empty()) all = with_config_file(all, config);
+  add_reward_functions(given.reward_functions, thrown, all.grpo);
   return all;
 }
 
@@ -74,8 +120,12 @@ std::optional<double> number_in(const Json& line, const char* key) {
 
 TrainStep step_of(const Json& line) {
   const auto number = [&](const char* key) { return number_in(line, key).value_or(0); };
-  return {line.at("step"), number("loss"),         number("grad_norm"),
-          number("lr"),    number("tokens_per_s"), number_in(line, "val_loss")};
+  TrainStep step{line.at("step"), number("loss"),         number("grad_norm"),
+                 number("lr"),    number("tokens_per_s"), number_in(line, "val_loss")};
+  for (const auto& [name, value] : line.items()) {
+    if (value.is_number() || value.is_null()) step.metrics[name] = number(name.c_str());
+  }
+  return step;
 }
 
 TrainResult result_of(const TrainingSummary& summary) {
@@ -96,6 +146,10 @@ TrainResult result_of(const TrainingSummary& summary) {
 }  // namespace
 
 struct Trainer::State {
+  explicit State(const TrainSettings& settings) : plan(plan_run(all_settings(settings, thrown))) {}
+
+  /// The first exception of the callback or of a reward function.
+  std::shared_ptr<std::exception_ptr> thrown = std::make_shared<std::exception_ptr>();
   RunPlan plan;
 };
 
@@ -104,8 +158,7 @@ const Trainer::State& Trainer::state() const {
   return *state_;
 }
 
-Trainer::Trainer(const TrainSettings& settings)
-    : state_(std::make_unique<State>(State{plan_run(all_settings(settings))})) {}
+Trainer::Trainer(const TrainSettings& settings) : state_(std::make_unique<State>(settings)) {}
 Trainer::Trainer(Trainer&&) noexcept = default;
 Trainer& Trainer::operator=(Trainer&&) noexcept = default;
 Trainer::~Trainer() = default;
@@ -116,16 +169,21 @@ std::string Trainer::overview() const { return overview_of(state().plan); }
 TrainResult Trainer::train(const StepCallback& on_step) {
   const RunPlan& plan = state().plan;
   const std::unique_ptr<State> until_the_end = std::move(state_);
-  std::exception_ptr thrown;
+  std::exception_ptr& thrown = *until_the_end->thrown;
   const auto go_on = [&](const Json& line) {
     try {
-      return !on_step || on_step(step_of(line));
+      return !thrown && (!on_step || on_step(step_of(line)));
     } catch (...) {
       thrown = std::current_exception();
       return false;
     }
   };
-  const TrainingSummary summary = kiln::Trainer(plan).train({}, go_on);
+  TrainingSummary summary;
+  try {
+    summary = kiln::Trainer(plan).train({}, go_on);
+  } catch (const InputError&) {
+    if (!thrown) throw;
+  }
   if (thrown) std::rethrow_exception(thrown);
   return result_of(summary);
 }

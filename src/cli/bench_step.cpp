@@ -90,11 +90,11 @@ int run_bench_step(const BenchStepFlags& flags) {
     fmt::print("{}\n", to_line(result));
     return 0;
   }
-  fmt::print(
-      "{} × {} × {} on {} in {}: {:.3f} ms a step, {:.0f} tokens/s, MFU {}, {}, loss {:.4f}\n",
-      step.micro_batches, step.batch, step.seq, compute.backend->info().name, compute.precision(),
-      timing.milliseconds, tokens_per_second, mfu ? fmt::format("{:.1f}%", 100 * *mfu) : "n/a",
-      format_bytes(timing.memory_bytes), timing.loss);
+  fmt::print("{} × {} × {} on {} in {}: {:.3f} ms a step, {:.0f} tokens/s{}, {}, loss {:.4f}\n",
+             step.micro_batches, step.batch, step.seq, compute.backend->info().name,
+             compute.precision(), timing.milliseconds, tokens_per_second,
+             mfu ? fmt::format(", MFU {:.1f}%", 100 * *mfu) : "", format_bytes(timing.memory_bytes),
+             timing.loss);
   if (flags.profile) print_profile(profile, ceilings);
   return 0;
 }

@@ -8,6 +8,7 @@
 
 #include "cli/version.h"
 #include "core/check.h"
+#include "core/nearest.h"
 
 namespace kiln::cli {
 namespace {
@@ -71,23 +72,42 @@ std::string path_of(const CLI::App* app) {
 
 // NOLINTNEXTLINE(misc-no-recursion): commands nest.
 CommandHelp help_of(const CLI::App* app) {
-  // CLI11 keeps the example for us, as the footer.
+  // CLI11 keeps the example for us as the footer, and the names of the common flags as the usage.
   CommandHelp help{path_of(app), app->get_description(), path_of(app) + " " + app->get_footer()};
   for (const CLI::Option* option : app->get_options()) {
-    if (option == app->get_help_ptr()) continue;
+    if (option == app->get_help_ptr() || option == app->get_help_all_ptr()) continue;
     auto section = std::ranges::find(help.sections, option->get_group(), &HelpSection::heading);
     if (section == help.sections.end())
       section = help.sections.insert(section, {option->get_group()});
     const std::string value = option->get_type_name();
-    section->flags.push_back({.name = option->get_name(),
-                              .value = value.substr(0, value.find(':')),
-                              .text = option->get_description(),
-                              .initial = option->get_default_str(),
-                              .is_list = option->get_allow_extra_args(),
-                              .is_required = option->get_required()});
+    section->flags.push_back(
+        {.name = option->get_name(),
+         .value = value.substr(0, value.find(':')),
+         .text = option->get_description(),
+         .initial = option->get_default_str(),
+         .is_list = option->get_allow_extra_args(),
+         .is_required = option->get_required(),
+         .is_common = app->get_usage().find(option->get_name() + " ") != std::string::npos});
   }
   for (const CLI::App* below : app->get_subcommands({})) help.commands.push_back(help_of(below));
   return help;
+}
+
+/// A mistyped flag or command also makes others seem to be missing, so it is the error to report.
+void reject_unknown_word(const CLI::App& app) {
+  const CLI::App* command = &app;
+  while (!command->get_subcommands().empty()) command = command->get_subcommands().front();
+  const CommandHelp help = help_of(command);
+  std::vector<std::string> names;
+  for (const HelpEntry& flag : help.flags()) names.push_back(flag.name);
+  for (const CommandHelp& below : help.commands) names.push_back(below.name());
+  for (const std::string& word : app.remaining(true)) {
+    if (!is_flag(word) && help.commands.empty()) continue;
+    const std::string typed = word.substr(0, word.find('='));
+    const std::string suggestion = suggestion_for(typed, names);
+    reject("{} has no {} {}{}", help.path, is_flag(word) ? "flag" : "command", typed,
+           suggestion.empty() ? " (see --help)" : suggestion);
+  }
 }
 
 }  // namespace
@@ -194,6 +214,10 @@ std::set<std::string> Command::given(const SettingsTable& table) const {
   return names;
 }
 
+void Command::show_first(const std::vector<std::string>& names) {
+  app_->usage(fmt::format("{} ", fmt::join(names, " ")));
+}
+
 void Command::require(const std::string& name) { app_->get_option(name)->required(); }
 
 void Command::exclude_each_other(const std::vector<std::string>& names) {
@@ -206,9 +230,10 @@ int run_program(int argc, const char* const* argv, const std::function<void(Comm
   CLI::App app("Train, fine-tune and run language models", "kiln");
   app.footer(
       "train --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --lora 16 --out run");
-  app.formatter_fn([](const CLI::App* asked, const std::string&, CLI::AppFormatMode) {
-    return help_text(help_of(asked));
+  app.formatter_fn([](const CLI::App* asked, const std::string&, CLI::AppFormatMode mode) {
+    return help_text(help_of(asked), mode == CLI::AppFormatMode::All);
   });
+  app.set_help_all_flag("--help-all");
   app.set_version_flag("--version", version_text, "Say what was built in, and which GPU kiln sees")
       ->group("Flags");
   app.require_subcommand(0, 1);
@@ -224,6 +249,7 @@ int run_program(int argc, const char* const* argv, const std::function<void(Comm
   } catch (const CLI::Success& help) {
     return app.exit(help);
   } catch (const CLI::ParseError& error) {
+    reject_unknown_word(app);
     reject("{} (see --help)", error.what());
   }
   if (app.get_subcommands().empty()) reject("a command is needed\n\n{}", app.help());

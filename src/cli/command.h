@@ -56,6 +56,8 @@ class Command {
   /// Returns the names of the table's settings that the command line has set.
   [[nodiscard]] std::set<std::string> given(const SettingsTable& table) const;
 
+  /// Makes --help show only these flags, and leave the rest to --help-all.
+  void show_first(const std::vector<std::string>& names);
   void require(const std::string& name);
   void exclude_each_other(const std::vector<std::string>& names);
 

@@ -4,8 +4,10 @@
 #include "formats/checkpoint.h"
 #include "formats/hf_config.h"
 #include "formats/llmc_model.h"
+#include "formats/model_card.h"
 #include "infer/export_gguf.h"
 #include "system/json.h"
+#include "system/log.h"
 
 namespace kiln::cli {
 namespace {
@@ -35,9 +37,10 @@ void print_check(const ExportCheck& check, const ConvertFlags& flags) {
 
 TokenizerUse tokenizer_use(const ConvertFlags& flags) {
   // With less than kEncoding, GPT-2's tokenizer is left out if it cannot be had offline.
-  if (flags.to == "gguf" || (flags.to == "hf" && flags.text.tokenizer == "gpt2"))
+  const bool is_folder = flags.to == "hf" || flags.to == "peft";
+  if (flags.to == "gguf" || (is_folder && flags.text.tokenizer == "gpt2"))
     return TokenizerUse::kEncoding;
-  return flags.to == "hf" ? TokenizerUse::kDecoding : TokenizerUse::kIds;
+  return is_folder ? TokenizerUse::kDecoding : TokenizerUse::kIds;
 }
 
 gguf::Dtype gguf_dtype(const std::string& name) {
@@ -55,10 +58,39 @@ HfDtype hf_dtype(const std::string& name, const WeightSource& weights) {
   return last.dtype() == DType::kBF16 ? HfDtype::kBf16 : HfDtype::kF32;
 }
 
+void write_adapter(const ModelSource& source, const Tokenizer& tokenizer,
+                   const ConvertFlags& flags) {
+  if (!source.has_adapter())
+    reject("--to {} writes an adapter, and {} is a whole model; train with --lora for one",
+           flags.to, flags.model);
+  const WeightSource weights = source.unmerged_weights(flags.seed);
+  if (flags.to == "gguf-adapter") {
+    if (!source.adapter_leaves_base() || weights.config.lora.token_rows)
+      reject(
+          "this adapter also changes its base's embeddings, which llama.cpp's adapters cannot; "
+          "--to gguf merges it");
+    export_gguf_adapter(weights, gguf_dtype(flags.dtype), flags.out);
+    return;
+  }
+  if (!status_of(source.own_folder() / kAdapterBaseName))
+    reject("{} is a PEFT folder already", flags.model);
+  const AdapterBase base = source.adapter_base(flags.seed);
+  if (base.write_copy)
+    notice_once(fmt::format("the adapter needs its base, {}, which belongs to a run; keep that too",
+                            base.name));
+  write_folder(flags.out, [&](const Path& partial) {
+    write_peft_adapter(weights, base, partial);
+    tokenizer.save(partial);
+    for (const auto& [name, text] : model_card(source.own_folder(), CardFor::kAdapter))
+      write_file(partial / name, text);
+  });
+}
+
 int run_convert(const ConvertFlags& flags) {
-  if (!flags.dtype.empty() && flags.to.starts_with("llmc"))
-    reject("--dtype needs --to hf or --to gguf; {} names its own", flags.to);
-  if (flags.dtype == "q8_0" && flags.to != "gguf") reject("--dtype q8_0 needs --to gguf");
+  if (!flags.dtype.empty() && (flags.to.starts_with("llmc") || flags.to == "peft"))
+    reject("--dtype needs --to hf or --to gguf; {} has its own", flags.to);
+  if (flags.dtype.starts_with('q') && flags.to != "gguf")
+    reject("--dtype {} needs --to gguf", flags.dtype);
   reject_if_taken(flags.out);
   ModelSource source(flags.model, flags.base);
   const Tokenizer tokenizer = flags.text.tokenizer_for(source, tokenizer_use(flags));
@@ -67,8 +99,11 @@ int run_convert(const ConvertFlags& flags) {
     print_check(export_gguf(weights, tokenizer, gguf_dtype(flags.dtype), flags.out), flags);
     return 0;
   }
-  if (flags.to == "hf") {
-    write_model_folder(weights, tokenizer, flags.out, hf_dtype(flags.dtype, weights));
+  if (flags.to == "peft" || flags.to == "gguf-adapter") {
+    write_adapter(source, tokenizer, flags);
+  } else if (flags.to == "hf") {
+    write_model_folder(weights, tokenizer, flags.out, hf_dtype(flags.dtype, weights),
+                       model_card(source.own_folder(), CardFor::kModel));
   } else {
     write_llmc_model(weights, flags.to == "llmc-bf16" ? DType::kBF16 : DType::kF32, flags.out);
   }
@@ -86,8 +121,10 @@ void add_convert(Command& program) {
   command.section("The model and the format");
   command.text("--model", flags->model, kModelHelp);
   command.text("--base", flags->base, kBaseHelp);
-  command.choice("--to", flags->to, {"hf", "gguf", "llmc-fp32", "llmc-bf16"}, "The format");
-  command.text("--out", flags->out, "A new folder for hf, or else a new file");
+  command.choice(
+      "--to", flags->to, {"hf", "peft", "gguf", "gguf-adapter", "llmc-fp32", "llmc-bf16"},
+      "The format. peft and gguf-adapter are an adapter alone, and the others have it merged in");
+  command.text("--out", flags->out, "A new folder for hf and peft, or else a new file");
   command.choice("--dtype", flags->dtype, {gguf::kDtypeNames.begin(), gguf::kDtypeNames.end()},
                  "How the weights are stored. Default: the model's own for hf, and f16 for gguf");
   declare_tokenizer(command, flags->text);

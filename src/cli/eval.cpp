@@ -1,7 +1,8 @@
 #include <cmath>
 #include <numbers>
 
-#include "cli/flags.h"
+#include "cli/eval.h"
+#include "core/interval.h"
 #include "data/paths.h"
 #include "formats/stored_mask.h"
 #include "infer/evaluate.h"
@@ -13,17 +14,6 @@
 
 namespace kiln::cli {
 namespace {
-
-struct EvalFlags : RunModelFlags {
-  std::string hellaswag, choices;
-  bool exact_match = false;
-  std::vector<std::string> data;
-  TextSettings text;
-  ExampleOptions examples;
-  std::optional<int64_t> batch, seq;
-  DocumentMaskChoice document_mask = DocumentMaskChoice::kAuto;
-  ComputeFlags compute;
-};
 
 struct Loss {
   Evaluation mean;
@@ -53,23 +43,6 @@ Loss loss_on_text(const std::vector<Path>& files, const Tokenizer& tokenizer,
   return {with_loaded_model(flags.compute.open(), model, score), scored_bytes(stream, tokenizer)};
 }
 
-Examples examples_in(const std::vector<Path>& files, const Tokenizer& tokenizer,
-                     const ModelSource& model, const EvalFlags& flags) {
-  check_mask_for_examples(flags.document_mask);
-  const Config& config = model.config();
-  const int64_t longest_row = resolve_seq(flags.seq, config, config.context);
-  Examples examples = read_examples(files, tokenizer, flags.text.reading, flags.examples,
-                                    flags.seq.value_or(INT64_MAX));
-  require_within_context(examples, config.context, "--data");
-  const ExampleCounts counts = examples.counts();
-  if (examples.size() == 0)
-    reject("--data has nothing to score:\n{}", describe(counts, longest_row));
-  if (std::ranges::max(examples.ids) >= config.vocab)
-    reject("{} lacks some tokens of these examples; it was not trained on chats", flags.model);
-  log_line(describe(counts, longest_row));
-  return examples;
-}
-
 Loss loss_on_examples(const Examples& examples, const ModelSource& model, const EvalFlags& flags) {
   const ExampleCounts counts = examples.counts();
   const int64_t usual =
@@ -82,23 +55,27 @@ Loss loss_on_examples(const Examples& examples, const ModelSource& model, const 
 }
 
 std::string describe_score(std::string_view name, const Score& score, bool json) {
-  if (json)
+  const Interval accuracy = interval_of_share(score.correct, score.questions);
+  if (json) {
     return to_line({{"accuracy", score.accuracy()},
                     {"correct", score.correct},
-                    {"examples", score.questions}});
-  return fmt::format("{}: {} of {}, accuracy {:.4f}", name, score.correct, score.questions,
-                     score.accuracy());
+                    {"examples", score.questions},
+                    {"interval", {accuracy.low, accuracy.high}}});
+  }
+  return fmt::format("{}: {} of {}, accuracy {:.4f} (95% interval {:.4f} to {:.4f})", name,
+                     score.correct, score.questions, score.accuracy(), accuracy.low, accuracy.high);
 }
 
 std::string measure_exact_match(const EvalFlags& flags) {
   if (flags.examples.train_on == TrainOn::kAll)
     reject("--exact-match compares answers, so it does not go with --train-on all");
   const std::vector<Path> files = expand_paths(flags.data, "--data");
-  if (!holds_examples(files, flags.text.reading, flags.examples))
-    reject("--exact-match needs chats or pairs, and --data is text");
   ModelSource model = flags.open();
-  const Examples examples =
-      examples_in(files, flags.text.tokenizer_for(model, TokenizerUse::kEncoding), model, flags);
+  const ExampleOptions options = options_of_run(flags, model.own_folder(), files);
+  if (!holds_examples(files, flags.text.reading, options))
+    reject("--exact-match needs chats or pairs, and --data is text");
+  const Examples examples = examples_in(
+      files, flags.text.tokenizer_for(model, TokenizerUse::kEncoding), model, flags, options);
   return describe_score("Exact match",
                         score_exact_match(flags.compute.open_for_generation(), model, examples),
                         flags.compute.json);
@@ -108,9 +85,10 @@ std::string measure_loss(const EvalFlags& flags) {
   const std::vector<Path> files = expand_paths(flags.data, "--data");
   ModelSource model = flags.open();
   const Tokenizer tokenizer = flags.text.tokenizer_for(model, use_for(files, TokenizerUse::kIds));
+  const ExampleOptions options = options_of_run(flags, model.own_folder(), files);
   const auto [result, bytes] =
-      holds_examples(files, flags.text.reading, flags.examples)
-          ? loss_on_examples(examples_in(files, tokenizer, model, flags), model, flags)
+      holds_examples(files, flags.text.reading, options)
+          ? loss_on_examples(examples_in(files, tokenizer, model, flags, options), model, flags)
           : loss_on_text(files, tokenizer, model, flags);
   if (!std::isfinite(result.loss)) fail("the loss is {}: {} overflows", result.loss, flags.model);
   const double perplexity = std::exp(result.loss);
@@ -146,6 +124,13 @@ int run_eval(const EvalFlags& flags) {
   if (flags.exact_match && flags.data.empty()) reject("--exact-match needs --data");
   if (flags.document_mask != DocumentMaskChoice::kAuto && flags.data.empty())
     reject("--document-mask needs --data");
+  if (!flags.rewards.empty()) {
+    if (flags.data.empty()) reject("--reward needs --data");
+    evaluate_by_rewards(flags);
+    return 0;
+  }
+  if (flags.max_tokens || !(flags.against + flags.out + flags.page).empty())
+    reject("--max-tokens, --against, --out and --page need a --reward, such as exact");
   const auto on_data = flags.exact_match ? measure_exact_match : measure_loss;
   fmt::print("{}\n", flags.data.empty() ? measure_choices(flags) : on_data(flags));
   return 0;
@@ -155,10 +140,15 @@ int run_eval(const EvalFlags& flags) {
 
 void add_eval(Command& program) {
   const auto flags = std::make_shared<EvalFlags>();
-  Command command =
+  const auto declared = std::make_shared<Command>(program);
+  *declared =
       program.add({"eval", "Measure a model's loss, or how many questions it gets right",
-                   "--model run --data more_chats.jsonl"},
-                  [flags] { return run_eval(*flags); });
+                   "--model run --data more_chats.jsonl --reward exact --out answers.jsonl"},
+                  [flags, declared] {
+                    flags->given = declared->given(table_of(flags->examples));
+                    return run_eval(*flags);
+                  });
+  Command& command = *declared;
   command.section(kDataHeading);
   flags->declare_model(command);
   command.texts("--data", flags->data, kDataHelp);
@@ -168,8 +158,9 @@ void add_eval(Command& program) {
   command.exclude_each_other({"--data", "--hellaswag", "--choices"});
   command.toggle("--exact-match", flags->exact_match,
                  "Answer the last turn of each chat in --data, and compare");
-  command.number("--batch", flags->batch, kExtent,
-                 "Windows of --data at a time. Default: 4, or fewer long ones");
+  command.number(
+      "--batch", flags->batch, kExtent,
+      "Windows of --data at a time. Default: 4, or fewer long ones, or 32 answers with --reward");
   command.number("--seq", flags->seq, kExtent,
                  "Tokens in a window, to which longer examples are cut. Default: 1024 or the "
                  "longest example, within the model's context");
@@ -177,6 +168,18 @@ void add_eval(Command& program) {
       {Setting::choice("--document-mask", flags->document_mask, kDocumentMaskNames)
            .says("on hides the documents in a window from each other. auto is as the model was "
                  "trained")});
+  command.section("Scoring answers");
+  command.texts(
+      "--reward", flags->rewards,
+      "Answer each record greedily, and score that by the sum of these: exact, number, json, "
+      "choice, regex:PATTERN, length:N or command:PROGRAM, each with *WEIGHT if you like");
+  command.exclude_each_other({"--reward", "--exact-match"});
+  command.number("--max-tokens", flags->max_tokens, {1, 1 << 20},
+                 "The most in an answer. Default: 512");
+  command.text("--against", flags->against, "A second model, to see where the two differ");
+  command.text("--out", flags->out,
+               "A new file of JSON Lines, with each example's answer and reward");
+  command.text("--page", flags->page, "An HTML page with the failures, or with the differences");
   command.settings(table_of(flags->examples));
   command.settings(table_of(flags->text));
   flags->compute.declare(command);

@@ -108,6 +108,9 @@ int run_generate(const GenerateFlags& flags) {
   }
   if (!flags.out.empty()) reject("--out needs --prompts");
   if (!flags.ignored_fields.empty()) reject("--ignore-field needs --prompts");
+  if (!flags.prompt_fields.empty() || flags.text.reading.format != TextFormat::kAuto ||
+      flags.text.reading.literal_quotes)
+    reject("--prompt-field, --format and --literal-quotes need --prompts");
   if (flags.logprobs && !flags.compute.json) reject("--logprobs needs --json or --prompts");
   generate_for_prompt(flags);
   return 0;
@@ -129,12 +132,16 @@ void add_generate(Command& program) {
   command.text("--prompt", flags->prompt, "Default: the start of a document");
   command.text("--prompt-file", flags->prompt_file, "A file with the prompt; - is standard input");
   command.texts("--prompt-ids", flags->prompt_ids, "The prompt as token ids");
-  command.text(
-      "--prompts", flags->prompts,
-      "JSON Lines with a prompt or messages in each. A line is printed for each, in order");
+  command.text("--prompts", flags->prompts,
+               "JSON, CSV, Parquet or Arrow, with a prompt or messages in each record. Each is "
+               "printed with its answer, in order");
   command.exclude_each_other({"--prompt", "--prompt-file", "--prompt-ids", "--prompts"});
-  command.settings_here({Setting::repeated("--ignore-field", flags->ignored_fields)
-                             .says("A field of --prompts to leave out; it may be given again")});
+  command.settings_here(
+      {Setting::repeated("--prompt-field", flags->prompt_fields)
+           .says("The field of --prompts with the prompt; given again, they are joined"),
+       Setting::repeated("--ignore-field", flags->ignored_fields)
+           .says("A field of --prompts to leave out; it may be given again")});
+  command.settings_here(rows_named(table_of(flags->text), {"--format", "--literal-quotes"}));
   command.toggle("--chat", flags->chat,
                  "The prompt is a user's turn, and only the answer is printed");
   command.text("--system", flags->system, "With --chat, the system prompt");

@@ -7,7 +7,7 @@ namespace kiln::cli {
 
 struct GenerateFlags : ModelFlags {
   std::string prompt, prompt_file, prompts, out;
-  std::vector<std::string> prompt_ids, ignored_fields;
+  std::vector<std::string> prompt_ids, prompt_fields, ignored_fields;
   bool chat = false;
   std::string system;
   lm::AnswerSettings answer;

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <sstream>
 
 namespace kiln::cli {
@@ -77,12 +78,21 @@ std::vector<const CommandHelp*> CommandHelp::all() const {
   return found;
 }
 
-std::string help_text(const CommandHelp& command) {
+std::string help_text(const CommandHelp& command, bool shows_all) {
   std::string text = fmt::format("{}. For example:\n\n  {}\n\nUsage: {}\n", command.summary,
                                  command.example, command.usage());
   if (!command.commands.empty()) text += "\nCommands, each with its own --help:\n";
   for (const CommandHelp& below : command.commands)
     text += entry_lines(below.name(), below.summary);
+  const std::vector<HelpEntry> flags = command.flags();
+  if (const auto common = std::ranges::count_if(flags, &HelpEntry::is_common);
+      common > 0 && !shows_all) {
+    text += "\nThe flags that most runs need:\n";
+    for (const HelpEntry& flag : flags) {
+      if (flag.is_common) text += entry_lines(flag.synopsis(), flag.description());
+    }
+    return text + fmt::format("\n--help-all lists {} more.\n", std::ssize(flags) - common);
+  }
   for (const HelpSection& section : command.sections) {
     text += fmt::format("\n{}:\n", section.heading);
     for (const HelpEntry& flag : section.flags)

@@ -15,6 +15,7 @@ struct HelpEntry {
   std::string initial;
   bool is_list = false;
   bool is_required = false;
+  bool is_common = false;  ///< If any of a command's flags is, --help shows only those.
 
   [[nodiscard]] bool is_flag() const { return name.starts_with('-'); }
   [[nodiscard]] bool has_choices() const { return value.find('|') != std::string::npos; }
@@ -44,7 +45,7 @@ struct CommandHelp {  // NOLINT(misc-no-recursion): copying one copies its comma
   [[nodiscard]] std::vector<const CommandHelp*> all() const;
 };
 
-/// What --help prints.
-[[nodiscard]] std::string help_text(const CommandHelp& command);
+/// What --help prints, or with `shows_all` --help-all.
+[[nodiscard]] std::string help_text(const CommandHelp& command, bool shows_all);
 
 }  // namespace kiln::cli

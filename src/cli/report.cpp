@@ -1,6 +1,7 @@
 #include <fmt/core.h>
 
 #include "cli/command.h"
+#include "report/document.h"
 #include "report/page.h"
 
 namespace kiln::cli {

@@ -25,6 +25,7 @@ void print_json(const RunPlan& plan, const TrainingSummary& summary) {
       to_line({{"steps", line.at("step")},
                {"loss", line.value("loss", Json())},
                {"val_loss", line.value("val_loss", Json())},
+               {"val_reward", line.value("val_reward", Json())},
                {"val_is_trained_on", plan.data.validates_on_train},
                {"ms", ms ? Json(*ms) : Json()},
                {"tokens_per_s", ms && !line.contains("answer_tokens")
@@ -40,16 +41,17 @@ void print_json(const RunPlan& plan, const TrainingSummary& summary) {
 
 void print_text(const RunPlan& plan, const TrainingSummary& summary) {
   const bool validates_on_train = plan.data.validates_on_train;
-  // With rewards, the validation loss is the reward with a minus.
-  const bool has_rewards = !plan.settings.grpo.rewards.empty();
+  // A best model's loss is the reward with a minus, if it follows one.
+  const bool has_rewards = plan.follows_reward();
   const char* measure = has_rewards ? "reward" : "loss";
   const double sign = has_rewards ? -1 : 1;
-  if (const Json loss = summary.last_line.value("val_loss", Json()); loss.is_number()) {
+  if (const Json last = summary.last_line.value(fmt::format("val_{}", measure), Json());
+      last.is_number()) {
     fmt::print("{} {:.4f}. ",
                validates_on_train
                    ? fmt::format("{} on trained data", has_rewards ? "Reward" : "Loss")
                    : fmt::format("Validation {}", measure),
-               sign * loss.get<double>());
+               last.get<double>());
   }
   fmt::print("The model is in {}\n", summary.model.string());
   if (const auto& best = summary.best;
@@ -68,7 +70,15 @@ TrainingSummary train_until_signalled(const RunPlan& plan) {
   Trainer trainer(plan);
   // Until here there is nothing to save, so a signal ends the process at once.
   const StopSignals signals;
-  return trainer.train(StopSignals::received);
+  try {
+    return trainer.train(StopSignals::received);
+  } catch (const Interrupted& stop) {
+    throw Interrupted(stop.signal,
+                      fmt::format("{}. To go on, run the same command with {}--resume", stop.what(),
+                                  plan.settings.out.empty()
+                                      ? fmt::format("--out {} ", plan.directory.path().string())
+                                      : ""));
+  }
 }
 
 int run_train(const TrainFlags& flags) {
@@ -103,6 +113,9 @@ void add_train(Command& program) {
   command->section(kRunHeading);
   command->text("--config", flags->config, "A TOML file of these settings, which flags override");
   declare_json(*command, flags->json);
+  command->show_first({"--model", "--data", "--out", "--resume", "--epochs", "--dry-run",
+                       "--reward", "--lr", "--lora", "--quantize", "--val", "--system",
+                       "--prompt-field", "--completion-field"});
 }
 
 }  // namespace kiln::cli

@@ -365,6 +365,11 @@ class ExampleForms::Reading {
     for (const RecordField* field : fields_.filled(material)) {
       // "text" is often the whole example, in some model's format.
       if (field->key == "text" && repeats(field->value.bytes(), question_)) continue;
+      // `kiln generate` writes each answer as "text" too.
+      if (field->key == "text" && std::ranges::any_of(answers_, [&](const RecordField* answer) {
+            return answer->value == field->value;
+          }))
+        continue;
       if (field->key == "instruction" && forms_.prompt_.is_given) continue;
       if (repeats(words_in(result_.messages, false), field->value)) continue;
       const bool can_be_input = chats_.empty() && field->value.is(Kind::kString);

@@ -24,6 +24,7 @@ struct ExampleOptions {
   std::vector<std::string> prompt_fields{}, input_fields{}, completion_fields{};
   std::vector<std::string> ignored_fields{};
   RecordKind kind = RecordKind::kExamples;
+  bool system_may_go_unused = false;  ///< It comes from a run, and not from the user.
 
   [[nodiscard]] bool reads_problems() const { return kind == RecordKind::kProblems; }
   [[nodiscard]] bool names_fields() const {

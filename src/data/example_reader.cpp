@@ -91,8 +91,9 @@ class ExampleReader {
   }
 
   void read(const Path& path) {
-    const DataFile file =
-        open_data_file(path, reading_, main_fields(), notices_, other_fields(path));
+    const DataFile file = problems_ ? open_problems(path)
+                                    : open_data_file(path, reading_, forms_.main_fields(), notices_,
+                                                     forms_.other_fields());
     if (!file.records && file.input->peek().empty()) return;
     if (!file.records) {
       reject(
@@ -101,12 +102,7 @@ class ExampleReader {
           input_name(path));
     }
     while (std::optional<RecordBatch> batch = next_batch(*file.records)) {
-      if (const FieldNames lost = problems_ ? not_ignored(batch->unread_columns) : FieldNames();
-          !lost.empty())
-        reject(
-            "{} can be read only once, so no reward would see its columns {}; put it in a file, or "
-            "give --ignore-field",
-            input_name(path), quoted_names(lost));
+      if (problems_) require_all_columns(*batch, options_.ignored_fields);
       jobs_.push_back({std::move(*batch)});
       if (std::ssize(jobs_) >= 8 * omp_get_max_threads()) run_jobs();
     }
@@ -115,7 +111,8 @@ class ExampleReader {
   Examples finish() {
     run_jobs();
     notices_.print_totals();
-    if (!options_.system.empty() && all_.size() > 0 && !has_given_system_) {
+    if (!options_.system.empty() && all_.size() > 0 && !has_given_system_ &&
+        !options_.system_may_go_unused) {
       reject(
           "--system is for chats with no system prompt, and each of these has its own; "
           "--ignore-field leaves out a field that holds one");
@@ -134,29 +131,12 @@ class ExampleReader {
     std::exception_ptr error{};
   };
 
-  [[nodiscard]] FieldNames main_fields() const {
-    return problems_ ? all_names({forms_.main_fields(), usual_fields::other_prompts})
-                     : forms_.main_fields();
-  }
-
-  /// A table gives only the columns that are asked for, and a reward may want any of them.
-  [[nodiscard]] FieldNames other_fields(const Path& path) const {
-    if (!problems_) return forms_.other_fields();
-    FieldNames names = all_names({forms_.other_fields(), problems_->answer_names()});
-    if (const auto status = path == kStdin ? std::nullopt : status_of(path);
-        !status || !status->is_regular)
-      return names;
-    Notices unneeded;
-    const DataFile file = open_data_file(path, reading_, main_fields(), unneeded, names);
-    if (!file.records) return names;
-    return all_names(
-        {names, not_ignored(file.records->next().value_or(RecordBatch()).unread_columns)});
-  }
-
-  [[nodiscard]] FieldNames not_ignored(FieldNames columns) const {
-    for (const std::string& ignored : options_.ignored_fields)
-      std::erase_if(columns, [&](const std::string& name) { return is_same_name(name, ignored); });
-    return columns;
+  /// A reward may want any column.
+  [[nodiscard]] DataFile open_problems(const Path& path) {
+    return open_with_all_columns(
+        path, reading_, all_names({forms_.main_fields(), usual_fields::other_prompts}), notices_,
+        all_names({forms_.other_fields(), problems_ ? problems_->answer_names() : FieldNames()}),
+        options_.ignored_fields);
   }
 
   [[nodiscard]] Conversation first_conversation(const jinja::Value& record) const {
@@ -310,6 +290,19 @@ bool holds_only_prompts(const std::vector<Path>& files, const TextOptions& readi
     return !ProblemForms(options).read(record, {}, unneeded).second.answer;
   };
   return ask_first_records(files[0], reading, ExampleForms(options), notices, ask).value_or(false);
+}
+
+bool has_fields(const std::vector<Path>& files, const TextOptions& reading,
+                const FieldNames& names) {
+  Notices notices;
+  const auto ask = [&](const jinja::Value& record) {
+    RecordFields fields(record, {});
+    return std::ranges::none_of(
+        names, [&](const std::string& name) { return fields.present({name}).empty(); });
+  };
+  const ExampleForms forms({.prompt_fields = names});
+  return !files.empty() &&
+         ask_first_records(files[0], reading, forms, notices, ask).value_or(false);
 }
 
 bool holds_examples(const std::vector<Path>& files, const TextOptions& reading,

@@ -72,6 +72,13 @@ std::span<const int32_t> Examples::prompt_of(int64_t example) const {
   return ids_of(example).first(std::ranges::find(mask, 1) - mask.begin());
 }
 
+Span Examples::last_answer(int64_t example) const {
+  const std::span<const uint8_t> marks = scored_of(example);
+  const auto last = std::find(marks.rbegin(), marks.rend(), 1);
+  const int64_t first = std::max<int64_t>(marks.rend() - std::find(last, marks.rend(), 0), 1);
+  return {first, (marks.rend() - last) - first};
+}
+
 bool Examples::ends_record(int64_t example) const {
   return example + 1 == size() || !origins[example].is_known() ||
          origins[example] != origins[example + 1];

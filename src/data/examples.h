@@ -4,6 +4,7 @@
 
 // Chats and pairs of prompt and completion, as tokens with a mask of those that count in the loss.
 
+#include "core/numeric.h"
 #include "data/example_options.h"
 #include "data/field_use.h"
 #include "data/options.h"
@@ -70,6 +71,8 @@ struct Examples {
   [[nodiscard]] std::span<const uint8_t> scored_of(int64_t example) const;
   /// An example up to its first scored token.
   [[nodiscard]] std::span<const int32_t> prompt_of(int64_t example) const;
+  /// The last run of scored tokens, by their places in the example.
+  [[nodiscard]] Span last_answer(int64_t example) const;
   /// So many examples that follow each other must share a row.
   [[nodiscard]] int64_t unit() const { return are_preferences ? 2 : 1; }
   /// The positions that the unit takes which starts at this example.
@@ -118,6 +121,10 @@ struct ExampleSplit {
 /// Whether the first record of the first file has a prompt and no answer.
 [[nodiscard]] bool holds_only_prompts(const std::vector<Path>& files, const TextOptions& reading,
                                       const ExampleOptions& options);
+
+/// Whether the first record of the first file has all these fields.
+[[nodiscard]] bool has_fields(const std::vector<Path>& files, const TextOptions& reading,
+                              const std::vector<std::string>& names);
 
 /// Reads and encodes the files on all cores, for rows of `seq` positions. `tokenizer` is the
 /// model's own; for validation files, give that of the training set. The set may be empty.

@@ -12,6 +12,7 @@
 #include "core/parse.h"
 #include "data/file_kind.h"
 #include "data/own_outputs.h"
+#include "formats/hub_dataset.h"
 #include "system/log.h"
 #include "system/progress_counter.h"
 
@@ -218,6 +219,10 @@ std::vector<std::vector<Path>> expand_each(const std::vector<std::string>& patte
                                            const Path& own_run) {
   std::vector<std::vector<Path>> lists;
   for (const std::string& pattern : patterns) {
+    if (pattern.starts_with(kHubScheme)) {
+      lists.push_back(hub_dataset_files(pattern));
+      continue;
+    }
     const Expansion expansion(pattern, rules, own_run);
     // The shell's expansion of * names the run directory too, once the run has begun.
     if (expansion.files().empty() && !expansion.saw_own_output())

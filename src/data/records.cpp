@@ -86,6 +86,12 @@ std::unique_ptr<RecordReader> open_by_content(const std::shared_ptr<Input>& inpu
   return nullptr;
 }
 
+FieldNames without(FieldNames columns, const FieldNames& ignored) {
+  for (const std::string& each : ignored)
+    std::erase_if(columns, [&](const std::string& name) { return is_same_name(name, each); });
+  return columns;
+}
+
 }  // namespace
 
 std::string no_column_message(const std::string& source, const std::vector<std::string>& needed,
@@ -179,6 +185,29 @@ DataFile open_data_file(const Path& path, const TextOptions& options,
   if (is_table) return {text, open_csv(text, options, needed, fields, notices)};
   if (is_declared) return {text, nullptr};
   return {text, open_by_content(text, options, format == TextFormat::kPlain, needed, fields)};
+}
+
+DataFile open_with_all_columns(const Path& path, const TextOptions& options,
+                               const std::vector<std::string>& needed, Notices& notices,
+                               const std::vector<std::string>& other_fields,
+                               const std::vector<std::string>& ignored) {
+  FieldNames rest;
+  if (path != kStdin && status_of(path).value_or(FileStatus()).is_regular) {
+    Notices unneeded;
+    const DataFile file = open_data_file(path, options, needed, unneeded, other_fields);
+    if (file.records) rest = file.records->next().value_or(RecordBatch()).unread_columns;
+  }
+  return open_data_file(path, options, needed, notices,
+                        without(all_names({other_fields, rest}), ignored));
+}
+
+void require_all_columns(const RecordBatch& batch, const std::vector<std::string>& ignored) {
+  if (const FieldNames lost = without(batch.unread_columns, ignored); !lost.empty()) {
+    reject(
+        "{} can be read only once, so its columns {} would be lost; put it in a file, or give "
+        "--ignore-field",
+        batch.source, quoted_names(lost));
+  }
 }
 
 std::string normal_name(std::string_view name) {

@@ -91,6 +91,16 @@ struct DataFile {
                                       const std::vector<std::string>& needed, Notices& notices,
                                       const std::vector<std::string>& other_fields = {});
 
+/// As `open_data_file`, but a table gives all its columns apart from the `ignored` ones. A pipe can
+/// be read only once, so it gives only `needed` and `other_fields`; see `require_all_columns`.
+[[nodiscard]] DataFile open_with_all_columns(const Path& path, const TextOptions& options,
+                                             const std::vector<std::string>& needed,
+                                             Notices& notices,
+                                             const std::vector<std::string>& other_fields,
+                                             const std::vector<std::string>& ignored);
+/// Rejects a batch that lacks a column which is not ignored.
+void require_all_columns(const RecordBatch& batch, const std::vector<std::string>& ignored);
+
 /// A column's or a field's name in lower case, without surrounding spaces, and with _ for a space
 /// or a hyphen.
 [[nodiscard]] std::string normal_name(std::string_view name);

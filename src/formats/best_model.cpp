@@ -87,8 +87,11 @@ std::optional<BestModel> find_best_model(const Path& run) {
   const std::map<int64_t, Path> checkpoints = checkpoints_in(run);
   for_each_logged_step(run / kMetricsName, [&](const ParsedJson& line, std::string_view) {
     const auto saved = checkpoints.find(line["step"]);
-    if (saved != checkpoints.end() && saved->first > stored_step && has_number(line, "val_loss"))
-      take_if_better(best, {saved->second, saved->first, line["val_loss"]});
+    if (saved == checkpoints.end() || saved->first <= stored_step || !has_number(line, "val_loss"))
+      return;
+    const double loss = has_number(line, "val_reward") ? -line["val_reward"].get<double>()
+                                                       : line["val_loss"].get<double>();
+    take_if_better(best, {saved->second, saved->first, loss});
   });
   return best;
 }

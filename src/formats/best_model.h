@@ -13,7 +13,7 @@ inline constexpr const char* kBestName = "best.json";
 struct BestModel {
   Path folder;
   int64_t step = 0;
-  double val_loss = 0;
+  double val_loss = 0;       ///< Or the validation reward with a minus, in a run that has one.
   std::string validation{};  ///< Identifies the data, since losses on other data do not compare.
 };
 

@@ -149,9 +149,11 @@ int64_t last_step_of(const Path& run) {
 }  // namespace
 
 void write_model_folder(const WeightSource& weights, const Tokenizer& tokenizer, const Path& folder,
-                        HfDtype dtype) {
-  write_folder(folder,
-               [&](const Path& partial) { write_model_files(weights, tokenizer, partial, dtype); });
+                        HfDtype dtype, const NamedTexts& files) {
+  write_folder(folder, [&](const Path& partial) {
+    write_model_files(weights, tokenizer, partial, dtype);
+    for (const auto& [name, text] : files) write_file(partial / name, text);
+  });
 }
 
 void write_checkpoint(const Checkpoint& checkpoint, const Tokenizer& tokenizer,

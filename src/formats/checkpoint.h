@@ -18,7 +18,7 @@ inline constexpr const char* kOptimizerName = "optimizer.safetensors";
 /// Writes a model and its tokenizer as a Hugging Face folder, which must not exist or be empty.
 /// The folder takes its name only when it is whole and on the disk.
 void write_model_folder(const WeightSource& weights, const Tokenizer& tokenizer, const Path& folder,
-                        HfDtype dtype = HfDtype::kF32);
+                        HfDtype dtype = HfDtype::kF32, const NamedTexts& files = {});
 
 struct Checkpoint {
   Snapshot snapshot;

@@ -21,7 +21,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kBranch = "main";
-constexpr std::size_t kLongestList = 1 << 20;
+constexpr std::size_t kLongestList = 8 << 20;
 
 std::string first_word_in(const Path& path) {
   std::string word;
@@ -42,6 +42,13 @@ bool is_revision(const std::string& text) {
   return !text.empty() && std::ranges::all_of(Path(text), [](const Path& part) {
     return is_plain_name(part.native());
   });
+}
+
+/// Such a name stays within the folder that it is joined to.
+bool is_inner_path(const std::string& name) {
+  const Path path(name);
+  return path.is_relative() && path.has_filename() && name.find('\0') == std::string::npos &&
+         std::ranges::none_of(path, [](const Path& part) { return part == ".." || part == "."; });
 }
 
 bool is_commit(const std::string& revision) {
@@ -71,9 +78,9 @@ void note_absence(const Path& note) {
 
 }  // namespace
 
-HubRepo::HubRepo(std::string id, std::string revision)
-    : id_(std::move(id)), revision_(std::move(revision)) {
-  std::string name = "models--" + id_;
+HubRepo::HubRepo(std::string id, std::string revision, bool is_dataset)
+    : id_(std::move(id)), revision_(std::move(revision)), is_dataset_(is_dataset) {
+  std::string name = (is_dataset ? "datasets--" : "models--") + id_;
   name.replace(name.find('/'), 1, "--");
   folder_ = hub_cache_folder() / name;
 }
@@ -95,6 +102,16 @@ std::optional<HubRepo> HubRepo::named(const std::string& spec) {
   return HubRepo(id, revision);
 }
 
+std::optional<HubRepo> HubRepo::dataset_named(const std::string& spec) {
+  const std::string id = spec.substr(0, spec.find('@'));
+  const std::string revision = id == spec ? kBranch : spec.substr(id.size() + 1);
+  const std::size_t slash = id.find('/');
+  if (slash == std::string::npos || !is_plain_name(id.substr(0, slash)) ||
+      !is_plain_name(id.substr(slash + 1)) || !is_plain_name(revision))
+    return std::nullopt;
+  return HubRepo(id, revision, true);
+}
+
 std::optional<std::string> HubRepo::cached_commit() const {
   if (is_commit(revision_)) return revision_;
   const std::string commit = first_word_in(folder_ / "refs" / revision_);
@@ -109,9 +126,10 @@ std::optional<Path> HubRepo::cached(const std::string& name) const {
 }
 
 HttpRequest HubRepo::request_for(const std::string& name, const std::string& revision) const {
-  std::string quoted;
-  for (const char c : revision) quoted += c == '/' ? "%2F" : std::string(1, c);
-  return {fmt::format("{}/{}/resolve/{}/{}", hub_endpoint(), id_, quoted, name), hub_token()};
+  std::string url = fmt::format("{}/{}{}/resolve/{}", hub_endpoint(),
+                                is_dataset_ ? "datasets/" : "", id_, url_encoded(revision));
+  for (const Path& part : Path(name)) url += "/" + url_encoded(part.native());
+  return {url, hub_token()};
 }
 
 bool HubRepo::is_known_absent(const std::string& name) const {
@@ -165,7 +183,8 @@ void HubRepo::check_access(const HttpResponse& response) const {
   const std::string code = response.header("x-error-code");
   if (code == "GatedRepo") {
     reject("{0} is gated: accept its terms at {1}/{0}, wait until you are granted access, and {2}",
-           id_, hub_endpoint(), hub_token_advice(response.status));
+           is_dataset_ ? "datasets/" + id_ : id_, hub_endpoint(),
+           hub_token_advice(response.status));
   }
   if (code == "RevisionNotFound") reject("{} has no branch, tag or commit {}", id_, revision_);
   if (response.status >= 400 && (response.status != 404 || code == "RepoNotFound")) {
@@ -199,7 +218,7 @@ std::optional<HubRepo::Listing> HubRepo::look_up(const std::string& name) const 
                       either(response.header("x-linked-size"), response.header("content-length")))
                       .value_or(-1)};
   if (!is_plain_name(listing.etag))
-    listing.etag = listing.commit + "-" + Path(name).filename().string();
+    listing.etag = fmt::format("{}-{:08x}", listing.commit, crc32_of(name));
   if (!is_plain_name(listing.commit) || listing.bytes < 0) {
     fail("cannot download {} of {}: {} does not give its size and commit", name, id_,
          hub_endpoint());
@@ -236,7 +255,8 @@ void HubRepo::download(const std::string& name, const Listing& listing, const Pa
 std::optional<Path> HubRepo::probe(const std::string& name) const {
   const std::string templates = std::string(kMoreChatTemplatesName) + "/";
   const bool is_nested = name.starts_with(templates);
-  if (!is_plain_name(name.substr(is_nested ? templates.size() : 0)))
+  if (is_dataset_ ? !is_inner_path(name)
+                  : !is_plain_name(name.substr(is_nested ? templates.size() : 0)))
     reject("{}: '{}' is not a plain file name", id_, name);
   if (std::optional<Path> path = cached(name); path || hub_is_offline()) return path;
   if (is_known_absent(name)) return std::nullopt;
@@ -253,14 +273,81 @@ std::optional<Path> HubRepo::probe(const std::string& name) const {
   Path link = folder_ / "snapshots" / listing->commit / name;
   make_folder(link.parent_path());
   if (fs::is_symlink(link) && !fs::exists(link)) fs::remove(link);  // Its blob was deleted.
-  fs::create_symlink(Path(is_nested ? "../../../blobs" : "../../blobs") / listing->etag, link,
-                     error);
+  fs::create_symlink(blob.lexically_relative(link.parent_path()), link, error);
   if (!fs::exists(link)) fs::rename(blob, link);  // The file system has no links.
-  if (is_commit(revision_)) return link;
+  note_commit(listing->commit);
+  return link;
+}
+
+void HubRepo::note_commit(const std::string& commit) const {
+  if (is_commit(revision_)) return;
   const Path ref = folder_ / "refs" / revision_;
   make_folder(ref.parent_path());
-  write_file(ref, listing->commit);
-  return link;
+  write_file(ref, commit);
+}
+
+HubRepo::Page HubRepo::ask_api(const std::string& route) const {
+  const std::string url = fmt::format("{}/api/{}/{}/{}", hub_endpoint(),
+                                      is_dataset_ ? "datasets" : "models", id_, route);
+  std::string text;
+  const HttpResponse response =
+      send("the list of files", {url, hub_token()}, [&](const HttpRequest& sent) {
+        text.clear();
+        return http_get(sent, 0, [&](std::string_view bytes) {
+          if (text.append(bytes).size() > kLongestList) fail("{} sends too long a list", url);
+        });
+      });
+  if (!response.ok()) return {response};
+  // Only the link's query is taken, so that the token goes to no other host.
+  const std::string links = response.header("link");
+  const std::string link = links.substr(0, links.find(R"(>; rel="next")"));
+  const std::size_t query = link.size() < links.size() ? link.rfind('?') : std::string::npos;
+  return {response, parse_json_object(R"({"page":)" + text + "}", url)["page"],
+          query == std::string::npos ? "" : link.substr(query)};
+}
+
+ParsedJson HubRepo::contents() const try {
+  constexpr int kMostPages = 1000;
+  const auto stored_for = [&](const std::string& commit) {
+    return folder_ / ".kiln" / (commit + ".json");
+  };
+  if (const std::optional<std::string> commit = cached_commit();
+      commit && status_of(stored_for(*commit))) {
+    const MappedFile file(stored_for(*commit));
+    return parse_json_object(file.text(), file.name());
+  }
+  if (hub_is_offline())
+    reject("HF_HUB_OFFLINE is set, and kiln has not read the data set {} before", id_);
+  const auto ask = [&](const std::string& route) {
+    Page page = ask_api(route);
+    check_access(page.response);
+    if (!page.response.ok())
+      reject("{} answers {} for the data set {}", hub_endpoint(), page.response.describe(), id_);
+    return page;
+  };
+  const ParsedJson about =
+      ask("revision/" + cached_commit().value_or(revision_) + "?expand=sha&expand=cardData").json;
+  const auto commit = about.at("sha").get<std::string>();
+  if (!is_commit(commit)) fail("{} gives no commit for the data set {}", hub_endpoint(), id_);
+  const ParsedJson::json_pointer configs("/cardData/configs");
+  ParsedJson all{{"configs", about.contains(configs) ? about[configs] : ParsedJson::array()},
+                 {"files", ParsedJson::array()}};
+  std::string query = "?recursive=true";
+  for (int pages = 0; !query.empty(); ++pages) {
+    if (pages == kMostPages)
+      reject("the list of {}'s files has over {} pages, which is the limit", id_, kMostPages);
+    const Page page = ask(fmt::format("tree/{}{}", commit, query));
+    for (const ParsedJson& entry : page.json) {
+      if (entry.at("type") == "file") all["files"].push_back(entry.at("path").get<std::string>());
+    }
+    query = page.next;
+  }
+  make_folder(stored_for(commit).parent_path());
+  write_file(stored_for(commit), all.dump());
+  note_commit(commit);
+  return all;
+} catch (const ParsedJson::exception& error) {
+  reject_json(fmt::format("what {} says of {}", hub_endpoint(), id_), error);
 }
 
 std::optional<Path> HubRepo::find(const std::string& name) const {
@@ -297,23 +384,13 @@ void HubRepo::find_more_chat_templates() const {
   if (!commit || !cached(kChatTemplateName) || hub_is_offline()) return;
   const Path complete = folder_ / ".no_exist" / *commit / "further_chat_templates";
   if (fs::exists(complete)) return;
-  HttpRequest request = request_for("", *commit);
-  request.url = fmt::format("{}/api/models/{}/tree/{}/{}", hub_endpoint(), id_, *commit,
-                            kMoreChatTemplatesName);
-  std::string list;
-  const HttpResponse response = send(kMoreChatTemplatesName, request, [&](const HttpRequest& sent) {
-    list.clear();
-    return http_get(sent, 0, [&](std::string_view bytes) {
-      if (list.append(bytes).size() > kLongestList) fail("{} sends too long a list", request.url);
-    });
-  });
+  const Page page = ask_api(fmt::format("tree/{}/{}", *commit, kMoreChatTemplatesName));
+  const HttpResponse& response = page.response;
   if (response.ok()) {
-    read_json_object("{\"files\":" + list + "}", request.url, [&](const ParsedJson& json) {
-      for (const ParsedJson& file : json.at("files")) {
-        if (const auto name = file.at("path").get<std::string>(); name.ends_with(".jinja"))
-          std::ignore = get(name);
-      }
-    });
+    for (const ParsedJson& file : page.json) {
+      const ParsedJson name = file.contains("path") ? file["path"] : ParsedJson();
+      if (name.is_string() && name.get<std::string>().ends_with(".jinja")) std::ignore = get(name);
+    }
   } else if (response.status != 404) {
     // A mirror may serve files but no lists. This is the one further template that is ever chosen.
     std::ignore = find(fmt::format("{}/tool_use.jinja", kMoreChatTemplatesName));

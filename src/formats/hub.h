@@ -5,17 +5,27 @@
 
 #include "formats/hub_environment.h"
 #include "system/http.h"
+#include "system/json.h"
 #include "tokenizer/tokenizer.h"
 
 namespace kiln {
 
-/// A model on the Hugging Face hub, through the cache that Hugging Face's own clients use. What the
-/// cache has is used without asking the hub.
+/// A model or a data set on the Hugging Face hub, through the cache that Hugging Face's own clients
+/// use. What the cache has is used without asking the hub.
 class HubRepo {
  public:
   /// OWNER/NAME, and OpenAI's short names such as gpt2-medium. Either may end in @REVISION:
   /// a branch, a tag or a commit. Nothing for any other text.
   [[nodiscard]] static std::optional<HubRepo> named(const std::string& spec);
+
+  /// OWNER/NAME of a data set, which may end in @REVISION. Its files may lie in folders.
+  [[nodiscard]] static std::optional<HubRepo> dataset_named(const std::string& spec);
+
+  [[nodiscard]] const std::string& id() const { return id_; }
+  /// Whether anything of it has been downloaded.
+  [[nodiscard]] bool is_cached() const { return std::filesystem::exists(folder_ / "snapshots"); }
+  /// A data set's `files`, and the `configs` of its card. Later files come from the same commit.
+  [[nodiscard]] ParsedJson contents() const;
 
   /// The file's place in the cache. Nothing if the hub says, or has said, that the model has no
   /// such file. A download that fails is an error, and so is a file of which nothing is known
@@ -39,7 +49,16 @@ class HubRepo {
     int64_t bytes;
   };
 
-  HubRepo(std::string id, std::string revision);
+  HubRepo(std::string id, std::string revision, bool is_dataset = false);
+
+  /// A reply of the hub's API, and the query that asks for its next page if it has one.
+  struct Page {
+    HttpResponse response;
+    ParsedJson json{};
+    std::string next{};
+  };
+  [[nodiscard]] Page ask_api(const std::string& route) const;
+  void note_commit(const std::string& commit) const;
 
   [[nodiscard]] std::optional<std::string> cached_commit() const;
   [[nodiscard]] std::optional<Path> cached(const std::string& name) const;
@@ -60,6 +79,7 @@ class HubRepo {
   void find_more_chat_templates() const;
 
   std::string id_, revision_;
+  bool is_dataset_;
   Path folder_;
 };
 

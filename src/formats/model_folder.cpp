@@ -31,7 +31,7 @@ void mention_best(const Path& run, const Path& newest) {
   const std::optional<BestModel> best = stored_best_model(run);
   if (!best || checkpoint_path(run, best->step) == newest) return;
   notice_once(
-      fmt::format("this takes {}, the run's last checkpoint; its best validation loss was "
+      fmt::format("this takes {}, the run's last checkpoint; its best validation was "
                   "at step {}, and {} gives that model",
                   newest.filename().string(), best->step, (run / "best").string()));
 }

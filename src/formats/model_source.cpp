@@ -198,7 +198,7 @@ AdapterBase ModelSource::adapter_base(uint64_t seed) const {
   AdapterBase base = base_;
   base.shape = to_string(base_weights(seed).config);
   if (!adapter_) base.seed = seed;
-  base.is_nf4 = config_.lora.quantization == Quantization::kNf4;
+  if (config_.lora) base.is_nf4 = config_.lora.quantization == Quantization::kNf4;
   base.name = path_.empty() ? base.shape : fs::weakly_canonical(fs::absolute(path_)).string();
   if (hub_) base.name = hub_->pinned_name();
   if (copy_name_.empty()) return base;
@@ -261,8 +261,7 @@ WeightSource ModelSource::base_weights(uint64_t seed) const {
 }
 
 WeightSource ModelSource::unmerged_weights(uint64_t seed) const {
-  const WeightSource stored =
-      with_mask_of_run(base_weights(seed), adapter_ ? adapter_->folder() : path_);
+  const WeightSource stored = with_mask_of_run(base_weights(seed), own_folder());
   if (!adapter_ && !config_.lora) return with_vocab(stored, config_.vocab);
   const int64_t vocab = adapter_ ? adapter_->config().vocab : config_.vocab;
   const WeightSource base = with_vocab(checked_as_base(stored), vocab);

@@ -59,6 +59,10 @@ class ModelSource {
   /// For the checkpoints of an adapter. Its checksums fill as `weights` are read.
   [[nodiscard]] AdapterBase adapter_base(uint64_t seed) const;
 
+  /// The folder of the attached adapter, or else the model's own folder or file.
+  [[nodiscard]] const Path& own_folder() const { return adapter_ ? adapter_->folder() : path_; }
+  [[nodiscard]] bool has_adapter() const { return adapter_ != nullptr; }
+
   [[nodiscard]] const Config& config() const { return config_; }
   [[nodiscard]] bool is_fresh() const { return path_.empty() && !adapter_; }
   [[nodiscard]] bool is_k_preset() const;

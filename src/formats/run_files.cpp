@@ -106,13 +106,23 @@ void check_run_version(const Path& run) {
   if (json.contains("version")) check_version(json, file);
 }
 
-std::string flag_of_run(const Path& folder, const std::string& flag) {
+std::optional<RunSettings> settings_of_run(const Path& folder) try {
+  if (folder.empty()) return std::nullopt;
   const bool is_best = status_of(folder / "best.json").has_value();
-  const Path file = is_best ? folder / ".." / kRunName : folder / "training_state.json";
-  if (!status_of(file)) return "";
-  const ParsedJson json = ParsedJson::parse(MappedFile(file).text(), nullptr, false);
-  const ParsedJson::json_pointer place((is_best ? "/flags/" : "/notes/flags/") + flag + "/0");
-  return json.contains(place) && json[place].is_string() ? json[place].get<std::string>() : "";
+  const Path path = is_best ? folder / ".." / kRunName : folder / "training_state.json";
+  if (!status_of(path)) return std::nullopt;
+  const MappedFile file(path);
+  return read_json_object(file.text(), file.name(), [&](const ParsedJson& json) {
+    return RunSettings::from_json(is_best ? json : json.at("notes"));
+  });
+} catch (const InputError&) {
+  return std::nullopt;
+}
+
+std::string flag_of_run(const Path& folder, const std::string& flag) {
+  const std::vector<std::string> values =
+      settings_of_run(folder).value_or(RunSettings()).flags[flag];
+  return values.empty() ? "" : values[0];
 }
 
 void for_each_logged_step(const Path& log,

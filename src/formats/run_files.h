@@ -54,8 +54,10 @@ void write_run_settings(const RunSettings& settings, const Path& run);
 /// passes, since each checkpoint has the settings too.
 void check_run_version(const Path& run);
 
-/// The value of a flag in the run that wrote `folder`, if that is a checkpoint or a run's best
-/// model, and otherwise "". A damaged file also gives "", since the model opens without it.
+/// The settings of the run that wrote `folder`, if that is a checkpoint or a run's best model. A
+/// damaged file gives none, since the model opens without it.
+[[nodiscard]] std::optional<RunSettings> settings_of_run(const Path& folder);
+/// The first value of one of those flags, or "".
 [[nodiscard]] std::string flag_of_run(const Path& folder, const std::string& flag);
 
 /// Calls `body` with each line of a log, if there is one, parsed and as text. Each has a higher

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/check.h"
+#include "infer/judge.h"
 #include "infer/sampling_defaults.h"
 #include "system/status_line.h"
 #include "tokenizer/jinja/builtins.h"
@@ -21,19 +22,11 @@ Score score_exact_match(const Compute& compute, const ModelSource& model, const 
     if (examples.is_cut[i] != 0)
       reject("--exact-match: example {} does not fit the model's context", i + 1);
     const std::span<const int32_t> ids = examples.ids_of(i);
-    const std::span<const uint8_t> scored = examples.scored_of(i);
-    const auto last = std::find(scored.rbegin(), scored.rend(), 1);
-    const int64_t end = scored.rend() - last;
-    const int64_t start = std::max<int64_t>(scored.rend() - std::find(last, scored.rend(), 0), 1);
+    const auto [start, length] = examples.last_answer(i);
     // The same text may be spelled with more tokens.
-    requests.push_back({{ids.begin(), ids.begin() + start},
-                        2 * (end - start) + 8,
-                        greedy,
-                        tokenizer.stop_tokens()});
-    Completion expected(tokenizer, requests.back());
-    for (int64_t t = start; t < end; ++t) expected.add({ids[t]});
-    expected.end(Finish::kStop);
-    answers.push_back(expected.take().text);
+    requests.push_back(
+        {{ids.begin(), ids.begin() + start}, 2 * length + 8, greedy, tokenizer.stop_tokens()});
+    answers.push_back(last_answer_of(examples, i));
   }
   BatchGenerator generator(compute, model, tokenizer.vocab(), limits_for(requests, limits));
   Score score{0, std::ssize(requests)};

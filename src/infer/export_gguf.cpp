@@ -19,8 +19,12 @@ constexpr std::string_view kSampleText =
     "before the other.";
 
 /// An exact file rounds only RoPE's constants. For any other, a tenth of a nat is about what
-/// separates a model from one of half its size.
-double divergence_limit(bool is_exact) { return is_exact ? 1e-6 : 0.1; }
+/// separates a model from one of half its size. Four bits can cost a small model that much, so
+/// their limit only catches a model that they ruin.
+double divergence_limit(gguf::Dtype dtype, bool keeps_rope) {
+  if (dtype == gguf::Dtype::kQ4K) return 1;
+  return dtype == gguf::Dtype::kF32 && keeps_rope ? 1e-6 : 0.1;
+}
 
 std::vector<double> log_softmax(std::span<const float> logits) {
   const double largest = std::ranges::max(logits);
@@ -72,8 +76,7 @@ ExportCheck export_gguf(const WeightSource& weights, const Tokenizer& tokenizer,
   const ExportCheck check = compare_logits(streamed_logits(weights, tokens),
                                            streamed_logits(gguf::open_model(file), tokens));
   const bool keeps_rope = config.rope == weights.config.rope;
-  if (!std::isfinite(check.divergence) ||
-      check.divergence > divergence_limit(dtype == gguf::Dtype::kF32 && keeps_rope)) {
+  if (!std::isfinite(check.divergence) || check.divergence > divergence_limit(dtype, keeps_rope)) {
     fail(
         "{} was not kept: in {}{}, its predictions differ from the source's by a KL divergence of "
         "{:.3g}{}",
@@ -83,6 +86,21 @@ ExportCheck export_gguf(const WeightSource& weights, const Tokenizer& tokenizer,
   }
   writer.commit();
   return check;
+}
+
+void export_gguf_adapter(const WeightSource& weights, gguf::Dtype dtype, const Path& path) {
+  const Config config = gguf::exported_config(weights.config);
+  // llama.cpp divides alpha by the rank, also for rsLoRA.
+  const auto alpha =
+      static_cast<float>(config.lora.scale() * static_cast<double>(config.lora.rank));
+  FileWriter writer(path);
+  gguf::write_file({{"general.architecture", std::string(config.family->gguf.architecture)},
+                    {"general.type", std::string("adapter")},
+                    {"general.name", repaired_utf8(path.stem().string())},
+                    {"adapter.type", std::string("lora")},
+                    {"adapter.lora.alpha", alpha}},
+                   gguf::adapter_tensors_of(weights, dtype), writer);
+  writer.commit();
 }
 
 }  // namespace kiln

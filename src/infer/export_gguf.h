@@ -18,4 +18,7 @@ struct ExportCheck {
 [[nodiscard]] ExportCheck export_gguf(const WeightSource& weights, const Tokenizer& tokenizer,
                                       gguf::Dtype dtype, const Path& path);
 
+/// Writes the adapters of a model that has them apart, for llama.cpp's --lora.
+void export_gguf_adapter(const WeightSource& weights, gguf::Dtype dtype, const Path& path);
+
 }  // namespace kiln

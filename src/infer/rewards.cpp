@@ -3,6 +3,7 @@
 #include "core/parse.h"
 #include "infer/reward_program.h"
 #include "system/json.h"
+#include "system/progress_counter.h"
 #include "tokenizer/jinja/builtins.h"
 #include "tokenizer/regex.h"
 
@@ -87,7 +88,7 @@ Essence chosen_letter(std::string_view text) {
 
 }  // namespace
 
-Reward::Reward(const std::string& spec, int64_t max_tokens) {
+Reward::Reward(const std::string& spec, int64_t max_tokens, const RewardFunctions* functions) {
   std::string_view rest = spec;
   if (const std::size_t star = rest.rfind('*'); star != std::string::npos) {
     if (const std::optional<double> weight = parse_exactly<double>(rest.substr(star + 1))) {
@@ -131,12 +132,48 @@ Reward::Reward(const std::string& spec, int64_t max_tokens) {
                       to_line(attempt.problem.prompt), to_line(attempt.text), to_line(attempt.ids),
                       attempt.problem.record));
     };
+  } else if (kind_ == "function") {
+    if (functions == nullptr || !functions->by_name.contains(argument))
+      reject("the reward {} is a function of the program that began the run; give it again there",
+             argument);
+    kind_ = argument;
+    score_all_ = functions->by_name.at(argument);
   } else {
     reject(
         "--reward {}: expected exact, number, json, choice, regex:PATTERN, length:N or "
         "command:PROGRAM, each with *WEIGHT if you like",
         spec);
   }
+}
+
+Scores Reward::of(std::span<const Attempt> attempts) const {
+  if (score_ || attempts.empty()) {
+    Scores scores;
+    for (const Attempt& attempt : attempts) {
+      scores.push_back(score_(attempt));
+      note_progress();
+    }
+    return scores;
+  }
+  Scores scores = score_all_(attempts);
+  if (scores.size() != attempts.size())
+    reject("the reward {} gave {} scores for {} answers", kind_, scores.size(), attempts.size());
+  for (const std::optional<double>& score : scores) {
+    if (score && !std::isfinite(*score)) reject("the reward {} gave {}", kind_, *score);
+  }
+  return scores;
+}
+
+std::map<std::string, bool> compare_fields(std::string_view expected, std::string_view text) {
+  const ParsedJson wanted = ParsedJson::parse(json_value(expected).value_or("null"));
+  const ParsedJson given = ParsedJson::parse(json_value(text).value_or("null"));
+  std::map<std::string, bool> fields;
+  if (!wanted.is_object()) return fields;
+  for (const auto& [name, value] : wanted.items())
+    fields[name] = given.contains(name) && given[name] == value;
+  if (!given.is_object()) return fields;
+  for (const auto& field : given.items()) fields.try_emplace(field.key(), false);
+  return fields;
 }
 
 void Reward::check(const Problem& problem) const {

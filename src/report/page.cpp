@@ -6,39 +6,12 @@
 #include <cmath>
 #include <set>
 
+#include "report/document.h"
 #include "report/html.h"
 #include "report/run.h"
 
 namespace kiln::report {
 namespace {
-
-constexpr std::string_view kOpening = R"(<!DOCTYPE html>
-<html lang="en"><head><meta charset="utf-8"><meta name="generator" content="kiln report">
-)";
-
-constexpr std::string_view kHead =
-    R"(<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<style>
-:root { color-scheme: light dark; --rule: #8884; --faint: #8881; }
-body { font: 15px/1.45 system-ui, sans-serif; max-width: 1160px; margin: 24px auto; padding: 0 16px; }
-h1 { font-size: 24px; } h2 { font-size: 18px; margin-top: 32px; } h3 { font-size: 15px; margin: 16px 0 4px; }
-.table { overflow-x: auto; }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
-th, td { text-align: left; vertical-align: top; padding: 4px 20px 4px 6px; border-bottom: 1px solid var(--rule); }
-th { white-space: nowrap; } td { overflow-wrap: anywhere; min-width: 5em; }
-mark { background: #e69f0040; color: inherit; border-right: 2px solid #e69f00; }
-small { font-weight: 400; opacity: 0.75; } summary { cursor: pointer; }
-.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(100%, 440px), 1fr)); gap: 16px 24px; margin-top: 24px; }
-figure { margin: 0; } figcaption { font-weight: 600; }
-text { font-size: 12px; fill: CanvasText; opacity: 0.75; } .grid { stroke: var(--rule); }
-polyline { fill: none; stroke: currentColor; stroke-width: 1.6; stroke-linejoin: round; }
-polygon { fill: currentColor; stroke: currentColor; opacity: 0.2; } circle { fill: currentColor; }
-pre { white-space: pre-wrap; overflow-wrap: anywhere; background: var(--faint); padding: 12px; margin: 4px 0; }
-.c0 { color: #2077c4; } .c1 { color: #d55e00; } .c2 { color: #009e73; } .c3 { color: #cc79a7; }
-.c4 { color: #e69f00; } .c5 { color: #56b4e9; } .c6 { color: #8c6bd1; } .c7 { color: #888; }
-</style>
-)";
 
 struct Metric {
   std::string_view field, title;
@@ -154,14 +127,18 @@ std::string samples(const std::vector<Run>& runs) {
     const auto& all = runs[i].samples;
     if (!all.empty()) html += fmt::format("<h3>{}</h3>\n", tag_of(runs, i));
     for (auto sample = all.rbegin(); sample != all.rend(); ++sample) {
-      const auto& [prompt, continuation] = sample->second;
+      const auto& [prompt, continuation, expected] = sample->second;
       // A browser drops the newline that follows <pre>, so the text's own first one survives.
       html += fmt::format(
-          "<details{}><summary>Step {}</summary><pre>\n{}{}</pre></details>\n",
+          "<details{}><summary>Step {}</summary><div "
+          "class=\"sides\"><pre>\n{}{}</pre>{}</div></details>\n",
           sample == all.rbegin() ? " open" : "", sample->first,
           prompt.empty() ? ""
                          : fmt::format(R"(<mark title="The prompt">{}</mark>)", html_text(prompt)),
-          html_text(continuation));
+          html_text(continuation),
+          expected.empty()
+              ? ""
+              : fmt::format("<pre><small>Expected</small>\n{}</pre>", html_text(expected)));
     }
   }
   return html.empty() ? "" : "<h2>Samples</h2>\n" + html;
@@ -196,14 +173,8 @@ std::string page(const std::vector<Path>& runs, const PageOptions& options) {
   const std::vector<Run> read(runs.begin(), runs.end());
   const std::string title =
       read.size() == 1 ? html_text(read[0].name) : fmt::format("{} runs", read.size());
-  return fmt::format(
-      "{0}{1}<title>kiln: {2}</title></head><body>\n<h1>{2}</h1>\n{3}{4}{5}{6}{7}</body></html>\n",
-      kOpening, kHead, title, summary(read), settings_table(read, true), charts(read, options),
-      samples(read), settings_table(read, false));
-}
-
-bool is_page(const Path& path) {
-  return std::filesystem::is_regular_file(path) && MappedFile(path).text().starts_with(kOpening);
+  return document(title, summary(read) + settings_table(read, true) + charts(read, options) +
+                             samples(read) + settings_table(read, false));
 }
 
 }  // namespace kiln::report

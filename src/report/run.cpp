@@ -36,7 +36,8 @@ Run::Run(const Path& folder) : name(folder) {
     const std::string prompt = text_in(line, "prompt");
     const std::size_t end = text.starts_with(prompt) ? prompt.size() : 0;
     if (!text.empty())
-      samples[line["step"].get<uint64_t>()] = {text.substr(0, end), text.substr(end)};
+      samples[line["step"].get<uint64_t>()] = {text.substr(0, end), text.substr(end),
+                                               text_in(line, "expected")};
   });
   if (!std::filesystem::exists(folder / kRunName)) return;
   const RunSettings stored = read_run_settings(folder);

@@ -10,6 +10,7 @@ namespace kiln::report {
 struct Sample {
   std::string prompt;  ///< Empty if the log does not say where it ends.
   std::string continuation;
+  std::string expected;  ///< The data's own answer, if the log has it.
 };
 
 /// What a run directory's files say, as far as they are whole.

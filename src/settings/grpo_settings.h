@@ -1,5 +1,7 @@
 #pragma once
 
+#include <memory>
+
 #include "settings/setting.h"
 
 namespace kiln {
@@ -14,6 +16,8 @@ enum class LossType : uint8_t {
 /// Whose standard deviation divides an advantage.
 enum class RewardScale : uint8_t { kGroup, kBatch, kNone };
 
+struct RewardFunctions;
+
 struct GrpoSettings {
   std::vector<std::string> rewards{};
   int64_t group = 8;    ///< Answers to each prompt.
@@ -23,11 +27,12 @@ struct GrpoSettings {
   RewardScale scale = RewardScale::kGroup;
   bool masks_truncated = false;
   int64_t resample = 0;  ///< How often a group with no signal is replaced, at most.
+  std::shared_ptr<const RewardFunctions> functions{};  ///< Only the library sets these.
 
   bool operator==(const GrpoSettings&) const = default;
 };
 
-/// Returns a row for every member. The rows refer to `settings`.
+/// Returns a row for every member that has a flag. The rows refer to `settings`.
 [[nodiscard]] SettingsTable table_of(GrpoSettings& settings);
 
 }  // namespace kiln

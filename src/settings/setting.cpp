@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "core/check.h"
+#include "core/nearest.h"
 #include "core/parse.h"
 
 namespace kiln {
@@ -172,6 +173,22 @@ SettingsTable rows_named(const SettingsTable& table,
     rows.push_back(*row);
   }
   return rows;
+}
+
+void set_flags(const SettingsTable& table, const std::map<std::string, Setting::Values>& flags) {
+  for (const auto& [name, values] : flags) {
+    const Setting* setting = find_setting(table, name);
+    if (setting == nullptr) {
+      Values names(table.size());
+      std::ranges::transform(table, names.begin(), &Setting::name);
+      reject("there is no flag {}{}", name, suggestion_for(name, names));
+    }
+    const bool is_toggle = setting->type == Setting::Type::kToggle;
+    if (is_toggle && !values.empty()) reject("{} takes no value", name);
+    if (!is_toggle && (values.empty() || (values.size() > 1 && !setting->takes_list())))
+      reject("{} has {} values", name, values.size());
+    setting->set(is_toggle ? Values{"true"} : values);
+  }
 }
 
 void check_ranges(const SettingsTable& table) {

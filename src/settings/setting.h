@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -127,6 +128,9 @@ template <class Settings>
   }
   return names;
 }
+
+/// Gives the rows these values, by their names. A toggle takes no value, and is turned on.
+void set_flags(const SettingsTable& table, const std::map<std::string, Setting::Values>& flags);
 
 /// Rejects a member that is out of range, with the message that its flag would get.
 void check_ranges(const SettingsTable& table);

@@ -116,9 +116,7 @@ SettingsTable rate_rows(TrainSettings& settings) {
           Setting::number("--lr", settings.lr, {0, 1e30})
               .says("The peak rate. Default: 6e-4, or 5e-5 for trained weights. With --lora, up to "
                     "1e-3 by the model's width. Preferences and rewards take 1e-6, or a tenth of "
-                    "LoRA's. A k "
-                    "preset has its own, and its own optimizer and "
-                    "step"),
+                    "LoRA's. A k preset has its own"),
           Setting::number("--warmup", settings.warmup, kCount)
               .says("Steps. Default: 5% of --steps, or up to 250 for AdamW from scratch"),
           Setting::choice("--schedule", settings.schedule, kDecayNames)
@@ -201,6 +199,9 @@ SettingsTable validation_rows(TrainSettings& settings) {
           Setting::number("--val-tokens", settings.val_tokens, kPositive)
               .says("The most to validate on. Default: all examples; of text, 20 × --batch rows, "
                     "or 320 for auto"),
+          Setting::texts("--val-reward", settings.val_rewards)
+              .says("Also answer the validation examples, and choose the best model by these "
+                    "rewards instead of the loss"),
           Setting::number("--early-stopping", settings.early_stopping, kCount)
               .says("End the run after so many validations with no new best; 0 for never"),
           Setting::text("--hellaswag", settings.hellaswag)

@@ -25,8 +25,8 @@ inline constexpr const char* kModelHelp =
     "config.json, a preset (k12, d12), a shape (layers=2,heads=2,channels=64,context=64) or an "
     "llm.c .bin";
 inline constexpr const char* kDataHelp =
-    "Text, JSON, CSV, Parquet, Arrow and token shards, as files, folders or globs; - is standard "
-    "input";
+    "Text, JSON, CSV, Parquet, Arrow and token shards, as files, folders or globs, or "
+    "hf://datasets/OWNER/NAME:SPLIT; - is standard input";
 inline constexpr const char* kNoGraphHelp = "Launch each kernel instead of replaying a CUDA graph";
 
 /// `kMuon` is Muon for the blocks' matrices, and AdamW for the other parameters.
@@ -108,6 +108,7 @@ struct TrainSettings {
   // Validation and samples. An interval of 0 steps means only at the end.
   std::optional<int64_t> val_every, val_tokens, sample_tokens;
   int64_t sample_every = 0;
+  std::vector<std::string> val_rewards;
   std::optional<int64_t> early_stopping;  ///< Validations with no new best that end the run, or 0.
 
   // The run directory and its checkpoints.

@@ -28,7 +28,10 @@ class Transfer {
       set(CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
       set(CURLOPT_XOAUTH2_BEARER, request.token.c_str());
     }
-    for (const char* name : {"REQUESTS_CA_BUNDLE", "SSL_CERT_FILE", "CURL_CA_BUNDLE"}) {
+    // The last one counts. A wheel sets the first, since its libcurl knows no bundle on this
+    // machine.
+    for (const char* name :
+         {"KILN_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "SSL_CERT_FILE", "CURL_CA_BUNDLE"}) {
       if (const auto bundle = environment(name)) set(CURLOPT_CAINFO, bundle->c_str());
     }
     set(CURLOPT_HEADERFUNCTION, on_header);
@@ -129,6 +132,15 @@ std::string HttpResponse::header(const std::string& name) const {
 
 std::string HttpResponse::describe() const {
   return error.empty() ? fmt::format("HTTP status {}", status) : error;
+}
+
+void start_http() { curl_global_init(CURL_GLOBAL_DEFAULT); }
+
+std::string url_encoded(const std::string& part) {
+  const std::unique_ptr<char, void (*)(void*)> text(
+      curl_easy_escape(nullptr, part.c_str(), static_cast<int>(part.size())), curl_free);
+  if (!text) fail("cannot put {} bytes into a URL", part.size());
+  return text.get();
 }
 
 HttpResponse http_head(const HttpRequest& request) { return Transfer(request).head(); }

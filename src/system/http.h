@@ -32,6 +32,12 @@ struct HttpResponse {
   [[nodiscard]] std::string describe() const;
 };
 
+/// Has libcurl and OpenSSL read their settings now, and not at the first request.
+void start_http();
+
+/// Percent-encodes one part of a URL.
+[[nodiscard]] std::string url_encoded(const std::string& part);
+
 /// Sends a HEAD request. A redirect is reported, and not followed.
 [[nodiscard]] HttpResponse http_head(const HttpRequest& request);
 

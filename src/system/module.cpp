@@ -14,9 +14,11 @@ Module::Module(const std::string& name, Symbols symbols) {
   const Path path = library_folder() / ("libkiln_" + name + ".so");
   was_built_ = std::filesystem::exists(path);
   const int scope = symbols == Symbols::kGlobal ? RTLD_GLOBAL : RTLD_LOCAL;
-  if (void* library = dlopen(path.c_str(), RTLD_NOW | scope))
-    entry_point_ = dlsym(library, ("kiln_" + name + "_module").c_str());
+  library_ = dlopen(path.c_str(), RTLD_NOW | scope);
+  if (library_ != nullptr) entry_point_ = symbol(("kiln_" + name + "_module").c_str());
   if (entry_point_ == nullptr) error_ = dlerror();
 }
+
+void* Module::symbol(const char* name) const { return dlsym(library_, name); }
 
 }  // namespace kiln

@@ -29,10 +29,13 @@ class Module {
   [[nodiscard]] Function* entry_point() const {
     return reinterpret_cast<Function*>(entry_point_);
   }
+  /// A further C function of a module that has loaded.
+  [[nodiscard]] void* symbol(const char* name) const;
 
  private:
   bool was_built_;
   std::string error_;
+  void* library_ = nullptr;
   void* entry_point_ = nullptr;
 };
 

@@ -1,5 +1,7 @@
 #include "system/status_line.h"
 
+#include <omp.h>
+
 #include "system/log.h"
 #include "system/progress_counter.h"
 
@@ -9,7 +11,11 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using namespace std::chrono_literals;
 
+thread_local std::function<void()> cancel_check;
+
 }  // namespace
+
+void set_cancel_check(std::function<void()> check) { cancel_check = std::move(check); }
 
 StatusLine::StatusLine() : due_(Clock::now() + (log_is_terminal() ? 100ms : 1s)) {}
 
@@ -19,6 +25,8 @@ StatusLine::~StatusLine() {
 
 void StatusLine::update(const std::string& text) {
   note_progress();
+  // No exception may leave a parallel region.
+  if (cancel_check && omp_get_level() == 0) cancel_check();
   if (Clock::now() < due_) return;
   start_interval();
   (log_is_terminal() ? log_transient : log_line)(text);

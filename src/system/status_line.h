@@ -1,9 +1,14 @@
 #pragma once
 
 #include <chrono>
+#include <functional>
 #include <string>
 
 namespace kiln {
+
+/// From now on, each `StatusLine::update` on this thread first calls `check`, which may throw to
+/// end a long task such as a download. An empty function ends that.
+void set_cancel_check(std::function<void()> check);
 
 /// Shows progress on stderr. On a terminal it redraws one line, and elsewhere it adds a line every
 /// few seconds. Work that ends quickly shows nothing.

@@ -24,6 +24,7 @@ sys.modules.update(dict.fromkeys(["fla", "causal_conv1d"]))
 LIST_FLAGS = {"--data", "--val", "--weights", "--kernel", "--stop", "--lora-targets", "--variant"}
 LIST_FLAGS |= {"--prompt-ids", "--allow-origin", "--text-field", "--ignore-field"}
 LIST_FLAGS |= {"--prompt-field", "--input-field", "--completion-field", "--adapter", "--reward"}
+LIST_FLAGS |= {"--val-reward"}
 
 
 def with_overrides(args):
@@ -125,3 +126,22 @@ def device(request):
     if request.param == "cuda":
         request.getfixturevalue("gpu")
     return request.param
+
+
+@pytest.fixture(scope="session")
+def clerk(kiln, tmp_path_factory):
+    """A run that has learned `ORDERS` from a table with columns of its own, and a system prompt."""
+    from files import ORDERS, write_csv
+
+    folder = tmp_path_factory.mktemp("clerk")
+    template = folder / "template.jinja"
+    template.write_text(
+        "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<|endoftext|>{% endfor %}"
+        "{% if add_generation_prompt %}a:{% endif %}"
+    )
+    flags = ["--data", write_csv(folder / "orders.csv", ORDERS), "--out", folder / "run"]
+    flags += ["--prompt-field", "Mail", "--completion-field", "Ticket", "--system", "File."]
+    flags += ["--chat-template", template, "--tokenizer", "bytes", "--device", "cpu"]
+    flags += ["--steps", 150, "--lr", 0.01, "--seq", 64, "--batch", 4, "--val-every", 0]
+    kiln.run("train", "--model", "arch=llama,layers=1,heads=2,channels=32,context=64", *flags)
+    return folder / "run"

@@ -1,9 +1,15 @@
 """Small files that several tests read or write."""
 
+import csv
 import json
 import struct
 
 import numpy as np
+
+ORDERS = [
+    {"Mail": f"{n} {item}", "Ticket": json.dumps({"n": n, "of": item}, separators=(",", ":"))}
+    for n, item in [(1, "cup"), (2, "jug"), (3, "pot"), (4, "urn")]
+]
 
 
 def header(*words):
@@ -27,8 +33,20 @@ def write_json_lines(path, objects):
     return path
 
 
+def write_csv(path, records):
+    with path.open("w", newline="") as file:
+        writer = csv.DictWriter(file, records[0])
+        writer.writeheader()
+        writer.writerows(records)
+    return path
+
+
+def read_json_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
 def metrics_of(run):
-    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    return read_json_lines(run / "metrics.jsonl")
 
 
 def hellaswag_file(examples):

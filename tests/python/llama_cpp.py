@@ -43,13 +43,14 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(file, context=128):
+def serving(file, context=128, adapter=None):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         server = Server(probe.getsockname()[1])
     command = [program("llama-server"), "--model", file, "--host", "127.0.0.1", "--port"]
     command += [server.port, "--ctx-size", context, "--parallel", 1, "--threads", 1, "--no-warmup"]
     # Its cache and its fused attention would otherwise round to fp16.
     command += ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"]
+    command += ["--lora", adapter] if adapter else []
     log = file.with_suffix(".log")
     with (
         log.open("w") as errors,

@@ -23,7 +23,8 @@ def test_train_learns_logs_saves_and_samples(kiln, text, tmp_path, device):
         *["--steps", 200, "--batch", 8, "--lr", 5e-3, "--val-every", 150, "--save-every", 80],
     )
     assert "brown fox jumps over" in done.stdout
-    assert all(word in done.stderr for word in ("step 200/200", "tokens/s", "MFU", "left"))
+    assert all(word in done.stderr for word in ("step 200/200", "tokens/s", "left"))
+    assert "n/a" not in done.stderr
     settings = json.loads((run / "run.json").read_text())
     assert (settings["format"], settings["version"]) == ("kiln-run", 1)
     assert settings["flags"]["--batch"] == ["8"]

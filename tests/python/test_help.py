@@ -13,7 +13,7 @@ COMMANDS += ["bench step", "bench decode", "bench kernel", "bench block"]
 
 @pytest.fixture(scope="module")
 def helps(kiln):
-    return {name: kiln.run(*name.split(), "--help").stdout for name in COMMANDS}
+    return {name: kiln.run(*name.split(), "--help-all").stdout for name in COMMANDS}
 
 
 def flags_in(help_text):
@@ -28,6 +28,30 @@ def test_each_help_opens_with_an_example_of_its_own_flags(helps):
         assert "\nOptions:" not in text  # CLI11 puts a flag there if it was given no section.
     sections = helps["train"].split("\n\n")[3:]
     assert max(len(flags_in(section)) for section in sections) <= 10
+
+
+def test_trains_help_has_the_common_flags_and_counts_the_rest(kiln, helps):
+    text = kiln.run("train", "--help").stdout
+    common, every = flags_in(text), flags_in(helps["train"])
+    assert {"--model", "--data", "--lora", "--prompt-field"} < set(common) < set(every)
+    assert len(common) < 15
+    assert f"--help-all lists {len(every) - len(common)} more" in text
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("train --data a --modle b", "kiln train has no flag --modle; did you mean --model?"),
+        ("train --val_every=3", "did you mean --val-every?"),
+        ("train --batch-size 3", "did you mean --batch?"),
+        ("convert --mdel a", "did you mean --model?"),
+        ("bench stpe", "kiln bench has no command stpe; did you mean step?"),
+        ("trian --data a", "did you mean train?"),
+        ("train --porcelain", "has no flag --porcelain (see --help)"),
+    ],
+)
+def test_a_mistyped_word_gets_the_nearest_one(kiln, words, message):
+    assert message in kiln.run(*words.split(), status=2).stderr
 
 
 def test_the_man_page_has_every_flag(kiln, helps):

@@ -71,7 +71,7 @@ def test_a_toolkit_must_be_new_enough_and_run_on_the_driver(release, driver_runs
 
 def test_the_launcher_finds_nvidias_wheels_in_any_site_and_passes_words_on(tmp_path):
     shutil.copytree(ROOT / "python" / "kiln", tmp_path / "own" / "kiln")
-    script = 'printf "%s\\n" "$LD_LIBRARY_PATH" "$CURL_CA_BUNDLE" "$@"; exit 2'
+    script = 'printf "%s\\n" "$LD_LIBRARY_PATH" "$KILN_CA_BUNDLE" "$@"; exit 2'
     write_program(tmp_path / "own" / "kiln" / "bin" / "kiln", script)
     theirs = tmp_path / "system" / "nvidia" / "cu13" / "lib"
     theirs.mkdir(parents=True)

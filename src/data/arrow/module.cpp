@@ -3,9 +3,12 @@
 #include "data/arrow/module.h"
 
 #include <arrow/array.h>
+#include <arrow/c/bridge.h>
 #include <arrow/extension_type.h>
 #include <arrow/io/file.h>
 #include <arrow/ipc/reader.h>
+#include <arrow/ipc/writer.h>
+#include <arrow/record_batch.h>
 #include <parquet/arrow/reader.h>
 
 #include <algorithm>
@@ -324,4 +327,18 @@ kiln::Table* kiln_arrow_module(const char* path, kiln::TableKind kind) {
   auto file = checked(arrow::io::ReadableFile::Open(path, arrow::system_memory_pool()));
   if (kind == TableKind::kParquet) return new ParquetTable(file);
   return new IpcTable(std::move(file), kind == TableKind::kArrowStream);
+}
+
+void kiln_arrow_save_stream(void* stream, const char* path) {
+  using namespace kiln;
+  const auto reader =
+      checked(arrow::ImportRecordBatchReader(static_cast<ArrowArrayStream*>(stream)));
+  const auto file = checked(arrow::io::FileOutputStream::Open(path));
+  auto options = arrow::ipc::IpcWriteOptions::Defaults();
+  options.memory_pool = arrow::system_memory_pool();
+  const auto writer = checked(arrow::ipc::MakeStreamWriter(file, reader->schema(), options));
+  while (const std::shared_ptr<arrow::RecordBatch> batch = checked(reader->Next()))
+    check(writer->WriteRecordBatch(*batch));
+  check(writer->Close());
+  check(file->Close());
 }

@@ -52,3 +52,5 @@ class Table {
 
 /// The caller owns the table.
 extern "C" kiln::Table* kiln_arrow_module(const char* path, kiln::TableKind kind);
+/// Writes what an ArrowArrayStream gives to an Arrow file, and releases the stream.
+extern "C" void kiln_arrow_save_stream(void* stream, const char* path);

@@ -120,12 +120,32 @@ Tensor converted(const Tensor& tensor, const Parameter& parameter, const Config&
   return rates;
 }
 
-Dtype dtype_for(const Parameter& parameter, Dtype wanted) {
+/// Q4_K_M spends more bits where errors cost most: on the head, and on the values and the MLP's
+/// output in the first and the last eighth of the layers and in every third one between.
+Dtype mixed_dtype(const Parameter& parameter, const Config& config) {
+  const std::string& part = parameter.part;
+  if (part == "router" || part == "shared_gate" || part == "delta_a" || part == "delta_b")
+    return Dtype::kF16;
+  const int64_t eighth = config.layers / 8;
+  const int64_t layer = parameter.layer;
+  const bool is_sensitive_layer =
+      layer < eighth || layer >= 7 * config.layers / 8 || (layer - eighth) % 3 == 2;
+  const bool is_sensitive_part =
+      part == "v" || part == "qkv" || part == "down" || part == "experts_down";
+  const bool is_head = parameter.role == Role::kHead || (config.tied && parameter.module == "wte");
+  const bool is_wide = is_head || (is_sensitive_layer && is_sensitive_part);
+  if (parameter.shape[1] % block_size(Dtype::kQ4K) == 0) return is_wide ? Dtype::kQ6K : Dtype::kQ4K;
+  notice_once("matrices whose rows are no multiple of 256 long are stored in 5 or 8 bits");
+  return is_wide ? Dtype::kQ8 : Dtype::kQ5;
+}
+
+Dtype dtype_for(const Parameter& parameter, const Config& config, Dtype wanted) {
   if (Layout::region_of(parameter) == Layout::kVectors || parameter.part == "wpe")
     return Dtype::kF32;
-  if (wanted != Dtype::kQ8 || parameter.shape[1] % kQ8Block == 0) return wanted;
-  notice_once(
-      fmt::format("matrices whose rows are no multiple of {} long are stored in f16", kQ8Block));
+  if (wanted == Dtype::kQ4K) wanted = mixed_dtype(parameter, config);
+  if (parameter.shape[1] % block_size(wanted) == 0) return wanted;
+  notice_once(fmt::format("matrices whose rows are no multiple of {} long are stored in f16",
+                          block_size(wanted)));
   return Dtype::kF16;
 }
 
@@ -161,12 +181,38 @@ std::vector<TensorToWrite> tensors_of(const WeightSource& weights, Dtype dtype) 
   for (const Parameter& parameter : ParameterTable(config).parameters) {
     const Pieces pieces = pieces_of(parameter, *config.family);
     for (int64_t index = 0; index < std::ssize(pieces.names); ++index) {
-      tensors.push_back({pieces.names[index], pieces.shape, dtype_for(parameter, dtype),
+      tensors.push_back({pieces.names[index], pieces.shape, dtype_for(parameter, config, dtype),
                          [&weights, parameter, pieces, index] {
                            return piece_of(
                                converted(weights.read(parameter), parameter, weights.config, true),
                                pieces, index);
                          }});
+    }
+  }
+  return tensors;
+}
+
+std::vector<TensorToWrite> adapter_tensors_of(const WeightSource& weights, Dtype dtype) {
+  std::vector<TensorToWrite> tensors;
+  for (const Parameter& parameter : ParameterTable(weights.config).parameters) {
+    if (!parameter.is_adapter()) continue;
+    const bool is_a = parameter.role == Role::kLoraA;
+    Parameter matrix = parameter;
+    matrix.role = Role::kMatrix;
+    const Pieces pieces = pieces_of(matrix, *weights.config.family);
+    // B has a matrix's rows, and A its columns. So the two halves of a stack share one A.
+    const bool is_shared = is_a && pieces.names.size() > 1;
+    const bool is_permuted = is_a == (parameter.part == "delta_out");
+    for (int64_t index = 0; index < std::ssize(pieces.names); ++index) {
+      const auto read = [=, &weights] {
+        const Tensor own = weights.read(parameter);
+        if (is_shared) return Tensor(own);
+        return piece_of(is_permuted ? permuted(own, parameter, weights.config, true) : own, pieces,
+                        index);
+      };
+      tensors.push_back({pieces.names[index] + (is_a ? ".lora_a" : ".lora_b"),
+                         is_shared ? pieces.shape.with(1, weights.config.lora.rank) : pieces.shape,
+                         dtype, read});
     }
   }
   return tensors;

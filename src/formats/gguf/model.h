@@ -9,6 +9,10 @@ namespace kiln::gguf {
 /// For a config that `exported_config` has accepted.
 [[nodiscard]] std::vector<TensorToWrite> tensors_of(const WeightSource& weights, Dtype dtype);
 
+/// Only the matrices A and B of a model with adapters, in a type that is not quantised.
+[[nodiscard]] std::vector<TensorToWrite> adapter_tensors_of(const WeightSource& weights,
+                                                            Dtype dtype);
+
 /// The model that a file's own keys and tensors describe. The reader must outlive the result.
 [[nodiscard]] WeightSource open_model(const Reader& file);
 

@@ -46,14 +46,16 @@ void Progress::show(const StepResult& result, const Json& line) {
   text += fmt::format("{} {:.4f}", measure,
                       line.contains("reward") ? line.value("reward", 0.0) : result.loss);
   if (has_val) text += fmt::format(" | {} {:.4f}", val_name_, line.value("val_" + measure, 0.0));
+  if (line.contains("val_reward") && !line.contains("reward"))
+    text += fmt::format(" | reward {:.4f}", line.value("val_reward", 0.0));
   if (line.contains("no_signal"))
     text += fmt::format(" | no signal {:.0f}%", 100 * line.value("no_signal", 0.0));
   if (line.contains("answer_tokens")) {
     text += fmt::format(" | {:.0f} tokens an answer, {:.0f}% cut off",
                         line.value("answer_tokens", 0.0), 100 * line.value("truncated", 0.0));
   } else {
-    text += fmt::format(" | {:.0f} tokens/s | MFU {}", throughput_.tokens_per_second(milliseconds_),
-                        mfu ? fmt::format("{:.1f}%", 100 * *mfu) : "n/a");
+    text += fmt::format(" | {:.0f} tokens/s", throughput_.tokens_per_second(milliseconds_));
+    if (mfu) text += fmt::format(" | MFU {:.1f}%", 100 * *mfu);
   }
   text += fmt::format(" | {} left", format_duration(static_cast<double>(steps_ - result.step) *
                                                     milliseconds_ / 1000));

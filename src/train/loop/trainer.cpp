@@ -12,8 +12,10 @@
 #include "train/loop/references.h"
 #include "train/plan/eval_work.h"
 #include "train/plan/overview.h"
+#include "train/plan/run_task.h"
 #include "train/plan/starting_weights.h"
 #include "train/task/dataset_batches.h"
+#include "train/task/grpo.h"
 
 namespace kiln {
 namespace {
@@ -62,6 +64,9 @@ class RunCallbacks final : public TrainCallbacks {
       line_is_unwritten_ = true;
     }
     task_ = open_task_with_references(plan, engine);
+    if (const auto& scored = plan.data.scored)
+      scorer_ = grpo_task(task_context(plan, plan.step, engine.executor(), weights()), scored->sets,
+                          scored->settings);
   }
 
   TrainingSummary train(const StopCheck& should_stop) {
@@ -222,11 +227,10 @@ class RunCallbacks final : public TrainCallbacks {
     if (step > 0) line_["val_loss"] = loss;
     if (step > 0 && plan_.data.validates_on_train) line_["val_is_trained_on"] = true;
     require_finite_validation(loss, step);
-    if (step == 0) {
-      starting_loss_ = loss;
-      return;
-    }
-    keeper_.add(engine_, loss);
+    if (step == 0) starting_loss_ = loss;
+    const double rank = scorer_ ? -score_answers(step) : loss;
+    if (step == 0) return;
+    keeper_.add(engine_, rank);
     has_ended_early_ = step < plan_.schedule.steps && plan_.stops_early(keeper_.best(), step);
     if (has_ended_early_) {
       log_line(
@@ -235,10 +239,18 @@ class RunCallbacks final : public TrainCallbacks {
     }
   }
 
+  /// Returns the mean of --val-reward.
+  double score_answers(int64_t step) {
+    const double reward = -scorer_->validate().loss;
+    if (step > 0) line_["val_reward"] = reward;
+    if (step == 0) log_line(fmt::format("before training | {} reward {:.4f}", val_name(), reward));
+    return reward;
+  }
+
   void warn_if_worse() const {
     constexpr double kNoticeable = 0.01;
     const std::optional<BestModel>& best = keeper_.best();
-    if (!best || plan_.data.validates_on_train || has_rewards()) return;
+    if (!best || plan_.data.validates_on_train || plan_.follows_reward()) return;
     if (const double last = line_.value("val_loss", 0.0); last > best->val_loss + kNoticeable) {
       log_line(fmt::format(
           "kiln: warning: the validation loss rose from {:.4f} at step {} to {:.4f}, so "
@@ -261,7 +273,9 @@ class RunCallbacks final : public TrainCallbacks {
     if (!samples_) return;
     const TextSample made = write_sample(plan_, engine_.executor(), weights());
     sample_ = made.text;
-    unwritten_sample_ = to_line({{"step", step}, {"text", made.text}, {"prompt", made.prompt}});
+    Json line{{"step", step}, {"text", made.text}, {"prompt", made.prompt}};
+    if (!made.expected.empty()) line["expected"] = made.expected;
+    unwritten_sample_ = to_line(line);
     if (step < plan_.schedule.steps && !has_ended_early_)
       log_line(fmt::format("step {} | sample:\n{}", step, sample_));
   }
@@ -279,6 +293,7 @@ class RunCallbacks final : public TrainCallbacks {
   bool listener_wants_stop_ = false;
   BestKeeper keeper_;
   std::unique_ptr<Task> task_;
+  std::unique_ptr<Task> scorer_;  ///< Only validates, for --val-reward.
   std::string saved_tuning_;
   std::optional<double> starting_loss_;
   bool has_ended_early_ = false;

@@ -30,6 +30,18 @@ std::vector<int32_t> sample_prompt(const Dataset& data) {
           ids.begin() + (answer > 1 ? answer : std::min(kPromptTokens, std::ssize(ids) - 1))};
 }
 
+/// What the data has after `sample_prompt`, if that is a whole question.
+std::string expected_answer(const Dataset& data) {
+  if (!data.examples) return "";
+  const Examples& examples = data.validates() ? data.examples->validation : data.examples->train;
+  if (!examples.problems.empty()) return examples.problems[0].answer.value_or("");
+  const std::size_t start = examples.prompt_of(0).size();
+  if (start <= 1 || (!examples.is_desirable.empty() && examples.is_desirable[0] == 0)) return "";
+  const std::span<const uint8_t> scored = examples.scored_of(0).subspan(start);
+  const auto length = static_cast<std::size_t>(std::ranges::find(scored, 0) - scored.begin());
+  return repaired_utf8(data.tokenizer.decode(examples.ids_of(0).subspan(start, length)));
+}
+
 }  // namespace
 
 TextSample write_sample(const RunPlan& plan, Executor& executor, const Weights& weights) {
@@ -53,6 +65,7 @@ TextSample write_sample(const RunPlan& plan, Executor& executor, const Weights& 
   TextSample result{decoder.push(prompt)};
   result.text = result.prompt + decoder.push(generation.samples[0]);
   result.text += decoder.finish();
+  result.expected = expected_answer(data);
   return result;
 }
 
@@ -73,6 +86,11 @@ EvalWork eval_work(const RunPlan& plan, const StepSettings& sizes) {
                                              sizes.batch, sizes.seq, plan.group)
                                   : evaluate(executor, weights, data.validation, sizes.batch,
                                              sizes.seq, plan.group, data.document_mask);
+    }
+    if (data.scored) {
+      std::ignore = Rollouts(task_context(plan, sizes, executor, weights), data.scored->sets,
+                             data.scored->settings)
+                        .sample(data.scored->sets.validation, {}, 0);
     }
     std::ignore = score_hellaswag(executor, weights, data.hellaswag, plan.group);
     if (plan.sample_tokens > 0) std::ignore = write_sample(plan, executor, weights);

@@ -6,7 +6,8 @@ namespace kiln {
 
 struct TextSample {
   std::string prompt{};
-  std::string text{};  ///< The prompt, and then what the model wrote.
+  std::string text{};      ///< The prompt, and then what the model wrote.
+  std::string expected{};  ///< The data's own answer, if it has one.
 };
 
 /// Continues the opening of the validation text, or answers its first example. With --val none

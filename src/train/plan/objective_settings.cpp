@@ -26,7 +26,7 @@ void resolve_grpo(TrainSettings& settings, bool is_resumed) {
   if (settings.grpo.group < 2)
     reject("--group 1: GRPO compares the answers to a prompt, so it needs 2 or more");
   for (const std::string& spec : settings.grpo.rewards)
-    std::ignore = Reward(spec, settings.grpo.max_tokens);
+    std::ignore = Reward(spec, settings.grpo.max_tokens, settings.grpo.functions.get());
   resolve_sampling(settings, is_resumed);
 }
 
@@ -85,13 +85,17 @@ void reject_unused_settings(const TrainSettings& settings) {
 }  // namespace
 
 void reject_stored_programs(const TrainSettings& requested, const TrainSettings& merged) {
-  for (const std::string& spec : merged.grpo.rewards) {
-    if (spec.starts_with("command:") && requested.grpo.rewards.empty())
-      reject(
-          "the run's files name a program to run, which kiln takes only from you; give its "
-          "--reward again: {}",
-          fmt::join(merged.grpo.rewards, " "));
-  }
+  const auto check = [](const char* flag, const Setting::Values& given,
+                        const Setting::Values& specs) {
+    const auto is_program = [](const std::string& spec) { return spec.starts_with("command:"); };
+    if (!given.empty() || std::ranges::none_of(specs, is_program)) return;
+    reject(
+        "the run's files name a program to run, which kiln takes only from you; give its {} again: "
+        "{}",
+        flag, fmt::join(specs, " "));
+  };
+  check("--reward", requested.grpo.rewards, merged.grpo.rewards);
+  check("--val-reward", requested.val_rewards, merged.val_rewards);
 }
 
 void resolve_objective(TrainSettings& settings, bool is_resumed) {

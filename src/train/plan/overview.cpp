@@ -63,13 +63,15 @@ std::string_view objective_name(const RunPlan& plan) {
 std::optional<double> reward_of_own_answers(const std::string& spec, const RunPlan& plan,
                                             const Examples& set) {
   constexpr std::size_t kMostTried = 200;
-  const Reward reward(spec, plan.settings.grpo.max_tokens);
-  double sum = 0;
-  double count = 0;
+  const Reward reward(spec, plan.settings.grpo.max_tokens, plan.settings.grpo.functions.get());
+  std::vector<Attempt> attempts;
   for (const Problem& problem :
        std::span(set.problems).first(std::min(set.problems.size(), kMostTried))) {
-    const std::optional<double> score =
-        problem.answer ? reward.of({problem, *problem.answer, *problem.answer}) : std::nullopt;
+    if (problem.answer) attempts.push_back({problem, *problem.answer, *problem.answer});
+  }
+  double sum = 0;
+  double count = 0;
+  for (const std::optional<double>& score : reward.of(attempts)) {
     sum += score.value_or(0);
     count += score ? 1 : 0;
   }
@@ -98,6 +100,13 @@ std::string describe_rollouts(const RunPlan& plan, const ExampleSets& examples) 
   return text;
 }
 
+/// The sizes that tell models apart. run.json has the whole shape.
+std::string shape_for_people(const RunPlan& plan) {
+  const Config& config = plan.model.config();
+  return fmt::format("{}, {} layers of {} channels, {} tokens in the vocabulary",
+                     config.family->name, config.layers, config.channels, config.vocab);
+}
+
 double millions(int64_t count) { return static_cast<double>(count) / 1e6; }
 
 std::string describe_objective(const RunPlan& plan) {
@@ -124,7 +133,7 @@ std::string overview_of(const RunPlan& plan) {
   const std::optional<ExampleSets>& examples = plan.data.examples;
   std::string text =
       fmt::format("{:.4g}M parameters ({}) on {}, using {}\n",
-                  millions(config.without_lora().parameter_count()), to_string(config),
+                  millions(config.without_lora().parameter_count()), shape_for_people(plan),
                   plan.stored.facts.at("device"), format_bytes(device_bytes(plan, plan.step)));
   if (config.lora) {
     text += fmt::format("LoRA of rank {} with alpha {} trains {:.4g}M parameters\n",

@@ -72,6 +72,17 @@ void resolve_validation_tokens(TrainSettings& settings, Dataset& data) {
       settings.val_tokens.value_or(kBatches * settings.batch.value_or(kRowsForAuto) * data.seq));
 }
 
+void resolve_scored_validation(const TrainSettings& settings, Dataset& data) {
+  if (settings.val_rewards.empty()) return;
+  if (!data.examples || !data.validates() || settings.examples.kind != RecordKind::kExamples ||
+      settings.examples.train_on == TrainOn::kAll) {
+    reject(
+        "--val-reward is for fine-tuning on the answers of chats or pairs, with validation; GRPO "
+        "follows its own --reward");
+  }
+  data.scored = scored_validation(*data.examples, settings.val_rewards);
+}
+
 /// A trained model goes on with the mask that it has.
 void resolve_document_mask(RunPlan& plan) {
   if (plan.data.examples) return;
@@ -274,6 +285,7 @@ RunPlan with_device(RunPlan plan) {
   settings.seq = plan.data.seq;
   resolve_validation_tokens(settings, plan.data);
   if (plan.data.examples) resolve_example_settings(plan, *plan.data.examples);
+  resolve_scored_validation(settings, plan.data);
   if (settings.optimizer == OptimizerChoice::kMuon && !settings.muon_lr_factor)
     settings.muon_lr_factor = !plan.model.is_fresh() || plan.starts_preset ? 1 : 8;
   plan.sample_tokens = settings.sample_tokens.value_or(plan.data.tokenizer.is_bytes() ? 256 : 64);

@@ -16,6 +16,10 @@ struct RunPlan {
   [[nodiscard]] Tokenizer saved_tokenizer() const;
   [[nodiscard]] AdapterBase adapter_base() const;
 
+  /// Whether the best model is chosen by a reward. Its loss is then that reward with a minus.
+  [[nodiscard]] bool follows_reward() const {
+    return !settings.grpo.rewards.empty() || !settings.val_rewards.empty();
+  }
   /// Whether --early-stopping ends the run, after a validation at this step.
   [[nodiscard]] bool stops_early(const std::optional<BestModel>& best_so_far,
                                  int64_t steps_done) const;

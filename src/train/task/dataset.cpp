@@ -238,7 +238,10 @@ Dataset open_dataset(const TrainSettings& settings, ModelSource& model,
 }
 
 std::string validation_identity(const Dataset& data) {
-  return data.examples ? identity_of(data.examples->validation) : identity_of(data.validation);
+  if (!data.examples) return identity_of(data.validation);
+  return identity_of(data.examples->validation) +
+         (data.scored ? fmt::format(", scored by {}", fmt::join(data.scored->settings.rewards, " "))
+                      : "");
 }
 
 void require_same_data(const Dataset& data, const distributed::ProcessGroup& group) {

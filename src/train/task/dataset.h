@@ -22,6 +22,7 @@ struct Dataset {
   Tokenizer tokenizer;
   /// If the data is chats or pairs. Then the streams and sources are empty.
   std::optional<ExampleSets> examples;
+  std::optional<ScoredValidation> scored{};  ///< Set by --val-reward.
   int64_t first_new_token = 0;  ///< The model had no row for the tokens from this one on.
   bool gets_template = false;   ///< The model had no chat template, and the examples need one.
   /// The tokens are shards' ids or plain text's bytes, which every version of kiln reads alike.

@@ -4,7 +4,7 @@
 
 #include "core/check.h"
 #include "data/packing.h"
-#include "infer/rewards.h"
+#include "infer/judge.h"
 #include "system/log.h"
 #include "train/plan/step_settings.h"
 
@@ -62,19 +62,6 @@ void hold_out(ExampleSets& run, std::optional<double> fraction, DataRules rules)
   run.validation = run.train.split(kSampledRecords).held_out;
 }
 
-void check_problems(const Examples& set, const GrpoSettings& settings) {
-  for (const std::string& spec : settings.rewards) {
-    const Reward reward(spec, settings.max_tokens);
-    for (int64_t i = 0; i < set.size(); ++i) {
-      try {
-        reward.check(set.problems[i]);
-      } catch (const InputError& error) {
-        reject("{}: {}", set.origins[i].place(), error.what());
-      }
-    }
-  }
-}
-
 void leave_out_copies(ExampleSets& run) {
   const int64_t before = run.validation.size();
   run.validation = run.validation.without(run.train);
@@ -118,7 +105,9 @@ ExampleSets open_example_sets(const TrainSettings& settings, const SourceFiles& 
     const int64_t needed = std::max(counts.longest, of_val.longest) + settings.grpo.max_tokens;
     run.seq =
         settings.seq.value_or(std::min(std::max(round_up(needed, 128), run.seq), config.context));
-    for (const Examples* set : {&run.train, &run.validation}) check_problems(*set, settings.grpo);
+    const Judge judge(settings.grpo, run.train.tokenizer);
+    judge.check(run.train);
+    judge.check(run.validation);
   }
   if (of_val.cut + of_val.dropped + of_val.unanswered + of_val.skipped > 0)
     notice_once("--val: " + describe(of_val, run.seq));
@@ -138,6 +127,25 @@ void limit_validation(ExampleSets& examples, int64_t tokens) {
   if (std::ssize(all.ids) > tokens)
     examples.validation =
         all.split(std::max<int64_t>(all.records() * tokens / std::ssize(all.ids), 1)).held_out;
+}
+
+ScoredValidation scored_validation(const ExampleSets& examples,
+                                   const std::vector<std::string>& rewards) {
+  constexpr int64_t kAnswersAtOnce = 16;
+  ScoredValidation scored{
+      .sets = {.train = {examples.train.tokenizer},
+               .validation = last_turns_as_problems(examples.validation),
+               .seq = examples.seq},
+      .settings = {.rewards = rewards, .group = 1, .prompts = kAnswersAtOnce, .max_tokens = 0}};
+  const Examples& problems = scored.sets.validation;
+  if (problems.size() == 0)
+    reject("--val-reward needs validation examples that --seq does not cut");
+  // The same text may be spelled with more tokens.
+  for (int64_t i = 0; i < problems.size(); ++i)
+    scored.settings.max_tokens =
+        std::max(scored.settings.max_tokens, 2 * problems.last_answer(i).count + 8);
+  Judge(scored.settings, problems.tokenizer).check(problems);
+  return scored;
 }
 
 Json held_out_json(const ExampleSets& examples) {

@@ -30,6 +30,14 @@ void limit_validation(ExampleSets& examples, int64_t tokens);
 
 [[nodiscard]] std::string identity_of(const Examples& examples);
 
+/// The validation examples of a run with --val-reward, as GRPO would validate on them.
+struct ScoredValidation {
+  ExampleSets sets;
+  GrpoSettings settings;
+};
+[[nodiscard]] ScoredValidation scored_validation(const ExampleSets& examples,
+                                                 const std::vector<std::string>& rewards);
+
 /// The held-out records, as a list with each `file` and its `lines` or `rows`.
 [[nodiscard]] Json held_out_json(const ExampleSets& examples);
 

@@ -2,8 +2,6 @@
 #include <algorithm>
 #include <numeric>
 #include "system/json.h"
-#include "tokenizer/channels.h"
-#include "tokenizer/reasoning.h"
 
 namespace kiln {
 namespace {
@@ -63,33 +61,17 @@ Moments moments_of(std::span<const std::optional<double>> rewards) {
   return {mean, std::sqrt(squares / (count - 1))};
 }
 
-/// The text after any reasoning. An answer whose reasoning never ends has none.
-std::string content_of(const std::string& text, const std::string& prompt_end,
-                       const std::optional<ChatTemplate>& chat) {
-  if (chat && chat->has_channels()) return final_text(text);
-  const ReasoningMarks* marks = chat ? chat->reasoning_marks() : nullptr;
-  if (marks == nullptr) return text;
-  if (const std::size_t end = text.rfind(marks->close); end != std::string::npos)
-    return text.substr(end + marks->close.size());
-  const std::string whole = prompt_end + text;
-  const std::size_t start = whole.rfind(marks->open);
-  return start == std::string::npos || whole.find(marks->close, start) != std::string::npos ? text
-                                                                                            : "";
-}
-
 class GrpoTask final : public Task {
  public:
   GrpoTask(const TaskContext& context, const ExampleSets& sets, const GrpoSettings& settings)
-      : sets_(sets), settings_(settings), rollouts_(context, sets, settings) {
-    for (const std::string& spec : settings.rewards)
-      rewards_.emplace_back(spec, settings.max_tokens);
-    if (!sets.train.tokenizer.chat_templates().empty()) chat_.emplace(sets.train.tokenizer);
-  }
+      : sets_(sets),
+        settings_(settings),
+        rollouts_(context, sets, settings),
+        judge_(settings, sets.train.tokenizer) {}
 
   Batch batch(int64_t step) override {
     step_ = step;
-    kept_ = drawn_ =
-        rollouts_.sample(sets_.train, rollouts_.own_draws(step), 1, judge_of(sets_.train));
+    kept_ = drawn_ = rollouts_.sample(sets_.train, rollouts_.own_draws(step), 1, &judge_);
     for (int64_t round = 1; round <= settings_.resample; ++round) replace_silent_groups(round);
     return {};
   }
@@ -106,35 +88,14 @@ class GrpoTask final : public Task {
   }
 
   StepScore validate() override {
-    const double reward =
-        moments_of(totals_of(rollouts_.sample_validation(0, judge_of(sets_.validation)))).mean;
+    const double reward = moments_of(totals_of(rollouts_.sample_validation(0, &judge_))).mean;
     return {-reward, {{"reward", reward}}};
   }
 
  private:
-  [[nodiscard]] Rollouts::Judge judge_of(const Examples& set) const {
-    return [this, &set](Rollout& answer, const std::string& text) {
-      constexpr std::size_t kTokensOfMarks = 32;
-      const std::span<const int32_t> prompt = set.prompt_of(answer.problem);
-      const std::string prompt_end =
-          set.tokenizer.decode(prompt.last(std::min(prompt.size(), kTokensOfMarks)));
-      const Attempt attempt{set.problems[answer.problem], text, content_of(text, prompt_end, chat_),
-                            answer.ids};
-      for (const Reward& reward : rewards_) answer.rewards.push_back(reward.of(attempt));
-    };
-  }
-
-  /// Each answer's weighted sum, or nothing if no reward applies to it.
-  [[nodiscard]] std::vector<std::optional<double>> totals_of(
-      const std::vector<Rollout>& answers) const {
-    std::vector<std::optional<double>> totals;
-    for (const Rollout& answer : answers) {
-      std::optional<double>& total = totals.emplace_back();
-      for (std::size_t i = 0; i < rewards_.size(); ++i) {
-        if (const std::optional<double>& part = answer.rewards[i])
-          total = total.value_or(0) + rewards_[i].weight() * *part;
-      }
-    }
+  [[nodiscard]] Scores totals_of(const std::vector<Rollout>& answers) const {
+    Scores totals;
+    for (const Rollout& answer : answers) totals.push_back(judge_.total_of(answer.rewards));
     return totals;
   }
 
@@ -157,8 +118,7 @@ class GrpoTask final : public Task {
     std::vector<Rollouts::Draw> draws;
     for (const int64_t first : silent)
       std::copy_n(all.begin() + first, settings_.group, std::back_inserter(draws));
-    const std::vector<Rollout> fresh =
-        rollouts_.sample(sets_.train, draws, 1, judge_of(sets_.train));
+    const std::vector<Rollout> fresh = rollouts_.sample(sets_.train, draws, 1, &judge_);
     for (int64_t i = 0; i < std::ssize(silent); ++i)
       std::copy_n(fresh.begin() + i * settings_.group, settings_.group, kept_.begin() + silent[i]);
   }
@@ -184,11 +144,12 @@ class GrpoTask final : public Task {
 
   [[nodiscard]] Metrics metrics_of(const std::vector<Rollout>& answers) const {
     Metrics metrics{{"reward", moments_of(totals_of(answers)).mean}};
-    for (std::size_t i = 0; i < rewards_.size() && rewards_.size() > 1; ++i) {
+    const std::vector<Reward>& rewards = judge_.rewards();
+    for (std::size_t i = 0; i < rewards.size() && rewards.size() > 1; ++i) {
       std::vector<std::optional<double>> parts(answers.size());
       std::ranges::transform(answers, parts.begin(),
                              [i](const Rollout& each) { return each.rewards[i]; });
-      metrics.emplace_back(fmt::format("reward_{}_{}", i + 1, rewards_[i].kind()),
+      metrics.emplace_back(fmt::format("reward_{}_{}", i + 1, rewards[i].kind()),
                            moments_of(parts).mean);
     }
     metrics.emplace_back("no_signal", static_cast<double>(silent_groups(answers).size()) /
@@ -218,8 +179,7 @@ class GrpoTask final : public Task {
   const ExampleSets& sets_;
   GrpoSettings settings_;
   Rollouts rollouts_;
-  std::vector<Reward> rewards_;
-  std::optional<ChatTemplate> chat_;
+  Judge judge_;
   int64_t step_ = 0;
   std::vector<Rollout> drawn_, kept_;  ///< This rank's answers, before and after resampling.
   int64_t silent_steps_ = 0;

@@ -61,7 +61,7 @@ std::vector<Rollouts::Draw> Rollouts::own_draws(int64_t step, int64_t round) con
 }
 
 std::vector<Rollout> Rollouts::sample(const Examples& problems, const std::vector<Draw>& draws,
-                                      float temperature, const Judge& judge) const {
+                                      float temperature, const Judge* judge) const {
   constexpr int64_t kMostAtOnce = 256;
   Executor& executor = context_.executor;
   const Tokenizer& tokenizer = problems.tokenizer;
@@ -83,6 +83,7 @@ std::vector<Rollout> Rollouts::sample(const Examples& problems, const std::vecto
          .logprobs = 0});
   }
   std::vector<Rollout> answers;
+  std::vector<Attempt> attempts;
   complete_all(generator, tokenizer, requests, [&](std::size_t i, const CompletionPart& written) {
     note_progress();
     if (written.finish == Finish::kNotFinite) fail("the model's logits are not finite; lower --lr");
@@ -92,8 +93,12 @@ std::vector<Rollout> Rollouts::sample(const Examples& problems, const std::vecto
       own.ids.push_back(token.id);
       own.logprobs.push_back(static_cast<float>(token.logprob));
     }
-    if (judge) judge(own, written.text);
+    if (judge != nullptr)
+      attempts.push_back(judge->attempt(problems, own.problem, written.text, own.ids));
   });
+  if (judge == nullptr) return answers;
+  const std::vector<Scores> parts = judge->parts_of(attempts);
+  for (std::size_t i = 0; i < answers.size(); ++i) answers[i].rewards = parts[i];
   return answers;
 }
 
@@ -118,7 +123,7 @@ std::vector<Rollout> Rollouts::gathered(std::vector<Rollout> own) const {
   return all;
 }
 
-std::vector<Rollout> Rollouts::sample_validation(float temperature, const Judge& judge) const {
+std::vector<Rollout> Rollouts::sample_validation(float temperature, const Judge* judge) const {
   const distributed::ProcessGroup& group = context_.group;
   const Span share = share_of(sets_.validation.size(), group.rank(), group.ranks());
   std::vector<Draw> draws;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "infer/judge.h"
 #include "infer/step_runner.h"
 #include "settings/grpo_settings.h"
 #include "train/task/example_sets.h"
@@ -13,7 +14,7 @@ struct Rollout {
   std::vector<int32_t> ids{};
   std::vector<float> logprobs{};  ///< The sampler's.
   bool is_cut = false;
-  std::vector<std::optional<double>> rewards{};  ///< Each --reward's, before its weight.
+  Scores rewards{};  ///< Each --reward's, before its weight.
 };
 
 /// The rows of `seq` that a step needs if each answer is as long as it may be.
@@ -27,23 +28,21 @@ class Rollouts {
   struct Draw {
     int64_t problem, sample;
   };
-  /// Sees each answer with its text, and may give it rewards.
-  using Judge = std::function<void(Rollout&, const std::string& text)>;
 
   /// The sets must outlive it.
   Rollouts(const TaskContext& context, const ExampleSets& sets, GrpoSettings settings);
 
   /// This rank's groups of a step. Each later `round` has other problems in their places.
   [[nodiscard]] std::vector<Draw> own_draws(int64_t step, int64_t round = 0) const;
-  /// A dry run only takes the memory.
+  /// With a judge, the answers get their rewards. A dry run only takes the memory.
   [[nodiscard]] std::vector<Rollout> sample(const Examples& problems,
                                             const std::vector<Draw>& draws, float temperature,
-                                            const Judge& judge = {}) const;
+                                            const Judge* judge = nullptr) const;
   /// The answers of all ranks, in their order.
   [[nodiscard]] std::vector<Rollout> gathered(std::vector<Rollout> own) const;
   /// One answer to each validation problem. All ranks must call it.
   [[nodiscard]] std::vector<Rollout> sample_validation(float temperature,
-                                                       const Judge& judge = {}) const;
+                                                       const Judge* judge = nullptr) const;
 
   /// A step's batch, with loss weights of 0. Each answer is a pair with this share, whose reference
   /// is the sampler's log-probability. One with a share of 0 is left out.

@@ -1,0 +1,50 @@
+# Builds kiln._native. nanobind's stable ABI begins with Python 3.12, so a wheel has a further module
+# for each older Python, and still serves them all. Any other build has one, for the Python at hand,
+# and leaves a package that can be imported in python/ of the build folder.
+
+kiln_run_toolchain(nanobind fetch.py nanobind)
+if(KILN_WHEEL)
+  set(minors 10 11 12)
+else()
+  find_package(Python3 3.10 REQUIRED COMPONENTS Interpreter)
+  set(minors ${Python3_VERSION_MINOR})
+  if(minors GREATER 12)
+    set(minors 12)
+  endif()
+  file(GLOB files CONFIGURE_DEPENDS python/kiln/*.py)
+  file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/python/kiln/bin)
+  file(CREATE_LINK ../../../kiln ${PROJECT_BINARY_DIR}/python/kiln/bin/kiln SYMBOLIC)
+  foreach(file IN LISTS files)
+    cmake_path(GET file FILENAME name)
+    file(CREATE_LINK ${file} ${PROJECT_BINARY_DIR}/python/kiln/${name} SYMBOLIC)
+  endforeach()
+endif()
+
+set(combined ${nanobind}/nanobind/src/nb_combined.cpp)
+set_source_files_properties(${combined} PROPERTIES COMPILE_OPTIONS "-w;-fno-strict-aliasing")
+foreach(minor IN LISTS minors)
+  set(target kiln_python_3${minor})
+  kiln_run_toolchain(python fetch.py python-3.${minor})
+  add_library(${target} MODULE src/python/module.cpp ${combined})
+  target_include_directories(${target} SYSTEM PRIVATE ${python}/include/python3.${minor}
+                             ${nanobind}/nanobind/include ${nanobind}/nanobind/ext/robin_map/include)
+  target_compile_definitions(${target} PRIVATE NB_COMPACT_ASSERTIONS KILN_CUDA_MAJOR=${cuda_major})
+  target_compile_options(${target} PRIVATE -O1)  # It only passes calls on.
+  target_link_libraries(${target} PRIVATE kiln kiln_internal kiln_warnings)
+  set(suffix .cpython-3${minor}-x86_64-linux-gnu.so)
+  if(minor EQUAL 12)
+    set(suffix .abi3.so)
+    target_compile_definitions(${target} PRIVATE Py_LIMITED_API=0x030C0000)
+  endif()
+  set_target_properties(${target} PROPERTIES OUTPUT_NAME _native PREFIX "" SUFFIX ${suffix}
+                        LIBRARY_OUTPUT_DIRECTORY python/kiln CXX_VISIBILITY_PRESET hidden)
+  if(KILN_WHEEL)
+    install(TARGETS ${target} DESTINATION . COMPONENT runtime)
+    install(CODE "execute_process(COMMAND patchelf --set-rpath [[$ORIGIN/lib:$ORIGIN/lib/kiln-libs]]
+                  \"\${CMAKE_INSTALL_PREFIX}/_native${suffix}\" COMMAND_ERROR_IS_FATAL ANY)" COMPONENT runtime)
+  endif()
+endforeach()
+if(KILN_WHEEL)
+  file(GLOB licenses ${nanobind}/nanobind-*.dist-info/licenses/*)
+  install(FILES ${licenses} DESTINATION ${CMAKE_INSTALL_DATAROOTDIR}/doc/kiln/licenses/nanobind COMPONENT runtime)
+endif()
