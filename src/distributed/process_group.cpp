@@ -43,12 +43,21 @@ ProcessGroup::ProcessGroup(const Launch& launch) : ranks_(launch.ranks) {
                     local_ranks_);
 }
 
+bool ProcessGroup::any_asks(bool asks) const {
+  const char own = asks ? 1 : 0;
+  std::vector<char> all(ranks_);
+  const Waiting waiting;
+  mesh_->all_gather(&own, all.data(), std::vector<int>(ranks_, 1));
+  return std::ranges::count(all, 1) > 0;
+}
+
 void ProcessGroup::all_gather(std::span<const char> own, void* whole,
                               const std::vector<int>& sizes) const {
   if (!mesh_) {
     std::ranges::copy(own, static_cast<char*>(whole));
     return;
   }
+  while (*helper_ && any_asks(false)) (*helper_)();
   const Waiting waiting;
   mesh_->all_gather(own.data(), static_cast<char*>(whole), sizes);
 }

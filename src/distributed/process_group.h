@@ -59,6 +59,13 @@ class ProcessGroup {
   /// all.
   void all_or_throw(const std::function<void()>& work) const;
 
+  // Some work needs all ranks, though only some have a reason to do it. Those call `ask_for_help`,
+  // at which each rank that waits in another call of the group runs its helper, and then waits on.
+
+  /// All ranks must set one at the same point, and later an empty one.
+  void set_helper(std::function<void()> helper) const { *helper_ = std::move(helper); }
+  void ask_for_help() const { std::ignore = any_asks(true); }
+
   /// Pairs of a name and a value.
   using Metadata = std::vector<std::pair<std::string, std::string>>;
   /// Rejects, on all ranks, the first entry whose value differs between ranks or that some rank
@@ -76,12 +83,14 @@ class ProcessGroup {
   [[nodiscard]] Transport& transport() const;
 
  private:
+  [[nodiscard]] bool any_asks(bool asks) const;
   void all_gather(std::span<const char> own, void* whole, const std::vector<int>& sizes) const;
 
   int rank_ = 0, ranks_ = 1, local_rank_ = 0, local_ranks_ = 1;
   std::shared_ptr<ControlPlane> control_plane_;
   std::shared_ptr<Transport> mesh_;
   Mpi* mpi_ = nullptr;
+  std::shared_ptr<std::function<void()>> helper_ = std::make_shared<std::function<void()>>();
 };
 
 }  // namespace kiln::distributed

@@ -245,7 +245,7 @@ Replay StepRunner::step_for(const Key& key, const Tensor& staged) {
   backend.fill_bytes(in.rules_slots, 0xff);
   backend.tune(step);
   backend.synchronize();
-  if (sizes_.graph) step = backend.record(step);
+  if (sizes_.graph && !weights_.buffers.store) step = backend.record(step);
   setup_seconds_ += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   return steps[key] = step;
 }

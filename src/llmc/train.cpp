@@ -89,7 +89,10 @@ StepSettings fitted_settings(const Compute& compute, const Inputs& inputs, const
   // it, LayerNorm must use those too.
   settings.fp32_norms = options.master_weights != 0;
   check_step_size(settings.batch, settings.seq, settings.tokens(), {"-b", "-t", "-d"});
-  check_parameters_fit(compute, inputs.config);
+  check_parameters_fit(compute, inputs.config,
+                       {usable_bytes(*compute.backend), [&](int64_t needed) {
+                          return describe_shortfall(*compute.backend, needed);
+                        }});
   // Recomputation does not change the results, so -r 1 and -r 2 both take the lowest level that
   // fits.
   int64_t needed = 0;

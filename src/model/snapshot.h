@@ -30,6 +30,7 @@ struct Snapshot {
   std::vector<float> amax_history{};
   bool weights_only = false;         ///< It serves as a model, and not to go on training.
   DType moment_dtype = DType::kF32;  ///< What holds the moments exactly.
+  bool is_sharded = false;           ///< No rank is to hold all of it at once, even on the host.
 
   [[nodiscard]] const Config& config() const { return table.config; }
   [[nodiscard]] std::vector<Part> parts() const {

@@ -17,7 +17,10 @@ Normed run_blocks(Ops& op, const Weights& w, const Batch& batch, const KvCache& 
                   SharedTensors& shared, Tensor x,
                   const std::function<void(const SavedBlock&)>& keep = {}) {
   Residual r{std::move(x)};
+  WeightStore* store = w.buffers.store.get();
+  if (store != nullptr && !op.pass().training) store->announce_pass(op.executor());
   for (const Block& block : w.blocks) {
+    if (store != nullptr) store->take_forward(op.executor(), block.layer);
     op.executor().enter_layer(block.layer);
     SavedBlock saved;
     r = block_forward(op, block, batch, cache.of(block), shared, std::move(r), saved);
@@ -72,11 +75,13 @@ void backward(Executor& executor, const Weights& w, const Batch& batch, Pass pas
   SharedTensors& shared = saved.shared;
   if (shared.layer_inputs) shared.dlayer_inputs = op.like(shared.layer_inputs);
   for (int64_t layer = w.config().layers - 1; layer >= 0; --layer) {
+    if (w.buffers.store) w.buffers.store->take_backward(executor, layer, pass.accumulate);
     executor.enter_layer(layer);
     recompute(op, w.blocks[layer], batch, shared, saved.blocks[layer]);
     d = block_backward(op, w.blocks[layer], batch, shared, std::move(d),
                        std::move(saved.blocks[layer]),
                        layer > 0 ? last_branch_of(w.blocks[layer - 1]) : BranchSource());
+    if (w.buffers.store) w.buffers.store->release_backward(executor, layer, pass.accumulate);
     if (on_complete) on_complete(Layout::kFirstBlock + layer);
   }
   executor.enter_layer(kNoLayer);
@@ -90,6 +95,20 @@ void compute_gradients(Executor& executor, const Weights& w, const Batch& batch,
   Tensor dhidden = settings.loss(executor, w, batch, saved.hidden(), losses, settings.pass);
   backward(executor, w, batch, settings.pass, std::move(saved), std::move(dhidden),
            settings.on_complete);
+}
+
+void follow_forward(Executor& executor, const Weights& w) {
+  for (const Block& block : w.blocks) w.buffers.store->take_forward(executor, block.layer);
+}
+
+void follow_gradients(Executor& executor, const Weights& w, const RegionListener& on_complete) {
+  follow_forward(executor, w);
+  on_complete(Layout::kHead);
+  for (int64_t layer = w.config().layers - 1; layer >= 0; --layer) {
+    w.buffers.store->take_backward(executor, layer, true);
+    w.buffers.store->release_backward(executor, layer, true);
+    on_complete(Layout::kFirstBlock + layer);
+  }
 }
 
 void calibrate_fp8(Executor& executor, const Weights& w, const Batch& batch, const Tensor& losses,
@@ -134,7 +153,7 @@ Tensor decode(Executor& executor, const Weights& w, const Batch& batch, const Kv
   const auto logits_by = [&](Ops& ops) {
     return capped_logits(ops, w, run_blocks(ops, w, batch, cache, shared, x).y, batch.adapters);
   };
-  return pass.decoding && suits_one_kernel(w.config())
+  return pass.decoding && suits_one_kernel(w.config()) && !w.buffers.store
              ? decode_in_one_kernel(op, batch, x, logits_by)
              : logits_by(op);
 }

@@ -45,6 +45,13 @@ struct GradientSettings {
 void compute_gradients(Executor& executor, const Weights& w, const Batch& batch,
                        const Tensor& losses, const GradientSettings& settings = {});
 
+// A rank with no batch of its own must still give its share of the weights to the others' passes.
+// These two make the same calls to the store as a pass does, and compute nothing.
+
+void follow_forward(Executor& executor, const Weights& w);
+/// Adds zeros to the gradients.
+void follow_gradients(Executor& executor, const Weights& w, const RegionListener& on_complete);
+
 /// As `compute_gradients`, while it finds FP8's scales from nothing: each op that casts first
 /// measures its result.
 void calibrate_fp8(Executor& executor, const Weights& w, const Batch& batch, const Tensor& losses,

@@ -6,6 +6,7 @@
 #include "model/layers/block.h"
 #include "model/layers/layer_embeddings.h"
 #include "model/weight_source.h"
+#include "model/weight_store.h"
 
 namespace kiln {
 
@@ -41,6 +42,8 @@ struct Weights {
     Tensor selector{};
     QuantizedMatrix quantized_head{};  ///< If it is set, logits come from this copy of the head.
     AdapterBank bank{};
+    /// If it is set, the buffers hold only some blocks at a time, and the table says where.
+    std::shared_ptr<WeightStore> store{};
 
     /// Allocates all but the trainable parameters, their gradients and the selector.
     [[nodiscard]] static Buffers allocate(const Executor& executor, const ParameterTable& table,

@@ -11,13 +11,17 @@ Optimizer::Optimizer(const Compute& compute, const Executor& executor, const Par
                      DType grad_dtype, const OptimizerSettings& settings)
     : settings_(settings),
       partition_(compute, table.trainable, settings.muon.has_value()),
+      whole_regions_(settings.size_with_slots > 0 ? Layout::kFirstBlock
+                                                  : std::ssize(table.trainable.regions)),
       vectors_(table.trainable.vectors()) {
   if (table.trainable.size() == 0) reject("the model has no trainable parameter");
   const auto floats = [&](int64_t count) { return executor.allocate({count}, DType::kF32); };
   const auto own_part = [&](const Tensor& whole) {
     return partition_.alone() ? whole : executor.allocate({partition_.size()}, whole.dtype());
   };
-  weights_.flat = executor.allocate({table.trainable.size()}, compute.dtype);
+  weights_.flat = executor.allocate(
+      {settings.size_with_slots > 0 ? settings.size_with_slots : table.trainable.size()},
+      compute.dtype);
   grads_ = executor.allocate(weights_.flat.shape(), grad_dtype);
   own_grads_ = own_part(grads_);
   if (compute.dtype == settings.state) {
@@ -125,7 +129,7 @@ Tensor Optimizer::read(const Executor& executor, Part part, const Parameter& par
 }
 
 void Optimizer::start_reducing(Executor& executor, int64_t region) const {
-  partition_.start_reducing(executor, region, grads_, own_grads_);
+  if (region < whole_regions_) partition_.start_reducing(executor, region, grads_, own_grads_);
 }
 
 void Optimizer::finish_reducing(Executor& executor, const Tensor& norm) const {
@@ -170,7 +174,7 @@ void Optimizer::run_muon(Executor& executor, const Tensor& norm, const StepClock
 }
 
 void Optimizer::all_gather_weights(Executor& executor) const {
-  partition_.gather(executor, rounded_ ? rounded_ : master_, weights_.flat);
+  partition_.gather(executor, own_weights(), weights_.flat, whole_regions_);
   if (!weights_.fp32_vectors) return;
   if (settings_.fp32_norms && rounded_) {
     partition_.gather_vectors(executor, master_, weights_.fp32_vectors);

@@ -22,6 +22,9 @@ struct OptimizerSettings {
   /// With bf16 the moments are in bf16, and the working weights are the only ones.
   DType state = DType::kF32;
   RateFactors rate_factors{};
+  /// If it is not 0, a WeightStore gathers and reduces the blocks, and the flat buffers have this
+  /// size.
+  int64_t size_with_slots = 0;
 };
 
 /// Owns the trainable parameters, their gradients, and this rank's share of the master weights and
@@ -37,6 +40,9 @@ class Optimizer {
   /// What the model reads, and where it puts its gradients.
   [[nodiscard]] const Storage& weights() const { return weights_; }
   [[nodiscard]] const Tensor& grads() const { return grads_; }
+  /// This rank's share of those two, in the own layout.
+  [[nodiscard]] const Tensor& own_weights() const { return rounded_ ? rounded_ : master_; }
+  [[nodiscard]] const Tensor& own_grads() const { return own_grads_; }
   [[nodiscard]] const ZeroPartition& partition() const { return partition_; }
   [[nodiscard]] DType state_dtype() const { return settings_.state; }
   [[nodiscard]] bool has(Part part) const { return static_cast<bool>(tensor_of(part)); }
@@ -89,7 +95,8 @@ class Optimizer {
 
   OptimizerSettings settings_;
   ZeroPartition partition_;
-  Span vectors_;  ///< In the flat buffer.
+  int64_t whole_regions_;  ///< Those of the Layout that the flat buffers hold.
+  Span vectors_;           ///< In the flat buffer.
   Storage weights_;
   Tensor grads_;
   // These are in the own layout. If the state is in the working precision, nothing is rounded.

@@ -69,8 +69,9 @@ void ZeroPartition::all_gather(const Executor& executor, const Tensor& own, cons
   if (!alone() && !executor.dry() && whole) ranks_->all_gather(own, whole, counts, Stream::kMain);
 }
 
-void ZeroPartition::gather(const Executor& executor, const Tensor& own, const Tensor& whole) const {
-  for (const Bucket& bucket : buckets_)
+void ZeroPartition::gather(const Executor& executor, const Tensor& own, const Tensor& whole,
+                           int64_t regions) const {
+  for (const Bucket& bucket : std::span(buckets_).first(regions))
     all_gather(executor, part_of(own, bucket.own), part_of(whole, bucket.whole), bucket.counts);
 }
 

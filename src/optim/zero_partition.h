@@ -25,6 +25,7 @@ class ZeroPartition {
   /// The elements of the own layout.
   [[nodiscard]] int64_t size() const;
   [[nodiscard]] Span own_region(int64_t region) const { return buckets_.at(region).own; }
+  [[nodiscard]] const Counts& counts_of(int64_t region) const { return buckets_.at(region).counts; }
   [[nodiscard]] Share share_of(const Parameter& parameter) const;
 
   // These queue work for the device, and all ranks must call them. On a dry run they do nothing.
@@ -34,7 +35,9 @@ class ZeroPartition {
                       const Tensor& own) const;
   /// Has the main stream wait for all that has been started.
   void finish_reducing(const Executor& executor) const;
-  void gather(const Executor& executor, const Tensor& own, const Tensor& whole) const;
+  /// Fills the first so many regions of the flat buffer.
+  void gather(const Executor& executor, const Tensor& own, const Tensor& whole,
+              int64_t regions) const;
   void gather_vectors(const Executor& executor, const Tensor& own, const Tensor& vectors) const;
   /// One parameter, whole and flat, from a tensor in the own layout.
   [[nodiscard]] Tensor gather(const Executor& executor, const Tensor& own,

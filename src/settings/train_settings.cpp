@@ -155,6 +155,14 @@ SettingsTable step_rows(TrainSettings& settings) {
           Setting::choice("--recompute", settings.recompute, kRecomputeNames)
               .with(kOfTheJob)
               .says("Trade time for memory; the result stays the same"),
+          Setting::toggle("--shard", settings.shard)
+              .with(kOfTheJob)
+              .says("Spread the layers' weights and gradients over the ranks. Default: if nothing "
+                    "else fits"),
+          Setting::number("--memory", settings.memory_gib, {1e-6, 1e6})
+              .with(kProcess)
+              .says(
+                  "GiB of the device's memory that a rank's plan may take. Default: what is free"),
           Setting::number("--seed", settings.seed, {0, INT64_MAX})
               .with(kFixed)
               .says("For weights, data order, dropout and rounding"),

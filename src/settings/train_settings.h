@@ -124,6 +124,8 @@ struct TrainSettings {
   // The devices.
   ComputeSettings compute;
   std::optional<int64_t> gpus;
+  bool shard = false;
+  std::optional<double> memory_gib;
   double rank_timeout = distributed::kDefaultTimeout;
 
   /// When a run resumes, a member that differs from its default overrides the stored value. To

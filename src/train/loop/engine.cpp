@@ -36,7 +36,7 @@ int64_t training_bytes(const Compute& compute, const Config& config, const StepS
   return plan_bytes(compute, [&](Executor& executor) {
     const TrainingState state(compute, executor, config, settings);
     state.step(executor);
-    for (const Parameter& parameter : state.weights.table.parameters) {
+    for (const Parameter& parameter : state.table.parameters) {
       if (parameter.trainable)
         std::ignore = state.optimizer.read(executor, Part::kMaster, parameter, false);
     }
@@ -56,12 +56,14 @@ Engine::Engine(const Compute& compute, const WeightSource& initial, const StepSe
   weights.clear(executor());
   state_.optimizer.clear(executor());
   for (const Tensor& tensor : {state_.windows, state_.window_count}) backend_.fill_bytes(tensor, 0);
-  for (const Parameter& parameter : weights.table.parameters) {
+  for (const Parameter& parameter : state_.table.parameters) {
     const Tensor host = initial.read(parameter);
     if (parameter.trainable) {
       state_.optimizer.load(executor(), Part::kMaster, parameter, host);
     } else {
-      weights.upload(executor(), parameter, host);
+      weights.upload(executor(), weights.table.parameters[parameter.index], host);
+      if (weights.buffers.store && parameter.is_block_matrix())
+        weights.buffers.store->keep(executor(), parameter.layer);
     }
   }
   state_.optimizer.round_to_nearest(executor());
@@ -76,7 +78,11 @@ Engine::Engine(const Compute& compute, const WeightSource& initial, const StepSe
       slot.expert_loads = backend_.allocate_staging(state_.expert_loads.shape(), DType::kF32);
     slot.done = backend_.make_event();
   }
+  if (settings.is_sharded())
+    settings.shards.set_helper([this] { follow_forward(executor(), state_.weights); });
 }
+
+Engine::~Engine() { state_.settings.shards.set_helper({}); }
 
 void Engine::prepare() {
   // Matmuls are timed on real values, and the scales come from the matmuls that the run will use.
@@ -157,7 +163,7 @@ Snapshot Engine::snapshot() {
     return is_root_ ? backend_.download(state_.weights[parameter].value) : Tensor();
   };
   const Tensor windows = backend_.download(state_.windows);
-  Snapshot snapshot{.table = state_.weights.table,
+  Snapshot snapshot{.table = state_.table,
                     .steps = queued_,
                     .has_rounded = state_.optimizer.has(Part::kRounded),
                     .read = read,
@@ -165,7 +171,8 @@ Snapshot Engine::snapshot() {
                     .others = others_,
                     .windows = {windows.as<float>(), windows.as<float>() + windows.size()},
                     .window_count = *backend_.download(state_.window_count).as<int32_t>(),
-                    .moment_dtype = state_.optimizer.state_dtype()};
+                    .moment_dtype = state_.optimizer.state_dtype(),
+                    .is_sharded = state_.settings.is_sharded() && !state_.table.config.lora};
   if (has_scales_) {
     const Tensor scales = backend_.download(state_.weights.buffers.fp8.scales);
     for (const Fp8Scale& scale :
@@ -179,7 +186,7 @@ void Engine::restore(const Snapshot& snapshot) {
   for (const Part part : snapshot.parts()) {
     if (part == Part::kMaster || !state_.optimizer.has(part)) continue;
     const WeightSource stored = snapshot.weights(part);
-    for (const Parameter& parameter : state_.weights.table.parameters) {
+    for (const Parameter& parameter : state_.table.parameters) {
       if (parameter.trainable)
         state_.optimizer.load(executor(), part, parameter, stored.read(parameter));
     }

@@ -41,6 +41,7 @@ class Engine {
          const EvalWork& eval = {});
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
+  ~Engine();
 
   /// Trains until `steps` are done. `batch_of` gives a whole step's batch on the host. The
   /// objective weighs all of it at once, however it is split, so each rank needs all targets and

@@ -75,7 +75,7 @@ void Saver::save(const Snapshot& snapshot, const SnapshotWriter& write, bool in_
   finish();
   // One fp32 part, or three and one of bf16, with as much again left for the rest of the machine.
   const int64_t bytes_per_parameter = 2 * (snapshot.weights_only ? 4 : 14);
-  if (!in_background ||
+  if (!in_background || snapshot.is_sharded ||
       bytes_per_parameter * snapshot.config().trainable_count() > free_host_memory()) {
     write(with_checked_tensors(snapshot));
     return;

@@ -4,6 +4,7 @@
 
 #include "core/check.h"
 #include "model/expert_load.h"
+#include "optim/sharded_store.h"
 
 namespace kiln {
 namespace {
@@ -11,13 +12,27 @@ namespace {
 /// What is left of an FP8 scale's amax history after a step. It halves in 14 steps.
 constexpr float kHistoryKept = 0.95F;
 
+ParameterTable as_placed(const ParameterTable& table, const StepSettings& settings) {
+  return settings.is_sharded() ? with_blocks_in_slots(table, slot_granule(settings.shards.ranks()))
+                               : table;
+}
+
+OptimizerSettings optimizer_settings(const ParameterTable& table, const StepSettings& settings) {
+  const bool has_slots = settings.is_sharded() && !table.config.lora;
+  return {settings.adamw,        settings.muon,
+          settings.fp32_norms,   settings.optimizer_state,
+          settings.rate_factors, has_slots ? as_placed(table, settings).trainable.size() : 0};
+}
+
 Weights weights_of(const Optimizer& optimizer, const Compute& compute, const Executor& executor,
-                   const ParameterTable& table) {
+                   const ParameterTable& placed, const StepSettings& settings) {
   Weights::Buffers buffers =
-      Weights::Buffers::allocate(executor, table, compute.dtype, compute.fp8);
+      Weights::Buffers::allocate(executor, placed, compute.dtype, compute.fp8);
   buffers.trainable = optimizer.weights();
-  buffers.set_grads(executor, table.config, optimizer.grads());
-  return {table, buffers};
+  buffers.set_grads(executor, placed.config, optimizer.grads());
+  if (settings.is_sharded())
+    buffers.store = sharded_store(compute, executor, settings.shards, placed, buffers, optimizer);
+  return {placed, buffers};
 }
 
 /// A bf16 gradient is rounded once. A sum over micro-batches would be rounded each time, so it is
@@ -35,18 +50,13 @@ Tensor stat(const Tensor& stats, std::size_t offset, int64_t count = 1) {
 
 TrainingState::TrainingState(const Compute& compute, const Executor& executor, const Config& config,
                              const StepSettings& step_settings)
-    : TrainingState(compute, executor, ParameterTable(config, step_settings.trains),
-                    step_settings) {}
-
-TrainingState::TrainingState(const Compute& compute, const Executor& executor,
-                             const ParameterTable& table, StepSettings step_settings)
-    : settings(std::move(step_settings)),
+    : settings(step_settings),
+      table(config, settings.trains),
       clock{settings.seed},
       own_batches(share_of(settings.micro_batches, compute.rank(), compute.ranks())),
       optimizer(compute, executor, table, gradient_dtype(compute, settings),
-                {settings.adamw, settings.muon, settings.fp32_norms, settings.optimizer_state,
-                 settings.rate_factors}),
-      weights(weights_of(optimizer, compute, executor, table)),
+                optimizer_settings(table, settings)),
+      weights(weights_of(optimizer, compute, executor, as_placed(table, settings), settings)),
       windows(executor.allocate({2, kOutlierWindow}, DType::kF32)),
       window_count(executor.allocate({1}, DType::kI32)),
       stats(executor.allocate({sizeof(StepStats) / sizeof(float)}, DType::kF32)),
@@ -120,8 +130,13 @@ void TrainingState::step(Executor& executor) const {
   // The first micro-batch overwrites gradients and the second adds to them. Later ones are alike.
   const int64_t count =
       executor.dry() ? std::min<int64_t>(own_batches.count, 2) : own_batches.count;
+  const bool follows = settings.is_sharded() && own_batches.count < rank_batches[0];
   for (int64_t index = 0; index < count; ++index)
-    advance(executor, micro_batch(index), index, index == 0, index + 1 == count);
+    advance(executor, micro_batch(index), index, index == 0, index + 1 == count && !follows);
+  if (!follows) return;
+  follow_gradients(executor, weights,
+                   [&](int64_t region) { optimizer.start_reducing(executor, region); });
+  update(executor);
 }
 
 void TrainingState::run_part(Executor& executor, const Batch& batch, bool first, bool last) const {
@@ -155,8 +170,12 @@ void TrainingState::publish_weights(Executor& executor) const {
 }
 
 void TrainingState::warm_up(Executor& executor) const {
-  for (int64_t index = 0; index < std::min<int64_t>(own_batches.count, 2) && !varies(); ++index)
-    run_micro_batch(executor, micro_batch(index), index, index > 0, compute_gradients);
+  const int64_t passes =
+      std::min<int64_t>(settings.is_sharded() ? rank_batches[0] : own_batches.count, 2);
+  for (int64_t pass = 0; pass < passes && !varies(); ++pass) {
+    const int64_t index = std::min(pass, own_batches.count - 1);
+    run_micro_batch(executor, micro_batch(index), index, pass > 0, compute_gradients);
+  }
   const Tensor not_a_number = stat(stats, offsetof(StepStats, checked_norm));
   executor.fill_bytes(not_a_number, 0xff);
   optimizer.run_muon(executor, not_a_number, clock);

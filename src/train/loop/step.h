@@ -1,5 +1,6 @@
 #pragma once
 
+#include "distributed/process_group.h"
 #include "model/transformer.h"
 #include "ops/outlier_check.h"
 #include "optim/optimizer.h"
@@ -26,7 +27,10 @@ struct StepSettings {
   TrainableFilter trains = all_trainable;
   std::shared_ptr<const Objective> objective = mean_cross_entropy();
   std::optional<double> balance_weight{};  ///< In the place of the config's.
+  /// The ranks over which the blocks' matrices are spread, if there are several.
+  distributed::ProcessGroup shards{};
 
+  [[nodiscard]] bool is_sharded() const { return shards.ranks() > 1; }
   [[nodiscard]] int64_t rows() const { return batch * micro_batches; }
   [[nodiscard]] int64_t tokens() const { return rows() * seq; }
 };
@@ -50,13 +54,14 @@ struct TrainingState {
   void run_part(Executor& executor, const Batch& batch, bool first, bool last) const;
   /// Hands the optimizer's weights to the model, on every rank.
   void publish_weights(Executor& executor) const;
-  /// Whether steps run as a `VaryingStep`. Dropout gives each copy of a prompt a mask of its own.
+  /// Whether steps run as a `VaryingStep`. Dropout gives each copy of a prompt a mask of its own,
+  /// and sharded ranks must all make the same passes.
   [[nodiscard]] bool varies() const {
     return settings.packed && settings.objective->shares_prefixes() && settings.dropout == 0 &&
-           weights.config().lora.dropout == 0;
+           weights.config().lora.dropout == 0 && !settings.is_sharded();
   }
-  /// Runs each kind of op in a step, unless it varies, but changes no weight and involves no other
-  /// rank.
+  /// Runs each kind of op in a step, unless it varies, but changes no weight. It involves the other
+  /// ranks only if it is sharded.
   void warm_up(Executor& executor) const;
   /// Finds FP8's scales from each rank's first micro-batch.
   void calibrate(Executor& executor) const;
@@ -69,6 +74,7 @@ struct TrainingState {
   }
 
   StepSettings settings;
+  ParameterTable table;  ///< The optimizer's. That of `weights` differs if they are sharded.
   StepClock clock;
   Span own_batches;     ///< This rank's micro-batches.
   Counts rank_batches;  ///< Each rank's number of micro-batches.
@@ -83,9 +89,6 @@ struct TrainingState {
   Tensor expert_loads, own_expert_loads;  ///< Each micro-batch's, if the model has experts.
 
  private:
-  TrainingState(const Compute& compute, const Executor& executor, const ParameterTable& table,
-                StepSettings step_settings);
-
   /// Fills `whole`, whose first axis follows the micro-batches, from each rank's `own` part.
   void all_gather(const Executor& executor, const Tensor& own, const Tensor& whole) const;
 

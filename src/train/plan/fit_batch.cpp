@@ -131,16 +131,17 @@ std::string describe_rank_shortfall(const Backend& backend, const distributed::P
                      group.local_ranks());
 }
 
-void check_parameters_fit(const Compute& compute, const Config& config, DType optimizer_state) {
-  // Each rank has all weights and gradients, and its part of the optimizer's state. A frozen
-  // parameter takes at least half a byte.
+void check_parameters_fit(const Compute& compute, const Config& config, const MemoryBudget& budget,
+                          DType optimizer_state) {
+  // At best, each rank has only its part of the weights, the gradients and the optimizer's state. A
+  // frozen parameter takes at least half a byte.
   const int64_t trained = config.trainable_count();
   const bool is_wide = optimizer_state == DType::kF32;
-  const int64_t needed = 4 * trained + (is_wide ? 12 : 4) * trained / compute.ranks() +
-                         (config.parameter_count() - trained) / 2;
-  if (needed > usable_bytes(*compute.backend)) {
+  const int64_t needed =
+      ((is_wide ? 16 : 8) * trained + (config.parameter_count() - trained) / 2) / compute.ranks();
+  if (needed > budget.usable) {
     reject("for its weights and optimizer alone, this model {}; use a smaller one, {}or --lora",
-           describe_shortfall(*compute.backend, needed),
+           budget.shortfall(needed),
            is_wide && compute.dtype == DType::kBF16 ? "--optimizer-state bf16 " : "");
   }
 }

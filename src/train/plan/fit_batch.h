@@ -38,8 +38,13 @@ using BytesFor = std::function<int64_t(const StepSettings&)>;
                                                   const distributed::ProcessGroup& group,
                                                   int64_t needed);
 
+struct MemoryBudget {
+  int64_t usable;
+  std::function<std::string(int64_t needed)> shortfall;  ///< "needs …, and …"
+};
+
 /// Rejects a model whose parameters alone do not fit, without the wait for a plan of its step.
-void check_parameters_fit(const Compute& compute, const Config& config,
+void check_parameters_fit(const Compute& compute, const Config& config, const MemoryBudget& budget,
                           DType optimizer_state = DType::kF32);
 
 }  // namespace kiln

@@ -182,6 +182,7 @@ Json overview_json(const RunPlan& plan) {
             {"batch", plan.step.batch},
             {"seq", plan.step.seq},
             {"recompute", kRecomputeNames.at(static_cast<std::size_t>(plan.step.recompute))},
+            {"shard", plan.step.is_sharded()},
             {"lr", plan.schedule.peak},
             {"warmup", plan.schedule.warmup},
             {"memory_bytes", device_bytes(plan, plan.step)},

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "core/check.h"
+#include "core/format_bytes.h"
+#include "system/log.h"
 
 namespace kiln {
 
@@ -21,6 +23,30 @@ RateFactors rate_factors(const TrainSettings& settings, const Config& config) {
   }
   return {static_cast<float>(settings.embedding_lr_factor.value_or(1)),
           static_cast<float>(settings.head_lr_factor.value_or(1))};
+}
+
+/// A dry run may ask about more memory than this device has.
+MemoryBudget budget_for(const TrainSettings& settings, const Backend& backend,
+                        const distributed::ProcessGroup& group) {
+  const int64_t free = usable_by_rank(backend, group);
+  const auto asked = static_cast<int64_t>(settings.memory_gib.value_or(0) * (1 << 30));
+  if (!settings.memory_gib || (asked > free && !settings.dry_run))
+    return {free, [&](int64_t needed) { return describe_rank_shortfall(backend, group, needed); }};
+  return {asked, [asked](int64_t needed) {
+            return fmt::format("needs {}, and --memory allows {}", format_bytes(needed),
+                               format_bytes(asked));
+          }};
+}
+
+/// Whether some rank cannot hold the step with one row at a time and all recomputation.
+bool needs_sharding(StepSettings step, const TrainSettings& settings, const BytesFor& bytes_for,
+                    int64_t usable, const distributed::ProcessGroup& group) {
+  const int64_t rows = settings.tokens_per_step ? *settings.tokens_per_step / step.seq
+                                                : settings.batch.value_or(1) * group.ranks();
+  check_step_size(1, step.seq, rows * step.seq, {"--batch", "--seq", "--tokens-per-step"});
+  step.recompute = Recompute::kBlock;
+  step.micro_batches = std::max<int64_t>(rows, group.ranks());
+  return group.sum(bytes_for(step) > usable ? 1 : 0) > 0;
 }
 
 }  // namespace
@@ -69,13 +95,20 @@ StepSettings fit_step(const TrainSettings& settings, const Config& config, const
   unsized.packed = has_examples || settings.document_mask == DocumentMaskChoice::kOn;
   if (unsized.optimizer_state == DType::kBF16 && compute.dtype != DType::kBF16)
     reject("--optimizer-state bf16 needs a GPU and --precision bf16 or fp8; this run is in fp32");
-  check_parameters_fit(compute, config, unsized.optimizer_state);
-  const Backend& backend = *compute.backend;
+  const MemoryBudget budget = budget_for(settings, *compute.backend, group);
+  check_parameters_fit(compute, config, budget, unsized.optimizer_state);
+  // Dropout's masks and the experts' balance belong to a micro-batch, so on text its size stays.
+  const bool adapts = has_examples || config.lora || (settings.dropout == 0 && config.experts == 0);
+  if (settings.shard) {
+    unsized.shards = group;
+  } else if (group.ranks() > 1 && !settings.given.contains("--shard") &&
+             needs_sharding(unsized, settings, bytes_for, budget.usable, group)) {
+    notice_once("to fit in memory, the run takes --shard");
+    unsized.shards = group;
+  }
   const auto fit_to = [&](std::optional<int64_t> batch, std::optional<int64_t> tokens) {
-    return fit_batch(unsized, {batch, tokens, group.ranks(), has_examples || config.lora},
-                     bytes_for, usable_by_rank(backend, group), [&](int64_t needed) {
-                       return describe_rank_shortfall(backend, group, needed);
-                     });
+    return fit_batch(unsized, {batch, tokens, group.ranks(), adapts}, bytes_for, budget.usable,
+                     budget.shortfall);
   };
   StepSettings own = fit_to(settings.batch, settings.tokens_per_step);
   const std::vector<int64_t> batches = group.gather(own.batch);
