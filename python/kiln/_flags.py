@@ -10,7 +10,7 @@ Flags = dict[str, list[str]]
 
 
 def flags_of(keywords: Mapping[str, object], known: Collection[str] | None = None) -> Flags:
-    """None and False leave a flag out, and True gives it with no value."""
+    """None leaves a flag out, True gives it with no value, and False turns it off."""
     flags: Flags = {}
     for keyword, value in keywords.items():
         flag = "--" + keyword.replace("_", "-")
@@ -23,7 +23,11 @@ def flags_of(keywords: Mapping[str, object], known: Collection[str] | None = Non
         values = value if isinstance(value, list | tuple) else [value]
         if value is True:
             flags[flag] = []
-        elif value is not None and value is not False and values:
+        elif value is False and flag == "--special-tokens":
+            flags["--no-special-tokens"] = []  # With neither flag, the data decides.
+        elif value is False:
+            flags[flag] = ["false"]
+        elif value is not None and values:
             flags[flag] = [text_of(keyword, each) for each in values]
     return flags
 

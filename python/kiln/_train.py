@@ -56,8 +56,9 @@ def train(
     with tempfile.TemporaryDirectory(prefix="kiln-") as scratch:
         sources = {"data": data, "val": val}
         flags |= flags_of({key: as_paths(own, Path(scratch, key)) for key, own in sources.items()})
-        if flags.get("--gpus") == ["1"]:
-            del flags["--gpus"]
+        for flag, usual in [("--gpus", ["1"]), ("--dry-run", ["false"])]:
+            if flags.get(flag) == usual:
+                del flags[flag]
         if "--gpus" not in flags and "--dry-run" not in flags:
             return train_here(flags, scorers, on_step)
         if scorers or (on_step and "--dry-run" not in flags):

@@ -184,10 +184,11 @@ void set_flags(const SettingsTable& table, const std::map<std::string, Setting::
       reject("there is no flag {}{}", name, suggestion_for(name, names));
     }
     const bool is_toggle = setting->type == Setting::Type::kToggle;
-    if (is_toggle && !values.empty()) reject("{} takes no value", name);
+    if (is_toggle && !values.empty() && values != Values{"false"})
+      reject("{} takes no value, other than false", name);
     if (!is_toggle && (values.empty() || (values.size() > 1 && !setting->takes_list())))
       reject("{} has {} values", name, values.size());
-    setting->set(is_toggle ? Values{"true"} : values);
+    setting->set(values.empty() ? Values{"true"} : values);
   }
 }
 

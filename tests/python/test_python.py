@@ -130,6 +130,18 @@ def test_ctrl_c_and_errors_save_the_run_before_they_are_raised(python, tmp_path)
         assert losses(tmp_path / name) == losses(tmp_path / "whole")
 
 
+def test_false_turns_a_setting_off(python, tmp_path):
+    (tmp_path / "run.toml").write_text("rslora = true\n")
+    python("""
+        flags = dict(data=pairs, steps=1, lora=2, config="run.toml", dry_run=False, **usual)
+        kiln.train(out="on", **flags)
+        kiln.train(out="off", rslora=False, special_tokens=False, **flags)
+    """)
+    for name, is_on in [("on", True), ("off", False)]:
+        (config,) = (tmp_path / name).glob("step_*/adapter_config.json")
+        assert json.loads(config.read_text())["use_rslora"] is is_on
+
+
 def test_mistakes_raise_pythons_own_errors(python):
     python("""
         for kind, message, flags in [
