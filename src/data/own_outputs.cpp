@@ -65,6 +65,7 @@ bool is_own_output(const Path& file) {
     return true;
   if (file.extension() == ".bin") return is_regular(file) && is_other_llmc_file(MappedFile(file));
   if (file.extension() == ".html") return opening_has(file, "content=\"kiln report\"");
+  if (file.filename() == "README.md") return opening_has(file, R"(tags: ["kiln",)");
   // `kiln llmc` logs lines such as "s:1 trl:10.9".
   return file.filename() == "main.log" &&
          (opening_has(file, " trl:") || opening_has(file, " tel:"));

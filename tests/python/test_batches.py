@@ -205,6 +205,7 @@ def test_exact_match_and_bits_per_byte(kiln, tmp_path):
         "accuracy": 2 / 3,
         "correct": 2,
         "examples": 3,
+        "interval": pytest.approx([0.2077, 0.9385], abs=1e-4),  # Wilson's, for 2 of 3.
     }
     (tmp_path / "text.txt").write_text("Blå glasyr")
     for data, size in ((file, len("At dawn.Red.At dawn.Hot.")), (tmp_path / "text.txt", 11)):

@@ -32,8 +32,9 @@ def test_a_flag_may_repeat_its_value(kiln):
     assert len(kiln.json("generate", *TINY, *twice)["tokens"]) == 2
 
 
-def test_unknown_arguments_are_named_in_their_order(kiln):
-    assert "--learning-rate 1e-4" in kiln.run("train", "--learning-rate", "1e-4", status=2).stderr
+def test_an_unknown_flag_is_named(kiln):
+    refusal = kiln.run("train", "--learning-rate", "1e-4", status=2).stderr
+    assert "has no flag --learning-rate" in refusal
 
 
 def on_terminal(kiln, *args):

@@ -49,7 +49,7 @@ def test_a_shard_brings_its_tokenizer_and_refuses_another(kiln, tmp_path):
     assert np.frombuffer(data, np.uint16, offset=1024).tolist() == ids
 
     train = ["train", *TINY, "--steps", 1]
-    assert "vocab=270" in run(*train, "--data", "mine/*", "--out", "run")
+    assert "270 tokens in the vocabulary" in run(*train, "--data", "mine/*", "--out", "run")
     saved = Tokenizer.from_file(str(tmp_path / "run/step_00000001/tokenizer.json"))
     assert saved.get_vocab() == mine.get_vocab()
     run("eval", "--model", "run", "--device", "cpu", "--data", "mine")
@@ -66,7 +66,8 @@ def test_a_shard_brings_its_tokenizer_and_refuses_another(kiln, tmp_path):
 
 def test_a_stored_shard_still_names_its_tokenizer(kiln, tmp_path):
     flags = ["--data", FIXTURES / "marked_v1.bin", "--seq", 4, "--steps", 1]
-    assert "vocab=257" in kiln.run("train", *TINY, *flags, "--out", tmp_path).stderr
+    plan = kiln.run("train", *TINY, *flags, "--out", tmp_path).stderr
+    assert "257 tokens in the vocabulary" in plan
 
 
 def test_bare_ids_of_another_width(kiln, tmp_path):

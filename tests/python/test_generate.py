@@ -139,6 +139,7 @@ def test_hellaswag_from_either_file_and_during_training(kiln, model, folder, tmp
     common = ["--model", folder, "--device", device, "--precision", "fp32"]
     for path, batch in [(lines, 1), (tmp_path / "val.bin", 7)]:
         result = kiln.json("eval", *common, "--hellaswag", path, "--batch", batch)
+        assert result.pop("interval") == pytest.approx([0.5406, 0.7727], abs=1e-4)  # Wilson's.
         assert result == {"accuracy": 40 / 60, "correct": 40, "examples": 60}
     flags = ["--data", lines, "--format", "text", "--steps", 1, "--lr", 0, "--hellaswag", lines]
     kiln.run("train", *common, *flags, "--out", tmp_path / "run")

@@ -250,7 +250,7 @@ def test_a_dry_run_scores_the_answers_of_each_form(kiln, tmp_path):
     with table.open() as pipe:
         flags = ["--data", "-", "--format", "csv", "--reward", "number"]
         refusal = kiln.run("train", "--model", SHAPE, *flags, stdin=pipe, status=2).stderr
-    assert 'no reward would see its columns "Level"' in refusal
+    assert 'its columns "Level" would be lost' in refusal
 
 
 @pytest.mark.parametrize(

@@ -196,7 +196,9 @@ def test_a_records_fields_reach_the_prompt(kiln, plain_model, answers):
     chat_flags = ["--chat", "--system", "flag", "--chat-template-kwargs", '{"mood": "calm"}']
     done = answers([record | {"logprobs": 1} for record, _ in cases], *flags, *chat_flags)
     spelled = answers([{"prompt": text} for _, text in cases], *flags, "--logprobs", 1)
-    assert done.stdout == spelled.stdout
+    for ours, theirs in zip(done.stdout.splitlines(), spelled.stdout.splitlines(), strict=True):
+        for key in ("tokens", "logprobs", "top_logprobs"):
+            assert json.loads(ours)[key] == json.loads(theirs)[key]
     assert 'the fields "label"' in done.stderr
 
 

@@ -135,7 +135,9 @@ def test_false_turns_a_setting_off(python, tmp_path):
     python("""
         flags = dict(data=pairs, steps=1, lora=2, config="run.toml", dry_run=False, **usual)
         kiln.train(out="on", **flags)
-        kiln.train(out="off", rslora=False, special_tokens=False, **flags)
+        kiln.train(out="off", rslora=False, **flags)
+        with pytest.raises(ValueError, match="--no-special-tokens do not apply to chats"):
+            kiln.train(out="refused", special_tokens=False, **flags)
     """)
     for name, is_on in [("on", True), ("off", False)]:
         (config,) = (tmp_path / name).glob("step_*/adapter_config.json")
