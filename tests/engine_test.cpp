@@ -36,7 +36,7 @@ Outcome train(const Compute& compute, const StepSettings& settings, int64_t step
         outcome.losses.push_back(result.loss);
         outcome.norms.push_back(result.grad_norm);
       });
-  outcome.master = flattened(engine.snapshot().weights());
+  if (!config.lora) outcome.master = flattened(engine.snapshot().weights());
   outcome.rounded = compute.backend->download(engine.state().weights.buffers.trainable.flat);
   outcome.grads = compute.backend->download(engine.state().optimizer.grads());
   return outcome;
@@ -103,6 +103,33 @@ TEST_P(Training, RecomputingAndTheSideStreamChangeNoBit) {
     for (const Recompute level : {Recompute::kNorms, Recompute::kMlp, Recompute::kBlock}) {
       settings.recompute = level;
       expect_same_bits(plain, train(compute(), settings, 2, config));
+    }
+  }
+}
+
+TEST_P(Training, OffloadingAndStreamingChangeNoBit) {
+  Config deep = kQwen3;
+  deep.layers = 5;  // Each slot then holds several blocks in turn.
+  Config adapted = deep;
+  adapted.lora = {.rank = 8, .alpha = 16};
+  for (const Config& config : {deep, adapted, kSmall, kQwen35Moe, kGemma4}) {
+    for (const int64_t micro_batches : {1, 3}) {
+      StepSettings settings{.batch = 1, .seq = 64, .micro_batches = micro_batches};
+      if (compute().dtype == DType::kBF16 && micro_batches == 1)
+        settings.optimizer_state = DType::kBF16;
+      const Outcome plain = train(compute(), settings, 2, config);
+      const bool trains_all = !config.lora;
+      for (const Offload offload :
+           {Offload{.optimizer = true}, Offload{.optimizer = trains_all, .weights = true},
+            Offload{true, trains_all, true}}) {
+        settings.offload = offload;
+        if (offload.activations) settings.recompute = Recompute::kBlock;
+        const Outcome offloaded = train(compute(), settings, 2, config);
+        EXPECT_EQ(plain.losses, offloaded.losses);
+        EXPECT_EQ(plain.norms, offloaded.norms);
+        const auto trained = trains_all ? &Outcome::master : &Outcome::rounded;
+        EXPECT_TRUE(same_bytes(plain.*trained, offloaded.*trained));
+      }
     }
   }
 }

@@ -120,6 +120,7 @@ void add_bench_step(Command& bench) {
   command.toggle("--profile", flags->profile, "Also print each op's time beside its floor");
   command.settings(rows_named(
       table, {"--batch", "--seq", "--tokens-per-step", "--dropout", "--recompute", "--seed"}));
+  command.settings(rows_named(table, {"--offload", "--memory"}));
   command.settings(table_of(flags->step.lora));
   command.settings(rows_named(table, {"--optimizer", "--optimizer-state", "--muon-momentum"}));
   command.settings(table_of(flags->step.text));

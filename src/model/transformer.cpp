@@ -49,15 +49,17 @@ Normed final_norm(Ops& op, const Weights& w, const Residual& r) {
 }
 
 Activations forward(Executor& executor, const Weights& w, const Batch& batch, Pass pass,
-                    Recompute level) {
+                    Recompute level, const ActivationStash* stash) {
   pass.training = true;
   Ops op(executor, pass);
   Activations saved;
+  saved.stash = stash;
   Tensor x = embed(op, w, batch, saved.shared, saved.embeddings);
   RouteTally tally(op, w.config(), batch);
   saved.last = run_blocks(op, w, batch, {}, saved.shared, std::move(x), [&](const SavedBlock& s) {
     tally.add(s.mixture.routes);
     drop_activations(saved.blocks.emplace_back(s), level);
+    if (stash != nullptr) stash->put(executor, saved.blocks);
   });
   saved.shared.balance = tally.balance();
   return saved;
@@ -75,6 +77,8 @@ void backward(Executor& executor, const Weights& w, const Batch& batch, Pass pas
   SharedTensors& shared = saved.shared;
   if (shared.layer_inputs) shared.dlayer_inputs = op.like(shared.layer_inputs);
   for (int64_t layer = w.config().layers - 1; layer >= 0; --layer) {
+    if (saved.stash != nullptr)
+      saved.stash->take(executor, std::span(saved.blocks).first(layer + 1));
     if (w.buffers.store) w.buffers.store->take_backward(executor, layer, pass.accumulate);
     executor.enter_layer(layer);
     recompute(op, w.blocks[layer], batch, shared, saved.blocks[layer]);
@@ -91,7 +95,8 @@ void backward(Executor& executor, const Weights& w, const Batch& batch, Pass pas
 
 void compute_gradients(Executor& executor, const Weights& w, const Batch& batch,
                        const Tensor& losses, const GradientSettings& settings) {
-  Activations saved = forward(executor, w, batch, settings.pass, settings.recompute);
+  Activations saved =
+      forward(executor, w, batch, settings.pass, settings.recompute, settings.stash);
   Tensor dhidden = settings.loss(executor, w, batch, saved.hidden(), losses, settings.pass);
   backward(executor, w, batch, settings.pass, std::move(saved), std::move(dhidden),
            settings.on_complete);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "model/activation_stash.h"
 #include "model/embeddings.h"
 #include "model/head.h"
 #include "model/kv_cache.h"
@@ -12,6 +13,7 @@ struct Activations {
   Normed last;
   SavedEmbeddings embeddings;
   SharedTensors shared;
+  const ActivationStash* stash = nullptr;  ///< If it is set, it has the blocks' inputs.
 
   /// The final norm's output, (B, T, C), which an objective takes.
   [[nodiscard]] const Tensor& hidden() const { return last.y.plain; }
@@ -24,7 +26,8 @@ using RegionListener = std::function<void(int64_t region)>;
 // Training is `forward`, a loss's backward pass from the hidden states, and `backward`.
 
 [[nodiscard]] Activations forward(Executor& executor, const Weights& w, const Batch& batch,
-                                  Pass pass, Recompute level);
+                                  Pass pass, Recompute level,
+                                  const ActivationStash* stash = nullptr);
 
 /// Fills the gradients of all trainable parameters but the head.
 void backward(Executor& executor, const Weights& w, const Batch& batch, Pass pass,
@@ -39,6 +42,7 @@ struct GradientSettings {
   Recompute recompute = Recompute::kNone;
   RegionListener on_complete{};
   LossBackward loss = cross_entropy_backward;
+  const ActivationStash* stash = nullptr;  ///< It needs Recompute::kBlock.
 };
 
 /// Runs `forward`, the settings' loss and `backward`.

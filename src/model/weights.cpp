@@ -117,10 +117,8 @@ Weights::Buffers Weights::Buffers::allocate(const Executor& executor, const Para
     buffers.vectors_plus_one = executor.allocate(
         {table.trainable.vectors().count + table.frozen.vectors().count}, DType::kF32);
   for (const Parameter& parameter : table.parameters) {
-    if (!parameter.is_on_host) continue;
-    buffers.host_table = executor.dry()
-                             ? Arena().allocate(parameter.shape, frozen_dtype)
-                             : executor.backend().allocate_staging(parameter.shape, frozen_dtype);
+    if (parameter.is_on_host)
+      buffers.host_table = executor.allocate_on_host(parameter.shape, frozen_dtype);
   }
   if (const int64_t count = table.frozen.size() - plain.size(); count > 0) {
     buffers.quantized = {allocate_quantized(executor, count, format, dtype), {count}};

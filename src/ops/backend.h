@@ -57,6 +57,8 @@ class Backend : public Allocator {
   [[nodiscard]] virtual Tensor allocate_staging(const Shape& shape, DType dtype) = 0;
   /// Copies bytes. Either side may be on the host.
   virtual void copy(const Tensor& from, const Tensor& to) = 0;
+  /// The same on any stream.
+  virtual void copy_on(Stream /*stream*/, const Tensor& from, const Tensor& to) { copy(from, to); }
   virtual void fill_bytes(const Tensor& tensor, uint8_t value) = 0;
   virtual void synchronize() = 0;
   [[nodiscard]] virtual std::unique_ptr<Event> make_event() = 0;

@@ -35,6 +35,11 @@ class ProfilerRange {
 Executor::Executor(Backend& backend, Allocator& memory, ExecutorOptions options)
     : backend_(backend), memory_(memory), options_(std::move(options)) {}
 
+Tensor Executor::allocate_on_host(const Shape& shape, DType dtype) const {
+  host_bytes_ += shape.size() * size_of(dtype);
+  return dry() ? Arena().allocate(shape, dtype) : backend_.allocate_staging(shape, dtype);
+}
+
 void Executor::upload(const Tensor& host, const Tensor& device) const {
   if (device && !dry()) backend_.upload(host, device);
 }

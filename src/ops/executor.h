@@ -35,6 +35,10 @@ class Executor {
   [[nodiscard]] Tensor allocate(const Shape& shape, DType dtype) const {
     return memory_.allocate(shape, dtype);
   }
+  /// Pinned host memory, which kernels can also read and write, at the speed of the link.
+  [[nodiscard]] Tensor allocate_on_host(const Shape& shape, DType dtype) const;
+  /// The sum of all such requests so far.
+  [[nodiscard]] int64_t host_bytes() const { return host_bytes_; }
 
   // As the back end's, but they do nothing on a dry run or for an empty tensor.
   void upload(const Tensor& host, const Tensor& device) const;
@@ -73,6 +77,7 @@ class Executor {
   std::vector<std::unique_ptr<Event>> events_;
   std::size_t events_recorded_ = 0;
   std::unique_ptr<Event> reached_;
+  mutable int64_t host_bytes_ = 0;
 };
 
 }  // namespace kiln

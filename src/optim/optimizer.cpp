@@ -10,14 +10,21 @@ namespace kiln {
 Optimizer::Optimizer(const Compute& compute, const Executor& executor, const ParameterTable& table,
                      DType grad_dtype, const OptimizerSettings& settings)
     : settings_(settings),
-      partition_(compute, table.trainable, settings.muon.has_value()),
+      partition_(compute, table.trainable, settings.muon.has_value(),
+                 settings.size_with_slots > 0 && compute.ranks() == 1),
       whole_regions_(settings.size_with_slots > 0 ? Layout::kFirstBlock
                                                   : std::ssize(table.trainable.regions)),
       vectors_(table.trainable.vectors()) {
   if (table.trainable.size() == 0) reject("the model has no trainable parameter");
   const auto floats = [&](int64_t count) { return executor.allocate({count}, DType::kF32); };
+  const auto state = [&](int64_t count, DType dtype) {
+    return settings.on_host ? executor.allocate_on_host({count}, dtype)
+                            : executor.allocate({count}, dtype);
+  };
   const auto own_part = [&](const Tensor& whole) {
-    return partition_.alone() ? whole : executor.allocate({partition_.size()}, whole.dtype());
+    if (partition_.in_place()) return whole;
+    return partition_.alone() ? state(partition_.size(), whole.dtype())
+                              : executor.allocate({partition_.size()}, whole.dtype());
   };
   weights_.flat = executor.allocate(
       {settings.size_with_slots > 0 ? settings.size_with_slots : table.trainable.size()},
@@ -30,15 +37,16 @@ Optimizer::Optimizer(const Compute& compute, const Executor& executor, const Par
       weights_.fp32_vectors = floats(vectors_.count);
   } else {
     rounded_ = own_part(weights_.flat);
-    master_ = floats(partition_.size());
-    const bool needs_copy = vectors_.count > 0 && !(partition_.alone() && settings.fp32_norms);
+    master_ = state(partition_.size(), DType::kF32);
+    const bool master_serves = partition_.alone() && settings.fp32_norms && !settings.on_host;
+    const bool needs_copy = vectors_.count > 0 && !master_serves;
     weights_.fp32_vectors = needs_copy ? floats(vectors_.count) : part_of(master_, vectors_);
   }
-  exp_avg_ = executor.allocate({partition_.size()}, settings.state);
+  exp_avg_ = state(partition_.size(), settings.state);
   // Muon's matrices come last, so AdamW has the stretch before them.
   const int64_t adamw_end =
       settings.muon ? partition_.own_region(Layout::kFirstBlock).first : partition_.size();
-  exp_avg_sq_ = executor.allocate({std::max(adamw_end, kParameterGranule)}, settings.state);
+  exp_avg_sq_ = state(std::max(adamw_end, kParameterGranule), settings.state);
   decays_ = executor.allocate({exp_avg_sq_.size() / kParameterGranule}, DType::kU8);
   for (const Parameter& parameter : table.parameters) {
     if (parameter.trainable && parameter.decays() && keeps(Part::kExpAvgSq, parameter))

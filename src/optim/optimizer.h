@@ -25,6 +25,9 @@ struct OptimizerSettings {
   /// If it is not 0, a WeightStore gathers and reduces the blocks, and the flat buffers have this
   /// size.
   int64_t size_with_slots = 0;
+  /// The moments and any master weights are in host memory, where the update's kernels work on
+  /// them. With slots and one rank, so are the weights and their gradients.
+  bool on_host = false;
 };
 
 /// Owns the trainable parameters, their gradients, and this rank's share of the master weights and

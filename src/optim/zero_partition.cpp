@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "ops/adamw.h"
+#include "ops/host_link.h"
 
 namespace kiln {
 namespace {
@@ -15,9 +16,11 @@ Span overlap(Span a, Span b) {
 
 }  // namespace
 
-ZeroPartition::ZeroPartition(const Compute& compute, const Layout& layout, bool whole_blocks)
+ZeroPartition::ZeroPartition(const Compute& compute, const Layout& layout, bool whole_blocks,
+                             bool own_is_on_host)
     : ranks_(compute.ranks() > 1 ? compute.communicator : nullptr),
       reduced_(compute.backend->make_event()) {
+  if (own_is_on_host) ranks_ = std::make_shared<HostLink>(compute.backend);
   const int ranks = compute.ranks();
   int64_t own_size = 0;
   int64_t blocks_dealt = 0;
@@ -52,14 +55,14 @@ ZeroPartition::Share ZeroPartition::share_of(const Parameter& parameter) const {
 void ZeroPartition::start_reducing(Executor& executor, int64_t region, const Tensor& whole,
                                    const Tensor& own) const {
   const Bucket& bucket = buckets_.at(region);
-  if (alone() || executor.dry() || bucket.whole.count == 0) return;
+  if (in_place() || executor.dry() || bucket.whole.count == 0) return;
   executor.wait_event(Stream::kExchange);
   ranks_->reduce_scatter(part_of(whole, bucket.whole), part_of(own, bucket.own), bucket.counts,
                          Stream::kExchange);
 }
 
 void ZeroPartition::finish_reducing(const Executor& executor) const {
-  if (alone() || executor.dry()) return;
+  if (in_place() || executor.dry()) return;
   reduced_->record(Stream::kExchange);
   reduced_->wait_event(Stream::kMain);
 }
@@ -69,16 +72,22 @@ void ZeroPartition::all_gather(const Executor& executor, const Tensor& own, cons
   if (!alone() && !executor.dry() && whole) ranks_->all_gather(own, whole, counts, Stream::kMain);
 }
 
+void ZeroPartition::gather(const Executor& executor, const Bucket& bucket, const Tensor& own,
+                           const Tensor& whole) const {
+  const Tensor mine = part_of(own, bucket.own);
+  if (alone() && mine.data() != whole.data()) executor.copy(mine, whole);
+  all_gather(executor, mine, whole, bucket.counts);
+}
+
 void ZeroPartition::gather(const Executor& executor, const Tensor& own, const Tensor& whole,
                            int64_t regions) const {
   for (const Bucket& bucket : std::span(buckets_).first(regions))
-    all_gather(executor, part_of(own, bucket.own), part_of(whole, bucket.whole), bucket.counts);
+    gather(executor, bucket, own, part_of(whole, bucket.whole));
 }
 
 void ZeroPartition::gather_vectors(const Executor& executor, const Tensor& own,
                                    const Tensor& vectors) const {
-  const Bucket& bucket = buckets_[Layout::kVectors];
-  all_gather(executor, part_of(own, bucket.own), vectors, bucket.counts);
+  gather(executor, buckets_[Layout::kVectors], own, vectors);
 }
 
 Tensor ZeroPartition::gather(const Executor& executor, const Tensor& own,

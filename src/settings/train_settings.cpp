@@ -159,6 +159,10 @@ SettingsTable step_rows(TrainSettings& settings) {
               .with(kOfTheJob)
               .says("Spread the layers' weights and gradients over the ranks. Default: if nothing "
                     "else fits"),
+          Setting::toggle("--offload", settings.offload)
+              .with(kOfTheJob)
+              .says("Keep in host memory what does not fit. Default: on a GPU, if nothing else "
+                    "fits"),
           Setting::number("--memory", settings.memory_gib, {1e-6, 1e6})
               .with(kProcess)
               .says(

@@ -124,7 +124,7 @@ struct TrainSettings {
   // The devices.
   ComputeSettings compute;
   std::optional<int64_t> gpus;
-  bool shard = false;
+  bool shard = false, offload = false;
   std::optional<double> memory_gib;
   double rank_timeout = distributed::kDefaultTimeout;
 

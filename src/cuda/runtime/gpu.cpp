@@ -124,10 +124,9 @@ Tensor Gpu::allocate_staging(const Shape& shape, DType dtype) {
   return {data, shape, dtype, {data, cudaFreeHost}};
 }
 
-void Gpu::copy(const Tensor& from, const Tensor& to) {
+void Gpu::copy_on(Stream which, const Tensor& from, const Tensor& to) {
   check_copy(from, to);
-  check(cudaMemcpyAsync(to.data(), from.data(), from.bytes(), cudaMemcpyDefault,
-                        stream(Stream::kMain)),
+  check(cudaMemcpyAsync(to.data(), from.data(), from.bytes(), cudaMemcpyDefault, stream(which)),
         "copying");
 }
 

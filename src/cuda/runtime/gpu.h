@@ -19,7 +19,8 @@ class Gpu final : public Backend {
 
   [[nodiscard]] Tensor allocate(const Shape& shape, DType dtype) override;
   [[nodiscard]] Tensor allocate_staging(const Shape& shape, DType dtype) override;
-  void copy(const Tensor& from, const Tensor& to) override;
+  void copy(const Tensor& from, const Tensor& to) override { copy_on(Stream::kMain, from, to); }
+  void copy_on(Stream which, const Tensor& from, const Tensor& to) override;
   void fill_bytes(const Tensor& tensor, uint8_t value) override;
   void synchronize() override;
   [[nodiscard]] std::unique_ptr<Event> make_event() override;

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <utility>
 
+#include "core/check.h"
 #include "core/host_tensor.h"
 #include "model/expert_load.h"
 
@@ -56,13 +57,18 @@ Engine::Engine(const Compute& compute, const WeightSource& initial, const StepSe
   weights.clear(executor());
   state_.optimizer.clear(executor());
   for (const Tensor& tensor : {state_.windows, state_.window_count}) backend_.fill_bytes(tensor, 0);
+  std::vector<int64_t> last_matrices(initial.config.layers, -1);
+  for (const Parameter& parameter : state_.table.parameters) {
+    if (parameter.is_block_matrix()) last_matrices[parameter.layer] = parameter.index;
+  }
   for (const Parameter& parameter : state_.table.parameters) {
     const Tensor host = initial.read(parameter);
     if (parameter.trainable) {
       state_.optimizer.load(executor(), Part::kMaster, parameter, host);
     } else {
       weights.upload(executor(), weights.table.parameters[parameter.index], host);
-      if (weights.buffers.store && parameter.is_block_matrix())
+      if (weights.buffers.store && parameter.is_block_matrix() &&
+          parameter.index == last_matrices[parameter.layer])
         weights.buffers.store->keep(executor(), parameter.layer);
     }
   }
@@ -160,6 +166,8 @@ void Engine::run(int64_t steps, const std::function<Batch(int64_t)>& batch_of,
 Snapshot Engine::snapshot() {
   const auto read = [this](Part part, const Parameter& parameter) {
     if (parameter.trainable) return state_.optimizer.read(executor(), part, parameter, is_root_);
+    if (state_.weights.buffers.store && parameter.is_block_matrix())
+      fail("{} is frozen in a store, so no snapshot has it", parameter.name());
     return is_root_ ? backend_.download(state_.weights[parameter].value) : Tensor();
   };
   const Tensor windows = backend_.download(state_.windows);

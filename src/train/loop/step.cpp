@@ -4,7 +4,7 @@
 
 #include "core/check.h"
 #include "model/expert_load.h"
-#include "optim/sharded_store.h"
+#include "optim/streamed_store.h"
 
 namespace kiln {
 namespace {
@@ -13,15 +13,20 @@ namespace {
 constexpr float kHistoryKept = 0.95F;
 
 ParameterTable as_placed(const ParameterTable& table, const StepSettings& settings) {
-  return settings.is_sharded() ? with_blocks_in_slots(table, slot_granule(settings.shards.ranks()))
-                               : table;
+  return settings.streams_weights()
+             ? with_blocks_in_slots(table, slot_granule(settings.shards.ranks()))
+             : table;
 }
 
 OptimizerSettings optimizer_settings(const ParameterTable& table, const StepSettings& settings) {
-  const bool has_slots = settings.is_sharded() && !table.config.lora;
-  return {settings.adamw,        settings.muon,
-          settings.fp32_norms,   settings.optimizer_state,
-          settings.rate_factors, has_slots ? as_placed(table, settings).trainable.size() : 0};
+  const bool has_slots = settings.streams_weights() && !table.config.lora;
+  return {settings.adamw,
+          settings.muon,
+          settings.fp32_norms,
+          settings.optimizer_state,
+          settings.rate_factors,
+          has_slots ? as_placed(table, settings).trainable.size() : 0,
+          settings.offload.optimizer};
 }
 
 Weights weights_of(const Optimizer& optimizer, const Compute& compute, const Executor& executor,
@@ -30,8 +35,8 @@ Weights weights_of(const Optimizer& optimizer, const Compute& compute, const Exe
       Weights::Buffers::allocate(executor, placed, compute.dtype, compute.fp8);
   buffers.trainable = optimizer.weights();
   buffers.set_grads(executor, placed.config, optimizer.grads());
-  if (settings.is_sharded())
-    buffers.store = sharded_store(compute, executor, settings.shards, placed, buffers, optimizer);
+  if (settings.streams_weights())
+    buffers.store = streamed_store(compute, executor, settings.shards, placed, buffers, optimizer);
   return {placed, buffers};
 }
 
@@ -47,6 +52,14 @@ Tensor stat(const Tensor& stats, std::size_t offset, int64_t count = 1) {
 }
 
 }  // namespace
+
+std::vector<std::string_view> Offload::names() const {
+  std::vector<std::string_view> all;
+  if (activations) all.emplace_back("activations");
+  if (optimizer) all.emplace_back("optimizer");
+  if (weights) all.emplace_back("weights");
+  return all;
+}
 
 TrainingState::TrainingState(const Compute& compute, const Executor& executor, const Config& config,
                              const StepSettings& step_settings)
@@ -78,6 +91,9 @@ TrainingState::TrainingState(const Compute& compute, const Executor& executor, c
         executor.allocate({settings.micro_batches, load[0], load[1], load[2]}, DType::kF32);
     own_expert_loads = own_part(expert_loads, own_batches.count);
   }
+  if (settings.offload.activations)
+    stash.emplace(executor, config.layers, settings.batch * settings.seq * config.channels,
+                  compute.dtype);
   if (varies())
     part = executor.allocate({input.shape()[0] + kSharingPlanes, settings.batch, settings.seq},
                              DType::kI32);
@@ -114,7 +130,8 @@ void TrainingState::run_micro_batch(Executor& executor, const Batch& batch, int6
                                               : Tensor()};
   compute(executor, weights, batch, own_losses.slice(index * settings.batch, settings.batch),
           GradientSettings{pass, settings.recompute, on_complete,
-                           std::bind_front(&Objective::backward, settings.objective)});
+                           std::bind_front(&Objective::backward, settings.objective),
+                           stash ? &*stash : nullptr});
 }
 
 void TrainingState::advance(Executor& executor, const Batch& batch, int64_t index, bool first,

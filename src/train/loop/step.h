@@ -9,6 +9,17 @@
 
 namespace kiln {
 
+/// What a step keeps in host memory. None of it changes a bit of the result.
+struct Offload {
+  bool activations = false;  ///< The blocks' inputs. It needs Recompute::kBlock.
+  bool optimizer = false;    ///< The moments and any master weights.
+  /// The blocks' matrices, if they are not sharded. If they train, that needs `optimizer` and a
+  /// single rank, and their gradients go too.
+  bool weights = false;
+
+  [[nodiscard]] std::vector<std::string_view> names() const;
+};
+
 struct StepSettings {
   int64_t batch = 1;  ///< Rows in a micro-batch.
   int64_t seq = 1;
@@ -29,7 +40,9 @@ struct StepSettings {
   std::optional<double> balance_weight{};  ///< In the place of the config's.
   /// The ranks over which the blocks' matrices are spread, if there are several.
   distributed::ProcessGroup shards{};
+  Offload offload{};
 
+  [[nodiscard]] bool streams_weights() const { return is_sharded() || offload.weights; }
   [[nodiscard]] bool is_sharded() const { return shards.ranks() > 1; }
   [[nodiscard]] int64_t rows() const { return batch * micro_batches; }
   [[nodiscard]] int64_t tokens() const { return rows() * seq; }
@@ -74,7 +87,7 @@ struct TrainingState {
   }
 
   StepSettings settings;
-  ParameterTable table;  ///< The optimizer's. That of `weights` differs if they are sharded.
+  ParameterTable table;  ///< The optimizer's. That of `weights` differs if they are streamed.
   StepClock clock;
   Span own_batches;     ///< This rank's micro-batches.
   Counts rank_batches;  ///< Each rank's number of micro-batches.
@@ -86,6 +99,7 @@ struct TrainingState {
   Tensor part;    ///< If steps vary: one micro-batch's planes, and then those of its PrefixSharing.
   Tensor losses;  ///< (rows, seq)
   Tensor own_losses;
+  std::optional<ActivationStash> stash;
   Tensor expert_loads, own_expert_loads;  ///< Each micro-batch's, if the model has experts.
 
  private:

@@ -26,6 +26,8 @@ void fit_the_step(RunPlan& plan) {
       plan.settings, plan.model.config(), plan.compute,
       [&](const StepSettings& sizes) { return device_bytes(plan, sizes); }, plan.group,
       plan.data.examples.has_value(), objective_of(plan));
+  // Each token of a sample would bring all the weights over the link.
+  if (plan.step.offload.weights && !plan.settings.sample_tokens) plan.sample_tokens = 0;
   const std::optional<ExampleSets>& examples = plan.data.examples;
   plan.steps_per_epoch = examples && plan.settings.examples.reads_problems()
                              ? ceil_div(examples->train.size(), plan.settings.grpo.prompts)

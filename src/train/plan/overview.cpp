@@ -8,6 +8,7 @@
 #include "infer/rewards.h"
 #include "train/plan/eval_work.h"
 #include "train/plan/fit_batch.h"
+#include "train/plan/placement.h"
 
 namespace kiln {
 namespace {
@@ -183,9 +184,11 @@ Json overview_json(const RunPlan& plan) {
             {"seq", plan.step.seq},
             {"recompute", kRecomputeNames.at(static_cast<std::size_t>(plan.step.recompute))},
             {"shard", plan.step.is_sharded()},
+            {"offload", plan.step.offload.names()},
             {"lr", plan.schedule.peak},
             {"warmup", plan.schedule.warmup},
             {"memory_bytes", device_bytes(plan, plan.step)},
+            {"host_bytes", host_bytes(plan.compute, config, plan.step)},
             {"val_is_trained_on", plan.data.validates_on_train},
             {"tokens", plan.data.train.size()}};
   if (!plan.data.examples) return json;

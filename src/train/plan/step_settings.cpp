@@ -1,10 +1,14 @@
 #include "train/plan/step_settings.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 
 #include "core/check.h"
 #include "core/format_bytes.h"
+#include "core/host_tensor.h"
 #include "system/log.h"
+#include "train/plan/placement.h"
 
 namespace kiln {
 
@@ -36,17 +40,6 @@ MemoryBudget budget_for(const TrainSettings& settings, const Backend& backend,
             return fmt::format("needs {}, and --memory allows {}", format_bytes(needed),
                                format_bytes(asked));
           }};
-}
-
-/// Whether some rank cannot hold the step with one row at a time and all recomputation.
-bool needs_sharding(StepSettings step, const TrainSettings& settings, const BytesFor& bytes_for,
-                    int64_t usable, const distributed::ProcessGroup& group) {
-  const int64_t rows = settings.tokens_per_step ? *settings.tokens_per_step / step.seq
-                                                : settings.batch.value_or(1) * group.ranks();
-  check_step_size(1, step.seq, rows * step.seq, {"--batch", "--seq", "--tokens-per-step"});
-  step.recompute = Recompute::kBlock;
-  step.micro_batches = std::max<int64_t>(rows, group.ranks());
-  return group.sum(bytes_for(step) > usable ? 1 : 0) > 0;
 }
 
 }  // namespace
@@ -95,17 +88,14 @@ StepSettings fit_step(const TrainSettings& settings, const Config& config, const
   unsized.packed = has_examples || settings.document_mask == DocumentMaskChoice::kOn;
   if (unsized.optimizer_state == DType::kBF16 && compute.dtype != DType::kBF16)
     reject("--optimizer-state bf16 needs a GPU and --precision bf16 or fp8; this run is in fp32");
-  const MemoryBudget budget = budget_for(settings, *compute.backend, group);
-  check_parameters_fit(compute, config, budget, unsized.optimizer_state);
+  const Backend& backend = *compute.backend;
+  const MemoryBudget budget = budget_for(settings, backend, group);
+  const int64_t on_host = may_offload(settings, backend) ? free_host_memory() : 0;
+  check_parameters_fit(compute, config, {budget.usable + on_host, budget.shortfall},
+                       unsized.optimizer_state);
   // Dropout's masks and the experts' balance belong to a micro-batch, so on text its size stays.
   const bool adapts = has_examples || config.lora || (settings.dropout == 0 && config.experts == 0);
-  if (settings.shard) {
-    unsized.shards = group;
-  } else if (group.ranks() > 1 && !settings.given.contains("--shard") &&
-             needs_sharding(unsized, settings, bytes_for, budget.usable, group)) {
-    notice_once("to fit in memory, the run takes --shard");
-    unsized.shards = group;
-  }
+  unsized = placed(unsized, settings, config, backend, bytes_for, budget.usable, group);
   const auto fit_to = [&](std::optional<int64_t> batch, std::optional<int64_t> tokens) {
     return fit_batch(unsized, {batch, tokens, group.ranks(), adapts}, bytes_for, budget.usable,
                      budget.shortfall);
@@ -114,9 +104,14 @@ StepSettings fit_step(const TrainSettings& settings, const Config& config, const
   const std::vector<int64_t> batches = group.gather(own.batch);
   const int64_t least = *std::min_element(batches.begin(), batches.end());
   // A batch that was split to fit keeps the size of its step.
-  return least == own.batch
-             ? own
-             : fit_to(least, settings.batch ? own.tokens() : settings.tokens_per_step);
+  if (least != own.batch)
+    own = fit_to(least, settings.batch ? own.tokens() : settings.tokens_per_step);
+  check_host_memory(compute, config, own, group);
+  if (unsized.recompute != step_settings(settings, config).recompute)
+    notice_once("to fit in memory, the run takes --recompute block");
+  if (const std::vector<std::string_view> names = own.offload.names(); !names.empty())
+    notice_once(fmt::format("to fit in memory, the run offloads its {}", fmt::join(names, ", ")));
+  return own;
 }
 
 }  // namespace kiln

@@ -14,8 +14,8 @@ namespace kiln {
 /// Fills in all but the objective, `batch` and `micro_batches`, which need a device.
 [[nodiscard]] StepSettings step_settings(const TrainSettings& settings, const Config& config);
 
-/// Also fits the step to every rank's memory, by a smaller micro-batch, recomputation and at last
-/// sharding. If that fails, it rejects the settings. All ranks must call it.
+/// Also fits the step to every rank's memory, by a smaller micro-batch, recomputation, sharding
+/// and offloading. If that fails, it rejects the settings. All ranks must call it.
 [[nodiscard]] StepSettings fit_step(
     const TrainSettings& settings, const Config& config, const Compute& compute,
     const BytesFor& bytes_for, const distributed::ProcessGroup& group = {},

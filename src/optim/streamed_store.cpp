@@ -1,8 +1,9 @@
-#include "optim/sharded_store.h"
+#include "optim/streamed_store.h"
 
 #include <algorithm>
 #include <numeric>
 
+#include "ops/host_link.h"
 #include "ops/scale_add.h"
 
 namespace kiln {
@@ -16,13 +17,13 @@ struct Exchange {
 
 /// All traffic is queued on one stream. So once a block has arrived, the gradients that were sent
 /// before it was asked for have arrived too, and those are the ones that had its slot.
-class ShardedStore final : public WeightStore {
+class StreamedStore final : public WeightStore {
  public:
-  ShardedStore(const Compute& compute, const Executor& executor, distributed::ProcessGroup group,
-               const ParameterTable& placed, const Weights::Buffers& buffers,
-               const Optimizer& optimizer)
+  StreamedStore(const Compute& compute, const Executor& executor, distributed::ProcessGroup group,
+                const ParameterTable& placed, const Weights::Buffers& buffers,
+                const Optimizer& optimizer)
       : group_(std::move(group)),
-        ranks_(compute.communicator),
+        ranks_(is_on_host() ? std::make_shared<HostLink>(compute.backend) : compute.communicator),
         layers_(placed.config.layers),
         weights_(layers_),
         sent_(compute.backend->make_event()) {
@@ -37,21 +38,30 @@ class ShardedStore final : public WeightStore {
   }
 
   void announce_pass(const Executor& executor) override {
-    if (!executor.dry()) group_.ask_for_help();
+    if (!executor.dry() && !is_on_host()) group_.ask_for_help();
   }
 
   void take_forward(Executor& executor, int64_t layer) override {
-    if (layer == 0) prefetch(executor, 0);
+    if (layer == 0) prefetch(executor, 0, weights_[0]);
     await(executor, layer);
-    if (layer + 1 < layers_) prefetch(executor, layer + 1);
+    if (layer + 1 < layers_) prefetch(executor, layer + 1, weights_[layer + 1]);
   }
 
   void take_backward(Executor& executor, int64_t layer, bool accumulate) override {
-    // The forward pass has left the last blocks in the slots.
-    const auto is_away = [&](int64_t block) { return block >= 0 && block < layers_ - kSlots; };
-    if (is_away(layer)) await(executor, layer);
-    if (is_away(layer - 1)) prefetch(executor, layer - 1);
-    if (grads_.empty()) return;
+    // Gradients come back from the host, so that the kernels add to them as they do without a
+    // store.
+    const bool fetches_grads = accumulate && is_on_host() && !grads_.empty();
+    const auto needs = [&](int64_t block) {
+      // The forward pass has left the last blocks' weights in the slots.
+      std::vector<Exchange> all;
+      if (block >= 0 && block < layers_ - kSlots) all = weights_[block];
+      if (block >= 0 && fetches_grads) all.push_back(grads_[block]);
+      return all;
+    };
+    if (layer + 1 == layers_) prefetch(executor, layer, needs(layer));
+    if (!needs(layer).empty()) await(executor, layer);
+    prefetch(executor, layer - 1, needs(layer - 1));
+    if (grads_.empty() || fetches_grads) return;
     if (accumulate) add_incoming(executor, layer + kSlots);
     // Blocks of different shapes share a slot, and the gaps between their matrices must be zeros.
     executor.fill_bytes(grads_[layer].whole, 0);
@@ -60,16 +70,18 @@ class ShardedStore final : public WeightStore {
   void release_backward(Executor& executor, int64_t layer, bool accumulate) override {
     if (grads_.empty() || executor.dry()) return;
     const auto& [own, whole, counts] = grads_[layer];
+    const bool adds = accumulate && !is_on_host();
     executor.wait_event(Stream::kExchange);
-    ranks_->reduce_scatter(whole, accumulate ? incoming_for(layer) : own, counts,
-                           Stream::kExchange);
+    ranks_->reduce_scatter(whole, adds ? incoming_for(layer) : own, counts, Stream::kExchange);
     if (layer > 0) return;
     sent_->record(Stream::kExchange);
     sent_->wait_event(Stream::kMain);
-    for (int64_t last = 0; accumulate && last < kSlots; ++last) add_incoming(executor, last);
+    for (int64_t last = 0; adds && last < kSlots; ++last) add_incoming(executor, last);
   }
 
  private:
+  [[nodiscard]] bool is_on_host() const { return group_.ranks() == 1; }
+
   void share_frozen(const Executor& executor, const Layout& layout,
                     const Weights::Buffers& buffers) {
     std::vector<Tensor> planes{buffers.quantized.scales};
@@ -84,7 +96,8 @@ class ShardedStore final : public WeightStore {
       const int64_t size = slots.size() / kSlots;
       const int64_t share = size / ranks_->ranks();
       for (int64_t layer = 0; layer < layers_; ++layer)
-        weights_[layer].push_back({executor.allocate({share}, slots.dtype()),
+        weights_[layer].push_back({is_on_host() ? executor.allocate_on_host({share}, slots.dtype())
+                                                : executor.allocate({share}, slots.dtype()),
                                    slots.slice(layer % kSlots * size, size),
                                    Counts(ranks_->ranks(), share)});
     }
@@ -103,14 +116,15 @@ class ShardedStore final : public WeightStore {
           {part_of(optimizer.own_grads(), own), part_of(optimizer.grads(), whole), counts});
       largest = std::max(largest, own.count);
     }
+    if (is_on_host()) return;
     for (Tensor& tensor : incoming_)
       tensor = executor.allocate({largest}, optimizer.grads().dtype());
   }
 
-  void prefetch(Executor& executor, int64_t layer) {
-    if (executor.dry()) return;
+  void prefetch(Executor& executor, int64_t layer, const std::vector<Exchange>& parts) {
+    if (executor.dry() || parts.empty()) return;
     executor.wait_event(Stream::kExchange);  // The slot's last block must have done its work.
-    for (const auto& [own, whole, counts] : weights_[layer])
+    for (const auto& [own, whole, counts] : parts)
       ranks_->all_gather(own, whole, counts, Stream::kExchange);
     arrived_.at(layer % kSlots)->record(Stream::kExchange);
   }
@@ -132,8 +146,8 @@ class ShardedStore final : public WeightStore {
   distributed::ProcessGroup group_;
   std::shared_ptr<Communicator> ranks_;
   int64_t layers_;
-  std::vector<std::vector<Exchange>>
-      weights_;                  ///< By block. A quantised one has its scales and its codes.
+  /// By block. A quantised one has its scales and its codes.
+  std::vector<std::vector<Exchange>> weights_;
   std::vector<Exchange> grads_;  ///< By block, unless they are frozen.
   /// A later micro-batch's sums over the ranks, which are then added to the earlier ones'.
   std::array<Tensor, kSlots> incoming_;
@@ -147,12 +161,12 @@ int64_t slot_granule(int ranks) {
   return std::lcm(kParameterGranule, 8 * kQuantizationBlock) * ranks;
 }
 
-std::shared_ptr<WeightStore> sharded_store(const Compute& compute, const Executor& executor,
-                                           const distributed::ProcessGroup& group,
-                                           const ParameterTable& placed,
-                                           const Weights::Buffers& buffers,
-                                           const Optimizer& optimizer) {
-  return std::make_shared<ShardedStore>(compute, executor, group, placed, buffers, optimizer);
+std::shared_ptr<WeightStore> streamed_store(const Compute& compute, const Executor& executor,
+                                            const distributed::ProcessGroup& shards,
+                                            const ParameterTable& placed,
+                                            const Weights::Buffers& buffers,
+                                            const Optimizer& optimizer) {
+  return std::make_shared<StreamedStore>(compute, executor, shards, placed, buffers, optimizer);
 }
 
 }  // namespace kiln
