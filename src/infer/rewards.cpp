@@ -86,6 +86,27 @@ Essence chosen_letter(std::string_view text) {
   return last_match(letter, final_part(text));
 }
 
+/// The program starts when the first answer is scored.
+auto program_reward(const std::string& command) {
+  return [command,
+          program = std::make_shared<std::optional<RewardProgram>>()](const Attempt& attempt) {
+    if (!*program) program->emplace(command);
+    return (*program)->ask(
+        fmt::format(R"({{"prompt":{},"completion":{},"completion_ids":{},"record":{}}})",
+                    to_line(attempt.problem.prompt), to_line(attempt.text), to_line(attempt.ids),
+                    attempt.problem.record));
+  };
+}
+
+/// Falls from 0 at the allowed length to -1 at the longest.
+auto length_reward(int64_t allowed, int64_t max_tokens) {
+  return [=](const Attempt& attempt) {
+    return static_cast<double>(
+               std::clamp(allowed - std::ssize(attempt.ids), allowed - max_tokens, int64_t{0})) /
+           static_cast<double>(max_tokens - allowed);
+  };
+}
+
 }  // namespace
 
 Reward::Reward(const std::string& spec, int64_t max_tokens, const RewardFunctions* functions) {
@@ -112,26 +133,15 @@ Reward::Reward(const std::string& spec, int64_t max_tokens, const RewardFunction
     };
   } else if (kind_ == "regex" && !argument.empty()) {
     score_ = [regex = Regex(argument, "--reward")](const Attempt& attempt) {
-      return regex.occurs_in(attempt.text) ? 1 : 0;
+      return static_cast<double>(regex.occurs_in(attempt.text));
     };
   } else if (kind_ == "length") {
     const int64_t allowed = parse_exactly<int64_t>(argument).value_or(-1);
     if (allowed < 0 || allowed >= max_tokens)
       reject("--reward {}: expected a number of tokens below --max-tokens, {}", spec, max_tokens);
-    score_ = [=](const Attempt& attempt) {
-      return static_cast<double>(
-                 std::clamp(allowed - std::ssize(attempt.ids), allowed - max_tokens, int64_t{0})) /
-             static_cast<double>(max_tokens - allowed);
-    };
+    score_ = length_reward(allowed, max_tokens);
   } else if (kind_ == "command" && !argument.empty()) {
-    score_ = [argument,
-              program = std::make_shared<std::optional<RewardProgram>>()](const Attempt& attempt) {
-      if (!*program) program->emplace(argument);
-      return (*program)->ask(
-          fmt::format(R"({{"prompt":{},"completion":{},"completion_ids":{},"record":{}}})",
-                      to_line(attempt.problem.prompt), to_line(attempt.text), to_line(attempt.ids),
-                      attempt.problem.record));
-    };
+    score_ = program_reward(argument);
   } else if (kind_ == "function") {
     if (functions == nullptr || !functions->by_name.contains(argument))
       reject("the reward {} is a function of the program that began the run; give it again there",

@@ -1,4 +1,4 @@
-"""--shard: ranks that each hold a part of the layers give the run of one rank that holds them all."""
+"""--shard: ranks that each hold a part of the layers give the run of one rank that holds all."""
 
 import signal
 

@@ -1,6 +1,7 @@
 #include "train/loop/step.h"
 
 #include <functional>
+#include <utility>
 
 #include "core/check.h"
 #include "model/expert_load.h"
@@ -62,8 +63,8 @@ std::vector<std::string_view> Offload::names() const {
 }
 
 TrainingState::TrainingState(const Compute& compute, const Executor& executor, const Config& config,
-                             const StepSettings& step_settings)
-    : settings(step_settings),
+                             StepSettings step_settings)
+    : settings(std::move(step_settings)),
       table(config, settings.trains),
       clock{settings.seed},
       own_batches(share_of(settings.micro_batches, compute.rank(), compute.ranks())),

@@ -58,7 +58,7 @@ struct StepStats {
 struct TrainingState {
   /// Only allocates.
   TrainingState(const Compute& compute, const Executor& executor, const Config& config,
-                const StepSettings& step_settings);
+                StepSettings step_settings);
 
   /// One whole step, on `input`.
   void step(Executor& executor) const;
