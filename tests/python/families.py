@@ -1,5 +1,7 @@
 """Small configs of each family, which together use every switch that kiln reads."""
 
+import copy
+
 from transformers import (
     Gemma3TextConfig,
     Gemma4TextConfig,
@@ -177,3 +179,15 @@ MIXTURES = {
     ),
 }
 CONFIGS |= MIXTURES
+
+
+def without_kinks(config):
+    """For comparing several steps in fp32: gpt-oss gets its real limit, which no value here reaches.
+
+    The gradient jumps at the limit. In ten steps, millions of values pass the tests' low one, some
+    within a few roundoffs of it, and then the order of a sum decides on which side they fall.
+    """
+    config = copy.deepcopy(config)
+    if hasattr(config, "swiglu_limit"):
+        config.swiglu_limit = 7.0
+    return config

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import oracle
 import pytest
 import torch
-from families import CONFIGS, MIXTURES
+from families import CONFIGS, MIXTURES, without_kinks
 from safetensors.torch import load, save_file
 from transformers import PretrainedConfig
 
@@ -98,14 +98,25 @@ def beyond(factor, ours, theirs):
     return {name: ratio for name, ratio in ratios.items() if not ratio <= factor}
 
 
+def fp32_errors_beyond(factor, kiln, case, device, folder):
+    draw = Draw(case, folder, device=device)
+    [ours] = in_kiln(kiln, [draw], "cpu" if device == "cpu" else "cudnn", "fp32")
+    return beyond(factor, draw.errors(ours), draw.errors(draw.in_torch(torch.float32)))
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_fp32(kiln, name, device, tmp_path):
     # Both round to the same format, and differ in the order of their sums. Adding n terms in a
     # row errs by about √n roundoffs, and PyTorch's cascades by about √log n. With n up to 1024
     # that is a factor of 10. One TF32 matmul would show as a factor of thousands.
-    draw = Draw(CASES[name], tmp_path, device=device)
-    [ours] = in_kiln(kiln, [draw], "cpu" if device == "cpu" else "cudnn", "fp32")
-    assert not beyond(10, draw.errors(ours), draw.errors(draw.in_torch(torch.float32)))
+    case = CASES[name]._replace(config=without_kinks(CASES[name].config))
+    assert not fp32_errors_beyond(10, kiln, case, device, tmp_path)
+
+
+def test_fp32_with_gpt_oss_clamping(kiln, device, tmp_path):
+    """Only the first pass counts, for the reason that `without_kinks` gives."""
+    found = fp32_errors_beyond(10, kiln, CASES["gpt_oss"], device, tmp_path)
+    assert not [name for name in found if not name.startswith(("trained.", "step_losses"))]
 
 
 @pytest.fixture(scope="module", params=CASES)

@@ -7,7 +7,7 @@ from pathlib import Path
 import oracle
 import pytest
 import torch
-from families import CONFIGS, MIXTURES, sizes
+from families import CONFIGS, MIXTURES, sizes, without_kinks
 from files import metrics_of
 from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
@@ -172,6 +172,8 @@ def test_the_masked_loss_the_gradients_and_ten_steps_are_pefts(
     # bf16 tips a few near ties between experts, and then either side's error is luck: autocast's
     # own varies tenfold between draws. With all experts picked it is steady, and at its lowest.
     changes = all_picked(FAMILIES[family]) if family in MIXTURES and device != "cpu" else {}
+    if family == "gpt_oss" and device == "cpu":
+        changes = {"swiglu_limit": without_kinks(FAMILIES[family]).swiglu_limit}
     base = write_base(tmp_path / "base", family, **changes)
     options = (
         ON_EXPERTS if family in MIXTURES else {"exclude_modules": ["per_layer_model_projection"]}
