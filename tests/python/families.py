@@ -182,7 +182,7 @@ CONFIGS |= MIXTURES
 
 
 def without_kinks(config):
-    """For comparing several steps in fp32: gpt-oss gets its real limit, which no value here reaches.
+    """For several steps in fp32: gpt-oss gets its real limit, which no value here reaches.
 
     The gradient jumps at the limit. In ten steps, millions of values pass the tests' low one, some
     within a few roundoffs of it, and then the order of a sum decides on which side they fall.
