@@ -9,8 +9,15 @@ from collections.abc import Collection, Mapping
 Flags = dict[str, list[str]]
 
 
-def flags_of(keywords: Mapping[str, object], known: Collection[str] | None = None) -> Flags:
-    """None leaves a flag out, True gives it with no value, and False turns it off."""
+def flags_of(
+    keywords: Mapping[str, object],
+    known: Collection[str] | None = None,
+    toggles: Collection[str] = (),
+) -> Flags:
+    """True gives a flag with no value, and None leaves it out.
+
+    False does too, apart from `toggles`, which a config file or the plan could turn on.
+    """
     flags: Flags = {}
     for keyword, value in keywords.items():
         flag = "--" + keyword.replace("_", "-")
@@ -25,9 +32,9 @@ def flags_of(keywords: Mapping[str, object], known: Collection[str] | None = Non
             flags[flag] = []
         elif value is False and flag == "--special-tokens":
             flags["--no-special-tokens"] = []  # With neither flag, the data decides.
-        elif value is False:
+        elif value is False and flag in toggles:
             flags[flag] = ["false"]
-        elif value is not None and values:
+        elif value is not None and value is not False and values:
             flags[flag] = [text_of(keyword, each) for each in values]
     return flags
 

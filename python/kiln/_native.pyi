@@ -6,6 +6,7 @@ _Flags = Mapping[str, list[str]]
 
 CUDA_MAJOR: int
 TRAIN_FLAGS: list[str]
+TRAIN_TOGGLES: list[str]
 ANSWER_FLAGS: list[str]
 GENERATOR_FLAGS: list[str]
 

@@ -52,7 +52,7 @@ def train(
 
     specs, scorers = split_rewards(reward)
     known = [*_native.TRAIN_FLAGS, "--config"]
-    flags = flags_of({"model": model, "reward": specs, **settings}, known)
+    flags = flags_of({"model": model, "reward": specs, **settings}, known, _native.TRAIN_TOGGLES)
     with tempfile.TemporaryDirectory(prefix="kiln-") as scratch:
         sources = {"data": data, "val": val}
         flags |= flags_of({key: as_paths(own, Path(scratch, key)) for key, own in sources.items()})

@@ -156,12 +156,22 @@ void bind_generation(nb::module_& module) {
       });
 }
 
+std::vector<std::string> train_toggles() {
+  TrainSettings settings;
+  std::vector<std::string> names;
+  for (const Setting& setting : table_of(settings)) {
+    if (setting.type == Setting::Type::kToggle) names.push_back(setting.name);
+  }
+  return names;
+}
+
 void bind(nb::module_& module) {
   start_http();
   nb::set_leak_warnings(false);  // A daemon thread may still hold a generator at the exit.
   nb::register_exception_translator(translate_error);
   module.attr("CUDA_MAJOR") = KILN_CUDA_MAJOR;
   module.attr("TRAIN_FLAGS") = flag_names<TrainSettings>(table_of);
+  module.attr("TRAIN_TOGGLES") = train_toggles();
   module.attr("ANSWER_FLAGS") = flag_names<lm::AnswerSettings>(table_of);
   module.attr("GENERATOR_FLAGS") = flag_names(generator_rows);
   module.def(

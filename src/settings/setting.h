@@ -129,7 +129,7 @@ template <class Settings>
   return names;
 }
 
-/// Gives the rows these values, by their names. A toggle takes no value, and is turned on.
+/// Gives the rows these values, by their names. A toggle is turned on by no value, or off by false.
 void set_flags(const SettingsTable& table, const std::map<std::string, Setting::Values>& flags);
 
 /// Rejects a member that is out of range, with the message that its flag would get.

@@ -136,6 +136,8 @@ def test_false_turns_a_setting_off(python, tmp_path):
         flags = dict(data=pairs, steps=1, lora=2, config="run.toml", dry_run=False, **usual)
         kiln.train(out="on", **flags)
         kiln.train(out="off", rslora=False, **flags)
+        plan = lambda system: kiln.train(**flags | dict(dry_run=True, system=system)).plan
+        assert plan(False)["tokens"] == plan(None)["tokens"] < plan("false")["tokens"]
         with pytest.raises(ValueError, match="--no-special-tokens do not apply to chats"):
             kiln.train(out="refused", special_tokens=False, **flags)
     """)
