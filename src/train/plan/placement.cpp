@@ -61,15 +61,14 @@ StepSettings placed(StepSettings step, const TrainSettings& settings, const Conf
     tried.micro_batches = std::max<int64_t>(tokens / step.seq / batch, group.ranks());
     return group.sum(bytes_for(tried) > usable ? 1 : 0) == 0;
   };
-  // Those who ask for offloading get it before a smaller micro-batch, which rounds differently.
-  const int64_t least = settings.offload ? asked : 1;
-  if (fits(step, least)) return step;
+  if (fits(step, asked)) return step;
   if (may_shard && !fits(recomputing_all(step), 1)) {
     notice_once("to fit in memory, the run takes --shard");
     step.shards = group;
   }
   if (!offloads || (!settings.offload && fits(recomputing_all(step), 1))) return step;
-  return offloaded(step, config, group.ranks(), least, asked, fits);
+  // Those who ask for offloading get it before a smaller micro-batch, which rounds differently.
+  return offloaded(step, config, group.ranks(), settings.offload ? asked : 1, asked, fits);
 }
 
 int64_t host_bytes(const Compute& compute, const Config& config, const StepSettings& step) {

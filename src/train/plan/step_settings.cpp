@@ -95,6 +95,7 @@ StepSettings fit_step(const TrainSettings& settings, const Config& config, const
                        unsized.optimizer_state);
   // Dropout's masks and the experts' balance belong to a micro-batch, so on text its size stays.
   const bool adapts = has_examples || config.lora || (settings.dropout == 0 && config.experts == 0);
+  const Recompute asked = unsized.recompute;
   unsized = placed(unsized, settings, config, backend, bytes_for, budget.usable, group);
   const auto fit_to = [&](std::optional<int64_t> batch, std::optional<int64_t> tokens) {
     return fit_batch(unsized, {batch, tokens, group.ranks(), adapts}, bytes_for, budget.usable,
@@ -107,8 +108,7 @@ StepSettings fit_step(const TrainSettings& settings, const Config& config, const
   if (least != own.batch)
     own = fit_to(least, settings.batch ? own.tokens() : settings.tokens_per_step);
   check_host_memory(compute, config, own, group);
-  if (unsized.recompute != step_settings(settings, config).recompute)
-    notice_once("to fit in memory, the run takes --recompute block");
+  if (unsized.recompute != asked) notice_once("to fit in memory, the run takes --recompute block");
   if (const std::vector<std::string_view> names = own.offload.names(); !names.empty())
     notice_once(fmt::format("to fit in memory, the run offloads its {}", fmt::join(names, ", ")));
   return own;
