@@ -10,6 +10,12 @@ ORDERS = [
     {"Mail": f"{n} {item}", "Ticket": json.dumps({"n": n, "of": item}, separators=(",", ":"))}
     for n, item in [(1, "cup"), (2, "jug"), (3, "pot"), (4, "urn")]
 ]
+PAIRS = [
+    {"prompt": f"{a},{b}=", "completion": "ab"[a % 2] * (b + 1)} for a in range(6) for b in range(5)
+]
+CHOICES = [
+    {"prompt": each["prompt"], "chosen": each["completion"], "rejected": "?"} for each in PAIRS
+]
 
 
 def header(*words):

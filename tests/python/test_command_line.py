@@ -32,7 +32,8 @@ def test_a_flag_may_repeat_its_value(kiln):
     assert len(kiln.json("generate", *TINY, *twice)["tokens"]) == 2
 
 
-def test_an_unknown_flag_is_named(kiln):
+def test_unknown_arguments_are_named_in_their_order(kiln):
+    assert "one two" in kiln.run("train", "one", "two", status=2).stderr
     refusal = kiln.run("train", "--learning-rate", "1e-4", status=2).stderr
     assert "has no flag --learning-rate" in refusal
 

@@ -4,16 +4,10 @@ import json
 import signal
 
 import pytest
-from files import metrics_of, write_json_lines
+from files import CHOICES, PAIRS, metrics_of, write_json_lines
 from ranks import Job
 
 SHAPE = "arch=llama,layers=8,heads=2,channels=64,context=32,mlp=128"
-PAIRS = [
-    {"prompt": f"{a},{b}=", "completion": "ab"[a % 2] * (b + 1)} for a in range(6) for b in range(5)
-]
-CHOICES = [
-    {"prompt": each["prompt"], "chosen": each["completion"], "rejected": "?"} for each in PAIRS
-]
 
 
 def budgets_of(kiln, *command):
@@ -89,5 +83,5 @@ def test_a_host_that_is_too_small_is_refused_before_loading(kiln, tmp_path):
     (tmp_path / "text.txt").write_text("kiln " * 400_000)
     flags = ["--model", shape, "--tokenizer", "bytes", "--data", tmp_path / "text.txt"]
     flags += ["--lora", 1, "--batch", 2**14, "--val", "none", "--sample-tokens", 0]
-    with pytest.raises(AssertionError, match="of host memory"):
-        kiln.run("train", *flags, "--device", "cpu", "--offload", "--memory", 200, "--dry-run")
+    flags += ["--device", "cpu", "--offload", "--memory", 200, "--dry-run"]
+    assert "of host memory" in kiln.run("train", *flags, status=2).stderr

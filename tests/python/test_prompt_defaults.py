@@ -197,7 +197,7 @@ def test_a_records_fields_reach_the_prompt(kiln, plain_model, answers):
     done = answers([record | {"logprobs": 1} for record, _ in cases], *flags, *chat_flags)
     spelled = answers([{"prompt": text} for _, text in cases], *flags, "--logprobs", 1)
     for ours, theirs in zip(done.stdout.splitlines(), spelled.stdout.splitlines(), strict=True):
-        for key in ("tokens", "logprobs", "top_logprobs"):
+        for key in ("text", "tokens", "finish_reason", "logprobs", "top_logprobs"):
             assert json.loads(ours)[key] == json.loads(theirs)[key]
     assert 'the fields "label"' in done.stderr
 

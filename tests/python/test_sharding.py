@@ -5,16 +5,10 @@ import signal
 import oracle
 import pytest
 from families import CONFIGS
-from files import metrics_of, write_json_lines
+from files import CHOICES, PAIRS, metrics_of, write_json_lines
 from ranks import Job
 
 SHAPE = "arch=llama,layers=5,heads=2,channels=64,context=32,mlp=128"
-PAIRS = [
-    {"prompt": f"{a},{b}=", "completion": "ab"[a % 2] * (b + 1)} for a in range(6) for b in range(5)
-]
-CHOICES = [
-    {"prompt": each["prompt"], "chosen": each["completion"], "rejected": "?"} for each in PAIRS
-]
 STEP = ["--batch", 1, "--tokens-per-step", 5 * 32]  # No rank count here divides five micro-batches.
 GRPO = [
     "--reward",
