@@ -21,7 +21,8 @@ class WeightStore {
   virtual void announce_pass(const Executor& executor) = 0;
   /// Has the main stream wait for a block, and prefetches the one after it.
   virtual void take_forward(Executor& executor, int64_t layer) = 0;
-  /// The same, for the blocks in falling order after a forward pass. Its gradients start as zeros.
+  /// The same, for the blocks in falling order after a forward pass. It also readies the
+  /// slot for the block's gradients.
   virtual void take_backward(Executor& executor, int64_t layer, bool accumulate) = 0;
   /// Starts sending a block's gradients off. After block 0, the main stream waits for all of them.
   virtual void release_backward(Executor& executor, int64_t layer, bool accumulate) = 0;
