@@ -1,8 +1,6 @@
 #pragma once
 
-#include <condition_variable>
 #include <deque>
-#include <mutex>
 #include <thread>
 
 #include "distributed/heartbeat.h"
@@ -15,19 +13,12 @@ namespace kiln::distributed {
 /// main thread may be inside a collective that will never return.
 class ControlPlane {
  public:
-  ControlPlane(const Launch& launch, Rendezvous joined);
+  explicit ControlPlane(Rendezvous joined);
   ControlPlane(const ControlPlane&) = delete;
   ControlPlane& operator=(const ControlPlane&) = delete;
   ~ControlPlane();
 
-  /// Gives each rank the string at its index, and returns those that the ranks have for this one.
-  /// All ranks must call it. It goes through rank 0, and serves only to set up the collectives.
-  std::vector<std::string> exchange(const std::vector<std::string>& by_rank);
-  /// Returns an address of this machine that the other ranks can reach. It is loopback if they all
-  /// are on this one. All ranks must call it.
-  [[nodiscard]] std::string reachable_address();
-
-  /// Waits for all ranks, and stops watching them.
+  /// Stops watching the ranks, all of which must have done their work.
   void leave();
   /// Ends all ranks with this status.
   [[noreturn]] void abort(int status, const std::string& reason);
@@ -38,33 +29,31 @@ class ControlPlane {
  private:
   struct Peer {
     int rank;
-    Connection connection;
-    std::deque<std::string> inbox{};
+    Socket socket;
+    std::deque<Message> outbox{};
     double silent_seconds = 0;
   };
 
-  std::vector<std::string> await_strings(Peer& peer, std::unique_lock<std::mutex>& lock);
-  void run_watchdog();
-  void receive_from(Peer& peer, bool is_ready, double seconds);
-  void handle(Peer& peer, Message message);
+  // The private functions run on the watchdog's thread, which alone touches the peers.
+  Task<> listen_to(Peer& peer);
+  Task<> keep_time();
+  static Task<> empty_outbox(Peer& peer);
+  void post(Peer& peer, Message message);
+  void handle(const Peer& peer, Message message);
   void check_timeouts(double seconds);
-  void send(Peer& peer, const Message& message);
-  void wake_watchdog() const;
-  void stop_watchdog();
-  void shut_down_ranks(const Message& end);
-  [[noreturn]] void end_process(const Message& end, bool tell_user);
+  void lose(const Peer& peer, std::string_view how);
+  /// Settles how the run ends, unless that is settled. Rank 0 then tells the others.
+  void end_run(const Message& end, bool tell_user);
+  void stop(uint8_t status);
 
   Launch launch_;
-  int rank_;
   std::vector<pid_t> children_;
-  Descriptor wake_;  ///< An eventfd that interrupts the watchdog's poll.
-  std::mutex mutex_;
-  std::condition_variable message_arrived_;
+  std::unique_ptr<asio::io_context> io_;
   std::vector<Peer> peers_;
   HangDetector hangs_;
-  std::optional<Message> failure_;  ///< The first error that another rank reported.
-  double seconds_since_failure_ = 0;
-  bool is_over_ = false;
+  std::optional<Message> failure_;     ///< The first error that another rank reported.
+  std::optional<uint8_t> end_status_;  ///< Set by `end_run`.
+  double seconds_since_news_ = 0;      ///< Since the later of those two.
   std::thread watchdog_;
 };
 

@@ -1,42 +1,37 @@
 #pragma once
 
-// How a rank and rank 0 show each other that they belong to one job. Rank 0 sends a random
-// challenge, the rank a hello, and rank 0 a welcome. The last two carry an HMAC of what came
-// before, so the secret itself is never sent and no answer can be used again.
+// How a rank receives all higher ranks. It sends each caller a random challenge, the caller answers
+// with a hello, and gets a welcome. The last two carry an HMAC of what came before, so the secret
+// itself is never sent and no answer can be used again. Once all have come, each is told to start.
 
-#include "distributed/connection.h"
+#include <functional>
+
+#include "distributed/network.h"
 
 namespace kiln::distributed {
 
-using Nonce = std::array<uint8_t, 16>;
-using Proof = std::array<uint8_t, 32>;
-
-[[nodiscard]] Nonce random_nonce();
-
-/// What a rank answers to rank 0's challenge.
-struct Hello {
+/// Where a rank listens, and what lets a caller in.
+struct Invitation {
   uint64_t key = 0;  ///< It tells this run from another that uses the same port, or once did.
-  int32_t rank = 0;
-  int32_t ranks = 0;
-  Nonce nonce{};  ///< The rank's own challenge, for rank 0's welcome.
-  Proof proof{};
+  int port = 0;
+  std::vector<std::string> hosts{};
+  std::string secret{};  ///< Only on loopback may it be empty.
+
+  /// With a new key and secret, for those who can hand it to the other ranks.
+  [[nodiscard]] static Invitation to(const Listener& listener, std::vector<std::string> hosts);
+  /// One line, which `read` takes.
+  [[nodiscard]] std::string text() const;
+  [[nodiscard]] static Invitation read(const std::string& line);
 };
 
-/// The secret that all ranks of a job must have. Only a job on loopback may have an empty one.
-class JobSecret {
- public:
-  explicit JobSecret(std::string secret = {}) : secret_(std::move(secret)) {}
+/// Adds a socket for each higher rank to `links`, in their order, and closes the listener. Any
+/// other caller is dropped. Before it throws, it sends the error to the ranks that have come.
+void receive_ranks(const Launch& launch, Listener listener, const Invitation& invitation,
+                   Links& links);
 
-  /// The proof that goes in a hello (`kHello`), or in the welcome that answers it (`kWelcome`).
-  [[nodiscard]] Proof prove(Message::Kind kind, const Nonce& challenge, Hello hello) const;
-  [[nodiscard]] bool accepts(const Proof& proof, Message::Kind kind, const Nonce& challenge,
-                             const Hello& hello) const;
-
- private:
-  std::string secret_;
-};
-
-/// Returns the hello in a message, if it is one and comes from some rank of the run with this key.
-[[nodiscard]] std::optional<Hello> hello_in(const Message& message, uint64_t key);
+/// Adds a socket to the lower rank `host_rank`, once that has received all its callers. It tries
+/// until the launch's timeout, and asks for the invitation each time.
+void call_rank(const Launch& launch, int host_rank, const std::function<Invitation()>& invitation,
+               Links& links);
 
 }  // namespace kiln::distributed

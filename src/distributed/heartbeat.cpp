@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <atomic>
 
-#include "distributed/rendezvous.h"
+#include "distributed/launch.h"
 #include "system/progress_counter.h"
 
 namespace kiln::distributed {

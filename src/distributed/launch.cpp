@@ -1,5 +1,6 @@
 #include "distributed/launch.h"
 
+#include <fmt/format.h>
 #include <unistd.h>
 
 #include "core/check.h"
@@ -130,6 +131,10 @@ Launch launch_from_environment() {
 int master_port(int usual) {
   return number_in(environment("KILN_PORT") ? "KILN_PORT" : "MASTER_PORT", 1, UINT16_MAX)
       .value_or(usual);
+}
+
+std::string format_ranks(const std::vector<int>& ranks) {
+  return fmt::format("rank{} {}", ranks.size() == 1 ? "" : "s", fmt::join(ranks, ", "));
 }
 
 }  // namespace kiln::distributed

@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "system/file.h"
 
@@ -37,5 +38,8 @@ struct Launch {
 
 /// Returns KILN_PORT, or else MASTER_PORT, or else `usual`.
 [[nodiscard]] int master_port(int usual);
+
+/// Formats ranks for a message, as "rank 2" or "ranks 1, 3".
+[[nodiscard]] std::string format_ranks(const std::vector<int>& ranks);
 
 }  // namespace kiln::distributed

@@ -1,170 +1,119 @@
 #include "distributed/mesh.h"
 
-#include <openssl/crypto.h>
-#include <sys/socket.h>
-
 #include <algorithm>
-#include <cerrno>
-#include <list>
+#include <asio/read.hpp>
+#include <asio/write.hpp>
 
 #include "core/check.h"
+#include "core/parse.h"
 #include "distributed/handshake.h"
 
 namespace kiln::distributed {
 namespace {
 
-/// The control plane's watchdog tells a hang from a slow rank, so the mesh itself never gives up.
-constexpr Clock::time_point kNoDeadline = Clock::time_point::max();
-
-/// The bytes that are still to be sent and received on one connection.
-struct PendingBytes {
-  std::span<const char> out;
-  std::span<char> in;
-
-  /// Moves what the socket takes and has without blocking. Returns false if the connection is lost.
-  bool advance(const Descriptor& socket) {
-    const auto shorten = [](auto& bytes, ssize_t moved) {
-      if (moved > 0) bytes = bytes.subspan(moved);
-      return moved > 0 || (moved < 0 && (errno == EAGAIN || errno == EINTR));
-    };
-    return (out.empty() ||
-            shorten(out, send(socket.get(), out.data(), out.size(), MSG_NOSIGNAL))) &&
-           (in.empty() || shorten(in, recv(socket.get(), in.data(), in.size(), 0)));
+/// Gives each rank all ranks' lines, in their order, by way of rank 0.
+Task<std::string> share_lines(std::vector<Socket>& sockets, bool is_root, std::string own) {
+  if (!is_root) {
+    co_await send(sockets[0], Message(Message::Kind::kAddresses, own));
+    own.clear();
   }
-
-  [[nodiscard]] pollfd events(const Descriptor& socket) const {
-    const int wanted = (out.empty() ? 0 : POLLOUT) | (in.empty() ? 0 : POLLIN);
-    return {socket.get(), static_cast<int16_t>(wanted), 0};
+  for (Socket& socket : sockets) {
+    const Message message = co_await receive(socket);
+    own += message.body;
   }
-};
+  for (std::size_t i = 0; is_root && i < sockets.size(); ++i)
+    co_await send(sockets[i], Message(Message::Kind::kAddresses, own));
+  co_return own;
+}
 
 class Mesh final : public Transport {
  public:
-  Mesh(std::shared_ptr<ControlPlane> control_plane, int rank, int ranks)
-      : control_plane_(std::move(control_plane)), rank_(rank) {
-    for (int peer = 0; peer < ranks; ++peer) sockets_.emplace_back(-1);
-    or_abort([&] { connect(); });
-  }
+  Mesh(Links links, int rank, std::shared_ptr<ControlPlane> control_plane)
+      : control_plane_(std::move(control_plane)), links_(std::move(links)), rank_(rank) {}
 
   /// Each rank gets all terms of its own part, and adds them in the order of the ranks, so the sum
   /// has the same bits whichever terms arrive first.
   void reduce_scatter(const float* whole, float* own, const std::vector<int>& counts) override {
     const std::size_t count = counts[rank_];
     terms_.resize(count * counts.size());
-    std::vector<PendingBytes> transfers;
-    transfers.reserve(counts.size());
-    for (std::size_t peer = 0; peer < counts.size(); whole += counts[peer++]) {
-      transfers.push_back(
-          {bytes_of(std::span(whole, counts[peer])),
-           {reinterpret_cast<char*>(terms_.data() + peer * count), count * sizeof(float)}});
-    }
-    or_abort([&] { all_to_all(transfers); });
+    for (std::size_t peer = 0; peer < counts.size(); whole += counts[peer++])
+      start(peer, asio::buffer(whole, counts[peer] * sizeof(float)),
+            asio::buffer(terms_.data() + peer * count, count * sizeof(float)));
+    finish();
     std::fill_n(own, count, 0.0F);
     for (std::size_t peer = 0; peer < counts.size(); ++peer)
       std::transform(own, own + count, terms_.data() + peer * count, own, std::plus());
   }
 
   void all_gather(const char* own, char* whole, const std::vector<int>& counts) override {
-    std::vector<PendingBytes> transfers;
-    transfers.reserve(counts.size());
     for (std::size_t peer = 0; peer < counts.size(); whole += counts[peer++])
-      transfers.push_back({std::span(own, counts[rank_]), std::span(whole, counts[peer])});
-    or_abort([&] { all_to_all(transfers); });
+      start(peer, asio::buffer(own, counts[rank_]), asio::buffer(whole, counts[peer]));
+    finish();
   }
 
  private:
-  /// Each rank calls the ranks below it, and opens with a random ticket that the rank it calls has
-  /// given it. Tickets travel over the control plane, which only the job's own ranks have joined.
-  void connect() {
-    const std::string host = control_plane_->reachable_address();
-    const Descriptor listener = listen_as(host, 0);
-    std::vector<Nonce> tickets(sockets_.size());
-    std::vector<std::string> invitations;
-    invitations.reserve(tickets.size());
-    for (Nonce& ticket : tickets) {
-      ticket = random_nonce();
-      invitations.push_back(
-          packed({host, std::to_string(port_of(listener)), std::string(bytes_of_value(ticket))}));
+  /// What this rank sends to itself is copied, and may already be in place.
+  void start(std::size_t peer, asio::const_buffer out, asio::mutable_buffer in) {
+    if (peer == rank_) {
+      if (in.size() > 0) std::memmove(in.data(), out.data(), in.size());
+      return;
     }
-    invitations = control_plane_->exchange(invitations);
-
-    const Waiting waiting;
-    for (int peer = 0; peer < rank_; ++peer) {
-      const std::vector<std::string> parts = unpacked(invitations[peer]);
-      sockets_[peer] = connect_to(parts.at(0), std::stoi(parts.at(1)), kNoDeadline);
-      std::vector<PendingBytes> transfers(sockets_.size());
-      transfers[peer].out = parts.at(2);
-      all_to_all(transfers);
-    }
-    admit_higher_ranks(listener, tickets);
-  }
-
-  /// Callers are read side by side, so a stranger that says nothing holds up no rank.
-  void admit_higher_ranks(const Descriptor& listener, const std::vector<Nonce>& tickets) {
-    struct Caller {
-      Descriptor socket;
-      std::array<char, sizeof(Nonce)> ticket{};
-      PendingBytes unread{{}, ticket};
+    const auto check = [this, peer](std::error_code error, std::size_t /*bytes*/) {
+      if (error)
+        control_plane_->abort_after_watchdog(
+            fmt::format("an exchange with rank {} failed: {}", peer, error.message()));
     };
-    constexpr std::size_t kMostStrangers = 64;
-    std::list<Caller> callers;
-    const auto is_missing = [](const Descriptor& socket) { return !socket; };
-    while (std::any_of(sockets_.begin() + rank_ + 1, sockets_.end(), is_missing)) {
-      std::vector<pollfd> events{{listener.get(), POLLIN, 0}};
-      for (const Caller& caller : callers) events.push_back(caller.unread.events(caller.socket));
-      wait_for(events, kNoDeadline);
-      if (Descriptor socket = accept_from(listener)) callers.emplace_back(std::move(socket));
-      if (callers.size() > sockets_.size() + kMostStrangers) callers.pop_front();
-      callers.remove_if([&](Caller& caller) {
-        if (!caller.unread.advance(caller.socket)) return true;
-        if (!caller.unread.in.empty()) return false;
-        for (std::size_t peer = rank_ + 1; peer < sockets_.size(); ++peer) {
-          if (!sockets_[peer] &&
-              CRYPTO_memcmp(caller.ticket.data(), tickets[peer].data(), sizeof(Nonce)) == 0)
-            std::swap(sockets_[peer], caller.socket);
-        }
-        return true;
-      });
-    }
+    asio::async_write(links_.sockets[peer], out, check);
+    asio::async_read(links_.sockets[peer], in, check);
   }
 
-  /// `transfers` has an entry for each rank. This rank's own is a copy, which may be in place.
-  void all_to_all(std::vector<PendingBytes>& transfers) const {
-    const PendingBytes own = std::exchange(transfers[rank_], {});
-    if (!own.in.empty()) std::memmove(own.in.data(), own.out.data(), own.in.size());
-    std::vector<pollfd> events;
-    do {
-      if (!events.empty()) wait_for(events, kNoDeadline);
-      events.clear();
-      for (std::size_t peer = 0; peer < sockets_.size(); ++peer) {
-        if (!transfers[peer].advance(sockets_[peer])) fail("the connection to rank {} broke", peer);
-        if (const pollfd wanted = transfers[peer].events(sockets_[peer]); wanted.events != 0)
-          events.push_back(wanted);
-      }
-    } while (!events.empty());
-  }
-
-  template <class Work>
-  void or_abort(const Work& work) const {
-    try {
-      work();
-    } catch (const std::exception& error) {
-      control_plane_->abort_after_watchdog(
-          fmt::format("an exchange with the other ranks failed: {}", error.what()));
-    }
+  /// The watchdog tells a hang from a slow rank, so this never gives up.
+  void finish() const {
+    links_.io->restart();
+    links_.io->run();
   }
 
   std::shared_ptr<ControlPlane> control_plane_;
-  int rank_;
-  std::vector<Descriptor> sockets_;  ///< By rank. This rank's own is empty.
-  std::vector<float> terms_;         ///< (ranks, the size of this rank's part)
+  Links links_;
+  std::size_t rank_;
+  std::vector<float> terms_;  ///< (ranks, the size of this rank's part)
 };
 
 }  // namespace
 
-std::shared_ptr<Transport> connect_mesh(const std::shared_ptr<ControlPlane>& control_plane,
-                                        int rank, int ranks) {
-  return std::make_shared<Mesh>(control_plane, rank, ranks);
+Links connect_mesh(Rendezvous& joined) try {
+  const Launch& launch = joined.launch;
+  const auto share = [&](const std::string& line) {
+    return joined.links.run(share_lines(joined.links.sockets, launch.rank == 0, line),
+                            launch.timeout);
+  };
+  std::string host;
+  for (const Socket& socket : joined.links.sockets) {
+    if (host.empty() || is_loopback(host)) host = own_address(socket);
+  }
+  // A rank that reached rank 0 over loopback is on its machine, and so has its address too.
+  const std::string roots = share(launch.rank == 0 ? host : "");
+  if (is_loopback(host)) host = roots;
+
+  Links mesh;
+  Listener listener = listen_as(*mesh.io, host, 0);
+  const Invitation own = Invitation::to(listener, {host});
+  const std::string all = share(own.text());
+  std::string_view lines = all;
+  for (int lower = 0; lower < launch.rank; ++lower) {
+    const std::string line(take_line(lines));
+    call_rank(launch, lower, [&] { return Invitation::read(line); }, mesh);
+  }
+  mesh.sockets.emplace_back(*mesh.io);
+  receive_ranks(launch, std::move(listener), own, mesh);
+  return mesh;
+} catch (const std::system_error& error) {
+  fail("a rank was lost while the ranks connected to each other: {}", error.code().message());
+}
+
+std::shared_ptr<Transport> mesh_transport(Links mesh, int rank,
+                                          std::shared_ptr<ControlPlane> control_plane) {
+  return std::make_shared<Mesh>(std::move(mesh), rank, std::move(control_plane));
 }
 
 }  // namespace kiln::distributed

@@ -1,16 +1,33 @@
 #include "distributed/process_group.h"
 
 #include <algorithm>
+#include <asio/ip/host_name.hpp>
 #include <numeric>
 
 #include "core/check.h"
-#include "distributed/control_plane.h"
+#include "core/parse.h"
 #include "distributed/cores.h"
 #include "distributed/mesh.h"
 #include "system/log.h"
 
 namespace kiln::distributed {
 namespace {
+
+/// Joins strings into one, with each string's size on a line before it.
+std::string packed(const std::vector<std::string>& texts) {
+  std::string all;
+  for (const std::string& text : texts) all.append(std::to_string(text.size()) + "\n").append(text);
+  return all;
+}
+
+std::vector<std::string> unpacked(std::string_view all) {
+  std::vector<std::string> texts;
+  while (!all.empty()) {
+    const std::size_t size = parse_exactly<std::size_t>(take_line(all)).value_or(0);
+    all.remove_prefix(texts.emplace_back(all.substr(0, size)).size());
+  }
+  return texts;
+}
 
 /// Looks a name up in a list of names and values that alternate.
 std::string value_of(const std::string& name, const std::vector<std::string>& metadata) {
@@ -26,13 +43,14 @@ ProcessGroup::ProcessGroup(const Launch& launch) : ranks_(launch.ranks) {
   if (ranks_ == 1) return;
   undo_default_binding();
   Rendezvous joined = rendezvous(launch);
-  rank_ = joined.rank;
+  rank_ = joined.launch.rank;
   mpi_ = joined.mpi;
-  control_plane_ = std::make_shared<ControlPlane>(launch, std::move(joined));
+  Links mesh = connect_mesh(joined);
+  control_plane_ = std::make_shared<ControlPlane>(std::move(joined));
+  mesh_ = mesh_transport(std::move(mesh), rank_, control_plane_);
   if (!is_root()) silence_log();
-  mesh_ = connect_mesh(control_plane_, rank_, ranks_);
 
-  const std::vector<std::string> machines = share(machine_name());
+  const std::vector<std::string> machines = share(asio::ip::host_name());
   const auto here = [&](int end) {
     return static_cast<int>(std::count(machines.begin(), machines.begin() + end, machines[rank_]));
   };
@@ -114,7 +132,9 @@ void ProcessGroup::require_same(const Metadata& metadata) const {
 }
 
 void ProcessGroup::leave() const {
-  if (control_plane_) control_plane_->leave();
+  if (!control_plane_) return;
+  std::ignore = gather(true);
+  control_plane_->leave();
   if (mpi_ != nullptr) mpi_->finalize();
 }
 

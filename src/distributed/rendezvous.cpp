@@ -1,23 +1,17 @@
 #include "distributed/rendezvous.h"
 
-#include <fmt/format.h>
 #include <sys/prctl.h>
-#include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <asio/ip/host_name.hpp>
 #include <csignal>
 #include <fstream>
 #include <future>
-#include <iterator>
-#include <random>
-#include <sstream>
-#include <thread>
 
 #include "core/check.h"
 #include "distributed/handshake.h"
-#include "distributed/rendezvous_server.h"
 #include "system/environment.h"
 #include "system/log.h"
 #include "system/module.h"
@@ -25,98 +19,22 @@
 namespace kiln::distributed {
 namespace {
 
-using Kind = Message::Kind;
-
 std::string users_secret() { return environment("KILN_SECRET").value_or(""); }
 
-/// Where rank 0 listens, and the secret that lets a rank in.
-struct RootAddress {
-  uint64_t key = 0;  ///< See `Hello`.
-  int port = 0;
-  std::vector<std::string> hosts{};
-  std::string secret{};
-
-  /// With a new secret, for a launcher that can hand this to the other ranks.
-  static RootAddress of(const Descriptor& listener) {
-    std::random_device random;
-    RootAddress address{uint64_t{random()} << 32U | random(), port_of(listener),
-                        machine_addresses(), fmt::format("{:02x}", fmt::join(random_nonce(), ""))};
-    address.hosts.insert(address.hosts.begin(), machine_name());
-    return address;
-  }
-
-  [[nodiscard]] std::string text() const {
-    return fmt::format("{} {} {} {}\n", key, port, secret, fmt::join(hosts, " "));
-  }
-
-  static RootAddress read(std::istream&& text) {
-    RootAddress address;
-    text >> address.key >> address.port >> address.secret;
-    address.hosts.assign(std::istream_iterator<std::string>(text), {});
-    if (!address.hosts.empty() && address.hosts[0] == machine_name())
-      address.hosts.insert(address.hosts.begin(), kLoopback);
-    return address;
-  }
-};
-
-/// Connects to rank 0 at one of its addresses. If that fails, the caller adds the address to the
-/// message of the Error.
-Connection connect_to_root(const Launch& launch, const RootAddress& address,
-                           const std::string& host) {
-  // An address that never answers must leave time to try the others.
-  const Clock::time_point deadline = in_seconds(std::min(launch.timeout, 10.0));
-  Connection connection(connect_to(host, address.port, deadline));
-  const auto next = [&] { return connection.await(deadline).value_or(Message()); };
-  constexpr const char* kStranger = "what listens there is not this run's rank 0";
-  const std::optional<Nonce> challenge = next().as<Nonce>(Kind::kChallenge);
-  if (!challenge) fail(kStranger);
-  const JobSecret secret(address.secret);
-  Hello hello{address.key, launch.rank, launch.ranks, random_nonce()};
-  hello.proof = secret.prove(Kind::kHello, *challenge, hello);
-  connection.send(message_of(Kind::kHello, hello));
-  const Message answer = next();
-  if (answer.kind == Kind::kEnd)
-    reject("rank 0 has refused rank {}: their KILN_SECRET differs", launch.rank);
-  const std::optional<Proof> proof = answer.as<Proof>(Kind::kWelcome);
-  if (!proof || !secret.accepts(*proof, Kind::kWelcome, *challenge, hello)) fail(kStranger);
-  return connection;
+/// Only rank 0 needs its listener to be open.
+void meet(Rendezvous& own, Listener listener, const Invitation& invitation) {
+  own.launch.rank == 0
+      ? receive_ranks(own.launch, std::move(listener), invitation, own.links)
+      : call_rank(own.launch, 0, [&]() -> const Invitation& { return invitation; }, own.links);
 }
 
-Connection retry_connecting_to_root(const Launch& launch,
-                                    const std::function<RootAddress()>& find_address) {
-  const Clock::time_point deadline = in_seconds(launch.timeout);
-  std::string last_failure = fmt::format("it left no address in {}", launch.folder.string());
-  do {
-    const RootAddress address = find_address();
-    for (const std::string& host : address.hosts) {
-      try {
-        return connect_to_root(launch, address, host);
-      } catch (const InputError&) {
-        throw;
-      } catch (const Error& error) {
-        last_failure = fmt::format("{}, port {}: {}", host, address.port, error.what());
-      }
-      if (host == kLoopback) break;  // The rest are other names for this machine.
-    }
-    std::this_thread::sleep_for(std::chrono::milliseconds(50));
-  } while (Clock::now() < deadline);
-  fail("rank {} did not reach rank 0 within {} s: {}", launch.rank, launch.timeout, last_failure);
-}
-
-Rendezvous join(const Launch& launch, const std::function<RootAddress()>& find_address) {
-  Rendezvous joined{launch.rank};
-  Connection& connection =
-      joined.connections.emplace_back(retry_connecting_to_root(launch, find_address));
-  // This waits a little longer than rank 0 does, so that the error comes from rank 0, which knows
-  // the ranks that are missing.
-  const std::optional<Message> reply = connection.await(in_seconds(launch.timeout + 1));
-  if (reply && reply->kind == Kind::kStart) return joined;
-  if (!reply) fail("rank {} lost rank 0 while it waited for the other ranks", launch.rank);
-  throw_for(reply->status, reply->body);
+Listener roots_listener(const Rendezvous& own, const std::string& host, int port) {
+  return own.launch.rank == 0 ? listen_as(*own.links.io, host, port) : Listener(*own.links.io);
 }
 
 /// srun, torchrun and plain variables give ranks no private channel, so the user brings the secret.
-Rendezvous at_address(const Launch& launch) {
+void at_address(Rendezvous& own) {
+  const Launch& launch = own.launch;
   const std::string secret = users_secret();
   if (secret.empty() && !is_loopback(launch.host)) {
     reject(
@@ -124,9 +42,7 @@ Rendezvous at_address(const Launch& launch) {
         "KILN_SECRET, such as the output of `openssl rand -hex 16`",
         launch.host);
   }
-  if (launch.rank > 0)
-    return join(launch, [&] { return RootAddress{0, launch.port, {launch.host}, secret}; });
-  return {0, receive_ranks(launch, listen_as(launch.host, launch.port), 0, JobSecret(secret))};
+  meet(own, roots_listener(own, launch.host, launch.port), {0, launch.port, {launch.host}, secret});
 }
 
 /// Others may share the folder, so only the owner may read the file, from the moment that it
@@ -140,25 +56,26 @@ void write_private_file(const Path& path, std::string_view bytes) {
 }
 
 /// The secret is the one in the file, followed by KILN_SECRET.
-Rendezvous through_folder(const Launch& launch) {
+void through_folder(Rendezvous& own) {
+  const Launch& launch = own.launch;
   const Path path = launch.folder / "kiln_rank_0.txt";
+  // The file is read again for each try, since at first it may be one that a killed run left.
+  const auto from_file = [&] {
+    std::string line;
+    std::getline(std::ifstream(path), line);
+    Invitation invitation = Invitation::read(line);
+    invitation.secret += users_secret();
+    return invitation;
+  };
   if (launch.rank > 0) {
-    // The file is read again for each try, since at first it may be one that a killed run left
-    // behind.
-    return join(launch, [&] {
-      RootAddress address = RootAddress::read(std::ifstream(path));
-      address.secret += users_secret();
-      return address;
-    });
+    call_rank(launch, 0, from_file, own.links);
+    return;
   }
-  const Descriptor listener = listen_as(launch.host, 0);
-  const RootAddress address = RootAddress::of(listener);
+  Listener listener = roots_listener(own, launch.host, 0);
   make_folder(launch.folder);
-  write_private_file(path, address.text());
-  Rendezvous joined{
-      0, receive_ranks(launch, listener, address.key, JobSecret(address.secret + users_secret()))};
+  write_private_file(path, Invitation::to(listener, machine_addresses()).text());
+  meet(own, std::move(listener), from_file());
   std::filesystem::remove(path);
-  return joined;
 }
 
 std::vector<std::string> share_through(Mpi& mpi, std::string text) {
@@ -176,7 +93,7 @@ class MpiDeadline {
  public:
   explicit MpiDeadline(double seconds)
       : timer_(std::async(std::launch::async, [seconds, finished = finished_.get_future()] {
-          if (finished.wait_until(in_seconds(seconds)) == std::future_status::ready) return;
+          if (finished.wait_for(duration_of(seconds)) == std::future_status::ready) return;
           log_error(fmt::format("not all ranks started MPI within {} s", seconds));
           _exit(kFailed);
         })) {}
@@ -189,68 +106,61 @@ class MpiDeadline {
   std::future<void> timer_;
 };
 
-Rendezvous through_mpi(const Launch& launch) {
+void through_mpi(Rendezvous& own) {
+  const Launch& launch = own.launch;
   const Module module("mpi", Module::Symbols::kGlobal);
   const auto start_mpi = module.entry_point<decltype(kiln_mpi_module)>();
-  if (start_mpi == nullptr && !launch.host.empty()) return at_address(launch);
-  if (start_mpi == nullptr) {
+  if (start_mpi == nullptr && launch.host.empty()) {
     reject("this kiln has no MPI ({}); set MASTER_ADDR to rank 0's machine, or use --gpus",
            module.error());
   }
+  if (start_mpi == nullptr) {
+    at_address(own);
+    return;
+  }
   std::optional<MpiDeadline> deadline(launch.timeout);
-  Mpi& mpi = *start_mpi();
+  Mpi& mpi = *(own.mpi = start_mpi());
   if (mpi.ranks() != launch.ranks) {
     reject("mpirun started {} ranks, but MPI counts {}: kiln was built with another MPI",
            launch.ranks, mpi.ranks());
   }
-  const std::vector<std::string> machines = share_through(mpi, machine_name());
+  const std::vector<std::string> machines = share_through(mpi, asio::ip::host_name());
   const bool all_here = std::count(machines.begin(), machines.end(), machines[0]) == launch.ranks;
-  const Descriptor listener =
-      launch.rank == 0 ? listen_as(all_here ? kLoopback : machines[0], 0) : Descriptor(-1);
-  const RootAddress address = RootAddress::read(
-      std::istringstream(share_through(mpi, listener ? RootAddress::of(listener).text() : "")[0]));
+  Listener listener = roots_listener(own, all_here ? kLoopback : machines[0], 0);
+  const std::string line = share_through(
+      mpi, launch.rank == 0 ? Invitation::to(listener, machine_addresses()).text() : "")[0];
   deadline.reset();
-  Rendezvous joined =
-      listener
-          ? Rendezvous{0, receive_ranks(launch, listener, address.key, JobSecret(address.secret))}
-          : join(launch, [&]() -> const RootAddress& { return address; });
-  joined.mpi = &mpi;
-  return joined;
+  meet(own, std::move(listener), Invitation::read(line));
 }
 
-Rendezvous by_forking(const Launch& launch) {
-  Rendezvous joined;
+void by_forking(Rendezvous& own) {
+  asio::io_context& io = *own.links.io;
+  Listener listener = roots_listener(own, kLoopback, 0);
+  const Invitation invitation = Invitation::to(listener, {kLoopback});
   const pid_t parent = getpid();
-  for (int rank = 1; rank < launch.ranks; ++rank) {
-    std::array<int, 2> ends{};
-    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends.data()) != 0)
-      fail("cannot start rank {}: {}", rank, last_error());
-    Descriptor ours(ends[0]);
-    Descriptor theirs(ends[1]);
+  for (int rank = 1; rank < own.launch.ranks && own.launch.rank == 0; ++rank) {
+    io.notify_fork(asio::io_context::fork_prepare);
     const pid_t child = fork();
     if (child < 0) fail("cannot start rank {}: {}", rank, last_error());
-    if (child == 0) {
-      prctl(PR_SET_PDEATHSIG, SIGKILL);  // Even a rank that is stopped must not outlive rank 0.
-      if (getppid() != parent) _exit(kFailed);
-      Rendezvous own{rank};
-      own.connections.emplace_back(std::move(theirs));
-      return own;
-    }
-    joined.connections.emplace_back(std::move(ours));
-    joined.children.push_back(child);
+    io.notify_fork(child == 0 ? asio::io_context::fork_child : asio::io_context::fork_parent);
+    own.children.push_back(child);
+    if (child > 0) continue;
+    prctl(PR_SET_PDEATHSIG, SIGKILL);  // Even a rank that is stopped must not outlive rank 0.
+    if (getppid() != parent) _exit(kFailed);
+    own.launch.rank = rank;
+    own.children.clear();
+    listener.close();
   }
-  return joined;
+  meet(own, std::move(listener), invitation);
 }
 
 }  // namespace
 
 Rendezvous rendezvous(const Launch& launch) {
   constexpr std::array kWays{at_address, through_folder, through_mpi, by_forking};
-  return kWays.at(static_cast<std::size_t>(launch.way))(launch);
-}
-
-std::string format_ranks(const std::vector<int>& ranks) {
-  return fmt::format("rank{} {}", ranks.size() == 1 ? "" : "s", fmt::join(ranks, ", "));
+  Rendezvous own{launch};
+  kWays.at(static_cast<std::size_t>(launch.way))(own);
+  return own;
 }
 
 }  // namespace kiln::distributed

@@ -11,44 +11,49 @@
 
 namespace kiln::test {
 
-inline std::array<Descriptor, 2> socket_pair() {
+/// Adds one end of a connection to `links`, and returns the other.
+inline Descriptor connect_pair(distributed::Links& links) {
   std::array<int, 2> ends{};
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()) != 0) fail("no socket pair");
-  return {Descriptor(ends[0]), Descriptor(ends[1])};
+  links.sockets.emplace_back(*links.io, asio::ip::tcp::v4(), ends[0]);
+  return Descriptor(ends[1]);
 }
 
-/// The bytes of one message of each kind that has a body.
+/// The bytes of the messages whose bodies are parsed.
 inline std::string sample_rank_messages() {
-  using Kind = distributed::Message::Kind;
-  auto [ours, theirs] = socket_pair();
-  distributed::Connection connection(std::move(ours));
-  connection.send(message_of(Kind::kHello, distributed::Hello{0, 1, 2}));
-  connection.send(message_of(Kind::kHeartbeat, distributed::Heartbeat{1, 1, 1, 1}));
-  connection.send({Kind::kData, 0, distributed::packed({"address", ""})});
-  connection.send({Kind::kEnd, 1, "reason"});
+  using distributed::Message;
+  distributed::Links links;
+  const Descriptor theirs = connect_pair(links);
+  for (const Message& message :
+       {message_of(Message::Kind::kHeartbeat, distributed::Heartbeat{1, 1, 1, 1}),
+        Message(Message::Kind::kAddresses, distributed::Invitation{1, 2, {"host"}, "0f"}.text()),
+        Message(Message::Kind::kEnd, "reason", 1)})
+    links.run(send(links.sockets[0], message), 5);
   std::string bytes(1024, '\0');
   bytes.resize(read(theirs.get(), bytes.data(), bytes.size()));
   return bytes;
 }
 
-/// Sends the file through a socket, and reads each message as the rendezvous and the watchdog
-/// would.
+/// Sends the file through a socket, and reads each message as the mesh and the watchdog would.
 inline void receive_rank_messages(const Path& file) {
-  using Kind = distributed::Message::Kind;
-  auto [ours, theirs] = socket_pair();
+  using distributed::Message;
+  distributed::Links links;
+  const Descriptor theirs = connect_pair(links);
   const MappedFile bytes(file);
   if (write(theirs.get(), bytes.text().data(), bytes.text().size()) < 0) fail("cannot send");
   shutdown(theirs.get(), SHUT_WR);
-  distributed::Connection connection(std::move(ours));
   distributed::HangDetector hangs(2, 1);
-  while (const auto message = connection.await(distributed::in_seconds(5))) {
-    const auto hello = hello_in(*message, 0);
-    if (hello && distributed::JobSecret().accepts(hello->proof, Kind::kHello, {}, *hello))
-      fail("a forged hello was accepted");
-    if (const auto beat = message->as<distributed::Heartbeat>(Kind::kHeartbeat))
+  while (true) {
+    Message message;
+    try {
+      message = links.run(distributed::receive(links.sockets[0]), 5);
+    } catch (const std::system_error&) {
+      return;
+    }
+    if (const auto beat = message.as<distributed::Heartbeat>(Message::Kind::kHeartbeat))
       hangs.note(1, *beat);
     std::ignore = hangs.after(20);
-    std::ignore = distributed::unpacked(message->body);
+    std::ignore = distributed::Invitation::read(message.body);
   }
 }
 

@@ -38,7 +38,7 @@ def await_listener(process):
 
 def knock(place):
     """Connects as a scanner or a lost client would. The last connection stays open, and silent."""
-    for sent in (b"", b"GET / HTTP/1.1\r\n\r\n", b"kiln\0\2\1\0\xff\xff\xff\xff", b"\xff" * 4096):
+    for sent in (b"", b"GET / HTTP/1.1\r\n\r\n", b"kiln\0\3\1\0\xff\xff\xff\xff", b"\xff" * 4096):
         with socket.create_connection(place) as stray, contextlib.suppress(ConnectionError):
             stray.sendall(sent)
     return socket.create_connection(place)
