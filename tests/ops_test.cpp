@@ -12,6 +12,7 @@
 #include "float64_outputs.h"
 #include "lab/kernel_bench.h"
 #include "lab/reference.h"
+#include "ops/adapter.h"
 #include "ops/attention.h"
 #include "ops/cross_entropy.h"
 #include "ops/decode.h"
@@ -214,6 +215,20 @@ TEST_P(EveryOp, SwigluWithPartTilesAndSeveralBands) {
   // Nine tiles across, each of whose weights take 3 MiB, make two bands.
   check({.batch = 1, .seq = 1792, .channels = 8192, .heads = 1, .mlp = 832},
         {{MatmulSwiglu::kName}});
+}
+
+TEST_P(EveryOp, AdaptersWithOddRowsAndManyTiles) {
+  const Extras matmuls{{AdaptedMatmul::kName, Fp8AdaptedMatmul::kName}};
+  const Extras backward{{AdapterBackward::kName}};
+  check({.batch = 1, .seq = 75, .channels = 48, .heads = 1, .mlp = 80}, matmuls);
+  check({.batch = 1, .seq = 75, .channels = 200, .heads = 1, .mlp = 520}, backward);
+  if (compute().dtype != DType::kBF16) return;
+  // Each block gets two tiles, of more stages than the last tile has stores.
+  check({.batch = 11, .seq = 1001, .channels = 336, .heads = 1, .head_size = 112, .mlp = 336},
+        matmuls);
+  // Each band has several rounds.
+  check({.batch = 5, .seq = 1001, .channels = 8, .heads = 1, .head_size = 192, .mlp = 520},
+        backward);
 }
 
 TEST_P(EveryOp, DecodingWideAndManyRows) {

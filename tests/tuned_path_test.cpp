@@ -41,11 +41,14 @@ class TunedPath : public GpuTest {
     return recorder.choices;
   }
 
-  static Choices in_training(std::string_view model, int64_t batch, int64_t seq, bool fp8 = false) {
+  static Choices in_training(std::string_view model, int64_t batch, int64_t seq, bool fp8 = false,
+                             int64_t rank = 0) {
+    Config config = config_of(model);
+    config.lora.rank = rank;
     Compute on = compute_for(kGpuBf16);
     on.fp8 = fp8;
     return choices_of([&](Executor& executor) {
-      TrainingState(on, executor, config_of(model), {.batch = batch, .seq = seq}).step(executor);
+      TrainingState(on, executor, config, {.batch = batch, .seq = seq}).step(executor);
     });
   }
 
@@ -158,6 +161,15 @@ TEST_F(TunedPath, TrainsLlamaInFp8) {
       testing::IsSupersetOf({"fp8_matmul_swiglu=hopper", "fp8_matmul_swiglu_backward=hopper",
                              "fp8_layernorm=staged", "fp8_layernorm_backward=staged",
                              "fp8_head=hopper"}));
+}
+
+TEST_F(TunedPath, TrainsAdapters) {
+  for (const bool fp8 : {false, true}) {
+    const Choices found = in_training(kLlama1b, 8, 2048, fp8, 16);
+    EXPECT_THAT(found, testing::Contains("adapter_backward=one_pass"));
+    expect_on_hopper(
+        found, testing::Contains(fp8 ? "fp8_adapted_matmul=hopper" : "adapted_matmul=hopper"));
+  }
 }
 
 TEST_F(TunedPath, Decodes) {

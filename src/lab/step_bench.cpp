@@ -7,6 +7,7 @@
 
 #include "core/statistics.h"
 #include "data/loader.h"
+#include "ops/adapter.h"
 #include "ops/matmul.h"
 
 #include "train/loop/trainer.h"
@@ -20,6 +21,9 @@ std::string label_of(const Op& any) {
   if (const auto* op = any.get_if<Matmul>()) weight = op->weight;
   if (const auto* op = any.get_if<MatmulInputGrad>()) weight = op->weight;
   if (const auto* op = any.get_if<MatmulWeightGrad>()) weight = op->dweight;
+  if (const auto* op = any.get_if<AdaptedMatmul>()) weight = op->weight;
+  if (const auto* op = any.get_if<Fp8AdaptedMatmul>()) weight = op->product.b;
+  if (const auto* op = any.get_if<AdapterBackward>()) weight = op->b;
   if (const auto* op = any.get_if<Fp8Cast>()) weight = op->x;
   if (const auto* op = any.get_if<Fp8Matmul>())
     return fmt::format("{} {}x{}x{}", any.name(), op->y.rows(), op->y.cols(), op->product.a.cols());

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/fp8.h"
+#include "ops/adapter.h"
 
 namespace kiln {
 
@@ -28,18 +28,6 @@ struct SwigluBackward {
                       setting("gelu", gelu)};
   }
   static double flops() { return 0; }
-};
-
-/// A second product that is added to a matmul's, as a LoRA adapter's is. It has both tensors or
-/// neither. `right` lies as the layer's weight does: (outputs, rank) in the forward pass, and
-/// (rank, inputs) in the backward pass.
-struct LowRankTerm {
-  Tensor left{}, right{};
-
-  explicit operator bool() const { return static_cast<bool>(left); }
-  auto fields() { return std::array{optional(in("left", left)), optional(in("right", right))}; }
-  /// Unfused, it is rounded before the other product is added.
-  [[nodiscard]] int roundings() const { return left ? 1 : 0; }
 };
 
 /// pre = x · weightᵀ + left · rightᵀ; y = Swiglu(pre)

@@ -42,6 +42,7 @@ struct GemmTile {
 using GemmSums = float[kGemmHalves][kGemmCols / 2];
 
 struct GemmShared {
+  static constexpr int kCols = kGemmCols;
   SharedTile<kGemmRows> a[kGemmStages];
   SharedTile<kGemmCols> b[kGemmStages];
   WarpBuffers buffers[kConsumerWarps];
@@ -80,12 +81,12 @@ struct GemmProblem {
   int band;
 
   /// Neighbours in time walk over a band of the shorter side, whose operand then stays in L2.
-  [[nodiscard]] __device__ Coordinates origin(int pair) const {
+  [[nodiscard]] __device__ Coordinates origin(int pair, int tile_cols) const {
     const int first = pair / (band * longer) * band;
     const int width = min(band, shorter - first);
     const int along = (pair - first * longer) / width;
     const int within = first + (pair - first * longer) % width;
-    return {(is_tall ? within : along) * kGemmCols,
+    return {(is_tall ? within : along) * tile_cols,
             (2 * (is_tall ? along : within) + static_cast<int>(blockIdx.x % 2)) * kGemmRows};
   }
   /// The index of this block's tile number `i`.
@@ -95,27 +96,27 @@ struct GemmProblem {
   [[nodiscard]] __device__ bool has_tile(int i) const { return pair(i) < shorter * longer; }
 };
 
-template <Inner LayoutB, bool Gated>
-__device__ void copy_stages(const GemmOperands& from, Coordinates tile, GemmShared& shared,
+template <Inner LayoutB, bool Gated, class Shared>
+__device__ void copy_stages(const GemmOperands& from, Coordinates tile, Shared& shared,
                             uint32_t& turn) {
   const auto rank = static_cast<int>(blockIdx.x % 2);
 #pragma unroll 1
   for (int k = 0; k < from.depth * kGemmDepth; k += kGemmDepth, ++turn) {
     shared.ring.wait_empty(turn);
     Barrier& full = shared.ring.full(turn);
-    full.arrive_expecting((kGemmRows + kGemmCols) * kRowBytes);
+    full.arrive_expecting((kGemmRows + Shared::kCols) * kRowBytes);
     const uint32_t slot = turn % kGemmStages;
     load_tile(shared.a[slot].address(), from.a, {k, tile.row}, full);
     // Each block of the pair fetches half of B for both.
     if constexpr (LayoutB == Inner::kAlongRows) {
-      const int first = rank * kGemmCols / 2;
+      const int first = rank * Shared::kCols / 2;
       load_tile_for_pair(
           shared.b[slot].address(first), from.b,
           Gated ? Coordinates{k, tile.col / 2, rank} : Coordinates{k, tile.col + first}, full);
     } else {
       const int first = rank * kGemmDepth / 2;
 #pragma unroll
-      for (int chunk = 0; chunk < kGemmChunks; ++chunk) {
+      for (int chunk = 0; chunk < Shared::kCols / kTileCols; ++chunk) {
         load_tile_for_pair(shared.b[slot].address(chunk * kGemmDepth + first), from.b,
                            {tile.col + chunk * kTileCols, k + first}, full);
       }
@@ -123,11 +124,11 @@ __device__ void copy_stages(const GemmOperands& from, Coordinates tile, GemmShar
   }
 }
 
-template <class Form>
-__device__ void copy_operands(const GemmProblem& p, GemmShared& shared) {
+template <class Form, class Shared>
+__device__ void copy_operands(const GemmProblem& p, Shared& shared) {
   uint32_t turn = 0;
   for (int i = 0; p.has_tile(i); ++i) {
-    const Coordinates tile = p.origin(GemmProblem::pair(i));
+    const Coordinates tile = p.origin(GemmProblem::pair(i), Shared::kCols);
     copy_stages<Form::kLayoutB, Form::kGated>(p.product, tile, shared, turn);
     if constexpr (Form::kTakesTerm)
       copy_stages<Form::kLayoutTerm, Form::kGated>(p.term, tile, shared, turn);
@@ -174,7 +175,7 @@ __device__ void consume_tiles(const GemmProblem& p, const Epilogue& epilogue, Ge
   const int group = warp / 4;
   const int term_depth = Form::kTakesTerm ? p.term.depth : 0;
   for (int i = group; p.has_tile(i); i += 2) {
-    const Coordinates origin = p.origin(GemmProblem::pair(i));
+    const Coordinates origin = p.origin(GemmProblem::pair(i), kGemmCols);
     const GemmTile tile{origin.row,     origin.col,          warp,
                         shared.buffers, shared.loaded[warp], static_cast<uint32_t>(i / 2)};
     epilogue.prefetch(tile);
@@ -236,39 +237,50 @@ bool gemm_can_take(const Launch& launch, const Tensors&... tensors) {
 /// Rows of output tiles, with the one that an odd count gains by pairing.
 inline int64_t gemm_tile_rows(int64_t rows) { return 2 * ceil_div(rows, int64_t{2} * kGemmRows); }
 
-inline GemmOperands gemm_operands(const Tensor& a, const Tensor& b, Inner layout_b, bool gated) {
+inline GemmOperands gemm_operands(const Tensor& a, const Tensor& b, Inner layout_b, bool gated,
+                                  int tile_cols) {
   if (!a) return {};
   return {
       tensor_map(a, kGemmRows),
-      tensor_map(b, (layout_b == Inner::kAlongRows ? kGemmCols : kGemmDepth) / 2, gated ? 2 : 1),
+      tensor_map(b, (layout_b == Inner::kAlongRows ? tile_cols : kGemmDepth) / 2, gated ? 2 : 1),
       static_cast<int>(ceil_div(a.cols(), kGemmDepth))};
 }
 
-/// The product of a and b, plus that of `left` and `right` if they are given. The epilogue stores
-/// it. It has `prefetch(tile)`, called before the tile's turn, and `finish(tile, sums)`.
-template <class Form, class Epilogue>
-void gemm(const Launch& launch, const Tensor& a, const Tensor& b, const Epilogue& epilogue,
-          const Tensor& left = {}, const Tensor& right = {}) {
+/// The product of a and b, plus that of `left` and `right` if they are given.
+template <class Form>
+GemmProblem gemm_problem(const Tensor& a, const Tensor& b, const Tensor& left, const Tensor& right,
+                         int tile_cols) {
   // What L2 can keep while the other operand and the output stream through it.
   constexpr int64_t kBandBytes = 16 << 20;
   // The resident blocks read least if they cover about a square.
   constexpr int64_t kNarrowestBand = 8;
   const int64_t down = gemm_tile_rows(a.rows()) / 2;
   const int64_t across =
-      ceil_div(Form::kLayoutB == Inner::kAlongRows ? b.rows() : b.cols(), kGemmCols);
-  const bool is_tall = across * kGemmCols <= down * 2 * kGemmRows;
+      ceil_div(Form::kLayoutB == Inner::kAlongRows ? b.rows() : b.cols(), tile_cols);
+  const bool is_tall = across * tile_cols <= down * 2 * kGemmRows;
   const int64_t shorter = is_tall ? across : down;
-  const int64_t strip_bytes = (is_tall ? kGemmCols : 2 * kGemmRows) * a.cols() * 2;
+  const int64_t strip_bytes = (is_tall ? tile_cols : 2 * kGemmRows) * a.cols() * 2;
   const int64_t bands = ceil_div(shorter, std::max(kBandBytes / strip_bytes, kNarrowestBand));
-  const GemmProblem p{.product = gemm_operands(a, b, Form::kLayoutB, Form::kGated),
-                      .term = gemm_operands(left, right, Form::kLayoutTerm, Form::kGated),
-                      .shorter = static_cast<int>(shorter),
-                      .longer = static_cast<int>(is_tall ? down : across),
-                      .is_tall = is_tall,
-                      .band = static_cast<int>(ceil_div(shorter, bands))};
-  const int64_t pairs = std::min<int64_t>(down * across, launch.multiprocessors() / 2);
-  launch(gemm_kernel<Form, Epilogue>,
-         {2 * pairs, 3 * kWarpgroup, sizeof(GemmShared), Start::kEarly}, p, epilogue);
+  return {.product = gemm_operands(a, b, Form::kLayoutB, Form::kGated, tile_cols),
+          .term = gemm_operands(left, right, Form::kLayoutTerm, Form::kGated, tile_cols),
+          .shorter = static_cast<int>(shorter),
+          .longer = static_cast<int>(is_tall ? down : across),
+          .is_tall = is_tall,
+          .band = static_cast<int>(ceil_div(shorter, bands))};
+}
+
+inline Grid gemm_grid(const Launch& launch, const GemmProblem& p, int64_t shared_bytes) {
+  const int64_t pairs = std::min(p.shorter * p.longer, launch.multiprocessors() / 2);
+  return {2 * pairs, 3 * kWarpgroup, shared_bytes, Start::kEarly};
+}
+
+/// Runs `gemm_problem`. The epilogue stores the result. It has `prefetch(tile)`, called before the
+/// tile's turn, and `finish(tile, sums)`.
+template <class Form, class Epilogue>
+void gemm(const Launch& launch, const Tensor& a, const Tensor& b, const Epilogue& epilogue,
+          const Tensor& left = {}, const Tensor& right = {}) {
+  const GemmProblem p = gemm_problem<Form>(a, b, left, right, kGemmCols);
+  launch(gemm_kernel<Form, Epilogue>, gemm_grid(launch, p, sizeof(GemmShared)), p, epilogue);
 }
 
 }  // namespace kiln::cuda::hopper

@@ -61,6 +61,20 @@ __device__ void pin(uint32_t (&values)[N]) {
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
   "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 
+#define KILN_FIRST_128                                                                         \
+  KILN_FIRST_96                                                                                \
+  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, "   \
+  "%111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, " \
+  "%126, %127"
+
+#define KILN_MATMUL_256(shape_and_types, layouts)                                \
+  asm volatile(                                                                  \
+      "{ .reg .pred add; setp.ne.b32 add, %130, 0;"                              \
+      "wgmma.mma_async.sync.aligned.m64n256" shape_and_types " {" KILN_FIRST_128 \
+      "}, %128, %129, add, 1, 1" layouts "; }"                                   \
+      : KILN_32(d, 0), KILN_32(d, 32), KILN_32(d, 64), KILN_32(d, 96)            \
+      : "l"(a), "l"(b), "r"(static_cast<int>(add)), "n"(static_cast<int>(LayoutB)))
+
 #define KILN_MATMUL_192(shape_and_types, layouts)                               \
   asm volatile(                                                                 \
       "{ .reg .pred add; setp.ne.b32 add, %98, 0;"                              \
@@ -76,6 +90,14 @@ __device__ void matmul(float (&d)[96], uint64_t a, uint64_t b, bool add) {
   if constexpr (FormatA == DType::kBF16) KILN_MATMUL_192("k16.f32.bf16.bf16", ", 0, %99");
   if constexpr (FormatA == DType::kE4M3) KILN_MATMUL_192("k32.f32.e4m3.e4m3", "");
   if constexpr (FormatA == DType::kE5M2) KILN_MATMUL_192("k32.f32.e5m2.e4m3", "");
+}
+
+/// `matmul` for 256 columns.
+template <Inner LayoutB, DType FormatA>
+__device__ void matmul(float (&d)[128], uint64_t a, uint64_t b, bool add) {
+  if constexpr (FormatA == DType::kBF16) KILN_MATMUL_256("k16.f32.bf16.bf16", ", 0, %131");
+  if constexpr (FormatA == DType::kE4M3) KILN_MATMUL_256("k32.f32.e4m3.e4m3", "");
+  if constexpr (FormatA == DType::kE5M2) KILN_MATMUL_256("k32.f32.e5m2.e4m3", "");
 }
 
 /// d (64 × 64, or 64 × 128) = a · b, plus d if `add`. `a` is four registers of bf16 pairs, laid out
@@ -139,6 +161,8 @@ __device__ void add_matmul(float (&d)[64], uint64_t a, uint64_t b) {
 
 #undef KILN_MATMUL_128
 #undef KILN_MATMUL_192
+#undef KILN_MATMUL_256
+#undef KILN_FIRST_128
 #undef KILN_FIRST_96
 #undef KILN_FIRST_64
 #undef KILN_FIRST_32

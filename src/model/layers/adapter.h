@@ -1,8 +1,7 @@
 #pragma once
 
 #include "model/layers/ops.h"
-#include "ops/block_diagonal.h"
-#include "ops/swiglu.h"
+#include "ops/adapter.h"
 
 namespace kiln {
 
@@ -27,10 +26,11 @@ struct StackedAdapters {
 
 /// The adapter's term in the layer's `outputs`, as two factors. It is empty if the adapter is.
 [[nodiscard]] LowRankTerm adapter_term(Ops& op, MatmulInput& x, const Adapter& w, int64_t outputs);
-/// The adapter's term in the gradient of the layer's input, before any dropout.
-[[nodiscard]] LowRankTerm adapter_term_backward(Ops& op, const Tensor& dy, const Adapter& w);
-/// Starts the gradients of A and B on the side stream. `term` is from `adapter_term_backward`.
-void adapter_grads(Ops& op, const Tensor& dy, const LowRankTerm& term, const MatmulInput& x,
-                   const Adapter& w);
+/// Starts the gradient of B, and returns the adapter's term in the gradient of the layer's input,
+/// before any dropout. It fills `cast` from dy, if there is one.
+[[nodiscard]] LowRankTerm adapter_term_backward(Ops& op, const Tensor& dy, const MatmulInput& x,
+                                                const Adapter& w, const Fp8Tensor& cast);
+/// Starts the gradient of A on the side stream. `term` is from `adapter_term_backward`.
+void adapter_a_grad(Ops& op, const LowRankTerm& term, const Tensor& x, const Adapter& w);
 
 }  // namespace kiln

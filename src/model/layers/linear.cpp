@@ -30,16 +30,19 @@ DecodeMatmul decode_matmul(Ops& op, const MatmulInput& x, const Linear& w, DType
   return matmul;
 }
 
-/// The adapter's term goes first. Its matmul then only writes the output, and the base's matmul,
-/// which is bound by arithmetic, reads it for free.
 Tensor base_linear(Ops& op, MatmulInput& x, const Linear& w) {
   Tensor y = op.like(x.plain, w.outputs());
+  const Tensor& bias = w.bias.value;
   const LowRankTerm term = adapter_term(op, x, w.adapter, w.outputs());
-  const bool adapted = static_cast<bool>(term);
-  if (adapted) op.run(Matmul{term.left, term.right, {}, y});
-  op.in_fp8(w.matrix.fp8)
-      ? op.run(Fp8Matmul{frozen_product(op, x.plain, w.matrix, false), w.bias.value, y, adapted})
-      : multiply(op, x.plain, w.matrix, w.bias.value, y, adapted);
+  if (op.in_fp8(w.matrix.fp8)) {
+    const Fp8Product product = frozen_product(op, x.plain, w.matrix, false);
+    term ? op.run(Fp8AdaptedMatmul{product, term, bias, y}) : op.run(Fp8Matmul{product, bias, y});
+  } else if (term && !multiplies_codes(op, w.matrix)) {
+    op.run(AdaptedMatmul{x.plain, dequantized(op, w.matrix), term, bias, y});
+  } else {
+    if (term) op.run(Matmul{term.left, term.right, {}, y});
+    multiply(op, x.plain, w.matrix, bias, y, static_cast<bool>(term));
+  }
   return y;
 }
 
@@ -47,19 +50,32 @@ Tensor base_linear_backward(Ops& op, const Tensor& dy, const MatmulInput& x, con
   const Adapter& adapter = w.adapter;
   const bool adapted = static_cast<bool>(adapter);
   Tensor dx = op.like(x.plain);
-  if (const LowRankTerm term = adapter_term_backward(op, dy, adapter)) {
-    op.run(MatmulInputGrad{term.left, term.right, dx});
-    if (adapter.dropout > 0)
-      op.run(Dropout{dx, dx, op.dropout_at(adapter.dropout_site, adapter.dropout)});
-    adapter_grads(op, dy, term, x, adapter);
+  const auto [term, product] = input_grad_factors(op, dy, x, w);
+  if (adapted) adapter_a_grad(op, term, x.plain, adapter);
+  if (adapted && adapter.dropout == 0) {
+    product.a ? op.run(Fp8AdaptedMatmul{product, term, {}, dx, true})
+              : op.run(AdaptedMatmul{dy, dequantized(op, w.matrix), term, {}, dx, true});
+    return dx;
   }
-  op.in_fp8(w.matrix.fp8)
-      ? op.run(Fp8Matmul{frozen_product(op, dy, w.matrix, true), {}, dx, adapted})
-      : op.run(MatmulInputGrad{dy, dequantized(op, w.matrix), dx, adapted});
+  if (adapted) {  // Its dropout comes between its term and the sum.
+    op.run(MatmulInputGrad{term.left, term.right, dx});
+    op.run(Dropout{dx, dx, op.dropout_at(adapter.dropout_site, adapter.dropout)});
+  }
+  product.a ? op.run(Fp8Matmul{product, {}, dx, adapted})
+            : op.run(MatmulInputGrad{dy, dequantized(op, w.matrix), dx, adapted});
   return dx;
 }
 
 }  // namespace
+
+InputGradFactors input_grad_factors(Ops& op, const Tensor& dy, const MatmulInput& x,
+                                    const Linear& w) {
+  const bool in_fp8 = op.in_fp8(w.matrix.fp8);
+  if (!w.adapter) return {{}, in_fp8 ? frozen_product(op, dy, w.matrix, true) : Fp8Product()};
+  const Fp8Tensor cast = in_fp8 ? frozen_operand(op, dy, w.matrix, true) : Fp8Tensor();
+  return {adapter_term_backward(op, dy, x, w.adapter, cast),
+          in_fp8 ? frozen_product(op, cast, w.matrix, true) : Fp8Product()};
+}
 
 Tensor linear(Ops& op, MatmulInput& x, const Linear& w) {
   if (op.pass().generating) return decode_linear(op, x, w, std::nullopt);

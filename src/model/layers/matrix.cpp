@@ -48,13 +48,21 @@ Fp8Product backward_product(Ops& op, const Fp8Tensor& dy, const Fp8Tensor& x, co
   return {dy.rows, dy.scale, weight.columns, weight.scale};
 }
 
-Fp8Product frozen_product(Ops& op, const Tensor& x, const Matrix& w, bool is_gradient) {
+Fp8Tensor frozen_operand(Ops& op, const Tensor& x, const Matrix& w, bool is_gradient) {
   // With no weight gradient to form, each factor is needed in one layout only.
   Fp8Tensor a = w.fp8.cast_at(is_gradient ? Fp8State::kOutputGrad : Fp8State::kInput);
   a.rows = op.allocate(x.shape(), is_gradient ? DType::kE5M2 : DType::kE4M3);
   a.interleaved = false;
-  op.run_casting(Fp8Cast{x, a}, a);
+  return a;
+}
 
+Fp8Product frozen_product(Ops& op, const Tensor& x, const Matrix& w, bool is_gradient) {
+  const Fp8Tensor cast = frozen_operand(op, x, w, is_gradient);
+  op.run_casting(Fp8Cast{x, cast}, cast);
+  return frozen_product(op, cast, w, is_gradient);
+}
+
+Fp8Product frozen_product(Ops& op, const Fp8Tensor& x, const Matrix& w, bool is_gradient) {
   Fp8Tensor b = w.fp8.cast_at(Fp8State::kWeight);
   Tensor& layout = is_gradient ? b.columns : b.rows;
   const Shape shape = w.shape();
@@ -62,7 +70,7 @@ Fp8Product frozen_product(Ops& op, const Tensor& x, const Matrix& w, bool is_gra
   const QuantizedMatrix& stored = w.quantized;
   stored ? op.run_casting(Fp8Dequantize{{stored, {}}, b}, b)
          : op.run_casting(Fp8Cast{w.weight.value, b}, b);
-  return {a.rows, a.scale, layout, b.scale};
+  return {x.rows, x.scale, layout, b.scale};
 }
 
 }  // namespace kiln

@@ -34,7 +34,12 @@ void weight_grad(Ops& op, const Matrix& w, const Tensor& dy, const Tensor& x);
 /// Starts the weight's gradient on the side stream, and returns dy · w.
 [[nodiscard]] Fp8Product backward_product(Ops& op, const Fp8Tensor& dy, const Fp8Tensor& x,
                                           const Matrix& w);
+/// Room for the cast of x that `frozen_product` takes.
+[[nodiscard]] Fp8Tensor frozen_operand(Ops& op, const Tensor& x, const Matrix& w, bool is_gradient);
 /// x · wᵀ for a frozen matrix, which may be quantised, or x · w if x is a gradient.
+[[nodiscard]] Fp8Product frozen_product(Ops& op, const Fp8Tensor& x, const Matrix& w,
+                                        bool is_gradient);
+/// `frozen_product` for an x that is not yet cast.
 [[nodiscard]] Fp8Product frozen_product(Ops& op, const Tensor& x, const Matrix& w,
                                         bool is_gradient);
 

@@ -98,13 +98,11 @@ MatmulInput down_swiglu_backward(Ops& op, const Mlp& w, const MatmulInput& dy, c
     op.run(SwigluBackward{linear_backward(op, dy, y, down), pre, dpre, {}, gelu});
     return output_grad(op, dpre, w.up);
   }
-  const LowRankTerm term = adapter_term_backward(op, dy.plain, down.adapter);
-  op.in_fp8(down.matrix.fp8)
-      ? op.run(Fp8MatmulSwigluBackward{
-            frozen_product(op, dy.plain, down.matrix, true), term, pre, dpre, y_again, {}, gelu})
-      : op.run(MatmulSwigluBackward{dy.plain, dequantized(op, down.matrix), term, pre, dpre,
-                                    y_again, gelu});
-  if (term) adapter_grads(op, dy.plain, term, y, down.adapter);
+  const auto [term, product] = input_grad_factors(op, dy.plain, y, down);
+  product.a ? op.run(Fp8MatmulSwigluBackward{product, term, pre, dpre, y_again, {}, gelu})
+            : op.run(MatmulSwigluBackward{dy.plain, dequantized(op, down.matrix), term, pre, dpre,
+                                          y_again, gelu});
+  if (term) adapter_a_grad(op, term, y.plain, down.adapter);
   weight_grad(op, down.matrix, dy.plain, y.plain);
   return output_grad(op, dpre, w.up);
 }
