@@ -1,6 +1,7 @@
 #include <bit>
 #include "cuda/kernels/bias_grad.cuh"
 #include "cuda/kernels/qk_norm_across_heads.cuh"
+#include "cuda/kernels/qk_norm_in_warps.cuh"
 #include "cuda/kernels/reduce.cuh"
 #include "ops/qk_norm.h"
 
@@ -262,6 +263,7 @@ bool is_packed(const TypedOp& op, const Tensors&... others) {
 }
 
 bool forward(Launch& launch, const QkNorm& op) {
+  if (qk_norm_in_warps(launch, op)) return true;
   dispatch_width(op.qkv.dtype(), is_packed(op, op.y, op.shared),
                  [&]<class T, int W>(T, Constant<W>) {
                    const Problem<T> p(op);
@@ -279,8 +281,9 @@ bool backward(Launch& launch, const QkNormBackward& op) {
   dispatch_width(
       op.qkv.dtype(), is_packed(op, op.dy, op.dqkv), [&]<class T, int W>(T, Constant<W>) {
         const Problem<T> p(op);
-        launch(backward_kernel<T, W>, grid_for(launch, p, heads), p, op.dy.as<T>(), op.dqkv.as<T>(),
-               static_cast<int>(heads));
+        if (!qk_norm_in_warps(launch, op))
+          launch(backward_kernel<T, W>, grid_for(launch, p, heads), p, op.dy.as<T>(),
+                 op.dqkv.as<T>(), static_cast<int>(heads));
         if (!op.dq_weight && !op.dk_weight) return;
         const PartialSums sums =
             make_partial_sums(launch, std::min(op.qkv.rows(), kMostParts), op.shape.head_size,
