@@ -356,7 +356,8 @@ class TileStream {
         (which * width + byte);
     const int low = share_.first_key - tile_ * kTileKeys;
     const int high = share_.position - tile_ * kTileKeys;
-#pragma unroll
+    // Unrolled whole, this would keep each copy's address in a register, and those would spill.
+#pragma unroll 2
     for (int first = 0; first < kTileKeys; first += kWarp / (2 * kRowLanes)) {
       const int key = first + lane_index() / (2 * kRowLanes);
       copy_bytes(place(key, which) + byte, from + 2 * min(max(key, low), high) * width, 16);
