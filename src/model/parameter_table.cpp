@@ -226,9 +226,12 @@ ParameterTable::ParameterTable(Config model_config, const TrainableFilter& train
     const bool may_train = !config.lora || parameter.is_adapter() || parameter.is_token_rows ||
                            (config.lora.trains_embeddings && parameter.is_vocabulary());
     parameter.trainable = may_train && parameter.role != Role::kConstant && trains(parameter);
-    // Quantising asks for the least memory, and this table is larger than all the matrices then.
+    // Quantising asks for the least memory, so the largest table that is only looked up moves.
+    const bool is_looked_up = config.layer_input_size > 0
+                                  ? parameter.module == "layer_wte"
+                                  : parameter.module == "wte" && !config.tied;
     parameter.is_on_host =
-        parameter.module == "layer_wte" && config.lora.quantization != Quantization::kNone;
+        is_looked_up && !parameter.trainable && config.lora.quantization != Quantization::kNone;
   }
   trainable = lay_out(parameters, true, config.layers);
   frozen = lay_out(parameters, false, config.layers);
