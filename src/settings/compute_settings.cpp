@@ -3,6 +3,7 @@
 #include "core/check.h"
 #include "cpu/backend.h"
 #include "cuda/backend.h"
+#include "cuda/planned_gpu.h"
 #include "distributed/host_communicator.h"
 #include "system/log.h"
 #include "system/pci.h"
@@ -62,8 +63,13 @@ Compute ComputeSettings::open(DType automatic) const {
            device == DeviceChoice::kCpu ? "--device is cpu" : cuda::why_unavailable().value_or(""));
   }
   Compute compute;
-  compute.backend =
-      gpu ? cuda::make_backend({!no_cudnn, tuning, tuning_is_optional}) : cpu::make_backend();
+  if (!gpu) {
+    compute.backend = cpu::make_backend();
+  } else if (only_plans && cuda::why_unavailable()) {
+    compute.backend = cuda::make_planned_gpu();
+  } else {
+    compute.backend = cuda::make_backend({!no_cudnn, tuning, tuning_is_optional});
+  }
   if (gpu && precision != PrecisionChoice::kFp32)
     compute.dtype = precision == PrecisionChoice::kAuto ? automatic : DType::kBF16;
   if (const DeviceInfo& info = compute.backend->info(); fp8 && !info.has_fp8)
@@ -94,7 +100,8 @@ Compute ComputeSettings::open(const distributed::ProcessGroup& group) const {
   Compute compute = open();
   const bool gpu = compute.backend->info().is_gpu;
   group.require_same({{"the device", gpu ? "a GPU" : "the CPU"}});
-  compute.communicator = gpu ? cuda::make_communicator(compute.backend, group)
+  compute.communicator = gpu && !cuda::is_planned_gpu(*compute.backend)
+                             ? cuda::make_communicator(compute.backend, group)
                              : distributed::make_host_communicator(group);
   return compute;
 }

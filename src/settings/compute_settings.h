@@ -22,6 +22,7 @@ struct ComputeSettings {
   bool tuning_is_optional = false;     ///< Ignore that file if it is missing or is for another GPU.
   bool no_cudnn = false;
   bool one_stream = false;
+  bool only_plans = false;  ///< Nothing will run, so `DeviceChoice::kCuda` needs no GPU.
 
   /// Opens the device. `automatic` is the type that `PrecisionChoice::kAuto` means on a GPU.
   [[nodiscard]] Compute open(DType automatic = DType::kBF16) const;

@@ -165,8 +165,8 @@ SettingsTable step_rows(TrainSettings& settings) {
                     "fits"),
           Setting::number("--memory", settings.memory_gib, {1e-6, 1e6})
               .with(kProcess)
-              .says(
-                  "GiB of the device's memory that a rank's plan may take. Default: what is free"),
+              .says("GiB of the device's memory that a rank may use. With --dry-run --device cuda, "
+                    "it plans for such a card on any machine. Default: what is free"),
           Setting::number("--seed", settings.seed, {0, INT64_MAX})
               .with(kFixed)
               .says("For weights, data order, dropout and rounding"),

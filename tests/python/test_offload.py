@@ -15,10 +15,11 @@ def budgets_of(kiln, *command):
     plan = kiln.json(*command, "--dry-run")
     assert (plan["offload"], plan["host_bytes"]) == ([], 0)
     batch, budgets = plan["batch"], {}
+    reserve = "cuda" in command  # GiB for CUDA itself.
     while plan["batch"] == batch:
-        budgets[tuple(plan["offload"])] = (plan["memory_bytes"] + 1) / 2**30
+        budgets[tuple(plan["offload"])] = (plan["memory_bytes"] + 1) / 2**30 + reserve
         less = plan["memory_bytes"] - 1
-        flags = ["--dry-run", "--json", "--offload", "--memory", less / 2**30]
+        flags = ["--dry-run", "--json", "--offload", "--memory", less / 2**30 + reserve]
         done = kiln.run(*command, *flags, status=None)
         if "--memory allows" in done.stderr:
             break
@@ -62,16 +63,17 @@ def test_each_step_of_offloading_saves_memory_and_changes_no_bit(
         assert own == whole
 
 
-def test_a_killed_run_resumes_without_offloading(kiln, tmp_path):
+def test_a_killed_run_resumes_without_offloading(kiln, device, tmp_path):
     job = Job(kiln, tmp_path)
-    budget = min(budgets_of(kiln, *job.command("run")).values())
-    endless = job.command("run", "--steps", 10**6, "--keep", 2, "--offload", "--memory", budget)
+    command = job.command("run", "--device", device)
+    budget = min(budgets_of(kiln, *command).values())
+    endless = [*command, "--steps", 10**6, "--keep", 2, "--offload", "--memory", budget]
     with job.by_hand(endless) as (process,):
         job.await_checkpoint("run", process)
         process.send_signal(signal.SIGKILL)
         assert "offloads its" in process.communicate(timeout=60)[1]
     saved = max(int(path.name[5:]) for path in (tmp_path / "run").glob("step_????????"))
-    errors = kiln.run(*job.command("run", "--steps", saved + 1, "--resume")).stderr
+    errors = kiln.run(*command, "--steps", saved + 1, "--resume").stderr
     assert f"step_{saved:08}" in errors
     assert "damaged" not in errors
     assert "offloads its" not in errors

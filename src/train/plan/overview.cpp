@@ -108,14 +108,19 @@ std::string shape_for_people(const RunPlan& plan) {
                      config.family->name, config.layers, config.channels, config.vocab);
 }
 
-double millions(int64_t count) { return static_cast<double>(count) / 1e6; }
+/// As in a model's name: 134.5M or 32.76B.
+std::string parameters(int64_t count) {
+  const double millions = static_cast<double>(count) / 1e6;
+  return millions < 1000 ? fmt::format("{:.4g}M parameters", millions)
+                         : fmt::format("{:.4g}B parameters", millions / 1000);
+}
 
 std::string describe_objective(const RunPlan& plan) {
   const std::string learns = fmt::format("--objective {} with β {} learns from",
                                          objective_name(plan), plan.settings.beta.value_or(0));
   if (plan.teacher)
-    return fmt::format("{} a teacher of {:.4g}M parameters\n", learns,
-                       millions(plan.teacher->config().parameter_count()));
+    return fmt::format("{} a teacher of {}\n", learns,
+                       parameters(plan.teacher->config().parameter_count()));
   if (!plan.data.examples) return "";
   const Examples& set = plan.data.examples->train;
   if (set.are_preferences)
@@ -133,12 +138,15 @@ std::string overview_of(const RunPlan& plan) {
   const Config& config = plan.model.config();
   const std::optional<ExampleSets>& examples = plan.data.examples;
   std::string text =
-      fmt::format("{:.4g}M parameters ({}) on {}, using {}\n",
-                  millions(config.without_lora().parameter_count()), shape_for_people(plan),
-                  plan.stored.facts.at("device"), format_bytes(device_bytes(plan, plan.step)));
+      fmt::format("{} ({}) on {}, using {}\n", parameters(config.without_lora().parameter_count()),
+                  shape_for_people(plan), plan.stored.facts.at("device"),
+                  format_bytes(device_bytes(plan, plan.step)));
+  if (!plan.step.offload.names().empty())
+    text += fmt::format("Offloading takes {} of the host's memory\n",
+                        format_bytes(host_bytes(plan.compute, config, plan.step)));
   if (config.lora) {
-    text += fmt::format("LoRA of rank {} with alpha {} trains {:.4g}M parameters\n",
-                        config.lora.rank, config.lora.alpha, millions(config.trainable_count()));
+    text += fmt::format("LoRA of rank {} with alpha {} trains {}\n", config.lora.rank,
+                        config.lora.alpha, parameters(config.trainable_count()));
   }
   if (config.lora.token_rows) {
     text += fmt::format("The model has yet to learn {}, so their rows train too\n",

@@ -7,6 +7,7 @@
 #include "core/check.h"
 #include "core/format_bytes.h"
 #include "core/host_tensor.h"
+#include "cuda/planned_gpu.h"
 #include "system/log.h"
 
 namespace kiln {
@@ -42,6 +43,10 @@ StepSettings offloaded(StepSettings step, const Config& config, int ranks, int64
 
 bool may_offload(const TrainSettings& settings, const Backend& backend) {
   return settings.offload || (backend.info().is_gpu && !settings.given.contains("--offload"));
+}
+
+int64_t usable_host_memory(const Backend& backend) {
+  return cuda::is_planned_gpu(backend) ? cuda::kAnyMemory : free_host_memory();
 }
 
 StepSettings placed(StepSettings step, const TrainSettings& settings, const Config& config,
@@ -86,7 +91,7 @@ void check_host_memory(const Compute& compute, const Config& config, const StepS
   if (names.empty()) return;
   const int64_t needed = host_bytes(compute, config, step) * group.local_ranks();
   group.all_or_throw([&] {
-    if (const int64_t free = free_host_memory(); needed > free) {
+    if (const int64_t free = usable_host_memory(*compute.backend); needed > free) {
       reject(
           "offloading this run's {} needs {} of host memory, and {} is free; use a smaller model "
           "or {}",

@@ -9,6 +9,9 @@ namespace kiln {
 /// told not to.
 [[nodiscard]] bool may_offload(const TrainSettings& settings, const Backend& backend);
 
+/// What offloading may take. The host of a GPU that is only planned for is not known.
+[[nodiscard]] int64_t usable_host_memory(const Backend& backend);
+
 /// Shards and offloads the step as far as it needs to fit in `usable` bytes on every rank. Unasked,
 /// it does so only if no smaller micro-batch or recomputation is enough. The batch is left for
 /// `fit_batch` to set. All ranks must call it.

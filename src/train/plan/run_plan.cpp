@@ -281,7 +281,11 @@ RunPlan with_model_and_data(const TrainSettings& requested,
 /// Opens the device, and fills in the defaults that the size of a step depends on.
 RunPlan with_device(RunPlan plan) {
   TrainSettings& settings = plan.settings;
+  settings.compute.only_plans = settings.dry_run && settings.memory_gib;
   plan.compute = settings.compute.open(plan.group);
+  if (settings.compute.only_plans && settings.compute.device == DeviceChoice::kAuto &&
+      !plan.compute.backend->info().is_gpu)
+    notice_once("this plan is for the CPU; for a card with that --memory, add --device cuda");
   settings.seq = plan.data.seq;
   resolve_validation_tokens(settings, plan.data);
   if (plan.data.examples) resolve_example_settings(plan, *plan.data.examples);

@@ -6,7 +6,6 @@
 
 #include "core/check.h"
 #include "core/format_bytes.h"
-#include "core/host_tensor.h"
 #include "system/log.h"
 #include "train/plan/placement.h"
 
@@ -32,12 +31,15 @@ RateFactors rate_factors(const TrainSettings& settings, const Config& config) {
 /// A dry run may ask about more memory than this device has.
 MemoryBudget budget_for(const TrainSettings& settings, const Backend& backend,
                         const distributed::ProcessGroup& group) {
+  // On a card, --memory covers CUDA's context, its libraries and the graphs too.
+  const int64_t reserve = backend.info().is_gpu ? 1 << 30 : 0;
   const int64_t free = usable_by_rank(backend, group);
   const auto asked = static_cast<int64_t>(settings.memory_gib.value_or(0) * (1 << 30));
-  if (!settings.memory_gib || (asked > free && !settings.dry_run))
+  if (!settings.memory_gib || (asked - reserve > free && !settings.dry_run))
     return {free, [&](int64_t needed) { return describe_rank_shortfall(backend, group, needed); }};
-  return {asked, [asked](int64_t needed) {
-            return fmt::format("needs {}, and --memory allows {}", format_bytes(needed),
+  return {std::max<int64_t>(asked - reserve, 0), [asked, reserve](int64_t needed) {
+            return fmt::format("needs {}{}, and --memory allows {}", format_bytes(needed),
+                               reserve > 0 ? " beside 1 GiB for CUDA itself" : "",
                                format_bytes(asked));
           }};
 }
@@ -90,7 +92,7 @@ StepSettings fit_step(const TrainSettings& settings, const Config& config, const
     reject("--optimizer-state bf16 needs a GPU and --precision bf16 or fp8; this run is in fp32");
   const Backend& backend = *compute.backend;
   const MemoryBudget budget = budget_for(settings, backend, group);
-  const int64_t on_host = may_offload(settings, backend) ? free_host_memory() : 0;
+  const int64_t on_host = may_offload(settings, backend) ? usable_host_memory(backend) : 0;
   check_parameters_fit(compute, config, {budget.usable + on_host, budget.shortfall},
                        unsized.optimizer_state);
   // Dropout's masks and the experts' balance belong to a micro-batch, so on text its size stays.
