@@ -28,32 +28,12 @@ def job(kiln, tmp_path):
 
 
 @pytest.fixture
-def train(kiln, job, tmp_path):
-    def run(out, *flags, model=SHAPE, records=PAIRS, **options):
-        common = [
-            "--model",
-            model,
-            "--tokenizer",
-            "bytes",
-            "--seq",
-            32,
-            "--steps",
-            4,
-            "--lr",
-            0.003,
-        ]
-        common += ["--data", write_json_lines(tmp_path / "data.jsonl", records), "--val", 0.2]
-        common += [
-            "--val-every",
-            2,
-            "--sample-tokens",
-            3,
-            "--device",
-            "cpu",
-            "--out",
-            tmp_path / out,
-        ]
-        return kiln.run("train", *common, *flags, env=job.env, **options)
+def train(job, tmp_path):
+    def run(out, *flags, ranks=1, device="cpu", model=SHAPE, records=PAIRS):
+        command = ["train", "--model", model, "--tokenizer", "bytes", "--seq", 32, "--steps", 4]
+        command += ["--data", write_json_lines(tmp_path / "data.jsonl", records), "--val", 0.2]
+        command += ["--lr", 0.003, "--val-every", 2, "--sample-tokens", 3, "--out", tmp_path / out]
+        job.finish_by_hand(ranks, [*command, "--device", device, "--precision", "fp32", *flags])
 
     return run
 
@@ -80,9 +60,9 @@ def assert_same_run(folder, sharded, whole):
     ],
     ids=["adamw", "muon", "lora", "qlora", "dpo", "grpo"],
 )
-def test_sharded_ranks_give_one_ranks_run(train, ranks, flags, records, tmp_path):
-    train("whole", *flags, records=records)
-    train("sharded", *flags, "--shard", "--gpus", ranks, records=records)
+def test_sharded_ranks_give_one_ranks_run(train, device, ranks, flags, records, tmp_path):
+    train("whole", *flags, device=device, records=records)
+    train("sharded", *flags, "--shard", ranks=ranks, device=device, records=records)
     assert_same_run(tmp_path, "sharded", "whole")
 
 
@@ -91,7 +71,7 @@ def test_sharded_ranks_give_one_ranks_run(train, ranks, flags, records, tmp_path
 def test_each_family_can_be_sharded(train, name, tmp_path):
     oracle.random_model(CONFIGS[name]).save_pretrained(tmp_path / "model")
     train("whole", *STEP, model=tmp_path / "model")
-    train("sharded", *STEP, "--shard", "--gpus", 2, model=tmp_path / "model")
+    train("sharded", *STEP, "--shard", ranks=2, model=tmp_path / "model")
     assert_same_run(tmp_path, "sharded", "whole")
 
 
@@ -109,14 +89,30 @@ def test_a_checkpoint_resumes_on_other_ranks_sharded_or_not(kiln, job):
         job.assert_same_losses(out, "1")
 
 
-def test_a_killed_rank_leaves_a_sharded_run_that_resumes(kiln, job):
-    endless = job.command("run", "--steps", 10**6, "--keep", 2, "--shard")
+@pytest.mark.gpu
+@pytest.mark.usefixtures("gpu")
+@pytest.mark.parametrize("flags", [[], ["--lora", 4, "--quantize", "nf4"]], ids=["full", "qlora"])
+def test_in_bf16_a_checkpoint_resumes_on_other_nccl_ranks(kiln, job, flags):
+    def command(out, *more):
+        return job.command(out, "--model", SHAPE, "--device", "cuda", *flags, *more)
+
+    kiln.run(*command("1"))
+    job.finish_by_hand(3, command("3", "--shard"))
+    job.cut_short("3", "2")
+    job.finish_by_hand(2, command("2", "--shard", "--resume"))
+    for out in ("3", "2"):
+        job.assert_same_losses(out, "1", 2**-8)
+
+
+def test_a_killed_rank_leaves_a_sharded_run_that_resumes(kiln, job, device):
+    endless = job.command("run", "--steps", 10**6, "--keep", 2, "--shard", "--device", device)
     with job.by_hand(endless, endless) as ranks:
         job.await_checkpoint("run", ranks[0])
         ranks[1].send_signal(signal.SIGKILL)
         assert "died" in ranks[0].communicate(timeout=60)[1]
     saved = max(int(path.name[5:]) for path in (job.folder / "run").glob("step_????????"))
-    errors = kiln.run(*job.command("run", "--steps", saved + 1, "--resume")).stderr
+    again = job.command("run", "--steps", saved + 1, "--resume", "--device", device)
+    errors = kiln.run(*again).stderr
     assert f"step_{saved:08}" in errors
     assert "damaged" not in errors
 
