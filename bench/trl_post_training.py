@@ -24,7 +24,7 @@ def text_lengths(completions: list[list[dict[str, str]]], **_: object) -> list[i
 
 
 def seconds_of_a_step(args: argparse.Namespace, batch: int, liger: bool) -> float:
-    """The median of the steps after the first. GRPO has only one more, since each takes so long."""
+    """The median of the steps after the first. GRPO takes so long that it has only one."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.folder / "tokenizer")
     config = transformers.AutoConfig.for_model(
         **json.loads(args.model.read_text()) | {"eos_token_id": tokenizer.eos_token_id}
@@ -41,6 +41,8 @@ def seconds_of_a_step(args: argparse.Namespace, batch: int, liger: bool) -> floa
 
     clock = transformers.TrainerCallback()
     clock.on_step_end = note_end
+    if args.objective == "grpo":
+        clock.on_train_begin = note_end
     lines = (args.folder / "data.jsonl").read_text().splitlines()[: 4 * PROMPTS_PER_STEP]
     parts = {
         "model": model,
@@ -66,7 +68,7 @@ def seconds_of_a_step(args: argparse.Namespace, batch: int, liger: bool) -> floa
         trl.DPOTrainer(args=config, **parts).train()
     else:
         config = trl.GRPOConfig(
-            max_steps=2,
+            max_steps=1,
             gradient_accumulation_steps=8 * PROMPTS_PER_STEP // batch,
             num_generations=8,
             max_completion_length=512,
