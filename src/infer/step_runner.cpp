@@ -116,7 +116,7 @@ int64_t StepRunner::most_scratch_bytes() const {
   const auto ids = [&](const Shape& shape) { return dry.allocate(shape, DType::kI32); };
   const int64_t width = ceil_div(sizes_.longest, kPageTokens);
   const auto decode_with = [&](Key key, bool has_adapters) {
-    key.has_rules = true;
+    key.has_rules = key.has_scores = true;
     key.has_adapters = has_adapters;
     decode_once(dry, key);
   };
@@ -224,7 +224,7 @@ void StepRunner::decode_once(Executor& executor, const Key& key) const {
                           ? rules_.adjusted(executor, logits, tokens, in.rules_slots, in.penalties)
                           : logits,
                       in.settings, in.draws, positions, tokens, decoded(history_), vocab_});
-  if (key.has_rules)
+  if (key.has_scores)
     executor.run(ScoreTokens{logits, tokens, positions, in.logprobs, decoded(logprobs_),
                              decoded(scored_ids_), weights_.config().vocab});
 }
@@ -281,7 +281,8 @@ std::vector<std::vector<ScoredToken>> StepRunner::decode(const std::vector<Decod
       std::ranges::any_of(rows, [](const Decoded& each) { return each.logprobs.has_value(); });
   Key later = key_for(std::ssize(rows), longest);
   later.has_rules =
-      scores || std::ranges::any_of(rows, [](const Decoded& each) { return each.rules_slot >= 0; });
+      std::ranges::any_of(rows, [](const Decoded& each) { return each.rules_slot >= 0; });
+  later.has_scores = scores;
   later.has_adapters = std::ranges::any_of(rows, &Row::adapter, &Decoded::row);
   Key first = later;
   first.prompt_rows = key_for(std::ssize(rows), longest, std::ssize(prompt_rows)).prompt_rows;

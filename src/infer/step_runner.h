@@ -58,7 +58,8 @@ class StepRunner {
     int64_t rows;
     int64_t table_width;  ///< The pages that each row's table has room for.
     int64_t prompt_rows;
-    bool has_rules = false;  ///< Some row has rules for its logits, or wants log-probabilities.
+    bool has_rules = false;   ///< Some row has rules for its logits.
+    bool has_scores = false;  ///< Some row wants log-probabilities.
     bool has_adapters = false;
     auto operator<=>(const Key&) const = default;
   };

@@ -99,7 +99,9 @@ void resolve_document_mask(RunPlan& plan) {
 void resolve_room_for_answers(RunPlan& plan, const ExampleSets& problems, bool chose_batch) {
   TrainSettings& settings = plan.settings;
   const int64_t rows = std::max<int64_t>(most_rows(problems, settings.grpo), plan.group.ranks());
-  const int64_t usual_tokens = plan.compute.backend->info().is_gpu ? 8192 : 2048;
+  // A narrow model needs more tokens at once to fill a GPU.
+  const int64_t on_gpu = plan.model.config().channels <= 1024 ? 16384 : 8192;
+  const int64_t usual_tokens = plan.compute.backend->info().is_gpu ? on_gpu : 2048;
   if (!chose_batch)
     settings.batch =
         std::clamp<int64_t>(usual_tokens / problems.seq, 1, ceil_div(rows, plan.group.ranks()));

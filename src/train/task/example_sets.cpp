@@ -11,10 +11,11 @@
 namespace kiln {
 namespace {
 
+constexpr int64_t kUsualRow = 2048;
+
 /// Rows of 2048 positions, or longer ones if the `longest` example needs them. They are shorter if
 /// the examples are few and short, so that an epoch still has a fair number of steps.
 int64_t seq_for(const ExampleCounts& counts, int64_t unit, int64_t longest, int64_t context) {
-  constexpr int64_t kUsualRow = 2048;
   constexpr int64_t kAttentionTile = 128;
   constexpr int64_t kShortest = 256;
   constexpr int64_t kEnoughRows = 64;
@@ -101,10 +102,11 @@ ExampleSets open_example_sets(const TrainSettings& settings, const SourceFiles& 
   run.seq = settings.seq.value_or(
       seq_for(counts, run.train.unit(), std::max(counts.longest, of_val.longest), config.context));
   if (settings.examples.reads_problems()) {
-    // A row has room for an answer to the longest prompt, and is long enough to be worth a pass.
+    // A row has room for an answer to the longest prompt, and mostly for several, so that it
+    // ends with little padding.
     const int64_t needed = std::max(counts.longest, of_val.longest) + settings.grpo.max_tokens;
     run.seq =
-        settings.seq.value_or(std::min(std::max(round_up(needed, 128), run.seq), config.context));
+        settings.seq.value_or(std::min(std::max(round_up(needed, 128), kUsualRow), config.context));
     const Judge judge(settings.grpo, run.train.tokenizer);
     judge.check(run.train);
     judge.check(run.validation);
