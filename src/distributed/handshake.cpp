@@ -179,7 +179,7 @@ Task<bool> introduce(Socket& socket, const Launch& launch, const Invitation& inv
 }
 
 Socket reach(const Launch& launch, int host_rank, const std::function<Invitation()>& find,
-             const Links& links) {
+             Links& links) {
   // An address that never answers must leave time to try the others.
   const double patience = std::min(launch.timeout, 10.0);
   const Clock::time_point deadline = Clock::now() + duration_of(launch.timeout);

@@ -75,7 +75,7 @@ Task<Socket> accept_from(Listener& listener) {
 
 Task<> connect_to(Socket& socket, std::string host, int port) {
   const auto places =
-      asio::ip::tcp::resolver(socket.get_executor()).resolve(host, std::to_string(port), {});
+      asio::ip::tcp::resolver(socket.get_executor()).resolve(host, std::to_string(port));
   co_await asio::async_connect(socket, places);
   prepare(socket);
 }

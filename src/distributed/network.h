@@ -32,7 +32,7 @@ struct Links {
 
   /// Runs a task to its end, and cancels it if that takes too long.
   template <class T>
-  T run(Task<T> task, double seconds) const {
+  T run(Task<T> task, double seconds) {
     auto result = asio::co_spawn(*io, std::move(task),
                                  asio::cancel_after(duration_of(seconds), asio::use_future));
     io->restart();

@@ -5,6 +5,7 @@
 
 #include "ops/gelu.h"
 #include "ops/matmul.h"
+#include "ops/swiglu.h"
 
 namespace kiln {
 namespace {
