@@ -51,8 +51,10 @@ struct CodeTile {
     for (int64_t at = 0; at < kQuantizationBlock; at += int64_t{2} * Lanes) {
       std::array<Register<Lanes>, 2> weights{};
       CodeRegisters<Lanes, Format>::decode(codes + code_bytes(at, Format), scale, weights);
+      // GCC 11 does not unroll a loop whose condition makes a temporary.
+      constexpr int64_t kProducts = int64_t{2} * Rows;
 #pragma GCC unroll 8
-      for (int64_t i = 0; i < int64_t{2} * Rows; ++i) {
+      for (int64_t i = 0; i < kProducts; ++i) {
         Register<Lanes> own;
         own.load(x + i / 2 * p.inputs + at + i % 2 * Lanes, Lanes);
         sums[i / 2].value += own.value * weights[i % 2].value;
