@@ -1,8 +1,10 @@
 """What the benchmarks' scripts share."""
 
 import argparse
+import contextlib
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 
@@ -12,6 +14,18 @@ def output_of(*command: object, cwd: Path | None = None) -> str:
     if done.returncode != 0:
         sys.exit(f"{' '.join(words)} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
     return done.stdout
+
+
+@contextlib.contextmanager
+def serving(kiln: Path, *flags: object) -> Iterator[tuple[int, int]]:
+    """Runs `kiln serve`, and gives its port and its process id."""
+    command = [str(word) for word in (kiln, "serve", *flags)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            assert server.stdout is not None
+            yield int(server.stdout.readline().rpartition(":")[2]), server.pid
+        finally:
+            server.terminate()
 
 
 def existing_file(text: str) -> Path:

@@ -8,7 +8,6 @@ import contextlib
 import http.client
 import json
 import random
-import subprocess
 import sys
 import tempfile
 import time
@@ -17,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from common import output_of, parser_with_kiln
+from common import output_of, parser_with_kiln, serving
 
 PROMPTS = [list(range(1, 2 + 7 * i)) for i in range(8)]
 SCHEMA = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"]}
@@ -96,40 +95,34 @@ def main() -> None:
     common = {"model": args.model, "max_tokens": args.tokens}
     requests = [common | {"prompt": ids} | KINDS[kind] for ids in PROMPTS for kind in args.ask]
     scratch = tempfile.TemporaryDirectory()
-    command = [args.kiln, "serve", *flags_for(args, Path(scratch.name))]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            assert server.stdout is not None
-            port = int(server.stdout.readline().rpartition(":")[2])
-            alone = [streamed(port, request) for request in requests]
-            assert all(count for _, count in alone), "the server refuses a kind of request"
-            with ThreadPoolExecutor(args.clients) as pool:
-                # The first step at each batch size is tuned and recorded, which is not timed.
-                for i in range(args.clients):
-                    shorter = {"max_tokens": args.tokens - i % args.tokens}
-                    pool.submit(streamed, port, requests[i % len(args.ask)] | shorter)
-            start = time.monotonic()
+    with serving(args.kiln, *flags_for(args, Path(scratch.name))) as (port, pid):
+        alone = [streamed(port, request) for request in requests]
+        assert all(count for _, count in alone), "the server refuses a kind of request"
+        with ThreadPoolExecutor(args.clients) as pool:
+            # The first step at each batch size is tuned and recorded, which is not timed.
+            for i in range(args.clients):
+                shorter = {"max_tokens": args.tokens - i % args.tokens}
+                pool.submit(streamed, port, requests[i % len(args.ask)] | shorter)
+        start = time.monotonic()
 
-            def client(seed: int) -> Counter[str]:
-                rng, counts = random.Random(seed), Counter[str]()
-                while time.monotonic() < start + args.seconds:
-                    which, leaves = rng.randrange(len(requests)), rng.random() < args.leaving
-                    answer = streamed(port, requests[which], leaves)
-                    counts["left early" if leaves else "whole" if answer[1] else "lost"] += 1
-                    counts["unlike the answer alone"] += bool(answer[1]) and answer != alone[which]
-                    counts["tokens"] += answer[1]
-                return counts
+        def client(seed: int) -> Counter[str]:
+            rng, counts = random.Random(seed), Counter[str]()
+            while time.monotonic() < start + args.seconds:
+                which, leaves = rng.randrange(len(requests)), rng.random() < args.leaving
+                answer = streamed(port, requests[which], leaves)
+                counts["left early" if leaves else "whole" if answer[1] else "lost"] += 1
+                counts["unlike the answer alone"] += bool(answer[1]) and answer != alone[which]
+                counts["tokens"] += answer[1]
+            return counts
 
-            with ThreadPoolExecutor(args.clients) as pool:
-                results = pool.map(client, range(args.clients))
-                memory = []
-                for _ in range(6):
-                    time.sleep(args.seconds / 6)
-                    memory.append(resident_mib(server.pid))
-                counts = sum(results, Counter[str]())
-            rate = counts.pop("tokens") / (time.monotonic() - start)
-        finally:
-            server.terminate()
+        with ThreadPoolExecutor(args.clients) as pool:
+            results = pool.map(client, range(args.clients))
+            memory = []
+            for _ in range(6):
+                time.sleep(args.seconds / 6)
+                memory.append(resident_mib(pid))
+            counts = sum(results, Counter[str]())
+        rate = counts.pop("tokens") / (time.monotonic() - start)
     print(f"{dict(counts)}, {rate:.0f} tokens/s, MiB over time {memory}")
     sys.exit(int(counts["lost"] > 0))
 

@@ -5,12 +5,11 @@ import http.client
 import json
 import random
 import statistics
-import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from common import parser_with_kiln
+from common import parser_with_kiln, serving
 
 Fields = dict[str, Any]
 GREEDY: Fields = {"temperature": 0}
@@ -57,23 +56,17 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=256, help="in each answer")
     parser.add_argument("--prompt-tokens", type=int, default=8192, help="of the repeated prompt")
     args = parser.parse_args()
-    command = [args.kiln, "serve", "--model", args.model, "--tokenizer", args.tokenizer]
-    command += ["--port", "0", "--no-request-log"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            assert server.stdout is not None
-            port = int(server.stdout.readline().rpartition(":")[2])
-            for name, (plain, extra) in EXTRAS.items():
-                for asking in (0, 1, args.clients):
-                    clients = [plain | extra] * asking + [plain] * (args.clients - asking)
-                    rate = tokens_a_second(port, clients, args.tokens)
-                    print(f"{asking} ask for {name}: {rate:.0f} tokens/s", flush=True)
-            prompts = [random_ids(args.prompt_tokens) for _ in range(4)]
-            times = [[milliseconds_of_reading(port, ids) for _ in range(2)] for ids in prompts]
-            first, again = map(statistics.median, zip(*times[1:], strict=True))
-            print(f"The long prompt: {first:.1f} ms, and {again:.1f} ms when it comes again")
-        finally:
-            server.terminate()
+    flags = ["--model", args.model, "--tokenizer", args.tokenizer, "--port", 0, "--no-request-log"]
+    with serving(args.kiln, *flags) as (port, _):
+        for name, (plain, extra) in EXTRAS.items():
+            for asking in (0, 1, args.clients):
+                clients = [plain | extra] * asking + [plain] * (args.clients - asking)
+                rate = tokens_a_second(port, clients, args.tokens)
+                print(f"{asking} ask for {name}: {rate:.0f} tokens/s", flush=True)
+        prompts = [random_ids(args.prompt_tokens) for _ in range(4)]
+        times = [[milliseconds_of_reading(port, ids) for _ in range(2)] for ids in prompts]
+        first, again = map(statistics.median, zip(*times[1:], strict=True))
+        print(f"The long prompt: {first:.1f} ms, and {again:.1f} ms when it comes again")
 
 
 if __name__ == "__main__":
