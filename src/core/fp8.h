@@ -26,10 +26,11 @@ struct Fp8Format {
   [[nodiscard]] uint8_t encode(float value) const {
     if (std::isnan(value)) return 0x7f;
     const float magnitude = std::min(std::abs(value), largest);
-    const int exponent = std::max(std::ilogb(magnitude), 1 - bias);
-    // The steps include the leading 1, so one that rounds up to 2 carries into the exponent.
-    const auto steps =
-        static_cast<int>(std::lrint(std::ldexp(magnitude, fraction_bits - exponent)));
+    const int exponent = std::max((same_bits<int>(magnitude) >> 23) - 127, 1 - bias);
+    // Adding a float whose last digit is one step rounds to whole steps. They include the leading
+    // 1, so one that rounds up to 2 carries into the exponent.
+    const int coarse = (exponent + 127 + 23 - fraction_bits) << 23;
+    const int steps = same_bits<int>(magnitude + same_bits<float>(coarse)) - coarse;
     return static_cast<uint8_t>((std::signbit(value) ? 0x80 : 0) +
                                 (exponent + bias - 1) * (1 << fraction_bits) + steps);
   }

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <fstream>
 #include <new>
 #include <optional>
@@ -85,7 +86,9 @@ void convert_on_host(const Tensor& from, const Tensor& to) {
   } else if (narrows) {
     map_on_host<float>(from, to, [format](float value) { return format.encode(value); });
   } else {
-    map_on_host<uint8_t>(from, to, [format](uint8_t code) { return format.decode(code); });
+    std::array<float, 256> values{};
+    for (uint8_t code = 0; float& value : values) value = format.decode(code++);
+    map_on_host<uint8_t>(from, to, [&values](uint8_t code) { return values.at(code); });
   }
 }
 

@@ -20,11 +20,14 @@ bool fp8_cast(Call& call, const Fp8Cast& op) {
   const float factor = scale_in(cast.scale).factor;
   const auto* x = op.x.as<float>();
   auto* values = scaled.as<float>();
-  float& amax = *cast.amax.as<float>();
-  for (int64_t i = 0; i < scaled.size(); ++i) {
+  const int64_t count = scaled.size();
+  float amax = *cast.amax.as<float>();
+#pragma omp parallel for simd reduction(max : amax) if (parallel : count > 65536)
+  for (int64_t i = 0; i < count; ++i) {
     amax = std::max(amax, std::abs(x[i]));
     values[i] = x[i] * factor;
   }
+  *cast.amax.as<float>() = amax;
   if (cast.rows) convert_on_host(scaled, cast.rows);
   if (!cast.columns) return true;
   const int64_t rows = op.x.rows();

@@ -58,7 +58,9 @@ Compute ComputeSettings::open(DType automatic) const {
   const bool gpu = takes_gpu(device);
   const bool fp8 = precision == PrecisionChoice::kFp8;
   const char* needed = fp8 ? "a GPU of compute capability 8.9 or more, such as an H100" : "a GPU";
-  if (!gpu && (fp8 || precision == PrecisionChoice::kBf16)) {
+  if (fp8 && device == DeviceChoice::kCpu) {
+    notice_once("the CPU only imitates FP8's rounding, which is slower than fp32");
+  } else if (!gpu && (fp8 || precision == PrecisionChoice::kBf16)) {
     reject("--precision {} needs {}; the CPU computes in fp32 ({})", fp8 ? "fp8" : "bf16", needed,
            device == DeviceChoice::kCpu ? "--device is cpu" : cuda::why_unavailable().value_or(""));
   }
@@ -72,7 +74,7 @@ Compute ComputeSettings::open(DType automatic) const {
   }
   if (gpu && precision != PrecisionChoice::kFp32)
     compute.dtype = precision == PrecisionChoice::kAuto ? automatic : DType::kBF16;
-  if (const DeviceInfo& info = compute.backend->info(); fp8 && !info.has_fp8)
+  if (const DeviceInfo& info = compute.backend->info(); gpu && fp8 && !info.has_fp8)
     reject("--precision fp8 needs {}, and {} has no FP8; use bf16", needed, info.name);
   compute.fp8 = fp8;
   compute.options.kernels = parse_kernel_choices(kernels, compute.backend->variants());
@@ -81,7 +83,9 @@ Compute ComputeSettings::open(DType automatic) const {
 }
 
 Compute ComputeSettings::open_for_generation() const {
-  if (takes_gpu(device) || precision == PrecisionChoice::kFp8) return open();
+  if (takes_gpu(device)) return open();
+  if (precision == PrecisionChoice::kFp8)
+    reject("--precision fp8 is for training's matmuls; --quantize fp8 generates from 8 bits");
   ComputeSettings in_fp32 = *this;
   in_fp32.precision = PrecisionChoice::kFp32;
   Compute compute = in_fp32.open();

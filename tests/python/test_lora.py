@@ -340,11 +340,9 @@ def test_a_run_on_chats_resumes_exactly_within_an_epoch(kiln, base, chats, flags
     resumes_exactly(kiln, trained(kiln, base, chats, tmp_path / "run", *flags, device=device))
 
 
-@pytest.mark.gpu
-@pytest.mark.usefixtures("gpu")
-def test_lora_in_fp8_learns_and_resumes_exactly(kiln, base, chats, tmp_path):
+def test_lora_in_fp8_learns_and_resumes_exactly(kiln, base, chats, device, tmp_path):
     flags = ["--lora", 16, "--precision", "fp8", "--steps", 8, "--save-every", 5, "--lr", 1e-2]
-    run = trained(kiln, base, chats, tmp_path / "run", *flags, device="cuda")
+    run = trained(kiln, base, chats, tmp_path / "run", *flags, device=device)
     assert run["val_loss"] < loss_in_kiln(kiln, base, chats)
     resumes_exactly(kiln, run)
 

@@ -124,9 +124,11 @@ def test_a_bf16_state_is_refused_where_it_cannot_be_kept(kiln, run, tmp_path, op
     assert cause in kiln.run(*run.command(tmp_path / "run", *flags), status=2).stderr
 
 
-def test_fp8_without_the_hardware_says_what_it_needs(kiln, run, tmp_path):
-    done = kiln.run(*run.command(tmp_path / "run", "--precision", "fp8"), status=2)
-    assert "compute capability 8.9" in done.stderr
+def test_fp8_without_the_hardware_says_what_it_needs(kiln, run, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    flags = ["--model", MODEL, "--data", run.data, "--out", tmp_path / "run", "--precision", "fp8"]
+    assert "compute capability 8.9" in kiln.run("train", *flags, status=2).stderr
+    assert "only imitates" in kiln.run("train", *flags, "--device", "cpu", "--steps", 1).stderr
 
 
 @pytest.fixture(scope="module")
