@@ -7,6 +7,7 @@ namespace {
 
 constexpr int kAdjustThreads = 256;
 constexpr int kScoreThreads = 1024;
+constexpr int kScoredAtOnce = 32;
 
 struct Adjustments {
   const float *logits, *biases;
@@ -83,16 +84,22 @@ __global__ void __launch_bounds__(kScoreThreads) score_tokens_kernel(Scores p) {
   const float* logits = p.logits + row * p.cols;
   const auto thread = static_cast<int>(threadIdx.x);
   Candidate own;
-#pragma unroll 8
-  for (int id = thread; id < p.vocab; id += kScoreThreads) {
-    const float logit = logits[id];
-    if (logit > own.logit) own = {logit, id};
+  float sum = 0;  // Of e^(logit − own.logit), so that one pass over the logits serves.
+  for (int first = thread; first < p.vocab; first += kScoredAtOnce * kScoreThreads) {
+    const float before = own.logit;
+    float values[kScoredAtOnce];
+#pragma unroll
+    for (int i = 0; i < kScoredAtOnce; ++i) {
+      const int id = first + i * kScoreThreads;
+      values[i] = id < p.vocab ? logits[id] : -INFINITY;
+      if (values[i] > own.logit) own = {values[i], id};
+    }
+    sum *= expf(before - own.logit);
+#pragma unroll
+    for (const float value : values) sum += expf(value - own.logit);
   }
   const float largest = block_reduce<Max>(own.logit);
-  float sum = 0;
-#pragma unroll 8
-  for (int id = thread; id < p.vocab; id += kScoreThreads) sum += expf(logits[id] - largest);
-  const float log_sum = logf(block_reduce<Add>(sum));
+  const float log_sum = logf(block_reduce<Add>(sum * expf(own.logit - largest)));
 
   const int64_t place = (row * p.ring + (p.positions[row] - 1) % p.ring) * p.width;
   Candidate listed{logits[p.tokens[row]], p.tokens[row]};

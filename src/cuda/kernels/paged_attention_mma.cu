@@ -15,6 +15,7 @@ using P = Bf16Pack;
 constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / kWarp;
 constexpr int kStreamThreads = 128;
+constexpr int kStreamWarps = kStreamThreads / kWarp;
 constexpr int kTileKeys = 16;
 constexpr int kSetHeads = 8;
 /// Fewer keys than this are not worth a block of their own.
@@ -318,26 +319,38 @@ class TileStream {
   // The padding puts the rows that are read together in different banks.
   static constexpr int kKeyStride = kRowBytes + (InFp8 ? 32 : 64);
   static constexpr int kValueStride = kRowBytes + 16;
+  static constexpr int kStarts = 8;
 
  public:
   static constexpr int kBytes = kTileKeys * (kKeyStride + kValueStride);
 
-  __device__ TileStream(const Problem& p, const Share& share, uint32_t slot, int tile)
-      : p_(p), share_(share), slot_(slot), tile_(tile), offset_(offset_of(tile)) {}
+  /// Each head goes round its tiles from another start. So while some read a prompt that rows
+  /// share, which comes from L2, the others keep memory busy.
+  __device__ TileStream(const Problem& p, const Share& share, uint32_t slot)
+      : p_(p),
+        share_(share),
+        slot_(slot),
+        left_(max(share.end_tile - first_tile() + kStreamWarps - 1, 0) / kStreamWarps),
+        tile_(first_tile() + left_ * (share.kv_head % kStarts) / kStarts * kStreamWarps),
+        offset_(next_offset()) {}
 
-  /// One group of copies, which is empty after the share's last tile.
+  /// One group of copies, which is empty after the last tile.
   __device__ void start_next() {
-    if (tile_ < share_.end_tile) copy_tile();
+    if (left_ > 0) copy_tile();
     __pipeline_commit();
-    offset_ = offset_of(tile_ += block_warps());
+    --left_;
+    started_ = tile_;
+    tile_ = tile_ + kStreamWarps < share_.end_tile ? tile_ + kStreamWarps : first_tile();
+    offset_ = next_offset();
   }
+  [[nodiscard]] __device__ bool has_started() const { return left_ >= 0; }
 
-  /// Takes the tile that was started, whose number is `index`.
-  __device__ void take(KeyTile<Size, InFp8>& tile, int index) const {
+  /// Takes the tile that was started.
+  __device__ void take(KeyTile<Size, InFp8>& tile) const {
     __pipeline_wait_prior(0);
     __syncwarp();
-    tile.low = share_.first_key - index * kTileKeys;
-    tile.high = share_.position - index * kTileKeys;
+    tile.low = share_.first_key - started_ * kTileKeys;
+    tile.high = share_.position - started_ * kTileKeys;
     tile.for_each_pack(share_, [&]<class Codes>(Codes& pack, int key, int which, int column) {
       pack = load_shared<Codes>(place(key, which) + column * sizeof(Cached<InFp8>));
     });
@@ -367,14 +380,16 @@ class TileStream {
   [[nodiscard]] __device__ uint32_t place(int key, int which) const {
     return slot_ + (which == 0 ? key * kKeyStride : kTileKeys * kKeyStride + key * kValueStride);
   }
-  [[nodiscard]] __device__ int64_t offset_of(int tile) const {
-    return tile < share_.end_tile ? p_.offset_of(share_.row, tile * kTileKeys) : 0;
+  [[nodiscard]] __device__ int64_t next_offset() const {
+    return left_ > 0 ? p_.offset_of(share_.row, tile_ * kTileKeys) : 0;
   }
+  [[nodiscard]] __device__ int first_tile() const { return share_.first_tile + ring_warp(); }
 
   const Problem& p_;
   const Share& share_;
   uint32_t slot_;
-  int tile_;
+  int left_;  ///< Tiles that have not been started.
+  int tile_, started_ = 0;
   int64_t offset_;
 };
 
@@ -499,15 +514,13 @@ template <int Size, bool InFp8>
 __device__ void add_from_stream(const Problem& p, const Share& share, bf16* queries,
                                 const Cached<InFp8>* newest, WarpSums<Size>& sums) {
   using Stream = TileStream<Size, InFp8>;
-  const int first_tile = share.first_tile + ring_warp();
-  Stream stream(p, share, shared_address(shared_memory<P>()) + ring_warp() * Stream::kBytes,
-                first_tile);
+  Stream stream(p, share, shared_address(shared_memory<P>()) + ring_warp() * Stream::kBytes);
   stream.start_next();
   take_newest<Size, true, InFp8>(p, share, queries, [] {});
 #pragma unroll 1
-  for (int index = first_tile; index < share.end_tile; index += block_warps()) {
+  while (stream.has_started()) {
     KeyTile<Size, InFp8> tile;
-    stream.take(tile, index);
+    stream.take(tile);
     stream.start_next();
     tile.take_newest(share, newest);
     sums.add(tile, queries, share.heads);

@@ -35,7 +35,10 @@ template <int W>
 class Distribution {
  public:
   __device__ Distribution(const float* logits, int vocab, const RowSampling& sampling)
-      : logits_(logits), vocab_(vocab), sampling_(sampling) {
+      : logits_(logits),
+        vocab_(vocab),
+        sampling_(sampling),
+        factor_(fminf(kLog2E / sampling.temperature, FLT_MAX)) {
     int best = 0;
     float zero = 0;  // It turns to NaN at a logit that is not finite.
     for_each_logit([&](int id, float logit) {
@@ -79,11 +82,21 @@ class Distribution {
   }
 
   [[nodiscard]] __device__ float weight(float logit) const {
-    return expf((logit - largest_) / sampling_.temperature);
+    return fast_exp2((logit - largest_) * factor_);
   }
-  [[nodiscard]] __device__ float kept_weight(int id) const {
-    const float logit = logits_[id];
-    return logit >= floor_ ? weight(logit) : 0;
+
+  /// A lane's part of the kept weight of the ids in [first, last), where `first` starts a pack.
+  template <int Width>
+  [[nodiscard]] __device__ float kept_weight(int first, int last) const {
+    float sum = 0;
+#pragma unroll 8
+    for (int id = first + lane_index() * Width; id < last; id += kWarp * Width) {
+      const auto pack = Pack<float, Width>::load(logits_ + id);
+#pragma unroll
+      for (int j = 0; j < Width; ++j)
+        sum += id + j < last && pack[j] >= floor_ ? weight(pack[j]) : 0;
+    }
+    return sum;
   }
 
   template <class Measure>
@@ -136,13 +149,13 @@ class Distribution {
     float left = 0;
     int begin = 0;
     for (int end = vocab_; end - begin > 1;) {
-      const int part = (end - begin + kWarp - 1) / kWarp;
+      const int least_part = (end - begin + kWarp - 1) / kWarp;
+      const bool is_packed = least_part > kWarp;
+      const int part = is_packed ? (least_part + W - 1) / W * W : least_part;
       const int first = begin + static_cast<int>(threadIdx.x / kWarp) * part;
       const int last = min(first + part, end);
-      float sum = 0;
-#pragma unroll 8
-      for (int id = first + lane; id < last; id += kWarp) sum += kept_weight(id);
-      sum = warp_reduce<Add>(sum);
+      const float sum =
+          warp_reduce<Add>(is_packed ? kept_weight<W>(first, last) : kept_weight<1>(first, last));
       if (lane == 0) of_part[threadIdx.x / kWarp] = sum;
       __syncthreads();
       const float value = of_part[lane];
@@ -157,6 +170,7 @@ class Distribution {
   const float* logits_;
   int vocab_;
   RowSampling sampling_;
+  float factor_;  ///< From a logit to its weight's logarithm in base 2.
   bool is_finite_ = true;
   float own_first_ = kLowest;  ///< This thread's two largest logits.
   float own_second_ = kLowest;

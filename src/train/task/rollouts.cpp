@@ -66,10 +66,12 @@ std::vector<Rollout> Rollouts::sample(const Examples& problems, const std::vecto
   Executor& executor = context_.executor;
   const Tokenizer& tokenizer = problems.tokenizer;
   const int64_t at_once = ceil_div(settings_.prompts, context_.group.ranks()) * settings_.group;
-  BatchGenerator generator(
-      executor, context_.weights, tokenizer.vocab(),
-      {.sequences = std::min(at_once, kMostAtOnce), .longest = longest_, .graph = context_.graph},
-      recordings_);
+  BatchGenerator generator(executor, context_.weights, tokenizer.vocab(),
+                           {.sequences = std::min(at_once, kMostAtOnce),
+                            .longest = longest_,
+                            .burst = longest_burst(executor.backend()),
+                            .graph = context_.graph},
+                           recordings_);
   if (executor.dry()) return {};
   std::vector<CompletionRequest> requests;
   for (const auto& [problem, sample] : draws) {
