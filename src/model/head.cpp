@@ -148,13 +148,14 @@ void head_losses(Executor& executor, const Weights& w, const Batch& batch, const
                  const Tensor& losses) {
   const HeadRows rows(executor, batch, hidden, losses);
   // Each fp32 logit counts twice, so that evaluating takes no more memory than training.
-  rows.forward(w, head_chunk_rows(rows.size(), 2 * w.head.value.rows()),
-               [&](Span, const HeadLoss& op) {
-                 executor.run(CrossEntropy{.logits = logits_of(executor, w, op.x),
-                                           .targets = op.targets,
-                                           .losses = op.losses,
-                                           .vocab = op.vocab});
-               });
+  rows.forward(
+      w, head_chunk_rows(rows.size(), 2 * w.head.value.rows()), [&](Span, const HeadLoss& op) {
+        w.buffers.quantized_head ? executor.run(CrossEntropy{.logits = logits_of(executor, w, op.x),
+                                                             .targets = op.targets,
+                                                             .losses = op.losses,
+                                                             .vocab = op.vocab})
+                                 : executor.run(op);
+      });
 }
 
 Tensor cross_entropy_backward(Executor& executor, const Weights& w, const Batch& batch,

@@ -14,6 +14,7 @@ bool head_loss_with(DType of_logits, Call& call, const HeadLoss& op) {
   const Tensor logits = call.scratch({op.x.rows(), op.weight.rows()}, of_logits);
   executor.run(Matmul{op.x, op.weight, {}, logits});
   executor.run(CrossEntropy{logits, op.targets, op.loss_weights, op.losses, op.vocab, op.cap});
+  if (!op.dx) return true;
   Tensor dlogits = logits;
   if (of_logits != op.x.dtype()) {
     dlogits = call.scratch(logits.shape(), op.x.dtype());
@@ -23,7 +24,9 @@ bool head_loss_with(DType of_logits, Call& call, const HeadLoss& op) {
   return true;
 }
 
-bool head_loss(Call& call, const HeadLoss& op) { return head_loss_with(op.x.dtype(), call, op); }
+bool head_loss(Call& call, const HeadLoss& op) {
+  return head_loss_with(op.dx ? op.x.dtype() : DType::kF32, call, op);
+}
 
 /// Like the FP8 kernel that it stands in for, this rounds no logit. Rounding one of 16 to bf16
 /// would change its probability by up to 3%.
@@ -34,7 +37,9 @@ bool without_fp8(Call& call, const Fp8HeadLoss& op) {
 const Registration<Variant> kVariants([] {
   return in_tier(
       Tier::kUnfused,
-      {variant("unfused", head_loss, {"vocab", "cap", "no dweight", "accumulate", "selector"}),
+      {variant(
+           "unfused", head_loss,
+           {"vocab", "cap", "no loss_weights", "no dx", "no dweight", "accumulate", "selector"}),
        variant("unfused", without_fp8, {"vocab", "no dweight", "accumulate", "selector"})});
 });
 

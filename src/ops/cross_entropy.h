@@ -29,7 +29,8 @@ struct CrossEntropy {
 
 /// CrossEntropy on x · weightᵀ, with the gradients of Σ loss_weights · losses. No logits are kept.
 /// With a `selector` (weight's rows, n), dweight is selectorᵀ times the weight's gradient, so that
-/// a few rows can train for a small part of the cost.
+/// a few rows can train for a small part of the cost. Without `loss_weights` and dx, it gives
+/// only the losses, and rounds no logit.
 struct HeadLoss {
   static constexpr std::string_view kName = "head";
   Tensor x{}, weight{}, targets{}, loss_weights{}, losses{}, dx{}, dweight{};
@@ -52,7 +53,8 @@ struct HeadLoss {
                       setting("cap", cap)};
   }
   [[nodiscard]] double flops() const {
-    return (dweight && !selector ? 3 : 2) * matmul_flops(x.size(), weight.rows());
+    return (1 + (dx ? 1 : 0) + (dweight && !selector ? 1 : 0)) *
+           matmul_flops(x.size(), weight.rows());
   }
   /// The logits are rounded, then their gradient, and then the scaled x.
   static int roundings(std::string_view output) { return output == "losses" ? 1 : 3; }

@@ -36,7 +36,7 @@ struct Head {
   const int32_t* targets;
   const float* loss_weights;
   float* losses;
-  bf16* exps;
+  bf16* exps;           ///< Null if only the losses are wanted.
   float* partial_sums;  ///< (column tiles, rows)
   float* target_logits;
   float* factors;        ///< w/S
@@ -93,8 +93,9 @@ struct ExpEpilogue {
       for (int chunk = 0; chunk < kGemmChunks; ++chunk) {
         float* values = sums[half] + chunk * 2 * Slab::kPairs;
         exponentiate(values, tile.slab(half, chunk).col, shift, total);
-        write_slab<kWarpBuffers - 1>(Slab::of(values), exps, tile.slab(half, chunk),
-                                     tile.buffer(next++));
+        if (h.exps != nullptr)
+          write_slab<kWarpBuffers - 1>(Slab::of(values), exps, tile.slab(half, chunk),
+                                       tile.buffer(next++));
       }
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
@@ -151,17 +152,18 @@ __device__ float2 shrink_row(const Head& h, int64_t row) {
   float shift = 0;
   for_each_tile([&](float sum, int, int) { shift = fmaxf(shift, ceilf(log2f(sum))); },
                 [&](int, float exponent) { shift = fmaxf(shift, ceilf(exponent)); });
-  bf16* exps = h.exps + row * h.padded_vocab;
+  const bool stores = h.exps != nullptr;
+  bf16* exps = stores ? h.exps + row * h.padded_vocab : nullptr;
   float total = 0;
   for_each_tile(
       [&](float sum, int first, int end) {
         total += ldexpf(sum, static_cast<int>(-shift));
-        for (int token = first + lane_index(); token < end; token += kWarp)
+        for (int token = first + lane_index(); stores && token < end; token += kWarp)
           exps[token] = ldexpf(exps[token], static_cast<int>(-shift));
       },
       [&](int token, float exponent) {
         const float value = exp2f(exponent - shift);
-        if (lane_index() == 0) exps[token] = value;
+        if (stores && lane_index() == 0) exps[token] = value;
         total += value;
       });
   __syncwarp();
@@ -177,6 +179,8 @@ __device__ void finish_row(const Head& h, int64_t row, float sum) {
     excess = shrunk.x;
     sum = shrunk.y;
   }
+  if (lane_index() == 0) h.losses[row] = target == kNoTarget ? 0 : excess + logf(sum);
+  if (h.exps == nullptr) return;
   const float share = h.cap > 0 && target != kNoTarget ? h.target_logits[row] / h.cap : 0;
   const bf16 of_target = (expf(-excess) - sum) * (1 - share * share);
   const float uncast_factor = target == kNoTarget ? 0 : h.loss_weights[row] / sum;
@@ -191,7 +195,6 @@ __device__ void finish_row(const Head& h, int64_t row, float sum) {
   }
   if (lane_index() == 0) {
     h.factors[row] = factor;
-    h.losses[row] = target == kNoTarget ? 0 : excess + logf(sum);
     if (target != kNoTarget) h.exps[row * h.padded_vocab + target] = of_target;
   }
   for (int c = 8 * lane_index(); c < h.channels && h.scaled_x != nullptr; c += 8 * kWarp) {
@@ -246,6 +249,7 @@ __global__ void __launch_bounds__(kThreads)
 
 /// The tensors between the forward matmul and the two backward ones.
 struct Scratch {
+  Scratch() = default;
   Scratch(Call& call, const HeadLoss& op)
       : exps(call.scratch({op.x.rows(), op.weight.rows()}, DType::kBF16)),
         scaled_x(op.dweight ? call.scratch(op.x.shape(), DType::kBF16) : Tensor()),
@@ -302,7 +306,7 @@ Head find_losses(const Launch& launch, const HeadLoss& op, const Scratch& scratc
                .selects = static_cast<bool>(op.selector),
                .cap = op.cap};
   launch(target_logits_kernel, {ceil_div(rows * kWarp, kThreads), kThreads, 0, Start::kEarly}, h);
-  const CUtensorMap exps = tensor_map(scratch.exps, kWarpRows);
+  const CUtensorMap exps = scratch.exps ? tensor_map(scratch.exps, kWarpRows) : CUtensorMap{};
   op.cap > 0 ? gemm<ForwardGemm>(launch, op.x, op.weight, ExpEpilogue<true>{exps, h})
              : gemm<ForwardGemm>(launch, op.x, op.weight, ExpEpilogue<false>{exps, h});
   launch(losses_kernel, {ceil_div(rows, kWarp), kWarp * kWarp, 0, Start::kEarly}, h, column_tiles);
@@ -316,6 +320,10 @@ void scale_dx(const Launch& launch, const Head& h, const Tensor& dx, const Tenso
 
 bool head_loss(Launch& launch, const HeadLoss& op) {
   if (!can_take(launch, op)) return false;
+  if (!op.dx) {
+    find_losses(launch, op, {});
+    return true;
+  }
   Call& call = launch.call();
   const Scratch scratch(call, op);
   const Gemm input_grad = gemm_of(MatmulInputGrad{scratch.exps, op.weight, scratch.unscaled_dx});
@@ -378,7 +386,9 @@ bool fp8_head_loss(Launch& launch, const Fp8HeadLoss& fp8_op) {
 const Registration<Variant> kVariants([] {
   return in_tier(
       Tier::kHopper,
-      {variant("hopper", head_loss, {"vocab", "cap", "no dweight", "accumulate", "selector"}),
+      {variant(
+           "hopper", head_loss,
+           {"vocab", "cap", "no loss_weights", "no dx", "no dweight", "accumulate", "selector"}),
        variant("hopper", fp8_head_loss, {"vocab", "no dweight", "accumulate", "selector"})});
 });
 

@@ -48,6 +48,13 @@ HeadLoss head(Maker& m) {
           .selector = Rows == Trained::kSelected ? m.matrix(m.padded_vocab(), trained) : Tensor()};
 }
 
+HeadLoss head_for_scores(Maker& m) {
+  HeadLoss op = head<Trained::kNone>(m);
+  op.loss_weights = op.dx = {};
+  op.accumulate = false;
+  return op;
+}
+
 template <Trained Rows>
 Fp8HeadLoss fp8_head(Maker& m) {
   HeadLoss plain = head<Rows>(m);
@@ -100,6 +107,8 @@ const Registration<Case> kCases([] {
                      make_case(capped<head<Trained::kAll>>, "capped"),
                      make_case(head<Trained::kNone>, "frozen"),
                      make_case(head<Trained::kSelected>, "a few rows"),
+                     make_case(head_for_scores, "loss only"),
+                     make_case(capped<head_for_scores>, "loss only, capped"),
                      make_case(fp8_head<Trained::kAll>),
                      make_case(fp8_head<Trained::kNone>, "frozen"),
                      make_case(fp8_head<Trained::kSelected>, "a few rows")};

@@ -41,7 +41,7 @@ Vector logit_gradients(const HeadLoss& op, Values& v) {
 
 void compute(const HeadLoss& op, Values& v) {
   const Vector dlogits = logit_gradients(op, v);
-  add_input_grad(v["dx"], dlogits, v["weight"], op.weight);
+  if (op.dx) add_input_grad(v["dx"], dlogits, v["weight"], op.weight);
   if (op.selector) {
     Vector of_all_rows(op.weight.size());
     add_weight_grad(of_all_rows, dlogits, v["x"], op.weight);

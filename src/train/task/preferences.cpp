@@ -29,6 +29,17 @@ int64_t mark_answer(const Preferences& set, int64_t example, const Batch& batch,
   return at;
 }
 
+/// Whole pairs can leave much of a row empty. As short sequences, that costs attention little.
+void shorten_padding(const Batch& batch, Span padding) {
+  constexpr int64_t kLength = 64;
+  for (int64_t at = padding.first; at < padding.end(); ++at) {
+    const auto position = static_cast<int32_t>((at - padding.first) % kLength);
+    batch.positions.as<int32_t>()[at] = position;
+    batch.sequence_starts.as<int32_t>()[at] =
+        static_cast<int32_t>(at % batch.tokens.cols()) - position;
+  }
+}
+
 /// Rows of whole pairs, each with a share of 1.
 Batch pair_batch(const Preferences& set, const Packing& packing, int64_t first_row, int64_t rows,
                  int64_t seq) {
@@ -50,6 +61,7 @@ Batch pair_batch(const Preferences& set, const Packing& packing, int64_t first_r
       at = mark_answer(set, example, batch, at);
     }
     std::fill_n(pairs.starts.as<int32_t>() + at, (row + 1) * seq - at, at % seq);
+    shorten_padding(batch, {at, (row + 1) * seq - at});
   }
   return batch;
 }
