@@ -100,7 +100,8 @@ TEST_P(Training, RecomputingAndTheSideStreamChangeNoBit) {
     Compute one_stream = compute();
     one_stream.options.side_stream = false;
     expect_same_bits(plain, train(one_stream, settings, 2, config));
-    for (const Recompute level : {Recompute::kNorms, Recompute::kMlp, Recompute::kBlock}) {
+    for (const Recompute level :
+         {Recompute::kNorms, Recompute::kMlp, Recompute::kLinear, Recompute::kBlock}) {
       settings.recompute = level;
       expect_same_bits(plain, train(compute(), settings, 2, config));
     }
@@ -117,14 +118,14 @@ TEST_P(Training, OffloadingAndStreamingChangeNoBit) {
       StepSettings settings{.batch = 1, .seq = 64, .micro_batches = micro_batches};
       if (compute().dtype == DType::kBF16 && micro_batches == 1)
         settings.optimizer_state = DType::kBF16;
-      const Outcome plain = train(compute(), settings, 2, config);
+      const Outcome plain = train(compute(), settings, 3, config);
       const bool trains_all = !config.lora;
       for (const Offload offload :
            {Offload{.optimizer = true}, Offload{.optimizer = trains_all, .weights = true},
-            Offload{true, trains_all, true}}) {
+            Offload{true, trains_all, true}, Offload{true, trains_all, true, true}}) {
         settings.offload = offload;
         if (offload.activations) settings.recompute = Recompute::kBlock;
-        const Outcome offloaded = train(compute(), settings, 2, config);
+        const Outcome offloaded = train(compute(), settings, 3, config);
         EXPECT_EQ(plain.losses, offloaded.losses);
         EXPECT_EQ(plain.norms, offloaded.norms);
         const auto trained = trains_all ? &Outcome::master : &Outcome::rounded;
@@ -132,6 +133,50 @@ TEST_P(Training, OffloadingAndStreamingChangeNoBit) {
       }
     }
   }
+}
+
+TEST_P(Training, ALateUpdateComesBeforeAnyOtherUseOfTheWeights) {
+  Config deep = kQwen3;
+  deep.layers = 5;
+  const auto losses_between_steps = [&](Offload offload) {
+    const StepSettings settings{
+        .batch = 1, .seq = 64, .rate_factors = {.embedding = 3}, .offload = offload};
+    Loader loader(random_stream(deep), 1, 64, 0);
+    const auto batch_of = [&](int64_t step) { return Batch::of_rows(loader.rows(step)); };
+    const auto score = [&](Executor& executor, const Weights& w) {
+      return compute_losses(executor, w, upload_batch(executor, batch_of(9), deep));
+    };
+    Engine engine(compute(), noisy_weights(deep), settings, score);
+    EXPECT_EQ(engine.state().late_update != nullptr, offload.late_update);
+    std::vector<float> all;
+    for (const int64_t steps : {2, 3, 6}) {
+      engine.run(steps, batch_of, {.peak = 1e-2, .steps = 6}, [](const StepResult&) {});
+      const Tensor losses =
+          compute().backend->download(score(engine.executor(), engine.state().weights));
+      std::ranges::copy(elements<float>(losses), std::back_inserter(all));
+    }
+    return all;
+  };
+  EXPECT_EQ(losses_between_steps({}), losses_between_steps({false, true, true, true}));
+}
+
+TEST_P(Training, KeptCastsOfAFrozenBaseChangeNoBit) {
+  Compute in_fp8 = compute();
+  const DeviceInfo& device = in_fp8.backend->info();
+  if (device.is_gpu && !device.has_fp8) GTEST_SKIP() << "this GPU has no FP8";
+  if (device.is_gpu) in_fp8.dtype = DType::kBF16;
+  in_fp8.fp8 = true;
+  Config adapted = kQwen3;
+  adapted.lora = {.rank = 8, .alpha = 16};
+  const StepSettings keeping{.batch = 2, .seq = 64};
+  const StepSettings casting{.batch = 2, .seq = 64, .recompute = Recompute::kNorms};
+  for (const StepSettings& settings : {keeping, casting}) {
+    const Engine engine(in_fp8, noisy_weights(adapted), settings);
+    EXPECT_EQ(static_cast<bool>(engine.state().weights.blocks[0].mlp.up.matrix.kept_rows),
+              settings.recompute == Recompute::kNone);
+  }
+  // A scale whose history faded would show within these steps.
+  expect_same_bits(train(in_fp8, keeping, 20, adapted), train(in_fp8, casting, 20, adapted));
 }
 
 TEST_P(Training, RecomputingSavesMemoryDownToOneTensorABlock) {
@@ -148,6 +193,7 @@ TEST_P(Training, RecomputingSavesMemoryDownToOneTensorABlock) {
   for (const auto& [level, tensors] : {std::pair{Recompute::kNone, 16},
                                        {Recompute::kNorms, 14},
                                        {Recompute::kMlp, 6},
+                                       {Recompute::kLinear, 2},
                                        {Recompute::kBlock, 1}}) {
     // Statistics for each row, and gaps between tensors, come on top.
     EXPECT_NEAR((bytes(level, 72) - bytes(level, 8)) / 64 / tensor, tensors, 0.25);
@@ -302,8 +348,8 @@ TEST_P(Fp8AndMuon, ReplayingAndRecomputingChangeNoBit) {
         .batch = 2, .seq = 64, .micro_batches = 2, .dropout = dropout, .muon = MuonSettings{}};
     const Outcome replayed = train(in_fp8(), settings, 3, config);
     settings.graph = false;
-    for (const Recompute level :
-         {Recompute::kNone, Recompute::kNorms, Recompute::kMlp, Recompute::kBlock}) {
+    for (const Recompute level : {Recompute::kNone, Recompute::kNorms, Recompute::kMlp,
+                                  Recompute::kLinear, Recompute::kBlock}) {
       settings.recompute = level;
       expect_same_bits(replayed, train(in_fp8(), settings, 3, config));
     }

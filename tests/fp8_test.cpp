@@ -199,13 +199,15 @@ TEST_P(Fp8, AnAdaptersGradientsAreThoseOfTheQuantisedReference) {
   engine.run(
       1, [&](int64_t) -> const Batch& { return batch; }, {.steps = 1}, [](const StepResult&) {});
 
-  BaseQuantiser quantiser(std::span(recorder.products).last(config.layers * 4 * 2));
+  // Each matrix multiplies in both passes, but the first of all needs no gradient for its input.
+  const int64_t products = config.layers * 4 * 2 - 1;
+  BaseQuantiser quantiser(std::span(recorder.products).last(products));
   Backend& cpu = *compute_for(kCpu).backend;
   Executor executor(cpu, cpu, {.observer = &quantiser});
   const Weights reference = load_weights(executor, weights, DType::kF32, {.trains = all_trainable});
   compute_gradients(executor, reference, upload_batch(executor, batch, config),
                     host_tensor({3, 64}));
-  ASSERT_EQ(quantiser.done, config.layers * 4 * 2);
+  ASSERT_EQ(quantiser.done, products);
   for (const Parameter& parameter : reference.table.parameters) {
     if (!parameter.trainable) continue;
     const Tensor found = on.backend->download(engine.state().weights[parameter].grad);

@@ -121,7 +121,8 @@ TEST_P(Lora, RecomputingChangesNoBitEvenWithDropout) {
   const HostWeights weights = noisy_weights(with_lora(kQwen3, {.dropout = 0.25F}));
   const Outcome kept = step_of(weights);
   EXPECT_NE(kept.loss, step_of(noisy_weights(with_lora(kQwen3))).loss);
-  for (const Recompute level : {Recompute::kNorms, Recompute::kMlp, Recompute::kBlock}) {
+  for (const Recompute level :
+       {Recompute::kNorms, Recompute::kMlp, Recompute::kLinear, Recompute::kBlock}) {
     for (const auto& [name, grad] : step_of(weights, {.recompute = level}).grads)
       EXPECT_TRUE(same_bytes(grad, kept.grads.at(name))) << name;
   }

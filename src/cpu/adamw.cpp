@@ -22,7 +22,7 @@ void update_piece(const AdamW& op, AdamWRule rule, int64_t first, int64_t count)
   if (!op.rounded) return;
   auto* rounded = op.rounded.as<float>();
   for (int64_t i = first; i < first + count; ++i) {
-    rounded[i] = from_bf16(to_bf16_stochastic(master[i], rule.rounding.bits16(i)));
+    rounded[i] = from_bf16(to_bf16_stochastic(master[i], rule.rounding.bits16(op.first + i)));
   }
 }
 
@@ -35,8 +35,9 @@ bool adamw(Call& call, const AdamW& op) {
 }
 
 const Registration<Variant> kVariants([] {
-  return in_tier(Tier::kCpu,
-                 {variant("cpu", adamw, {"rounded", "settings", "clock", "rate_factor"})});
+  return in_tier(
+      Tier::kCpu,
+      {variant("cpu", adamw, {"rounded", "settings", "clock", "rate_factor", "first", "whole"})});
 });
 
 }  // namespace

@@ -19,8 +19,9 @@ void backward_row(const float* dy, const float* gate, float* dgate, int64_t widt
   float* dup = dgate + width;
 #pragma omp simd
   for (int64_t i = 0; i < width; ++i) {
-    dgate[i] = dy[i] * up[i] * activation_slope<IsGelu>(gate[i]);
-    dup[i] = dy[i] * activation<IsGelu>(gate[i]);
+    const float own_gate = gate[i];  // Its gradient may overwrite it.
+    dgate[i] = dy[i] * up[i] * activation_slope<IsGelu>(own_gate);
+    dup[i] = dy[i] * activation<IsGelu>(own_gate);
   }
 }
 
@@ -45,8 +46,8 @@ bool swiglu_backward(Call& call, const SwigluBackward& op) {
     const float* dy = op.dy.as<float>() + row * width;
     const float* x = op.x.as<float>() + 2 * row * width;
     float* dx = op.dx.as<float>() + 2 * row * width;
-    op.gelu ? backward_row<true>(dy, x, dx, width) : backward_row<false>(dy, x, dx, width);
     if (op.y) forward_row(op, row, width);
+    op.gelu ? backward_row<true>(dy, x, dx, width) : backward_row<false>(dy, x, dx, width);
   });
   return true;
 }

@@ -23,7 +23,9 @@ void ActivationStash::put(Executor& executor, std::span<SavedBlock> done) const 
     sent = place_of(layer - 1, sent);
   }
   const Tensor& input = input_of(done[layer]);
-  if (layer < std::ssize(places_)) start_copy(executor, input, place_of(layer, input));
+  // On a stream that a forward pass leaves free, so that weights can come the other way meanwhile.
+  if (layer < std::ssize(places_))
+    start_copy(executor, Stream::kSide, input, place_of(layer, input));
 }
 
 void ActivationStash::take(Executor& executor, std::span<SavedBlock> left) const {
@@ -32,18 +34,19 @@ void ActivationStash::take(Executor& executor, std::span<SavedBlock> left) const
   if (layer == 0) return;
   Tensor& next = input_of(left[layer - 1]);
   const Tensor host = std::exchange(next, executor.allocate(next.shape(), next.dtype()));
-  start_copy(executor, host, next);
+  start_copy(executor, Stream::kExchange, host, next);
 }
 
 Tensor ActivationStash::place_of(int64_t layer, const Tensor& input) const {
   return places_[layer].view(0, input.shape(), input.dtype());
 }
 
-void ActivationStash::start_copy(Executor& executor, const Tensor& from, const Tensor& to) const {
+void ActivationStash::start_copy(Executor& executor, Stream stream, const Tensor& from,
+                                 const Tensor& to) const {
   if (executor.dry()) return;
-  executor.wait_event(Stream::kExchange);
-  executor.backend().copy_on(Stream::kExchange, from, to);
-  copied_->record(Stream::kExchange);
+  executor.wait_event(stream);
+  executor.backend().copy_on(stream, from, to);
+  copied_->record(stream);
 }
 
 void ActivationStash::await_copy(const Executor& executor) const {

@@ -20,7 +20,7 @@ class ActivationStash {
 
  private:
   [[nodiscard]] Tensor place_of(int64_t layer, const Tensor& input) const;
-  void start_copy(Executor& executor, const Tensor& from, const Tensor& to) const;
+  void start_copy(Executor& executor, Stream stream, const Tensor& from, const Tensor& to) const;
   void await_copy(const Executor& executor) const;
 
   std::vector<Tensor> places_;

@@ -30,6 +30,16 @@ Normed run_blocks(Ops& op, const Weights& w, const Batch& batch, const KvCache& 
   return final_norm(op, w, r);
 }
 
+/// A block as the backward pass takes it. With LoRA, that can often end at the first one's
+/// adapters.
+Block for_backward(const Weights& w, int64_t layer) {
+  Block block = w.blocks[layer];
+  if (layer == 0 && w.config().lora && !w.wte.grad && !w.wpe.grad && !w.wte_rows.grad &&
+      !w.layer_embeddings.trains() && !block.mixer_norms.before.weight.grad)
+    block.attention.qkv.skips_dx = block.delta.in.skips_dx = true;
+  return block;
+}
+
 /// From the tokens to the final norm, for a pass that keeps nothing.
 MatmulInput run_model(Ops& op, const Weights& w, const Batch& batch, const KvCache& cache) {
   SharedTensors shared;
@@ -82,7 +92,7 @@ void backward(Executor& executor, const Weights& w, const Batch& batch, Pass pas
     if (w.buffers.store) w.buffers.store->take_backward(executor, layer, pass.accumulate);
     executor.enter_layer(layer);
     recompute(op, w.blocks[layer], batch, shared, saved.blocks[layer]);
-    d = block_backward(op, w.blocks[layer], batch, shared, std::move(d),
+    d = block_backward(op, for_backward(w, layer), batch, shared, std::move(d),
                        std::move(saved.blocks[layer]),
                        layer > 0 ? last_branch_of(w.blocks[layer - 1]) : BranchSource());
     if (w.buffers.store) w.buffers.store->release_backward(executor, layer, pass.accumulate);
@@ -90,7 +100,7 @@ void backward(Executor& executor, const Weights& w, const Batch& batch, Pass pas
   }
   executor.enter_layer(kNoLayer);
   executor.join();
-  embed_backward(op, w, batch, shared, saved.embeddings, d.skip);
+  if (d.skip) embed_backward(op, w, batch, shared, saved.embeddings, d.skip);
 }
 
 void compute_gradients(Executor& executor, const Weights& w, const Batch& batch,

@@ -18,7 +18,7 @@ class WeightStore {
   virtual void keep(const Executor& executor, int64_t layer) = 0;
 
   /// Precedes a pass that is no part of a training step. No graph can record this.
-  virtual void announce_pass(const Executor& executor) = 0;
+  virtual void announce_pass(Executor& executor) = 0;
   /// Has the main stream wait for a block, and prefetches the one after it.
   virtual void take_forward(Executor& executor, int64_t layer) = 0;
   /// The same, for the blocks in falling order after a forward pass. It also readies the

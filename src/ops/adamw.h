@@ -34,6 +34,8 @@ struct AdamW {
   AdamWSettings settings{};
   const StepClock* clock = nullptr;
   float rate_factor = 1;  ///< It multiplies the clock's rate for the update, but not for the decay.
+  /// These elements may be those from `first` on of so many. They are then rounded as in the whole.
+  int64_t first = 0, whole = 0;
 
   auto fields() {
     return std::array{in("grad", grad),
@@ -45,7 +47,9 @@ struct AdamW {
                       optional(out("rounded", rounded)),
                       setting("settings", true),
                       setting("clock", clock),
-                      setting("rate_factor", rate_factor != 1)};
+                      setting("rate_factor", rate_factor != 1),
+                      setting("first", first),
+                      setting("whole", whole)};
   }
   static double flops() { return 0; }
   /// Stochastic rounding may go to the farther neighbour.

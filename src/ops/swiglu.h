@@ -17,7 +17,8 @@ struct Swiglu {
 };
 
 /// dx is laid out like x: dgate = dy · up · σ(g) · (1 + g · (1 − σ(g))), and dup = dy · silu(g).
-/// With `y` it forms the forward pass's result again, which then need not be kept.
+/// With `y` it forms the forward pass's result again, which then need not be kept. Here and in the
+/// fused ops, dx may take the place of x.
 struct SwigluBackward {
   static constexpr std::string_view kName = "swiglu_backward";
   Tensor dy{}, x{}, dx{}, y{};

@@ -2,6 +2,7 @@
 
 #include "core/check.h"
 #include "core/host_tensor.h"
+#include "model/weight_store.h"
 #include "ops/convert.h"
 #include "ops/global_norm.h"
 
@@ -10,10 +11,10 @@ namespace kiln {
 Optimizer::Optimizer(const Compute& compute, const Executor& executor, const ParameterTable& table,
                      DType grad_dtype, const OptimizerSettings& settings)
     : settings_(settings),
-      partition_(compute, table.trainable, settings.muon.has_value(),
-                 settings.size_with_slots > 0 && compute.ranks() == 1),
+      partition_(compute, table.trainable, settings.muon.has_value()),
       whole_regions_(settings.size_with_slots > 0 ? Layout::kFirstBlock
                                                   : std::ssize(table.trainable.regions)),
+      blocks_are_on_host_(settings.size_with_slots > 0 && partition_.alone()),
       vectors_(table.trainable.vectors()) {
   if (table.trainable.size() == 0) reject("the model has no trainable parameter");
   const auto floats = [&](int64_t count) { return executor.allocate({count}, DType::kF32); };
@@ -22,9 +23,8 @@ Optimizer::Optimizer(const Compute& compute, const Executor& executor, const Par
                             : executor.allocate({count}, dtype);
   };
   const auto own_part = [&](const Tensor& whole) {
-    if (partition_.in_place()) return whole;
-    return partition_.alone() ? state(partition_.size(), whole.dtype())
-                              : executor.allocate({partition_.size()}, whole.dtype());
+    if (blocks_are_on_host_) return state(partition_.size(), whole.dtype());
+    return partition_.alone() ? whole : executor.allocate({partition_.size()}, whole.dtype());
   };
   weights_.flat = executor.allocate(
       {settings.size_with_slots > 0 ? settings.size_with_slots : table.trainable.size()},
@@ -44,14 +44,15 @@ Optimizer::Optimizer(const Compute& compute, const Executor& executor, const Par
   }
   exp_avg_ = state(partition_.size(), settings.state);
   // Muon's matrices come last, so AdamW has the stretch before them.
-  const int64_t adamw_end =
-      settings.muon ? partition_.own_region(Layout::kFirstBlock).first : partition_.size();
+  const int64_t adamw_end = settings.muon ? first_block() : partition_.size();
   exp_avg_sq_ = state(std::max(adamw_end, kParameterGranule), settings.state);
   decays_ = executor.allocate({exp_avg_sq_.size() / kParameterGranule}, DType::kU8);
   for (const Parameter& parameter : table.parameters) {
     if (parameter.trainable && parameter.decays() && keeps(Part::kExpAvgSq, parameter))
       decaying_.push_back(partition_.share_of(parameter).own);
   }
+  if (partition_.alone() && !table.config.lora)
+    region_norms_ = floats(std::ssize(table.trainable.regions));
   find_adamw_groups(adamw_end);
   if (settings.muon) find_muon_groups(table);
 }
@@ -95,6 +96,12 @@ const Tensor& Optimizer::tensor_of(Part part) const {
   return *tensors.at(static_cast<std::size_t>(part));
 }
 
+const Tensor& Optimizer::home_of(const Tensor& own, int64_t at) const {
+  if (!blocks_are_on_host_ || at >= first_block()) return own;
+  if (&own == &own_grads_) return grads_;
+  return &own == &own_weights() ? weights_.flat : own;
+}
+
 bool Optimizer::keeps(Part part, const Parameter& parameter) const {
   if (part == Part::kRounded) return has(part);
   return part != Part::kExpAvgSq || !settings_.muon || !parameter.is_block_matrix();
@@ -102,7 +109,7 @@ bool Optimizer::keeps(Part part, const Parameter& parameter) const {
 
 void Optimizer::clear(const Executor& executor) const {
   // No kernel writes the gaps between parameters, so they stay zero from here on.
-  for (const Tensor& tensor : {own_grads_, master_, exp_avg_, exp_avg_sq_})
+  for (const Tensor& tensor : {own_grads_, master_, exp_avg_, exp_avg_sq_, region_norms_})
     executor.fill_bytes(tensor, 0);
 
   const Tensor flags = host_tensor(decays_.shape(), DType::kU8);
@@ -118,17 +125,22 @@ void Optimizer::load(const Executor& executor, Part part, const Parameter& param
                      const Tensor& host) const {
   const auto [skipped, own] = partition_.share_of(parameter);
   if (keeps(part, parameter) && own.count > 0)
-    executor.upload(host.flat().slice(skipped, own.count), part_of(tensor_of(part), own));
+    executor.upload(host.flat().slice(skipped, own.count),
+                    part_of(home_of(tensor_of(part), own.first), own));
 }
 
 void Optimizer::round_to_nearest(Executor& executor) const {
-  if (rounded_) executor.run(Convert{master_, rounded_});
+  if (!rounded_) return;
+  executor.run(Convert{master_, rounded_});
+  if (blocks_are_on_host_)
+    executor.copy(rounded_.slice(0, first_block()), weights_.flat.slice(0, first_block()));
 }
 
 Tensor Optimizer::read(const Executor& executor, Part part, const Parameter& parameter,
                        bool receives) const {
   if (!keeps(part, parameter)) return receives ? host_tensor(parameter.shape) : Tensor();
-  const Tensor whole = partition_.gather(executor, tensor_of(part), parameter);
+  const Tensor whole =
+      partition_.gather(executor, home_of(tensor_of(part), parameter.offset), parameter);
   if (executor.dry()) return {};
   Tensor host = receives ? host_tensor(parameter.shape, whole.dtype()) : Tensor();
   executor.copy(whole, host);
@@ -136,25 +148,65 @@ Tensor Optimizer::read(const Executor& executor, Part part, const Parameter& par
   return host;
 }
 
+Span Optimizer::slot_of(int64_t layer) const {
+  const int64_t size = (grads_.size() - first_block()) / WeightStore::kSlots;
+  return {first_block() + layer % WeightStore::kSlots * size,
+          partition_.own_region(Layout::kFirstBlock + layer).count};
+}
+
+void Optimizer::find_norm(Executor& executor, int64_t region) const {
+  const Span place = region < whole_regions_ ? partition_.own_region(region)
+                                             : slot_of(region - Layout::kFirstBlock);
+  if (region_norms_ && place.count > 0)
+    executor.run(GlobalNorm{part_of(grads_, place), region_norms_.slice(region, 1)});
+}
+
 void Optimizer::start_reducing(Executor& executor, int64_t region) const {
-  if (region < whole_regions_) partition_.start_reducing(executor, region, grads_, own_grads_);
+  region < whole_regions_ ? partition_.start_reducing(executor, region, grads_, own_grads_)
+                          : find_norm(executor, region);
 }
 
 void Optimizer::finish_reducing(Executor& executor, const Tensor& norm) const {
   start_reducing(executor, Layout::kEmbeddings);
   start_reducing(executor, Layout::kVectors);
+  for (int64_t region = 0; region < whole_regions_; ++region) find_norm(executor, region);
   partition_.finish_reducing(executor);
-  executor.run(GlobalNorm{own_grads_, norm});
+  executor.run(GlobalNorm{region_norms_ ? region_norms_ : own_grads_, norm});
   if (!partition_.alone()) executor.run(GlobalNorm{partition_.stack(executor, norm), norm});
 }
 
+AdamW Optimizer::update_of(Span own, const AdamWGroup& group, const Tensor& norm,
+                           const StepClock& clock) const {
+  const Span granules{own.first / kParameterGranule, own.count / kParameterGranule};
+  const auto part = [&](const Tensor& all) { return part_of(home_of(all, own.first), own); };
+  return {part(own_grads_),
+          norm,
+          part_of(decays_, granules),
+          part(exp_avg_),
+          part(exp_avg_sq_),
+          part(master_),
+          part(rounded_),
+          settings_.adamw,
+          &clock,
+          group.rate_factor,
+          own.first - group.own.first,
+          group.own.count};
+}
+
+AdamW Optimizer::block_update(int64_t layer, const Tensor& norm, const StepClock& clock) const {
+  return update_of(partition_.own_region(Layout::kFirstBlock + layer), adamw_groups_.back(), norm,
+                   clock);
+}
+
 void Optimizer::update(Executor& executor, const Tensor& norm, const StepClock& clock) const {
-  for (const auto& [own, rate_factor] : adamw_groups_) {
-    const Span granules{own.first / kParameterGranule, own.count / kParameterGranule};
-    executor.run(AdamW{part_of(own_grads_, own), norm, part_of(decays_, granules),
-                       part_of(exp_avg_, own), part_of(exp_avg_sq_, own), part_of(master_, own),
-                       part_of(rounded_, own), settings_.adamw, &clock, rate_factor});
+  const int64_t end = blocks_are_on_host_ ? first_block() : partition_.size();
+  for (const AdamWGroup& group : adamw_groups_) {
+    const Span own{group.own.first, std::min(group.own.end(), end) - group.own.first};
+    if (own.count > 0) executor.run(update_of(own, group, norm, clock));
   }
+  if (const AdamWGroup& last = adamw_groups_.back();
+      last.own.end() > end && !settings_.leaves_blocks)
+    executor.run(update_of({end, last.own.end() - end}, last, norm, clock));
   run_muon(executor, norm, clock);
 }
 
@@ -182,7 +234,8 @@ void Optimizer::run_muon(Executor& executor, const Tensor& norm, const StepClock
 }
 
 void Optimizer::all_gather_weights(Executor& executor) const {
-  partition_.gather(executor, own_weights(), weights_.flat, whole_regions_);
+  if (!blocks_are_on_host_)
+    partition_.gather(executor, own_weights(), weights_.flat, whole_regions_);
   if (!weights_.fp32_vectors) return;
   if (settings_.fp32_norms && rounded_) {
     partition_.gather_vectors(executor, master_, weights_.fp32_vectors);

@@ -26,8 +26,9 @@ struct OptimizerSettings {
   /// size.
   int64_t size_with_slots = 0;
   /// The moments and any master weights are in host memory, where the update's kernels work on
-  /// them. With slots and one rank, so are the weights and their gradients.
+  /// them. With slots and one rank, so are the blocks' weights and gradients.
   bool on_host = false;
+  bool leaves_blocks = false;  ///< To a LateUpdate. It needs slots, one rank and AdamW.
 };
 
 /// Owns the trainable parameters, their gradients, and this rank's share of the master weights and
@@ -60,13 +61,18 @@ class Optimizer {
   [[nodiscard]] Tensor read(const Executor& executor, Part part, const Parameter& parameter,
                             bool receives) const;
 
-  /// Starts adding up the ranks' gradients of a region of the Layout.
+  /// Starts adding up the ranks' gradients of a region of the Layout. A block in a slot has its
+  /// norm found, before the next one takes its place.
   void start_reducing(Executor& executor, int64_t region) const;
   /// Adds up the embeddings and the vectors too, waits for all, and finds the gradient's norm.
   void finish_reducing(Executor& executor, const Tensor& norm) const;
   /// Updates this rank's share, unless `norm` is not finite.
   void update(Executor& executor, const Tensor& norm, const StepClock& clock) const;
-  /// Only the part of that which has matmuls to tune.
+  /// The part of that for one block, in the own layout, if AdamW has the blocks.
+  [[nodiscard]] AdamW block_update(int64_t layer, const Tensor& norm, const StepClock& clock) const;
+  /// Where a block stands in the flat buffers while it works, with slots and one rank.
+  [[nodiscard]] Span slot_of(int64_t layer) const;
+  /// Only the part of `update` which has matmuls to tune.
   void run_muon(Executor& executor, const Tensor& norm, const StepClock& clock) const;
   /// Hands each rank's share of the weights to the model, on every rank.
   void all_gather_weights(Executor& executor) const;
@@ -92,19 +98,33 @@ class Optimizer {
   };
 
   [[nodiscard]] const Tensor& tensor_of(Part part) const;
+  [[nodiscard]] int64_t first_block() const {
+    return partition_.own_region(Layout::kFirstBlock).first;
+  }
+  /// The tensor that really has the element `at` of one in the own layout. Where the blocks are on
+  /// the host, the other weights and gradients stay in the flat buffers, at the same offsets.
+  [[nodiscard]] const Tensor& home_of(const Tensor& own, int64_t at) const;
   [[nodiscard]] bool keeps(Part part, const Parameter& parameter) const;
+  [[nodiscard]] AdamW update_of(Span own, const AdamWGroup& group, const Tensor& norm,
+                                const StepClock& clock) const;
+  /// From the gradients on the device, if there are `region_norms_`.
+  void find_norm(Executor& executor, int64_t region) const;
   void find_adamw_groups(int64_t end);
   void find_muon_groups(const ParameterTable& table);
 
   OptimizerSettings settings_;
   ZeroPartition partition_;
   int64_t whole_regions_;  ///< Those of the Layout that the flat buffers hold.
-  Span vectors_;           ///< In the flat buffer.
+  bool blocks_are_on_host_;
+  Span vectors_;  ///< In the flat buffer.
   Storage weights_;
   Tensor grads_;
   // These are in the own layout. If the state is in the working precision, nothing is rounded.
   Tensor own_grads_, rounded_, master_, exp_avg_;
   Tensor exp_avg_sq_, decays_;
+  /// Each region's gradient norm, for one rank that trains the blocks. Offloaded gradients are then
+  /// measured before they leave the device, and give the bits that others do.
+  Tensor region_norms_;
   std::vector<Span> decaying_;
   std::vector<AdamWGroup> adamw_groups_;
   std::vector<MuonGroup> muon_groups_;

@@ -21,8 +21,9 @@ class StreamedStore final : public WeightStore {
  public:
   StreamedStore(const Compute& compute, const Executor& executor, distributed::ProcessGroup group,
                 const ParameterTable& placed, const Weights::Buffers& buffers,
-                const Optimizer& optimizer)
+                const Optimizer& optimizer, LateUpdate* late)
       : group_(std::move(group)),
+        late_(late),
         ranks_(is_on_host() ? std::make_shared<HostLink>(compute.backend) : compute.communicator),
         layers_(placed.config.layers),
         weights_(layers_),
@@ -37,17 +38,21 @@ class StreamedStore final : public WeightStore {
       executor.copy(whole.slice(ranks_->rank() * own.size(), own.size()), own);
   }
 
-  void announce_pass(const Executor& executor) override {
-    if (!executor.dry() && !is_on_host()) group_.ask_for_help();
+  void announce_pass(Executor& executor) override {
+    if (executor.dry()) return;
+    if (!is_on_host()) group_.ask_for_help();
+    if (late_ != nullptr) late_->settle(executor);
   }
 
   void take_forward(Executor& executor, int64_t layer) override {
     if (layer == 0) prefetch(executor, 0, weights_[0]);
     await(executor, layer);
     if (layer + 1 < layers_) prefetch(executor, layer + 1, weights_[layer + 1]);
+    if (late_ != nullptr) late_->apply(executor, layer);
   }
 
   void take_backward(Executor& executor, int64_t layer, bool accumulate) override {
+    if (late_ != nullptr) late_->end_pass();
     // Gradients come back from the host, so that the kernels add to them as they do without a
     // store.
     const bool fetches_grads = accumulate && is_on_host() && !grads_.empty();
@@ -68,7 +73,9 @@ class StreamedStore final : public WeightStore {
   }
 
   void release_backward(Executor& executor, int64_t layer, bool accumulate) override {
-    if (grads_.empty() || executor.dry()) return;
+    if (grads_.empty()) return;
+    if (is_on_host()) executor.join();  // The optimizer finds their norm while they are here.
+    if (executor.dry()) return;
     const auto& [own, whole, counts] = grads_[layer];
     const bool adds = accumulate && !is_on_host();
     executor.wait_event(Stream::kExchange);
@@ -124,6 +131,7 @@ class StreamedStore final : public WeightStore {
   void prefetch(Executor& executor, int64_t layer, const std::vector<Exchange>& parts) {
     if (executor.dry() || parts.empty()) return;
     executor.wait_event(Stream::kExchange);  // The slot's last block must have done its work.
+    if (late_ != nullptr) late_->fetch(executor, layer);
     for (const auto& [own, whole, counts] : parts)
       ranks_->all_gather(own, whole, counts, Stream::kExchange);
     arrived_.at(layer % kSlots)->record(Stream::kExchange);
@@ -144,6 +152,7 @@ class StreamedStore final : public WeightStore {
   }
 
   distributed::ProcessGroup group_;
+  LateUpdate* late_;
   std::shared_ptr<Communicator> ranks_;
   int64_t layers_;
   /// By block. A quantised one has its scales and its codes.
@@ -165,8 +174,9 @@ std::shared_ptr<WeightStore> streamed_store(const Compute& compute, const Execut
                                             const distributed::ProcessGroup& shards,
                                             const ParameterTable& placed,
                                             const Weights::Buffers& buffers,
-                                            const Optimizer& optimizer) {
-  return std::make_shared<StreamedStore>(compute, executor, shards, placed, buffers, optimizer);
+                                            const Optimizer& optimizer, LateUpdate* late) {
+  return std::make_shared<StreamedStore>(compute, executor, shards, placed, buffers, optimizer,
+                                         late);
 }
 
 }  // namespace kiln

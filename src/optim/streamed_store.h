@@ -1,7 +1,7 @@
 #pragma once
 
 #include "distributed/process_group.h"
-#include "optim/optimizer.h"
+#include "optim/late_update.h"
 
 namespace kiln {
 
@@ -11,9 +11,10 @@ namespace kiln {
 
 /// Spreads the blocks' matrices over `shards`, as FSDP does. If that is one rank, it keeps them in
 /// host memory. Those that train are in the optimizer's shares, with their gradients. `placed` is
-/// the table that `buffers` follow. It only allocates.
+/// the table that `buffers` follow. It only allocates, and there may be no `late` update.
 [[nodiscard]] std::shared_ptr<WeightStore> streamed_store(
     const Compute& compute, const Executor& executor, const distributed::ProcessGroup& shards,
-    const ParameterTable& placed, const Weights::Buffers& buffers, const Optimizer& optimizer);
+    const ParameterTable& placed, const Weights::Buffers& buffers, const Optimizer& optimizer,
+    LateUpdate* late);
 
 }  // namespace kiln

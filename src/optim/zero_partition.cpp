@@ -4,7 +4,6 @@
 #include <numeric>
 
 #include "ops/adamw.h"
-#include "ops/host_link.h"
 
 namespace kiln {
 namespace {
@@ -16,11 +15,9 @@ Span overlap(Span a, Span b) {
 
 }  // namespace
 
-ZeroPartition::ZeroPartition(const Compute& compute, const Layout& layout, bool whole_blocks,
-                             bool own_is_on_host)
+ZeroPartition::ZeroPartition(const Compute& compute, const Layout& layout, bool whole_blocks)
     : ranks_(compute.ranks() > 1 ? compute.communicator : nullptr),
       reduced_(compute.backend->make_event()) {
-  if (own_is_on_host) ranks_ = std::make_shared<HostLink>(compute.backend);
   const int ranks = compute.ranks();
   int64_t own_size = 0;
   int64_t blocks_dealt = 0;
@@ -55,14 +52,14 @@ ZeroPartition::Share ZeroPartition::share_of(const Parameter& parameter) const {
 void ZeroPartition::start_reducing(Executor& executor, int64_t region, const Tensor& whole,
                                    const Tensor& own) const {
   const Bucket& bucket = buckets_.at(region);
-  if (in_place() || executor.dry() || bucket.whole.count == 0) return;
+  if (alone() || executor.dry() || bucket.whole.count == 0) return;
   executor.wait_event(Stream::kExchange);
   ranks_->reduce_scatter(part_of(whole, bucket.whole), part_of(own, bucket.own), bucket.counts,
                          Stream::kExchange);
 }
 
 void ZeroPartition::finish_reducing(const Executor& executor) const {
-  if (in_place() || executor.dry()) return;
+  if (alone() || executor.dry()) return;
   reduced_->record(Stream::kExchange);
   reduced_->wait_event(Stream::kMain);
 }

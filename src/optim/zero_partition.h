@@ -9,14 +9,12 @@ namespace kiln {
 ///
 /// Each region of the flat buffer is a bucket, which is dealt to the ranks in whole granules. A
 /// rank's parts, one after another, are its own layout, in which it keeps master weights and
-/// moments. For a rank that is alone, the two layouts are the same. One tensor then serves for
-/// both, unless the own one is in host memory.
+/// moments. For a rank that is alone, the two layouts are the same. One tensor can then serve for
+/// both.
 class ZeroPartition {
  public:
   /// With `whole_blocks`, all of a block's matrices go to one rank, as Muon needs.
-  /// `own_is_on_host` is for a rank that is alone.
-  ZeroPartition(const Compute& compute, const Layout& layout, bool whole_blocks,
-                bool own_is_on_host = false);
+  ZeroPartition(const Compute& compute, const Layout& layout, bool whole_blocks);
 
   /// This rank's part of a stretch of the flat buffer.
   struct Share {
@@ -24,9 +22,7 @@ class ZeroPartition {
     Span own;             ///< Where it lies in the own layout. It may be empty.
   };
 
-  [[nodiscard]] bool alone() const { return in_place() || ranks_->ranks() == 1; }
-  /// Whether the flat buffer serves as the own one.
-  [[nodiscard]] bool in_place() const { return !ranks_; }
+  [[nodiscard]] bool alone() const { return !ranks_; }
   /// The elements of the own layout.
   [[nodiscard]] int64_t size() const;
   [[nodiscard]] Span own_region(int64_t region) const { return buckets_.at(region).own; }

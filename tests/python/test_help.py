@@ -84,7 +84,7 @@ def test_a_shell_completes_commands_flags_and_choices(kiln, helps, shell, tmp_pa
     assert offers("tr") == ["train", "train-tokenizer"]
     assert offers("bench d") == ["decode"]
     assert offers("train --data eval -") == ["--help", *flags_in(helps["train"])]
-    assert offers("bench step --recompute ") == ["none", "norms", "mlp", "block"]
+    assert offers("bench step --recompute ") == ["none", "norms", "mlp", "linear", "block"]
     assert offers("train --data ") == []  # The shell then offers files.
 
 

@@ -8,13 +8,13 @@ struct State {
   const float* norm;
   const uint8_t* decays;
   void *m, *v, *master, *rounded;
-  int64_t count;
+  int64_t count, first, whole;
 };
 
 /// `first` numbers the draws, of which each element of each tensor has its own.
 template <int W>
 __device__ void store_stochastic(void* to, int64_t at, const Floats<W>& values, Random random,
-                                 int64_t first = 0) {
+                                 int64_t first) {
   struct alignas(2 * W) Rounded {
     uint16_t bits[W];
   } rounded{};
@@ -47,19 +47,26 @@ __global__ void __launch_bounds__(1024)
     P::of(m).store(static_cast<S*>(s.m) + at);
     P::of(v).store(static_cast<S*>(s.v) + at);
     P::of(weight).store(static_cast<S*>(s.master) + at);
-    if (s.rounded != nullptr) store_stochastic(s.rounded, at, weight, rule.rounding);
+    if (s.rounded != nullptr) store_stochastic(s.rounded, at, weight, rule.rounding, s.first);
   } else {
-    store_stochastic(s.master, at, weight, rule.rounding);
-    store_stochastic(s.m, at, m, rule.rounding, s.count);
-    store_stochastic(s.v, at, v, rule.rounding, 2 * s.count);
+    store_stochastic(s.master, at, weight, rule.rounding, s.first);
+    store_stochastic(s.m, at, m, rule.rounding, s.first + s.whole);
+    store_stochastic(s.v, at, v, rule.rounding, s.first + 2 * s.whole);
   }
 }
 
 bool adamw_packed(Launch& launch, const AdamW& op) {
   const int threads = launch.block_size(256);
   const bool packed = all_aligned(op.grad, op.m, op.v, op.master, op.rounded);
-  const State state{op.norm.as<float>(), op.decays.as<uint8_t>(), op.m.data(),     op.v.data(),
-                    op.master.data(),    op.rounded.data(),       op.master.size()};
+  const State state{op.norm.as<float>(),
+                    op.decays.as<uint8_t>(),
+                    op.m.data(),
+                    op.v.data(),
+                    op.master.data(),
+                    op.rounded.data(),
+                    op.master.size(),
+                    op.first,
+                    std::max(op.whole, op.master.size())};
   dispatch(op.grad.dtype(), [&]<class G>(G) {
     dispatch_width(op.master.dtype(), packed, [&]<class S, int W>(S, Constant<W>) {
       launch.node(
@@ -74,8 +81,9 @@ bool adamw_packed(Launch& launch, const AdamW& op) {
 }
 
 const Registration<Variant> kVariants([] {
-  return in_tier(Tier::kGeneric, {variant("packed", adamw_packed,
-                                          {"rounded", "settings", "clock", "rate_factor"})});
+  return in_tier(Tier::kGeneric,
+                 {variant("packed", adamw_packed,
+                          {"rounded", "settings", "clock", "rate_factor", "first", "whole"})});
 });
 
 }  // namespace

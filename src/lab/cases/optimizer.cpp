@@ -47,6 +47,13 @@ AdamW adamw_at_own_rate(Maker& m) {
   return op;
 }
 
+AdamW adamw_on_a_part(Maker& m) {
+  AdamW op = adamw<true>(m);
+  op.first = op.master.size();
+  op.whole = 3 * op.first;
+  return op;
+}
+
 /// The weights are small beside the update, so that a wrong update shows.
 template <Projection Which>
 Muon muon(Maker& m) {
@@ -82,6 +89,7 @@ const Registration<Case> kCases([] {
                      make_case(adamw<false>),
                      make_case(adamw<true>, "no master copy"),
                      make_case(adamw_at_own_rate, "a rate of its own"),
+                     make_case(adamw_on_a_part, "a part"),
                      make_case(muon<Projection::kQkv>, "qkv"),
                      make_case(muon<Projection::kDown>, "down"),
                      make_case(outlier_check)};

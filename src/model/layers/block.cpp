@@ -29,6 +29,7 @@ Residual residual_backward(Ops& op, Residual d, const BranchNorms& w, const Save
     d.branch =
         add_norm_backward(op, {{}, d.skip}, s.after, w.after, {&last, w.dropout_site}).branch;
   branch_backward(d, s.before.y);
+  if (!d.branch) return {};  // Its first layer skips dx.
   return add_norm_backward(op, d, s.before, w.before, source);
 }
 
@@ -103,11 +104,12 @@ void drop_activations(SavedBlock& s, Recompute level) {
     s.mlp = {};
     s.mixture = {};
   }
-  if (level >= Recompute::kBlock) {
-    Tensor input = s.mixer_norms.before.x;
-    s = {};
-    s.mixer_norms.before.x = std::move(input);
-  }
+  if (level < Recompute::kLinear) return;
+  const SavedBlock whole = std::exchange(s, {});
+  s.mixer_norms.before.x = whole.mixer_norms.before.x;
+  if (level == Recompute::kBlock) return;
+  s.attention.attended_in_rows = whole.attention.attended_in_rows;
+  s.attention.lse = whole.attention.lse;
 }
 
 void recompute(Ops& op, const Block& w, const Batch& batch, SharedTensors& shared, SavedBlock& s) {

@@ -49,6 +49,11 @@ Tensor base_linear(Ops& op, MatmulInput& x, const Linear& w) {
 Tensor base_linear_backward(Ops& op, const Tensor& dy, const MatmulInput& x, const Linear& w) {
   const Adapter& adapter = w.adapter;
   const bool adapted = static_cast<bool>(adapter);
+  if (w.skips_dx) {
+    if (adapted)
+      adapter_a_grad(op, adapter_term_backward(op, dy, x, adapter, {}), x.plain, adapter);
+    return {};
+  }
   Tensor dx = op.like(x.plain);
   const auto [term, product] = input_grad_factors(op, dy, x, w);
   if (adapted) adapter_a_grad(op, term, x.plain, adapter);

@@ -15,6 +15,7 @@ struct Linear {
   /// the working precision, as an adapter needs them, and casts for its own matmul.
   bool is_base = false;
   StackedAdapters stacked{};  ///< For a pass that has `adapters`.
+  bool skips_dx = false;      ///< It is a base, and nothing before it trains.
 
   [[nodiscard]] int64_t outputs() const { return matrix.shape()[0]; }
   /// FP8's state if the ops around the layer are to cast for it, and otherwise nothing.
@@ -23,7 +24,7 @@ struct Linear {
 
 /// It leaves in `x` the form of it that `linear_backward` takes.
 [[nodiscard]] Tensor linear(Ops& op, MatmulInput& x, const Linear& w);
-/// Fills the gradients of the matrix and the adapter, and returns dx.
+/// Fills the gradients of the matrix and the adapter, and returns dx, unless it `skips_dx`.
 ///
 /// The bias's gradient is the sum of dy over the rows. The op that makes dy can form that sum for
 /// free, so backward passes are told the linear layer before them.

@@ -62,15 +62,20 @@ Fp8Product frozen_product(Ops& op, const Tensor& x, const Matrix& w, bool is_gra
   return frozen_product(op, cast, w, is_gradient);
 }
 
+void cast_frozen(Ops& op, const Matrix& w, const Tensor& to, bool transposed) {
+  Fp8Tensor cast = w.fp8.cast_at(Fp8State::kWeight);
+  (transposed ? cast.columns : cast.rows) = to;
+  w.quantized ? op.run_casting(Fp8Dequantize{{w.quantized, {}}, cast}, cast)
+              : op.run_casting(Fp8Cast{w.weight.value, cast}, cast);
+}
+
 Fp8Product frozen_product(Ops& op, const Fp8Tensor& x, const Matrix& w, bool is_gradient) {
-  Fp8Tensor b = w.fp8.cast_at(Fp8State::kWeight);
-  Tensor& layout = is_gradient ? b.columns : b.rows;
+  Tensor weight = is_gradient ? w.kept_columns : w.kept_rows;
+  const bool is_kept = static_cast<bool>(weight);
   const Shape shape = w.shape();
-  layout = op.allocate(is_gradient ? Shape{shape[1], shape[0]} : shape, DType::kE4M3);
-  const QuantizedMatrix& stored = w.quantized;
-  stored ? op.run_casting(Fp8Dequantize{{stored, {}}, b}, b)
-         : op.run_casting(Fp8Cast{w.weight.value, b}, b);
-  return {x.rows, x.scale, layout, b.scale};
+  if (!is_kept) weight = op.allocate(is_gradient ? Shape{shape[1], shape[0]} : shape, DType::kE4M3);
+  if (!is_kept || op.pass().calibrating) cast_frozen(op, w, weight, is_gradient);
+  return {x.rows, x.scale, weight, w.fp8.cast_at(Fp8State::kWeight).scale};
 }
 
 }  // namespace kiln

@@ -1,5 +1,4 @@
-// In training, an activation is fused with the matmul before it, and its gradient with the matmul
-// after it.
+// An activation is fused with the matmul before it, and its gradient with the matmul after it.
 
 #include "model/layers/mlp.h"
 
@@ -54,7 +53,7 @@ MatmulInput down_gelu_backward(Ops& op, const Mlp& w, const MatmulInput& dy, con
 SavedMlp up_swiglu(Ops& op, const Linear& up, MatmulInput& x, bool gelu) {
   const int64_t width = up.outputs() / 2;
   const Fp8State fp8 = up.fused_fp8();
-  if (!op.pass().training || up.bias.value) {
+  if (multiplies_codes(op, up.matrix) || up.bias.value) {
     const Tensor pre = linear(op, x, up);
     const Tensor y = op.like(pre, width);
     op.run(Swiglu{pre, y, gelu});
@@ -92,7 +91,9 @@ MatmulInput down_swiglu_backward(Ops& op, const Mlp& w, const MatmulInput& dy, c
   // `mlp` has dropped the hidden layer, unless it was just recomputed or is kept in FP8.
   MatmulInput y = s.hidden;
   const Tensor y_again = y ? Tensor() : (y.plain = op.like(pre, pre.cols() / 2));
-  const Tensor dpre = op.like(pre);
+  // This is a block's largest tensor, and so limits a row's length. A graphed layer, which has no
+  // base, may go back more than once.
+  const Tensor dpre = down.is_base ? pre : op.like(pre);
   // An adapter's dropout comes between its term and the sum, so no kernel can fuse the two.
   if (fuses_casts || down.adapter.dropout > 0) {
     if (y_again) op.run(Swiglu{pre, y_again, gelu});

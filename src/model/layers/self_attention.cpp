@@ -62,10 +62,9 @@ Columns gate_columns(const SelfAttention& w) {
   return {w.shape.head_size, w.shape.head_size, 2 * w.shape.head_size};
 }
 
-/// Attention within the batch's rows, from `s.qkv` to `s.attended`.
-void attend_in_rows(Ops& op, const SelfAttention& w, const Batch& batch, const Tensor& cache,
-                    SavedAttention& s) {
-  const Tensor& qkv = s.qkv = batch.sharing.spread(op.executor(), s.qkv);
+/// From `s.qkv` to `s.attended_in_rows` and `s.lse`.
+void run_attention(Ops& op, const SelfAttention& w, const Batch& batch, SavedAttention& s) {
+  const Tensor& qkv = s.qkv;
   const Tensor& y = s.attended_in_rows = op.like(qkv, w.shape.query_width());
   if (op.pass().training || w.sinks.value)
     s.lse = op.allocate({qkv.shape()[0], w.shape.heads, qkv.shape()[1]}, DType::kF32);
@@ -76,8 +75,15 @@ void attend_in_rows(Ops& op, const SelfAttention& w, const Batch& batch, const T
                    .shape = shape_for(qkv, w.shape),
                    .dropout = op.dropout_at(w.dropout_site)});
   if (w.sinks.value) op.run(AddSinks{w.sinks.value, y, s.lse});
-  if (cache && !w.layout.shared_kv) op.run(FillCache{qkv, cache});
-  s.attended = batch.sharing.collect(op.executor(), y);
+}
+
+/// Attention within the batch's rows, from `s.qkv` to `s.attended`.
+void attend_in_rows(Ops& op, const SelfAttention& w, const Batch& batch, const Tensor& cache,
+                    SavedAttention& s) {
+  s.qkv = batch.sharing.spread(op.executor(), s.qkv);
+  if (!s.attended_in_rows) run_attention(op, w, batch, s);  // Recomputation may have kept it.
+  if (cache && !w.layout.shared_kv) op.run(FillCache{s.qkv, cache});
+  s.attended = batch.sharing.collect(op.executor(), s.attended_in_rows);
 }
 
 /// RoPE and then attention, from `s.qkv` to `s.attended`.

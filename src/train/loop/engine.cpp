@@ -95,13 +95,19 @@ void Engine::prepare() {
   const bool needs_scales = state_.weights.buffers.fp8 && !std::exchange(has_scales_, true);
   backend_.tune([&] {
     if (needs_scales) state_.calibrate(executor());
+    state_.keep_casts(executor());
     if (backend_.info().is_gpu) state_.warm_up(executor());
   });
   // Timing repeats a matmul, which spoils an output that it adds to, as those of LoRA's base do.
   if (needs_scales && state_.weights.config().lora) state_.calibrate(executor());
-  if (varying_) return;
+  if (!varying_) std::ignore = next_step();
+}
+
+const Replay& Engine::next_step() {
+  Replay& replay = steps_.at(state_.late_update && state_.late_update->is_owed() ? 1 : 0);
   const auto step = [this] { state_.step(executor()); };
-  step_ = state_.settings.graph ? backend_.record(step) : step;
+  if (!replay) replay = state_.settings.graph ? backend_.record(step) : step;
+  return replay;
 }
 
 void Engine::submit(float learning_rate, bool after_pause) {
@@ -111,7 +117,8 @@ void Engine::submit(float learning_rate, bool after_pause) {
   state_.clock.learning_rate = slot.learning_rate = learning_rate;
   if (!std::exchange(is_prepared_, true)) prepare();
   if (after_pause && !varying_) slot_of(queued_ - 1).done->record(Stream::kMain);
-  varying_ ? varying_->submit(slot.input, slot.parts) : step_();
+  varying_ ? varying_->submit(slot.input, slot.parts) : next_step()();
+  if (state_.late_update) state_.late_update->owe(state_.clock);
   backend_.copy(state_.losses, slot.losses);
   backend_.copy(state_.stats, slot.stats);
   executor().copy(state_.expert_loads, slot.expert_loads);
@@ -164,6 +171,7 @@ void Engine::run(int64_t steps, const std::function<Batch(int64_t)>& batch_of,
 }
 
 Snapshot Engine::snapshot() {
+  if (state_.late_update) state_.late_update->settle(executor());
   const auto read = [this](Part part, const Parameter& parameter) {
     if (parameter.trainable) return state_.optimizer.read(executor(), part, parameter, is_root_);
     if (state_.weights.buffers.store && parameter.is_block_matrix())

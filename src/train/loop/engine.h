@@ -73,6 +73,8 @@ class Engine {
   Slot& slot_of(int64_t step) { return slots_.at((step + std::ssize(slots_)) % slots_.size()); }
 
   void prepare();
+  /// Records it, if it is the first of its kind.
+  [[nodiscard]] const Replay& next_step();
   /// Queues the step whose batch is in its slot.
   void submit(float learning_rate, bool after_pause);
   StepResult collect(int64_t step);
@@ -82,8 +84,8 @@ class Engine {
   TrainingState state_;
   std::array<Slot, 3> slots_;  ///< Two in flight, and the one whose end starts the older's timing.
   bool is_prepared_ = false;
-  Replay step_;
-  std::optional<VaryingStep> varying_;  ///< In the place of `step_`.
+  std::array<Replay, 2> steps_;         ///< The second also makes a late update.
+  std::optional<VaryingStep> varying_;  ///< In the place of `steps_`.
   int64_t queued_ = 0;
   bool has_scales_ = false;
   bool is_root_;

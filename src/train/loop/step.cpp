@@ -5,6 +5,7 @@
 
 #include "core/check.h"
 #include "model/expert_load.h"
+#include "model/kept_casts.h"
 #include "optim/streamed_store.h"
 
 namespace kiln {
@@ -19,6 +20,18 @@ ParameterTable as_placed(const ParameterTable& table, const StepSettings& settin
              : table;
 }
 
+bool updates_late(const ParameterTable& table, const StepSettings& settings) {
+  // A step whose sizes vary is made of parts, and each new part first runs by itself.
+  return settings.offload.weights && settings.offload.late_update && !table.config.lora &&
+         !settings.muon && !settings.objective->shares_prefixes();
+}
+
+/// Those who quantise, recompute or stream are short of memory.
+bool keeps_casts(const Config& config, const StepSettings& settings) {
+  return config.lora.quantization == Quantization::kNone &&
+         settings.recompute == Recompute::kNone && !settings.streams_weights();
+}
+
 OptimizerSettings optimizer_settings(const ParameterTable& table, const StepSettings& settings) {
   const bool has_slots = settings.streams_weights() && !table.config.lora;
   return {settings.adamw,
@@ -27,18 +40,22 @@ OptimizerSettings optimizer_settings(const ParameterTable& table, const StepSett
           settings.optimizer_state,
           settings.rate_factors,
           has_slots ? as_placed(table, settings).trainable.size() : 0,
-          settings.offload.optimizer};
+          settings.offload.optimizer,
+          updates_late(table, settings)};
 }
 
 Weights weights_of(const Optimizer& optimizer, const Compute& compute, const Executor& executor,
-                   const ParameterTable& placed, const StepSettings& settings) {
+                   const ParameterTable& placed, const StepSettings& settings, LateUpdate* late) {
   Weights::Buffers buffers =
       Weights::Buffers::allocate(executor, placed, compute.dtype, compute.fp8);
   buffers.trainable = optimizer.weights();
   buffers.set_grads(executor, placed.config, optimizer.grads());
   if (settings.streams_weights())
-    buffers.store = streamed_store(compute, executor, settings.shards, placed, buffers, optimizer);
-  return {placed, buffers};
+    buffers.store =
+        streamed_store(compute, executor, settings.shards, placed, buffers, optimizer, late);
+  Weights weights(placed, buffers);
+  if (keeps_casts(placed.config, settings)) allocate_kept_casts(executor, weights);
+  return weights;
 }
 
 /// A bf16 gradient is rounded once. A sum over micro-batches would be rounded each time, so it is
@@ -70,7 +87,11 @@ TrainingState::TrainingState(const Compute& compute, const Executor& executor, c
       own_batches(share_of(settings.micro_batches, compute.rank(), compute.ranks())),
       optimizer(compute, executor, table, gradient_dtype(compute, settings),
                 optimizer_settings(table, settings)),
-      weights(weights_of(optimizer, compute, executor, as_placed(table, settings), settings)),
+      late_update(updates_late(table, settings)
+                      ? std::make_unique<LateUpdate>(executor, optimizer, config.layers)
+                      : nullptr),
+      weights(weights_of(optimizer, compute, executor, as_placed(table, settings), settings,
+                         late_update.get())),
       windows(executor.allocate({2, kOutlierWindow}, DType::kF32)),
       window_count(executor.allocate({1}, DType::kI32)),
       stats(executor.allocate({sizeof(StepStats) / sizeof(float)}, DType::kF32)),
@@ -92,6 +113,8 @@ TrainingState::TrainingState(const Compute& compute, const Executor& executor, c
         executor.allocate({settings.micro_batches, load[0], load[1], load[2]}, DType::kF32);
     own_expert_loads = own_part(expert_loads, own_batches.count);
   }
+  if (const Fp8State& fp8 = weights.buffers.fp8)
+    kept_amax = executor.allocate(fp8.amax.shape(), DType::kF32);
   if (settings.offload.activations)
     stash.emplace(executor, config.layers, settings.batch * settings.seq * config.channels,
                   compute.dtype);
@@ -137,7 +160,7 @@ void TrainingState::run_micro_batch(Executor& executor, const Batch& batch, int6
 
 void TrainingState::advance(Executor& executor, const Batch& batch, int64_t index, bool first,
                             bool last) const {
-  if (first) executor.fill_bytes(weights.buffers.fp8.amax, 0);
+  if (first) executor.copy(kept_amax, weights.buffers.fp8.amax);
   const RegionListener reduce = [&](int64_t region) { optimizer.start_reducing(executor, region); };
   run_micro_batch(executor, batch, index, !first, compute_gradients,
                   last ? reduce : RegionListener());
@@ -149,6 +172,7 @@ void TrainingState::step(Executor& executor) const {
   const int64_t count =
       executor.dry() ? std::min<int64_t>(own_batches.count, 2) : own_batches.count;
   const bool follows = settings.is_sharded() && own_batches.count < rank_batches[0];
+  if (late_update) late_update->begin_pass();
   for (int64_t index = 0; index < count; ++index)
     advance(executor, micro_batch(index), index, index == 0, index + 1 == count && !follows);
   if (!follows) return;
@@ -178,6 +202,7 @@ void TrainingState::update(Executor& executor) const {
                             .checked_norm = checked_norm,
                             .limits = settings.outliers});
   optimizer.update(executor, checked_norm, clock);
+  if (late_update) executor.copy(checked_norm, late_update->norm());
   publish_weights(executor);
   if (fp8) executor.run(Fp8Rescale{partition.stack(executor, fp8.amax), fp8.scales, kHistoryKept});
 }
@@ -203,6 +228,13 @@ void TrainingState::calibrate(Executor& executor) const {
   const Fp8State& fp8 = weights.buffers.fp8;
   run_micro_batch(executor, micro_batch(0), 0, false, calibrate_fp8);
   executor.run(Fp8Rescale{optimizer.partition().stack(executor, fp8.amax), fp8.scales});
+}
+
+void TrainingState::keep_casts(Executor& executor) const {
+  const Tensor& amax = weights.buffers.fp8.amax;
+  executor.fill_bytes(amax, 0);
+  fill_kept_casts(executor, weights);
+  executor.copy(amax, kept_amax);
 }
 
 }  // namespace kiln

@@ -3,7 +3,7 @@
 #include "distributed/process_group.h"
 #include "model/transformer.h"
 #include "ops/outlier_check.h"
-#include "optim/optimizer.h"
+#include "optim/late_update.h"
 #include "train/task/batch_source.h"
 #include "train/task/objective.h"
 
@@ -16,6 +16,8 @@ struct Offload {
   /// The blocks' matrices, if they are not sharded. If they train, that needs `optimizer` and a
   /// single rank, and their gradients go too.
   bool weights = false;
+  /// Weights that AdamW trains there get a LateUpdate, which takes room for two blocks' state.
+  bool late_update = false;
 
   [[nodiscard]] std::vector<std::string_view> names() const;
 };
@@ -78,6 +80,8 @@ struct TrainingState {
   void warm_up(Executor& executor) const;
   /// Finds FP8's scales from each rank's first micro-batch.
   void calibrate(Executor& executor) const;
+  /// Precedes the first step in FP8, once the scales are known.
+  void keep_casts(Executor& executor) const;
 
   [[nodiscard]] BatchShare batch_share() const {
     return {settings.rows(),
@@ -92,10 +96,12 @@ struct TrainingState {
   Span own_batches;     ///< This rank's micro-batches.
   Counts rank_batches;  ///< Each rank's number of micro-batches.
   Optimizer optimizer;
+  std::unique_ptr<LateUpdate> late_update;  ///< If there is one, it must be told of each step.
   Weights weights;
   Tensor windows, window_count;  ///< The outlier check's recent losses and gradient norms.
-  Tensor stats;                  ///< A StepStats.
-  Tensor input;                  ///< The whole step's Batch, as planes.
+  Tensor kept_amax;  ///< What FP8's amax starts each step from: 0 but for the kept casts.
+  Tensor stats;      ///< A StepStats.
+  Tensor input;      ///< The whole step's Batch, as planes.
   Tensor part;    ///< If steps vary: one micro-batch's planes, and then those of its PrefixSharing.
   Tensor losses;  ///< (rows, seq)
   Tensor own_losses;
