@@ -96,7 +96,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--batch", type=int, default=8, help="kiln's pairs in a micro-batch")
     parser.add_argument(
-        "--trl", nargs="*", default=[], help="TRL's batches to try, as N or N-liger"
+        "--trl", nargs="*", default=[], help="TRL's batches to try, as N[-liger][-nocudnn]"
     )
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:

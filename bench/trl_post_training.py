@@ -87,7 +87,10 @@ def main() -> None:
     args = parser.parse_args()
     for batch in args.batches:
         try:
-            seconds = seconds_of_a_step(args, int(batch.removesuffix("-liger")), "liger" in batch)
+            size, *options = batch.split("-")
+            # cuDNN plans anew for each length, which can take longer than the attention itself.
+            torch.backends.cuda.enable_cudnn_sdp("nocudnn" not in options)
+            seconds = seconds_of_a_step(args, int(size), "liger" in options)
             result = f"{seconds:.3f} s a step"
         except torch.OutOfMemoryError:
             result = "out of memory"
