@@ -47,14 +47,18 @@ Optimizer::Optimizer(const Compute& compute, const Executor& executor, const Par
   const int64_t adamw_end = settings.muon ? first_block() : partition_.size();
   exp_avg_sq_ = state(std::max(adamw_end, kParameterGranule), settings.state);
   decays_ = executor.allocate({exp_avg_sq_.size() / kParameterGranule}, DType::kU8);
-  for (const Parameter& parameter : table.parameters) {
-    if (parameter.trainable && parameter.decays() && keeps(Part::kExpAvgSq, parameter))
-      decaying_.push_back(partition_.share_of(parameter).own);
-  }
+  find_decaying(table);
   if (partition_.alone() && !table.config.lora)
     region_norms_ = floats(std::ssize(table.trainable.regions));
   find_adamw_groups(adamw_end);
   if (settings.muon) find_muon_groups(table);
+}
+
+void Optimizer::find_decaying(const ParameterTable& table) {
+  for (const Parameter& parameter : table.parameters) {
+    if (parameter.trainable && parameter.decays() && keeps(Part::kExpAvgSq, parameter))
+      decaying_.push_back(partition_.share_of(parameter).own);
+  }
 }
 
 void Optimizer::find_adamw_groups(int64_t end) {
@@ -96,7 +100,7 @@ const Tensor& Optimizer::tensor_of(Part part) const {
   return *tensors.at(static_cast<std::size_t>(part));
 }
 
-const Tensor& Optimizer::home_of(const Tensor& own, int64_t at) const {
+Tensor Optimizer::home_of(const Tensor& own, int64_t at) const {
   if (!blocks_are_on_host_ || at >= first_block()) return own;
   if (&own == &own_grads_) return grads_;
   return &own == &own_weights() ? weights_.flat : own;

@@ -103,12 +103,13 @@ class Optimizer {
   }
   /// The tensor that really has the element `at` of one in the own layout. Where the blocks are on
   /// the host, the other weights and gradients stay in the flat buffers, at the same offsets.
-  [[nodiscard]] const Tensor& home_of(const Tensor& own, int64_t at) const;
+  [[nodiscard]] Tensor home_of(const Tensor& own, int64_t at) const;
   [[nodiscard]] bool keeps(Part part, const Parameter& parameter) const;
   [[nodiscard]] AdamW update_of(Span own, const AdamWGroup& group, const Tensor& norm,
                                 const StepClock& clock) const;
   /// From the gradients on the device, if there are `region_norms_`.
   void find_norm(Executor& executor, int64_t region) const;
+  void find_decaying(const ParameterTable& table);
   void find_adamw_groups(int64_t end);
   void find_muon_groups(const ParameterTable& table);
 
