@@ -207,10 +207,9 @@ void Optimizer::update(Executor& executor, const Tensor& norm, const StepClock& 
   for (const AdamWGroup& group : adamw_groups_) {
     const Span own{group.own.first, std::min(group.own.end(), end) - group.own.first};
     if (own.count > 0) executor.run(update_of(own, group, norm, clock));
+    if (group.own.end() > end && !settings_.leaves_blocks)
+      executor.run(update_of({end, group.own.end() - end}, group, norm, clock));
   }
-  if (const AdamWGroup& last = adamw_groups_.back();
-      last.own.end() > end && !settings_.leaves_blocks)
-    executor.run(update_of({end, last.own.end() - end}, last, norm, clock));
   run_muon(executor, norm, clock);
 }
 

@@ -170,17 +170,9 @@ __device__ float2 shrink_row(const Head& h, int64_t row) {
   return {shift / kLog2E, total};
 }
 
-/// By the whole warp.
-__device__ void finish_row(const Head& h, int64_t row, float sum) {
+/// By the whole warp. `excess` is that of the logit that was subtracted, over the target's.
+__device__ void prepare_gradient(const Head& h, int64_t row, float excess, float sum) {
   const int32_t target = h.targets[row];
-  float excess = 0;  // Of the logit that was subtracted, over the target's.
-  if (sum > kLargestSum) {
-    const float2 shrunk = shrink_row(h, row);
-    excess = shrunk.x;
-    sum = shrunk.y;
-  }
-  if (lane_index() == 0) h.losses[row] = target == kNoTarget ? 0 : excess + logf(sum);
-  if (h.exps == nullptr) return;
   const float share = h.cap > 0 && target != kNoTarget ? h.target_logits[row] / h.cap : 0;
   const bf16 of_target = (expf(-excess) - sum) * (1 - share * share);
   const float uncast_factor = target == kNoTarget ? 0 : h.loss_weights[row] / sum;
@@ -203,6 +195,13 @@ __device__ void finish_row(const Head& h, int64_t row, float sum) {
     for (float& value : x.at) value *= h.selects ? uncast_factor : factor;
     Pack8::of(x).store(h.scaled_x + row * h.channels + c);
   }
+}
+
+/// By the whole warp.
+__device__ void finish_row(const Head& h, int64_t row, float whole_sum) {
+  const auto [excess, sum] = whole_sum > kLargestSum ? shrink_row(h, row) : float2{0, whole_sum};
+  if (lane_index() == 0) h.losses[row] = h.targets[row] == kNoTarget ? 0 : excess + logf(sum);
+  if (h.exps != nullptr) prepare_gradient(h, row, excess, sum);
 }
 
 /// A block for each 32 rows: first a lane for each row, to add its partial sums, then a warp.

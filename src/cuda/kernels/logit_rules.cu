@@ -74,6 +74,26 @@ struct Scores {
   int cols, vocab, ring, width;
 };
 
+/// Finds the likeliest of a thread's ids, and in the same pass their Σ e^(logit − own.logit).
+__device__ float scan(const float* logits, int vocab, Candidate& own) {
+  float sum = 0;
+  for (auto first = static_cast<int>(threadIdx.x); first < vocab;
+       first += kScoredAtOnce * kScoreThreads) {
+    const float before = own.logit;
+    float values[kScoredAtOnce];
+#pragma unroll
+    for (int i = 0; i < kScoredAtOnce; ++i) {
+      const int id = first + i * kScoreThreads;
+      values[i] = id < vocab ? logits[id] : -INFINITY;
+      if (values[i] > own.logit) own = {values[i], id};
+    }
+    sum *= expf(before - own.logit);
+#pragma unroll
+    for (const float value : values) sum += expf(value - own.logit);
+  }
+  return sum;
+}
+
 /// A block for each row. Each thread holds the likeliest of its ids that has not been listed. When
 /// that one is, all threads together find that thread's next.
 __global__ void __launch_bounds__(kScoreThreads) score_tokens_kernel(Scores p) {
@@ -84,20 +104,7 @@ __global__ void __launch_bounds__(kScoreThreads) score_tokens_kernel(Scores p) {
   const float* logits = p.logits + row * p.cols;
   const auto thread = static_cast<int>(threadIdx.x);
   Candidate own;
-  float sum = 0;  // Of e^(logit − own.logit), so that one pass over the logits serves.
-  for (int first = thread; first < p.vocab; first += kScoredAtOnce * kScoreThreads) {
-    const float before = own.logit;
-    float values[kScoredAtOnce];
-#pragma unroll
-    for (int i = 0; i < kScoredAtOnce; ++i) {
-      const int id = first + i * kScoreThreads;
-      values[i] = id < p.vocab ? logits[id] : -INFINITY;
-      if (values[i] > own.logit) own = {values[i], id};
-    }
-    sum *= expf(before - own.logit);
-#pragma unroll
-    for (const float value : values) sum += expf(value - own.logit);
-  }
+  const float sum = scan(logits, p.vocab, own);
   const float largest = block_reduce<Max>(own.logit);
   const float log_sum = logf(block_reduce<Add>(sum * expf(own.logit - largest)));
 
