@@ -176,7 +176,12 @@ TEST_P(Training, KeptCastsOfAFrozenBaseChangeNoBit) {
               settings.recompute == Recompute::kNone);
   }
   // A scale whose history faded would show within these steps.
-  expect_same_bits(train(in_fp8, keeping, 20, adapted), train(in_fp8, casting, 20, adapted));
+  const Outcome kept = train(in_fp8, keeping, 20, adapted);
+  const Outcome cast = train(in_fp8, casting, 20, adapted);
+  EXPECT_EQ(kept.losses, cast.losses);
+  EXPECT_EQ(kept.norms, cast.norms);
+  EXPECT_TRUE(same_bytes(kept.rounded, cast.rounded));
+  EXPECT_TRUE(same_bytes(kept.grads, cast.grads));
 }
 
 TEST_P(Training, RecomputingSavesMemoryDownToOneTensorABlock) {
