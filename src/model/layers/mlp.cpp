@@ -91,8 +91,8 @@ MatmulInput down_swiglu_backward(Ops& op, const Mlp& w, const MatmulInput& dy, c
   // `mlp` has dropped the hidden layer, unless it was just recomputed or is kept in FP8.
   MatmulInput y = s.hidden;
   const Tensor y_again = y ? Tensor() : (y.plain = op.like(pre, pre.cols() / 2));
-  // This is a block's largest tensor, and so limits a row's length. A graphed layer, which has no
-  // base, may go back more than once.
+  // `pre` is a block's largest tensor, so with LoRA its gradient overwrites it. Otherwise it stays,
+  // since the library's graphed layers may run several backward passes after one forward pass.
   const Tensor dpre = down.is_base ? pre : op.like(pre);
   // An adapter's dropout comes between its term and the sum, so no kernel can fuse the two.
   if (fuses_casts || down.adapter.dropout > 0) {

@@ -32,8 +32,10 @@ StepSettings offloaded(StepSettings step, const Config& config, int ranks, int64
   // Only a large micro-batch hides the weights' traffic. Beside them, the activations may fit
   // again.
   const int64_t batch = step.offload.weights ? asked : least;
+  // A late update needs room of its own on the card, and is given up before the batch is.
   step.offload.late_update = step.offload.weights;
-  step.offload.late_update = step.offload.weights && fits(recomputing_all(step), batch);
+  if (step.offload.late_update && !fits(recomputing_all(step), batch))
+    step.offload.late_update = false;
   step.offload.activations = false;
   if (fits(step, batch)) return step;
   step = recomputing_all(step);
