@@ -93,7 +93,7 @@ def main() -> None:
         "--tokenizer", type=Path, required=True, help="a folder with a chat template"
     )
     parser.add_argument("--text", type=existing_file, required=True)
-    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--batch", type=int, default=8, help="kiln's pairs in a micro-batch")
     parser.add_argument(
         "--trl", nargs="*", default=[], help="TRL's batches to try, as N[-liger][-nocudnn]"

@@ -88,7 +88,7 @@ def main() -> None:
     for batch in args.batches:
         try:
             size, *options = batch.split("-")
-            # cuDNN plans anew for each length, which can take longer than the attention itself.
+            # cuDNN's attention builds a plan for each new length, so the other kernels may win.
             torch.backends.cuda.enable_cudnn_sdp("nocudnn" not in options)
             seconds = seconds_of_a_step(args, int(size), "liger" in options)
             result = f"{seconds:.3f} s a step"
