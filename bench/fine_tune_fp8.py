@@ -42,7 +42,9 @@ def main() -> None:
                 output_of(args.kiln, "train", *flags, *own)
                 losses.append(held_out_loss(run))
             by_seed = ", ".join(f"{loss:.4f}" for loss in losses)
-            print(f"{precision}: {by_seed}, with a mean of {statistics.mean(losses):.4f}")
+            print(
+                f"{precision}: {by_seed}, with a mean of {statistics.mean(losses):.4f}", flush=True
+            )
 
 
 if __name__ == "__main__":

@@ -169,10 +169,10 @@ TEST_P(Training, KeptCastsOfAFrozenBaseChangeNoBit) {
   Config adapted = kQwen3;
   adapted.lora = {.rank = 8, .alpha = 16};
   const StepSettings keeping{.batch = 2, .seq = 64};
-  const StepSettings casting{.batch = 2, .seq = 64, .recompute = Recompute::kNorms};
+  const StepSettings casting{.batch = 2, .seq = 64, .recompute = Recompute::kNorms, .graph = false};
   for (const StepSettings& settings : {keeping, casting}) {
     const Engine engine(in_fp8, noisy_weights(adapted), settings);
-    EXPECT_EQ(static_cast<bool>(engine.state().weights.blocks[0].mlp.up.matrix.kept_rows),
+    EXPECT_EQ(static_cast<bool>(engine.state().weights.blocks[0].mlp.up.matrix.kept_columns),
               settings.recompute == Recompute::kNone);
   }
   // A scale whose history faded would show within these steps.

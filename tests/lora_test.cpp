@@ -108,7 +108,8 @@ TEST_P(Lora, GivesTheMergedModelsLossAndItsGradientsByTheChainRule) {
 
 TEST_P(Lora, RecomputingChangesNoBitOfTheExpertsAdapters) {
   Compute on = compute();
-  for (const bool fp8 : {false, on.backend->info().has_fp8 && on.dtype == DType::kBF16}) {
+  const DeviceInfo& device = on.backend->info();
+  for (const bool fp8 : {false, !device.is_gpu || (device.has_fp8 && on.dtype == DType::kBF16)}) {
     on.fp8 = fp8;
     const HostWeights weights = noisy_weights(with_lora(kQwen35Moe));
     const Outcome kept = step_of(weights, {}, on);
@@ -126,6 +127,22 @@ TEST_P(Lora, RecomputingChangesNoBitEvenWithDropout) {
     for (const auto& [name, grad] : step_of(weights, {.recompute = level}).grads)
       EXPECT_TRUE(same_bytes(grad, kept.grads.at(name))) << name;
   }
+}
+
+TEST_P(Lora, InFp8TheBaseTakesItsInputWithoutTheAdaptersDropout) {
+  Compute on = compute();
+  const DeviceInfo& device = on.backend->info();
+  if (device.is_gpu && !device.has_fp8) GTEST_SKIP() << "this GPU has no FP8";
+  if (device.is_gpu) on.dtype = DType::kBF16;
+  on.fp8 = true;
+  const auto loss_with = [&](float dropout) {
+    const HostWeights weights = noisy_weights(with_lora(kQwen3, {.dropout = dropout}));
+    for (const Parameter& parameter : weights.parameters()) {
+      if (parameter.role == Role::kLoraB) std::ranges::fill(elements<float>(weights[parameter]), 0);
+    }
+    return step_of(weights, {}, on).loss;
+  };
+  EXPECT_EQ(loss_with(0.25F), loss_with(0));
 }
 
 /// Rounds each weight to the nearest of NF4's levels times its block's largest magnitude.
@@ -191,7 +208,7 @@ TEST_P(Lora, AFrozenWeightTakesOnlyTheBitsOfItsFormat) {
   const auto wide = static_cast<double>(8 * size_of(compute().dtype));
   EXPECT_NEAR(bits_of(Quantization::kNone, false), wide, 72.0 / 256);
   EXPECT_NEAR(bits_of(Quantization::kNf4, false), 4 + wide / 64, 72.0 / 256);
-  EXPECT_NEAR(bits_of(Quantization::kNone, true), 8 + wide / 64, 72.0 / 256);
+  EXPECT_NEAR(bits_of(Quantization::kNone, true), wide, 72.0 / 256);
 }
 
 KILN_ON_ALL_TARGETS(Lora);

@@ -199,7 +199,7 @@ TEST_P(EveryOp, Fp8WithPartTilesAndManyTiles) {
                       Fp8MatmulGeluBackward::kName, Fp8LayerNorm::kName,
                       Fp8LayerNormBackward::kName}};
   check({1, 80, 48, 1, 1}, casts);
-  check({1, 80, 48, 1, 331}, {{Fp8HeadLoss::kName, Fp8Dequantize::kName}});
+  check({1, 80, 48, 1, 331}, {{Fp8HeadLoss::kName}});
   check({1, 48, 1600, 1, 1}, {{Fp8LayerNorm::kName, Fp8LayerNormBackward::kName}});
   if (compute().dtype != DType::kBF16) return;
   check({41, 1008, 64, 1, 1}, casts);
@@ -219,7 +219,7 @@ TEST_P(EveryOp, SwigluWithPartTilesAndSeveralBands) {
 
 TEST_P(EveryOp, AdaptersWithOddRowsAndManyTiles) {
   const Extras matmuls{{AdaptedMatmul::kName, Fp8AdaptedMatmul::kName}};
-  const Extras backward{{AdapterBackward::kName}};
+  const Extras backward{{AdapterForward::kName, AdapterBackward::kName}};
   check({.batch = 1, .seq = 75, .channels = 48, .heads = 1, .mlp = 80}, matmuls);
   check({.batch = 1, .seq = 75, .channels = 200, .heads = 1, .mlp = 520}, backward);
   if (compute().dtype != DType::kBF16) return;

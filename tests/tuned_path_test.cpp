@@ -117,6 +117,10 @@ TEST_F(TunedPath, TrainsAndDecodesExperts) {
       "151936,experts=128,active_experts=8,expert_width=768";
   expect_on_hopper(in_training(kLayers, 4, 2048),
                    testing::IsSupersetOf({"expert_matmul=hopper", "expert_dweight=hopper"}));
+  // With LoRA, only long batches repay the experts' casts.
+  EXPECT_FALSE(in_training(kLayers, 4, 2048, true, 16).contains("fp8_expert_matmul=hopper"));
+  expect_on_hopper(in_training(kLayers, 16, 2048, true, 16),
+                   testing::Contains("fp8_expert_matmul=hopper"));
   expect_on_hopper(in_decoding(kLayers, 1),
                    testing::IsSupersetOf({"decode_matmul=staged", "decode_experts=streamed"}));
 }
@@ -167,6 +171,7 @@ TEST_F(TunedPath, TrainsAdapters) {
   for (const bool fp8 : {false, true}) {
     const Choices found = in_training(kLlama1b, 8, 2048, fp8, 16);
     EXPECT_THAT(found, testing::Contains("adapter_backward=one_pass"));
+    EXPECT_EQ(found.contains("adapter_forward=one_pass"), fp8);
     expect_on_hopper(
         found, testing::Contains(fp8 ? "fp8_adapted_matmul=hopper" : "adapted_matmul=hopper"));
   }

@@ -60,10 +60,20 @@ bool rescale(Call& call, const Fp8Rescale& op) {
   return true;
 }
 
+bool dither(Call& call, const Fp8Dither& op) {
+  const float multiplier = op.multiplier();
+  for (int64_t index = 0; index < op.scales.rows() && !call.dry(); ++index) {
+    static_cast<Fp8Scale*>(op.dithered.data())[index] =
+        Fp8Dither::times(scale_in(op.scales.slice(index, 1)), multiplier);
+  }
+  return true;
+}
+
 const Registration<Variant> kVariants([] {
-  return in_tier(Tier::kCpu, {variant("cpu", fp8_cast, {"no rows", "no columns", "in order"}),
-                              variant("cpu", fp8_matmul, {"bias", "accumulate"}),
-                              variant("cpu", rescale, {"keep"})});
+  return in_tier(Tier::kCpu,
+                 {variant("cpu", fp8_cast, {"no rows", "no columns", "in order"}),
+                  variant("cpu", fp8_matmul, {"bias", "accumulate"}),
+                  variant("cpu", rescale, {"keep"}), variant("cpu", dither, {"clock"})});
 });
 
 }  // namespace

@@ -23,6 +23,7 @@ std::string label_of(const Op& any) {
   if (const auto* op = any.get_if<MatmulWeightGrad>()) weight = op->dweight;
   if (const auto* op = any.get_if<AdaptedMatmul>()) weight = op->weight;
   if (const auto* op = any.get_if<Fp8AdaptedMatmul>()) weight = op->product.b;
+  if (const auto* op = any.get_if<AdapterForward>()) weight = op->a;
   if (const auto* op = any.get_if<AdapterBackward>()) weight = op->b;
   if (const auto* op = any.get_if<Fp8Cast>()) weight = op->x;
   if (const auto* op = any.get_if<Fp8Matmul>())

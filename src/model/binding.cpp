@@ -17,10 +17,13 @@ class Modules {
     for (const auto& [name, stacked] : weights.buffers.bank.linears)
       unused_.at(name).stacked = stacked;
     if (!weights.buffers.fp8) return;
-    int64_t next = 0;
+    int64_t first = 0;
     for (const std::string& name : weights.table.fp8_modules()) {
-      unused_[name].matrix.fp8 =
-          weights.buffers.fp8.slice(Fp8State::kSites * next++, Fp8State::kSites);
+      Matrix& matrix = unused_[name].matrix;
+      matrix.fp8 = weights.buffers.fp8.slice(first, Fp8State::kSites);
+      if (const Tensor& dithered = weights.buffers.dithered)
+        matrix.dithered_scale = dithered.slice(first + Fp8State::kWeight, 1);
+      first += Fp8State::kSites;
     }
   }
 
@@ -78,6 +81,7 @@ class Modules {
         rows_of_part_.at(module_name(parameter.layer, parameter.part));
     adapter.scale = static_cast<float>(config_.lora.scale());
     adapter.dropout = config_.lora.dropout;
+    adapter.base_is_in_fp8 = static_cast<bool>(weights.buffers.fp8);
     adapter.dropout_site = kFirstSite + parameter.index;
   }
 

@@ -18,17 +18,15 @@ void for_frozen_matrices(AnyWeights& w, const Visit& visit) {
 void allocate_kept_casts(const Executor& executor, Weights& w) {
   for_frozen_matrices(w, [&](Matrix& matrix) {
     const Shape shape = matrix.shape();
-    matrix.kept_rows = executor.allocate(shape, DType::kE4M3);
     matrix.kept_columns = executor.allocate({shape[1], shape[0]}, DType::kE4M3);
   });
 }
 
 void fill_kept_casts(Executor& executor, const Weights& w) {
-  Ops op(executor, {});
   for_frozen_matrices(w, [&](const Matrix& matrix) {
-    if (!matrix.kept_rows) return;
-    cast_frozen(op, matrix, matrix.kept_rows, false);
-    cast_frozen(op, matrix, matrix.kept_columns, true);
+    Fp8Tensor cast = matrix.fp8.cast_at(Fp8State::kWeight);
+    cast.columns = matrix.kept_columns;
+    if (cast.columns) cast_with_own_scale(executor, matrix.weight.value, cast);
   });
 }
 

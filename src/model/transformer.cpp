@@ -64,6 +64,7 @@ Activations forward(Executor& executor, const Weights& w, const Batch& batch, Pa
   Ops op(executor, pass);
   Activations saved;
   saved.stash = stash;
+  if (w.buffers.dithered) op.run(Fp8Dither{w.buffers.fp8.scales, w.buffers.dithered, pass.clock});
   Tensor x = embed(op, w, batch, saved.shared, saved.embeddings);
   RouteTally tally(op, w.config(), batch);
   saved.last = run_blocks(op, w, batch, {}, saved.shared, std::move(x), [&](const SavedBlock& s) {

@@ -39,20 +39,13 @@ int64_t first_frozen_matrix(const ParameterTable& table) {
   return table.frozen.regions[Layout::kFirstBlock].first;
 }
 
-/// LoRA's base is kept in FP8 if its matmuls are, unless the config asks for fewer bits.
-Quantization quantization_of(const ParameterTable& table, bool in_fp8) {
-  const LoraConfig& lora = table.config.lora;
-  const auto odd = std::ranges::find_if(table.parameters, [](const Parameter& parameter) {
-    return parameter.is_block_matrix() && parameter.shape.size() % kQuantizationBlock != 0;
-  });
-  const bool has_odd = odd != table.parameters.end();
-  if (lora.quantization == Quantization::kNone)
-    return lora && in_fp8 && !has_odd ? Quantization::kFp8 : Quantization::kNone;
-  if (has_odd) {
-    reject("{} has the shape {}, and only whole blocks of {} weights can be quantised", odd->name(),
-           to_string(odd->shape), kQuantizationBlock);
+void check_whole_blocks(const ParameterTable& table) {
+  for (const Parameter& parameter : table.parameters) {
+    if (parameter.is_block_matrix() && parameter.shape.size() % kQuantizationBlock != 0) {
+      reject("{} has the shape {}, and only whole blocks of {} weights can be quantised",
+             parameter.name(), to_string(parameter.shape), kQuantizationBlock);
+    }
   }
-  return lora.quantization;
 }
 
 QuantizedWeights allocate_quantized(const Executor& executor, int64_t count, Quantization format,
@@ -106,9 +99,12 @@ Weights::Buffers Weights::Buffers::allocate(const Executor& executor, const Para
                                             DType dtype, bool in_fp8, bool frozen_in_bf16) {
   const DType frozen_dtype = frozen_in_bf16 ? DType::kBF16 : dtype;
   const Config& config = table.config;
-  const Quantization format = quantization_of(table, in_fp8);
+  const Quantization format = config.lora.quantization;
   Layout plain = table.frozen;
-  if (format != Quantization::kNone) plain.regions.resize(Layout::kFirstBlock);
+  if (format != Quantization::kNone) {
+    check_whole_blocks(table);
+    plain.regions.resize(Layout::kFirstBlock);
+  }
   Buffers buffers{
       .dtype = dtype,
       .frozen = Storage::allocate(executor, plain, frozen_dtype),
@@ -127,6 +123,7 @@ Weights::Buffers Weights::Buffers::allocate(const Executor& executor, const Para
     const int64_t count = std::ssize(table.fp8_modules()) * Fp8State::kSites;
     buffers.fp8 = {executor.allocate({count, kScaleFloats}, DType::kF32),
                    executor.allocate({count}, DType::kF32)};
+    if (config.lora) buffers.dithered = executor.allocate(buffers.fp8.scales.shape(), DType::kF32);
   }
   return buffers;
 }

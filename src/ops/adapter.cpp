@@ -27,6 +27,12 @@ bool fp8_adapted_matmul(Call& call, const Fp8AdaptedMatmul& op) {
   return true;
 }
 
+bool adapter_forward(Call& call, const AdapterForward& op) {
+  call.executor().run(Matmul{op.x, op.a, {}, op.low_rank});
+  if (op.cast) call.executor().run(Fp8Cast{op.x, op.cast});
+  return true;
+}
+
 bool adapter_backward(Call& call, const AdapterBackward& op) {
   Executor& executor = call.executor();
   const Tensor matrix = call.scratch({op.dy.cols(), op.low_rank.cols()}, op.b.dtype());
@@ -45,6 +51,7 @@ const Registration<Variant> kVariants([] {
       Tier::kUnfused,
       {variant("unfused", adapted_matmul, {"left", "right", "bias", "is_gradient"}),
        variant("unfused", fp8_adapted_matmul, {"left", "right", "bias", "is_gradient"}),
+       variant("unfused", adapter_forward, {"rows", "scale", "amax", "in order"}),
        variant("unfused", adapter_backward,
                {"places", "factor", "accumulate", "rows", "scale", "amax", "in order"})});
 });

@@ -52,6 +52,18 @@ struct Fp8AdaptedMatmul {
   [[nodiscard]] int roundings(std::string_view /*output*/) const { return term.roundings(); }
 };
 
+/// low_rank = x · aᵀ. The `cast` of x is for the base's matmul, so one read of x can serve both.
+struct AdapterForward {
+  static constexpr std::string_view kName = "adapter_forward";
+  Tensor x, a, low_rank;
+  Fp8Tensor cast{};
+
+  auto fields() {
+    return std::array{in("x", x), in("a", a), out("low_rank", low_rank), optional(nested(cast))};
+  }
+  [[nodiscard]] double flops() const { return matmul_flops(a.size(), x.rows()); }
+};
+
 /// Back through low_rank · Mᵀ, where M is the op BlockDiagonal's matrix of `b`. Both gradients come
 /// from dy, and so does the `cast` for the base's matmul, so one read of it can serve all three. db
 /// may be formed on the side stream.

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/fp8.h"
+#include "ops/op.h"
 #include "ops/quantization.h"
 
 namespace kiln {
@@ -48,20 +48,6 @@ struct Dequantize {
 
   auto fields() { return std::array{nested(weights), out("y", y)}; }
   static double flops() { return 0; }
-};
-
-/// The cast takes the place of y, which is a matrix of bf16 or fp32 as the scales are.
-struct Fp8Dequantize {
-  static constexpr std::string_view kName = "fp8_dequantize";
-  Dequantize plain;
-  Fp8Tensor cast;
-
-  auto fields() { return std::array{nested(plain), nested(cast)}; }
-  static double flops() { return 0; }
-  static int roundings(std::string_view /*output*/) { return 1; }
-  [[nodiscard]] Shape shape() const {
-    return cast.rows ? cast.rows.shape() : Shape{cast.columns.cols(), cast.columns.rows()};
-  }
 };
 
 }  // namespace kiln

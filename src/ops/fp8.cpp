@@ -1,5 +1,7 @@
 #include "ops/fp8.h"
 
+#include <numbers>
+
 #include "ops/executor.h"
 
 namespace kiln {
@@ -10,6 +12,11 @@ void cast_with_own_scale(Executor& executor, const Tensor& x, const Fp8Tensor& c
   executor.run(Fp8Cast{x, {{}, {}, cast.scale, cast.amax}});
   executor.run(Fp8Rescale{cast.amax, cast.scale});
   executor.run(Fp8Cast{x, cast});
+}
+
+float Fp8Dither::multiplier() const {
+  const double turns = std::numbers::phi * static_cast<double>(clock != nullptr ? clock->step : 0);
+  return static_cast<float>(std::exp2(std::floor(turns) - turns));
 }
 
 }  // namespace kiln

@@ -7,13 +7,14 @@
 #include <cmath>
 
 #include "ops/op.h"
+#include "ops/step_clock.h"
 
 namespace kiln {
 
 /// What is kept for each tensor that is cast. An op's `scale` is one of these, as four fp32.
 struct Fp8Scale {
   float inverse = 1;       ///< This comes first, since cuBLASLt wants it aligned.
-  float factor = 1;        ///< A power of two, so that scaling rounds nothing.
+  float factor = 1;        ///< A power of two unless it is dithered, so scaling rounds nothing.
   float amax_history = 0;  ///< The largest magnitude of recent steps, which fades with each step.
   float unused = 0;
 };
@@ -99,6 +100,25 @@ struct Fp8Rescale {
     return std::array{in("amax", amax), out("scales", scales, true), setting("keep", keep)};
   }
   static double flops() { return 0; }
+};
+
+/// `dithered` has `scales` with each factor times 2^−frac(φ · step), where φ is the golden ratio. A
+/// frozen matrix that is cast with such a factor gets other rounding errors in each step, which
+/// average out. If they stayed the same, an adapter would learn to make up for them, and would then
+/// do worse on the matrix as it is stored.
+struct Fp8Dither {
+  static constexpr std::string_view kName = "fp8_dither";
+  Tensor scales, dithered;
+  const StepClock* clock = nullptr;
+
+  auto fields() {
+    return std::array{in("scales", scales), out("dithered", dithered), setting("clock", clock)};
+  }
+  static double flops() { return 0; }
+  [[nodiscard]] float multiplier() const;
+  KILN_HOST_DEVICE static Fp8Scale times(const Fp8Scale& scale, float multiplier) {
+    return {scale.inverse / multiplier, scale.factor * multiplier, scale.amax_history};
+  }
 };
 
 /// Fp8Rescale's arithmetic, shared by the back ends.

@@ -50,7 +50,8 @@ struct QkNorm {
   static double flops() { return 0; }
 };
 
-/// The gradients of QkNorm's qkv and weights. It leaves those of any gates as they are.
+/// The gradients of QkNorm's qkv and weights. It leaves those of any gates as they are. In the
+/// plain layout, with frozen weights for each head, dqkv may be dy.
 struct QkNormBackward {
   static constexpr std::string_view kName = "qk_norm_backward";
   Tensor dy{}, qkv{}, rstd{}, q_weight{}, k_weight{}, dqkv{}, dq_weight{}, dk_weight{};

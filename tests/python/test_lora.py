@@ -344,6 +344,8 @@ def test_lora_in_fp8_learns_and_resumes_exactly(kiln, base, chats, device, tmp_p
     flags = ["--lora", 16, "--precision", "fp8", "--steps", 8, "--save-every", 5, "--lr", 1e-2]
     run = trained(kiln, base, chats, tmp_path / "run", *flags, device=device)
     assert run["val_loss"] < loss_in_kiln(kiln, base, chats)
+    if device == "cpu":
+        assert run["val_loss"] == loss_in_peft(kiln, run["model"], chats)
     resumes_exactly(kiln, run)
 
 

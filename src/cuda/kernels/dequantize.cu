@@ -1,4 +1,7 @@
-#include "cuda/kernels/cast.cuh"
+#include <cuda_fp8.h>
+
+#include "cuda/kernels/pack.cuh"
+#include "cuda/kernels/reduce.cuh"
 #include "ops/dequantize.h"
 
 namespace kiln::cuda {
@@ -66,59 +69,8 @@ bool dequantize(Launch& launch, const Dequantize& op) {
   return true;
 }
 
-/// Gives FP8 codes one scale in the place of their blocks' many. Both are powers of two in a model,
-/// so this rounds only weights that fall below E4M3's normal range.
-__global__ void __launch_bounds__(kThreads)
-    rescale_codes_kernel(CastRef cast, const uint8_t* __restrict__ codes,
-                         const bf16* __restrict__ scales) {
-  await_previous_kernel();
-  const Patch::Place at = Patch::place_in(cast);
-  float largest = 0;
-  if (at.is_inside) {
-    const float factor = cast.scale->factor;
-    Patch patch;
-#pragma unroll
-    for (int i = 0; i < Patch::kRows; ++i) {
-      const int64_t first = (at.row + i) * cast.cols + at.col;
-      const uint2 words = *reinterpret_cast<const uint2*>(codes + first);
-      const float scale = scales[static_cast<uint64_t>(first) / kQuantizationBlock];
-      Floats<Patch::kCols> values;
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const auto two = __half22float2(__nv_cvt_fp8x2_to_halfraw2(
-            static_cast<uint16_t>((j < 2 ? words.x : words.y) >> (j % 2 * 16U)), __NV_E4M3));
-        values[2 * j] = two.x;
-        values[2 * j + 1] = two.y;
-      }
-      float of_codes = 0;
-      patch.set(i, to_fp8_pack<DType::kE4M3>(values, scale * factor, of_codes));
-      largest = fmaxf(largest, of_codes * fabsf(scale));
-    }
-    patch.store(cast, at.row, at.col);
-  }
-  cast.report(largest);
-}
-
-bool rescale_codes(Launch& launch, const Fp8Dequantize& op) {
-  const QuantizedWeights& plain = op.plain.weights;
-  const Shape shape = op.shape();
-  if (plain.format != Quantization::kFp8 || op.plain.y || plain.scales.dtype() != DType::kBF16 ||
-      format_of(op.cast) != DType::kE4M3 || shape[0] % Patch::kRows != 0 ||
-      shape[1] % Patch::kCols != 0 || !all_aligned(plain.codes, op.cast.rows, op.cast.columns))
-    return false;
-  launch(rescale_codes_kernel,
-         {ceil_div(Patch::warps_for(shape[0], shape[1]), kThreads / kWarp), kThreads, 0,
-          Start::kEarly},
-         CastRef::of(op.cast, plain.codes.reshape(shape)), plain.codes.as<uint8_t>(),
-         plain.scales.as<bf16>());
-  return true;
-}
-
 const Registration<Variant> kVariants([] {
-  return in_tier(
-      Tier::kGeneric,
-      {variant("packed", dequantize, {"format"}),
-       variant("patches", rescale_codes, {"format", "no y", "no rows", "no columns", "in order"})});
+  return in_tier(Tier::kGeneric, {variant("packed", dequantize, {"format"})});
 });
 
 }  // namespace

@@ -123,7 +123,8 @@ __global__ void widen_kernel(T* out, const uint8_t* codes, int64_t count, const 
   out[at] = static_cast<T>(__half2float(value) * scale->inverse);
 }
 
-/// For the shapes that cuBLASLt does not multiply in FP8. bf16 holds each FP8 value exactly.
+/// For the shapes that cuBLASLt does not multiply in FP8. bf16 holds each FP8 value exactly, unless
+/// its scale is dithered.
 bool widened(Launch& launch, const Fp8Matmul& op) {
   const auto widen = [&](const Tensor& codes, const Tensor& scale) {
     Tensor wide = launch.call().scratch(codes.shape(), op.y.dtype());
@@ -151,6 +152,21 @@ bool rescale_each(Launch& launch, const Fp8Rescale& op) {
   return true;
 }
 
+__global__ void dither_kernel(unsigned /*node*/, float multiplier, const Fp8Scale* scales,
+                              Fp8Scale* dithered, int64_t count) {
+  if (const int64_t at = thread_index(); at < count)
+    dithered[at] = Fp8Dither::times(scales[at], multiplier);
+}
+
+bool dither_each(Launch& launch, const Fp8Dither& op) {
+  launch.node(
+      dither_kernel, {ceil_div(op.scales.rows(), kThreads), kThreads},
+      [clock = op.clock] { return Fp8Dither{{}, {}, clock}.multiplier(); },
+      static_cast<const Fp8Scale*>(op.scales.data()), static_cast<Fp8Scale*>(op.dithered.data()),
+      op.scales.rows());
+  return true;
+}
+
 const Registration<Variant> kVariants([] {
   return in_tier(
       Tier::kGeneric,
@@ -159,7 +175,7 @@ const Registration<Variant> kVariants([] {
        variant("patches", gelu_patches, {"no bias"}),
        variant("patches", gelu_backward_patches, {"no dbias", "accumulate"}),
        variant("widened", widened, {"bias", "accumulate"}, Use::kLastResort),
-       variant("each", rescale_each, {"keep"})});
+       variant("each", rescale_each, {"keep"}), variant("each", dither_each, {"clock"})});
 });
 
 }  // namespace

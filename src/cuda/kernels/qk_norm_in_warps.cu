@@ -58,6 +58,7 @@ class TokenWarp {
     take_heads(0, p_.heads, p_.q_weight);
     take_heads(p_.heads, normed_, p_.k_weight);
     const bf16* from = IsBackward ? p_.dy : p_.x;
+    if (from == p_.out) return;
 #pragma unroll 4
     for (int c = normed_ * kSize + 8 * lane_index(); c < (normed_ + p_.kv_heads) * kSize;
          c += 8 * kWarp)

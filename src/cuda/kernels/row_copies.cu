@@ -4,37 +4,26 @@
 namespace kiln::cuda {
 namespace {
 
+constexpr int kSumThreads = 256;
+
+/// A block for each row.
 template <class T, int W>
-__global__ void __launch_bounds__(kWarpRowThreads)
-    sum_copies_kernel(T* y, const T* x, const int32_t* firsts, const int32_t* nexts, int64_t rows,
-                      int cols) {
-  constexpr int kAtOnce = 4;
+__global__ void __launch_bounds__(kSumThreads)
+    sum_copies_kernel(T* y, const T* x, const int32_t* firsts, const int32_t* nexts, int cols) {
   await_previous_kernel();
-  const int64_t row = warp_row();
-  if (row >= rows) return;
-  const int first_copy = firsts[row];
-  for (int first = lane_index() * W; first < cols; first += kAtOnce * kWarp * W) {
-    Floats<W> sums[kAtOnce]{};
-    for (int64_t copy = first_copy; copy != kIdleRow; copy = nexts[copy]) {
-      Pack<T, W> packs[kAtOnce];
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i)
-        packs[i] = Pack<T, W>::load(x + copy * cols + min(first + i * kWarp * W, cols - W));
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) sums[i] += packs[i].floats();
-    }
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      if (const int col = first + i * kWarp * W; col < cols)
-        Pack<T, W>::of(sums[i]).store(y + row * cols + col);
-    }
+  const int first = firsts[blockIdx.x];
+  for (auto col = static_cast<int>(threadIdx.x) * W; col < cols; col += kSumThreads * W) {
+    Floats<W> sum{};
+    for (int64_t copy = first; copy != kIdleRow; copy = nexts[copy])
+      sum += Pack<T, W>::load(x + copy * cols + col).floats();
+    Pack<T, W>::of(sum).store(y + int64_t{blockIdx.x} * cols + col);
   }
 }
 
 bool sum_copies(Launch& launch, const SumCopies& op) {
   dispatch_width(op.y.dtype(), rows_are_packed(op.y, op.x), [&]<class T, int W>(T, Constant<W>) {
-    launch(sum_copies_kernel<T, W>, warp_for_each(op.y.rows()), op.y.as<T>(), op.x.as<T>(),
-           op.firsts.as<int32_t>(), op.nexts.as<int32_t>(), op.y.rows(),
+    launch(sum_copies_kernel<T, W>, {op.y.rows(), kSumThreads, 0, Start::kEarly}, op.y.as<T>(),
+           op.x.as<T>(), op.firsts.as<int32_t>(), op.nexts.as<int32_t>(),
            static_cast<int>(op.y.cols()));
   });
   return true;
@@ -64,7 +53,7 @@ bool scale_rows(Launch& launch, const ScaleRows& op) {
 }
 
 const Registration<Variant> kVariants([] {
-  return in_tier(Tier::kGeneric, {variant("warp", sum_copies), variant("warp", scale_rows)});
+  return in_tier(Tier::kGeneric, {variant("block", sum_copies), variant("warp", scale_rows)});
 });
 
 }  // namespace

@@ -52,6 +52,20 @@ Fp8AdaptedMatmul in_fp8(Maker& m) {
           op.term, op.bias, op.y, op.is_gradient};
 }
 
+Fp8Tensor cast_of_rows(Maker& m, const Tensor& x, DType format) {
+  Fp8Tensor cast = m.cast(x.shape(), format);
+  cast.columns = {};
+  cast.interleaved = false;
+  return cast;
+}
+
+template <int64_t Width, bool Casts>
+AdapterForward thin_product(Maker& m) {
+  const Tensor x = m.normal(m.activation(m.s.mlp));
+  return {x, m.matrix(Width, m.s.mlp), m.blank(m.activation(Width)),
+          Casts ? cast_of_rows(m, x, DType::kE4M3) : Fp8Tensor()};
+}
+
 AdapterBackward backward_at(Maker& m, const BlockRows& places, int64_t outputs, int64_t rank) {
   const Shape low_rank = m.activation(places.count * rank);
   int64_t adapted_outputs = 0;
@@ -74,9 +88,7 @@ AdapterBackward backward(Maker& m) {
 
 AdapterBackward casting_backward(Maker& m) {
   AdapterBackward op = backward_at(m, {{{0, m.s.mlp}, {m.s.mlp, m.s.mlp}}, 2}, 2 * m.s.mlp, kRank);
-  op.cast = m.cast(op.dy.shape(), DType::kE5M2);
-  op.cast.columns = {};
-  op.cast.interleaved = false;
+  op.cast = cast_of_rows(m, op.dy, DType::kE5M2);
   return op;
 }
 
@@ -89,6 +101,10 @@ const Registration<Case> kCases([] {
                      make_case(adapted_gradient<88>, "gradient, rank 88"),
                      make_case(in_fp8<adapted<true>>, "qkv, bias"),
                      make_case(in_fp8<adapted_gradient<kRank>>, "gradient"),
+                     make_case(thin_product<8, false>, "width 8"),
+                     make_case(thin_product<kRank, true>, "width 16, cast"),
+                     make_case(thin_product<24, false>, "width 24"),
+                     make_case(thin_product<3 * kRank, true>, "width 48, cast"),
                      make_case(backward<8>, "rank 8"),
                      make_case(backward<kRank>, "rank 16"),
                      make_case(backward<32>, "rank 32"),

@@ -10,17 +10,6 @@ Dequantize dequantize(Maker& m) {
   return {m.quantized(shape.size(), Format), m.blank(shape)};
 }
 
-/// The forward pass takes a weight's rows, and the backward pass its columns.
-template <Quantization Format, bool Forward>
-Fp8Dequantize to_fp8(Maker& m) {
-  Dequantize plain = dequantize<Format>(m);
-  Fp8Tensor cast = m.cast(plain.y.shape(), DType::kE4M3);
-  cast.scale = m.scale(0.25F);  // The codes take all of E4M3's range.
-  cast.interleaved = false;
-  plain.y = (Forward ? cast.columns : cast.rows) = {};
-  return {plain, cast};
-}
-
 /// With a row for each sequence, as in decoding.
 template <Quantization Format, bool Adds>
 QuantizedMatmul multiply_codes(Maker& m) {
@@ -40,9 +29,6 @@ const Registration<Case> kCases([] {
                      make_case(dequantize<kFp8>, "fp8"),
                      make_case(dequantize<kInt4>, "int4"),
                      make_case(dequantize<kInt8>, "int8"),
-                     make_case(to_fp8<kFp8, true>, "fp8"),
-                     make_case(to_fp8<kFp8, false>, "fp8, transposed"),
-                     make_case(to_fp8<kNf4, true>, "nf4"),
                      make_case(multiply_codes<kNf4, true>, "nf4"),
                      make_case(multiply_codes<kFp8, false>, "fp8"),
                      make_case(multiply_codes<kInt4, false>, "int4"),

@@ -56,6 +56,11 @@ Fp8Rescale rescale(Maker& m) {
   return {m.uniform({3, scales}), m.uniform({scales, kScaleFloats}), 0.9F};
 }
 
+Fp8Dither dither(Maker& m) {
+  const Tensor scales = m.uniform({24 * m.s.layers, kScaleFloats});
+  return {scales, m.blank(scales.shape(), DType::kF32), &kClock};
+}
+
 const Registration<Case> kCases([] {
   return std::vector{make_case(cast_gradient, "gradient"),
                      make_case(cast_weight<true>, "weight"),
@@ -67,7 +72,8 @@ const Registration<Case> kCases([] {
                      make_case(weight_grad<kProj>, "proj's weight gradient"),
                      make_case(weight_grad<kUp>, "up's weight gradient"),
                      make_case(forward_onto, "proj, added"),
-                     make_case(rescale)};
+                     make_case(rescale),
+                     make_case(dither)};
 });
 
 }  // namespace

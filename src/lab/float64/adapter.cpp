@@ -51,6 +51,11 @@ void compute(const Fp8AdaptedMatmul& op, Values& v) {
   add_term(op.term, op.is_gradient, v);
 }
 
+void compute(const AdapterForward& op, Values& v) {
+  add_linear(v["low_rank"], v["x"], v["a"], {}, op.x.cols());
+  if (op.cast) fill_cast(op.cast, v["x"], op.x.cols(), v);
+}
+
 /// Calls body(index in dy, index in low_rank, index in b) for each term of low_rank · Mᵀ.
 template <class Body>
 void for_each_term(const AdapterBackward& op, const Body& body) {
@@ -88,10 +93,10 @@ double objective(const AdapterBackward& op, Values& v) {
 }
 
 const Registration<Reference> kReferences([] {
-  return std::vector{reference<BlockDiagonal>(compute),
-                     reference<BlockDiagonalBackward>(compute, objective),
-                     reference<AdaptedMatmul>(compute), reference<Fp8AdaptedMatmul>(compute),
-                     reference<AdapterBackward>(compute, objective)};
+  return std::vector{
+      reference<BlockDiagonal>(compute),  reference<BlockDiagonalBackward>(compute, objective),
+      reference<AdaptedMatmul>(compute),  reference<Fp8AdaptedMatmul>(compute),
+      reference<AdapterForward>(compute), reference<AdapterBackward>(compute, objective)};
 });
 
 }  // namespace

@@ -35,13 +35,8 @@ void multiply_dequantized(const Quantized& op, Values& v) {
   apply_in_float64(op.plain, v);
 }
 
-void compute(const Fp8Dequantize& op, Values& v) {
-  compute(op.plain, v);
-  fill_cast(op.cast, v["y"], op.shape()[1], v);
-}
-
 const Registration<Reference> kReferences([] {
-  return std::vector{reference<Dequantize>(compute), reference<Fp8Dequantize>(compute),
+  return std::vector{reference<Dequantize>(compute),
                      reference<QuantizedMatmul>(multiply_dequantized),
                      reference<QuantizedExpertMatmul>(multiply_dequantized)};
 });

@@ -13,18 +13,28 @@ Tensor adapter_input(Ops& op, const Tensor& x, const Adapter& w) {
   return kept;
 }
 
-/// x · Aᵀ, after any dropout.
-Tensor low_rank_of(Ops& op, const Tensor& x, const Adapter& w) {
+/// x · Aᵀ, after any dropout. It fills `cast` from x, if there is one.
+Tensor low_rank_of(Ops& op, const Tensor& x, const Adapter& w, const Fp8Tensor& cast = {}) {
   Tensor low_rank = op.like(x, w.a.value.rows());
-  op.run(Matmul{adapter_input(op, x, w), w.a.value, {}, low_rank});
+  const AdapterForward forward{adapter_input(op, x, w), w.a.value, low_rank, cast};
+  if (cast) {
+    op.run_casting(forward, cast);
+  } else {
+    // A plain matmul is faster, but recomputation must give the bits that came with the cast.
+    w.base_is_in_fp8&& op.pass().training ? op.run(forward)
+                                          : op.run(Matmul{forward.x, forward.a, {}, low_rank});
+  }
   return low_rank;
 }
 
 }  // namespace
 
-LowRankTerm adapter_term(Ops& op, MatmulInput& x, const Adapter& w, int64_t outputs) {
+LowRankTerm adapter_term(Ops& op, MatmulInput& x, const Adapter& w, int64_t outputs,
+                         const Fp8Tensor& cast) {
+  const bool reads_x = w && w.dropout == 0;
+  if (cast && !reads_x) op.run_casting(Fp8Cast{x.plain, cast}, cast);
   if (!w) return {};
-  x.low_rank = low_rank_of(op, x.plain, w);
+  x.low_rank = low_rank_of(op, x.plain, w, reads_x ? cast : Fp8Tensor());
   // scale · B, with a row for each of the layer's outputs, and zeros where it has no adapter.
   const Tensor b = op.allocate({outputs, w.a.value.rows()}, w.b.value.dtype());
   op.run(BlockDiagonal{w.b.value, b, w.outputs, w.scale});

@@ -13,6 +13,7 @@ struct Adapter {
   float scale = 1;
   float dropout = 0;
   int64_t dropout_site = 0;
+  bool base_is_in_fp8 = false;
 
   explicit operator bool() const { return static_cast<bool>(a.value); }
 };
@@ -24,8 +25,10 @@ struct StackedAdapters {
   Tensor owners{};  ///< (width), as KeepOwnColumns takes them.
 };
 
-/// The adapter's term in the layer's `outputs`, as two factors. It is empty if the adapter is.
-[[nodiscard]] LowRankTerm adapter_term(Ops& op, MatmulInput& x, const Adapter& w, int64_t outputs);
+/// The adapter's term in the layer's `outputs`, as two factors. It is empty if the adapter is. It
+/// fills `cast` from x, if there is one.
+[[nodiscard]] LowRankTerm adapter_term(Ops& op, MatmulInput& x, const Adapter& w, int64_t outputs,
+                                       const Fp8Tensor& cast);
 /// Starts the gradient of B, and returns the adapter's term in the gradient of the layer's input,
 /// before any dropout. It fills `cast` from dy, if there is one.
 [[nodiscard]] LowRankTerm adapter_term_backward(Ops& op, const Tensor& dy, const MatmulInput& x,

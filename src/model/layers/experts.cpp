@@ -25,6 +25,14 @@ Tensor low_rank_of(Ops& op, const Tensor& x, const Adapter& w, const Groups& gro
   return y;
 }
 
+bool multiplies_in_fp8(const Ops& op, const Linear& w, int64_t rows_of_an_expert) {
+  // Each use casts the experts anew. For a base on an H100, that costs what FP8 saves on 1100 rows.
+  constexpr int64_t kFewestRows = 2048;
+  const DeviceInfo& device = op.executor().backend().info();
+  const bool pays = device.has_fp8_experts && (!w.is_base || rows_of_an_expert >= kFewestRows);
+  return op.in_fp8(w.matrix.fp8) && (pays || !device.is_gpu);
+}
+
 /// Through the matrix and its adapter, forward or back.
 Tensor multiply(Ops& op, const Tensor& x, const Linear& w, const Tensor& low_rank,
                 const Groups& groups, bool is_gradient) {
@@ -34,8 +42,7 @@ Tensor multiply(Ops& op, const Tensor& x, const Linear& w, const Tensor& low_ran
     op.run(QuantizedExpertMatmul{{x, {}, term, groups, y}, w.matrix.quantized});
     return y;
   }
-  const DeviceInfo& device = op.executor().backend().info();
-  op.in_fp8(w.matrix.fp8) && (device.has_fp8_experts || !device.is_gpu)
+  multiplies_in_fp8(op, w, x.rows() / groups.count())
       ? op.run(Fp8ExpertMatmul{frozen_product(op, x, w.matrix, is_gradient), term, groups, y,
                                is_gradient})
       : op.run(ExpertMatmul{x, dequantized(op, w.matrix), term, groups, y, is_gradient});

@@ -33,9 +33,8 @@ DecodeMatmul decode_matmul(Ops& op, const MatmulInput& x, const Linear& w, DType
 Tensor base_linear(Ops& op, MatmulInput& x, const Linear& w) {
   Tensor y = op.like(x.plain, w.outputs());
   const Tensor& bias = w.bias.value;
-  const LowRankTerm term = adapter_term(op, x, w.adapter, w.outputs());
-  if (op.in_fp8(w.matrix.fp8)) {
-    const Fp8Product product = frozen_product(op, x.plain, w.matrix, false);
+  const auto [term, product] = output_factors(op, x, w);
+  if (product.a) {
     term ? op.run(Fp8AdaptedMatmul{product, term, bias, y}) : op.run(Fp8Matmul{product, bias, y});
   } else if (term && !multiplies_codes(op, w.matrix)) {
     op.run(AdaptedMatmul{x.plain, dequantized(op, w.matrix), term, bias, y});
@@ -73,8 +72,14 @@ Tensor base_linear_backward(Ops& op, const Tensor& dy, const MatmulInput& x, con
 
 }  // namespace
 
-InputGradFactors input_grad_factors(Ops& op, const Tensor& dy, const MatmulInput& x,
-                                    const Linear& w) {
+MatmulFactors output_factors(Ops& op, MatmulInput& x, const Linear& w) {
+  const bool in_fp8 = op.in_fp8(w.matrix.fp8);
+  const Fp8Tensor cast = in_fp8 ? frozen_operand(op, x.plain, w.matrix, false) : Fp8Tensor();
+  return {adapter_term(op, x, w.adapter, w.outputs(), cast),
+          in_fp8 ? frozen_product(op, cast, w.matrix, false) : Fp8Product()};
+}
+
+MatmulFactors input_grad_factors(Ops& op, const Tensor& dy, const MatmulInput& x, const Linear& w) {
   const bool in_fp8 = op.in_fp8(w.matrix.fp8);
   if (!w.adapter) return {{}, in_fp8 ? frozen_product(op, dy, w.matrix, true) : Fp8Product()};
   const Fp8Tensor cast = in_fp8 ? frozen_operand(op, dy, w.matrix, true) : Fp8Tensor();

@@ -30,14 +30,16 @@ struct Linear {
 /// free, so backward passes are told the linear layer before them.
 [[nodiscard]] Tensor linear_backward(Ops& op, const MatmulInput& dy, const MatmulInput& x,
                                      const Linear& w);
-/// What the matmul for a layer's dx takes besides dy. Each part may be empty.
-struct InputGradFactors {
+/// What a layer's matmul takes besides x or dy. Each part may be empty.
+struct MatmulFactors {
   LowRankTerm term;
   Fp8Product product;
 };
-/// Also starts the gradient of the adapter's B. The matrix must not be training in FP8.
-[[nodiscard]] InputGradFactors input_grad_factors(Ops& op, const Tensor& dy, const MatmulInput& x,
-                                                  const Linear& w);
+/// For the forward pass. The matrix must not be training in FP8.
+[[nodiscard]] MatmulFactors output_factors(Ops& op, MatmulInput& x, const Linear& w);
+/// The same for dx. It also starts the gradient of the adapter's B.
+[[nodiscard]] MatmulFactors input_grad_factors(Ops& op, const Tensor& dy, const MatmulInput& x,
+                                               const Linear& w);
 /// Takes the gradient of a layer's output from an op that did nothing else with it. It fills the
 /// layer's bias gradient, and casts it if the layer trains in FP8.
 [[nodiscard]] MatmulInput output_grad(Ops& op, const Tensor& dy, const Linear& source);

@@ -62,20 +62,18 @@ Fp8Product frozen_product(Ops& op, const Tensor& x, const Matrix& w, bool is_gra
   return frozen_product(op, cast, w, is_gradient);
 }
 
-void cast_frozen(Ops& op, const Matrix& w, const Tensor& to, bool transposed) {
-  Fp8Tensor cast = w.fp8.cast_at(Fp8State::kWeight);
-  (transposed ? cast.columns : cast.rows) = to;
-  w.quantized ? op.run_casting(Fp8Dequantize{{w.quantized, {}}, cast}, cast)
-              : op.run_casting(Fp8Cast{w.weight.value, cast}, cast);
-}
-
 Fp8Product frozen_product(Ops& op, const Fp8Tensor& x, const Matrix& w, bool is_gradient) {
-  Tensor weight = is_gradient ? w.kept_columns : w.kept_rows;
-  const bool is_kept = static_cast<bool>(weight);
+  Fp8Tensor cast = w.fp8.cast_at(Fp8State::kWeight);
   const Shape shape = w.shape();
-  if (!is_kept) weight = op.allocate(is_gradient ? Shape{shape[1], shape[0]} : shape, DType::kE4M3);
-  if (!is_kept || op.pass().calibrating) cast_frozen(op, w, weight, is_gradient);
-  return {x.rows, x.scale, weight, w.fp8.cast_at(Fp8State::kWeight).scale};
+  const bool is_kept = is_gradient && w.kept_columns;
+  if (is_gradient) {
+    cast.columns = is_kept ? w.kept_columns : op.allocate({shape[1], shape[0]}, DType::kE4M3);
+  } else {
+    cast.rows = op.allocate(shape, DType::kE4M3);
+    if (w.dithered_scale && !op.pass().calibrating) cast.scale = w.dithered_scale;
+  }
+  if (!is_kept) op.run_casting(Fp8Cast{dequantized(op, w), cast}, cast);
+  return {x.rows, x.scale, is_gradient ? cast.columns : cast.rows, cast.scale};
 }
 
 }  // namespace kiln

@@ -67,11 +67,9 @@ SavedMlp up_swiglu(Ops& op, const Linear& up, MatmulInput& x, bool gelu) {
   }
   const Tensor pre = op.like(x.plain, 2 * width);
   const Tensor y = op.like(pre, width);
-  const LowRankTerm term = adapter_term(op, x, up.adapter, up.outputs());
-  op.in_fp8(up.matrix.fp8)
-      ? op.run(
-            Fp8MatmulSwiglu{frozen_product(op, x.plain, up.matrix, false), term, pre, y, {}, gelu})
-      : op.run(MatmulSwiglu{x.plain, dequantized(op, up.matrix), term, pre, y, gelu});
+  const auto [term, product] = output_factors(op, x, up);
+  product.a ? op.run(Fp8MatmulSwiglu{product, term, pre, y, {}, gelu})
+            : op.run(MatmulSwiglu{x.plain, dequantized(op, up.matrix), term, pre, y, gelu});
   return {pre, y};
 }
 

@@ -177,6 +177,9 @@ MatmulInput attend_backward(Ops& op, const SelfAttention& w, const Tensor& dy, c
   share_kv_grad(op, w, backward.dqkv, shared);
   rope(op, w, backward.dqkv, batch, true);
   if (!w.q_norm) return output_grad(op, backward.dqkv, w.qkv);
+  // In place, the values' gradient needs no copying.
+  if (w.layout == QkvLayout() && norm_turns(w) && !w.q_norm.weight.grad && !w.k_norm.weight.grad)
+    dx = backward.dqkv;
   if (!dx) dx = op.like(s.raw_qkv);
   op.run(QkNormBackward{.dy = backward.dqkv,
                         .qkv = s.raw_qkv,

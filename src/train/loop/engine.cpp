@@ -7,6 +7,7 @@
 #include "core/check.h"
 #include "core/host_tensor.h"
 #include "model/expert_load.h"
+#include "model/kept_casts.h"
 
 namespace kiln {
 namespace {
@@ -93,9 +94,9 @@ Engine::~Engine() { state_.settings.shards.set_helper({}); }
 void Engine::prepare() {
   // Matmuls are timed on real values, and the scales come from the matmuls that the run will use.
   const bool needs_scales = state_.weights.buffers.fp8 && !std::exchange(has_scales_, true);
+  fill_kept_casts(executor(), state_.weights);
   backend_.tune([&] {
     if (needs_scales) state_.calibrate(executor());
-    state_.keep_casts(executor());
     if (backend_.info().is_gpu) state_.warm_up(executor());
   });
   // Timing repeats a matmul, which spoils an output that it adds to, as those of LoRA's base do.

@@ -113,8 +113,6 @@ TrainingState::TrainingState(const Compute& compute, const Executor& executor, c
         executor.allocate({settings.micro_batches, load[0], load[1], load[2]}, DType::kF32);
     own_expert_loads = own_part(expert_loads, own_batches.count);
   }
-  if (const Fp8State& fp8 = weights.buffers.fp8)
-    kept_amax = executor.allocate(fp8.amax.shape(), DType::kF32);
   if (settings.offload.activations)
     stash.emplace(executor, config.layers, settings.batch * settings.seq * config.channels,
                   compute.dtype);
@@ -160,7 +158,7 @@ void TrainingState::run_micro_batch(Executor& executor, const Batch& batch, int6
 
 void TrainingState::advance(Executor& executor, const Batch& batch, int64_t index, bool first,
                             bool last) const {
-  if (first) executor.copy(kept_amax, weights.buffers.fp8.amax);
+  if (first) executor.fill_bytes(weights.buffers.fp8.amax, 0);
   const RegionListener reduce = [&](int64_t region) { optimizer.start_reducing(executor, region); };
   run_micro_batch(executor, batch, index, !first, compute_gradients,
                   last ? reduce : RegionListener());
@@ -228,13 +226,6 @@ void TrainingState::calibrate(Executor& executor) const {
   const Fp8State& fp8 = weights.buffers.fp8;
   run_micro_batch(executor, micro_batch(0), 0, false, calibrate_fp8);
   executor.run(Fp8Rescale{optimizer.partition().stack(executor, fp8.amax), fp8.scales});
-}
-
-void TrainingState::keep_casts(Executor& executor) const {
-  const Tensor& amax = weights.buffers.fp8.amax;
-  executor.fill_bytes(amax, 0);
-  fill_kept_casts(executor, weights);
-  executor.copy(amax, kept_amax);
 }
 
 }  // namespace kiln

@@ -80,8 +80,6 @@ struct TrainingState {
   void warm_up(Executor& executor) const;
   /// Finds FP8's scales from each rank's first micro-batch.
   void calibrate(Executor& executor) const;
-  /// Precedes the first step in FP8, once the scales are known.
-  void keep_casts(Executor& executor) const;
 
   [[nodiscard]] BatchShare batch_share() const {
     return {settings.rows(),
@@ -99,9 +97,8 @@ struct TrainingState {
   std::unique_ptr<LateUpdate> late_update;  ///< If there is one, it must be told of each step.
   Weights weights;
   Tensor windows, window_count;  ///< The outlier check's recent losses and gradient norms.
-  Tensor kept_amax;  ///< What FP8's amax starts each step from: 0 but for the kept casts.
-  Tensor stats;      ///< A StepStats.
-  Tensor input;      ///< The whole step's Batch, as planes.
+  Tensor stats;                  ///< A StepStats.
+  Tensor input;                  ///< The whole step's Batch, as planes.
   Tensor part;    ///< If steps vary: one micro-batch's planes, and then those of its PrefixSharing.
   Tensor losses;  ///< (rows, seq)
   Tensor own_losses;

@@ -9,24 +9,28 @@
 
 namespace kiln {
 
-Tensor Scorer::token_losses(const Batch& host) {
+Scorer::HostBatch::HostBatch(Batch rows)
+    : batch(std::move(rows)),
+      planes(host_tensor({kSharingPlanes, batch.tokens.rows(), batch.tokens.cols()}, DType::kI32)),
+      sizes(find_shared_prefixes(batch, planes)) {}
+
+Tensor Scorer::start_losses(const HostBatch& host) {
   Executor& executor = context_.executor;
   Backend& backend = executor.backend();
-  const Tensor found =
-      host_tensor({kSharingPlanes, host.tokens.rows(), host.tokens.cols()}, DType::kI32);
-  const SharingSizes sizes = find_shared_prefixes(host, found);
-  Batch unweighed = host;
+  const SharingSizes sizes = host.sizes;
+  Batch unweighed = host.batch;
   unweighed.loss_weights = {};
   const Batch rows = upload_batch(executor, unweighed, context_.weights.config());
-  const Tensor planes = sizes.tokens > 0 ? executor.allocate(found.shape(), DType::kI32) : Tensor();
-  executor.upload(found, planes);
+  const Tensor planes =
+      sizes.tokens > 0 ? executor.allocate(host.planes.shape(), DType::kI32) : Tensor();
+  executor.upload(host.planes, planes);
   const auto run = [&] {
     return compute_losses(executor, context_.weights, with_shared_prefixes(rows, planes, sizes));
   };
   // Otherwise a matmul's kernel would depend on whether a step has had these sizes yet.
   if (backend.info().is_gpu && tuned_.insert(sizes).second)
     backend.tune([&] { std::ignore = run(); });
-  return backend.download(run());
+  return run();
 }
 
 void Scorer::for_own_batches(const Examples& set, const MakeBatch& make, const UseBatch& use) {
@@ -35,15 +39,19 @@ void Scorer::for_own_batches(const Examples& set, const MakeBatch& make, const U
   const int64_t rows = context_.batch;
   group.all_or_throw([&] {
     StatusLine status;
-    for (int64_t first = group.rank() * rows; first < packing.rows();
-         first += group.ranks() * rows) {
+    const int64_t stride = group.ranks() * rows;
+    std::optional<HostBatch> next;
+    for (int64_t first = group.rank() * rows; first < packing.rows(); first += stride) {
       if (first > 2 * context_.rows())
         status.update(fmt::format("scoring: {} of {} rows", first, packing.rows()));
-      const Batch batch = make(packing, first);
+      const HostBatch host = next ? *next : HostBatch(make(packing, first));
+      const Tensor losses = start_losses(host);
+      // The host makes the next batch while the device works on this one.
+      if (first + stride < packing.rows()) next.emplace(make(packing, first + stride));
       std::vector<int64_t> examples;
       for (int64_t row = first; row < first + rows; ++row)
         std::ranges::copy(packing.examples_in(row), std::back_inserter(examples));
-      use(batch, token_losses(batch), examples);
+      use(host.batch, context_.executor.backend().download(losses), examples);
       note_progress();
     }
   });

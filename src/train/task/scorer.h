@@ -29,7 +29,17 @@ class Scorer {
   [[nodiscard]] std::vector<float> log_probabilities(const Examples& set);
 
  private:
-  [[nodiscard]] Tensor token_losses(const Batch& host);
+  /// A batch with its PrefixSharing's planes.
+  struct HostBatch {
+    explicit HostBatch(Batch rows);
+
+    Batch batch;
+    Tensor planes;
+    SharingSizes sizes;
+  };
+
+  /// Returns the tokens' cross-entropies on the device, without waiting for them.
+  [[nodiscard]] Tensor start_losses(const HostBatch& host);
 
   TaskContext context_;
   std::set<SharingSizes> tuned_;
