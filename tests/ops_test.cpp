@@ -226,8 +226,8 @@ TEST_P(EveryOp, AdaptersWithOddRowsAndManyTiles) {
   // Each block gets two tiles, of more stages than the last tile has stores.
   check({.batch = 11, .seq = 1001, .channels = 336, .heads = 1, .head_size = 112, .mlp = 336},
         matmuls);
-  // Each band has several rounds.
-  check({.batch = 5, .seq = 1001, .channels = 8, .heads = 1, .head_size = 192, .mlp = 520},
+  // Each band has more rounds than its ring has stages.
+  check({.batch = 9, .seq = 1001, .channels = 8, .heads = 1, .head_size = 192, .mlp = 520},
         backward);
 }
 

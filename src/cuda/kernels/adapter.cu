@@ -20,7 +20,7 @@ constexpr int kWarps = 8;
 constexpr int kWarpCols = 64;
 constexpr int kStripCols = kWarps * kWarpCols;
 constexpr int kRoundRows = 16;  ///< What a block takes between two barriers.
-constexpr int kStages = 3;
+constexpr int kStages = 3;      ///< A fourth gains nothing.
 
 struct AdapterPart {
   int first_col, cols;

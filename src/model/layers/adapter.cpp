@@ -19,10 +19,10 @@ Tensor low_rank_of(Ops& op, const Tensor& x, const Adapter& w, const Fp8Tensor& 
   const AdapterForward forward{adapter_input(op, x, w), w.a.value, low_rank, cast};
   if (cast) {
     op.run_casting(forward, cast);
+  } else if (w.base_is_in_fp8 && op.pass().training) {
+    op.run(forward);  // A plain matmul is faster, but recomputation must give the same bits.
   } else {
-    // A plain matmul is faster, but recomputation must give the bits that came with the cast.
-    w.base_is_in_fp8&& op.pass().training ? op.run(forward)
-                                          : op.run(Matmul{forward.x, forward.a, {}, low_rank});
+    op.run(Matmul{forward.x, forward.a, {}, low_rank});
   }
   return low_rank;
 }
