@@ -1,4 +1,4 @@
-"""The held-out loss of a saved adapter that was trained with and without FP8, on three seeds."""
+"""The held-out loss of a model that was fine-tuned with and without FP8, on three seeds."""
 
 import json
 import statistics
@@ -17,6 +17,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda")
     parser.add_argument("--steps", type=int, default=32, help="of 2 × 512 tokens")
+    parser.add_argument("--full", action="store_true", help="train all weights, and not LoRA 16")
     args = parser.parse_args()
     chats = json.loads(args.data.read_text())
 
@@ -31,7 +32,8 @@ def main() -> None:
             return float(json.loads(output_of(args.kiln, "eval", *flags))["loss"])
 
         print(f"before: {held_out_loss(args.model):.4f}", flush=True)
-        flags = ["--model", args.model, "--lora", 16, "--data", folder / "train.json", *shared]
+        flags = ["--model", args.model, "--data", folder / "train.json", *shared]
+        flags += [] if args.full else ["--lora", 16]
         flags += ["--steps", args.steps, "--batch", 2, "--tokens-per-step", 1024]
         flags += ["--val", "none", "--sample-tokens", 0]
         for precision in ("auto", "fp8"):

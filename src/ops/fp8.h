@@ -102,17 +102,17 @@ struct Fp8Rescale {
   static double flops() { return 0; }
 };
 
-/// `dithered` has `scales` with each factor times 2^−frac(φ · step), where φ is the golden ratio. A
+/// `result` has `scales` with each factor times 2^−frac(φ · step), where φ is the golden ratio. A
 /// frozen matrix that is cast with such a factor gets other rounding errors in each step, which
 /// average out. If they stayed the same, an adapter would learn to make up for them, and would then
 /// do worse on the matrix as it is stored.
 struct Fp8Dither {
   static constexpr std::string_view kName = "fp8_dither";
-  Tensor scales, dithered;
+  Tensor scales, result;
   const StepClock* clock = nullptr;
 
   auto fields() {
-    return std::array{in("scales", scales), out("dithered", dithered), setting("clock", clock)};
+    return std::array{in("scales", scales), out("result", result), setting("clock", clock)};
   }
   static double flops() { return 0; }
   [[nodiscard]] float multiplier() const;

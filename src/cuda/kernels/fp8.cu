@@ -162,7 +162,7 @@ bool dither_each(Launch& launch, const Fp8Dither& op) {
   launch.node(
       dither_kernel, {ceil_div(op.scales.rows(), kThreads), kThreads},
       [clock = op.clock] { return Fp8Dither{{}, {}, clock}.multiplier(); },
-      static_cast<const Fp8Scale*>(op.scales.data()), static_cast<Fp8Scale*>(op.dithered.data()),
+      static_cast<const Fp8Scale*>(op.scales.data()), static_cast<Fp8Scale*>(op.result.data()),
       op.scales.rows());
   return true;
 }

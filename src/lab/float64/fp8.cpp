@@ -21,7 +21,7 @@ void compute(const Fp8Dither& op, Values& v) {
   const double by = std::exp2(-std::fmod(real(op.clock->step) * (1 + std::sqrt(5.0)) / 2, 1));
   for (int64_t at = 0; at < op.scales.size(); at += kScaleFloats) {
     const double* scale = &v["scales"][at];
-    std::ranges::copy(Vector{scale[0] / by, scale[1] * by, scale[2], 0}, &v["dithered"][at]);
+    std::ranges::copy(Vector{scale[0] / by, scale[1] * by, scale[2], 0}, &v["result"][at]);
   }
 }
 
