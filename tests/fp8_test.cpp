@@ -217,18 +217,18 @@ TEST_P(Fp8, AnAdaptersGradientsAreThoseOfTheQuantisedReference) {
   }
 }
 
-/// Steps of LoRA in FP8, all on one batch.
-class AdapterRun {
+/// Steps in FP8 that barely move the weights, all on one batch. A rank of 0 trains all weights.
+class Fp8Run {
  public:
-  AdapterRun(Compute on, Observer* observer)
-      : weights(noisy_weights(adapted())),
+  Fp8Run(Compute on, Observer* observer, int64_t rank = 16)
+      : weights(noisy_weights(adapted(rank))),
         engine(with(std::move(on), observer), weights, {.batch = 1, .seq = 16, .graph = false}) {}
 
   /// Returns the last step's gradient norm.
   float run_to(int64_t steps) {
     float norm = 0;
     engine.run(
-        steps, [&](int64_t) -> const Batch& { return batch_; }, {.steps = 100},
+        steps, [&](int64_t) -> const Batch& { return batch_; }, {.peak = 1e-6, .steps = 100},
         [&](const StepResult& result) { norm = result.grad_norm; });
     return norm;
   }
@@ -237,9 +237,9 @@ class AdapterRun {
   Engine engine;
 
  private:
-  static Config adapted() {
+  static Config adapted(int64_t rank) {
     Config config = kQwen3;
-    config.lora = {.rank = 16, .alpha = 32};
+    if (rank > 0) config.lora = {.rank = rank, .alpha = 32};
     return config;
   }
   static Compute with(Compute on, Observer* observer) {
@@ -248,37 +248,40 @@ class AdapterRun {
     return on;
   }
 
-  Batch batch_ = random_batch(adapted(), 1, 16);
+  Batch batch_ = random_batch(kQwen3, 1, 16);
 };
 
-TEST_P(Fp8, TheRoundingErrorsOfABaseAverageOutOverSteps) {
+TEST_P(Fp8, TheRoundingErrorsOfWeightsAverageOutOverSteps) {
   constexpr int kSteps = 64;
-  Recorder recorder(*compute().backend);
-  AdapterRun run(compute(), &recorder);
-  const Tensor exact = compute().backend->download(
-      run.engine.state().weights.blocks[0].attention.qkv.matrix.weight.value);
-  const Tensor mean = host_tensor(exact.shape());
-  double of_one_step = 0;
-  for (int step = 1; step <= kSteps; ++step) {
-    run.run_to(step);
-    const Tensor cast = std::span(recorder.products).last(kQwen3.layers * 4 * 2 - 1).front().b;
-    of_one_step = lab::compare_to_scale(cast, exact, 1).rmse;
-    for (int64_t i = 0; i < mean.size(); ++i) mean.as<float>()[i] += cast.as<float>()[i] / kSteps;
-    recorder.products.clear();
+  for (const int64_t rank : {0, 16}) {
+    Recorder recorder(*compute().backend);
+    Fp8Run run(compute(), &recorder, rank);
+    const Tensor exact = compute().backend->download(
+        run.engine.state().weights.blocks[0].attention.qkv.matrix.weight.value);
+    const Tensor mean = host_tensor(exact.shape());
+    double of_one_step = 0;
+    run.run_to(1);  // This step also finds the scales.
+    for (int step = 0; step < kSteps; ++step) {
+      recorder.products.clear();
+      run.run_to(step + 2);
+      const Tensor& cast = recorder.products.front().b;
+      of_one_step = lab::compare_to_scale(cast, exact, 1).rmse;
+      for (int64_t i = 0; i < mean.size(); ++i) mean.as<float>()[i] += cast.as<float>()[i] / kSteps;
+    }
+    // Independent errors would fall 8 times, and those of a fixed scale not at all.
+    EXPECT_LT(lab::compare_to_scale(mean, exact, 1).rmse, of_one_step / 4) << rank;
   }
-  // Independent errors would fall 8 times, and those of a fixed scale not at all.
-  EXPECT_LT(lab::compare_to_scale(mean, exact, 1).rmse, of_one_step / 4);
 }
 
 // Release 2 stored the peaks of a rounded base, which may lie beyond the next power of two.
 TEST_P(Fp8, AKeptCastDoesNotDependOnTheStoredPeakOfItsMatrix) {
   const auto norm_after = [](float excess) {
-    AdapterRun first(compute(), nullptr);
+    Fp8Run first(compute(), nullptr);
     first.run_to(1);
     Snapshot snapshot = first.engine.snapshot();
     for (std::size_t i = Fp8State::kWeight; i < snapshot.amax_history.size(); i += Fp8State::kSites)
       snapshot.amax_history[i] *= excess;
-    AdapterRun resumed(compute(), nullptr);
+    Fp8Run resumed(compute(), nullptr);
     resumed.engine.restore(snapshot);
     return resumed.run_to(20);
   };

@@ -139,11 +139,11 @@ TEST_F(TunedPath, TrainsGpt2InBf16) {
 TEST_F(TunedPath, TrainsGpt2InFp8) {
   // The final norm and the first block's input gradient are not cast. cuBLASLt has the long sums.
   Choices wanted = with(
-      in_every_step(),
-      {"fp8_head=hopper", "layernorm=in_registers", "layernorm_backward=one_pass",
-       "fp8_layernorm=staged", "fp8_layernorm_backward=staged", "fp8_cast=patches",
-       "fp8_matmul=hopper", "fp8_matmul=cublaslt", "fp8_matmul_gelu=hopper",
-       "fp8_matmul_gelu_backward=hopper", "fp8_attention_backward=hopper", "fp8_rescale=each"});
+      in_every_step(), {"fp8_head=hopper", "layernorm=in_registers", "layernorm_backward=one_pass",
+                        "fp8_layernorm=staged", "fp8_layernorm_backward=staged", "fp8_cast=patches",
+                        "fp8_matmul=hopper", "fp8_matmul=cublaslt", "fp8_matmul_gelu=hopper",
+                        "fp8_matmul_gelu_backward=hopper", "fp8_attention_backward=hopper",
+                        "fp8_rescale=each", "fp8_dither=each"});
   wanted.erase("head=hopper");
   expect_on_hopper(but_convert(in_training("d12", 64, 1024, true)), wanted);
   expect_on_hopper(but_convert(in_training("d48", 16, 1024, true)), wanted);

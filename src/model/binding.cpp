@@ -21,8 +21,7 @@ class Modules {
     for (const std::string& name : weights.table.fp8_modules()) {
       Matrix& matrix = unused_[name].matrix;
       matrix.fp8 = weights.buffers.fp8.slice(first, Fp8State::kSites);
-      if (const Tensor& dithered = weights.buffers.dithered)
-        matrix.dithered_scale = dithered.slice(first + Fp8State::kWeight, 1);
+      matrix.dithered_scale = weights.buffers.dithered.slice(first + Fp8State::kWeight, 1);
       first += Fp8State::kSites;
     }
   }

@@ -123,7 +123,7 @@ Weights::Buffers Weights::Buffers::allocate(const Executor& executor, const Para
     const int64_t count = std::ssize(table.fp8_modules()) * Fp8State::kSites;
     buffers.fp8 = {executor.allocate({count, kScaleFloats}, DType::kF32),
                    executor.allocate({count}, DType::kF32)};
-    if (config.lora) buffers.dithered = executor.allocate(buffers.fp8.scales.shape(), DType::kF32);
+    buffers.dithered = executor.allocate(buffers.fp8.scales.shape(), DType::kF32);
   }
   return buffers;
 }

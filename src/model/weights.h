@@ -30,7 +30,7 @@ struct Weights {
     Storage trainable{}, frozen{};
     Tensor grads{};        ///< Laid out like the trainable parameters.
     Fp8State fp8{};        ///< Empty unless the blocks train in FP8.
-    Tensor dithered{};     ///< With LoRA, the result of Fp8Dither on those scales.
+    Tensor dithered{};     ///< The result of Fp8Dither on those scales.
     Tensor frequencies{};  ///< The values of the model's RopeTable.
     /// If the family's norms multiply by 1 + weight: the trainable vectors and then the frozen
     /// ones, in fp32 and with 1 added.

@@ -103,13 +103,14 @@ struct Fp8Rescale {
 };
 
 /// `result` has `scales` with each factor times 2^−frac(φ · step), where φ is the golden ratio. A
-/// frozen matrix that is cast with such a factor gets other rounding errors in each step, which
-/// average out. If they stayed the same, an adapter would learn to make up for them, and would then
-/// do worse on the matrix as it is stored.
+/// matrix that is cast with such a factor gets other rounding errors in each step, which average
+/// out. Fine-tuning moves weights far less than FP8's spacing, so the errors would otherwise stay.
+/// The model would learn to make up for them, and then do worse with its weights as they are
+/// stored.
 struct Fp8Dither {
   static constexpr std::string_view kName = "fp8_dither";
   Tensor scales, result;
-  const StepClock* clock = nullptr;
+  const StepClock* clock = nullptr;  ///< Without one, the step is 0.
 
   auto fields() {
     return std::array{in("scales", scales), out("result", result), setting("clock", clock)};

@@ -18,7 +18,8 @@ void compute(const Fp8Rescale& op, Values& v) {
 }
 
 void compute(const Fp8Dither& op, Values& v) {
-  const double by = std::exp2(-std::fmod(real(op.clock->step) * (1 + std::sqrt(5.0)) / 2, 1));
+  const double step = op.clock != nullptr ? real(op.clock->step) : 0;
+  const double by = std::exp2(-std::fmod(step * (1 + std::sqrt(5.0)) / 2, 1));
   for (int64_t at = 0; at < op.scales.size(); at += kScaleFloats) {
     const double* scale = &v["scales"][at];
     std::ranges::copy(Vector{scale[0] / by, scale[1] * by, scale[2], 0}, &v["result"][at]);

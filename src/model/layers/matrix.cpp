@@ -5,6 +5,17 @@
 #include "ops/quantized_matmul.h"
 
 namespace kiln {
+namespace {
+
+/// Room for the weight's cast in the forward pass. Calibration has yet to find the scale to dither.
+Fp8Tensor forward_cast(Ops& op, const Matrix& w) {
+  Fp8Tensor cast = w.fp8.cast_at(Fp8State::kWeight);
+  cast.rows = op.allocate(w.shape(), DType::kE4M3);
+  if (!op.pass().calibrating) cast.scale = w.dithered_scale;
+  return cast;
+}
+
+}  // namespace
 
 Tensor dequantized(Ops& op, const Matrix& w) {
   const QuantizedMatrix& stored = w.quantized;
@@ -31,8 +42,7 @@ void weight_grad(Ops& op, const Matrix& w, const Tensor& dy, const Tensor& x) {
 
 Fp8Product forward_product(Ops& op, MatmulInput& x, const Matrix& w) {
   if (!x.cast) x.cast = op.cast_to_fp8(x.plain, w.fp8, Fp8State::kInput);
-  Fp8Tensor weight = w.fp8.cast_at(Fp8State::kWeight);
-  weight.rows = op.allocate(w.shape(), DType::kE4M3);
+  const Fp8Tensor weight = forward_cast(op, w);
   op.run_casting(Fp8Cast{w.weight.value, weight}, weight);
   return {std::exchange(x.cast.rows, {}), x.cast.scale, weight.rows, weight.scale};
 }
@@ -63,15 +73,11 @@ Fp8Product frozen_product(Ops& op, const Tensor& x, const Matrix& w, bool is_gra
 }
 
 Fp8Product frozen_product(Ops& op, const Fp8Tensor& x, const Matrix& w, bool is_gradient) {
-  Fp8Tensor cast = w.fp8.cast_at(Fp8State::kWeight);
+  Fp8Tensor cast = is_gradient ? w.fp8.cast_at(Fp8State::kWeight) : forward_cast(op, w);
   const Shape shape = w.shape();
   const bool is_kept = is_gradient && w.kept_columns;
-  if (is_gradient) {
+  if (is_gradient)
     cast.columns = is_kept ? w.kept_columns : op.allocate({shape[1], shape[0]}, DType::kE4M3);
-  } else {
-    cast.rows = op.allocate(shape, DType::kE4M3);
-    if (w.dithered_scale && !op.pass().calibrating) cast.scale = w.dithered_scale;
-  }
   if (!is_kept) op.run_casting(Fp8Cast{dequantized(op, w), cast}, cast);
   return {x.rows, x.scale, is_gradient ? cast.columns : cast.rows, cast.scale};
 }

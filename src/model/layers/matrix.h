@@ -10,7 +10,7 @@ struct Matrix {
   Param weight{};
   QuantizedMatrix quantized{};  ///< In FP8 or 4 bits, in the place of `weight`.
   Fp8State fp8{};               ///< By Site. It is empty unless training multiplies in FP8.
-  Tensor dithered_scale{};      ///< For the forward pass in FP8, if it is a base. See Fp8Dither.
+  Tensor dithered_scale{};      ///< For the forward pass in FP8. See Fp8Dither.
   Tensor kept_columns{};  ///< Its cast for the backward pass, if that is kept. See kept_casts.h.
 
   [[nodiscard]] Shape shape() const { return quantized ? quantized.shape : weight.value.shape(); }
