@@ -161,11 +161,8 @@ TEST_P(Training, ALateUpdateComesBeforeAnyOtherUseOfTheWeights) {
 }
 
 TEST_P(Training, KeptCastsOfAFrozenBaseChangeNoBit) {
-  Compute in_fp8 = compute();
-  const DeviceInfo& device = in_fp8.backend->info();
-  if (device.is_gpu && !device.has_fp8) GTEST_SKIP() << "this GPU has no FP8";
-  if (device.is_gpu) in_fp8.dtype = DType::kBF16;
-  in_fp8.fp8 = true;
+  if (!can_train_in_fp8()) GTEST_SKIP() << "this GPU has no FP8";
+  const Compute in_fp8 = compute_in_fp8();
   Config adapted = kQwen3;
   adapted.lora = {.rank = 8, .alpha = 16};
   const StepSettings keeping{.batch = 2, .seq = 64};

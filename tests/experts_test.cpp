@@ -82,10 +82,8 @@ TEST_P(Experts, TheBalancingLossEvensOutRoutersThatStartWithFavourites) {
 }
 
 TEST_P(Experts, InFp8ErrAboutAsMuchAsItsRoundings) {
-  Compute in_fp8 = compute();
-  in_fp8.fp8 = true;
-  const DeviceInfo& device = in_fp8.backend->info();
-  if (device.is_gpu && !device.has_fp8) GTEST_SKIP() << "this GPU has no FP8";
+  if (!can_train_in_fp8()) GTEST_SKIP() << "this GPU has no FP8";
+  const Compute in_fp8 = compute_in_fp8();
   const Config config = with_fixed_routes(kQwen35Moe);
   const HostWeights weights = noisy_weights(config);
   const Batch batch = random_batch(config, 2, 64);

@@ -130,11 +130,8 @@ TEST_P(Lora, RecomputingChangesNoBitEvenWithDropout) {
 }
 
 TEST_P(Lora, InFp8TheBaseTakesItsInputWithoutTheAdaptersDropout) {
-  Compute on = compute();
-  const DeviceInfo& device = on.backend->info();
-  if (device.is_gpu && !device.has_fp8) GTEST_SKIP() << "this GPU has no FP8";
-  if (device.is_gpu) on.dtype = DType::kBF16;
-  on.fp8 = true;
+  if (!can_train_in_fp8()) GTEST_SKIP() << "this GPU has no FP8";
+  const Compute on = compute_in_fp8();
   const auto loss_with = [&](float dropout) {
     const HostWeights weights = noisy_weights(with_lora(kQwen3, {.dropout = dropout}));
     for (const Parameter& parameter : weights.parameters()) {

@@ -44,6 +44,14 @@ class TargetTest : public testing::TestWithParam<Target> {
     if (GetParam().gpu) require_gpu();
   }
   static Compute compute() { return compute_for(GetParam()); }
+  /// The CPU imitates FP8.
+  static bool can_train_in_fp8() { return !GetParam().gpu || compute().backend->info().has_fp8; }
+  static Compute compute_in_fp8() {
+    Compute on = compute();
+    if (GetParam().gpu) on.dtype = DType::kBF16;
+    on.fp8 = true;
+    return on;
+  }
 };
 
 #define KILN_ON_ALL_TARGETS(Suite)                                                                \

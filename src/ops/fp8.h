@@ -14,7 +14,7 @@ namespace kiln {
 /// What is kept for each tensor that is cast. An op's `scale` is one of these, as four fp32.
 struct Fp8Scale {
   float inverse = 1;       ///< This comes first, since cuBLASLt wants it aligned.
-  float factor = 1;        ///< A power of two unless it is dithered, so scaling rounds nothing.
+  float factor = 1;        ///< A power of two, which rounds nothing, except after Fp8Dither.
   float amax_history = 0;  ///< The largest magnitude of recent steps, which fades with each step.
   float unused = 0;
 };

@@ -26,8 +26,8 @@ Tensor low_rank_of(Ops& op, const Tensor& x, const Adapter& w, const Groups& gro
 }
 
 bool multiplies_in_fp8(const Ops& op, const Linear& w, int64_t rows_of_an_expert) {
-  // Each use casts the experts anew. With 512 rows each on an H100, that cost a base twice what FP8
-  // saved.
+  // Each use casts the experts anew, so with 512 rows each, LoRA on an H100 is slower in FP8 than
+  // in bf16. By count of bytes and FLOPs, they draw level near 1100 rows.
   constexpr int64_t kFewestRows = 2048;
   const DeviceInfo& device = op.executor().backend().info();
   const bool pays = device.has_fp8_experts && (!w.is_base || rows_of_an_expert >= kFewestRows);

@@ -7,7 +7,8 @@
 namespace kiln {
 namespace {
 
-/// Room for the weight's cast in the forward pass. Calibration has yet to find the scale to dither.
+/// Room for the weight's cast in the forward pass. Its scale is dithered, except in calibration,
+/// which is still finding the plain one.
 Fp8Tensor forward_cast(Ops& op, const Matrix& w) {
   Fp8Tensor cast = w.fp8.cast_at(Fp8State::kWeight);
   cast.rows = op.allocate(w.shape(), DType::kE4M3);
@@ -73,13 +74,18 @@ Fp8Product frozen_product(Ops& op, const Tensor& x, const Matrix& w, bool is_gra
 }
 
 Fp8Product frozen_product(Ops& op, const Fp8Tensor& x, const Matrix& w, bool is_gradient) {
-  Fp8Tensor cast = is_gradient ? w.fp8.cast_at(Fp8State::kWeight) : forward_cast(op, w);
-  const Shape shape = w.shape();
-  const bool is_kept = is_gradient && w.kept_columns;
-  if (is_gradient)
-    cast.columns = is_kept ? w.kept_columns : op.allocate({shape[1], shape[0]}, DType::kE4M3);
-  if (!is_kept) op.run_casting(Fp8Cast{dequantized(op, w), cast}, cast);
-  return {x.rows, x.scale, is_gradient ? cast.columns : cast.rows, cast.scale};
+  if (!is_gradient) {
+    const Fp8Tensor cast = forward_cast(op, w);
+    op.run_casting(Fp8Cast{dequantized(op, w), cast}, cast);
+    return {x.rows, x.scale, cast.rows, cast.scale};
+  }
+  Fp8Tensor cast = w.fp8.cast_at(Fp8State::kWeight);
+  cast.columns = w.kept_columns;
+  if (!cast.columns) {
+    cast.columns = op.allocate({w.shape()[1], w.shape()[0]}, DType::kE4M3);
+    op.run_casting(Fp8Cast{dequantized(op, w), cast}, cast);
+  }
+  return {x.rows, x.scale, cast.columns, cast.scale};
 }
 
 }  // namespace kiln
