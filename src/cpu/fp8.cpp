@@ -61,7 +61,7 @@ bool rescale(Call& call, const Fp8Rescale& op) {
 }
 
 bool dither(Call& call, const Fp8Dither& op) {
-  const float multiplier = op.multiplier();
+  const float multiplier = Fp8Dither::multiplier(op.clock);
   for (int64_t index = 0; index < op.scales.rows() && !call.dry(); ++index) {
     static_cast<Fp8Scale*>(op.result.data())[index] =
         Fp8Dither::times(scale_in(op.scales.slice(index, 1)), multiplier);

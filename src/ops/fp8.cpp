@@ -14,7 +14,7 @@ void cast_with_own_scale(Executor& executor, const Tensor& x, const Fp8Tensor& c
   executor.run(Fp8Cast{x, cast});
 }
 
-float Fp8Dither::multiplier() const {
+float Fp8Dither::multiplier(const StepClock* clock) {
   const double turns = std::numbers::phi * static_cast<double>(clock != nullptr ? clock->step : 0);
   return static_cast<float>(std::exp2(std::floor(turns) - turns));
 }

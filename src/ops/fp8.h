@@ -116,7 +116,7 @@ struct Fp8Dither {
     return std::array{in("scales", scales), out("result", result), setting("clock", clock)};
   }
   static double flops() { return 0; }
-  [[nodiscard]] float multiplier() const;
+  static float multiplier(const StepClock* clock);
   KILN_HOST_DEVICE static Fp8Scale times(const Fp8Scale& scale, float multiplier) {
     return {scale.inverse / multiplier, scale.factor * multiplier, scale.amax_history};
   }

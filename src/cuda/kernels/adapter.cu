@@ -287,7 +287,10 @@ __global__ void __launch_bounds__(kWarps* kWarp, resident_blocks(Groups, IsBackw
   AdapterWarp<Groups, IsBackward>(p, part).run();
 }
 
-/// A thread for each four elements of db, which have the longest sums, and then of the product.
+/// `Lanes` threads for each four elements of db, which have the longest sums, and then one for each
+/// four of the product. Several lanes take the bands in turns, and fill whole warps, since the size
+/// of db is a multiple of 64.
+template <int Lanes>
 __global__ void adapter_sums_kernel(const __grid_constant__ AdapterProblem p, GradRef db,
                                     bf16* product, float factor) {
   const auto sum_of = [factor](const float* first, int count, int64_t stride) {
@@ -299,10 +302,16 @@ __global__ void adapter_sums_kernel(const __grid_constant__ AdapterProblem p, Gr
     return sum;
   };
   await_previous_kernel();
-  const int64_t index = 4 * thread_index();
-  if (index < p.b_size) {
-    db.put(index, sum_of(p.of_bands + index, p.bands, p.b_size));
-  } else if (const int64_t at = index - p.b_size; at < int64_t{p.rows} * p.width) {
+  const int64_t at = 4 * thread_index() - Lanes * p.b_size;
+  if (at < 0) {
+    const int64_t index = thread_index() / Lanes * 4;
+    const int band = lane_index() % Lanes;
+    Floats<4> sum = sum_of(p.of_bands + band * p.b_size + index,
+                           (p.bands - band + Lanes - 1) / Lanes, Lanes * p.b_size);
+#pragma unroll
+    for (float& value : sum.at) value = warp_reduce<Add, Lanes>(value);
+    if (band == 0) db.put(index, sum);
+  } else if (at < int64_t{p.rows} * p.width) {
     const auto col = static_cast<int>(at % p.width);
     const AdapterPart& part = p.parts[col / p.rank];
     const float* first =
@@ -340,6 +349,7 @@ template <int Groups, bool IsBackward>
 bool run_strips(const Launch& launch, AdapterProblem p, const Tensor& product, GradRef db = {},
                 float factor = 1) {
   constexpr int kSumThreads = 128;
+  constexpr int kSumLanes = 8;
   constexpr int64_t kSharedBytes = sizeof(AdapterShared<Groups, IsBackward>);
   if (kSharedBytes > launch.shared_limit()) return false;
   const int most_bands =
@@ -350,9 +360,12 @@ bool run_strips(const Launch& launch, AdapterProblem p, const Tensor& product, G
   if (IsBackward) p.of_bands = launch.scratch<float>(p.bands * p.b_size);
   launch(adapter_strips_kernel<Groups, IsBackward>,
          {int64_t{p.strips} * p.bands, kWarps * kWarp, kSharedBytes, Start::kEarly}, p);
-  launch(adapter_sums_kernel,
-         {ceil_div((p.b_size + product.size()) / 4, kSumThreads), kSumThreads, 0, Start::kEarly}, p,
-         db, product.as<bf16>(), factor);
+  // A thread has 16 loads under way, so a longer sum waits for memory several times.
+  const int lanes = p.bands > 32 ? kSumLanes : 1;
+  const int64_t threads = (lanes * p.b_size + product.size()) / 4;
+  launch(lanes > 1 ? adapter_sums_kernel<kSumLanes> : adapter_sums_kernel<1>,
+         {ceil_div(threads, kSumThreads), kSumThreads, 0, Start::kEarly}, p, db, product.as<bf16>(),
+         factor);
   return true;
 }
 

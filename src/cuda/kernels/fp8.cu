@@ -161,7 +161,7 @@ __global__ void dither_kernel(unsigned /*node*/, float multiplier, const Fp8Scal
 bool dither_each(Launch& launch, const Fp8Dither& op) {
   launch.node(
       dither_kernel, {ceil_div(op.scales.rows(), kThreads), kThreads},
-      [clock = op.clock] { return Fp8Dither{{}, {}, clock}.multiplier(); },
+      [clock = op.clock] { return Fp8Dither::multiplier(clock); },
       static_cast<const Fp8Scale*>(op.scales.data()), static_cast<Fp8Scale*>(op.result.data()),
       op.scales.rows());
   return true;
