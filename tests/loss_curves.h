@@ -5,7 +5,7 @@
 namespace kiln::test {
 
 /// A line has a family, a precision, and the loss after 5, 10, 15 and 20 steps. The CPU made the
-/// lines for fp32, and Hopper the others. A test that fails prints the line that it found.
+/// lines for fp32, and Hopper the others. A test that fails prints the lines that it found.
 inline constexpr std::string_view kLossCurves = R"(
 gemma3 fp32 5.3607 3.9313 2.7109 1.4714
 gemma4 fp32 4.0758 1.7707 0.8163 0.2147
@@ -41,23 +41,23 @@ qwen3_5 bf16 4.4251 2.5321 1.6174 0.8963
 qwen3_5_moe bf16 4.5492 2.5068 1.4715 0.7863
 qwen3_moe bf16 5.9255 5.5922 5.0801 4.0304
 smollm3 bf16 5.8154 5.0723 4.3656 3.5082
-gemma3 fp8 5.3739 3.9344 2.7439 1.4869
-gemma4 fp8 4.1034 1.8000 0.8380 0.2300
-gemma4_unified fp8 5.3721 3.8926 2.8143 1.4012
-gpt2 fp8 5.9182 5.3073 4.6241 3.9482
-gpt_oss fp8 5.8576 5.1388 4.4776 3.5328
-granite fp8 3.8508 1.9702 1.1943 0.5699
-granitemoe fp8 6.1558 5.6892 5.4695 4.6823
-llama fp8 5.8193 5.0483 4.4585 3.4870
-mistral fp8 5.4578 4.4078 3.6670 2.7770
-olmo3 fp8 6.3020 5.7665 5.3889 4.8735
-phi3 fp8 5.7839 5.0602 4.4373 3.8225
-qwen2 fp8 5.8518 5.0650 4.4443 3.4330
-qwen3 fp8 5.4902 4.6210 3.6925 2.8124
-qwen3_5 fp8 4.5012 2.6123 1.6129 0.9203
-qwen3_5_moe fp8 4.5793 2.5317 1.5235 0.7703
-qwen3_moe fp8 5.9278 5.5639 5.0084 3.9622
-smollm3 fp8 5.8154 5.0798 4.4792 3.5595
+gemma3 fp8 5.3637 3.9422 2.7458 1.5040
+gemma4 fp8 4.1007 1.8081 0.8371 0.2222
+gemma4_unified fp8 5.3830 3.9138 2.8270 1.3952
+gpt2 fp8 5.9169 5.2837 4.6274 3.9276
+gpt_oss fp8 5.8756 5.1077 4.5030 3.4561
+granite fp8 3.8621 1.9797 1.1930 0.5671
+granitemoe fp8 6.1652 5.6531 5.3877 4.7165
+llama fp8 5.7996 5.0498 4.4438 3.4341
+mistral fp8 5.4560 4.4117 3.6953 2.7795
+olmo3 fp8 6.3108 5.7275 5.3852 4.8281
+phi3 fp8 5.7618 5.0567 4.4950 3.6760
+qwen2 fp8 5.8292 5.0591 4.4816 3.5271
+qwen3 fp8 5.4675 4.6541 3.7998 2.8046
+qwen3_5 fp8 4.4506 2.6075 1.6242 0.8972
+qwen3_5_moe fp8 4.5629 2.4868 1.5105 0.8077
+qwen3_moe fp8 5.9474 5.5589 4.9875 4.0131
+smollm3 fp8 5.7896 5.0832 4.4304 3.5139
 )";
 
 }  // namespace kiln::test

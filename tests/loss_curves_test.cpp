@@ -75,12 +75,14 @@ class LossCurves : public TargetTest {
   /// Another card or library rounds its own way. `limit` allows for that, and not for a learning
   /// rate that is a fifth too high.
   static void check(const Compute& on, std::string_view precision, double limit) {
+    std::string lines;
     for (const Family* family : all_families()) {
       const std::string name = fmt::format("{} {}", family->name, precision);
       const std::vector<double> found = curve_of(on, *family, kRate);
-      EXPECT_LT(distance(name, found), limit)
-          << fmt::format("{} {:.4f}", name, fmt::join(found, " "));
+      EXPECT_LT(distance(name, found), limit) << name;
+      lines += fmt::format("{} {:.4f}\n", name, fmt::join(found, " "));
     }
+    if (HasFailure()) fmt::print("{}", lines);
     EXPECT_GT(distance(fmt::format("gpt2 {}", precision), curve_of(on, kGpt2Family, 1.2 * kRate)),
               limit);
   }
