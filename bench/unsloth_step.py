@@ -4,9 +4,7 @@ Unsloth opens only folders, so --model must have weights and a tokenizer. `kiln 
 --dtype bf16` makes such a folder from a config.
 """
 
-import gc
 import importlib
-import sys
 from typing import Any
 
 
@@ -22,7 +20,6 @@ def main() -> None:
     parser.add_argument("--lora", type=int, required=True, help="the adapters' rank")
     parser.add_argument("--quantize", choices=["nf4"])
     parser.add_argument("--memory", type=float, help="GiB: take the rest of the card away")
-    parser.add_argument("--shorten", type=int, help="rows that do not fit, by so many tokens")
     args = parser.parse_args()
     checkpointing = {"use_gradient_checkpointing": "unsloth" if args.recompute else False}
     model, _ = loader.from_pretrained(
@@ -52,18 +49,7 @@ def main() -> None:
     torch.cuda.empty_cache()
     excess = torch.cuda.mem_get_info()[1] - int(args.memory * (1 << 30)) if args.memory else 0
     ballast = torch.empty(excess, dtype=torch.uint8, device="cuda")
-    while True:
-        try:
-            time_steps(model, loss_of, args)
-            break
-        except torch.OutOfMemoryError:
-            if not args.shorten or args.seq <= args.shorten:
-                raise
-        print(f"rows of {args.seq} do not fit", file=sys.stderr, flush=True)
-        args.seq -= args.shorten
-        model.zero_grad()
-        gc.collect()
-        torch.cuda.empty_cache()
+    time_steps(model, loss_of, args)
     del ballast
 
 

@@ -65,6 +65,7 @@ class Corpus:
                     sys.exit(f"the sources ran out of text at {name}; ask for fewer tokens")
                 out.write(json.dumps({"text": text}) + "\n")
         flags = ["--tokenizer", self.tokenizer, "--out", records.with_suffix(".bin"), "--json"]
+        flags += ["--no-special-tokens"]  # Source code may quote one.
         return int(json.loads(output_of(self.kiln, "tokenize", records, *flags))["tokens"])
 
     @functools.cached_property
